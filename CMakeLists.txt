@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.25)
+project(turnout VERSION 0.1.0 LANGUAGES CXX)
+
+set(TURNOUT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where a toolkit is found")
+option(TURNOUT_PYTHON "Build the Python extension module" ${SKBUILD})
+option(TURNOUT_TESTS "Build the C++ tests" OFF)
+option(TURNOUT_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(turnout STATIC
+  src/core/checks.cpp
+  src/core/experts.cpp
+  src/core/explain.cpp
+  src/core/moe.cpp
+  src/core/plan.cpp
+  src/core/route.cpp
+  src/core/tensor.cpp
+  src/core/weight.cpp
+  src/reference/moe.cpp
+  src/reference/route.cpp)
+add_library(turnout::turnout ALIAS turnout)
+target_include_directories(turnout PUBLIC include PRIVATE src)
+target_compile_features(turnout PUBLIC cxx_std_20)
+target_compile_options(turnout PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow $<$<BOOL:${TURNOUT_WERROR}>:-Werror>>)
+target_link_libraries(turnout PRIVATE OpenMP::OpenMP_CXX)
+
+add_subdirectory(src/cpu)
+add_subdirectory(src/gpu)
+
+if(TURNOUT_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(TURNOUT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

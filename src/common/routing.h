@@ -1,0 +1,78 @@
+// A validated routing call, and the scalar rules that the back ends share.
+#pragma once
+
+#include <cmath>
+
+#include "common/weight_data.h"
+#include "turnout/route.h"
+
+namespace turnout {
+
+struct Router {
+  /// [tokens, experts]
+  Array2d logits;
+  int experts = 0;
+  int top_k = 0;
+  Score score = Score::softmax;
+  bool normalize = true;
+  float epsilon = 0.0F;
+  /// Read at (0, expert), or absent.
+  Array2d bias;
+  int groups = 1;
+  int top_groups = 1;
+  float scale = 1.0F;
+
+  /// Scores rise with logits, so without a bias the logits themselves rank: rounding then makes no ties.
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool ranks_by_logit() const { return bias.data == nullptr; }
+
+  /// The score of a logit, given its row's largest logit and sum of exp(logit - largest).
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real score_of(Real logit, Real largest, Real exp_sum) const {
+    if (score == Score::softmax) return std::exp(logit - largest) / exp_sum;
+    if (score == Score::sigmoid) return 1 / (1 + std::exp(-logit));
+    return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
+  }
+
+  /// The gate of a chosen score. Scores that all underflow give gates of 0, not 0 / 0.
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real gate_of(Real chosen, Real chosen_sum) const {
+    const Real divisor = chosen_sum + epsilon;
+    return (normalize && divisor != 0 ? chosen / divisor : chosen) * scale;
+  }
+};
+
+/// Orders floats as unsigned integers. NaN ranks last, at 1, which leaves 0 for what cannot be chosen.
+TURNOUT_HOST_DEVICE inline uint32_t rank_key(float value) {
+  const uint32_t bits = bits_of(value);
+  if ((bits & 0x7FFFFFFFU) > infinity_bits) return 1;
+  return bits > 0x80000000U ? ~bits : bits | 0x80000000U;
+}
+
+/// Each token's experts and gates: both [tokens, top_k].
+struct Choices {
+  Array2d ids;
+  Array2d gates;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t id(int64_t token, int choice) const {
+    const int64_t at = ids.index(token, choice);
+    return ids.dtype == DType::int64 ? static_cast<const int64_t*>(ids.data)[at]
+                                     : static_cast<const int32_t*>(ids.data)[at];
+  }
+  [[nodiscard]] TURNOUT_HOST_DEVICE float gate(int64_t token, int choice) const {
+    return gates.at(token, choice);
+  }
+  /// For int32 ids and fp32 gates, which is what a router writes.
+  TURNOUT_HOST_DEVICE void set(int64_t token, int choice, int id, float gate) const {
+    static_cast<int32_t*>(ids.data)[ids.index(token, choice)] = id;
+    static_cast<float*>(gates.data)[gates.index(token, choice)] = gate;
+  }
+};
+
+struct RouteCall {
+  Router router;
+  int tokens = 0;
+  Choices out;
+  Stream stream = nullptr;
+};
+
+}  // namespace turnout
