@@ -1,0 +1,1 @@
+target_sources(turnout PRIVATE kernels.cpp route.cpp)

@@ -1,0 +1,97 @@
+// The router: scalar fp32, one token at a time, with tokens shared among threads.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "cpu/cpu.h"
+
+namespace turnout::cpu {
+namespace {
+
+/// Below this many logits, waking other threads costs more than it saves.
+constexpr int64_t min_threaded_logits = 4096;
+
+/// What `rank_key` leaves for entries that cannot be chosen.
+constexpr uint32_t excluded = 0;
+
+/// The first index of the largest key, which is then excluded.
+int take_best(uint32_t* keys, int count) {
+  uint32_t best = excluded;
+  for (int i = 0; i < count; ++i) best = std::max(best, keys[i]);
+  uint32_t* found = std::find(keys, keys + count, best);
+  *found = excluded;
+  return static_cast<int>(found - keys);
+}
+
+uint32_t group_key(const float* ranked, int size, bool best_two) {
+  float first = NAN;
+  float second = NAN;
+  for (int i = 0; i < size; ++i) {
+    if (rank_key(ranked[i]) > rank_key(first)) {
+      second = first;
+      first = ranked[i];
+    } else if (rank_key(ranked[i]) > rank_key(second)) {
+      second = ranked[i];
+    }
+  }
+  return rank_key(best_two && size > 1 ? first + second : first);
+}
+
+void exclude_losing_groups(const Router& router, const float* ranked, uint32_t* keys) {
+  const int64_t size = router.experts / router.groups;
+  std::array<uint32_t, max_experts> group_keys;
+  for (int group = 0; group < router.groups; ++group) {
+    group_keys[group] = group_key(ranked + group * size, static_cast<int>(size), !router.ranks_by_logit());
+  }
+  for (int kept = 0; kept < router.top_groups; ++kept) take_best(group_keys.data(), router.groups);
+  for (int group = 0; group < router.groups; ++group) {
+    if (group_keys[group] != excluded) std::fill_n(keys + group * size, size, excluded);
+  }
+}
+
+void route_token(const Router& router, int token, const Choices& out) {
+  std::array<float, max_experts> logits;
+  float largest = -INFINITY;
+  for (int expert = 0; expert < router.experts; ++expert) {
+    logits[expert] = router.logits.at(token, expert);
+    if (logits[expert] > largest) largest = logits[expert];
+  }
+  float exp_sum = 0;
+  if (router.score == Score::softmax) {
+    for (int expert = 0; expert < router.experts; ++expert) exp_sum += std::exp(logits[expert] - largest);
+  }
+  const auto score = [&](int expert) { return router.score_of(logits[expert], largest, exp_sum); };
+
+  std::array<float, max_experts> ranked;
+  std::array<uint32_t, max_experts> keys;
+  for (int expert = 0; expert < router.experts; ++expert) {
+    ranked[expert] = router.ranks_by_logit() ? logits[expert] : score(expert) + router.bias.at(0, expert);
+    keys[expert] = rank_key(ranked[expert]);
+  }
+  if (router.top_groups < router.groups) exclude_losing_groups(router, ranked.data(), keys.data());
+
+  std::array<int, max_top_k> ids;
+  std::array<float, max_top_k> scores;
+  float chosen_sum = 0;
+  for (int choice = 0; choice < router.top_k; ++choice) {
+    ids[choice] = take_best(keys.data(), router.experts);
+    scores[choice] = score(ids[choice]);
+    chosen_sum += scores[choice];
+  }
+  for (int choice = 0; choice < router.top_k; ++choice) {
+    out.set(token, choice, ids[choice], router.gate_of(scores[choice], chosen_sum));
+  }
+}
+
+}  // namespace
+
+void route(const RouteCall& call) {
+  if (int64_t{call.tokens} * call.router.experts < min_threaded_logits) {
+    for (int token = 0; token < call.tokens; ++token) route_token(call.router, token, call.out);
+    return;
+  }
+#pragma omp parallel for schedule(static)
+  for (int token = 0; token < call.tokens; ++token) route_token(call.router, token, call.out);
+}
+
+}  // namespace turnout::cpu
