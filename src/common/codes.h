@@ -83,7 +83,8 @@ TURNOUT_HOST_DEVICE inline float load_float(const void* data, DType dtype, int64
 template <int MantissaBits, int Bias>
 TURNOUT_HOST_DEVICE inline uint32_t nearest_magnitude_code(float magnitude) {
   if (magnitude < float_from_bits(uint32_t{128 - Bias} << 23)) {
-    return static_cast<uint32_t>(rintf(magnitude * float_from_bits(uint32_t{126 + Bias + MantissaBits} << 23)));
+    return static_cast<uint32_t>(
+        rintf(magnitude * float_from_bits(uint32_t{126 + Bias + MantissaBits} << 23)));
   }
   constexpr int dropped = 23 - MantissaBits;
   const uint32_t bits = bits_of(magnitude) - (uint32_t{127 - Bias} << 23);

@@ -1,0 +1,1 @@
+target_sources(turnout PRIVATE moe_kernels.cpp runtime/absent.cpp)

@@ -1,0 +1,34 @@
+// What the GPU back end offers the core. No CUDA header is needed to read this.
+#pragma once
+
+#include <span>
+
+#include "common/moe_call.h"
+
+namespace turnout::gpu {
+
+/// This back end's rows of the kernel table, best first. They plan in any build, and run in a CUDA build.
+std::span<const MoeKernel> moe_kernels();
+
+void route(const RouteCall& call);
+
+/// Throws if the device is not there, or this build has no code for it.
+DeviceFacts facts_of(Device device);
+
+/// Makes a device current, and gives the caller's own back.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device) : previous_(exchange(device.ordinal)) {}
+  ~DeviceScope() { restore(previous_); }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  /// Returns the ordinal to restore, or -1 if the device was current already.
+  static int exchange(int ordinal);
+  static void restore(int ordinal) noexcept;
+
+  int previous_;
+};
+
+}  // namespace turnout::gpu
