@@ -1,0 +1,73 @@
+"""What a call will run, and why."""
+
+import dataclasses
+
+import torch
+
+from turnout import _arguments, _experts, _native
+from turnout._experts import Experts
+
+CPU = _native.DeviceFacts(is_gpu=False, compute_capability=0, multiprocessors=0, shared_bytes=0)
+H100 = _native.DeviceFacts(is_gpu=True, compute_capability=90, multiprocessors=132, shared_bytes=227 * 1024)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Print it for the launches, the workspace's layout, and why each other kernel was passed over."""
+
+    kernel: str
+    workspace_bytes: int
+    """Serves `moe` and `moe_from_logits` with the same options, for this many tokens or fewer."""
+    description: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def explain(
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    gate_input: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+) -> Plan:
+    """The plan of `moe` for `tokens` rows of `dtype`, with the same options. Nothing runs."""
+    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
+    return _plan(None, _experts.checked(experts), tokens, top_k, dtype, options)
+
+
+def explain_on_h100(
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    gate_input: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+) -> Plan:
+    """`explain` for an H100 that need not be present. The experts may be anywhere, on meta too."""
+    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
+    return _plan(H100, _experts.checked(experts, allow_meta=True), tokens, top_k, dtype, options)
+
+
+def _plan(
+    device: _native.DeviceFacts | None,
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    dtype: torch.dtype,
+    options: _native.MoeOptions,
+) -> Plan:
+    problem = (
+        experts._handle,
+        _arguments.integer("tokens", tokens),
+        _arguments.integer("top_k", top_k),
+        _arguments.dtype_code("dtype", dtype),
+        options,
+    )
+    plan = _native.explain(*problem) if device is None else _native.explain_on(device, *problem)
+    return Plan(plan.kernel, plan.workspace_bytes, plan.description)

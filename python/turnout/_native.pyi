@@ -1,0 +1,121 @@
+import enum
+from typing import TypeAlias
+
+View: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
+
+__version__: str
+max_rank: int
+max_top_k: int
+
+class DType(enum.Enum):
+    bf16 = ...
+    fp16 = ...
+    fp32 = ...
+    fp64 = ...
+    e4m3 = ...
+    e8m0 = ...
+    uint8 = ...
+    int32 = ...
+    int64 = ...
+
+class Activation(enum.Enum): ...
+class GateLayout(enum.Enum): ...
+class InputPrecision(enum.Enum): ...
+class Score(enum.Enum): ...
+
+class Weight:
+    experts: int
+    rows: int
+    columns: int
+    @staticmethod
+    def dense(values: View, /) -> Weight: ...
+    @staticmethod
+    def mxfp4(blocks: View, scales: View, /) -> Weight: ...
+    @staticmethod
+    def fp8(values: View, scales: View, block_rows: int, block_columns: int, /) -> Weight: ...
+    @staticmethod
+    def nvfp4(blocks: View, scales: View, global_scale: View, /) -> Weight: ...
+    @staticmethod
+    def int4(packed: View, scales: View, /) -> Weight: ...
+
+class ExpertsOptions:
+    def __init__(
+        self,
+        activation: Activation,
+        gate_layout: GateLayout,
+        limit: float | None,
+        alpha: float | None,
+        gate_up_bias: View | None,
+        down_bias: View | None,
+        input_precision: InputPrecision,
+        gate_up_input_scale: View | None,
+        down_input_scale: View | None,
+        expert_map: View | None,
+    ) -> None: ...
+
+class Experts:
+    def __init__(self, gate_up: Weight, down: Weight, options: ExpertsOptions, /) -> None: ...
+
+class RouteOptions:
+    def __init__(
+        self,
+        score: Score,
+        normalize: bool,
+        epsilon: float,
+        bias: View | None,
+        groups: int,
+        top_groups: int,
+        scale: float,
+    ) -> None: ...
+
+class MoeOptions:
+    def __init__(self, gate_input: bool, batch_invariant: bool, kernel: str, /) -> None: ...
+
+class Plan:
+    kernel: str
+    workspace_bytes: int
+    description: str
+
+class DeviceFacts:
+    def __init__(
+        self, is_gpu: bool, compute_capability: int, multiprocessors: int, shared_bytes: int
+    ) -> None: ...
+
+def explain(experts: Experts, tokens: int, top_k: int, dtype: DType, options: MoeOptions, /) -> Plan: ...
+def explain_on(
+    device: DeviceFacts, experts: Experts, tokens: int, top_k: int, dtype: DType, options: MoeOptions, /
+) -> Plan: ...
+def kernel_names(device: DeviceFacts, /) -> list[str]: ...
+def workspace_bytes(
+    experts: Experts, tokens: int, top_k: int, dtype: DType, options: MoeOptions, /
+) -> int: ...
+def route(
+    logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, stream: int, /
+) -> None: ...
+def moe(
+    x: View,
+    experts: Experts,
+    ids: View,
+    gates: View,
+    out: View,
+    workspace: View,
+    options: MoeOptions,
+    stream: int,
+    /,
+) -> None: ...
+def moe_from_logits(
+    x: View,
+    experts: Experts,
+    logits: View,
+    top_k: int,
+    out: View,
+    workspace: View,
+    route_options: RouteOptions,
+    options: MoeOptions,
+    stream: int,
+    /,
+) -> None: ...
+def reference_moe(
+    x: View, experts: Experts, ids: View, gates: View, out: View, gate_input: bool, /
+) -> None: ...
+def reference_route(logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, /) -> None: ...

@@ -1,0 +1,52 @@
+"""The C++ float64 reference for tensors on any device, and the accuracy that kernels promise against it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from turnout import _native
+from turnout._arguments import view
+from turnout._experts import Experts
+
+_TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
+_FP8_ROW_TOLERANCE = 6e-2
+# Over fewer channels than this, rounding errors average out less.
+_NARROW = 128
+
+
+def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, *, gate_input: bool = False) -> Tensor:
+    """`moe` as float64 [T, H] on the host. From a GPU, only the experts that `ids` names are copied."""
+    if experts.device.type != "cpu":
+        experts = experts._select(touched(experts, ids)).to("cpu")
+    x, ids, gates = x.cpu().clone(memory_format=torch.contiguous_format), ids.cpu(), gates.cpu()
+    out = torch.empty(x.shape, dtype=torch.float64, device="cpu")
+    _native.reference_moe(
+        view("x", x), experts._handle, view("ids", ids), view("gates", gates), view("out", out), gate_input
+    )
+    return out
+
+
+def touched(experts: Experts, ids: Tensor) -> list[int]:
+    """The local experts that these global ids reach, in order."""
+    local = ids[(ids >= 0) & (ids < experts.global_count)].to(experts.device)
+    if experts.expert_map is not None:
+        local = experts.expert_map[local]
+    return [expert for expert in local.unique().tolist() if 0 <= expert < experts.count]
+
+
+def row_error(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's L2 error over max(that row's norm, the RMS row norm). NaN counts as infinite."""
+    if expected.numel() == 0:
+        return 0.0
+    errors = (actual.to(expected.device, torch.float64) - expected).norm(dim=-1)
+    norms = expected.norm(dim=-1)
+    relative = torch.where(errors == 0, 0.0, errors / norms.clamp(min=norms.square().mean().sqrt()))
+    return math.inf if relative.isnan().any() else float(relative.max())
+
+
+def tolerance(experts: Experts, dtype: torch.dtype) -> float:
+    """The most that `row_error` may be."""
+    if experts.input_precision != "native":
+        return _FP8_ROW_TOLERANCE
+    return _TOLERANCE[dtype] * (2 if min(experts.hidden, experts.intermediate) < _NARROW else 1)
