@@ -4,12 +4,13 @@
 #include <cmath>
 
 #include "cpu/cpu.h"
+#include "cpu/team.h"
 
 namespace turnout::cpu {
 namespace {
 
-/// Below this many logits, waking other threads costs more than it saves.
-constexpr int64_t min_threaded_logits = 4096;
+/// About 20 us of work: less is not worth waking a thread for.
+constexpr int task_logits = 2048;
 
 /// What `rank_key` leaves for entries that cannot be chosen.
 constexpr uint32_t excluded = 0;
@@ -86,12 +87,14 @@ void route_token(const Router& router, int token, const Choices& out) {
 }  // namespace
 
 void route(const RouteCall& call) {
-  if (int64_t{call.tokens} * call.router.experts < min_threaded_logits) {
-    for (int token = 0; token < call.tokens; ++token) route_token(call.router, token, call.out);
-    return;
-  }
-#pragma omp parallel for schedule(static)
-  for (int token = 0; token < call.tokens; ++token) route_token(call.router, token, call.out);
+  const int task_tokens = ceil_div(task_logits, call.router.experts);
+  const int tasks = ceil_div(call.tokens, task_tokens);
+  run_team(tasks > 1, [&](Member& member) {
+    member.share(tasks, [&](int task) {
+      const int end = std::min(call.tokens, (task + 1) * task_tokens);
+      for (int token = task * task_tokens; token < end; ++token) route_token(call.router, token, call.out);
+    });
+  });
 }
 
 }  // namespace turnout::cpu

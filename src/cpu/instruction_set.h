@@ -1,0 +1,50 @@
+// What each instruction set offers the rest of the back end, which is compiled for the baseline.
+#pragma once
+
+#include "common/activation.h"
+#include "common/weight_data.h"
+
+namespace turnout::cpu {
+
+/// Weights are decoded this many columns at a time, and inputs are padded with zeros to whole blocks.
+inline constexpr int block_columns = 32;
+
+/// Rows of sums start at, and are padded to, multiples of this: whole vectors in every instruction set.
+inline constexpr int sum_row_multiple = 64;
+
+/// sums[token, i] = inputs[token] . weight[expert, first_row + i], for i below `rows`.
+struct Product {
+  const WeightData* weight = nullptr;
+  int expert = 0;
+  int first_row = 0;
+  /// A multiple of 8.
+  int rows = 0;
+  /// Within a block, column c lies at `InstructionSet::position(weight->format, c)`.
+  const float* const* inputs = nullptr;
+  int tokens = 0;
+  float* sums = nullptr;
+  int64_t sums_stride = 0;
+};
+
+/// Whether neighbouring rows, not neighbouring columns, lie side by side in memory.
+inline bool is_transposed(const WeightData& weight) {
+  return weight.column_stride != 1 && weight.values.row_stride == size_of(weight.values.dtype);
+}
+
+struct InstructionSet {
+  /// Where the decoder of this format puts a column of its block. Ordering the inputs alike is far cheaper
+  /// than ordering the weights.
+  int (*position)(Format format, int column);
+  /// The bits of a sum depend on its row and its input alone, never on the rest of the Product.
+  void (*multiply)(const Product& product);
+  /// Writes the intermediate over `up`. `gate` is null if there is none. Both are padded to whole vectors.
+  void (*activate)(const ActivationData& activation, const float* gate, float* up, int count);
+};
+
+extern const InstructionSet generic_set;
+#ifdef __x86_64__
+extern const InstructionSet avx2_set;
+extern const InstructionSet avx512_set;
+#endif
+
+}  // namespace turnout::cpu

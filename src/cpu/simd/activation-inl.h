@@ -1,0 +1,48 @@
+// `ActivationData`, a vector at a time. Part of kernels-inl.h.
+
+/// Comparisons, so that NaN stays NaN.
+TURNOUT_INLINE Vec at_most(Vec values, float limit) { return values > limit ? splat(limit) : values; }
+TURNOUT_INLINE Vec at_least(Vec values, float limit) { return values < limit ? splat(limit) : values; }
+
+/// exp(x) as 2^n * exp(r), with |r| at most ln(2) / 2, where the Taylor series to r^6 is within 2e-7.
+/// The ends of the range give n = -127 and n = 128, whose bits are 0 and infinity.
+TURNOUT_INLINE Vec exponential(Vec x) {
+  x = at_least(at_most(x, 89.0F), -88.0F);
+  // Adding 1.5 * 2^23 rounds to an integer, which the low bits then hold: here n plus the exponent's bias.
+  constexpr float rounder = 0x1.8p23F + 127;
+  const Vec rounded = x * 1.44269504F + rounder;
+  const Vec n = rounded - rounder;
+  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln(2) in two parts, the first product exact
+  Vec series = splat(1.0F / 720);
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = multiply_add(series, r, splat(term));
+  }
+  return series * __builtin_bit_cast(Vec, (__builtin_bit_cast(Ints, rounded) & 255) << 23);
+}
+
+TURNOUT_INLINE Vec ungated(const ActivationData& activation, Vec values) {
+  const Vec g = at_most(values, activation.limit);
+  switch (activation.kind) {
+    case Activation::silu:
+    case Activation::swiglu_oai:
+      return g / (1.0F + exponential(-activation.alpha * g));
+    case Activation::gelu_tanh:
+      return g / (1.0F + exponential(-1.59576912F * g * (1.0F + 0.044715F * g * g)));
+    case Activation::relu2:
+      return at_least(g, 0) * at_least(g, 0);
+    case Activation::gelu:
+      break;
+  }
+  for (int lane = 0; lane < lanes; ++lane) values[lane] = activation.ungated<float>(values[lane]);
+  return values;
+}
+
+inline void activate(const ActivationData& activation, const float* gate, float* up, int count) {
+  const float offset = activation.kind == Activation::swiglu_oai ? 1.0F : 0.0F;
+  for (int i = 0; i < count; i += lanes) {
+    Vec result = ungated(activation, load((gate != nullptr ? gate : up) + i));
+    if (gate != nullptr)
+      result *= at_least(at_most(load(up + i), activation.limit), -activation.limit) + offset;
+    store(up + i, result);
+  }
+}

@@ -1,0 +1,80 @@
+// The SIMD layer for AVX-512F: 32 registers of 16 floats. generic.cpp says what each name means.
+#include "cpu/simd/prelude.h"
+
+#ifdef __x86_64__
+TURNOUT_BEGIN_TARGET("avx512f,avx2,fma,f16c")
+namespace turnout::cpu {
+namespace {
+
+constexpr int lanes = 16;
+constexpr int panel_rows = 8;
+constexpr int panel_tokens = 3;
+constexpr int span_columns = 768;
+
+using Vec = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Quad = float __attribute__((vector_size(16)));
+using Block = std::array<Vec, block_columns / lanes>;
+
+TURNOUT_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
+TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
+  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+  const Vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
+  const Vec halved = all + _mm512_shuffle_f32x4(all, all, 0xEE);
+  return _mm512_castps512_ps128(halved) + _mm512_extractf32x4_ps(halved, 1);
+}
+
+TURNOUT_INLINE Vec load_bf16(const uint8_t* bytes) {
+  const __m512i codes = _mm512_cvtepu16_epi32(_mm256_loadu_si256(as<__m256i>(bytes)));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(codes, 16));
+}
+
+TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(as<__m256i>(bytes)));
+}
+
+TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
+  Block values;
+  TURNOUT_UNROLL for (int64_t half = 0; half < 2; ++half) {
+    const __m128i codes = _mm_loadu_si128(as<__m128i>(bytes + 16 * half));
+    // Bit 14 starts as a copy of the sign, and must end as 1 for NaN alone: only NaN carries into it.
+    const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), 7);
+    values[half] = _mm512_cvtph_ps(
+        fields ^ (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
+  }
+  return values;
+}
+
+struct alignas(64) NibbleTable {
+  NibbleValues values;
+};
+
+NibbleTable make_table(const NibbleValues& values) { return {values}; }
+
+/// 16 nibbles. The permutation reads only the low four bits of a lane, so none needs masking.
+TURNOUT_INLINE Vec look_up_half(const uint8_t* bytes, const NibbleTable& table) {
+  int64_t nibbles = 0;
+  std::memcpy(&nibbles, bytes, sizeof nibbles);
+  const __m512i shifts = _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
+  return _mm512_permutexvar_ps(_mm512_srlv_epi32(_mm512_set1_epi64(nibbles), shifts),
+                               _mm512_load_ps(table.values.data()));
+}
+
+TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
+  return {look_up_half(bytes, first), look_up_half(bytes + 8, second)};
+}
+
+constexpr int nibble_position(int column) { return column / 16 * 16 + column % 8 * 2 + column / 8 % 2; }
+
+#include "cpu/simd/kernels-inl.h"
+
+}  // namespace
+
+const InstructionSet avx512_set{position, multiply, activate};
+
+}  // namespace turnout::cpu
+TURNOUT_END_TARGET
+#endif

@@ -1,0 +1,98 @@
+// The SIMD layer for any CPU, in the compiler's own vectors of 4 floats: SSE2 on x86-64, NEON on aarch64.
+#include "cpu/simd/prelude.h"
+
+namespace turnout::cpu {
+namespace {
+
+constexpr int lanes = 4;
+/// The register tile: this many accumulators each way, a vector for each token, and one for weights.
+constexpr int panel_rows = 4;
+constexpr int panel_tokens = 2;
+/// Lanes are summed after this many columns. A panel of `panel_rows` such spans must stay in the L1 cache.
+constexpr int span_columns = 1024;
+
+using Vec = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+using Quad = Vec;
+/// One decoded block of a row.
+using Block = std::array<Vec, block_columns / lanes>;
+
+TURNOUT_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
+
+/// a * b + c, rounded once where the CPU can.
+TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#ifdef __aarch64__
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+/// The sum of each argument's lanes, in the same order for all four.
+TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
+  return (Quad{a[0], b[0], c[0], d[0]} + Quad{a[2], b[2], c[2], d[2]}) +
+         (Quad{a[1], b[1], c[1], d[1]} + Quad{a[3], b[3], c[3], d[3]});
+}
+
+/// Four 16-bit codes, each in the top half of its lane.
+TURNOUT_INLINE Ints load_top_halves(const uint8_t* bytes) {
+  using Longs = int64_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  int64_t codes = 0;
+  std::memcpy(&codes, bytes, sizeof codes);
+  const auto shorts = std::bit_cast<Shorts>(Longs{codes, 0});
+  return std::bit_cast<Ints>(Shorts{0, shorts[0], 0, shorts[1], 0, shorts[2], 0, shorts[3]});
+}
+
+TURNOUT_INLINE Vec load_bf16(const uint8_t* bytes) { return std::bit_cast<Vec>(load_top_halves(bytes)); }
+
+/// As `fp16_value`, on four codes.
+TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
+  const Ints codes = load_top_halves(bytes);
+  const Ints magnitude = codes >> 16 & 0x7FFF;
+  const auto subnormal = std::bit_cast<Ints>(__builtin_convertvector(magnitude, Vec) * 0x1p-24F);
+  const Ints normal = ((magnitude << 13) + ((127 - 15) << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
+  return std::bit_cast<Vec>((magnitude < 0x400 ? subnormal : normal) | (codes & INT32_MIN));
+}
+
+/// 32 e4m3 values, each divided by `e4m3_over_fp16`.
+TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
+  static const std::array<float, 256> table = [] {
+    std::array<float, 256> all{};
+    for (uint32_t code = 0; code < all.size(); ++code) all[code] = e4m3_value(code) / e4m3_over_fp16;
+    return all;
+  }();
+  Block values;
+  TURNOUT_UNROLL for (Vec& four : values) {
+    four = Vec{table[bytes[0]], table[bytes[1]], table[bytes[2]], table[bytes[3]]};
+    bytes += lanes;
+  }
+  return values;
+}
+
+/// `NibbleValues` in whatever form `look_up` reads fastest.
+using NibbleTable = NibbleValues;
+
+NibbleTable make_table(const NibbleValues& values) { return values; }
+
+/// The values of 32 nibbles, 16 from each table. Nibble c lands at `nibble_position(c)`.
+TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
+  Block values;
+  TURNOUT_UNROLL for (size_t i = 0; i < values.size(); ++i) {
+    const NibbleTable& table = i < values.size() / 2 ? first : second;
+    const uint32_t a = bytes[2 * i];
+    const uint32_t b = bytes[2 * i + 1];
+    values[i] = Vec{table[a & 15U], table[a >> 4], table[b & 15U], table[b >> 4]};
+  }
+  return values;
+}
+
+constexpr int nibble_position(int column) { return column; }
+
+#include "cpu/simd/kernels-inl.h"
+
+}  // namespace
+
+const InstructionSet generic_set{position, multiply, activate};
+
+}  // namespace turnout::cpu
