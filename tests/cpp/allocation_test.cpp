@@ -1,0 +1,61 @@
+// A run does not allocate. Counting in malloc sees OpenMP's allocations as well as those of `new`.
+#include <omp.h>
+
+#include <atomic>
+
+#include "layer.h"
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(__clang__) || !defined(__GLIBC__)
+#define TURNOUT_COUNTS_MALLOC 0
+#else
+#define TURNOUT_COUNTS_MALLOC 1
+#endif
+
+namespace {
+std::atomic<int> allocations = 0;
+}  // namespace
+
+#if TURNOUT_COUNTS_MALLOC
+extern "C" void* __libc_malloc(size_t bytes);
+extern "C" void* __libc_memalign(size_t alignment, size_t bytes);
+extern "C" void* malloc(size_t bytes) noexcept {
+  ++allocations;
+  return __libc_malloc(bytes);
+}
+extern "C" void* memalign(size_t alignment, size_t bytes) noexcept {
+  ++allocations;
+  return __libc_memalign(alignment, bytes);
+}
+#endif
+
+namespace turnout::test {
+namespace {
+
+TURNOUT_ON_EACH_CPU_KERNEL(CpuAllocation);
+
+TEST_P(CpuAllocation, NoneOnceTheThreadsHaveStarted) {
+  if (TURNOUT_COUNTS_MALLOC == 0)
+    GTEST_SKIP() << "malloc is counted only with GCC and glibc, and no sanitizer";
+  const int at_start = allocations;
+  const Experts experts = random.experts({.gate_up = Storage::mxfp4, .experts = 16});
+  ASSERT_GT(allocations, at_start);
+  const int threads_before = omp_get_max_threads();
+  for (const auto& [tokens, threads] : {std::pair{1, 2}, {300, 2}, {300, 1}}) {
+    omp_set_num_threads(threads);
+    const Batch batch = random.batch(experts, tokens, 2);
+    const Buffer logits = random.fill(Buffer(DType::fp32, {tokens, 16}), -1, 1);
+    const Buffer out(DType::bf16, {tokens, 64});
+    const Buffer workspace = workspace_for(experts, batch, options);
+    const auto allocations_of_a_run = [&] {
+      const int before = allocations;
+      moe_from_logits(batch.x.view(), experts, logits.view(), 2, out.view(), workspace.view(), {}, options);
+      return allocations - before;
+    };
+    allocations_of_a_run();
+    EXPECT_EQ(allocations_of_a_run(), 0) << tokens << " tokens, " << threads << " threads";
+  }
+  omp_set_num_threads(threads_before);
+}
+
+}  // namespace
+}  // namespace turnout::test

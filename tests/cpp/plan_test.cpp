@@ -1,0 +1,205 @@
+// Plans for devices that need not be present.
+#include "core/plan.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "core/access.h"
+#include "layer.h"
+
+namespace turnout::test {
+namespace {
+
+constexpr DeviceFacts cpu{};
+constexpr DeviceFacts h100{true, 90, 132, 227 << 10};
+constexpr DeviceFacts a100{true, 80, 108, 163 << 10};
+constexpr std::array devices{cpu, h100, a100};
+
+struct Shape {
+  int experts, top_k, hidden, intermediate;
+};
+
+/// A plan reads no tensor, so every one of these weights starts at the same few bytes.
+Weight weight_without_data(Storage storage, int64_t experts, int64_t rows, int64_t columns) {
+  alignas(256) static const std::array<uint8_t, 256> nothing{};
+  const auto view = [&](DType dtype, int64_t height, int64_t width) {
+    return TensorView::contiguous(nothing.data(), dtype, {experts, height, width});
+  };
+  TensorView dense = view(DType::bf16, rows, columns);
+  switch (storage) {
+    case Storage::mxfp4:
+      return Weight::mxfp4(view(DType::uint8, rows, columns / 2), view(DType::uint8, rows, columns / 32));
+    case Storage::nvfp4:
+      return Weight::nvfp4(view(DType::uint8, rows, columns / 2), view(DType::e4m3, rows, columns / 16),
+                           TensorView::contiguous(nothing.data(), DType::fp32, {experts}));
+    case Storage::fp8_blocks:
+      return Weight::fp8(view(DType::e4m3, rows, columns),
+                         view(DType::fp32, ceil_div(rows, 128), ceil_div(columns, 128)));
+    case Storage::int4_groups_of_32:
+      return Weight::int4(view(DType::int32, rows, columns / 8), view(DType::bf16, rows, columns / 32));
+    case Storage::bf16_transposed:
+      dense.strides = {rows * columns, 1, rows};
+      break;
+    case Storage::fp16:
+      dense.dtype = DType::fp16;
+      break;
+    case Storage::fp32:
+      dense.dtype = DType::fp32;
+      break;
+    default:
+      break;
+  }
+  return Weight::dense(dense);
+}
+
+Experts experts_without_data(Storage storage, const Shape& shape, const ExpertsOptions& options = {}) {
+  const int rows = shape.intermediate * (options.gate_layout == GateLayout::none ? 1 : 2);
+  return {weight_without_data(storage, shape.experts, rows, shape.hidden),
+          weight_without_data(storage, shape.experts, shape.hidden, shape.intermediate), options};
+}
+
+/// Visits each format, input precision and shape, on each device, with and without `batch_invariant`.
+void for_each_problem(ExpertsOptions options,
+                      const std::function<void(MoeProblem, const DeviceFacts&)>& visit) {
+  for (const Storage storage :
+       {Storage::bf16, Storage::fp16, Storage::fp32, Storage::bf16_transposed, Storage::mxfp4, Storage::nvfp4,
+        Storage::fp8_blocks, Storage::int4_groups_of_32}) {
+    const int step = size_multiple(storage);
+    for (const Shape shape : {Shape{128, 4, 2880, 2880},
+                              {256, 8, 7168, 256},
+                              {8, 2, 4096, 14336},
+                              {1, 1, step, step},
+                              {384, 6, 1024 + step, 128 + step},
+                              {4, 2, 64, 0},
+                              {0, 2, 64, 64},
+                              {max_experts, max_top_k, max_channels, max_channels}}) {
+      for (const InputPrecision precision : {InputPrecision::native, InputPrecision::fp8}) {
+        options.input_precision = precision;
+        const Experts experts = experts_without_data(storage, shape, options);
+        for (const DeviceFacts& device : devices) {
+          SCOPED_TRACE(testing::Message()
+                       << name_of(storage) << ", " << shape.experts << " experts of " << shape.hidden << " x "
+                       << shape.intermediate << ", sm_" << device.compute_capability);
+          for (const bool invariant : {false, true}) {
+            visit({&Access::data(experts), 1, shape.top_k, DType::bf16, false, invariant}, device);
+          }
+        }
+      }
+    }
+  }
+}
+
+/// Every small batch, then batches that grow by a tenth, up to the limit.
+std::vector<int> token_counts(int top_k) {
+  std::vector<int> counts;
+  for (int tokens = 0; tokens < max_slots / top_k; tokens += tokens < 80 ? 1 : tokens / 10)
+    counts.push_back(tokens);
+  counts.push_back(static_cast<int>(max_slots / top_k));
+  return counts;
+}
+
+TEST(Plans, DispatchIsTotal) {
+  for (const Activation activation : activations) {
+    for (const GateLayout layout : gate_layouts) {
+      ExpertsOptions options;
+      options.activation = activation;
+      options.gate_layout = layout;
+      for_each_problem(options, [](MoeProblem problem, const DeviceFacts& device) {
+        for (const DType dtype : token_dtypes) {
+          for (const int tokens : {1, 33, 40000}) {
+            problem.dtype = dtype;
+            problem.tokens = tokens;
+            ASSERT_EQ(plan_moe("moe", problem, device).kernel->refuses(problem, device), nullptr);
+            ASSERT_EQ(kernel_table(device).back().refuses(problem, device), nullptr);
+          }
+        }
+      });
+    }
+  }
+}
+
+TEST(Plans, AWorkspaceServesEverySmallerBatch) {
+  for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
+    size_t before = 0;
+    for (const int tokens : token_counts(problem.top_k)) {
+      problem.tokens = tokens;
+      const MoePlan plan = plan_moe("moe", problem, device);
+      ASSERT_GE(plan.workspace_bytes, before) << tokens << " tokens";
+      ASSERT_GE(plan.workspace_bytes, plan.layout.bytes());
+      before = plan.workspace_bytes;
+    }
+    EXPECT_GT(before, 0U);
+  });
+}
+
+TEST(Plans, BatchInvarianceKeepsOneKernelForEveryBatch) {
+  for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
+    if (!problem.batch_invariant) return;
+    const MoeKernel* first = plan_moe("moe", problem, device).kernel;
+    for (const int tokens : {2, 8, 100, 5000, 40000}) {
+      problem.tokens = tokens;
+      ASSERT_EQ(plan_moe("moe", problem, device).kernel, first) << tokens << " tokens";
+    }
+  });
+}
+
+void expect_disjoint(const WorkspaceLayout& layout) {
+  std::vector<std::pair<size_t, size_t>> regions;
+  for (int index = 0; index < region_count; ++index) {
+    const auto region = static_cast<Region>(index);
+    if (layout.size(region) > 0) regions.emplace_back(layout.offset(region), layout.size(region));
+  }
+  std::sort(regions.begin(), regions.end());
+  size_t end = 0;
+  for (const auto& [offset, size] : regions) {
+    ASSERT_GE(offset, end);
+    ASSERT_EQ(offset % 16, 0U);
+    end = offset + size;
+  }
+  ASSERT_GT(end, 0U);
+  ASSERT_LE(end, layout.bytes());
+}
+
+TEST(Plans, AForcedKernelGetsDisjointRegionsOrIsRefusedWithItsReason) {
+  for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
+    for (const MoeKernel& kernel : kernel_table(device)) {
+      for (const int tokens : {1, 33, 40000}) {
+        problem.tokens = tokens;
+        const char* reason = kernel.refuses(problem, device);
+        try {
+          const MoePlan plan = plan_moe("moe", problem, device, kernel.name);
+          ASSERT_EQ(reason, nullptr) << kernel.name;
+          ASSERT_EQ(plan.kernel, &kernel);
+          expect_disjoint(plan.layout);
+        } catch (const Error& error) {
+          ASSERT_NE(reason, nullptr) << error.what();
+          ASSERT_EQ(error.what(),
+                    "moe: kernel \"" + std::string(kernel.name) + "\" does not apply: " + reason + '.');
+        }
+      }
+    }
+  });
+}
+
+TEST(Plans, AKernelOfAnotherBackEndIsRefused) {
+  const Experts experts = experts_without_data(Storage::mxfp4, {32, 4, 2880, 2880});
+  EXPECT_THROW(explain_on(h100, experts, 1, 4, DType::bf16, {.kernel = "generic"}), Error);
+  EXPECT_THROW(explain_on(cpu, experts, 1, 4, DType::bf16, {.kernel = "portable"}), Error);
+}
+
+TEST(Plans, OtherGpusThanHopperRunThePortableKernel) {
+  const Experts experts = experts_without_data(Storage::mxfp4, {32, 4, 2880, 2880});
+  for (const int tokens : {1, 8192})
+    EXPECT_EQ(explain_on(a100, experts, tokens, 4, DType::bf16, {}).kernel, "portable");
+}
+
+TEST(Plans, TheCpuWorkspaceIsBoundedButForTheRoutersChoices) {
+  const Experts experts = experts_without_data(Storage::fp8_blocks, {256, 8, 7168, 2048});
+  for (const size_t tokens : {40000, 4000000}) {
+    EXPECT_LT(explain(experts, static_cast<int64_t>(tokens), 8).workspace_bytes - tokens * 8 * 8,
+              size_t{257} << 20);
+  }
+}
+
+}  // namespace
+}  // namespace turnout::test
