@@ -1,0 +1,42 @@
+import pytest
+
+from ops.harness import GPU_KERNELS, Target
+from turnout import _explain, _native
+
+KERNELS = [Target("cpu", name) for name in _native.kernel_names(_explain.CPU)]
+KERNELS += [Target("cuda", name) for name in GPU_KERNELS]
+
+
+def _params(targets):
+    return [
+        pytest.param(each, id=str(each), marks=[pytest.mark.gpu] * (each.device == "cuda"))
+        for each in targets
+    ]
+
+
+@pytest.fixture(params=_params(KERNELS))
+def target(request):
+    """Every row of the kernel table, forced."""
+    return request.param
+
+
+@pytest.fixture(params=_params(each for each in KERNELS if each.device == "cuda"))
+def gpu_target(request):
+    return request.param
+
+
+@pytest.fixture(params=_params([Target("cpu"), Target("cuda")]))
+def auto(request):
+    """Every back end, with the kernel that its plan chooses."""
+    return request.param
+
+
+@pytest.fixture
+def device(auto):
+    return auto.device
+
+
+@pytest.fixture
+def targets(auto):
+    """One back end's own choice, then each of its rows."""
+    return [auto, *(each for each in KERNELS if each.device == auto.device)]

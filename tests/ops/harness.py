@@ -1,0 +1,139 @@
+"""Runs a problem on one kernel, in poisoned memory of exactly the planned size, and judges the result."""
+
+import dataclasses
+import math
+import os
+
+import pytest
+import torch
+
+import oracle
+import turnout
+from ops.cases import solved
+
+GPU_KERNELS = ("decode", "prefill", "portable")
+DECODE_SLOTS = 512
+
+# All ones is NaN in every float type and -1 in every integer.
+POISON = 0xFF
+# A multiple of 16 and of nothing larger, which is all the alignment that callers owe. Without PyTorch's
+# caching allocator each buffer ends where its allocation ends, so a sanitizer sees stray reads as well.
+GUARD_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 4096 + 16
+
+
+class Guarded:
+    """A poisoned tensor between two runs of bytes that nothing may write."""
+
+    def __init__(self, shape, dtype, device, poison=POISON):
+        self.poison = poison
+        self.end = GUARD_BYTES + math.prod(shape) * dtype.itemsize
+        self.memory = torch.full((self.end + GUARD_BYTES,), poison, dtype=torch.uint8, device=device)
+        self.tensor = self.memory[GUARD_BYTES : self.end].view(dtype).view(shape)
+
+    def guards(self):
+        return torch.cat((self.memory[:GUARD_BYTES], self.memory[self.end :]))
+
+    def assert_intact(self, name):
+        assert (self.guards() == self.poison).all(), f"a kernel wrote outside {name}"
+
+
+def _is_plain(weight, dtype):
+    held = [each for each in (weight.values, weight.scales) if each is not None]
+    row_major = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held)
+    return row_major and (weight.format == "mxfp4" or weight.values.dtype == dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One row of the kernel table, or with no kernel the plan's own choice."""
+
+    device: str
+    kernel: str | None = None
+
+    def __str__(self):
+        return f"{self.device}-{self.kernel or 'auto'}"
+
+    def must_accept(self, experts, slots, dtype, batch_invariant=False, **_):
+        if self.kernel in (None, "generic", "portable"):
+            return True
+        if self.device == "cpu" or torch.cuda.get_device_capability() != (9, 0) or batch_invariant:
+            return False
+        return (
+            _is_plain(experts.gate_up, dtype)
+            and _is_plain(experts.down, dtype)
+            and experts.gate_up.format == experts.down.format
+            and experts.input_precision == "native"
+            and experts.hidden % 32 == experts.intermediate % 32 == 0
+            and experts.count * experts.intermediate > 0
+            and (self.kernel != "decode" or slots <= DECODE_SLOTS)
+        )
+
+    def refusal(self, experts, tokens, top_k, dtype, **options):
+        """Why this kernel does not take the problem, or None. Fails if it has to take it."""
+        try:
+            turnout.explain(experts, tokens, top_k, dtype=dtype, kernel=self.kernel, **options)
+        except ValueError as error:
+            if "does not apply" not in str(error) or self.must_accept(
+                experts, tokens * top_k, dtype, **options
+            ):
+                raise
+            return str(error)
+        return None
+
+    def plan(self, problem, **options):
+        """Skips the test if the kernel may refuse the problem, and does."""
+        sizes = (problem.experts, *problem.ids.shape)
+        if reason := self.refusal(*sizes, problem.x.dtype, **options):
+            pytest.skip(reason)
+        return turnout.explain(*sizes, dtype=problem.x.dtype, kernel=self.kernel, **options)
+
+    def run(self, problem, logits=None, routing=None, poison=POISON, **options):
+        """`moe`, or with `logits` `moe_from_logits`."""
+        workspace = Guarded(
+            (self.plan(problem, **options).workspace_bytes,), torch.uint8, self.device, poison
+        )
+        out = Guarded(problem.x.shape, problem.x.dtype, self.device)
+        options |= {"out": out.tensor, "workspace": workspace.tensor, "kernel": self.kernel}
+        if logits is None:
+            result = turnout.moe(*problem, **options)
+        else:
+            top_k = problem.ids.shape[1]
+            result = turnout.moe_from_logits(
+                problem.x, problem.experts, logits, top_k, **options, **(routing or {})
+            )
+        assert result is out.tensor
+        workspace.assert_intact("the workspace")
+        out.assert_intact("out")
+        return result
+
+    def check(self, problem, expected=None, **options):
+        actual = self.run(problem, **options)
+        if expected is None:
+            expected = oracle.moe(*problem, gate_input=options.get("gate_input", False))
+        assert_accurate(actual, expected, problem.experts)
+        return actual
+
+    def check_case(self, case):
+        return self.check(*solved(case, self.device))
+
+
+def assert_accurate(actual, expected, experts, dtype=None):
+    """The accuracy promise. It fails on NaN, and on an answer of all zeros, which would prove nothing."""
+    assert actual.shape == expected.shape
+    errors = oracle.row_errors(actual, expected)
+    if experts.input_precision == "fp8":
+        limit = 6e-2
+        whole = float((actual.double() - expected).norm() / expected.norm())
+        assert whole <= 2e-2, f"the error of the whole output is {whole:.3g}"
+    else:
+        limit = oracle.tolerance(dtype or actual.dtype, experts.hidden, experts.intermediate)
+    if not errors.max() <= limit:
+        wrong = (~(errors <= limit)).nonzero().flatten().tolist()
+        pytest.fail(
+            f"{len(wrong)} of {len(errors)} rows are off by more than {limit}: rows {wrong[:12]} by "
+            f"{[f'{error:.3g}' for error in errors[wrong[:12]].tolist()]}"
+        )
+
+
+def same_bits(first, second):
+    return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))

@@ -1,0 +1,106 @@
+"""Sizes at the edges of tiles and pipelines."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import turnout
+from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, Case, solved
+from ops.harness import assert_accurate
+
+TAILS = [(32, 32), (32, 96), (96, 32), (64, 352), (352, 96), (128, 128), (256, 512), (2880, 96), (96, 2880)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("hidden", "intermediate"), TAILS)
+def test_short_and_ragged_products(target, format, hidden, intermediate):
+    for gate_layout in GATE_LAYOUTS if format == "mxfp4" else GATE_LAYOUTS[:1]:
+        target.check_case(
+            Case(format, experts=3, hidden=hidden, intermediate=intermediate, gate_layout=gate_layout)
+        )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 128), (128, 14336)])
+def test_long_products(target, format, hidden, intermediate):
+    target.check_case(Case(format, tokens=10, experts=2, hidden=hidden, intermediate=intermediate))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_gpt_oss_expert(target, tokens):
+    sizes = {"tokens": tokens, "experts": 1, "top_k": 1, "hidden": 2880, "intermediate": 2880}
+    target.check_case(Case("mxfp4", **sizes, activation="swiglu_oai", gate_layout="interleaved"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("format", "hidden", "intermediate"),
+    [("dense", 8, 8), ("dense", 72, 200), ("fp32", 136, 24), ("nvfp4", 16, 16), ("nvfp4", 80, 208)],
+)
+def test_sizes_below_a_block(target, format, hidden, intermediate):
+    target.check_case(Case(format, hidden=hidden, intermediate=intermediate))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 128, 129, 255, 256, 257, 1000])
+@pytest.mark.parametrize("format", ["dense", "mxfp4"])
+def test_batch_sizes(targets, format, tokens):
+    problem, expected = solved(Case(format, tokens=1000), targets[0].device)
+    for target in targets:
+        if not target.refusal(problem.experts, tokens, 2, problem.x.dtype):
+            target.check(problem.rows(slice(tokens)), expected[:tokens])
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k"), [(1, 1), (8, 8), (288, 8), (384, 8), (64, 6), (512, 10), (1024, 32)]
+)
+def test_expert_counts(target, experts, top_k):
+    target.check_case(Case(tokens=5, experts=experts, top_k=top_k, hidden=128, intermediate=64))
+
+
+def test_more_tiles_than_multiprocessors(gpu_target):
+    """Persistent blocks then take several tiles each, and their pipelines wrap around."""
+    tokens = 128 if gpu_target.kernel == "decode" else 3000
+    for format in ("dense", "mxfp4"):
+        gpu_target.check_case(Case(format, tokens=tokens, experts=32, top_k=4, hidden=1056, intermediate=736))
+
+
+def test_no_tokens(target):
+    problem = Case().build(target.device).rows(slice(0))
+    assert target.plan(problem).workspace_bytes == 0
+    x = torch.empty(0, 160, dtype=torch.float16, device=target.device)
+    logits = torch.empty(0, 4, device=target.device)
+    ids, gates = turnout.route(logits, 2)
+    assert (ids.shape, ids.dtype, gates.shape, gates.dtype) == ((0, 2), torch.int32, (0, 2), torch.float32)
+    for out in (
+        turnout.moe(x, problem.experts, ids, gates, kernel=target.kernel),
+        turnout.moe_from_logits(x, problem.experts, logits, 2, kernel=target.kernel),
+    ):
+        assert (out.shape, out.dtype, out.device) == (x.shape, x.dtype, x.device)
+
+
+@st.composite
+def cases(draw):
+    experts = draw(st.integers(1, 12))
+    return Case(
+        draw(st.sampled_from(FORMATS)),
+        tokens=draw(st.integers(1, 150)),
+        experts=experts,
+        top_k=draw(st.integers(1, min(experts, 5))),
+        hidden=32 * draw(st.integers(1, 14)),
+        intermediate=32 * draw(st.integers(1, 14)),
+        dtype=draw(st.sampled_from(list(DTYPES))),
+        activation=draw(st.sampled_from(ACTIVATIONS)),
+        gate_layout=draw(st.sampled_from(GATE_LAYOUTS)),
+        bias=draw(st.booleans()),
+    )
+
+
+@settings(max_examples=40)
+@given(case=cases())
+def test_any_problem(targets, case):
+    problem, expected = solved(case, targets[0].device)
+    assert_accurate(turnout.moe(*problem), expected, problem.experts)
+    for target in targets:
+        if not target.refusal(problem.experts, case.tokens, case.top_k, problem.x.dtype):
+            target.check(problem, expected)
