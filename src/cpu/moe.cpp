@@ -183,7 +183,8 @@ class Pass {
     const int widest = rows / (weight.rows / outputs) / sum_row_multiple * sum_row_multiple;
     const int wanted =
         std::max(ceil_div(outputs, widest), ceil_div(tasks_per_thread * member.threads(), groups_));
-    const int width = round_up(ceil_div(outputs, wanted), block_columns);
+    const int width =
+        round_up(ceil_div(outputs, wanted), is_transposed(weight) ? sum_row_multiple : block_columns);
     const int pieces = ceil_div(outputs, width);
     member.share(groups_ * pieces, [&](int index) {
       const int first = index % pieces * width;

@@ -12,8 +12,8 @@ struct Group {
   int32_t count;
 };
 
-/// A span of this many inputs must stay in the L2 cache.
-inline constexpr int max_group_slots = 96;
+/// A span of this many inputs must stay in the L2 cache. With 512 KiB, 64 ran at 78 GFLOP/s and 96 at 75.
+inline constexpr int max_group_slots = 64;
 
 /// The sizes of a pass. Strides count floats.
 struct PassShape {

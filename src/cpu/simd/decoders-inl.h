@@ -105,12 +105,16 @@ TURNOUT_INLINE void spread_scales(const WeightData& weight, const Span& span, fl
     }
     return;
   }
+  // Each store is a whole vector; the next scale overwrites any excess.
   int index = span.first_block / covered;
-  for (int block = 0; block < span.blocks; ++index) {
-    const Vec scale = splat(load_float(scales, Type, index));
-    const int end = std::min(span.blocks, (index + 1) * covered - span.first_block);
-    for (; block < end; block += lanes) store(out + block, scale);  // the next scale overwrites any excess
-    block = end;
+  int end = covered - span.first_block % covered;
+  const int blocks = span.blocks;
+  for (int block = 0; block < blocks; block = end, end += covered) {
+    const Vec scale = splat(load_float(scales, Type, index++));
+    store(out + block, scale);
+    if (covered > lanes) [[unlikely]] {
+      while ((block += lanes) < std::min(end, blocks)) store(out + block, scale);
+    }
   }
 }
 

@@ -36,12 +36,14 @@ TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
 
 /// Four 16-bit codes, each in the top half of its lane.
 TURNOUT_INLINE Ints load_top_halves(const uint8_t* bytes) {
-  using Longs = int64_t __attribute__((vector_size(16)));
-  using Shorts = int16_t __attribute__((vector_size(16)));
-  int64_t codes = 0;
+#ifdef __x86_64__
+  return std::bit_cast<Ints>(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadl_epi64(as<__m128i>(bytes))));
+#else
+  using Codes = int16_t __attribute__((vector_size(8)));
+  Codes codes;
   std::memcpy(&codes, bytes, sizeof codes);
-  const auto shorts = std::bit_cast<Shorts>(Longs{codes, 0});
-  return std::bit_cast<Ints>(Shorts{0, shorts[0], 0, shorts[1], 0, shorts[2], 0, shorts[3]});
+  return __builtin_convertvector(codes, Ints) * 0x10000;
+#endif
 }
 
 TURNOUT_INLINE Vec load_bf16(const uint8_t* bytes) { return std::bit_cast<Vec>(load_top_halves(bytes)); }

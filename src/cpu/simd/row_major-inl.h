@@ -7,10 +7,38 @@
 // Panels (more tokens): decodes `panel_rows` spans into the L1 cache, and passes all the tokens over them in
 // tiles of `panel_tokens`. Bound by the multiply-adds.
 
+/// An MXFP4 block streams in about 3 cycles a token; a panel takes 5, and then 2.3 a token (Zen 3).
 constexpr int max_streamed_tokens = 4;
-/// How far the streaming path's prefetches run ahead, in bytes.
-constexpr int prefetch_distance = 4096;
+/// How many bytes past its rows the streaming path prefetches. From 1 to 12 KiB, the speed is the same.
+constexpr int prefetch_distance = 2048;
 constexpr int cache_line = 64;
+
+/// Asks for the first `row_bytes` of each row in the order of their addresses, which memory serves fastest.
+class Prefetcher {
+ public:
+  Prefetcher(const uint8_t* start, int64_t offset, int64_t row_bytes, int64_t row_stride)
+      : start_(start),
+        offset_(offset),
+        row_end_(row_bytes == row_stride ? INT64_MAX : offset + row_bytes),
+        row_stride_(row_stride),
+        gap_(row_stride - row_bytes) {}
+
+  TURNOUT_INLINE void advance(int64_t bytes) {
+    prefetch(start_, offset_);
+    offset_ += bytes;
+    if (offset_ >= row_end_) [[unlikely]] {
+      offset_ += gap_;
+      row_end_ += row_stride_;
+    }
+  }
+
+ private:
+  const uint8_t* start_;
+  int64_t offset_;
+  int64_t row_end_;
+  int64_t row_stride_;
+  int64_t gap_;
+};
 
 template <int Rows, int Tokens>
 using Tile = std::array<std::array<Vec, Rows>, Tokens>;
@@ -42,8 +70,10 @@ void stream(const Product& product) {
   const Decoder decoder;
   const WeightData& weight = *product.weight;
   const int blocks = weight.columns / block_columns;
-  const int64_t rows_ahead = round_up(ceil_div(prefetch_distance, blocks * Decoder::block_bytes), Rows);
-  const int64_t ahead = rows_ahead * weight.values.row_stride;
+  const int row_bytes = blocks * Decoder::block_bytes;
+  const int64_t rows_ahead = Rows + prefetch_distance / row_bytes;
+  Prefetcher prefetcher(weight.values.row(product.expert, product.first_row),
+                        rows_ahead * weight.values.row_stride, row_bytes, weight.values.row_stride);
   std::array<typename Decoder::Cursor, Rows> cursors;
   for (int first_row = 0; first_row < product.rows; first_row += Rows) {
     for (int first_block = 0; first_block < blocks; first_block += span_blocks) {
@@ -57,16 +87,17 @@ void stream(const Product& product) {
       }
       Tile<Rows, Tokens> tile{};
       for (int64_t block = 0; block < count; ++block) {
+        constexpr int bytes = Rows * Decoder::block_bytes;
+        TURNOUT_UNROLL for (int line = 0; line < bytes; line += cache_line)
+            prefetcher.advance(std::min(bytes, cache_line));
         TURNOUT_UNROLL for (int row = 0; row < Rows; ++row) {
-          TURNOUT_UNROLL for (int line = 0; line < Decoder::block_bytes; line += cache_line) {
-            prefetch(cursors[row].values, ahead + block * Decoder::block_bytes + line);
-          }
           const Block values = decoder.decode(cursors[row], block);
           TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
-            if (Tokens > 1) inputs[token] = forget(inputs[token]);
+            if (Tokens * block_vectors > panel_rows) inputs[token] = forget(inputs[token]);
             TURNOUT_UNROLL for (int64_t i = 0; i < block_vectors; ++i) {
               tile[token][row] = multiply_add(values[i], load(inputs[token] + i * lanes), tile[token][row]);
             }
+            tile[token][row] = in_register(tile[token][row]);
           }
         }
         TURNOUT_UNROLL for (const float*& input : inputs) input += block_columns;
@@ -76,73 +107,67 @@ void stream(const Product& product) {
   }
 }
 
-/// Decoded weights, in the order in which a tile reads them.
+/// Decoded weights, in the order in which a tile reads them: each row's first vector, then each row's second.
 struct alignas(cache_line) Panel {
-  std::array<std::array<Block, panel_rows>, span_blocks> blocks;
+  std::array<std::array<Vec, panel_rows>, span_columns / lanes> vectors;
+
+  TURNOUT_INLINE void set(int row, int64_t block, const Block& values) {
+    TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) vectors[block * block_vectors + i][row] =
+        values[i];
+  }
 };
 
-/// Walks the next panel's bytes while this one is multiplied, so that they arrive in time.
-struct Prefetcher {
-  const uint8_t* first_row;
-  int64_t row_stride;
-  int64_t offset;
-  int64_t step;
-};
-
+/// Multiplies a panel by tokens from `first_token` on. Meanwhile it prefetches `step` bytes for each vector.
 template <int Tokens>
-__attribute__((noinline)) void multiply_tile(const Panel& panel, int blocks, const float* const* token_inputs,
-                                             int64_t first_column, float* sums, int64_t sums_stride,
-                                             Prefetcher& prefetcher) {
+Prefetcher multiply_tile(const Product& product, const Panel& panel, const Span& span, int first_token,
+                         Prefetcher prefetcher, int64_t step) {
   std::array<const float*, Tokens> inputs;
-  TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) inputs[token] =
-      token_inputs[token] + first_column;
-  Prefetcher next = prefetcher;
+  TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
+    inputs[token] = product.inputs[first_token + token] + int64_t{span.first_block} * block_columns;
+  }
   Tile<panel_rows, Tokens> tile{};
-  for (int64_t block = 0; block < blocks; ++block) {
+  const int64_t vectors = int64_t{span.blocks} * block_vectors;
+  for (int64_t i = 0; i < vectors; ++i) {
+    prefetcher.advance(step);
+    std::array<Vec, Tokens> input;
+    TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) input[token] =
+        in_register(load(inputs[token] + i * lanes));
     TURNOUT_UNROLL for (int row = 0; row < panel_rows; ++row) {
-      prefetch(next.first_row, next.offset + row * next.row_stride);
-    }
-    next.offset += next.step;
-    TURNOUT_UNROLL for (int64_t i = 0; i < block_vectors; ++i) {
-      std::array<Vec, Tokens> input;
+      const Vec values = in_register(panel.vectors[i][row]);
       TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
-        input[token] = load(inputs[token] + block * block_columns + i * lanes);
-      }
-      TURNOUT_UNROLL for (int row = 0; row < panel_rows; ++row) {
-        const Vec values = in_register(panel.blocks[block][row][i]);
-        TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
-          tile[token][row] = multiply_add(values, input[token], tile[token][row]);
-        }
+        tile[token][row] = multiply_add(values, input[token], tile[token][row]);
       }
     }
   }
-  prefetcher.offset = next.offset;
-  add_to_sums<panel_rows, Tokens>(tile, sums, sums_stride);
+  add_to_sums<panel_rows, Tokens>(
+      tile, product.sums + first_token * product.sums_stride + (span.row - product.first_row),
+      product.sums_stride);
+  return prefetcher;
 }
 
-/// Passes every token over a panel.
+/// Passes every token over a panel, and spreads the prefetching of the next panel over that time.
 inline void multiply_panel(const Product& product, const Panel& panel, const Span& span, int block_bytes) {
-  const WeightData& weight = *product.weight;
+  const ByteRows& values = product.weight->values;
+  Prefetcher prefetcher(values.row(span.expert, span.row),
+                        panel_rows * values.row_stride + int64_t{span.first_block} * block_bytes,
+                        int64_t{span.blocks} * block_bytes, values.row_stride);
   const int tiles = ceil_div(product.tokens, panel_tokens);
-  Prefetcher prefetcher{weight.values.row(span.expert, span.row), weight.values.row_stride,
-                        panel_rows * weight.values.row_stride + int64_t{span.first_block} * block_bytes,
-                        block_bytes / tiles + 1};
-  for (int tile = 0, token = 0; tile < tiles; ++tile) {
+  const int step = std::min(cache_line, ceil_div(panel_rows * block_bytes / block_vectors, tiles));
+  for (int token = 0; token < product.tokens;) {
     // A tile of one token has too few accumulators to hide the latency, so 4 tokens go as 2 and 2.
     const int left = product.tokens - token;
     const int count = left == 4 ? 2 : std::min(left, panel_tokens);
-    const auto kernel = count == 1   ? multiply_tile<1>
-                        : count == 2 ? multiply_tile<2>
-                                     : multiply_tile<panel_tokens>;
-    kernel(panel, span.blocks, product.inputs + token, int64_t{span.first_block} * block_columns,
-           product.sums + token * product.sums_stride + (span.row - product.first_row), product.sums_stride,
-           prefetcher);
+    const auto tile = count == 1   ? multiply_tile<1>
+                      : count == 2 ? multiply_tile<2>
+                                   : multiply_tile<panel_tokens>;
+    prefetcher = tile(product, panel, span, token, prefetcher, step);
     token += count;
   }
 }
 
 /// For what no decoder can load: a last, partial block, or columns that are not side by side.
-inline void decode_one_by_one(const WeightData& weight, const Span& span, int block, float unit, Block& out) {
+inline void decode_one_by_one(const WeightData& weight, const Span& span, int block, float unit, int row,
+                              Panel& panel) {
   std::array<float, block_columns> values{};
   const int first = (span.first_block + block) * block_columns;
   for (int i = 0; i < std::min(block_columns, weight.columns - first); ++i) {
@@ -150,7 +175,9 @@ inline void decode_one_by_one(const WeightData& weight, const Span& span, int bl
     if (weight.format != Format::dense) value *= weight.block_scale(span.expert, span.row, first + i);
     values[position(weight.format, i)] = value;
   }
-  std::memcpy(out.data(), values.data(), sizeof values);
+  Block vectors;
+  std::memcpy(vectors.data(), values.data(), sizeof values);
+  panel.set(row, block, vectors);
 }
 
 template <class Decoder>
@@ -169,12 +196,10 @@ void multiply_by_panels(const Product& product) {
       for (int row = 0; row < panel_rows; ++row) {
         const Span span{product.expert, first + row, first_block, loadable};
         if (loadable > 0) cursor.seek(weight, span);
-        for (int64_t block = 0; block < loadable; ++block) {
-          const Block values = decoder.decode(cursor, block);
-          TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) panel.blocks[block][row][i] = values[i];
-        }
+        for (int64_t block = 0; block < loadable; ++block)
+          panel.set(row, block, decoder.decode(cursor, block));
         for (int block = loadable; block < count; ++block) {
-          decode_one_by_one(weight, span, block, Decoder::unit, panel.blocks[block][row]);
+          decode_one_by_one(weight, span, block, Decoder::unit, row, panel);
         }
       }
       multiply_panel(product, panel, {product.expert, first, first_block, count}, Decoder::block_bytes);
@@ -207,9 +232,9 @@ void multiply_row_major(const Product& product) {
   } else if (product.tokens == 2) {
     stream<Decoder, 4, 2>(product);
   } else if (product.tokens == 3) {
-    stream<Decoder, 2, 3>(product);
+    stream<Decoder, panel_rows / 2, 3>(product);
   } else {
-    stream<Decoder, 2, 4>(product);
+    stream<Decoder, panel_rows / 2, 4>(product);
   }
   scale_sums(product, Decoder::unit);
 }

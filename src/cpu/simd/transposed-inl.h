@@ -1,14 +1,18 @@
 // Products with a dense weight whose neighbouring rows lie side by side. Part of kernels-inl.h.
 //
-// Vectors run along the rows, four to a strip, and each input value is broadcast. Every sum takes its columns
-// one after another, whichever path it is on. Few tokens read the weight in place; more share a panel, a
-// strip's columns widened to fp32 in the L1 cache.
+// Vectors run along the rows, four to a strip, and each input value is broadcast. Few tokens read the weight
+// in place; more share a panel, some columns of a strip widened to fp32 in the L1 cache. Every sum takes its
+// columns one after another on both paths, so they give the same bits.
 
 constexpr int strip_vectors = 4;
 constexpr int strip_rows = strip_vectors * lanes;
+/// Of one column, in a 16-bit dtype.
+constexpr int strip_bytes = 2 * strip_rows;
 constexpr int strip_tokens = panel_rows * panel_tokens / strip_vectors;
-/// Columns read side by side in place. Each is a stream of its own for the memory system.
+/// Columns that are read together in place, each a stream of its own: 16 gave 17 GB/s, 8 gave 16 and 32
+/// gave 12.
 constexpr int streamed_columns = 16;
+constexpr int prefetched_strips = 4;
 constexpr int strip_panel_columns = 128;
 
 /// Some columns of one strip.
@@ -17,27 +21,32 @@ struct Strip {
   int64_t column_bytes;
   int first_column;
   int columns;
+  /// Counted from the product's first row.
+  int first_row;
 };
 
-/// Adds a strip times some tokens to their sums, and prefetches one line of `next` for each column.
+/// Adds a strip times `Tokens` inputs to their sums, and prefetches the columns of `next`.
 template <DType Type, int Tokens>
-TURNOUT_INLINE void multiply_strip(const Strip& strip, const Strip& next, const float* const* token_inputs,
-                                   float* sums, int64_t sums_stride) {
+TURNOUT_INLINE void multiply_strip_tile(const Product& product, const Strip& strip, const Strip& next,
+                                        int first_token) {
+  float* sums = product.sums + first_token * product.sums_stride + strip.first_row;
   std::array<const float*, Tokens> inputs;
-  std::array<std::array<Vec, strip_vectors>, Tokens> tile;
+  Tile<strip_vectors, Tokens> tile;
   TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
-    inputs[token] = token_inputs[token] + strip.first_column;
+    inputs[token] = product.inputs[first_token + token] + strip.first_column;
     TURNOUT_UNROLL for (int64_t i = 0; i < strip_vectors; ++i) {
-      tile[token][i] = load(sums + token * sums_stride + i * lanes);
+      tile[token][i] = load(sums + token * product.sums_stride + i * lanes);
     }
   }
   for (int64_t column = 0; column < strip.columns; ++column) {
-    prefetch(next.values, column * next.column_bytes);
+    TURNOUT_UNROLL for (int line = 0; line < strip_bytes; line += cache_line) {
+      prefetch(next.values, column * next.column_bytes + line);
+    }
     std::array<Vec, Tokens> input;
     TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) input[token] = splat(inputs[token][column]);
+    const uint8_t* bytes = strip.values + column * strip.column_bytes;
     TURNOUT_UNROLL for (int64_t i = 0; i < strip_vectors; ++i) {
-      const Vec values = in_register(
-          load_dense<Type>(strip.values + column * strip.column_bytes + i * lanes * size_of(Type)));
+      const Vec values = in_register(load_dense<Type>(bytes + i * lanes * size_of(Type)));
       TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
         tile[token][i] = multiply_add(values, input[token], tile[token][i]);
       }
@@ -45,43 +54,40 @@ TURNOUT_INLINE void multiply_strip(const Strip& strip, const Strip& next, const 
   }
   TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
     TURNOUT_UNROLL for (int64_t i = 0; i < strip_vectors; ++i) {
-      store(sums + token * sums_stride + i * lanes, tile[token][i]);
+      store(sums + token * product.sums_stride + i * lanes, tile[token][i]);
     }
   }
 }
 
 /// Passes the tokens from `token` on over a strip, in tiles of `Tokens` and then in smaller ones.
 template <DType Type, int Tokens>
-TURNOUT_INLINE void multiply_strip_by_tokens(const Product& product, const Strip& strip, const Strip& next,
-                                             int row, int token = 0) {
+TURNOUT_INLINE void multiply_strip(const Product& product, const Strip& strip, const Strip& next,
+                                   int token = 0) {
   for (; token + Tokens <= product.tokens; token += Tokens) {
-    multiply_strip<Type, Tokens>(strip, next, product.inputs + token,
-                                 product.sums + token * product.sums_stride + row, product.sums_stride);
+    multiply_strip_tile<Type, Tokens>(product, strip, next, token);
   }
-  if constexpr (Tokens > 1)
-    multiply_strip_by_tokens<Type, ceil_div(Tokens, 2)>(product, strip, next, row, token);
+  if constexpr (Tokens > 1) multiply_strip<Type, ceil_div(Tokens, 2)>(product, strip, next, token);
 }
 
 /// The rows of a last, partial strip are copied first, so that no load passes the end of the tensor.
 template <DType Type>
-void widen_strip(const Strip& strip, int rows, float* panel) {
+Strip widen_strip(const Strip& strip, int rows, float* panel) {
   std::array<uint8_t, size_t{strip_rows} * size_of(Type)> partial{};
   for (int64_t column = 0; column < strip.columns; ++column) {
-    const uint8_t* values = strip.values + column * strip.column_bytes;
+    const uint8_t* bytes = strip.values + column * strip.column_bytes;
     if (rows < strip_rows) {
-      std::copy_n(values, rows * size_of(Type), partial.data());
-      values = partial.data();
+      std::copy_n(bytes, rows * size_of(Type), partial.data());
+      bytes = partial.data();
     }
     TURNOUT_UNROLL for (int64_t i = 0; i < strip_vectors; ++i) {
-      store(panel + column * strip_rows + i * lanes, load_dense<Type>(values + i * lanes * size_of(Type)));
+      store(panel + column * strip_rows + i * lanes, load_dense<Type>(bytes + i * lanes * size_of(Type)));
     }
   }
+  return {as<uint8_t>(panel), strip_rows * sizeof(float), strip.first_column, strip.columns, strip.first_row};
 }
 
-inline void multiply_strip_panel(const Product& product, const float* panel, const Strip& strip,
-                                 const Strip& next, int row) {
-  const Strip widened{as<uint8_t>(panel), strip_rows * sizeof(float), strip.first_column, strip.columns};
-  multiply_strip_by_tokens<DType::fp32, strip_tokens>(product, widened, next, row);
+inline void multiply_widened_strip(const Product& product, const Strip strip, const Strip next) {
+  multiply_strip<DType::fp32, strip_tokens>(product, strip, next);
 }
 
 template <DType Type>
@@ -89,26 +95,26 @@ void multiply_transposed(const Product& product) {
   const WeightData& weight = *product.weight;
   const bool in_place = product.tokens <= max_streamed_tokens;
   const int depth = in_place ? streamed_columns : strip_panel_columns;
+  const int rows_ahead = std::min(product.rows, (in_place ? prefetched_strips : 1) * strip_rows);
   const int64_t column_bytes = weight.column_stride * size_of(Type);
+  const uint8_t* start = weight.values.row(product.expert, product.first_row);
+  const auto strip_at = [&](int row, int column) {
+    return Strip{start + int64_t{row} * size_of(Type) + column * column_bytes, column_bytes, column,
+                 std::min(depth, weight.columns - column), row};
+  };
   alignas(cache_line) std::array<float, size_t{strip_panel_columns} * strip_rows> panel;
   for (int column = 0; column < weight.columns; column += depth) {
-    const int columns = std::min(depth, weight.columns - column);
+    const int next_column = column + depth < weight.columns ? column + depth : column;
     for (int row = 0; row < product.rows; row += strip_rows) {
-      const uint8_t* values =
-          weight.values.row(product.expert, product.first_row + row) + column * column_bytes;
-      const Strip strip{values, column_bytes, column, columns};
-      Strip next = strip;
-      const int ahead = in_place ? 4 * strip_rows : strip_rows;
-      if (row + ahead < product.rows)
-        next.values += ahead * size_of(Type);
-      else
-        next.values += depth * column_bytes + (ahead - product.rows) * size_of(Type);
+      const Strip strip = strip_at(row, column);
+      const int next_row = row + rows_ahead;
+      const Strip next = next_row < product.rows ? strip_at(next_row, column)
+                                                 : strip_at(next_row - product.rows, next_column);
       const int rows = std::min(strip_rows, product.rows - row);
       if (in_place && rows == strip_rows) {
-        multiply_strip_by_tokens<Type, 2>(product, strip, next, row);
+        multiply_strip<Type, 2>(product, strip, next);
       } else {
-        widen_strip<Type>(strip, rows, panel.data());
-        multiply_strip_panel(product, panel.data(), strip, next, row);
+        multiply_widened_strip(product, widen_strip<Type>(strip, rows, panel.data()), next);
       }
     }
   }
