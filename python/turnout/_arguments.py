@@ -57,6 +57,8 @@ def view(name: str, value: Tensor, meta: bool = False) -> _native.View:
             f"{name} has {len(shape)} dimensions {list(shape)}; expected at most {_native.max_rank}."
         )
     dtype = dtype_code(name, value.dtype)
+    if value.layout is not torch.strided:
+        raise ValueError(f"{name} has layout {value.layout}; expected torch.strided.")
     if meta and value.is_meta:
         return _META_ADDRESS + int(value.storage_offset()) * value.itemsize, dtype, 0, shape, value.stride()
     if meta or not (value.is_cuda or value.is_cpu):
@@ -97,7 +99,7 @@ def _members(choices: type[_Enum]) -> dict[str, _Enum]:
 
 
 def choice(name: str, value: str, choices: type[_Enum]) -> _Enum:
-    members = _members(choices)
+    members: dict[str, _Enum] = _members(choices)
     if not isinstance(value, str) or value not in members:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, members))}.")
     return members[value]
@@ -110,13 +112,13 @@ def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> 
 
 
 def route_options(
-    score: str,
-    normalize: bool,
-    epsilon: float,
-    bias: Tensor | None,
-    groups: int,
-    top_groups: int,
-    scale: float,
+    score: str = "softmax",
+    normalize: bool = True,
+    epsilon: float = 0.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
 ) -> _native.RouteOptions:
     return _native.RouteOptions(
         choice("score", score, _native.Score),

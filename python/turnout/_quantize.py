@@ -29,7 +29,14 @@ def quantize(
     for name, option, owner in (("block", block, "fp8"), ("group", group, "int4")):
         if option is not None and format != owner:
             raise ValueError(f"quantize: {name} is {option!r}; expected None, since only {owner!r} takes it.")
-    columns = Weight.dense(values).shape[2]
+    if _arguments.tensor("values", values).dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"quantize: values is {values.dtype}; expected bfloat16, float16 or float32.")
+    if values.dim() != 3:
+        raise ValueError(
+            f"quantize: values has {values.dim()} dimensions {list(values.shape)}; "
+            "expected [experts, rows, columns]."
+        )
+    columns = values.shape[2]
     unit = _codes.NVFP4_BLOCK if format == "nvfp4" else _codes.MXFP4_BLOCK
     if columns % unit != 0:
         raise ValueError(
@@ -98,8 +105,8 @@ def _nvfp4(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _int4(matrix: Tensor, group: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     groups = matrix.unflatten(1, (-1, group))
-    # 7.5 spreads the sixteen codes evenly over the group's range.
-    scales = (groups.abs().amax(-1, keepdim=True) / 7.5).to(dtype)
+    # 7.5 spreads the sixteen codes evenly over the group's range. The cap keeps -8 * scale finite.
+    scales = (groups.abs().amax(-1, keepdim=True) / 7.5).clamp_(max=torch.finfo(dtype).max / 8).to(dtype)
     steps = (groups / scales.float().clamp(min=_SMALLEST_SCALE)).round_().clamp_(-8, 7)
     codes = (steps + _codes.INT4_OFFSET).to(torch.uint8).flatten(1)
     return _codes.pack_nibbles(codes).view(torch.int32), scales.squeeze(-1)

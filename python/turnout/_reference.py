@@ -1,12 +1,13 @@
 """The C++ float64 reference for tensors on any device, and the accuracy that kernels promise against it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import view
+from turnout._arguments import route_options, view
 from turnout._experts import Experts
 
 _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
@@ -25,6 +26,18 @@ def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, *, gate_input: 
         view("x", x), experts._handle, view("ids", ids), view("gates", gates), view("out", out), gate_input
     )
     return out
+
+
+def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
+    """`route` by float64 arithmetic, on the host."""
+    if options.get("bias") is not None:
+        options["bias"] = options["bias"].cpu()
+    logits = logits.cpu()
+    ids, gates = (logits.new_empty(len(logits), top_k, dtype=each) for each in (torch.int32, torch.float32))
+    _native.reference_route(
+        view("logits", logits), top_k, view("ids", ids), view("gates", gates), route_options(**options)
+    )
+    return ids, gates
 
 
 def touched(experts: Experts, ids: Tensor) -> list[int]:
