@@ -1,0 +1,189 @@
+"""One layer at one batch size: Turnout's time, the floor, each peer's time, and everyone's error."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from turnout import _reference
+from turnout._explain import Plan, explain
+from turnout._ops import moe_from_logits
+from turnout.bench.machine import Machine
+from turnout.bench.peers import TransformersPeer
+from turnout.bench.timing import REPLAYS, Step, time_steps
+from turnout.bench.workload import Call, Layer, random_calls
+
+# A graph holds about this much work at the floor, so that its own launch is lost in it.
+_GRAPH_SECONDS = 5e-3
+_GRAPH_CALLS = (8, 128)
+_MOST_COPIES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class PeerResult:
+    name: str
+    version: str
+    variant: str
+    """The fastest of those tried."""
+    microseconds: float
+    error: float
+    weight_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    tokens: int
+    routing: str
+    kernel: str
+    microseconds: float
+    """The median of `replays`."""
+    replays: list[float]
+    calls_per_replay: int
+    floor_microseconds: float
+    experts_touched: float
+    error: float
+    tolerance: float
+    peers: list[PeerResult]
+
+    @property
+    def accurate(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def copies_needed(call_bytes: float, cache_bytes: int) -> int:
+    """Enough that twice the cache is read between two calls on the same copy."""
+    return min(1 + math.ceil(2 * cache_bytes / call_bytes), _MOST_COPIES)
+
+
+class Bench:
+    """A layer's rotating copies and its peers, set up once for every batch size."""
+
+    def __init__(
+        self, layer: Layer, machine: Machine, dtype: torch.dtype, batch_invariant: bool, peers: bool
+    ) -> None:
+        self.layer, self.machine, self.dtype, self.batch_invariant = layer, machine, dtype, batch_invariant
+        self.device = layer.experts.device
+        self.notes: list[str] = []
+        count = copies_needed(layer.top_k * layer.expert_bytes, machine.cache_bytes)
+        self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
+        if count == _MOST_COPIES:
+            self.notes.append("The layer is so small that the cache may serve its weights.")
+        self.peers = self._installed_peers() if peers else []
+
+    def _installed_peers(self) -> list[TransformersPeer]:
+        experts = self.layer.experts
+        obstacle = TransformersPeer.obstacle(experts)
+        if obstacle is None:
+            try:
+                peer = TransformersPeer(experts, self.dtype)
+                call_bytes = peer.nbytes / experts.count * self.layer.top_k
+                peer.make_copies(copies_needed(call_bytes, self.machine.cache_bytes))
+                return [peer]
+            except torch.OutOfMemoryError:
+                obstacle = "its weights do not fit in memory"
+        self.notes.append(f"{TransformersPeer.name} was not timed: {obstacle}.")
+        return []
+
+    def measure(self, tokens: int, routing: str, kernels: Sequence[str | None]) -> list[Result]:
+        """A result for each kernel that applies, all on the same inputs."""
+        kernels = [kernel for kernel in kernels if self._applies(tokens, kernel)]
+        if not kernels:
+            return []
+        calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
+        touched = [len(call.choices[0].unique()) for call in calls]
+        peers = [result for peer in self.peers if (result := self._measure_peer(peer, calls))]
+        return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
+
+    def _applies(self, tokens: int, kernel: str | None) -> bool:
+        try:
+            self._plan(tokens, kernel)
+        except ValueError as error:
+            if "does not apply" not in str(error):
+                raise
+            self.notes.append(f"At {tokens} tokens, {str(error).removeprefix('explain: ')}")
+            return False
+        return True
+
+    def _plan(self, tokens: int, kernel: str | None) -> Plan:
+        layer = self.layer
+        return explain(
+            layer.experts,
+            tokens,
+            layer.top_k,
+            dtype=self.dtype,
+            batch_invariant=self.batch_invariant,
+            kernel=kernel,
+        )
+
+    def _floor(self, tokens: int, experts_touched: float) -> float:
+        layer = self.layer
+        weight_bytes = experts_touched * layer.expert_bytes
+        return self.machine.floor_seconds(weight_bytes, layer.flops(tokens), layer.experts.input_precision)
+
+    def _call_count(self, tokens: int) -> int:
+        if self.device.type == "cpu":
+            return REPLAYS + 1
+        floor = self._floor(tokens, min(tokens * self.layer.top_k, self.layer.experts.count))
+        least, most = _GRAPH_CALLS
+        return _round_up(min(max(round(_GRAPH_SECONDS / floor), least), most), len(self.copies))
+
+    def _measure_kernel(
+        self, kernel: str | None, calls: list[Call], routing: str, touched: list[int], peers: list[PeerResult]
+    ) -> Result:
+        layer, tokens = self.layer, len(calls[0].x)
+        plan = self._plan(tokens, kernel)
+        workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=self.device)
+        outs = [torch.full_like(call.x, torch.nan) for call in calls]
+
+        def step(number: int) -> Tensor:
+            return moe_from_logits(
+                calls[number].x,
+                self.copies[number % len(self.copies)],
+                calls[number].logits,
+                layer.top_k,
+                out=outs[number],
+                workspace=workspace,
+                batch_invariant=self.batch_invariant,
+                kernel=kernel,
+                **layer.routing,
+            )
+
+        timing = time_steps(step, len(calls), self.device)
+        on_cpu = self.device.type == "cpu"
+        timed = touched[: len(timing.seconds)] if on_cpu else touched
+        return Result(
+            tokens=tokens,
+            routing=routing,
+            kernel=plan.kernel,
+            microseconds=timing.median * 1e6,
+            replays=[seconds * 1e6 for seconds in timing.seconds],
+            calls_per_replay=1 if on_cpu else len(calls),
+            floor_microseconds=statistics.mean(self._floor(tokens, count) for count in timed) * 1e6,
+            experts_touched=statistics.fmean(timed),
+            error=calls[0].error(timing.first_output, layer.experts.input_precision),
+            tolerance=_reference.tolerance(layer.experts, self.dtype),
+            peers=peers,
+        )
+
+    def _measure_peer(self, peer: TransformersPeer, calls: list[Call]) -> PeerResult | None:
+        inputs = [(call.x, call.choices[0].long(), call.choices[1].to(self.dtype)) for call in calls]
+
+        def step_of(variant: str) -> Step:
+            return lambda number: peer(variant, number, *inputs[number % len(inputs)])
+
+        timings = {
+            variant: time_steps(step_of(variant), _round_up(len(calls), peer.copies), self.device)
+            for variant in peer.variants(calls[0].choices[0].numel())
+        }
+        if not timings:
+            return None
+        variant, timing = min(timings.items(), key=lambda item: item[1].median)
+        error = calls[0].error(timing.first_output, "native")
+        return PeerResult(peer.name, peer.version, variant, timing.median * 1e6, error, peer.nbytes)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple

@@ -1,0 +1,104 @@
+"""Other libraries' experts, on the same weights. They are handed ids and gates: routing is not timed."""
+
+import copy
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._experts import Experts
+from turnout._weight import Weight
+
+# batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
+_BATCHED_MM_SLOTS = 64
+
+
+class TransformersPeer:
+    """transformers' own experts module, over the dequantised weights that it loads without extra kernels."""
+
+    name = "transformers"
+
+    @staticmethod
+    def obstacle(experts: Experts) -> str | None:
+        if importlib.util.find_spec("transformers") is None:
+            return "it is not installed"
+        if not (_is_gpt_oss(experts) or _is_plain_swiglu(experts)):
+            return "the adapter takes only plain SwiGLU and gpt-oss's experts"
+        return None
+
+    def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
+        import transformers
+
+        self.version = transformers.__version__
+        self._modules = [_experts_module(experts, dtype)]
+        self._on_cpu = experts.device.type == "cpu"
+        self._dtype = dtype
+        self.nbytes = sum(each.nbytes for each in self._modules[0].parameters())
+
+    def make_copies(self, count: int) -> None:
+        self._modules += [copy.deepcopy(self._modules[0]) for _ in range(count - 1)]
+
+    @property
+    def copies(self) -> int:
+        return len(self._modules)
+
+    def variants(self, slots: int) -> list[str]:
+        if self._on_cpu:
+            return ["grouped_mm", "eager"]
+        # The others read sizes on the host, which a graph cannot capture; so does grouped_mm but in bf16.
+        return ["grouped_mm"] * (self._dtype == torch.bfloat16) + ["batched_mm"] * (
+            slots <= _BATCHED_MM_SLOTS
+        )
+
+    def __call__(self, variant: str, number: int, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        module = self._modules[number % self.copies]
+        module.config._experts_implementation = variant
+        result: Tensor = module(x, ids, gates)
+        return result
+
+
+def _is_gpt_oss(experts: Experts) -> bool:
+    has_biases = experts.gate_up_bias is not None and experts.down_bias is not None
+    return has_biases and (experts.activation, experts.gate_layout) == ("swiglu_oai", "interleaved")
+
+
+def _is_plain_swiglu(experts: Experts) -> bool:
+    extras = (experts.gate_up_bias, experts.down_bias, experts.limit)
+    return all(each is None for each in extras) and (experts.activation, experts.gate_layout) == (
+        "silu",
+        "separated",
+    )
+
+
+def _fill(parameter: Tensor, weight: Weight) -> None:
+    """One expert at a time, since all of them in fp32 may not fit."""
+    for expert, matrix in enumerate(parameter):
+        matrix.copy_(weight._dequantize_expert(expert))
+
+
+def _experts_module(experts: Experts, dtype: torch.dtype) -> Any:
+    import transformers
+    from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+    from transformers.models.mixtral import modeling_mixtral as mixtral
+
+    sizes: dict[str, Any] = {
+        "num_local_experts": experts.count,
+        "hidden_size": experts.hidden,
+        "intermediate_size": experts.intermediate,
+    }
+    module: Any
+    with torch.device("meta"):
+        if _is_gpt_oss(experts):
+            module = gpt_oss.GptOssExperts(transformers.GptOssConfig(**sizes))
+        else:
+            module = mixtral.MixtralExperts(transformers.MixtralConfig(**sizes))
+    module = module.requires_grad_(False).to(dtype).to_empty(device=experts.device)
+    for parameter, weight in ((module.gate_up_proj, experts.gate_up), (module.down_proj, experts.down)):
+        _fill(parameter.mT if module.is_transposed else parameter, weight)
+    if module.has_bias:
+        module.gate_up_proj_bias.copy_(experts.gate_up_bias)
+        module.down_proj_bias.copy_(experts.down_bias)
+        module.limit = module.limit if experts.limit is None else experts.limit
+        module.alpha = module.alpha if experts.alpha is None else experts.alpha
+    return module

@@ -1,0 +1,111 @@
+"""The layers of served models by name, with random weights."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._experts import Experts
+from turnout._weight import Weight
+from turnout.bench.workload import Layer
+
+# E8M0 bytes, both ends included. The wide range is far beyond what fp16 or an FP8 tile can hold.
+SCALE_BYTES = {"narrow": (118, 121), "wide": (64, 150)}
+# Near the size of trained weights, and of random MXFP4 codes under narrow scales.
+_WEIGHT_RMS = 0.02
+# Maps +-16 to FP8's range, which holds the random activations of these layers.
+_STATIC_INPUT_SCALE = 16 / 448
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    format: str = "dense"
+    input_precision: str = "native"
+    """One of "native", "fp8" and "fp8-static"."""
+    gpt_oss: bool = False
+    """Biases, interleaved rows and OpenAI's clamped SwiGLU, instead of plain SwiGLU."""
+    routing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    selection_bias: bool = False
+
+    def layer(self, name: str, device: torch.device, dtype: torch.dtype, scales: str = "narrow") -> Layer:
+        generator = torch.Generator(device).manual_seed(0)
+        gate_up, down = (
+            _random_weight(self.format, (self.experts, rows, columns), dtype, scales, generator)
+            for rows, columns in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
+        )
+        options: dict[str, Any] = {"input_precision": self.input_precision.removesuffix("-static")}
+        if self.input_precision == "fp8-static":
+            options["input_scales"] = (torch.full((1,), _STATIC_INPUT_SCALE, device=device),) * 2
+        if self.gpt_oss:
+            options |= {"activation": "swiglu_oai", "gate_layout": "interleaved"}
+            for bias, weight in (("gate_up_bias", gate_up), ("down_bias", down)):
+                options[bias] = _normal(weight.shape[:2], dtype, 0.1, generator)
+        # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
+        selection = {"bias": torch.zeros(self.experts, device=device)} if self.selection_bias else {}
+        experts = Experts(gate_up, down, **options)
+        return Layer(
+            name,
+            f"random, {scales} scales" if self.format == "mxfp4" else "random",
+            experts,
+            self.top_k,
+            self.routing | selection,
+        )
+
+
+_DEEPSEEK_ROUTING = {"score": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5, "epsilon": 1e-20}
+
+# A name ending in -tp8 is the widest of eight tensor-parallel ranks.
+SHAPES = {
+    "gpt-oss-120b": Shape(128, 4, 2880, 2880, "mxfp4", gpt_oss=True),
+    "gpt-oss-20b": Shape(32, 4, 2880, 2880, "mxfp4", gpt_oss=True),
+    "gpt-oss-120b-tp8": Shape(128, 4, 2880, 384, "mxfp4", gpt_oss=True),
+    "qwen3-30b": Shape(128, 8, 2048, 768),
+    "deepseek-v3-tp8": Shape(256, 8, 7168, 256, "fp8", "fp8", routing=_DEEPSEEK_ROUTING, selection_bias=True),
+    "mixtral-8x7b": Shape(8, 2, 4096, 14336),
+    "olmoe-1b-7b": Shape(64, 8, 2048, 1024, routing={"normalize": False}),
+    "granite-1b": Shape(32, 8, 1024, 512),
+}
+
+
+def _normal(shape: tuple[int, ...], dtype: torch.dtype, rms: float, generator: torch.Generator) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=generator.device).normal_(std=rms, generator=generator)
+
+
+def _random_weight(
+    format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, generator: torch.Generator
+) -> Weight:
+    """Drawn in the format's own codes, which is far quicker than quantising."""
+    experts, rows, columns = shape
+    device = generator.device
+
+    def around(size: float, *grid: int) -> Tensor:
+        return torch.empty(experts, *grid, device=device).uniform_(
+            size / 2, size * 3 / 2, generator=generator
+        )
+
+    if format == "dense":
+        return Weight.dense(_normal(shape, dtype, _WEIGHT_RMS, generator))
+    if format == "fp8":
+        values = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
+        for matrix in values:
+            matrix.copy_(_normal(shape[1:], torch.float32, 64, generator).clamp_(-448, 448))
+        return Weight.fp8(values, around(_WEIGHT_RMS / 64, math.ceil(rows / 128), math.ceil(columns / 128)))
+    words = torch.randint(
+        -(2**63), 2**63 - 1, (experts, rows, columns // 16), device=device, generator=generator
+    )
+    if format == "int4":
+        groups = columns // math.gcd(columns, 128)
+        return Weight.int4(words.view(torch.int32), around(_WEIGHT_RMS / 4.6, rows, groups).to(dtype))
+    if format == "nvfp4":
+        block_scales = around(128, rows, columns // 16).to(torch.float8_e4m3fn)
+        return Weight.nvfp4(words.view(torch.uint8), block_scales, around(_WEIGHT_RMS / 2.9 / 128))
+    low, high = SCALE_BYTES[scales]
+    grid = (experts, rows, columns // 32)
+    scale_bytes = torch.randint(low, high + 1, grid, dtype=torch.uint8, device=device, generator=generator)
+    return Weight.mxfp4(words.view(torch.uint8), scale_bytes)

@@ -1,0 +1,73 @@
+"""The clock: replays of one CUDA graph on a GPU, single calls on the CPU."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+REPLAYS = 15
+# Idling keeps a GPU from its power limit, which would make a time depend on what ran before it.
+_IDLE_PER_BUSY = 2
+# Calls that take seconds vary little, so on the CPU a slow one is timed fewer times.
+_CPU_PATIENCE_SECONDS = 10.0
+_CPU_LEAST_REPLAYS = 3
+
+Step = Callable[[int], Tensor]
+"""Makes the call of this number, and returns its output."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    seconds: list[float]
+    """Of one call, in each replay."""
+    first_output: Tensor
+    """What step 0 wrote while it was timed."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def time_steps(step: Step, steps: int, device: torch.device, replays: int = REPLAYS) -> Timing:
+    """A GPU's replay is steps 0 to `steps` - 1. The CPU's replay n is step n alone."""
+    if device.type == "cpu":
+        return _time_calls(step, replays)
+    with torch.cuda.device(device):
+        return _time_graph(step, steps, replays)
+
+
+def _time_calls(step: Step, replays: int) -> Timing:
+    step(-1)
+    seconds: list[float] = []
+    outputs = []
+    while len(seconds) < replays and (
+        len(seconds) < _CPU_LEAST_REPLAYS or sum(seconds) < _CPU_PATIENCE_SECONDS
+    ):
+        start = time.perf_counter()
+        outputs.append(step(len(seconds)))
+        seconds.append(time.perf_counter() - start)
+    return Timing(seconds, outputs[0])
+
+
+def _time_graph(step: Step, steps: int, replays: int) -> Timing:
+    step(-1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [step(number) for number in range(steps)]
+    graph.replay()
+    outputs[0].fill_(torch.nan)
+    torch.cuda.synchronize()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    seconds = []
+    for _ in range(replays):
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        busy = start.elapsed_time(end) / 1000
+        seconds.append(busy / steps)
+        time.sleep(_IDLE_PER_BUSY * busy)
+    return Timing(seconds, outputs[0].clone())

@@ -1,0 +1,199 @@
+"""`turnout bench`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from rich.console import Console
+
+from turnout.cli import options
+
+if TYPE_CHECKING:
+    import torch
+
+    from turnout.bench.workload import Layer
+
+_DEFAULT_LAYERS = {"cuda": ["gpt-oss-120b", "qwen3-30b"], "cpu": ["gpt-oss-20b"]}
+_DEFAULT_TOKENS = {"cuda": [1, 8, 32, 128, 512, 2048, 8192], "cpu": [1, 8, 32, 128, 512]}
+_MAX_TOKENS = 65536
+
+
+class Routing(enum.StrEnum):
+    uniform = "uniform"
+    zipf = "zipf"
+
+
+class Scales(enum.StrEnum):
+    narrow = "narrow"
+    wide = "wide"
+
+
+def bench(
+    layers: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LAYER]...",
+            help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
+            "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, deepseek-v3-tp8, mixtral-8x7b, "
+            "olmoe-1b-7b, granite-1b.",
+            show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
+        ),
+    ] = None,
+    tokens: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--tokens", "-t", help="Batch sizes, such as 1,8,32.", show_default="1 to 8192; to 512 on the CPU"
+        ),
+    ] = None,
+    kernel: Annotated[list[str] | None, typer.Option(help="Force this kernel; may be repeated.")] = None,
+    routing: Annotated[
+        list[Routing] | None, typer.Option(help="May be repeated.", show_default="uniform")
+    ] = None,
+    scales: Annotated[
+        list[Scales] | None,
+        typer.Option(help="The spread of random MXFP4 scales; may be repeated.", show_default="narrow"),
+    ] = None,
+    format: Annotated[
+        Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"] | None,
+        typer.Option(help="The format of a shape's weights.", show_default="the model's"),
+    ] = None,
+    input_precision: Annotated[
+        Literal["native", "fp8", "fp8-static"] | None,
+        typer.Option(
+            help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
+        ),
+    ] = None,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time that option.")] = False,
+    layer: Annotated[
+        int | None, typer.Option(help="A checkpoint's layer.", show_default="the first MoE layer")
+    ] = None,
+    peers: Annotated[bool, typer.Option(help="Time installed peers on the same inputs.")] = True,
+    device: options.Device = None,
+    dtype: options.DType = "bf16",
+    json: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the times: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Time MoE layers from logits to output, beside their floors. Exits with 1 if an output is wrong."""
+    sizes = _batch_sizes(tokens or [])
+    for name, path in (("--json", json), ("--plot", plot)):
+        if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise ValueError(
+                f"{name} is {str(path)!r}; expected a file in a folder that exists and is writable."
+            )
+    chosen = options.real_device(device)
+
+    from turnout.bench import machine, report
+    from turnout.bench.measure import Bench
+
+    if plot is not None:
+        report.check_plot(plot)
+    choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, scales)
+    makers = [maker for name in layers or _DEFAULT_LAYERS[chosen.type] for maker in choice.makers(name)]
+    cells = list(
+        itertools.product(dict.fromkeys(routing or [Routing.uniform]), sizes or _DEFAULT_TOKENS[chosen.type])
+    )
+    kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    facts = machine.describe(chosen)
+    report.print_machine(console, facts)
+    reports = []
+    for make in makers:
+        with Console(stderr=True).status("Preparing weights"):
+            prepared = Bench(make(), facts, choice.dtype, batch_invariant, peers)
+        results = [
+            result
+            for skew, size in options.progress(cells, "Timing")
+            for result in prepared.measure(size, skew.value, kernels)
+        ]
+        if not results:
+            raise ValueError(prepared.notes[-1])
+        reports.append(report.LayerReport.of(prepared, results))
+        del prepared
+        report.print_layer(console, reports[-1])
+        # After every layer, so that a later failure loses nothing.
+        if json is not None:
+            report.write_json(json, facts, reports)
+    if plot is not None:
+        report.write_plot(plot, facts, reports, by_kernel=bool(kernel))
+    if not all(result.accurate for each in reports for result in each.results):
+        raise typer.Exit(1)
+
+
+def _batch_sizes(lists: list[str]) -> list[int]:
+    words = [word.strip() for each in lists for word in each.split(",")]
+    for word in words:
+        if not (word.isdecimal() and 1 <= int(word) <= _MAX_TOKENS):
+            raise ValueError(
+                f"--tokens holds {word!r}; expected numbers from 1 to {_MAX_TOKENS}, such as 1,8,32."
+            )
+    return list(dict.fromkeys(map(int, words)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    """The options that shape a layer. One that cannot apply to it is refused before anything is timed."""
+
+    device: torch.device
+    dtype: torch.dtype
+    format: str | None
+    input_precision: str | None
+    layer: int | None
+    scales: list[Scales] | None
+
+    def makers(self, name: str) -> list[Callable[[], Layer]]:
+        from turnout.bench.shapes import SHAPES
+
+        if name in SHAPES:
+            return self._shape_makers(name)
+        if "/" not in name and not Path(name).exists():
+            raise ValueError(
+                f"LAYER is {name!r}; expected a folder, a Hub id, or one of {', '.join(SHAPES)}."
+            )
+        return [self._checkpoint_maker(name)]
+
+    def _shape_makers(self, name: str) -> list[Callable[[], Layer]]:
+        import torch
+
+        from turnout.bench.shapes import SHAPES
+
+        if self.layer is not None:
+            raise ValueError(f"--layer was given with the shape {name}; expected a checkpoint.")
+        shape = SHAPES[name]
+        shape = dataclasses.replace(
+            shape,
+            format=self.format or shape.format,
+            input_precision=self.input_precision or shape.input_precision,
+        )
+        spreads = list(dict.fromkeys(self.scales or [Scales.narrow]))
+        if Scales.wide in spreads and (shape.format != "mxfp4" or self.dtype != torch.bfloat16):
+            raise ValueError(
+                f"--scales wide needs mxfp4 weights and bf16; {name} has {shape.format} and {self.dtype}."
+            )
+        return [partial(shape.layer, name, self.device, self.dtype, spread.value) for spread in spreads]
+
+    def _checkpoint_maker(self, name: str) -> Callable[[], Layer]:
+        from turnout.bench.workload import checkpoint_layer
+
+        for option, value in (("--format", self.format), ("--scales", self.scales)):
+            if value:
+                raise ValueError(
+                    f"{option} is for random weights, but {name} is a checkpoint, timed as it is stored."
+                )
+        if self.input_precision == "fp8-static":
+            raise ValueError(
+                "--input-precision fp8-static is for shapes; with fp8, a checkpoint uses its own scales."
+            )
+        return partial(checkpoint_layer, name, self.layer, self.device, self.input_precision or "native")

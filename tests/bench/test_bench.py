@@ -1,0 +1,189 @@
+"""`turnout bench`: its arithmetic, its inputs, and what it reports."""
+
+import dataclasses
+import json
+import time
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from turnout.bench import machine, measure, shapes, timing, workload
+from turnout.cli import app
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+H100 = machine.Machine("H100", 50 * 2**20, "stated", 3196e9, 837e12, 1486e12)
+TINY = {
+    "tiny-oss": shapes.Shape(8, 2, 128, 160, "mxfp4", gpt_oss=True),
+    "tiny-dense": shapes.Shape(8, 2, 128, 160),
+    "tiny-deepseek": dataclasses.replace(shapes.SHAPES["deepseek-v3-tp8"], experts=32, hidden=256),
+}
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs the command on tiny shapes and made-up ceilings, and returns its result and its JSON."""
+    monkeypatch.setattr(shapes, "SHAPES", TINY)
+    monkeypatch.setattr(
+        machine, "describe", lambda _: machine.Machine("test", 1000, "stated", 1e9, 1e11, 2e11)
+    )
+
+    def invoke(arguments, device="cpu"):
+        path = tmp_path / "bench.json"
+        result = CliRunner().invoke(app, ["bench", "--device", device, "--json", str(path), *arguments])
+        return result, json.loads(path.read_text()) if path.exists() else None
+
+    return invoke
+
+
+def _layer(name):
+    return TINY[name].layer(name, torch.device("cpu"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_reports_time_floor_error_and_peer(run, device, tmp_path):
+    plot = tmp_path / "times.png"
+    result, document = run([*TINY, "-t", "1,64", "--plot", str(plot)], device)
+    assert result.exit_code == 0, result.exception
+    assert document["format_version"] == 1
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert [layer["name"] for layer in document["layers"]] == list(TINY)
+    for layer in document["layers"]:
+        assert layer["name"] in result.stdout
+        for row in layer["results"]:
+            assert row["microseconds"] == sorted(row["replays"])[7]
+            assert 1e-4 < row["error"] <= row["tolerance"]
+            # The peer computes the same layer.
+            assert 1e-4 < row["peers"][0]["error"] < 2e-2
+    layer = document["layers"][0]
+    one, many = layer["results"]
+    expert_bytes = 3 * 128 * 160 * 17 / 32 + 2 * (320 + 128)
+    assert layer["weight_bytes"] == 8 * expert_bytes
+    assert one["peers"][0]["weight_bytes"] == 8 * 2 * (3 * 128 * 160 + 320 + 128)
+    assert one["floor_microseconds"] == pytest.approx(2 * expert_bytes / 1e3)
+    assert many["floor_microseconds"] == pytest.approx(8 * expert_bytes / 1e3, rel=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", ["dense", "mxfp4", "fp8", "nvfp4", "int4"])
+def test_any_format_and_input_precision(run, device, format):
+    for precision in ("native", "fp8-static"):
+        arguments = [
+            "tiny-dense",
+            "-t",
+            "3",
+            "--no-peers",
+            "--format",
+            format,
+            "--input-precision",
+            precision,
+        ]
+        result, document = run(arguments, device)
+        (layer,) = document["layers"]
+        assert (result.exit_code, layer["format"], layer["input_precision"]) == (0, format, precision)
+
+
+def test_skewed_routing_and_wide_scales(run):
+    arguments = "tiny-oss -t 4 --no-peers --routing uniform --routing zipf --scales narrow --scales wide"
+    result, document = run(arguments.split())
+    assert result.exit_code == 0
+    narrow, wide = document["layers"]
+    assert (narrow["weights"], wide["weights"]) == ("random, narrow scales", "random, wide scales")
+    uniform, zipf = wide["results"]
+    assert zipf["experts_touched"] < uniform["experts_touched"]
+
+
+@pytest.mark.parametrize("fault", ["zeros", "nothing"])
+def test_a_wrong_output_fails_the_run(run, monkeypatch, fault):
+    monkeypatch.setattr(
+        measure, "moe_from_logits", lambda *_, out, **__: out.zero_() if fault == "zeros" else out
+    )
+    result, document = run(["tiny-oss", "-t", "2", "--no-peers"])
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
+    assert document["layers"][0]["results"][0]["error"] == (1 if fault == "zeros" else None)
+
+
+def test_each_call_has_fresh_routing_and_the_next_copy(run, monkeypatch):
+    seen, real = [], measure.moe_from_logits
+
+    def spy(x, experts, logits, *arguments, **options):
+        seen.append((experts.gate_up.values.data_ptr(), tuple(logits.flatten().tolist())))
+        return real(x, experts, logits, *arguments, **options)
+
+    monkeypatch.setattr(measure, "moe_from_logits", spy)
+    run(["tiny-oss", "-t", "1", "--no-peers"])
+    addresses, logits = zip(*seen, strict=True)
+    assert len(set(logits)) == len(logits) == 16
+    assert all(addresses[call] != addresses[call - 1] for call in range(1, 16))
+
+
+def test_a_checkpoints_layer(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, vocab_size=32, num_hidden_layers=2, num_local_experts=4)
+    folder = tmp_path / "[red]$model_{$"
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(folder)
+    result, document = run([str(folder), "-t", "5", "--layer", "1", "--plot", str(tmp_path / "times.svg")])
+    assert result.exit_code == 0, result.exception
+    assert str(folder) in result.stdout
+    (layer,) = document["layers"]
+    assert (layer["experts"], layer["top_k"], layer["weights"]) == (4, 2, "layer 1 of the checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tiny-oss -t 0", "--tokens holds '0'"),
+        ("tiny-oss -t 1,x", "--tokens holds 'x'"),
+        ("tiny", "expected a folder, a Hub id, or one of tiny-oss"),
+        ("tiny-oss --kernel fastest", 'kernel is "fastest"'),
+        ("tiny-oss --layer 1", "--layer was given with the shape"),
+        ("tiny-dense --scales wide", "--scales wide needs mxfp4"),
+        (". --format fp8", "--format is for random weights"),
+        ("tiny-oss --plot times.doc", "--plot is 'times.doc'"),
+        ("tiny-oss --plot no/such/folder.png", "a folder that exists"),
+    ],
+)
+def test_bad_options_are_refused(run, arguments, message):
+    result, document = run([*arguments.split(), "--no-peers"])
+    assert message in str(result.exception)
+    assert document is None
+
+
+def test_help_lists_every_shape():
+    text = CliRunner().invoke(app, ["bench", "--help"], env={"COLUMNS": "400"}).stdout
+    assert all(name in text for name in shapes.SHAPES)
+
+
+def test_floors_of_gpt_oss_120b():
+    expert_bytes, flops = 3 * 2880 * 2880 * 17 / 32, 2 * 4 * 3 * 2880 * 2880
+    assert H100.floor_seconds(4 * expert_bytes, flops, "native") == pytest.approx(16.5e-6, rel=0.01)
+    assert H100.floor_seconds(128 * expert_bytes, 8192 * flops, "native") == pytest.approx(1948e-6, rel=0.001)
+    assert H100.floor_seconds(128 * expert_bytes, 8192 * flops, "fp8") == pytest.approx(1097e-6, rel=0.001)
+    assert measure.copies_needed(4 * expert_bytes, H100.cache_bytes) == 3
+    assert _layer("tiny-oss").flops(10) == 2 * 10 * 2 * 3 * 128 * 160
+
+
+def test_zipf_routing_follows_its_law():
+    layer = dataclasses.replace(_layer("tiny-dense"), top_k=1)
+    harmonic = 1 / torch.arange(1, 9)
+    for routing, expected in (("zipf", harmonic / harmonic.sum()), ("uniform", torch.full((8,), 1 / 8))):
+        (call,) = workload.random_calls(layer, 20_000, 1, torch.bfloat16, routing)
+        shares = call.choices[0].flatten().bincount().sort(descending=True).values / 20_000
+        torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)
+
+
+def test_a_slow_cpu_call_is_timed_fewer_times(monkeypatch):
+    clock = iter(range(0, 1000, 4))
+    monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
+    result = timing.time_steps(torch.tensor, 16, torch.device("cpu"))
+    assert (result.seconds, result.first_output) == ([4, 4, 4], 0)
+
+
+@pytest.mark.gpu
+def test_measured_ceilings_are_those_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "_STATED", {})
+    facts = machine.describe(torch.device("cuda", 0))
+    assert 1e11 < facts.bytes_per_second < 2e13
+    assert 1e13 < facts.flops_per_second <= facts.fp8_flops_per_second < 2e16
