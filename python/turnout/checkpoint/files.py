@@ -1,0 +1,203 @@
+"""A checkpoint's files, in a folder or on the Hugging Face Hub, fetched and mapped only when needed."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from turnout import _arguments
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+# Pages read through a mapping stay in the process until it is closed, and would be a second copy of the
+# weights. Opening a file again parses its header again, so the allowance grows with the header.
+_MAPPED_BYTES = 4 << 20
+_MAPPED_BYTES_PER_TENSOR = 16 << 10
+
+
+class Header(NamedTuple):
+    dtype: str
+    """As safetensors spells it: BF16, U8, F8_E4M3."""
+    shape: tuple[int, ...]
+
+
+class Files:
+    """`hub` holds options of `hf_hub_download`. With `headers_only`, a header costs no download."""
+
+    def __init__(self, source: str | os.PathLike[str], *, headers_only: bool = False, **hub: Any) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise _arguments.wrong_type("checkpoint", source, "a folder or a Hub id")
+        self.name = os.fspath(source)
+        self._headers_only = headers_only
+        self._hub: dict[str, Any] | None = None
+        self.folder = Path(self.name).expanduser()
+        if self.folder.is_file():
+            raise ValueError(f"checkpoint {self.name!r} is a file; expected the folder that holds {CONFIG}.")
+        if not self.folder.is_dir():
+            self.folder = self._find_on_hub(hub)
+            # The snapshot's folder is named after its commit, so every later file is of the same one.
+            self._hub = {**hub, "revision": self.folder.name}
+        config = self.json(CONFIG)
+        if config is None:
+            raise FileNotFoundError(
+                f"{self.name} has no {CONFIG}; expected a model as transformers saves it."
+            )
+        self.config = config
+        self._shards: dict[str, str] | None = None
+        self._headers: dict[str, dict[str, Header]] = {}
+        self._mapped: dict[str, Any] = {}
+        self._mapped_bytes = 0
+
+    def _find_on_hub(self, hub: dict[str, Any]) -> Path:
+        try:
+            return Path(str(huggingface_hub.hf_hub_download(self.name, CONFIG, **hub))).parent
+        except HFValidationError:
+            cause = "not a valid Hub id"
+        except GatedRepoError:
+            cause = "gated on the Hub: accept its terms there, then run `hf auth login`"
+        except RepositoryNotFoundError:
+            cause = "not a model on the Hub that you can read"
+        except RevisionNotFoundError:
+            cause = f"the Hub has no revision {hub.get('revision')!r} of it"
+        except LocalEntryNotFoundError:
+            cause = "neither in the Hub's cache nor to be had from the Hub"
+        except EntryNotFoundError:
+            cause = f"has no {CONFIG} on the Hub"
+        except HfHubHTTPError as error:
+            cause = f"the Hub answered {error.response.status_code} for it"
+        raise FileNotFoundError(f"checkpoint {self.name!r} is not a folder, and {cause}.")
+
+    def path(self, file: str) -> Path | None:
+        """The file on this machine, downloaded if need be, or None if the checkpoint lacks it."""
+        path = self.folder / file
+        if not path.is_file() and self._hub is not None:
+            try:
+                huggingface_hub.hf_hub_download(self.name, file, **self._hub)
+            except EntryNotFoundError:
+                return None
+        return path if path.is_file() else None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit, on the Hub."""
+        return None if self._hub is None else self.folder.name
+
+    def matching(self, patterns: Sequence[str]) -> list[Path]:
+        """The files of the top folder that match, downloaded if need be."""
+        if self._hub is not None:
+            huggingface_hub.snapshot_download(
+                self.name, allow_patterns=list(patterns), ignore_patterns="*/*", **self._hub
+            )
+        return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
+
+    def json(self, file: str) -> dict[str, Any] | None:
+        path = self.path(file)
+        if path is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
+        return content
+
+    @property
+    def shards(self) -> dict[str, str]:
+        """The file of each tensor."""
+        if self._shards is None:
+            self._shards = self._list_tensors()
+        return self._shards
+
+    def _list_tensors(self) -> dict[str, str]:
+        # Saving one file over a sharded model leaves the old index behind; transformers prefers the file too.
+        index = None if (self.folder / SINGLE).is_file() else self.json(INDEX)
+        if index is None:
+            return dict.fromkeys(self._headers_of(SINGLE), SINGLE)
+        shards = index.get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+            raise ValueError(f"{self.name}: {INDEX} has no 'weight_map' from tensor names to file names.")
+        for file in set(shards.values()):
+            if Path(file).is_absolute() or ".." in Path(file).parts:
+                raise ValueError(f"{self.name}: {INDEX} names {file!r}; expected a file inside the folder.")
+        return shards
+
+    def shard_of(self, name: str) -> str:
+        if name not in self.shards:
+            raise ValueError(f"{self.name} has no tensor {name}, which its {CONFIG} calls for.")
+        return self.shards[name]
+
+    def header(self, name: str) -> Header:
+        file = self.shard_of(name)
+        header = self._headers_of(file).get(name)
+        if header is None:
+            raise ValueError(f"{self.name}: {file} has no tensor {name}, though {INDEX} says so.")
+        return header
+
+    def _headers_of(self, file: str) -> dict[str, Header]:
+        if file in self._headers:
+            return self._headers[file]
+        if self._headers_only and self._hub is not None and not (self.folder / file).is_file():
+            remote = huggingface_hub.parse_safetensors_file_metadata(
+                self.name, file, revision=self._hub["revision"], token=self._hub.get("token")
+            )
+            headers = {name: Header(info.dtype, tuple(info.shape)) for name, info in remote.tensors.items()}
+        else:
+            opened = self._open(file)
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            headers = {
+                name: Header(each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()
+            }
+        self._headers[file] = headers
+        return headers
+
+    def _open(self, file: str) -> Any:
+        path = self.path(file)
+        if path is None:
+            where = "" if self._hub is None else ", or the Hub cannot be reached"
+            if file == SINGLE:
+                raise FileNotFoundError(
+                    f"{self.name} has neither {SINGLE} nor {INDEX}{where}; Turnout reads safetensors only."
+                )
+            raise FileNotFoundError(f"{self.name}: the shard {file}, which {INDEX} lists, is missing{where}.")
+        try:
+            return safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is not a whole safetensors file ({error}); "
+                "it may be a download that was cut short, or a Git LFS pointer."
+            ) from None
+
+    def mapped(self, name: str, expert: int | None = None) -> Tensor:
+        """A tensor, or one expert of it, still in its file: only what is copied from it is read."""
+        self.header(name)
+        file = self.shards[name]
+        if self._mapped_bytes > max(_MAPPED_BYTES, _MAPPED_BYTES_PER_TENSOR * len(self._headers[file])):
+            self.unmap()
+        if file not in self._mapped:
+            self._mapped[file] = self._open(file)
+        tensor: Tensor = self._mapped[file].get_tensor(name)
+        if expert is not None:
+            tensor = tensor[expert]
+        self._mapped_bytes += tensor.nbytes
+        return tensor
+
+    def unmap(self) -> None:
+        self._mapped.clear()
+        self._mapped_bytes = 0

@@ -1,0 +1,262 @@
+"""One rank's part of one MoE layer, from a checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from turnout import _arguments, _native, _sharding
+from turnout._experts import Experts
+from turnout._weight import Weight
+from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
+from turnout.checkpoint.block import Block, Expert
+from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
+from turnout.checkpoint.schemes import read_scheme
+from turnout.distributed import Groups
+from turnout.layer import MoeLayer, Router, usable_device
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def load_layer(
+    checkpoint: str | os.PathLike[str],
+    layer: int,
+    *,
+    device: torch.device | str | int = "cpu",
+    tp: tuple[int, int] = (0, 1),
+    ep: tuple[int, int] = (0, 1),
+    expert_map: Tensor | Sequence[int] | None = None,
+    tp_group: ProcessGroup | None = None,
+    ep_group: ProcessGroup | None = None,
+    capacity: int | None = None,
+    input_precision: str = "native",
+    revision: str | None = None,
+) -> MoeLayer:
+    """Loads one MoE layer, or one rank's part of it, and reads nothing else.
+
+    Args:
+        checkpoint: a folder or a Hub id. From the Hub, only the shards that hold this part are downloaded.
+        layer: its index among all of the model's layers, dense ones included.
+        tp, ep: (rank, size), as in `Experts.shard`. Without a group, the ranks' outputs sum to the layer's.
+        expert_map: each expert's local index on this rank, or -1. It replaces the even split of `ep`.
+        tp_group: ranks that hold the same tokens. The layer all-reduces over them. It sets `tp`.
+        ep_group: ranks that hold their own tokens. The layer dispatches and combines over them. It sets `ep`.
+        capacity: with `ep_group`, the most tokens that one rank passes in one call; the same on every rank.
+        input_precision: "fp8" quantises the experts' inputs, by the checkpoint's static scales if it has any.
+        revision: a branch, tag or commit on the Hub.
+    """
+    groups = Groups(tp_group, ep_group, capacity)
+    tp, ep = groups.places(tp, ep)
+    device = usable_device(device)
+    source = Checkpoint(checkpoint, headers_only=device.type == "meta", revision=revision)
+    return source.layer(
+        layer, device, tp=tp, ep=ep, expert_map=expert_map, groups=groups, input_precision=input_precision
+    )
+
+
+class Checkpoint:
+    """A checkpoint whose config has been read and accepted. `options` are those of `Files`."""
+
+    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
+        self.files = Files(source, **options)
+        self.configure(self.files.config)
+        self.scheme = read_scheme(self.files)
+
+    def configure(self, config: dict[str, Any]) -> None:
+        self.architecture = read_architecture(config, f"{self.files.name}: {CONFIG}: ")
+
+    def block(self, layer: int) -> Block:
+        layer, model = _arguments.integer("layer", layer), self.architecture
+        if layer not in model.moe_layers:
+            fault = "is dense" if 0 <= layer < model.layers else "does not exist"
+            raise ValueError(f"{self.files.name}: layer {layer} {fault}; {_describe(model.moe_layers)}.")
+        return Block.find(self.files, model, layer)
+
+    def layer(
+        self,
+        layer: int,
+        device: torch.device,
+        *,
+        tp: tuple[int, int] = (0, 1),
+        ep: tuple[int, int] = (0, 1),
+        expert_map: Tensor | Sequence[int] | None = None,
+        groups: Groups | None = None,
+        input_precision: str = "native",
+        dtype: torch.dtype | None = None,
+    ) -> MoeLayer:
+        """As `load_layer`. Dense matrices are cast to `dtype`."""
+        model, groups = self.architecture, groups or Groups()
+        _arguments.choice("input_precision", input_precision, _native.InputPrecision)
+        channels = _sharding.channel_range(model.intermediate, tp)
+        held: Sequence[int] = _sharding.expert_range(model.experts, ep)
+        if expert_map is not None:
+            held = _held_by(expert_map, model.experts)
+            if model.shared_intermediate and len(held) < model.experts and ep[1] == 1:
+                raise ValueError(
+                    "expert_map leaves experts to other ranks, but ep is (0, 1); "
+                    "expected ep=(rank, size) as well, so that the shared experts count once."
+                )
+        block = self.block(layer)
+        reader = Reader(self.files, self.scheme, device, dtype)
+        block.refuse_unknown_tensors(reader)
+        builder = _Builder(reader, block, input_precision, holds_down_bias=tp[0] == 0)
+        try:
+            router = builder.router()
+            routed = [block.routed(expert, channels) for expert in held]
+            every_expert = list(held) == list(range(model.experts))
+            folded = builder.foldable(channels) if every_expert and ep[1] == 1 and not groups.ep else []
+            places = None if every_expert else _sharding.expert_map(model.experts, held, device)
+            experts = builder.experts(routed + folded, block.routed(0, channels), places)
+            shared = None
+            if model.shared_intermediate and not folded:
+                # In an EP group every rank has tokens of its own to run the shared experts on.
+                place = tp if groups.ep else (ep[0] * tp[1] + tp[0], ep[1] * tp[1])
+                part = block.shared(_sharding.channel_range(model.shared_intermediate, place))
+                shared = builder.experts([part], part)
+            gate = block.shared_gate
+            return MoeLayer(
+                router,
+                experts,
+                shared=shared,
+                folded=len(folded),
+                shared_gate=None if gate is None else reader.dense(gate),
+                groups=groups,
+                notes=builder.notes(routed[0] if routed else block.routed(0, channels)),
+            )
+        finally:
+            self.files.unmap()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Builder:
+    reader: Reader
+    block: Block
+    input_precision: str
+    holds_down_bias: bool
+
+    def router(self) -> Router:
+        model, matrix = self.block.architecture, self.block.router
+        family, options = model.family, dict(model.routing)
+        if family.selection_bias:
+            options["bias"] = self.reader.bias([whole(matrix)], family.selection_bias).float()
+        # A router that computes in fp32 sees its weight as stored.
+        reader = dataclasses.replace(self.reader, dtype=None) if family.fp32_logits else self.reader
+        bias = self.reader.bias([whole(matrix)]) if family.biased else None
+        return Router(reader.dense(matrix), bias, model.top_k, options, family.fp32_logits)
+
+    def foldable(self, channels: range) -> list[Expert]:
+        """The shared expert as more routed ones, each a run of its channels, if they can share a Weight."""
+        model = self.block.architecture
+        count, rest = divmod(model.shared_intermediate, model.intermediate)
+        if (
+            count == 0
+            or rest
+            or model.top_k + count > _native.max_top_k
+            or model.experts + count > MAX_EXPERTS
+        ):
+            return []
+        routed, shared = self.block.matrices(0), self.block.shared_matrices()
+        if any(self.reader.storage(routed[side]) != self.reader.storage(shared[side]) for side in (0, -1)):
+            return []
+        starts = range(0, model.shared_intermediate, model.intermediate)
+        return [self.block.shared(range(start + channels.start, start + channels.stop)) for start in starts]
+
+    def experts(self, experts: list[Expert], example: Expert, expert_map: Tensor | None = None) -> Experts:
+        """`example` gives the format and shape where a rank holds no expert."""
+        model = self.block.architecture
+        example = experts[0] if experts else example
+        gate_up, down = [expert.gate_up for expert in experts], [expert.down for expert in experts]
+        # Every header is checked before any memory is taken.
+        storages = self._storage(gate_up or [example.gate_up]), self._storage(down or [example.down])
+        biased = model.family.biased and bool(experts)
+        return Experts(
+            self._weight(storages[0], example.gate_up, gate_up),
+            self._weight(storages[1], example.down, down),
+            activation=model.activation,
+            gate_layout=model.family.gate_layout,
+            limit=model.limit,
+            gate_up_bias=self._biases(gate_up) if biased else None,
+            down_bias=self._biases(down) if biased and self.holds_down_bias else None,
+            input_precision=self.input_precision,
+            input_scales=self._input_scales(storages, gate_up, down) if experts else None,
+            expert_map=expert_map,
+        )
+
+    def _storage(self, experts: list[list[Piece]]) -> Storage:
+        first, *others = (piece.matrix for pieces in experts for piece in pieces)
+        storage = self.reader.storage(first)
+        for matrix in others:
+            if (other := self.reader.storage(matrix)) != storage:
+                raise ValueError(
+                    f"{self.reader.files.name}: {matrix.module} is {other}; expected the format, scales "
+                    f"and inputs of {first.module}, which is {storage}."
+                )
+        return storage
+
+    def _weight(self, storage: Storage, example: list[Piece], experts: list[list[Piece]]) -> Weight:
+        shape = sum(len(piece.rows) for piece in example), len(example[0].columns)
+        return self.reader.weight(storage, shape, experts)
+
+    def _biases(self, experts: list[list[Piece]]) -> Tensor:
+        return torch.stack([self.reader.bias(pieces) for pieces in experts])
+
+    def _input_scales(
+        self, storages: tuple[Storage, Storage], gate_up: list[list[Piece]], down: list[list[Piece]]
+    ) -> tuple[Tensor, Tensor] | None:
+        gate_up_suffix, down_suffix = (storage.encoding.input_scale for storage in storages)
+        if self.input_precision != "fp8" or gate_up_suffix is None or down_suffix is None:
+            return None
+
+        def read(experts: list[list[Piece]], suffix: str) -> Tensor:
+            # The gate and the up projection read one input, so the scale that clips neither serves both.
+            each = (self.reader.scalars([piece.matrix for piece in pieces], suffix) for pieces in experts)
+            return torch.stack([scales.max() for scales in each]).to(self.reader.device)
+
+        return read(gate_up, gate_up_suffix), read(down, down_suffix)
+
+    def notes(self, example: Expert) -> list[str]:
+        """What the checkpoint asks for at a lower precision than the layer computes in."""
+        notes = []
+        encoding = self.reader.encoding(example.gate_up[0].matrix)
+        if encoding.inputs and not (self.input_precision == "fp8" and encoding.inputs.endswith(" FP8")):
+            used = "FP8" if self.input_precision == "fp8" else "x's own dtype"
+            notes.append(
+                f"The checkpoint asks for {encoding.inputs} activations. They run in {used} instead, "
+                "so any activation scales go unused."
+            )
+        if self.reader.scheme.quantizes_kv:
+            notes.append("The checkpoint's KV-cache scales go unused.")
+        return notes
+
+
+def _held_by(expert_map: Tensor | Sequence[int], experts: int) -> list[int]:
+    """The global ids of a rank's experts, in local order."""
+    places = expert_map.tolist() if isinstance(expert_map, Tensor) else expert_map
+    if not isinstance(places, Sequence) or not all(type(place) is int for place in places):
+        raise TypeError(
+            "expert_map is not a sequence of integers; expected each expert's local index, or -1."
+        )
+    if len(places) != experts:
+        raise ValueError(f"expert_map has {len(places)} entries; expected one for each of {experts} experts.")
+    held = sorted((expert for expert in range(experts) if places[expert] != -1), key=places.__getitem__)
+    if [places[expert] for expert in held] != list(range(len(held))):
+        raise ValueError(
+            f"expert_map holds {len(held)} experts; expected their local indices to be 0 to {len(held) - 1}, "
+            "each once, and -1 for every other expert."
+        )
+    return held
+
+
+def _describe(layers: Sequence[int]) -> str:
+    if not layers:
+        return "the model has no MoE layer"
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"the MoE layers are {layers[0]} to {layers[-1]}"
+    return f"the MoE layers are {', '.join(map(str, layers))}"

@@ -1,0 +1,245 @@
+"""Stored matrices to Weights: each is copied once, from its file into its final place."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turnout import _sharding
+from turnout._weight import Weight
+from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, WHOLE, Encoding
+from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.schemes import Scheme
+
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
+_MXFP4_BLOCK_BYTES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A logical [rows, columns] matrix of a checkpoint. `bare` and `transposed` are as in `Layout`."""
+
+    module: str
+    rows: int
+    columns: int
+    stack: tuple[int, int] | None = None
+    """(expert, experts), where the tensors have the experts as their first dimension."""
+    bare: bool = False
+    transposed: bool = False
+
+    def tensor(self, suffix: str) -> str:
+        if self.bare:
+            return self.module + f"_{suffix}".removeprefix("_weight")
+        return f"{self.module}.{suffix}"
+
+
+class Piece(NamedTuple):
+    """Part of a matrix. One expert's projection is one or more pieces, stacked along the rows."""
+
+    matrix: Matrix
+    rows: range
+    columns: range
+
+
+class Storage(NamedTuple):
+    """Matrices can share a Weight if these are equal."""
+
+    encoding: Encoding
+    value_dtype: torch.dtype
+    scale_dtype: torch.dtype | None
+
+    def __str__(self) -> str:
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in self[1:] if dtype is not None)
+        return f"{self.encoding.format} ({', '.join(dtypes)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Reads onto `device`. On meta it checks the headers and reads nothing."""
+
+    files: Files
+    scheme: Scheme
+    device: torch.device
+    dtype: torch.dtype | None = None
+    """What dense matrices are cast to."""
+
+    def encoding(self, matrix: Matrix) -> Encoding:
+        """Decided by the tensors' names alone, so that no shard is fetched."""
+        names = self.files.shards
+        if any(matrix.tensor(suffix) in names for suffix in SCALE_SUFFIXES):
+            for encoding in self.scheme.encodings(matrix.module):
+                if matrix.tensor(encoding.scales or "") in names:
+                    return encoding
+            raise ValueError(
+                f"{self.files.name}: {matrix.module} has scales that {CONFIG} does not account for; "
+                f"its quantisation is {self.scheme.method or 'none'}."
+            )
+        return DENSE
+
+    def storage(self, matrix: Matrix) -> Storage:
+        """Checks the matrix's tensors against the config."""
+        encoding = self.encoding(matrix)
+        value_dtype = self._check(
+            matrix, encoding.values, encoding.value_dtypes, *_value_shapes(matrix, encoding)
+        )
+        if encoding.scales is None:
+            return Storage(encoding, self.dtype or value_dtype, None)
+        scale_dtype = self._check(
+            matrix, encoding.scales, encoding.scale_dtypes, _scale_shape(matrix, encoding)
+        )
+        return Storage(encoding, value_dtype, scale_dtype)
+
+    def _check(
+        self, matrix: Matrix, suffix: str, dtypes: Sequence[str], *shapes: tuple[int, ...]
+    ) -> torch.dtype:
+        name = matrix.tensor(suffix)
+        header = self.files.header(name)
+        if header.dtype not in dtypes:
+            raise ValueError(
+                f"{self.files.name}: {name} is {header.dtype}; expected {' or '.join(dtypes)} "
+                f"from {CONFIG} and the scales beside it."
+            )
+        expected = [shape if matrix.stack is None else (matrix.stack[1], *shape) for shape in shapes]
+        # Libraries disagree on whether one scale is [] or [1], and a column of them [N] or [N, 1].
+        if _squeezed(header.shape) not in map(_squeezed, expected):
+            raise ValueError(
+                f"{self.files.name}: {name} has shape {list(header.shape)}; "
+                f"expected {list(expected[0])} from {CONFIG}."
+            )
+        return _DTYPES[header.dtype]
+
+    def _mapped(self, matrix: Matrix, suffix: str, shape: tuple[int, ...]) -> Tensor:
+        if self.device.type == "meta":
+            dtype = _DTYPES[self.files.header(matrix.tensor(suffix)).dtype]
+            return torch.empty(shape, dtype=dtype, device="meta")
+        expert, experts = matrix.stack or (0, 1)
+        return self.files.mapped(matrix.tensor(suffix), expert if experts > 1 else None).view(shape)
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Piece]]) -> Weight:
+        """The [E, *shape] Weight of these pieces, which `storage` has checked."""
+        encoding = storage.encoding
+        values = self._empty(storage.value_dtype, len(experts), shape[0], shape[1] // encoding.packing)
+        scales = global_scale = None
+        block = _block_of_cut(encoding, shape, experts)
+        if storage.scale_dtype is not None:
+            grid = (math.ceil(extent / step) for extent, step in zip(shape, block, strict=True))
+            scales = self._empty(storage.scale_dtype, len(experts), *grid)
+        if encoding.global_scale is not None:
+            global_scale = self._empty(torch.float32, len(experts), 2)
+
+        for expert, pieces in enumerate(experts if self.device.type != "meta" else ()):
+            for piece, offset in zip(pieces, _offsets(pieces), strict=True):
+                if piece.rows and piece.columns:
+                    values[expert, offset : offset + len(piece.rows)] = self._values(piece, encoding)
+                    if scales is not None:
+                        part = self._scales(piece, encoding, block)
+                        scales[expert, offset // block[0] :][: len(part)] = part
+            if global_scale is not None and encoding.global_scale is not None:
+                halves = self.scalars([pieces[0].matrix, pieces[-1].matrix], encoding.global_scale)
+                global_scale[expert] = 1 / halves if encoding.global_scale_divides else halves
+
+        if encoding.format == "fp8" and scales is not None and scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
+        return Weight(encoding.format, values, scales, global_scale, block)
+
+    def _values(self, piece: Piece, encoding: Encoding) -> Tensor:
+        matrix, rows, columns = piece
+        stored = self._mapped(matrix, encoding.values, _value_shapes(matrix, encoding)[0])
+        if matrix.transposed and encoding == DENSE:
+            stored = stored.T
+        packing = encoding.packing
+        return stored[rows.start : rows.stop, columns.start // packing : columns.stop // packing]
+
+    def _scales(self, piece: Piece, encoding: Encoding, block: tuple[int, int]) -> Tensor:
+        """The piece's scales, one for each `block`: where that is finer than stored, they repeat."""
+        scales = self._mapped(piece.matrix, encoding.scales or "", _scale_shape(piece.matrix, encoding))
+        for dim, span in enumerate((piece.rows, piece.columns)):
+            stored = encoding.block[dim]
+            if stored == block[dim]:
+                scales = scales.narrow(dim, span.start // stored, math.ceil(len(span) / stored))
+            else:
+                places = [0 if stored == WHOLE else place // stored for place in span[:: block[dim]]]
+                scales = _sharding.take(scales, dim, places)
+        return scales
+
+    def scalars(self, matrices: Sequence[Matrix], suffix: str) -> Tensor:
+        """fp32 [matrices], on the host."""
+        for matrix in matrices:
+            self._check(matrix, suffix, FLOATS, ())
+        if self.device.type == "meta":
+            return self._empty(torch.float32, len(matrices))
+        values = [float(self._mapped(matrix, suffix, ())) for matrix in matrices]
+        return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+    def bias(self, pieces: Sequence[Piece], suffix: str = "bias") -> Tensor:
+        """One value for each row of the pieces, in memory of its own."""
+        parts = []
+        for matrix, rows, _ in pieces:
+            self._check(matrix, suffix, FLOATS, (matrix.rows,))
+            parts.append(self._mapped(matrix, suffix, (matrix.rows,))[rows.start : rows.stop])
+        return torch.cat(parts).to(self.device)
+
+    def dense(self, matrix: Matrix) -> Tensor:
+        """A whole matrix as floats, however it is stored."""
+        weight = self.weight(self.storage(matrix), (matrix.rows, matrix.columns), [[whole(matrix)]])
+        if weight.format == "dense":
+            return weight.values[0]
+        if self.device.type == "meta":
+            return self._empty(self.dtype or torch.float32, matrix.rows, matrix.columns)
+        return weight.dequantize()[0].to(self.dtype or torch.float32)
+
+
+def whole(matrix: Matrix) -> Piece:
+    return Piece(matrix, range(matrix.rows), range(matrix.columns))
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def _value_shapes(matrix: Matrix, encoding: Encoding) -> list[tuple[int, ...]]:
+    if matrix.transposed and encoding == DENSE:
+        return [(matrix.columns, matrix.rows)]
+    items = matrix.columns // encoding.packing
+    if encoding.format == "mxfp4":
+        return [(matrix.rows, items), (matrix.rows, items // _MXFP4_BLOCK_BYTES, _MXFP4_BLOCK_BYTES)]
+    return [(matrix.rows, items)]
+
+
+def _scale_shape(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
+    extents = zip((matrix.rows, matrix.columns), encoding.block, strict=True)
+    return tuple(1 if step == WHOLE else math.ceil(extent / step) for extent, step in extents)
+
+
+def _offsets(pieces: Sequence[Piece]) -> list[int]:
+    return [0, *itertools.accumulate(len(piece.rows) for piece in pieces[:-1])]
+
+
+def _block_of_cut(
+    encoding: Encoding, shape: tuple[int, int], experts: Sequence[Sequence[Piece]]
+) -> tuple[int, int]:
+    """The largest block that straddles neither two stored blocks nor two pieces."""
+    rows, columns = encoding.block
+    row_edges, column_edges = {rows or shape[0]}, {columns or shape[1]}
+    for pieces in experts:
+        row_edges.update(_offsets(pieces))
+        row_edges.update(piece.rows.start for piece in pieces if rows != WHOLE)
+        column_edges.update(piece.columns.start for piece in pieces if columns != WHOLE)
+    if encoding.format == "int4":
+        column_edges.add(shape[1])
+    return math.gcd(*row_edges) or 1, math.gcd(*column_edges) or _sharding.CHANNEL_UNIT

@@ -1,0 +1,185 @@
+"""Writes a copy of a checkpoint with its experts quantised, one layer at a time."""
+
+import dataclasses
+import json
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from turnout._quantize import quantize
+from turnout.checkpoint import encodings
+from turnout.checkpoint.block import Block
+from turnout.checkpoint.encodings import Encoding
+from turnout.checkpoint.files import CONFIG, INDEX
+from turnout.checkpoint.loader import Checkpoint
+from turnout.checkpoint.matrices import Matrix, Piece, Reader, whole
+
+# The tokenizer, the generation settings, the licence and any code of the model's own.
+_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_OUTSIDE_LAYERS = -1
+
+Track = Callable[[list[int]], Iterable[int]]
+
+
+def write_quantized(
+    source: Checkpoint, destination: Path, format: str, device: torch.device, track: Track = iter
+) -> int:
+    """Returns the bytes of the tensors written. `destination` appears whole, or not at all."""
+    model = source.architecture
+    if source.scheme.method is not None:
+        raise ValueError(
+            f"{source.files.name} is quantised already ({source.scheme.method}); expected bf16, fp16 or fp32."
+        )
+    if format not in model.family.written:
+        known = " or ".join(map(repr, model.family.written))
+        raise ValueError(f"format is {format!r}; expected {known} for {model.model_type}.")
+    if not model.moe_layers:
+        raise ValueError(f"{source.files.name} has no MoE layer to quantise.")
+    if any(size % 32 for size in (model.hidden, model.intermediate, model.shared_intermediate)):
+        raise ValueError(
+            f"{source.files.name} has hidden size {model.hidden} and intermediate sizes {model.intermediate} "
+            f"and {model.shared_intermediate}; expected multiples of 32 for {format}."
+        )
+    destination = destination.resolve()
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise FileExistsError(f"{destination} exists; expected a new or empty folder.")
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(
+            f"{destination.parent} is not a folder; expected the output's parent to exist."
+        )
+    # Beside the destination, so that the rename stays on one file system.
+    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
+        folder = Path(scratch, destination.name)
+        folder.mkdir()
+        size = _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
+        folder.replace(destination)
+    return size
+
+
+@dataclasses.dataclass
+class _Writer:
+    source: Checkpoint
+    format: str
+    reader: Reader
+    unquantized: list[str] = dataclasses.field(default_factory=list)
+
+    def write(self, folder: Path, track: Track) -> int:
+        files = self.source.files
+        names: dict[int, list[str]] = defaultdict(
+            list, {layer: [] for layer in self.source.architecture.moe_layers}
+        )
+        for name in files.shards:
+            names[int(match[1]) if (match := _LAYER.match(name)) else _OUTSIDE_LAYERS].append(name)
+        shards: dict[str, str] = {}
+        size = 0
+        for number, layer in enumerate(track(sorted(names)), 1):
+            file = f"model-{number:05}-of-{len(names):05}.safetensors"
+            tensors = dict(self._tensors(layer, names[layer]))
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+            shards.update(dict.fromkeys(tensors, file))
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            del tensors
+        for path in files.matching(_COMPANIONS):
+            if not path.name.endswith(".index.json"):
+                shutil.copyfile(path, folder / path.name)
+        index = {"metadata": {"total_size": size}, "weight_map": shards}
+        config = {**files.config, "quantization_config": self._quantization_config()}
+        for file, content in ((INDEX, index), (CONFIG, config)):
+            (folder / file).write_text(json.dumps(content, indent=2) + "\n")
+        return size
+
+    def _tensors(self, layer: int, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        model, files = self.source.architecture, self.source.files
+        renamed: dict[str, str | None] = {}
+        if layer in model.moe_layers:
+            block = self.source.block(layer)
+            block.refuse_unknown_tensors(self.reader)
+            target = dataclasses.replace(
+                block, layout=model.family.layouts[model.family.written[self.format]]
+            )
+            yield from self._experts(block, target)
+            for matrix in block.expert_matrices():
+                renamed |= dict.fromkeys(map(matrix.tensor, ("weight", "bias")))
+            renamed[block.router.tensor("weight")] = target.router.tensor("weight")
+        for name in names:
+            if (new_name := renamed.get(name, name)) is not None:
+                tensor = files.mapped(name)
+                if tensor.dim() == 2 and new_name.endswith(".weight"):
+                    self.unquantized.append(new_name.removesuffix(".weight"))
+                yield new_name, tensor
+
+    def _experts(self, block: Block, target: Block) -> Iterator[tuple[str, Tensor]]:
+        model = block.architecture
+        stacks: dict[str, Tensor] = {}
+        for expert in range(model.experts):
+            stored = block.routed(expert, range(model.intermediate))
+            *gate_up, down = target.matrices(expert)
+            for name, tensor in (*self._encode(stored.gate_up, gate_up), *self._encode(stored.down, [down])):
+                if not target.layout.stacked:
+                    yield name, tensor
+                    continue
+                if name not in stacks:
+                    stacks[name] = tensor.new_empty((model.experts, *tensor.shape))
+                stacks[name][expert] = tensor
+        yield from stacks.items()
+        for matrix in block.shared_matrices():
+            yield from self._encode([whole(matrix)], [matrix])
+
+    def _encode(self, pieces: list[Piece], targets: list[Matrix]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of `targets`, which split the rows of `pieces` evenly."""
+        first, encoding = pieces[0].matrix, self._encoding()
+        storage, *_ = (self.reader.storage(piece.matrix) for piece in pieces)
+        shape = sum(len(piece.rows) for piece in pieces), first.columns
+        values = self.reader.weight(storage, shape, [pieces]).values
+        if not values.isfinite().all():
+            raise ValueError(f"{self.source.files.name}: {first.module} holds NaN or infinity.")
+        for matrix, part in zip(targets, values.chunk(len(targets), dim=1), strict=True):
+            weight = quantize(part, self.format).to("cpu")
+            assert weight.scales is not None
+            codes = weight.values[0]
+            if encoding == encodings.OPENAI_MXFP4:
+                codes = codes.view(*weight.scales.shape[1:], -1)
+            yield matrix.tensor(encoding.values), codes
+            yield matrix.tensor(encoding.scales or ""), weight.scales[0]
+        if self.source.architecture.family.biased:
+            yield targets[0].tensor("bias"), self.reader.bias(pieces).cpu()
+
+    def _encoding(self) -> Encoding:
+        family = self.source.architecture.family
+        if self.format == "fp8":
+            return encodings.DEEPSEEK_FP8
+        bare = family.layouts[family.written["mxfp4"]].bare
+        return encodings.OPENAI_MXFP4 if bare else encodings.COMPRESSED_MXFP4
+
+    def _quantization_config(self) -> dict[str, Any]:
+        # A tied output layer is not among the tensors.
+        skipped = sorted({*self.unquantized, "lm_head"})
+        if self.format == "fp8":
+            return {
+                "quant_method": "fp8",
+                "fmt": "e4m3",
+                "activation_scheme": "dynamic",
+                "weight_block_size": list(encodings.DEEPSEEK_FP8.block),
+                "modules_to_not_convert": skipped,
+            }
+        if self._encoding() == encodings.OPENAI_MXFP4:
+            return {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
+        weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "mxfp4-pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {
+                "experts": {"targets": ["Linear"], "weights": {**weights, "scale_dtype": "torch.uint8"}}
+            },
+            "ignore": skipped,
+        }

@@ -1,0 +1,140 @@
+"""Small models with random weights that transformers makes and saves, and its own blocks as the oracle."""
+
+import copy
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import oracle
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+LAYER = 1
+
+_COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_MLA = {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 32,
+}
+_DEEPSEEK = {
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.25,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+_INDEXER = {"index_n_heads": 2, "index_head_dim": 64}
+_QWEN = {"num_experts": 6, "moe_intermediate_size": 128, "intermediate_size": 64, "mlp_only_layers": [0]}
+
+# gpt-oss is square on purpose: no shape check can then catch a missed transpose.
+CONFIGS = {
+    "deepseek_v2": {**_MLA, **_DEEPSEEK, **_GROUPS, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": {**_MLA, **_DEEPSEEK, **_GROUPS},
+    "deepseek_v32": {**_MLA, **_DEEPSEEK, **_GROUPS, **_INDEXER},
+    "glm4_moe": _DEEPSEEK,
+    "glm_moe_dsa": {**_MLA, **_DEEPSEEK, **_INDEXER},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 32},
+    "granitemoe": {"num_local_experts": 6},
+    "mixtral": {"num_local_experts": 6},
+    "olmoe": {"num_experts": 6},
+    "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 256},
+    "qwen3_moe": {**_QWEN, "norm_topk_prob": True},
+}
+
+
+@torch.no_grad()
+def make_model(family, **overrides):
+    """In bf16. Its experts are large enough to reach gpt-oss's clamp, and no bias is left at zero."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_COMMON | CONFIGS[family] | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.bfloat16, experts_implementation="eager"
+    )
+    for name, tensor in model.state_dict().items():
+        if "e_score_correction_bias" in name:
+            tensor.normal_(0, 0.1)
+        elif ".mlp." in name or ".block_sparse_moe." in name:
+            gain = 4 if "gate_up" in name and family == "gpt_oss" else 1
+            tensor.normal_(0, 0.5 if name.endswith("bias") else gain * config.hidden_size**-0.5)
+    return model.eval()
+
+
+def load_stock(folder, dtype=torch.float64, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", **options
+    )
+
+
+def block_of(model, layer=LAYER):
+    layer = model.model.layers[layer]
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+@torch.no_grad()
+def stock_case(block, tokens=24, dtype=torch.bfloat16):
+    """x, and what transformers' block gives for it in float64, its router's product rounded as in `dtype`."""
+    block = copy.deepcopy(block).double()
+    router = block.router if hasattr(block, "router") else block.gate
+    linear = torch.nn.functional.linear
+
+    def rounding_logits(x, weight, bias=None):
+        if weight is not router.weight:
+            return linear(x, weight, bias)
+        return linear(x, weight.to(dtype).double(), bias).to(dtype).double()
+
+    generator = torch.Generator().manual_seed(tokens)
+    x = torch.randn(2 * tokens + 8, router.weight.shape[1], generator=generator).to(dtype)
+    # torch.topk breaks ties as it likes.
+    best = linear(x.double(), router.weight, getattr(router, "bias", None)).topk(router.top_k + 1).values
+    x = x[best[:, -2] - best[:, -1] > 0.03][:tokens]
+    assert len(x) == tokens
+    with mock.patch("torch.nn.functional.linear", rounding_logits):
+        expected = block(x.double()[None])
+    return x, (expected[0] if isinstance(expected, tuple) else expected)[0]
+
+
+def run(layer, x):
+    out = torch.full_like(x, torch.nan, device=layer.device)
+    assert layer(x.to(layer.device), out=out) is out
+    return out.cpu()
+
+
+def assert_close(actual, expected, dtype=torch.bfloat16, narrowest=128):
+    assert expected.norm() > 0
+    assert actual.shape == expected.shape
+    assert oracle.row_errors(actual, expected).max() <= oracle.tolerance(dtype, narrowest, narrowest)
+
+
+def relative_error(actual, expected):
+    return float((actual.double().cpu() - expected.double()).norm() / expected.double().norm())
+
+
+def edited(source, folder, config=None, tensors=None):
+    """A copy of a one-file checkpoint. `config` overrides keys, and `tensors` changes the dict in place."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | (config or {})))
+    if tensors is not None:
+        stored = load_file(source / "model.safetensors")
+        tensors(stored)
+        save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
