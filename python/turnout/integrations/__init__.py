@@ -1,0 +1,1 @@
+"""Thin adapters that put other libraries on Turnout."""

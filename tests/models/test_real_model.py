@@ -1,0 +1,75 @@
+"""A pretrained model: its logits, its text, and its layers on their real activations. Downloads 2.7 GB."""
+
+import os
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import oracle
+import turnout
+from models import recording
+from models.support import DEVICES, assert_close, load_stock
+
+
+@pytest.fixture(scope="module")
+def stock_bf16(tmp_path_factory):
+    """Its logits, and a folder of recordings from the same pass."""
+    try:
+        huggingface_hub.hf_hub_download(recording.MODEL, "config.json", etag_timeout=10)
+    except OSError as error:
+        pytest.skip(f"cannot download {recording.MODEL}: {error}")
+    folder = tmp_path_factory.mktemp("recordings")
+    specs = [(2, "bf16", 128), (12, "mxfp4", None), (23, "bf16", None)]
+    return recording.record(load_stock(recording.MODEL, torch.bfloat16), folder, specs), folder
+
+
+@pytest.fixture(scope="module")
+def model(stock_bf16):
+    return turnout.from_pretrained(recording.MODEL, device="cpu")
+
+
+@torch.no_grad()
+def test_logits_are_as_near_fp32_as_stock_bf16s(stock_bf16, model):
+    ids = recording.token_ids()
+    exact = load_stock(recording.MODEL, torch.float32)(ids).logits
+    stock, ours = (
+        float((logits - exact).square().mean().sqrt()) for logits in (stock_bf16[0], model(ids).logits)
+    )
+    print(f"RMS error over {ids.shape[1]} tokens: Turnout {ours:.4f}, stock bf16 {stock:.4f}")
+    assert ours <= 1.25 * stock
+
+
+def test_answers_a_question(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(recording.MODEL)
+    inputs = tokenizer("The capital of France is", return_tensors="pt")
+    assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replay(request, device):
+    given = os.environ.get("TURNOUT_RECORDINGS")
+    if not given and device == "cuda":
+        pytest.skip("set TURNOUT_RECORDINGS to a folder that tests/models/recording.py wrote")
+    folder = Path(given) if given else request.getfixturevalue("stock_bf16")[1]
+    paths = sorted(folder.glob("*.safetensors"))
+    assert paths
+    for path in paths:
+        x, router, top_k, stored = recording.read(path, device)
+        forms = [stored]
+        if stored.down.format == "dense" and (device == "cuda" or stored.intermediate <= 128):
+            forms.append(
+                turnout.Experts(*(turnout.quantize(w.values, "mxfp4") for w in (stored.gate_up, stored.down)))
+            )
+        logits = x @ router.T
+        for experts in forms:
+            expected = oracle.moe(x, experts, *oracle.route(logits, top_k)[:2])
+            for rows in (slice(0, 1), slice(40, 48), slice(64, 96), slice(None)):
+                out = torch.full_like(x[rows], torch.nan)
+                turnout.moe_from_logits(x[rows], experts, logits[rows], top_k, out=out)
+                error = float(oracle.row_errors(out, expected[rows]).max())
+                kernel = turnout.explain(experts, len(out), top_k).kernel
+                print(f"{path.stem} as {experts.down.format}, {len(out)} tokens, {kernel}: {error:.1e}")
+                assert_close(out, expected[rows], narrowest=experts.intermediate)
