@@ -1,0 +1,124 @@
+"""`turnout check`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from turnout.cli import options
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from turnout.layer import MoeLayer
+
+# One batch for the decode kernels and one for the prefill kernels.
+_DEFAULT_TOKENS = (1, 256)
+_MAX_TOKENS = 65536
+# The float64 reference is slow, so it follows this many rows of a batch, evenly spread.
+_CHECKED_ROWS = 8
+
+
+def check(
+    model: options.Model,
+    layer: Annotated[
+        list[int] | None, typer.Option(help="A layer to check; may be repeated.", show_default="all")
+    ] = None,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=_MAX_TOKENS, help="A batch size; may be repeated.", show_default="1 and 256"),
+    ] = None,
+    tp: options.Tp = 1,
+    ep: options.Ep = 1,
+    device: options.Device = None,
+    dtype: options.DType = "bf16",
+    input_precision: options.InputPrecision = "native",
+    revision: options.Revision = None,
+) -> None:
+    """Compare each MoE layer with float64, on random activations. Exits with 1 if one is out of tolerance.
+
+    With --tp or --ep, each rank is loaded and run in turn on the one device, and their sum is compared.
+    """
+    chosen = options.real_device(device)
+
+    import torch
+
+    from turnout import _reference
+    from turnout.checkpoint.loader import Checkpoint
+
+    source = Checkpoint(model, revision=revision)
+    layers = list(dict.fromkeys(layer or source.architecture.moe_layers))
+    if not layers:
+        raise ValueError(f"{model} has no MoE layer to check.")
+    for index in layers:
+        source.block(index)
+    sizes = list(dict.fromkeys(tokens or _DEFAULT_TOKENS))
+    ranks = [((t, tp), (e, ep)) for t, e in itertools.product(range(tp), range(ep))]
+    # With FP8 inputs a rank's scales are its own, so the reference is the sum of the ranks' references.
+    whole_reference = input_precision == "native" or len(ranks) == 1
+
+    table = Table(
+        "layer", "weights", *(f"error, T={size}" for size in sizes), "tolerance", "", box=box.SIMPLE
+    )
+    failures = 0
+    for index in options.progress(layers, "Checking"):
+        generator = torch.Generator().manual_seed(index)
+        batches = [
+            torch.randn(size, source.architecture.hidden, generator=generator).to(
+                chosen, options.torch_dtype(dtype)
+            )
+            for size in sizes
+        ]
+        whole = source.layer(index, chosen, input_precision=input_precision)
+        tolerance = _reference.tolerance(whole.experts, batches[0].dtype)
+        actual = expected = torch.zeros((), dtype=torch.float64)
+        if whole_reference:
+            expected = _expected(whole, batches)
+        for tp_place, ep_place in ranks:
+            part = whole
+            if len(ranks) > 1:
+                part = source.layer(index, chosen, tp=tp_place, ep=ep_place, input_precision=input_precision)
+            actual = actual + torch.cat([part(x)[_rows(x)] for x in batches]).cpu()
+            if not whole_reference:
+                expected = expected + _expected(part, batches)
+        counts = [len(_rows(x)) for x in batches]
+        errors = list(map(_reference.row_error, actual.split(counts), expected.split(counts)))
+        passed = max(errors) <= tolerance
+        failures += not passed
+        cells = (f"{error:.1e}" for error in (*errors, tolerance))
+        table.add_row(str(index), whole.experts.gate_up.format, *cells, "ok" if passed else "[red]FAILED")
+        del whole, part
+
+    console = Console(highlight=False)
+    console.print(table)
+    how = f"{dtype} on {chosen}" + (f", summed over TP {tp} x EP {ep}" if len(ranks) > 1 else "")
+    console.print(f"{len(layers) - failures} of {len(layers)} layers are within tolerance ({how}).")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _rows(x: Tensor) -> list[int]:
+    last = len(x) - 1
+    return sorted({step * last // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+
+
+def _expected(layer: MoeLayer, batches: list[Tensor]) -> Tensor:
+    """Routed as the layer routes that batch: at a near tie, another rounding would pick other experts."""
+    import torch
+
+    from turnout import _reference
+
+    results = []
+    for x in batches:
+        rows = _rows(x)
+        parts = [
+            _reference.moe(x[rows], experts, ids[rows], gates[rows])
+            for experts, ids, gates in layer._calls(x)
+        ]
+        results.append(torch.stack(parts).sum(0))
+    return torch.cat(results)

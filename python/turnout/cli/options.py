@@ -1,0 +1,53 @@
+"""What several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+if TYPE_CHECKING:
+    import torch
+
+_T = TypeVar("_T")
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint: a folder or a Hub id.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")
+]
+DType = Annotated[Literal["bf16", "fp16"], typer.Option(help="The activations' dtype.")]
+InputPrecision = Annotated[
+    Literal["native", "fp8"], typer.Option(help="fp8 quantises the inputs of the experts' products.")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+MAX_RANKS = 1024
+Tp = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel ranks.")]
+Ep = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Expert-parallel ranks.")]
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    import torch
+
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}[name]
+
+
+def real_device(name: str | None) -> torch.device:
+    from turnout.layer import usable_device
+
+    if name == "meta":
+        raise ValueError("device is 'meta'; expected 'cpu', 'cuda' or 'cuda:N'.")
+    return usable_device(name)
+
+
+def progress(items: Sequence[_T], description: str) -> Iterator[_T]:
+    """A bar on a terminal, and a line for each item in a log."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        yield from track(items, description, console=console, transient=True)
+        return
+    for number, item in enumerate(items, 1):
+        console.print(f"{description} {number}/{len(items)}", markup=False, highlight=False)
+        yield item

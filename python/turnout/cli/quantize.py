@@ -1,0 +1,26 @@
+"""`turnout quantize`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from turnout.cli import options
+
+
+def quantize(
+    model: options.Model,
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="A new or empty folder.")],
+    format: Annotated[Literal["mxfp4", "fp8"], typer.Option(help="The experts' new format.")] = "mxfp4",
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Write a copy of a checkpoint with its experts rounded to MXFP4 or FP8, one layer at a time."""
+    chosen = options.real_device(device)
+
+    from turnout.checkpoint.loader import Checkpoint
+    from turnout.checkpoint.writer import write_quantized
+
+    source = Checkpoint(model, revision=revision)
+    size = write_quantized(source, output, format, chosen, lambda parts: options.progress(parts, "Writing"))
+    print(f"Wrote {output}: {size / 1e6:,.1f} MB, with the experts in {format}.")

@@ -1,0 +1,135 @@
+"""The command line, through `main` as the shell calls it."""
+
+import io
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import turnout
+from models.support import DEVICES, edited
+from turnout.cli import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["turnout", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    monkeypatch.setenv("COLUMNS", "120")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield call
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def talker(saved, tmp_path):
+    """A model whose every word is rich markup, in a folder named likewise."""
+    folder = edited(saved("mixtral")[0], tmp_path / "[red]model", {"max_position_embeddings": 16})
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"[/w{n}]": n for n in range(64)}, "[/w0]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "turnout", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in result.stdout for name in ("generate", "check", "explain", "quantize"))
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_generate_streams_the_models_words_then_its_speed(cli, talker, device):
+    status, out, err = cli("generate", talker, "[/w5] [/w6]", "-n", 5, "--device", device)
+    model = turnout.from_pretrained(talker, device=device)
+    ids = model.generate(torch.tensor([[5, 6]], device=device), max_new_tokens=5, do_sample=False)[0, 2:]
+    assert (status, out.split()) == (0, [f"[/w{n}]" for n in ids.tolist()])
+    assert re.search(r"2 prompt tokens .* 4 more at [\d.]+ tokens/s", err)
+
+
+def test_generate_reads_standard_input_and_stops_at_the_context(cli, talker, monkeypatch):
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO("[/w5]\r\n".encode("utf-8-sig") + b"[/w6] " * 12))
+    )
+    status, out, err = cli("generate", talker, "-", "--temperature", 1)
+    assert (status, len(out.split())) == (0, 3)
+    assert "13 prompt tokens" in err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ranks", [(), ("--tp", 8), ("--tp", 2, "--ep", 3)], ids=str)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_check_passes(cli, saved, family, ranks, device):
+    status, out, _ = cli("check", saved(family)[0], "--layer", 1, "--device", device, *ranks)
+    assert status == 0
+    assert "1 of 1 layers are within tolerance" in out
+    *errors, tolerance = map(float, re.findall(r"\d\.\de-\d\d", out))
+    assert len(errors) == 2
+    assert all(1e-4 < error <= tolerance for error in errors)
+
+
+def test_check_fails_on_a_broken_weight(cli, saved, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.1.mlp.experts.down_proj"][:, 3, 5] = torch.nan
+
+    status, out, _ = cli("check", edited(saved("gpt_oss")[0], tmp_path, tensors=spoil))
+    assert status == 1
+    assert re.search(r"0 .* ok\s+1 .* FAILED", out)
+
+
+def test_check_fails_if_a_rank_is_cut_wrongly(cli, saved, monkeypatch):
+    right = turnout._sharding.channel_range
+    monkeypatch.setattr(turnout._sharding, "channel_range", lambda size, tp: right(size, (0, tp[1])))
+    assert cli("check", saved("mixtral")[0], "--tp", 2)[0] == 1
+
+
+def test_explain(cli, talker):
+    status, out, _ = cli("explain", talker, "--tokens", 8, "--device", "cpu", "--tp", 2)
+    assert status == 0
+    assert f"{talker}: mixtral, layer 0, rank 0 of TP 2" in out
+    assert str(turnout.load_layer(talker, 0, tp=(0, 2)).explain(8)) in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("check", "./[/absent]"), "'./[/absent]' is not a folder"),
+        (("check", "MODEL", "--layer", 7), "layer 7 does not exist"),
+        (("check", "MODEL", "--device", "cuda:99"), "device is 'cuda:99'"),
+        (("explain", "MODEL", "--kernel", "[/none]"), "[/none]"),
+        (("generate", "MODEL", " "), "PROMPT is empty"),
+        (("generate", "MODEL", "caf\udce9"), "not valid UTF-8"),
+        (("generate", "MODEL", "[/w5] " * 16), "PROMPT has 16 tokens"),
+        (("generate", "MODEL", "x", "--temperature", "inf"), "--temperature is inf"),
+        (("generate", "MUTE", "x"), "has no tokenizer"),
+        (("quantize", "MODEL", "MODEL"), "exists; expected a new or empty folder"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line(cli, saved, talker, arguments, words):
+    folders = {"MODEL": talker, "MUTE": saved("olmoe")[0]}
+    status, out, err = cli(*(folders.get(argument, argument) for argument in arguments))
+    assert (status, out) == (2, "")
+    assert err.startswith("error: ")
+    assert err.count("\n") == 1
+    assert words in err
+
+
+def test_quantize_then_check_and_generate(cli, talker, tmp_path):
+    output = tmp_path / "[/small]".replace("/", "")
+    status, out, _ = cli("quantize", talker, output, "--format", "fp8")
+    assert status == 0
+    assert str(output) in out
+    assert "activations" in cli("explain", output)[1]
+    assert cli("check", output, "--tp", 3, "--input-precision", "fp8")[0] == 0
+    assert len(cli("generate", output, "[/w5]", "-n", 3)[1].split()) == 3
