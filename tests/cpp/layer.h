@@ -78,7 +78,7 @@ class Random {
  private:
   Weight weight(Storage storage, const LayerSpec& spec, int64_t rows, int64_t columns, bool has_halves);
 
-  std::mt19937 engine_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): tests are seeded
+  std::mt19937 engine_{1};
   std::vector<Buffer> kept_;
 };
 

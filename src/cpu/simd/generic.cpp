@@ -82,9 +82,11 @@ TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, con
   Block values;
   TURNOUT_UNROLL for (size_t i = 0; i < values.size(); ++i) {
     const NibbleTable& table = i < values.size() / 2 ? first : second;
-    const uint32_t a = bytes[2 * i];
-    const uint32_t b = bytes[2 * i + 1];
-    values[i] = Vec{table[a & 15U], table[a >> 4], table[b & 15U], table[b >> 4]};
+    uint64_t sixteen = 0;
+    std::memcpy(&sixteen, bytes + i / 4 * sizeof sixteen, sizeof sixteen);
+    const uint64_t four = sixteen >> i % 4 * 16;
+    values[i] =
+        Vec{table[four & 15U], table[four >> 4 & 15U], table[four >> 8 & 15U], table[four >> 12 & 15U]};
   }
   return values;
 }

@@ -16,8 +16,7 @@ TURNOUT_INLINE void prefetch(const uint8_t* bytes, int64_t offset) {
   __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<uintptr_t>(bytes) + offset));
 }
 
-/// Has a vector in a register at this point. GCC would otherwise load it again for each use, or put off the
-/// arithmetic that makes it and spill the operands meanwhile.
+/// Makes the compiler load a vector once, where it would read memory again in each instruction that uses it.
 TURNOUT_INLINE Vec in_register(Vec values) {
 #ifdef __x86_64__
   asm("" : "+v"(values));

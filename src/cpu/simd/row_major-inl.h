@@ -97,7 +97,6 @@ void stream(const Product& product) {
             TURNOUT_UNROLL for (int64_t i = 0; i < block_vectors; ++i) {
               tile[token][row] = multiply_add(values[i], load(inputs[token] + i * lanes), tile[token][row]);
             }
-            tile[token][row] = in_register(tile[token][row]);
           }
         }
         TURNOUT_UNROLL for (const float*& input : inputs) input += block_columns;
