@@ -26,7 +26,7 @@ struct MoeProblem {
 enum class Region : uint8_t {
   ids,
   gates,
-  slot_experts,
+  positions,
   counts,
   order,
   tiles,

@@ -53,6 +53,12 @@ struct WeightData {
   /// NVFP4 only: [experts, 2], for each half of the rows. The column stride is 0 if both share one.
   Array2d global_scale;
 
+  /// The bytes that a row's values take.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int row_bytes() const {
+    if (format == Format::dense) return columns * (values.dtype == DType::fp32 ? 4 : 2);
+    return format == Format::fp8 ? columns : columns / 2;
+  }
+
   [[nodiscard]] TURNOUT_HOST_DEVICE float block_scale(int expert, int row, int column) const {
     return load_float(scales.row(expert, row / block_rows), scales.dtype, column / block_columns);
   }

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* function = "explain";
 
 constexpr std::array<const char*, region_count> region_names{
-    "ids",          "gates",        "slot experts",        "counts",       "order", "tiles", "inputs",
+    "ids",          "gates",        "positions",           "counts",       "order", "tiles", "inputs",
     "input scales", "intermediate", "intermediate scales", "slot outputs", "sums"};
 
 std::string name_of(const WeightData& weight) {

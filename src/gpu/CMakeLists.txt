@@ -1,1 +1,24 @@
-target_sources(turnout PRIVATE moe_kernels.cpp runtime/absent.cpp)
+# Plans for the GPU are host code, built and tested with or without CUDA.
+target_sources(turnout PRIVATE moe_kernels.cpp)
+
+if(NOT TURNOUT_WITH_CUDA)
+  target_sources(turnout PRIVATE runtime/absent.cpp)
+  return()
+endif()
+
+target_sources(turnout PRIVATE
+  sm90/moe/prefill_mxfp4.cu
+  sm90/moe/prefill_dense.cu
+  sm90/moe/prefill.cu
+  sm90/moe/decode.cu
+  sm90/tensor_map.cpp
+  portable/combine.cu
+  portable/moe.cu
+  portable/route.cu
+  portable/sort.cu
+  runtime/runtime.cpp)
+set_target_properties(turnout PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
+target_compile_options(turnout PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=sm_90a>
+  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TURNOUT_WERROR}>>:--Werror=all-warnings>)
+target_link_libraries(turnout PRIVATE CUDA::cudart_static)

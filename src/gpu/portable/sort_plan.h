@@ -1,4 +1,5 @@
 // The sizes of the device sort, which groups slots by expert and cuts each expert's run into tiles.
+// A slot's position is its place in that order; the intermediate and the slot outputs are stored by position.
 #pragma once
 
 #include <algorithm>
@@ -7,31 +8,81 @@
 
 namespace turnout::gpu {
 
-/// Up to a tile's width of one expert's slots: `order[first]` to `order[first + count - 1]`.
+/// Some of one expert's slots: positions `first` to `first + count - 1`.
 struct alignas(16) SlotTile {
-  int32_t expert;
   int32_t first;
   int32_t count;
-  /// Of the tiles of this expert: this one's index in the low half, and their number in the high half.
-  int32_t place;
+  int16_t expert;
+  /// An expert's tiles come in bands that share its weights in L2: this one's place, and the band's size.
+  uint8_t place;
+  uint8_t band;
+  /// Zeroed by the sort, for a kernel to count its progress in.
+  int32_t progress;
 };
 
-/// The most blocks that count slots, each into its own row of `Region::counts`.
-inline constexpr int max_count_blocks = 128;
+inline constexpr int max_band = 8;
 
-/// Each expert with slots has at most one tile that its slots do not pay for in full.
-inline int max_slot_tiles(const MoeProblem& problem, int tile_slots) {
-  return std::min(problem.slots(), problem.slots() / tile_slots + problem.experts->count);
+/// Tiles hold at most `width` slots; all but an expert's last hold a multiple of `step`.
+struct TileShape {
+  int width;
+  int step;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int tiles_for(int slots) const { return ceil_div(slots, width); }
+
+  /// Tile `index` of an expert whose `slots` start at position `first`. They are as even as `step` allows.
+  [[nodiscard]] TURNOUT_HOST_DEVICE SlotTile tile(int expert, int first, int slots, int index) const {
+    const int tiles = tiles_for(slots);
+    const int steps = ceil_div(slots, step);
+    const int longer = steps % tiles;
+    const int begin = step * (index * (steps / tiles) + (index < longer ? index : longer));
+    const int room = step * (steps / tiles + (index < longer ? 1 : 0));
+    const int place = index % max_band;
+    const int band = tiles - (index - place);
+    return {first + begin,
+            room < slots - begin ? room : slots - begin,
+            static_cast<int16_t>(expert),
+            static_cast<uint8_t>(place),
+            static_cast<uint8_t>(band < max_band ? band : max_band),
+            0};
+  }
+};
+
+/// What the sort leaves in the workspace.
+struct SortedSlots {
+  /// [slots]: each slot's position, or -1 if it adds nothing.
+  int32_t* positions;
+  /// [slots]: the slot at each position.
+  int32_t* order;
+  /// Its `count` is the number of tiles, which follow it.
+  SlotTile* header;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE SlotTile* tiles() const { return header + 1; }
+
+  static SortedSlots of(const MoeCall& call) {
+    return {call.region<int32_t>(Region::positions), call.region<int32_t>(Region::order),
+            call.region<SlotTile>(Region::tiles)};
+  }
+};
+
+/// A warp routes one token at a time. One block sorts a small batch in a single launch.
+inline constexpr int sort_warps = 32;
+inline constexpr int max_one_block_tokens = 2 * sort_warps;
+inline constexpr int max_sort_blocks = 128;
+
+inline int sort_blocks(int tokens) {
+  return tokens <= max_one_block_tokens ? 1 : std::min(ceil_div(tokens, sort_warps), max_sort_blocks);
 }
 
-/// `tile_slots` is the narrowest that the kernel may ask for.
-inline void lay_out_sort(const MoeProblem& problem, int tile_slots, WorkspaceLayout& layout) {
-  layout.add<int32_t>(Region::slot_experts, problem.slots());
-  layout.add<int32_t>(Region::counts,
-                      int64_t{std::min(problem.tokens, max_count_blocks)} * problem.experts->count);
+/// Each expert has at most one tile that its slots do not pay for in full.
+inline int max_slot_tiles(const MoeProblem& problem, TileShape shape) {
+  return std::min(problem.slots(), problem.slots() / shape.width + problem.experts->count);
+}
+
+inline void lay_out_sort(const MoeProblem& problem, TileShape shape, WorkspaceLayout& layout) {
+  layout.add<int32_t>(Region::positions, problem.slots());
+  layout.add<int32_t>(Region::counts, int64_t{sort_blocks(problem.tokens)} * problem.experts->count);
   layout.add<int32_t>(Region::order, problem.slots());
-  // The first entry holds the number of tiles, as its `count`.
-  layout.add<SlotTile>(Region::tiles, 1 + max_slot_tiles(problem, tile_slots));
+  layout.add<SlotTile>(Region::tiles, 1 + max_slot_tiles(problem, shape));
 }
 
 }  // namespace turnout::gpu

@@ -1,0 +1,93 @@
+// The sum of each token's slots. A thread owns eight channels of one token; memory bounds it.
+#include "gpu/common/pairs.cuh"
+#include "gpu/portable/steps.h"
+#include "gpu/runtime/device.cuh"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu {
+namespace {
+
+constexpr int threads = 128;
+constexpr int vector_channels = 8;
+
+struct Combine {
+  const uint4* slot_outputs;
+  const int32_t* positions;
+  Array2d gates;
+  TokenRows out;
+  int top_k;
+  int row_vectors;
+  int row_blocks;
+  int64_t all_blocks;
+};
+
+/// `Batch` slots are in flight at once.
+template <DType Type, int Batch>
+__device__ void combine_vector(const Combine& combine, int token, int vector) {
+  const int lane = lane_index();
+  int own_position = -1;
+  float own_gate = 1.0F;
+  if (lane < combine.top_k) {
+    own_position = __ldcg(combine.positions + token * combine.top_k + lane);
+    own_gate = combine.gates.at_or(token, lane, 1.0F);
+  }
+  if (own_position < 0) own_gate = 0;
+  wait_for_previous_kernel();
+  const bool inside = vector < combine.row_vectors;
+  float2 sums[4] = {};
+  for (int first = 0; first < combine.top_k; first += Batch) {
+    uint4 rows[Batch];
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      const int64_t position = __shfl_sync(whole_warp, own_position, first + i);
+      rows[i] = position >= 0 && inside
+                    ? __ldcs(combine.slot_outputs + position * combine.row_vectors + vector)
+                    : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      const float gate = __shfl_sync(whole_warp, own_gate, first + i);
+      const uint32_t pairs[4] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 values = Pair<Type>::unpack(pairs[j]);
+        sums[j] = {fmaf(gate, values.x, sums[j].x), fmaf(gate, values.y, sums[j].y)};
+      }
+    }
+  }
+  if (!inside) return;
+  const auto packed = [&](int j) { return Pair<Type>::pack(sums[j].x, sums[j].y); };
+  reinterpret_cast<uint4*>(combine.out.row(token))[vector] = {packed(0), packed(1), packed(2), packed(3)};
+}
+
+template <DType Type, int Batch>
+__global__ void __launch_bounds__(threads) combine_kernel(const __grid_constant__ Combine combine) {
+  for (int64_t block = blockIdx.x; block < combine.all_blocks; block += gridDim.x) {
+    combine_vector<Type, Batch>(combine, static_cast<int>(block / combine.row_blocks),
+                                static_cast<int>(block % combine.row_blocks * threads + threadIdx.x));
+  }
+}
+
+}  // namespace
+
+void launch_combine(const MoeCall& call) {
+  const MoeProblem& problem = call.problem;
+  const int row_vectors = problem.experts->hidden / vector_channels;
+  const int row_blocks = ceil_div(row_vectors, threads);
+  const Combine combine{call.region<uint4>(Region::slot_outputs),
+                        SortedSlots::of(call).positions,
+                        problem.gate_input ? Array2d{} : call.choices.gates,
+                        call.out,
+                        problem.top_k,
+                        row_vectors,
+                        row_blocks,
+                        int64_t{problem.tokens} * row_blocks};
+  const Launch shape{grid_blocks(combine.all_blocks), threads, 0, call.stream, Start::early};
+  with_dtype(problem.dtype, [&](auto type) {
+    if (problem.top_k <= 4)
+      return launch<combine_kernel<type.value, 4>>("launching the combine", shape, combine);
+    launch<combine_kernel<type.value, 8>>("launching the combine", shape, combine);
+  });
+}
+
+}  // namespace turnout::gpu

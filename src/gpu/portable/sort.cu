@@ -1,0 +1,190 @@
+// A counting sort of slots by expert, with the routing in its first pass.
+//
+// Each block owns a run of tokens. It counts their slots per expert, learns from all blocks' counts where its
+// own begin, and places them. One block does both in one launch; several need two. The order within an expert
+// varies from run to run, but no result depends on it: each slot is a column of its own in every product.
+#include "gpu/portable/router.cuh"
+#include "gpu/portable/steps.h"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu {
+namespace {
+
+constexpr int max_threads = sort_warps * warp_size;
+static_assert(max_threads >= max_experts, "a thread for each expert");
+
+struct Sort {
+  Router router;
+  Choices choices;
+  ExpertMap map;
+  SortedSlots sorted;
+  /// [blocks, local experts]
+  int32_t* counts;
+  TileShape shape;
+  int tokens;
+  int top_k;
+  int block_tokens;
+};
+
+/// Calls `body(token)` with each of this block's tokens, a warp at a time.
+template <class Body>
+__device__ void for_each_token(const Sort& sort, Body body) {
+  const int first = static_cast<int>(blockIdx.x) * sort.block_tokens;
+  const int end = min(first + sort.block_tokens, sort.tokens);
+  for (int token = first + warp_index(); token < end; token += static_cast<int>(blockDim.x) / warp_size)
+    body(token);
+}
+
+struct Starts {
+  int slot;
+  int tile;
+};
+
+/// The sums of `own` over the threads before this one.
+__device__ Starts sum_before(Starts own) {
+  __shared__ Starts warp_totals[sort_warps];
+  Starts sum = own;
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const Starts other{__shfl_up_sync(whole_warp, sum.slot, distance),
+                       __shfl_up_sync(whole_warp, sum.tile, distance)};
+    if (lane_index() >= distance) sum = {sum.slot + other.slot, sum.tile + other.tile};
+  }
+  const int warp = warp_index();
+  if (lane_index() == warp_size - 1) warp_totals[warp] = sum;
+  __syncthreads();
+  const Starts earlier = lane_index() < warp ? warp_totals[lane_index()] : Starts{0, 0};
+  return {sum.slot - own.slot + __reduce_add_sync(whole_warp, earlier.slot),
+          sum.tile - own.tile + __reduce_add_sync(whole_warp, earlier.tile)};
+}
+
+/// Thread e brings expert e's slots: in all, and in the blocks before this one. Leaves this block's first
+/// position for each expert in `cursors`. The blocks share the writing of the tiles.
+__device__ void cut_tiles(const Sort& sort, int slots, int earlier_slots, int* cursors) {
+  const int expert = static_cast<int>(threadIdx.x);
+  const int tiles = sort.shape.tiles_for(slots);
+  const Starts starts = sum_before({slots, tiles});
+  cursors[expert] = starts.slot + earlier_slots;
+  if (slots > 0 && slots <= sort.shape.width) {  // the usual case at decode, spared the divisions
+    if (blockIdx.x == 0)
+      sort.sorted.tiles()[starts.tile] = {starts.slot, slots, static_cast<int16_t>(expert), 0, 1, 0};
+  } else {
+    for (int index = static_cast<int>(blockIdx.x); index < tiles; index += static_cast<int>(gridDim.x)) {
+      sort.sorted.tiles()[starts.tile + index] = sort.shape.tile(expert, starts.slot, slots, index);
+    }
+  }
+  if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1)
+    *sort.sorted.header = {0, starts.tile + tiles, 0, 0, 0, 0};
+  __syncthreads();
+}
+
+__device__ void place_slot(const Sort& sort, int slot, int expert, int* cursors) {
+  const int position = expert >= 0 ? atomicAdd(cursors + expert, 1) : -1;
+  sort.sorted.positions[slot] = position;
+  if (expert >= 0) sort.sorted.order[position] = slot;
+}
+
+/// `PerLane` is 0 where the ids are given.
+template <int PerLane>
+__global__ void __launch_bounds__(max_threads) count_kernel(const __grid_constant__ Sort sort) {
+  __shared__ int counts[max_experts];
+  __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
+  let_next_kernel_start();
+  const bool alone = gridDim.x == 1;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int lane = lane_index();
+  counts[thread] = 0;
+  __syncthreads();
+  for_each_token(sort, [&](int token) {
+    int64_t id = 0;
+    if constexpr (PerLane > 0) {
+      const Choice choice = route_token<PerLane>(sort.router, token);
+      if (lane >= sort.top_k) return;
+      sort.choices.set(token, lane, choice.id, choice.gate);
+      id = choice.id;
+    } else {
+      if (lane >= sort.top_k) return;
+      id = sort.choices.id(token, lane);
+    }
+    const int expert = sort.map.local(id);
+    if (expert >= 0) atomicAdd(counts + expert, 1);
+    if (alone) {
+      slot_experts[token * sort.top_k + lane] = static_cast<int16_t>(expert);
+    } else {
+      sort.sorted.positions[token * sort.top_k + lane] = expert;
+    }
+  });
+  __syncthreads();
+  if (!alone) {
+    if (thread < sort.map.local_count)
+      sort.counts[blockIdx.x * sort.map.local_count + thread] = counts[thread];
+    return;
+  }
+  cut_tiles(sort, counts[thread], 0, counts);
+  for (int slot = thread; slot < sort.tokens * sort.top_k; slot += static_cast<int>(blockDim.x)) {
+    place_slot(sort, slot, slot_experts[slot], counts);
+  }
+}
+
+__global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constant__ Sort sort) {
+  __shared__ int totals[max_experts];
+  __shared__ int cursors[max_experts];
+  let_next_kernel_start();
+  const int thread = static_cast<int>(threadIdx.x);
+  totals[thread] = 0;
+  cursors[thread] = 0;
+  __syncthreads();
+  wait_for_previous_kernel();
+  const int experts = max(sort.map.local_count, 1);
+  const int readers = max_threads / experts;
+  if (thread < readers * sort.map.local_count) {
+    int total = 0;
+    int earlier = 0;
+#pragma unroll 8
+    for (int block = thread / experts; block < static_cast<int>(gridDim.x); block += readers) {
+      const int count = __ldcg(sort.counts + block * experts + thread % experts);
+      total += count;
+      earlier += block < static_cast<int>(blockIdx.x) ? count : 0;
+    }
+    atomicAdd(totals + thread % experts, total);
+    atomicAdd(cursors + thread % experts, earlier);
+  }
+  __syncthreads();
+  cut_tiles(sort, totals[thread], cursors[thread], cursors);
+  const int first = static_cast<int>(blockIdx.x) * sort.block_tokens;
+  const int end = min(first + sort.block_tokens, sort.tokens) * sort.top_k;
+  for (int slot = first * sort.top_k + thread; slot < end; slot += max_threads) {
+    place_slot(sort, slot, __ldcg(sort.sorted.positions + slot), cursors);
+  }
+}
+
+}  // namespace
+
+void launch_sort(const MoeCall& call, TileShape shape) {
+  const MoeProblem& problem = call.problem;
+  const int blocks = sort_blocks(problem.tokens);
+  const Sort sort{call.router != nullptr ? *call.router : Router{},
+                  call.choices,
+                  problem.experts->map,
+                  SortedSlots::of(call),
+                  call.region<int32_t>(Region::counts),
+                  shape,
+                  problem.tokens,
+                  problem.top_k,
+                  ceil_div(problem.tokens, blocks)};
+  const int warps =
+      std::max(std::min(problem.tokens, sort_warps), ceil_div(problem.experts->count, warp_size));
+  const auto count = [&](auto per_lane) {
+    launch<count_kernel<per_lane.value>>(
+        "launching the sort", {blocks, warps * warp_size, 0, call.stream, Start::after_previous}, sort);
+  };
+  if (call.router != nullptr) {
+    with_keys_per_lane(call.router->experts, count);
+  } else {
+    count(std::integral_constant<int, 0>{});
+  }
+  if (blocks > 1)
+    launch<place_kernel>("launching the sort", {blocks, max_threads, 0, call.stream, Start::early}, sort);
+}
+
+}  // namespace turnout::gpu

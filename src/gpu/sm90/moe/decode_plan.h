@@ -1,0 +1,31 @@
+// The host side of the decode kernel: its sizes, and how it splits a product among warps.
+#pragma once
+
+#include "gpu/portable/sort_plan.h"
+
+namespace turnout::gpu::sm90::decode {
+
+inline constexpr int warps = 12;
+/// A warp multiplies `tile_rows` rows, `slice_bytes` of each at a time, by a tile of slots.
+inline constexpr int tile_rows = 16;
+inline constexpr int slice_bytes = 128;
+inline constexpr TileShape tile_shape{8, 8};
+
+/// `splits` warps share the columns of one tile of rows, in `rounds` slices each. With short rows, a block
+/// works on `side_by_side` tiles of rows at once.
+struct Split {
+  int splits;
+  int rounds;
+  int side_by_side;
+
+  static constexpr Split of(int row_bytes) {
+    const int slices = ceil_div(row_bytes, slice_bytes);
+    const int rounds = ceil_div(slices, warps);
+    const int splits = ceil_div(slices, rounds);
+    return {splits, rounds, warps / splits};
+  }
+};
+
+void run(const MoeCall& call);
+
+}  // namespace turnout::gpu::sm90::decode

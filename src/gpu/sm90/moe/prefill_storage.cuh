@@ -1,0 +1,123 @@
+// What the prefill kernel's warp roles share: its arguments and its shared memory.
+#pragma once
+
+#include "gpu/common/decoders.cuh"
+#include "gpu/common/fast_activation.cuh"
+#include "gpu/sm90/moe/prefill_plan.h"
+#include "gpu/sm90/ptx/copy.cuh"
+#include "gpu/sm90/ptx/wgmma.cuh"
+
+namespace turnout::gpu::sm90::prefill {
+
+inline constexpr int consumer_warps = 8;
+inline constexpr int gather_warps = 2;
+inline constexpr int queue_depth = 4;
+/// Inputs lie in panels of 128 bytes a slot, which is the widest swizzle.
+inline constexpr int panel_bytes = 128;
+
+template <class Decoder>
+struct Config {
+  static constexpr int stages = 4;
+  static constexpr int width = Decoder::scaling == Scaling::promoted ? max_promoted_width : max_width;
+  /// Of each weight row, in one stage.
+  static constexpr int row_bytes = Decoder::bits == 16 ? 128 : 64;
+  static constexpr int columns = row_bytes * 8 / Decoder::bits;
+  static constexpr int blocks = columns / block_columns;
+  static constexpr int panels = columns * 2 / panel_bytes;
+  static constexpr bool scaled = Decoder::scaling != Scaling::none;
+  static constexpr int window_words = 2;
+};
+
+struct Product {
+  /// Dimensions: bytes of a row, rows of a half, halves, experts.
+  CUtensorMap map;
+  WeightData weight;
+  Array2d bias;
+  TokenRows in;
+  TokenRows out;
+  bool gated;
+  /// Of each half, if gated.
+  int rows;
+  /// Row r of half h of a gated weight is its row r * row_step + h * half_step.
+  int row_step;
+  int half_step;
+  int row_tiles;
+
+  [[nodiscard]] __device__ int first_row(int row_tile) const {
+    return row_tile * (gated ? half_rows : tile_rows);
+  }
+
+  /// The weight's row behind row `index` of a tile, or -1 past the end.
+  [[nodiscard]] __device__ int weight_row(int row_tile, int index) const {
+    const int row = first_row(row_tile) + (gated ? index % half_rows : index);
+    return row < rows ? row * row_step + index / half_rows * half_step : -1;
+  }
+};
+
+struct Arguments {
+  /// gate_up, then down.
+  Product products[2];
+  SortedSlots sorted;
+  FastActivation activation;
+  /// Present under `gate_input`.
+  Array2d input_gates;
+  int top_k;
+};
+
+/// One tile of rows by one tile of slots.
+struct Job {
+  /// An index into `Arguments::products`, or -1 once there is no more work.
+  int product;
+  int expert;
+  int row_tile;
+  int slot_tile;
+  int first;
+  int count;
+  /// No other job reads these weights.
+  bool sole_reader;
+};
+
+/// A job, and all that it needs from global memory besides the operands.
+struct Ticket {
+  Job job;
+  int input_rows[max_width];
+  float biases[tile_rows];
+};
+
+template <class Decoder>
+struct alignas(1024) Stage {
+  using C = Config<Decoder>;
+
+  uint8_t weights[tile_rows][C::row_bytes];
+  uint8_t inputs[C::panels][C::width][panel_bytes];
+  uint32_t scales[C::scaled ? tile_rows : 1][C::window_words];
+};
+
+template <class Decoder>
+struct SharedStorage {
+  using C = Config<Decoder>;
+
+  Stage<Decoder> stages[C::stages];
+  Ticket tickets[queue_depth];
+  Barrier stage_full[C::stages];
+  Barrier stage_empty[C::stages];
+  Barrier ticket_full[queue_depth];
+  Barrier ticket_empty[queue_depth];
+  /// Jobs are claimed only as the loads run dry, so that the last ones go to the blocks that are free first.
+  Barrier job_wanted;
+};
+
+/// Calls `body(ticket)` for each of the block's jobs. A whole warp calls this.
+template <class Decoder, class Body>
+__device__ __forceinline__ void for_each_ticket(SharedStorage<Decoder>& shared, Body body) {
+  for (RingCursor<queue_depth> at;; at.advance()) {
+    shared.ticket_full[at.index].wait(at.parity);
+    const Ticket& ticket = shared.tickets[at.index];
+    if (__shfl_sync(whole_warp, ticket.job.product, 0) < 0) return;
+    body(ticket);
+    __syncwarp();
+    if (lane_index() == 0) shared.ticket_empty[at.index].arrive();
+  }
+}
+
+}  // namespace turnout::gpu::sm90::prefill

@@ -1,0 +1,79 @@
+// Barriers in shared memory, and counters in global memory.
+#pragma once
+
+#include "common/base.h"
+
+namespace turnout::gpu::sm90 {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier. A phase ends when the expected arrivals and bytes have all come.
+class Barrier {
+ public:
+  __device__ void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Arrives, and makes the phase wait for this many bytes of tensor copies too.
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Arrives once this thread's earlier `copy_async` calls have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Returns once the phase of this parity has ended. On a new barrier, parity 1 has.
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  [[nodiscard]] __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+/// Shows freshly initialised barriers to the tensor copy engine.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/// Adds 1. Whoever sees the sum by `load_acquire` also sees the writes that came before this.
+__device__ inline void count_release(int32_t* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ inline int load_acquire(const int32_t* counter) {
+  int value = 0;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+/// A place in a ring of `Size` buffers, and the parity of the lap.
+template <int Size>
+struct RingCursor {
+  int index = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++index == Size) {
+      index = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+}  // namespace turnout::gpu::sm90

@@ -1,0 +1,77 @@
+// Asynchronous copies into shared memory, and loads from it.
+#pragma once
+
+#include <cuda.h>
+
+#include "gpu/sm90/ptx/barrier.cuh"
+
+namespace turnout::gpu::sm90 {
+
+/// An L2 policy for bytes that are read once: they leave first, and spare what will be read again.
+__device__ inline uint64_t read_once_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t ordinary_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// Fills `Bytes` bytes: the first `valid` from `from`, the rest with zeros.
+template <int Bytes>
+__device__ inline void copy_async(uint32_t to, const void* from, int valid = Bytes) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
+                 "r"(valid)
+                 : "memory");
+  }
+}
+
+/// `copy_async<16>` under an L2 policy, fetching whole lines from memory. Unless `inside`, it writes zeros.
+__device__ inline void stream_async(uint32_t to, const void* from, bool inside, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(inside)), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Returns once all but the newest `Pending` committed groups of this thread have landed.
+template <int Pending>
+__device__ inline void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+__device__ inline void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Copies one box of a 4-D tensor, zeros where it leaves the tensor, and counts its bytes on `barrier`.
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 at, const Barrier& barrier,
+                                uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// Loads four matrices of 8 rows x 16 bytes. Lane 8m + r gives the address of row r of matrix m, and lane
+/// 4r + w gets word w of row r of each.
+__device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+}  // namespace turnout::gpu::sm90

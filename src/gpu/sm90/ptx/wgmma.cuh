@@ -1,0 +1,95 @@
+// A warpgroup's asynchronous matrix product, with A in registers.
+#pragma once
+
+#include "common/base.h"
+#include "turnout/tensor.h"
+
+namespace turnout::gpu::sm90 {
+
+inline constexpr int warpgroup_size = 128;
+
+/// Gives up, or takes, registers, so that each thread of this warpgroup has `Count`.
+template <int Count>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+/// Comes between writing a register and the `wgmma` that uses it.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Returns once all but the newest `Pending` committed groups are done.
+template <int Pending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving a register's uses or its definition across this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+/// Describes B: columns of 128 bytes each under the 128-byte swizzle, eight to an aligned 1024 bytes.
+/// `address` is that of the first column, plus 32 for each product already taken along it.
+__device__ inline uint64_t swizzled_operand(uint32_t address) {
+  constexpr uint64_t group_stride = uint64_t{1024 / 16} << 32;
+  constexpr uint64_t swizzle_128 = uint64_t{1} << 62;
+  return swizzle_128 | group_stride | address / 16;
+}
+
+// PTX wants every accumulator named, so each width is spelled out.
+// clang-format off
+#define TURNOUT_EIGHT(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
+                         "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
+#define TURNOUT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TURNOUT_NAMES_32 TURNOUT_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TURNOUT_NAMES_48 TURNOUT_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TURNOUT_NAMES_64 TURNOUT_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TURNOUT_NAMES_80 TURNOUT_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TURNOUT_NAMES_96 TURNOUT_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TURNOUT_NAMES_112 TURNOUT_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define TURNOUT_NAMES_128 TURNOUT_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TURNOUT_NAMES_144 TURNOUT_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define TURNOUT_SUMS_16 TURNOUT_EIGHT(0)
+#define TURNOUT_SUMS_32 TURNOUT_SUMS_16, TURNOUT_EIGHT(8)
+#define TURNOUT_SUMS_48 TURNOUT_SUMS_32, TURNOUT_EIGHT(16)
+#define TURNOUT_SUMS_64 TURNOUT_SUMS_48, TURNOUT_EIGHT(24)
+#define TURNOUT_SUMS_80 TURNOUT_SUMS_64, TURNOUT_EIGHT(32)
+#define TURNOUT_SUMS_96 TURNOUT_SUMS_80, TURNOUT_EIGHT(40)
+#define TURNOUT_SUMS_112 TURNOUT_SUMS_96, TURNOUT_EIGHT(48)
+#define TURNOUT_SUMS_128 TURNOUT_SUMS_112, TURNOUT_EIGHT(56)
+#define TURNOUT_SUMS_144 TURNOUT_SUMS_128, TURNOUT_EIGHT(64)
+#define TURNOUT_WGMMA_OF(width, types, options, operands, flag)                                       \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
+               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                 \
+               : TURNOUT_SUMS_##width                                                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)))
+#define TURNOUT_WGMMA(width, operands, flag)                                                          \
+  if constexpr (Width == (width) && Type == DType::bf16)                                              \
+    TURNOUT_WGMMA_OF(width, "k16.f32.bf16.bf16", "1, 1, 0", operands, flag);                          \
+  if constexpr (Width == (width) && Type == DType::fp16)                                              \
+    TURNOUT_WGMMA_OF(width, "k16.f32.f16.f16", "1, 1, 0", operands, flag);                            \
+  if constexpr (Width == (width) && Type == DType::e4m3)                                              \
+    TURNOUT_WGMMA_OF(width, "k32.f32.e4m3.e4m3", "1, 1", operands, flag);
+
+/// 64 rows of `a` times `Width` columns of `b`, over 32 bytes of each, stored in or added to the first
+/// `Width / 2` sums. Each warp holds 16 rows as `mma` does, with four sums for each eight columns.
+template <DType Type, int Width, int Capacity>
+__device__ inline void wgmma(float (&sums)[Capacity], const uint32_t (&a)[4], uint64_t b, bool add) {
+  static_assert(Width % 16 == 0 && Width <= 144 && Width / 2 <= Capacity);
+  TURNOUT_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13")
+  TURNOUT_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")
+  TURNOUT_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29")
+  TURNOUT_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37")
+  TURNOUT_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45")
+  TURNOUT_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53")
+  TURNOUT_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
+  TURNOUT_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
+  TURNOUT_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
+}
+// clang-format on
+
+}  // namespace turnout::gpu::sm90
