@@ -174,11 +174,12 @@ def test_zipf_routing_follows_its_law():
         torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)
 
 
-def test_a_slow_cpu_call_is_timed_fewer_times(monkeypatch):
-    clock = iter(range(0, 1000, 4))
+@pytest.mark.parametrize(("seconds", "steps"), [(3, range(1, 4)), (60, range(1))])
+def test_a_slow_cpu_call_is_timed_fewer_times(monkeypatch, seconds, steps):
+    clock = iter(range(0, 1000, seconds))
     monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
     result = timing.time_steps(torch.tensor, 16, torch.device("cpu"))
-    assert (result.seconds, result.first_output) == ([4, 4, 4], 0)
+    assert (result.seconds, result.steps, result.first_output) == ([seconds] * len(steps), steps, steps[0])
 
 
 @pytest.mark.gpu

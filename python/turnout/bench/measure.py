@@ -152,18 +152,17 @@ class Bench:
             )
 
         timing = time_steps(step, len(calls), self.device)
-        on_cpu = self.device.type == "cpu"
-        timed = touched[: len(timing.seconds)] if on_cpu else touched
+        timed = [touched[number] for number in timing.steps]
         return Result(
             tokens=tokens,
             routing=routing,
             kernel=plan.kernel,
             microseconds=timing.median * 1e6,
             replays=[seconds * 1e6 for seconds in timing.seconds],
-            calls_per_replay=1 if on_cpu else len(calls),
+            calls_per_replay=1 if self.device.type == "cpu" else len(calls),
             floor_microseconds=statistics.mean(self._floor(tokens, count) for count in timed) * 1e6,
             experts_touched=statistics.fmean(timed),
-            error=calls[0].error(timing.first_output, layer.experts.input_precision),
+            error=calls[timing.steps[0]].error(timing.first_output, layer.experts.input_precision),
             tolerance=_reference.tolerance(layer.experts, self.dtype),
             peers=peers,
         )
@@ -181,7 +180,7 @@ class Bench:
         if not timings:
             return None
         variant, timing = min(timings.items(), key=lambda item: item[1].median)
-        error = calls[0].error(timing.first_output, "native")
+        error = calls[timing.steps[0]].error(timing.first_output, "native")
         return PeerResult(peer.name, peer.version, variant, timing.median * 1e6, error, peer.nbytes)
 
 

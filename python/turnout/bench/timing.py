@@ -13,7 +13,6 @@ REPLAYS = 15
 _IDLE_PER_BUSY = 2
 # Calls that take seconds vary little, so on the CPU a slow one is timed fewer times.
 _CPU_PATIENCE_SECONDS = 10.0
-_CPU_LEAST_REPLAYS = 3
 
 Step = Callable[[int], Tensor]
 """Makes the call of this number, and returns its output."""
@@ -23,8 +22,10 @@ Step = Callable[[int], Tensor]
 class Timing:
     seconds: list[float]
     """Of one call, in each replay."""
+    steps: range
+    """Those that were timed."""
     first_output: Tensor
-    """What step 0 wrote while it was timed."""
+    """What the first of them wrote while it was timed."""
 
     @property
     def median(self) -> float:
@@ -32,7 +33,7 @@ class Timing:
 
 
 def time_steps(step: Step, steps: int, device: torch.device, replays: int = REPLAYS) -> Timing:
-    """A GPU's replay is steps 0 to `steps` - 1. The CPU's replay n is step n alone."""
+    """A GPU's replay is steps 0 to `steps` - 1. The CPU's is one step, another each time."""
     if device.type == "cpu":
         return _time_calls(step, replays)
     with torch.cuda.device(device):
@@ -40,16 +41,15 @@ def time_steps(step: Step, steps: int, device: torch.device, replays: int = REPL
 
 
 def _time_calls(step: Step, replays: int) -> Timing:
-    step(-1)
     seconds: list[float] = []
     outputs = []
-    while len(seconds) < replays and (
-        len(seconds) < _CPU_LEAST_REPLAYS or sum(seconds) < _CPU_PATIENCE_SECONDS
-    ):
+    while len(seconds) <= replays and sum(seconds) < _CPU_PATIENCE_SECONDS:
         start = time.perf_counter()
         outputs.append(step(len(seconds)))
         seconds.append(time.perf_counter() - start)
-    return Timing(seconds, outputs[0])
+    # Step 0 only warms up, unless it used up all the time, beside which warming up is nothing.
+    first = min(1, len(seconds) - 1)
+    return Timing(seconds[first:], range(first, len(seconds)), outputs[first])
 
 
 def _time_graph(step: Step, steps: int, replays: int) -> Timing:
@@ -70,4 +70,4 @@ def _time_graph(step: Step, steps: int, replays: int) -> Timing:
         busy = start.elapsed_time(end) / 1000
         seconds.append(busy / steps)
         time.sleep(_IDLE_PER_BUSY * busy)
-    return Timing(seconds, outputs[0].clone())
+    return Timing(seconds, range(steps), outputs[0].clone())
