@@ -1,4 +1,10 @@
-find_package(GTest REQUIRED)
+# Downloaded only where none is installed.
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2
+  GIT_SHALLOW ON FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
 
 add_executable(turnout_tests
   allocation_test.cpp

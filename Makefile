@@ -1,0 +1,81 @@
+# Each target sets up what it needs, in .venv and build/. It takes Python 3.11 or later and a C++20 compiler;
+# the GPU back end is built where nvcc is found.
+
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Explain in two sentences what a mixture of experts is.
+# ON, OFF or AUTO.
+CUDA ?= AUTO
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+# They reach the command through the environment, so neither make nor the shell reads anything into them.
+override MODEL := $(value MODEL)
+override PROMPT := $(value PROMPT)
+export MODEL PROMPT
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+BUILD := build/make
+INSTALL := .venv/bin/uv pip install --python .venv/bin/python --constraints constraints.txt
+NATIVE := $(shell find include src python/bindings -type f)
+CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(wildcard tests/cpp/*))
+# The stamp's name holds the options, so that changing one rebuilds.
+BUILT := .venv/built-cuda-$(CUDA)-werror-$(WERROR).stamp
+
+.PHONY: run build test test-cpp test-python test-gpu lint format
+
+run: build
+	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
+
+build: $(BUILT)
+
+test: test-cpp test-python
+
+# In the package's own build folder, so that the library compiles once.
+test-cpp: build
+	.venv/bin/cmake -S . -B $(BUILD) -DTURNOUT_TESTS=ON
+	.venv/bin/cmake --build $(BUILD) --target turnout_tests
+	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure
+
+test-python: build .venv/test.stamp
+	.venv/bin/python -m pytest -q
+
+test-gpu: build .venv/test.stamp
+	@.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	.venv/bin/python -m pytest -q -m gpu
+
+lint: .venv/lint.stamp
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	@printf '%s\n' $(filter %.cpp %.cu,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 .ci/tidy
+
+format: .venv/lint.stamp
+	.venv/bin/ruff format
+	@.venv/bin/clang-format -i $(CXX_FILES)
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/run.stamp: pyproject.toml constraints.txt | .venv/bin/uv
+	$(INSTALL) --requirements pyproject.toml --extra transformers --group build
+	@touch $@
+
+.venv/test.stamp: .venv/run.stamp
+	$(INSTALL) --requirements pyproject.toml --extra test
+	@touch $@
+
+.venv/lint.stamp: .venv/test.stamp
+	$(INSTALL) --group lint
+	@touch $@
+
+# pip, unlike uv, shows the compiler's progress.
+$(BUILT): .venv/run.stamp CMakeLists.txt $(NATIVE)
+	@rm -f .venv/built-*.stamp
+	.venv/bin/python -m pip install --verbose --no-deps --no-build-isolation --editable . \
+	  -Cbuild-dir=$(BUILD) -Ccmake.define.TURNOUT_TESTS=OFF \
+	  -Ccmake.define.TURNOUT_CUDA=$(CUDA) -Ccmake.define.TURNOUT_WERROR=$(WERROR)
+	@touch $@
