@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 from torch.types import Device
 
 from turnout import _arguments, _native, _sharding
 from turnout._weight import Weight
 
-# A compiled graph cannot hold a Python object, so it names its Experts by key.
+# A compiled graph cannot hold a Python object, so it names its Experts by key. Keys are dynamic, and skip
+# the 0 and 1 that the compiler specialises on, so that one graph serves every layer of a model.
 BY_KEY: weakref.WeakValueDictionary[int, Experts] = weakref.WeakValueDictionary()
-_keys = itertools.count()
+_keys = map(DynamicInt, itertools.count(2))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 import time
 
 import pytest
@@ -51,7 +52,7 @@ def test_reports_time_floor_error_and_peer(run, device, tmp_path):
     for layer in document["layers"]:
         assert layer["name"] in result.stdout
         for row in layer["results"]:
-            assert row["microseconds"] == sorted(row["replays"])[7]
+            assert row["microseconds"] == pytest.approx(statistics.median(row["replays"]))
             assert 1e-4 < row["error"] <= row["tolerance"]
             # The peer computes the same layer.
             assert 1e-4 < row["peers"][0]["error"] < 2e-2

@@ -30,6 +30,28 @@ def test_one_function_over_many_layers_and_batches():
         assert_accurate(fused, oracle.moe(x, experts, *oracle.route(logits, 3, normalize=False)[:2]), experts)
 
 
+def test_one_graph_serves_every_module():
+    class Block(torch.nn.Module):
+        def __init__(self, experts):
+            super().__init__()
+            self.experts = experts
+
+        def forward(self, x, ids, gates):
+            return turnout.moe(x, self.experts, ids, gates)
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for seed in range(3):
+        problem = Case().build("cpu", seed)
+        block = torch.compile(Block(problem.experts), fullgraph=True, backend=backend)
+        assert_accurate(block(problem.x, problem.ids, problem.gates), oracle.moe(*problem), problem.experts)
+    assert len(graphs) == 1
+
+
 def test_inputs_that_require_grad():
     problem = Case().build("cpu")
     expected = oracle.moe(*problem)

@@ -117,7 +117,7 @@ QUANTISED = [
 @pytest.mark.parametrize(("format", "options", "limit"), QUANTISED, ids=str)
 def test_quantize(device, format, options, limit, dtype):
     sizes = torch.tensor([1e-3, 1, 300], device=device)[:, None, None]
-    values = (Draw(device).normal(3, 352, 200) * sizes).to(dtype).mT
+    values = (Draw("cpu").normal(3, 352, 200).to(device) * sizes).to(dtype).mT
     before = values.clone()
     weight = quantize(values, format, **options)
     assert (weight.format, weight.shape, weight.device) == (format, values.shape, values.device)
