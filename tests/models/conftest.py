@@ -15,3 +15,17 @@ def saved(tmp_path_factory):
         return folder, model
 
     return save
+
+
+@pytest.fixture(scope="session")
+def quantized(saved, tmp_path_factory):
+    """quantized(name) -> (a checkpoint of `CHECKPOINTS`, its twin as a stock model in float64)."""
+    from models.quantized import CHECKPOINTS
+    from models.support import load_stock
+
+    @functools.cache
+    def make(name):
+        folder, twin = CHECKPOINTS[name][1](saved, tmp_path_factory.mktemp(name))
+        return folder, load_stock(twin)
+
+    return make

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -11,9 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import oracle
+import turnout
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYER = 1
+IDS = torch.randint(2, 64, (2, 24), generator=torch.Generator().manual_seed(0))
 
 _COMMON = {
     "vocab_size": 64,
@@ -124,6 +127,16 @@ def assert_close(actual, expected, dtype=torch.bfloat16, narrowest=128):
     assert oracle.row_errors(actual, expected).max() <= oracle.tolerance(dtype, narrowest, narrowest)
 
 
+@torch.no_grad()
+def assert_same_model(ours, stock):
+    """By the median token: a near tie may send a few to other experts."""
+    actual, expected = (
+        ours(IDS.to(ours.device)).logits.cpu().float(),
+        copy.deepcopy(stock).float()(IDS).logits,
+    )
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.025
+
+
 def relative_error(actual, expected):
     return float((actual.double().cpu() - expected.double()).norm() / expected.double().norm())
 
@@ -138,3 +151,10 @@ def edited(source, folder, config=None, tensors=None):
         tensors(stored)
         save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def refused(error, words, *arguments, **options):
+    """`load_layer` raises one line that has `words`, in which "..." is any text."""
+    with pytest.raises(error, match=".*".join(map(re.escape, words.split("...")))) as caught:
+        turnout.load_layer(*arguments, **options)
+    assert "\n" not in str(caught.value)

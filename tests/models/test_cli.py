@@ -133,3 +133,15 @@ def test_quantize_then_check_and_generate(cli, talker, tmp_path):
     assert "activations" in cli("explain", output)[1]
     assert cli("check", output, "--tp", 3, "--input-precision", "fp8")[0] == 0
     assert len(cli("generate", output, "[/w5]", "-n", 3)[1].split()) == 3
+
+
+def test_quantize_says_when_transformers_cannot_read_the_result(cli, saved, tmp_path):
+    status, _, err = cli("quantize", saved("granitemoe")[0], tmp_path)
+    assert status == 0
+    assert "transformers drops the scales" in err
+
+
+def test_explain_a_named_shape(cli):
+    status, out, _ = cli("explain", "gpt-oss-120b", "--tp", 8, "--tokens", 32, "--device", "cpu")
+    assert status == 0
+    assert "top-4 of 128 experts, hidden 2880, intermediate 384" in out

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import turnout
 from models.support import (
@@ -103,18 +104,19 @@ def test_gpt_oss_rows_are_contiguous(saved):
     assert experts.down.values.is_contiguous()
 
 
-def test_gpt_oss_limit_comes_from_the_config(saved, tmp_path):
+def test_gpt_oss_limit_and_alpha_come_from_the_config(saved, tmp_path):
     folder, _ = saved("gpt_oss")
     block = block_of(make_model("gpt_oss"))
-    block.experts.limit = 2.0
+    block.experts.limit, block.experts.alpha = 2.0, 1.1
     x, expected = stock_case(block)
-    assert_close(run(turnout.load_layer(edited(folder, tmp_path, {"swiglu_limit": 2}), LAYER), x), expected)
+    assert_close(
+        run(turnout.load_layer(edited(folder, tmp_path, {"swiglu_limit": 2, "swiglu_alpha": 1.1}), LAYER), x),
+        expected,
+    )
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_defaults_are_those_of_transformers(family):
-    import transformers
-
     config = transformers.AutoConfig.for_model(family)
     for key, default in FAMILIES[family].defaults.items():
         # These are derived, fixed in the model's code, or None for "no groups".

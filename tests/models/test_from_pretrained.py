@@ -7,23 +7,16 @@ import turnout
 from models.support import (
     CONFIGS,
     DEVICES,
+    IDS,
     LAYER,
     assert_close,
+    assert_same_model,
     block_of,
     edited,
     load_stock,
     relative_error,
     stock_case,
 )
-
-IDS = torch.randint(2, 64, (2, 24), generator=torch.Generator().manual_seed(0))
-
-
-@torch.no_grad()
-def assert_same_model(ours, stock):
-    """By the median token: a near tie may send a few to other experts."""
-    actual, expected = ours(IDS.to(ours.device)).logits.cpu().float(), stock.float()(IDS).logits
-    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.025
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,13 @@
 """What the loader cannot read rightly, it refuses in one line that names the cause."""
 
 import json
-import re
 
 import pytest
 import torch
 
-import turnout
-from models.support import LAYER, edited
+from models.support import LAYER, edited, refused
 
 EXPERT = "model.layers.1.mlp.experts.3."
-
-
-def refused(error, words, *arguments, **options):
-    with pytest.raises(error, match=".*".join(map(re.escape, words.split("...")))) as caught:
-        turnout.load_layer(*arguments, **options)
-    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

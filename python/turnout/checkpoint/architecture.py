@@ -28,6 +28,7 @@ class Architecture:
     shared_intermediate: int
     activation: str
     limit: float | None
+    alpha: float | None
     routing: dict[str, Any]
     """The keywords of `route`, but for its bias."""
 
@@ -59,6 +60,7 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
         shared_intermediate=optional.integer("shared_expert_intermediate_size", shared, least=0),
         activation=family.activation or ACTIVATIONS[given.choice("hidden_act", ACTIVATIONS, "silu")],
         limit=optional.number("swiglu_limit", 0) if "swiglu_limit" in optional else None,
+        alpha=optional.number("swiglu_alpha", 0) if "swiglu_alpha" in optional else None,
         routing=_routing(family, optional, experts),
     )
 

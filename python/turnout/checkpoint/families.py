@@ -53,6 +53,7 @@ class Family:
     """The `model_type` whose classes run it, where transformers has none of its own."""
     written: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"mxfp4": 0, "fp8": 0})
     """The formats that `turnout quantize` writes, each with the index of its layout."""
+    transformers_reads_written: bool = True
 
 
 SHARED_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -118,7 +119,7 @@ FAMILIES: Mapping[str, Family] = {
             Layout("mlp", "router", ("experts.{}.gate_up_proj",), "experts.{}.down_proj"),
         ),
         intermediate="intermediate_size",
-        defaults={"swiglu_limit": 7.0},
+        defaults={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
         activation="swiglu_oai",
         gate_layout="interleaved",
         biased=True,
@@ -133,7 +134,9 @@ FAMILIES: Mapping[str, Family] = {
         ),
         block="block_sparse_moe",
         intermediate="intermediate_size",
-        written={"mxfp4": 2, "fp8": 1},
+        written={"mxfp4": 2, "fp8": 0},
+        # It has no conversion for this family's scales, in any layout.
+        transformers_reads_written=False,
     ),
     "kimi_k2": dataclasses.replace(_V3, runs_as="deepseek_v3"),
     "mixtral": Family(

@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -154,9 +155,12 @@ class Files:
         if file in self._headers:
             return self._headers[file]
         if self._headers_only and self._hub is not None and not (self.folder / file).is_file():
-            remote = huggingface_hub.parse_safetensors_file_metadata(
-                self.name, file, revision=self._hub["revision"], token=self._hub.get("token")
-            )
+            try:
+                remote = huggingface_hub.parse_safetensors_file_metadata(
+                    self.name, file, revision=self.revision, token=self._hub.get("token")
+                )
+            except (EntryNotFoundError, OfflineModeIsEnabled):
+                raise self._missing(file) from None
             headers = {name: Header(info.dtype, tuple(info.shape)) for name, info in remote.tensors.items()}
         else:
             opened = self._open(file)
@@ -167,15 +171,18 @@ class Files:
         self._headers[file] = headers
         return headers
 
+    def _missing(self, file: str) -> FileNotFoundError:
+        where = "" if self._hub is None else ", or the Hub cannot be reached"
+        if file == SINGLE:
+            return FileNotFoundError(
+                f"{self.name} has neither {SINGLE} nor {INDEX}{where}; Turnout reads safetensors only."
+            )
+        return FileNotFoundError(f"{self.name}: the shard {file}, which {INDEX} lists, is missing{where}.")
+
     def _open(self, file: str) -> Any:
         path = self.path(file)
         if path is None:
-            where = "" if self._hub is None else ", or the Hub cannot be reached"
-            if file == SINGLE:
-                raise FileNotFoundError(
-                    f"{self.name} has neither {SINGLE} nor {INDEX}{where}; Turnout reads safetensors only."
-                )
-            raise FileNotFoundError(f"{self.name}: the shard {file}, which {INDEX} lists, is missing{where}.")
+            raise self._missing(file)
         try:
             return safe_open(path, framework="pt")
         except SafetensorError as error:

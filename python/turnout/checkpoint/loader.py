@@ -182,6 +182,7 @@ class _Builder:
             activation=model.activation,
             gate_layout=model.family.gate_layout,
             limit=model.limit,
+            alpha=model.alpha,
             gate_up_bias=self._biases(gate_up) if biased else None,
             down_bias=self._biases(down) if biased and self.holds_down_bias else None,
             input_precision=self.input_precision,

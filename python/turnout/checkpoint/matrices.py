@@ -140,7 +140,9 @@ class Reader:
             grid = (math.ceil(extent / step) for extent, step in zip(shape, block, strict=True))
             scales = self._empty(storage.scale_dtype, len(experts), *grid)
         if encoding.global_scale is not None:
-            global_scale = self._empty(torch.float32, len(experts), 2)
+            # A gate and an up projection have one each.
+            halves = (2,) if experts and len(experts[0]) == 2 else ()
+            global_scale = self._empty(torch.float32, len(experts), *halves)
 
         for expert, pieces in enumerate(experts if self.device.type != "meta" else ()):
             for piece, offset in zip(pieces, _offsets(pieces), strict=True):
@@ -150,8 +152,8 @@ class Reader:
                         part = self._scales(piece, encoding, block)
                         scales[expert, offset // block[0] :][: len(part)] = part
             if global_scale is not None and encoding.global_scale is not None:
-                halves = self.scalars([pieces[0].matrix, pieces[-1].matrix], encoding.global_scale)
-                global_scale[expert] = 1 / halves if encoding.global_scale_divides else halves
+                stored = self.scalars([piece.matrix for piece in pieces], encoding.global_scale).squeeze(0)
+                global_scale[expert] = 1 / stored if encoding.global_scale_divides else stored
 
         if encoding.format == "fp8" and scales is not None and scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)

@@ -67,8 +67,10 @@ def _fp8(settings: Settings) -> Encodings:
         (
             *("quant_method", "fmt", "scale_fmt", "activation_scheme", "weight_block_size", "dequantize"),
             *("modules_to_not_convert", "modules_to_convert", "ignored_layers", "kv_cache_scheme"),
+            "expert_dtype",
         )
     )
+    settings.choice("expert_dtype", ("fp8",), "fp8")
     settings.choice("fmt", ("e4m3",), "e4m3")
     settings.choice("scale_fmt", ("float", "ue8m0"), "float")
     static = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"

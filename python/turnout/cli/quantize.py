@@ -1,5 +1,6 @@
 """`turnout quantize`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,3 +25,9 @@ def quantize(
     source = Checkpoint(model, revision=revision)
     size = write_quantized(source, output, format, chosen, lambda parts: options.progress(parts, "Writing"))
     print(f"Wrote {output}: {size / 1e6:,.1f} MB, with the experts in {format}.")
+    if not source.architecture.family.transformers_reads_written:
+        print(
+            f"note: load it with Turnout. transformers drops the scales of {source.architecture.model_type} "
+            "experts, and runs wrong weights.",
+            file=sys.stderr,
+        )

@@ -203,10 +203,7 @@ class TurnoutBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
         if self.router._forward_hooks:
             self.router(x.flatten(0, -2))
-        if x.requires_grad:
-            out = _NoGradient.apply(x, self.layer)  # type: ignore[no-untyped-call]
-        else:
-            out = self.layer(x)
+        out = _NoGradient.apply(x, self.layer) if x.requires_grad else self.layer(x)  # type: ignore[no-untyped-call]
         return (out, None) if self._returns_scores else out
 
 
