@@ -29,6 +29,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="turnout")
-    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+    except Exception as error:
+        # transformers and the Hub's client refuse bad input with exception classes of their own.
+        kind = "" if isinstance(error, ValueError | TypeError | OSError) else f"{type(error).__name__}: "
+        print(f"error: {kind}{' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(_BAD_INPUT)
