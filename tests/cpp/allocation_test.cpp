@@ -31,6 +31,7 @@ extern "C" void* memalign(size_t alignment, size_t bytes) noexcept {
 namespace turnout::test {
 namespace {
 
+using CpuAllocation = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuAllocation);
 
 TEST_P(CpuAllocation, NoneOnceTheThreadsHaveStarted) {

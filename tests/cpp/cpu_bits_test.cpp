@@ -11,6 +11,7 @@
 namespace turnout::test {
 namespace {
 
+using CpuBits = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuBits);
 
 class ThreadCount {
@@ -28,7 +29,7 @@ class ThreadCount {
 
 /// Each token chooses one expert twice, with gates of g and of the next float after -g. Its output is then a
 /// difference of two roundings, which follows the last bits of the expert's output.
-Batch cancelling(Batch batch) {
+Batch cancelling(const Batch& batch) {
   const int64_t tokens = batch.ids.size();
   const Buffer ids(DType::int32, {tokens, 2});
   const Buffer gates(DType::fp32, {tokens, 2});

@@ -9,6 +9,7 @@
 namespace turnout::test {
 namespace {
 
+using CpuDecoders = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuDecoders);
 
 const cpu::InstructionSet& instructions_of([[maybe_unused]] const std::string& kernel) {

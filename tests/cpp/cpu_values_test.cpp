@@ -5,6 +5,7 @@
 namespace turnout::test {
 namespace {
 
+using CpuValues = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuValues);
 
 /// Tokens for each expert: every streaming kernel, and every way to cut a panel's tokens into tiles.

@@ -114,7 +114,6 @@ class OnEachCpuKernel : public testing::TestWithParam<std::string> {
 std::vector<std::string> cpu_kernel_names();
 
 #define TURNOUT_ON_EACH_CPU_KERNEL(Suite)                                  \
-  using Suite = OnEachCpuKernel;                                           \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(cpu_kernel_names()), \
                            [](const auto& kernel) { return kernel.param; })
 

@@ -152,14 +152,13 @@ inline void multiply_panel(const Product& product, const Panel& panel, const Spa
                         int64_t{span.blocks} * block_bytes, values.row_stride);
   const int tiles = ceil_div(product.tokens, panel_tokens);
   const int step = std::min(cache_line, ceil_div(panel_rows * block_bytes / block_vectors, tiles));
+  constexpr std::array kernels{multiply_tile<1>, multiply_tile<2>, multiply_tile<panel_tokens>};
+  static_assert(panel_tokens <= kernels.size());
   for (int token = 0; token < product.tokens;) {
     // A tile of one token has too few accumulators to hide the latency, so 4 tokens go as 2 and 2.
     const int left = product.tokens - token;
     const int count = left == 4 ? 2 : std::min(left, panel_tokens);
-    const auto tile = count == 1   ? multiply_tile<1>
-                      : count == 2 ? multiply_tile<2>
-                                   : multiply_tile<panel_tokens>;
-    prefetcher = tile(product, panel, span, token, prefetcher, step);
+    prefetcher = kernels[count - 1](product, panel, span, token, prefetcher, step);
     token += count;
   }
 }
