@@ -78,6 +78,15 @@ def test_check_passes(cli, saved, family, ranks, device):
     assert all(1e-4 < error <= tolerance for error in errors)
 
 
+def test_check_adds_no_error_of_its_own_when_it_sums_ranks(cli, saved):
+    folder, _ = saved("olmoe", intermediate_size=512)
+    outputs = (
+        cli("check", folder, "--layer", 1, "--tokens", 8, "--tp", tp, "--device", "cpu")[1] for tp in (1, 16)
+    )
+    whole, summed = (float(re.search(r"\d\.\de-\d\d", out)[0]) for out in outputs)
+    assert summed < 1.4 * whole
+
+
 def test_check_fails_on_a_broken_weight(cli, saved, tmp_path):
     def spoil(tensors):
         tensors["model.layers.1.mlp.experts.down_proj"][:, 3, 5] = torch.nan

@@ -83,7 +83,7 @@ def check(
             part = whole
             if len(ranks) > 1:
                 part = source.layer(index, chosen, tp=tp_place, ep=ep_place, input_precision=input_precision)
-            actual = actual + torch.cat([part(x)[_rows(x)] for x in batches]).cpu()
+            actual = actual + torch.cat([part(x)[_rows(x)] for x in batches]).cpu().double()
             if not whole_reference:
                 expected = expected + _expected(part, batches)
         counts = [len(_rows(x)) for x in batches]
