@@ -86,7 +86,7 @@ struct MoeCall {
 
   template <class T>
   [[nodiscard]] T* region(Region which) const {
-    return static_cast<T*>(static_cast<void*>(workspace + layout.offset(which)));
+    return reinterpret_cast<T*>(workspace + layout.offset(which));
   }
   [[nodiscard]] RouteCall route_call() const { return {*router, problem.tokens, choices, stream}; }
 };

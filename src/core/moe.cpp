@@ -11,6 +11,8 @@ namespace turnout {
 namespace {
 
 constexpr int vector_bytes = 16;
+/// Kernels keep the bytes between rows in 32 bits.
+constexpr int64_t max_token_stride = int64_t{1} << 30;
 
 TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {
   Argument(function, "x", x)
@@ -20,6 +22,7 @@ TokenRows input_rows(const char* function, const TensorView& x, const Experts& e
       .on(experts.device(), "experts")
       .contiguous_rows()
       .aligned(vector_bytes);
+  if (x.shape[0] > 1) check_range(function, "the row stride of x", x.strides[0], 0, max_token_stride);
   return {static_cast<uint16_t*>(x.data), x.strides[0]};
 }
 

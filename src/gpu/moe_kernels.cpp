@@ -19,6 +19,9 @@ constexpr int max_decode_slots_per_expert = 4;
 /// Bounds decode's workspace, which every larger batch's must cover.
 constexpr int max_decode_slots = 4096;
 
+/// Steps between rows are kept in 32 bits, and those between halves in a tensor map's 40.
+constexpr int64_t max_row_stride = int64_t{1} << 22;
+
 const char* never(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
 
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
@@ -35,8 +38,11 @@ const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
       !is_aligned(weight.scales.data)) {
     return "a weight's rows, and its first scale, must be 16-byte aligned";
   }
+  if (weight.scales.expert_stride % 16 != 0) return "each expert's scales must be 16-byte aligned";
   if (values.row_stride == 0 || values.expert_stride == 0)
     return "a weight must not repeat its rows by a stride of 0";
+  if (std::max(values.row_stride, weight.scales.row_stride) > max_row_stride)
+    return "a weight's rows must lie within 4 MiB of each other";
   return nullptr;
 }
 
@@ -89,9 +95,8 @@ void lay_out_decode(const MoeProblem& problem, const DeviceFacts& /*device*/, Wo
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
   text << sort_text(problem) << "stream the weights through " << device.multiprocessors
-       << " blocks, splitting gate_up's columns "
-       << decode::Split::of(problem.experts->gate_up.row_bytes()).splits << " ways and down's "
-       << decode::Split::of(problem.experts->down.row_bytes()).splits << "; combine";
+       << " blocks, splitting gate_up's columns " << decode::Split::of(problem.experts->gate_up).splits
+       << " ways and down's " << decode::Split::of(problem.experts->down).splits << "; combine";
   return text.str();
 }
 

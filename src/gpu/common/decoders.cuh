@@ -40,6 +40,20 @@ __device__ inline uint4 in_nibble_order(uint4 inputs) {
           __byte_perm(inputs.y, inputs.w, 0x5410), __byte_perm(inputs.y, inputs.w, 0x7632)};
 }
 
+/// The bits of `set` under `mask`, and of `clear` elsewhere. Left to itself, the compiler folds the mask into
+/// later ones and spends more instructions.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t bits = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(set), "r"(mask), "r"(clear));
+  return bits;
+}
+
+/// A span whose `decode` may have to be followed by `rescale`.
+template <class Span>
+concept Rescales = requires(const Span& span) {
+  span.needs_rescale();
+};
+
 template <DType Type>
 struct Dense {
   static constexpr DType dtype = Type;
@@ -52,7 +66,7 @@ struct Mxfp4Layout {
   static constexpr int bits = 4;
 
   /// The bytes of a row's scales that come before `column`, which starts a block.
-  static __device__ int scale_bytes_before(int column) { return column / block_columns; }
+  static constexpr __device__ int scale_bytes_before(unsigned column) { return column / block_columns; }
 };
 
 template <DType Type>
@@ -89,23 +103,28 @@ struct Mxfp4<DType::bf16> : Mxfp4Layout {
     __device__ void decode(const uint32_t (&words)[Rows], int block, uint32_t (&pairs)[Rows][4]) const {
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
-        // Each product holds a nibble twice: its magnitude at bits 6 to 8, and its sign at bit 15.
-        const uint32_t low = words[row];
-        const uint32_t high = low >> 8;
-        const uint32_t spread[4] = {(low & 0x000F000FU) * 0x1040U, (low & 0x00F000F0U) * 0x104U,
-                                    (high & 0x000F000FU) * 0x1040U, (high & 0x00F000F0U) * 0x104U};
+        // Of each byte: the high nibble's sign goes to bit 15 and its magnitude to bits 6 to 8, where bf16
+        // wants them, and the low nibble's go four bits lower.
+        const uint32_t word = words[row];
+        const uint32_t low = select_bits(0x88008800U, word << 8, word << 2);
+        const uint32_t high = select_bits(0x88008800U, word, word >> 6);
+        const uint32_t spread[4] = {low << 4, low, high << 4, high};
         const uint32_t factor =
             Pair<dtype>::repeat(block % 2 == 0 ? factors_[row][0] : factors_[row][1], block / 2);
 #pragma unroll
         for (int i = 0; i < 4; ++i) pairs[row][i] = Pair<dtype>::multiply(spread[i] & 0x81C081C0U, factor);
       }
-      if (__builtin_expect(large_, false)) {
+    }
+
+    /// The same for a whole warp.
+    [[nodiscard]] __device__ bool needs_rescale() const { return large_; }
+
+    __device__ void rescale(int block, uint32_t (&pairs)[Rows][4]) const {
 #pragma unroll
-        for (int row = 0; row < Rows; ++row) {
-          const uint32_t scale = Pair<dtype>::repeat(bits_of(e8m0_value(bytes_[row] >> 8 * block & 255U)), 1);
+      for (int row = 0; row < Rows; ++row) {
+        const uint32_t scale = Pair<dtype>::repeat(bits_of(e8m0_value(bytes_[row] >> 8 * block & 255U)), 1);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) pairs[row][i] = Pair<dtype>::multiply(pairs[row][i], scale);
-        }
+        for (int i = 0; i < 4; ++i) pairs[row][i] = Pair<dtype>::multiply(pairs[row][i], scale);
       }
     }
 

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "common/base.h"
+#include "common/weight_data.h"
 #include "turnout/tensor.h"
 
 namespace turnout::gpu {
@@ -53,6 +53,23 @@ struct Pair {
     return bits(half == 0 ? Native(value.x, value.x) : Native(value.y, value.y));
   }
 };
+
+/// `load_float` with no branches, for the three dtypes that biases, gates and logits have. Apart from
+/// `float_bits`, so that a load can be issued long before its value is needed.
+__device__ inline float float_of(uint32_t bits, DType dtype) {
+  if (dtype == DType::fp16) return Pair<DType::fp16>::unpack(bits).x;
+  return __uint_as_float(dtype == DType::bf16 ? bits << 16 : bits);
+}
+
+__device__ inline uint32_t float_bits(const Array2d& array, int64_t row, int64_t column) {
+  const int64_t at = array.index(row, column);
+  if (array.dtype == DType::fp32) return static_cast<const uint32_t*>(array.data)[at];
+  return static_cast<const uint16_t*>(array.data)[at];
+}
+
+__device__ inline float float_of(const Array2d& array, int64_t row, int64_t column) {
+  return float_of(float_bits(array, row, column), array.dtype);
+}
 
 /// Calls `body` with bf16 or fp16 as an integral constant.
 template <class Body>

@@ -29,7 +29,7 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
   float own_gate = 1.0F;
   if (lane < combine.top_k) {
     own_position = __ldcg(combine.positions + token * combine.top_k + lane);
-    own_gate = combine.gates.at_or(token, lane, 1.0F);
+    if (combine.gates.data != nullptr) own_gate = float_of(combine.gates, token, lane);
   }
   if (own_position < 0) own_gate = 0;
   wait_for_previous_kernel();

@@ -110,8 +110,10 @@ __device__ inline Choice route_token(const Router& router, int64_t token) {
   }
   const float largest = routing::key_value(warp_max(top_key));
 
-  float exp_sum = 0;
-  if (router.score == Score::softmax) {
+  float exp_sum = 1;
+  const bool sum_cancels = router.normalize && router.epsilon == 0 && router.ranks_by_logit();
+  if (router.score == Score::softmax && !sum_cancels) {
+    exp_sum = 0;
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) exp_sum += exists(i) ? expf(logits[i] - largest) : 0.0F;
     exp_sum = warp_sum(exp_sum);

@@ -13,10 +13,10 @@ inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
 
-/// The shuffle tells the compiler that the value is uniform.
-__device__ inline int warp_index() {
-  return __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warp_size), 0);
-}
+/// Lane 0's value. The compiler then knows that branches on it keep the warp together.
+__device__ inline int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
+
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / warp_size)); }
 
 __device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(whole_warp, value); }
 __device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(whole_warp, value); }

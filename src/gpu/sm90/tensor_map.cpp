@@ -23,22 +23,22 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 }  // namespace
 
 CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& sizes,
-                                const std::array<int64_t, 3>& strides, int box_bytes, int box_rows) {
+                                const std::array<int64_t, 3>& strides, const std::array<int, 3>& box) {
   static const auto encode = find_encoder();
   std::array<cuuint64_t, 4> global_sizes{};
   std::array<cuuint64_t, 3> global_strides{};
   std::ranges::copy(sizes, global_sizes.begin());
   std::ranges::copy(strides, global_strides.begin());
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(box_bytes), static_cast<cuuint32_t>(box_rows),
-                                      1, 1};
+  std::array<cuuint32_t, 4> box_sizes{1, 1, 1, 1};
+  std::ranges::copy(box, box_sizes.begin());
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
   // Boxes 64 bytes wide read a fifth faster with 128-byte promotion than with none, and 2% faster than with
   // 256.
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), global_sizes.data(),
-             global_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             global_strides.data(), box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error(Error::Kind::device,

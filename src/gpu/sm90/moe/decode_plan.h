@@ -18,11 +18,13 @@ struct Split {
   int rounds;
   int side_by_side;
 
-  static constexpr Split of(int row_bytes) {
-    const int slices = ceil_div(row_bytes, slice_bytes);
+  static Split of(const WeightData& weight) {
+    const int slices = ceil_div(weight.row_bytes(), slice_bytes);
     const int rounds = ceil_div(slices, warps);
     const int splits = ceil_div(slices, rounds);
-    return {splits, rounds, warps / splits};
+    int side_by_side = warps / splits;
+    while (weight.rows / tile_rows % side_by_side != 0) --side_by_side;
+    return {splits, rounds, side_by_side};
   }
 };
 

@@ -63,7 +63,7 @@ Product describe_product(const WeightData& weight, GateLayout layout, int box_by
   product.map = swizzled_tensor_map(
       weight.values.data, {weight.row_bytes(), product.rows, product.gated ? 2 : 1, weight.experts},
       {stride * product.row_step, stride * std::max(product.half_step, 1), weight.values.expert_stride},
-      box_bytes, half_rows);
+      {box_bytes, half_rows, 1});
   return product;
 }
 

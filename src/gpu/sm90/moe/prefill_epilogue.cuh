@@ -20,7 +20,7 @@ class Epilogue {
   __device__ Epilogue(const Arguments& arguments, const Ticket& ticket, int warp)
       : arguments_(arguments),
         ticket_(ticket),
-        job_(ticket.job),
+        job_(ticket),
         product_(arguments.products[job_.product]),
         warp_(warp) {}
 

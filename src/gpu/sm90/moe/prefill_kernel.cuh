@@ -30,30 +30,28 @@ template <class Decoder>
 __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorage<Decoder>& shared,
                                         int warp) {
   RingCursor<Config<Decoder>::stages> at;
-  for_each_ticket(shared, [&](const Ticket& ticket) TURNOUT_INLINE {
-    const Job& job = ticket.job;
+  shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
+    const Job& job = ticket;
     const Product& product = arguments.products[job.product];
     Mainloop<Decoder> mainloop(shared, at, product, job, warp);
     const int first_row =
         product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp / 4 * 4, 0, 0));
-    // The shuffles tell the compiler that a whole warp takes one branch, as wgmma needs.
-    if (__shfl_sync(whole_warp, first_row, 0) < 0) {
+    if (uniform(first_row) < 0) {
       mainloop.skip();
     } else {
       const Epilogue<Decoder> epilogue(arguments, ticket, warp);
       typename Epilogue<Decoder>::Stash stash;
       bool stored = false;
-      with_width<Config<Decoder>::width>(__shfl_sync(whole_warp, job.count, 0),
-                                         [&](auto width) TURNOUT_INLINE {
-                                           Sums<width.value> sums = {};
-                                           mainloop.template multiply<width.value>(sums);
-                                           stored = epilogue.template store<width.value>(sums, stash);
-                                         });
+      with_width<Config<Decoder>::width>(uniform(job.count), [&](auto width) TURNOUT_INLINE {
+        Sums<width.value> sums = {};
+        mainloop.template multiply<width.value>(sums);
+        stored = epilogue.template store<width.value>(sums, stash);
+      });
       if (!stored) epilogue.store_stashed(stash);
     }
     __syncwarp();
     if (job.product == 0 && lane_index() == 0)
-      count_release(&arguments.sorted.tiles()[job.slot_tile].progress);
+      add_release(&arguments.sorted.tiles()[job.slot_tile].progress, 1);
   });
 }
 
@@ -64,10 +62,7 @@ __device__ __forceinline__ void initialize_barriers(SharedStorage<Decoder>& shar
     shared.stage_full[stage].initialize(1 + (gather_warps + (C::scaled ? 1 : 0)) * warp_size);
     shared.stage_empty[stage].initialize(consumer_warps);
   }
-  for (int ticket = 0; ticket < queue_depth; ++ticket) {
-    shared.ticket_full[ticket].initialize(1);
-    shared.ticket_empty[ticket].initialize(consumer_warps + gather_warps + 1);
-  }
+  shared.tickets.initialize(consumer_warps + gather_warps + 1);
   shared.job_wanted.initialize(1);
   publish_barriers();
 }

@@ -51,6 +51,9 @@ class OperandReader {
     if (block + 1 < C::blocks) load_matrices(words_, address_ ^ (block + 1) * 16);
     uint32_t pairs[4][4];
     span.decode(words, block, pairs);
+    if constexpr (Rescales<decltype(span)>) {
+      if (span.needs_rescale()) span.rescale(block, pairs);
+    }
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
 #pragma unroll
@@ -109,7 +112,7 @@ class Mainloop {
       : shared_(shared),
         at_(at),
         reader_(product, job, warp),
-        blocks_(__shfl_sync(whole_warp, product.weight.columns / block_columns, 0)) {}
+        blocks_(uniform(product.weight.columns / block_columns)) {}
 
   /// Adds the job's products to `sums`.
   template <int Width>

@@ -47,9 +47,8 @@ __device__ __forceinline__ void fill_ticket(const Arguments& arguments, const Jo
   if (product.bias.dtype == DType::fp32) {
     load_biases(static_cast<const float*>(product.bias.data), [](float value) { return value; });
   } else {
-    load_biases(static_cast<const uint16_t*>(product.bias.data), [&](uint16_t code) {
-      return product.bias.dtype == DType::bf16 ? bf16_value(code) : Pair<DType::fp16>::unpack(code).x;
-    });
+    load_biases(static_cast<const uint16_t*>(product.bias.data),
+                [&](uint16_t code) { return float_of(code, product.bias.dtype); });
   }
 #pragma unroll
   for (int i = 0; i < ceil_div(max_width, warp_size); ++i) {
@@ -64,83 +63,110 @@ __device__ __forceinline__ void fill_ticket(const Arguments& arguments, const Jo
 template <class Decoder>
 __device__ __forceinline__ void claim_jobs(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   const int slot_tiles = arguments.sorted.header->count;
-  int number = 0;
-  uint32_t claims = 0;
-  for (RingCursor<queue_depth> at;; at.advance(), ++claims) {
+  JobQueue<Ticket>::Cursor at;
+  for (uint32_t claims = 0;; ++claims) {
     shared.job_wanted.wait(claims % 2 ^ 1);
-    if (lane_index() == 0) number = atomicAdd(&arguments.sorted.header->progress, 1);
-    const Job job = job_of(arguments, __shfl_sync(whole_warp, number, 0), slot_tiles);
-    shared.ticket_empty[at.index].wait(at.parity ^ 1);
-    Ticket& ticket = shared.tickets[at.index];
-    if (lane_index() == 0) ticket.job = job;
-    if (job.product >= 0) fill_ticket(arguments, job, ticket);
+    const int number = uniform(lane_index() == 0 ? atomicAdd(&arguments.sorted.header->progress, 1) : 0);
+    const Job job = job_of(arguments, number, slot_tiles);
+    if (job.product < 0) break;
+    Ticket& ticket = shared.tickets.reserve(at);
+    if (lane_index() == 0) static_cast<Job&>(ticket) = job;
+    fill_ticket(arguments, job, ticket);
     if (job.product == 1) {
       const int needed = arguments.products[0].row_tiles * consumer_warps;
       while (load_acquire(&arguments.sorted.tiles()[job.slot_tile].progress) < needed) __nanosleep(100);
     }
-    __syncwarp();
-    if (lane_index() == 0) shared.ticket_full[at.index].arrive();
-    if (job.product < 0) return;
+    shared.tickets.publish(at);
   }
+  shared.tickets.close(at);
 }
 
+// A warp by itself issues about one instruction in five cycles, and a stage lasts some 1,300. So the loops
+// below work out all that they can once for a job, and have no branches.
+
 /// Rows of scales are too short and too oddly aligned for a tensor copy, so each stage takes the aligned
-/// words around each row's. Lanes of a pair share a row.
+/// words around each row's. Neighbouring lanes share a row.
 template <class Decoder>
-__device__ __forceinline__ void copy_scales(const Product& product, const Job& job, int first_column,
-                                            uint32_t to) {
+class ScaleLoader {
   using C = Config<Decoder>;
-  constexpr int pass_rows = warp_size / C::window_words;
-  const ByteRows& scales = product.weight.scales;
-  const int begin = Decoder::scale_bytes_before(first_column);
-  const int length =
-      Decoder::scale_bytes_before(min(first_column + C::columns, product.weight.columns)) - begin;
-  const int first_row = product.first_row(job.row_tile) + lane_index() / C::window_words;
-  const int word_offset = lane_index() % C::window_words * 4;
-#pragma unroll 1
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + (product.gated ? 0 : half * half_rows);
-    const uint8_t* from = scales.row(job.expert, row * product.row_step + half * product.half_step) + begin;
-    // A pass moves 16 rows on, which keeps the offset within a word.
-    const int offset = word_offset - static_cast<int>(reinterpret_cast<uintptr_t>(from) % 4);
-    const int valid = max(min(length - offset, 4), 0);
-    from += valid > 0 ? offset : offset - word_offset;
-    const int64_t step = pass_rows * product.row_step * scales.row_stride;
+  static constexpr int pass_rows = warp_size / C::window_words;
+  static constexpr int stage_bytes = Decoder::scale_bytes_before(C::columns);
+
+ public:
+  __device__ __forceinline__ ScaleLoader(const Product& product, const Job& job)
+      : pass_step_(pass_rows * product.row_step * product.weight.scales.row_stride) {
 #pragma unroll
-    for (int pass = 0; pass < half_rows / pass_rows; ++pass, from += step) {
-      if (row + pass * pass_rows >= product.rows) break;
-      copy_async<4>(to + ((half * half_rows + pass * pass_rows) * C::window_words + lane_index()) * 4, from,
-                    valid);
+    for (int half = 0; half < 2; ++half) {
+      const int row = product.first_row(job.row_tile) + (product.gated ? 0 : half * half_rows);
+      const uint8_t* first = product.weight.scales.row(
+          job.expert, (row + lane_index() / C::window_words) * product.row_step + half * product.half_step);
+      // Passes and stages both move on by whole words, which keeps this offset.
+      const int offset =
+          lane_index() % C::window_words * 4 - static_cast<int>(reinterpret_cast<uintptr_t>(first) % 4);
+      from_[half] = first + offset;
+      bytes_left_[half] =
+          offset < stage_bytes ? Decoder::scale_bytes_before(product.weight.columns) - offset : 0;
+      rows_[half] = product.rows - row;
     }
   }
-}
+
+  __device__ __forceinline__ void copy_next(Stage<Decoder>& stage) {
+    const uint32_t to = shared_address(stage.scales) + lane_index() * 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int rows = bytes_left_[half] > 0 ? rows_[half] : 0;
+#pragma unroll
+      for (int row = 0; row < half_rows; row += pass_rows) {
+        // Rows come in multiples of 32, so passes share their predicates.
+        copy_async_if<4>(row / 32 * 32 < rows, to + (half * half_rows + row) * C::window_words * 4,
+                         stepped(from_[half], pass_step_, row / pass_rows));
+      }
+      from_[half] += stage_bytes;
+      bytes_left_[half] -= stage_bytes;
+    }
+  }
+
+ private:
+  const uint8_t* from_[2];
+  int bytes_left_[2];
+  int rows_[2];
+  uint32_t pass_step_;
+};
+
+struct NoScales {
+  __device__ NoScales(const Product& /*product*/, const Job& /*job*/) {}
+};
 
 template <class Decoder>
 __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
   RingCursor<C::stages> at;
-  for_each_ticket(shared, [&](const Ticket& ticket) TURNOUT_INLINE {
-    const Job& job = ticket.job;
+  shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
+    const Job job = ticket;
     const Product& product = arguments.products[job.product];
-    const uint64_t policy = job.sole_reader ? read_once_policy() : ordinary_policy();
+    // A narrower box leaves half of each line for the next stage, so the line must stay.
+    const uint64_t policy = job.sole_reader && C::row_bytes == 128 ? read_once_policy() : ordinary_policy();
     const int steps = ceil_div(product.weight.columns, C::columns);
+    const int last_lap = max(steps - C::stages, 0);
+    const int row = product.first_row(job.row_tile);
+    const int second_row = product.gated ? row : row + half_rows;
+    const int second_half = product.gated ? 1 : 0;
+    std::conditional_t<C::scaled, ScaleLoader<Decoder>, NoScales> scales(product, job);
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
-      if (lane_index() == 0 && step == max(steps - C::stages, 0)) shared.job_wanted.arrive();
-      auto& stage = shared.stages[at.index];
+      Stage<Decoder>& stage = shared.stages[at.index];
       Barrier& full = shared.stage_full[at.index];
+      if (lane_index() == 0 && step == last_lap) shared.job_wanted.arrive();
       shared.stage_empty[at.index].wait(at.parity ^ 1);
-      if (lane_index() == 0) {
-        const int row = product.first_row(job.row_tile);
+      if (elect_one()) {
+        const int byte = step * C::row_bytes;
         full.arrive_expecting(sizeof stage.weights);
-        copy_box(shared_address(stage.weights[0]), product.map, {step * C::row_bytes, row, 0, job.expert},
-                 full, policy);
-        copy_box(
-            shared_address(stage.weights[half_rows]), product.map,
-            {step * C::row_bytes, product.gated ? row : row + half_rows, product.gated ? 1 : 0, job.expert},
-            full, policy);
+        copy_box(shared_address(stage.weights[0]), product.map, {byte, row, 0, job.expert}, full, policy);
+        copy_box(shared_address(stage.weights[half_rows]), product.map,
+                 {byte, second_row, second_half, job.expert}, full, policy);
       }
       if constexpr (C::scaled) {
-        copy_scales<Decoder>(product, job, step * C::columns, shared_address(stage.scales));
+        scales.copy_next(stage);
         full.arrive_after_copies();
       }
     }
@@ -148,36 +174,42 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
   wait_all_copies();
 }
 
-/// Eight threads copy one slot's 128 bytes. Slots past the count keep what they held: it reaches only their
-/// own sums, which are never stored.
+/// Eight threads copy one slot's 128 bytes.
 template <class Decoder>
 __device__ __forceinline__ void gather_inputs(const Arguments& arguments, SharedStorage<Decoder>& shared,
                                               int thread) {
   using C = Config<Decoder>;
   constexpr int pass_slots = gather_warps * warp_size / 8;
+  constexpr int passes = C::width / pass_slots;
   constexpr int panel_columns = panel_bytes / 2;
   const int vector = thread % 8;
   const int first_slot = thread / 8;
+  const uint32_t first_to =
+      shared_address(&shared.stages[0].inputs[0][first_slot][(vector ^ first_slot % 8) * 16]);
   RingCursor<C::stages> at;
-  for_each_ticket(shared, [&](const Ticket& ticket) TURNOUT_INLINE {
-    const Product& product = arguments.products[ticket.job.product];
-    const int count = ticket.job.count;
-    const int columns = product.weight.columns;
-    const int64_t stride = product.in.stride;
-    for (int first_column = 0; first_column < columns; first_column += C::columns, at.advance()) {
-      const int column = first_column + vector * 8;
-      const uint16_t* from = product.in.data + column;
-      const uint32_t to =
-          shared_address(&shared.stages[at.index].inputs[0][first_slot][(vector ^ first_slot % 8) * 16]);
+  shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
+    const Product& product = arguments.products[ticket.product];
+    const int count = uniform(ticket.count);
+    const uint32_t row_bytes = product.in.stride * 2;
+    uint32_t rows[passes];
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) rows[pass] = ticket.input_rows[pass * pass_slots + first_slot];
+    const uint16_t* from = product.in.data + vector * 8;
+#pragma unroll 1
+    for (int columns = product.weight.columns; columns > 0;
+         columns -= C::columns, from += C::columns, at.advance()) {
+      const uint32_t to = first_to + at.index * sizeof(Stage<Decoder>);
       shared.stage_empty[at.index].wait(at.parity ^ 1);
-#pragma unroll 4
-      for (int slot = first_slot; slot < count; slot += pass_slots) {
-        const uint16_t* row = from + ticket.input_rows[slot] * stride;
+      // The ticket repeats the last slot's row, so whole steps of the width are copied with no test.
+#pragma unroll
+      for (int pass = 0; pass < passes; ++pass) {
+        if (pass * pass_slots % width_step == 0 && pass * pass_slots >= count) break;
+        const uint8_t* row = stepped(from, rows[pass], row_bytes);
 #pragma unroll
         for (int panel = 0; panel < C::panels; ++panel) {
-          if (column + panel * panel_columns >= columns) break;
-          copy_async<16>(to + (panel * C::width + slot - first_slot) * panel_bytes,
-                         row + panel * panel_columns);
+          copy_async_if<16>(vector * 8 + panel * panel_columns < columns,
+                            to + (panel * C::width + pass * pass_slots) * panel_bytes,
+                            row + panel * panel_bytes);
         }
       }
       shared.stage_full[at.index].arrive_after_copies();

@@ -3,6 +3,7 @@
 
 #include "gpu/common/decoders.cuh"
 #include "gpu/common/fast_activation.cuh"
+#include "gpu/sm90/job_queue.cuh"
 #include "gpu/sm90/moe/prefill_plan.h"
 #include "gpu/sm90/ptx/copy.cuh"
 #include "gpu/sm90/ptx/wgmma.cuh"
@@ -11,7 +12,6 @@ namespace turnout::gpu::sm90::prefill {
 
 inline constexpr int consumer_warps = 8;
 inline constexpr int gather_warps = 2;
-inline constexpr int queue_depth = 4;
 /// Inputs lie in panels of 128 bytes a slot, which is the widest swizzle.
 inline constexpr int panel_bytes = 128;
 
@@ -66,7 +66,7 @@ struct Arguments {
 
 /// One tile of rows by one tile of slots.
 struct Job {
-  /// An index into `Arguments::products`, or -1 once there is no more work.
+  /// An index into `Arguments::products`.
   int product;
   int expert;
   int row_tile;
@@ -78,8 +78,7 @@ struct Job {
 };
 
 /// A job, and all that it needs from global memory besides the operands.
-struct Ticket {
-  Job job;
+struct Ticket : Job {
   int input_rows[max_width];
   float biases[tile_rows];
 };
@@ -98,26 +97,11 @@ struct SharedStorage {
   using C = Config<Decoder>;
 
   Stage<Decoder> stages[C::stages];
-  Ticket tickets[queue_depth];
+  JobQueue<Ticket> tickets;
   Barrier stage_full[C::stages];
   Barrier stage_empty[C::stages];
-  Barrier ticket_full[queue_depth];
-  Barrier ticket_empty[queue_depth];
   /// Jobs are claimed only as the loads run dry, so that the last ones go to the blocks that are free first.
   Barrier job_wanted;
 };
-
-/// Calls `body(ticket)` for each of the block's jobs. A whole warp calls this.
-template <class Decoder, class Body>
-__device__ __forceinline__ void for_each_ticket(SharedStorage<Decoder>& shared, Body body) {
-  for (RingCursor<queue_depth> at;; at.advance()) {
-    shared.ticket_full[at.index].wait(at.parity);
-    const Ticket& ticket = shared.tickets[at.index];
-    if (__shfl_sync(whole_warp, ticket.job.product, 0) < 0) return;
-    body(ticket);
-    __syncwarp();
-    if (lane_index() == 0) shared.ticket_empty[at.index].arrive();
-  }
-}
 
 }  // namespace turnout::gpu::sm90::prefill

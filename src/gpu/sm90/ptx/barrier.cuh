@@ -9,6 +9,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// True in one lane of a whole warp.
+__device__ inline bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 /// An mbarrier. A phase ends when the expected arrivals and bytes have all come.
 class Barrier {
  public:
@@ -46,14 +53,20 @@ class Barrier {
   uint64_t state_;
 };
 
+/// Waits for `threads` threads, in whole warps, to call this with the same `name`. `__syncthreads` has name
+/// 0.
+__device__ inline void meet(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 /// Shows freshly initialised barriers to the tensor copy engine.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/// Adds 1. Whoever sees the sum by `load_acquire` also sees the writes that came before this.
-__device__ inline void count_release(int32_t* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+/// Whoever sees the sum by `load_acquire` also sees the writes that came before this.
+__device__ inline void add_release(int32_t* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 __device__ inline int load_acquire(const int32_t* counter) {

@@ -22,31 +22,35 @@ __device__ inline uint64_t ordinary_policy() {
 
 /// Fills `Bytes` bytes: the first `valid` from `from`, the rest with zeros.
 template <int Bytes>
-__device__ inline void copy_async(uint32_t to, const void* from, int valid = Bytes) {
+__device__ inline void copy_async(uint32_t to, const void* from, int valid) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
+               "r"(valid)
+               : "memory");
+}
+
+/// Copies `Bytes` bytes if `wanted`. Predicated, since a branch for each copy would cost a lone warp more
+/// than the copy.
+template <int Bytes>
+__device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from) {
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+        "l"(from), "r"(static_cast<int>(wanted))
+        : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
-                 "r"(valid)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], %3; }" ::"r"(
+            to),
+        "l"(from), "r"(static_cast<int>(wanted)), "n"(Bytes)
+        : "memory");
   }
 }
 
-/// `copy_async<16>` under an L2 policy, fetching whole lines from memory. Unless `inside`, it writes zeros.
-__device__ inline void stream_async(uint32_t to, const void* from, bool inside, uint64_t policy) {
-  asm volatile(
-      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;"
-      "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %3; }" ::"r"(to),
-      "l"(from), "r"(static_cast<int>(inside)), "l"(policy)
-      : "memory");
-}
-
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Returns once all but the newest `Pending` committed groups of this thread have landed.
-template <int Pending>
-__device__ inline void wait_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+/// `base` plus `count` steps, in one instruction.
+__device__ inline const uint8_t* stepped(const void* base, uint32_t count, uint32_t step) {
+  const uint8_t* address = nullptr;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(step), "l"(base));
+  return address;
 }
 
 __device__ inline void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,0 +1,60 @@
+// A ring in shared memory by which one warp hands jobs to all the others.
+#pragma once
+
+#include "gpu/runtime/device.cuh"
+#include "gpu/sm90/ptx/barrier.cuh"
+
+namespace turnout::gpu::sm90 {
+
+/// `Job::product` is negative in the job that ends the queue. Whole warps call each function but the first.
+template <class Job>
+class JobQueue {
+  static constexpr int depth = 4;
+
+ public:
+  using Cursor = RingCursor<depth>;
+
+  __device__ void initialize(int reading_warps) {
+    for (int index = 0; index < depth; ++index) {
+      full_[index].initialize(1);
+      empty_[index].initialize(reading_warps);
+    }
+  }
+
+  /// Waits for room.
+  __device__ Job& reserve(const Cursor& at) {
+    empty_[at.index].wait(at.parity ^ 1);
+    return jobs_[at.index];
+  }
+
+  __device__ void publish(Cursor& at) {
+    __syncwarp();
+    if (lane_index() == 0) full_[at.index].arrive();
+    at.advance();
+  }
+
+  __device__ void close(Cursor& at) {
+    Job& job = reserve(at);
+    if (lane_index() == 0) job.product = -1;
+    publish(at);
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body body) {
+    for (Cursor at;; at.advance()) {
+      full_[at.index].wait(at.parity);
+      const Job& job = jobs_[at.index];
+      if (uniform(job.product) < 0) return;
+      body(job);
+      __syncwarp();
+      if (lane_index() == 0) empty_[at.index].arrive();
+    }
+  }
+
+ private:
+  Job jobs_[depth];
+  Barrier full_[depth];
+  Barrier empty_[depth];
+};
+
+}  // namespace turnout::gpu::sm90

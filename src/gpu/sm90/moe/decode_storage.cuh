@@ -1,0 +1,92 @@
+// What the decode kernel's warp roles share: its arguments and its shared memory.
+#pragma once
+
+#include "gpu/common/decoders.cuh"
+#include "gpu/common/fast_activation.cuh"
+#include "gpu/sm90/job_queue.cuh"
+#include "gpu/sm90/moe/decode_plan.h"
+#include "gpu/sm90/ptx/copy.cuh"
+
+namespace turnout::gpu::sm90::decode {
+
+inline constexpr int stages = 6;
+inline constexpr int finisher_warps = 4;
+inline constexpr int half_rows = tile_rows / 2;
+inline constexpr int slice_vectors = slice_bytes / 16;
+/// A row's scales for one slice are copied as two aligned pieces of this size.
+inline constexpr int scale_piece_bytes = 8;
+
+template <class Decoder>
+inline constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
+
+struct Product {
+  /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a group.
+  CUtensorMap map;
+  WeightData weight;
+  Array2d bias;
+  /// gate_up reads rows by token; down reads them by position. Both write by position.
+  TokenRows in;
+  TokenRows out;
+  /// The halves of a tile are gates and their ups if so, and even and odd rows if not.
+  bool gated;
+  /// Row r of half h is the weight's row r * row_step + h * half_step.
+  int row_step;
+  int half_step;
+  Split split;
+  /// Groups of tiles side by side, in one expert.
+  int row_groups;
+
+  /// The weight's row behind row `index` (0 to 15) of a tile.
+  [[nodiscard]] __device__ int weight_row(int tile, int index) const {
+    return (tile * half_rows + index % half_rows) * row_step + index / half_rows * half_step;
+  }
+
+  /// Where the scales of row `index` start within their first piece. Tiles, slices and experts all move on by
+  /// whole pieces, so it is the same for each of them.
+  [[nodiscard]] __device__ uint32_t scale_offset(int index) const {
+    return weight_row(0, index) * static_cast<uint32_t>(weight.scales.row_stride) % scale_piece_bytes;
+  }
+};
+
+struct Arguments {
+  /// gate_up, then down.
+  Product products[2];
+  SortedSlots sorted;
+  FastActivation activation;
+  /// Present under `gate_input`.
+  Array2d input_gates;
+  int top_k;
+  int max_slot_tiles;
+};
+
+/// A stretch of groups of row tiles, by one tile of slots.
+struct Job {
+  /// An index into `Arguments::products`.
+  int product;
+  int slot_tile;
+  int expert;
+  int first;
+  int count;
+  int first_group;
+  int groups;
+};
+
+/// One round of one group.
+struct alignas(1024) Stage {
+  /// Runs of eight rows, by part, then half, then side. Vector v of row r lies at v ^ r.
+  uint4 values[2 * warps][half_rows][slice_vectors];
+  /// By warp, as are the shares.
+  uint32_t scales[warps][tile_rows][2 * scale_piece_bytes / 4];
+  /// After a last round: each warp's sums, by row within a half, then slot, then half.
+  float2 shares[warps][half_rows][tile_shape.width];
+};
+
+struct SharedStorage {
+  Stage ring[stages];
+  JobQueue<Job> jobs;
+  Barrier loaded[stages];
+  Barrier multiplied[stages];
+  Barrier finished[stages];
+};
+
+}  // namespace turnout::gpu::sm90::decode
