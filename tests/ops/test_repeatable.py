@@ -73,6 +73,16 @@ def test_two_threads_on_two_streams(target):
             assert all(same_bits(each, first) for each in results)
 
 
+def test_a_thread_that_has_made_no_cuda_call(target):
+    """It has no current context, which the driver's own functions need."""
+    problem, expected = solved(Case(), target.device)
+    workspace = torch.empty(target.plan(problem).workspace_bytes, dtype=torch.uint8, device=target.device)
+    out = torch.full_like(problem.x, torch.nan)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(turnout.moe, *problem, out=out, workspace=workspace, kernel=target.kernel).result()
+    assert_accurate(out, expected, problem.experts)
+
+
 def test_chained_calls_share_a_workspace(target):
     """Each call reads what the one before it wrote, with nothing between them."""
     problem, _ = solved(Case(tokens=8, hidden=512, limit=2.0), target.device)
