@@ -42,7 +42,7 @@ test-python: build .venv/test.stamp
 	.venv/bin/python -m pytest -q
 
 test-gpu: build .venv/test.stamp
-	@.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	@.venv/bin/turnout explain granite-1b --device cuda >/dev/null  # fails where every test would be skipped
 	.venv/bin/python -m pytest -q -m gpu
 
 lint: .venv/lint.stamp

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from turnout import _devices
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -13,7 +15,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    obstacle = _devices.gpu_obstacle(0) if torch.cuda.is_available() else "needs an NVIDIA GPU"
+    if obstacle is not None:
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+                item.add_marker(pytest.mark.skip(reason=obstacle))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.types import Device
 
-from turnout import _arguments, _native, _sharding
+from turnout import _arguments, _devices, _native, _sharding
 from turnout._weight import Weight
 
 # A compiled graph cannot hold a Python object, so it names its Experts by key. Keys are dynamic, and skip
@@ -132,8 +132,8 @@ class Experts:
 
     def to(self, device: Device) -> Experts:
         """These experts on `device`. Tensors that are there already are not copied."""
-        moved = self._map(lambda held: held.to(device))
-        return self if moved.device == self.device else moved
+        target = _devices.named(device)
+        return self if target == self.device else self._map(lambda held: held.to(target))
 
     def shard(self, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1)) -> Experts:
         """One rank's part, in memory of its own. It takes global ids, and the ranks sum to the whole.

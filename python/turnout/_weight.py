@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from turnout import _arguments, _codes, _native
+from turnout import _arguments, _codes, _devices, _native
 
 Format = Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"]
 
@@ -132,8 +132,8 @@ class Weight:
 
     def to(self, device: Device) -> Weight:
         """This weight on `device`. Tensors that are there already are not copied."""
-        moved = self._map(lambda held: held.to(device))
-        return self if moved.device == self.device else moved
+        target = _devices.named(device)
+        return self if target == self.device else self._map(lambda held: held.to(target))
 
     def dequantize(self) -> Tensor:
         """The values as fp32 [E, N, K], in new memory."""

@@ -19,23 +19,6 @@ from turnout.distributed import Groups
 INPUT_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def usable_device(device: torch.device | str | int | None) -> torch.device:
-    """None is the GPU where there is one, else the CPU."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'.")
-    if chosen.type != "cuda":
-        return torch.device(chosen.type)
-    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"device is {device!r}, but PyTorch finds {count} CUDA devices here.")
-    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
-
-
 @dataclasses.dataclass(frozen=True)
 class Router:
     weight: Tensor

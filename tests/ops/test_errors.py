@@ -188,6 +188,8 @@ OTHERS = [
     (lambda: quantize(torch.zeros(1, 8, 32), "mxfp4", group=32), ValueError, "group is 32"),
     (lambda: quantize(torch.zeros(1, 8, 96), "int4", group=64), ValueError, "group is 64"),
     (lambda: quantize(torch.zeros(1, 8, 32), "fp8", block=(0, 32)), ValueError, "block is (0, 32)"),
+    (lambda: _dense_experts().to(torch.float16), ValueError, "device is torch.float16"),
+    (lambda: _dense_experts().down.to("gpu"), ValueError, "device is 'gpu'"),
     (lambda: _dense_experts().shard(tp=(2, 2)), ValueError, "tp is (2, 2)"),
     (lambda: _dense_experts().shard(ep=(0, 0)), ValueError, "ep is (0, 0)"),
     (lambda: _dense_experts().shard(tp=2), TypeError, "tp is 2"),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from turnout import _arguments, _native, _sharding
+from turnout import _arguments, _devices, _native, _sharding
 from turnout._experts import Experts
 from turnout._weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
@@ -19,7 +19,7 @@ from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
 from turnout.checkpoint.schemes import read_scheme
 from turnout.distributed import Groups
-from turnout.layer import MoeLayer, Router, usable_device
+from turnout.layer import MoeLayer, Router
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -54,7 +54,7 @@ def load_layer(
     """
     groups = Groups(tp_group, ep_group, capacity)
     tp, ep = groups.places(tp, ep)
-    device = usable_device(device)
+    device = _devices.usable(device)
     source = Checkpoint(checkpoint, headers_only=device.type == "meta", revision=revision)
     return source.layer(
         layer, device, tp=tp, ep=ep, expert_map=expert_map, groups=groups, input_precision=input_precision

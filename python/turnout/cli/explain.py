@@ -27,7 +27,7 @@ def explain(
         str | None,
         typer.Option(
             help="cpu, cuda, cuda:N, or h100 for one that is not here.",
-            show_default="the GPU if there is one",
+            show_default="a usable GPU, else the CPU",
         ),
     ] = None,
     dtype: options.DType = "bf16",

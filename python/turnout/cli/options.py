@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -16,7 +18,7 @@ _T = TypeVar("_T")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint: a folder or a Hub id.")]
 Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU if there is one")
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a usable GPU, else the CPU")
 ]
 DType = Annotated[Literal["bf16", "fp16"], typer.Option(help="The activations' dtype.")]
 InputPrecision = Annotated[
@@ -35,11 +37,15 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def real_device(name: str | None) -> torch.device:
-    from turnout.layer import usable_device
+    from turnout import _devices
 
     if name == "meta":
         raise ValueError("device is 'meta'; expected 'cpu', 'cuda' or 'cuda:N'.")
-    return usable_device(name)
+    with warnings.catch_warnings(record=True) as notes:
+        chosen = _devices.usable(name)
+    for note in notes:
+        print(f"note: {note.message}", file=sys.stderr)
+    return chosen
 
 
 def progress(items: Sequence[_T], description: str) -> Iterator[_T]:

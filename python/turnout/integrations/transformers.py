@@ -22,10 +22,11 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from turnout import _devices
 from turnout.checkpoint.encodings import SCALE_SUFFIXES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.layer import INPUT_DTYPES, MoeLayer, usable_device
+from turnout.layer import INPUT_DTYPES, MoeLayer
 
 _METHOD = "turnout"
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
@@ -45,7 +46,7 @@ def from_pretrained(
 
     Args:
         checkpoint: a folder or a Hub id. Quantised experts stay packed; other layers are dequantised.
-        device: defaults to the GPU where there is one. `device_map` may name the one device instead.
+        device: defaults to the GPU if Turnout can use it. `device_map` may name the one device instead.
         dtype: bf16 or fp16. Defaults to the checkpoint's, or bf16 if that is neither.
         input_precision: as in `load_layer`.
         kwargs: `attn_implementation`, `generation_config`, the Hub's `revision`, `cache_dir`, `token` and
@@ -124,7 +125,7 @@ def _one_device(device: torch.device | str | int | None, device_map: Any) -> tor
         raise ValueError(f"device is {device!r} and device_map is {device_map!r}; expected only one of them.")
     if isinstance(device_map, dict) or device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         raise ValueError(f"device_map is {device_map!r}; expected one device, such as 'cuda:0'.")
-    chosen = usable_device(device if device_map is None else device_map)
+    chosen = _devices.usable(device if device_map is None else device_map)
     if chosen.type == "meta":
         raise ValueError("device is 'meta'; expected 'cpu', 'cuda' or 'cuda:N'.")
     return chosen

@@ -1,0 +1,60 @@
+"""A `device` argument, and whether this build of Turnout can run there."""
+
+import warnings
+
+import torch
+from torch.types import Device
+
+from turnout import _native
+
+
+def named(device: Device) -> torch.device:
+    """The CPU, meta, or a CUDA device that is present, with its index."""
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "")
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'.")
+    if chosen.type != "cuda":
+        return torch.device(chosen.type)
+    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device is {device!r}, but PyTorch finds {count} CUDA devices here.")
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+def usable(device: Device) -> torch.device:
+    """Refuses a GPU before anything is loaded onto it. None is the GPU if Turnout can use it, or the CPU."""
+    if device is None and not torch.cuda.is_available():
+        return torch.device("cpu")
+    chosen = named("cuda" if device is None else device)
+    obstacle = gpu_obstacle(chosen.index) if chosen.type == "cuda" else None
+    if obstacle is None:
+        return chosen
+    if device is not None:
+        raise ValueError(f"device is {device!r}, where Turnout cannot run: {obstacle}")
+    warnings.warn(f"Using the CPU, since Turnout cannot run on {chosen}: {obstacle}", stacklevel=2)
+    return torch.device("cpu")
+
+
+def gpu_obstacle(ordinal: int) -> str | None:
+    """Why no kernel runs on this GPU: the build, the driver or the card. Planning for no experts finds it."""
+    nothing = _native.Weight.dense((0, _native.DType.bf16, ordinal, (0, 8, 8), (64, 8, 1)))
+    options = _native.ExpertsOptions(
+        activation=_native.Activation.silu,
+        gate_layout=_native.GateLayout.none,
+        limit=None,
+        alpha=None,
+        gate_up_bias=None,
+        down_bias=None,
+        input_precision=_native.InputPrecision.native,
+        gate_up_input_scale=None,
+        down_input_scale=None,
+        expert_map=None,
+    )
+    experts = _native.Experts(nothing, nothing, options)
+    try:
+        _native.workspace_bytes(experts, 0, 1, _native.DType.bf16, _native.MoeOptions(False, False, ""))
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return None
