@@ -89,6 +89,10 @@ class MoeLayer(torch.nn.Module):
     def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """`x`: bf16 or fp16 [..., H]. `out`: like `x`, and may be `x`."""
         self._check(x, out)
+        if torch.is_autocast_enabled(x.device.type):
+            # It would round the router's logits in its own way, and so choose other experts.
+            with torch.autocast(x.device.type, enabled=False):
+                return self.forward(x, out=out)
         hidden = self.experts.hidden
         rows = x.detach().reshape(-1, hidden)
         in_place = out.detach().view(-1, hidden) if out is not None and out.is_contiguous() else None
@@ -153,6 +157,8 @@ class MoeLayer(torch.nn.Module):
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {hidden}].")
         if x.device != self.device:
             raise ValueError(f"x is on {x.device}; expected {self.device}, where the layer is.")
+        if x.is_meta:
+            raise ValueError("The layer is on meta and holds no weights; expected the CPU or a CUDA device.")
         if out is None:
             return
         if _arguments.tensor("out", out).dtype != x.dtype:
@@ -161,6 +167,10 @@ class MoeLayer(torch.nn.Module):
             raise ValueError(f"out has shape {list(out.shape)}; expected {list(x.shape)}, like x.")
         if out.device != x.device:
             raise ValueError(f"out is on {out.device}; expected {x.device}, like x.")
+        if out.numel() > 0 and any(
+            size > 1 and step == 0 for size, step in zip(out.shape, out.stride(), strict=True)
+        ):
+            raise ValueError(f"out has strides {list(out.stride())}; expected elements that do not overlap.")
 
     def explain(self, tokens: int, *, dtype: torch.dtype = torch.bfloat16, kernel: str | None = None) -> Plan:
         """The routed experts' plan, with what else a call does. On meta it is the plan for an H100."""

@@ -55,6 +55,14 @@ def test_copies_and_casts_keep_the_layer(case):
     assert_close(run(copy.deepcopy(layer).half().float(), x.requires_grad_()), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_no_bits(case, dtype):
+    layer, x, _ = case
+    with torch.autocast("cpu", dtype=dtype):
+        inside = layer(x)
+    assert torch.equal(inside, layer(x))
+
+
 def test_compiles_into_one_graph(case):
     layer, x, _ = case
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
@@ -100,6 +108,8 @@ def test_bad_arguments_are_named(saved):
         (lambda: layer(x, out=x[:1]), ValueError, r"out has shape \[1, 128\]"),
         (lambda: layer(x, out=x.half()), TypeError, "out is torch.float16"),
         (lambda: layer(x, out=x.to("meta")), ValueError, "out is on meta"),
+        (lambda: layer(x, out=x[:1].expand(2, 128)), ValueError, r"out has strides \[0, 1\]"),
+        (lambda: copy.deepcopy(layer).to("meta")(x.to("meta")), ValueError, "The layer is on meta"),
     ]:
         with pytest.raises(error, match=words):
             call()
