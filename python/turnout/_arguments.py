@@ -8,6 +8,7 @@ import numbers
 import operator
 from typing import SupportsIndex, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -93,6 +94,13 @@ def real(name: str, value: float) -> float:
     return float(value)
 
 
+def flag(name: str, value: bool) -> bool:
+    """Not by truth: the string "false" would be true."""
+    if type(value) is not bool and not isinstance(value, numbers.Integral | numpy.bool_):
+        raise wrong_type(name, value, "a bool")
+    return bool(value)
+
+
 @functools.cache
 def _members(choices: type[_Enum]) -> dict[str, _Enum]:
     return dict(choices.__members__)
@@ -108,7 +116,9 @@ def choice(name: str, value: str, choices: type[_Enum]) -> _Enum:
 def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> _native.MoeOptions:
     if kernel is not None and not isinstance(kernel, str):
         raise wrong_type("kernel", kernel, "a str or None")
-    return _native.MoeOptions(bool(gate_input), bool(batch_invariant), kernel or "")
+    return _native.MoeOptions(
+        flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel or ""
+    )
 
 
 def route_options(
@@ -122,7 +132,7 @@ def route_options(
 ) -> _native.RouteOptions:
     return _native.RouteOptions(
         choice("score", score, _native.Score),
-        bool(normalize),
+        flag("normalize", normalize),
         real("epsilon", epsilon),
         optional_view("bias", bias),
         integer("groups", groups),

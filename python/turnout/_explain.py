@@ -62,6 +62,8 @@ def _plan(
     dtype: torch.dtype,
     options: _native.MoeOptions,
 ) -> Plan:
+    if not isinstance(dtype, torch.dtype):
+        raise _arguments.wrong_type("dtype", dtype, "torch.bfloat16 or torch.float16")
     problem = (
         experts._handle,
         _arguments.integer("tokens", tokens),

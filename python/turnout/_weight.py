@@ -26,16 +26,19 @@ class Weight:
     def __init__(
         self,
         format: Format,
-        values: Tensor,
+        values: Tensor | None = None,
         scales: Tensor | None = None,
         global_scale: Tensor | None = None,
         block: tuple[int, int] = (1, 1),
     ) -> None:
         """Private: use the constructor named after the format."""
+        if not isinstance(format, str) or format not in _VALUES_NAME:
+            makers = ", ".join(f"Weight.{name}" for name in _VALUES_NAME)
+            raise TypeError(f"Weight was called directly; expected one of {makers}.")
         self._format = format
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._tensors: list[Tensor] = []
-        meta = _arguments.tensor(_VALUES_NAME[format], values).is_meta
+        meta = isinstance(values, Tensor) and values.is_meta
         views = [self._borrow(_VALUES_NAME[format], values, meta, contiguous_rows=format != "dense")]
         if format != "dense":
             views.append(self._borrow("scales", scales, meta, contiguous_rows=True))

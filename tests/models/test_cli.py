@@ -57,6 +57,12 @@ def test_generate_streams_the_models_words_then_its_speed(cli, talker, device):
     assert re.search(r"2 prompt tokens .* 4 more at [\d.]+ tokens/s", err)
 
 
+def test_generate_from_a_folder_under_a_tilde(cli, talker, monkeypatch):
+    monkeypatch.setenv("HOME", str(talker.parent))
+    status, out, _ = cli("generate", f"~/{talker.name}", "[/w5]", "-n", 2)
+    assert (status, len(out.split())) == (0, 2)
+
+
 def test_generate_reads_standard_input_and_stops_at_the_context(cli, talker, monkeypatch):
     monkeypatch.setattr(
         sys, "stdin", io.TextIOWrapper(io.BytesIO("[/w5]\r\n".encode("utf-8-sig") + b"[/w6] " * 12))
@@ -113,6 +119,8 @@ def test_explain(cli, talker):
     ("arguments", "words"),
     [
         (("check", "./[/absent]"), "'./[/absent]' is not a folder"),
+        (("check", ""), "checkpoint is ''"),
+        (("check", "MODEL", "--revision", "v2"), "revision is 'v2'"),
         (("check", "MODEL", "--layer", 7), "layer 7 does not exist"),
         (("check", "MODEL", "--device", "cuda:99"), "device is 'cuda:99'"),
         (("explain", "MODEL", "--kernel", "[/none]"), "[/none]"),

@@ -95,6 +95,7 @@ ROUTE = [
     ({"logits": torch.zeros(4)}, ValueError, "logits has 1 dimension"),
     ({"logits": torch.zeros(19, 4).long()}, TypeError, "logits has dtype int64"),
     ({"score": "tanh"}, ValueError, "score is 'tanh'"),
+    ({"normalize": "false"}, TypeError, "normalize is of type str"),
     ({"epsilon": -1}, ValueError, "epsilon is -1"),
     ({"scale": math.nan}, ValueError, "scale is nan"),
     ({"scale": "2"}, TypeError, "scale is of type str"),
@@ -153,6 +154,8 @@ def _dense_experts():
 
 
 OTHERS = [
+    (lambda: Weight(torch.zeros(1, 8, 8)), TypeError, "Weight was called directly"),
+    (lambda: Weight.dense(None), TypeError, "values is of type NoneType"),
     (lambda: Weight.dense(torch.zeros(8, 8)), ValueError, "values has 2 dimensions"),
     (lambda: Weight.dense(torch.zeros(1, 8, 12)), ValueError, "rows of 12 values"),
     (lambda: Weight.dense(_bytes(1, 8, 8)), TypeError, "values has dtype uint8"),
@@ -197,6 +200,12 @@ OTHERS = [
     (lambda: turnout.explain(_dense_experts(), 2**30, 1), ValueError, "tokens is 1073741824"),
     (lambda: turnout.explain(_dense_experts(), 1, 33), ValueError, "top_k is 33"),
     (lambda: turnout.explain(_dense_experts(), 1, 1, dtype=torch.float32), TypeError, "dtype is float32"),
+    (lambda: turnout.explain(_dense_experts(), 1, 1, dtype="bf16"), TypeError, "dtype is of type str"),
+    (
+        lambda: turnout.explain(_dense_experts(), 1, 1, gate_input="no"),
+        TypeError,
+        "gate_input is of type str",
+    ),
     (lambda: turnout.route(torch.zeros(1, 1025), 1), ValueError, "experts in logits is 1025"),
     (
         lambda: turnout.route(torch.zeros(1, 4), 1, out=torch.zeros(2, 1, 1)),

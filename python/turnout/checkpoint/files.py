@@ -45,6 +45,8 @@ class Files:
         if not isinstance(source, str | os.PathLike):
             raise _arguments.wrong_type("checkpoint", source, "a folder or a Hub id")
         self.name = os.fspath(source)
+        if not self.name:
+            raise ValueError("checkpoint is ''; expected a folder or a Hub id.")
         self._headers_only = headers_only
         self._hub: dict[str, Any] | None = None
         self.folder = Path(self.name).expanduser()
@@ -54,6 +56,10 @@ class Files:
             self.folder = self._find_on_hub(hub)
             # The snapshot's folder is named after its commit, so every later file is of the same one.
             self._hub = {**hub, "revision": self.folder.name}
+        elif hub.get("revision") not in (None, "main"):  # Many callers pass the Hub's default to anything.
+            raise ValueError(
+                f"revision is {hub['revision']!r}; expected none, since {self.name} is a folder."
+            )
         config = self.json(CONFIG)
         if config is None:
             raise FileNotFoundError(
@@ -98,6 +104,11 @@ class Files:
     def revision(self) -> str | None:
         """The commit, on the Hub."""
         return None if self._hub is None else self.folder.name
+
+    @property
+    def source(self) -> str:
+        """What transformers should be given, with `revision`, to read the same files."""
+        return os.fspath(self.folder) if self._hub is None else self.name
 
     def matching(self, patterns: Sequence[str]) -> list[Path]:
         """The files of the top folder that match, downloaded if need be."""

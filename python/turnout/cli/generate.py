@@ -45,7 +45,7 @@ def generate(
     from turnout.integrations.transformers import from_pretrained, model_config
 
     config = model_config(source)
-    tokenizer = _tokenizer(source.files.name, config, revision)
+    tokenizer = _tokenizer(source.files.source, config, source.files.revision)
     inputs = _encode(tokenizer, prompt, chat)
     length, context = inputs["input_ids"].shape[1], config.max_position_embeddings
     if length >= context:

@@ -56,6 +56,12 @@ def from_pretrained(
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
     passed_on = {name: kwargs.pop(name) for name in _PASSED_ON if name in kwargs}
     older_spelling = kwargs.pop("torch_dtype", None)
+    if dtype is not None and older_spelling is not None:
+        raise ValueError(
+            f"dtype is {dtype!r} and torch_dtype is {older_spelling!r}; expected only one of them."
+        )
+    if kwargs.get("use_safetensors"):
+        del kwargs["use_safetensors"]
     source = Checkpoint(checkpoint, **hub)
     config = model_config(source, **kwargs)
     source.configure(config.to_dict())
@@ -77,7 +83,7 @@ def from_pretrained(
         hub["revision"] = files.revision
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
-        files.name if files.revision else files.folder,
+        files.source,
         config=config,
         dtype=dtype,
         use_safetensors=True,
