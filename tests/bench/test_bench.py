@@ -105,6 +105,37 @@ def test_a_wrong_output_fails_the_run(run, monkeypatch, fault):
     assert document["layers"][0]["results"][0]["error"] == (1 if fault == "zeros" else None)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_row_left_unwritten_in_any_call_fails_the_run(run, monkeypatch, device):
+    real, outs = measure.moe_from_logits, []
+
+    def skips_a_row(x, experts, logits, *arguments, out, **options):
+        outs.append(out)
+        result = real(x, experts, logits, *arguments, **options)
+        out[2:], out[0] = result[2:], result[0]
+        if len(outs) != 5:
+            out[1] = result[1]
+        return out
+
+    monkeypatch.setattr(measure, "moe_from_logits", skips_a_row)
+    result, _ = run(["tiny-oss", "-t", "16", "--no-peers"], device)
+    assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
+
+
+def test_a_peer_out_of_memory_loses_only_its_own_figure(run, monkeypatch):
+    real = measure.TransformersPeer.__call__
+
+    def greedy(peer, variant, *arguments):
+        if variant == "grouped_mm":
+            raise torch.OutOfMemoryError
+        return real(peer, variant, *arguments)
+
+    monkeypatch.setattr(measure.TransformersPeer, "__call__", greedy)
+    result, document = run(["tiny-dense", "-t", "2"])
+    assert "At 2 tokens, grouped_mm of transformers ran out of memory." in result.stdout
+    assert document["layers"][0]["results"][0]["peers"][0]["variant"] == "eager"
+
+
 def test_each_call_has_fresh_routing_and_the_next_copy(run, monkeypatch):
     seen, real = [], measure.moe_from_logits
 
@@ -140,6 +171,8 @@ def test_a_checkpoints_layer(run, tmp_path):
         ("tiny", "expected a folder, a Hub id, or one of tiny-oss"),
         ("tiny-oss --kernel fastest", 'kernel is "fastest"'),
         ("tiny-oss --layer 1", "--layer was given with the shape"),
+        ("tiny-oss --revision v2", "--revision was given with the shape"),
+        (". --revision v2", "revision is 'v2'"),
         ("tiny-dense --scales wide", "--scales wide needs mxfp4"),
         (". --format fp8", "--format is for random weights"),
         ("tiny-oss --plot times.doc", "--plot is 'times.doc'"),

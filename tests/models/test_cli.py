@@ -162,3 +162,26 @@ def test_explain_a_named_shape(cli):
     status, out, _ = cli("explain", "gpt-oss-120b", "--tp", 8, "--tokens", 32, "--device", "cpu")
     assert status == 0
     assert "top-4 of 128 experts, hidden 2880, intermediate 384" in out
+
+
+def test_explain_applies_its_options_to_a_named_shape(cli):
+    def plan(*arguments):
+        status, out, _ = cli("explain", *arguments, "--device", "h100")
+        assert status == 0
+        return out
+
+    as_named, native = plan("deepseek-v3-tp8"), plan("deepseek-v3-tp8", "--input-precision", "native")
+    assert as_named == plan("deepseek-v3-tp8", "--input-precision", "fp8") != native
+    assert re.search(r"kernel: +decode", plan("qwen3-30b", "--dtype", "fp16"))
+
+
+def test_a_shapes_name_means_the_shape_even_beside_such_a_folder(cli, saved, tmp_path, monkeypatch):
+    edited(saved("mixtral")[0], tmp_path / "granite-1b")
+    monkeypatch.chdir(tmp_path)
+    assert "a named shape" in cli("explain", "granite-1b")[1]
+    assert "mixtral, layer 0" in cli("explain", "./granite-1b")[1]
+
+
+def test_check_takes_a_list_of_batch_sizes(cli, saved):
+    status, out, _ = cli("check", saved("mixtral")[0], "--layer", 0, "-t", "2,5", "--tokens", 3)
+    assert (status, re.findall(r"T=(\d+)", out)) == (0, ["2", "5", "3"])

@@ -13,7 +13,7 @@ from turnout._explain import Plan, explain
 from turnout._ops import moe_from_logits
 from turnout.bench.machine import Machine
 from turnout.bench.peers import TransformersPeer
-from turnout.bench.timing import REPLAYS, Step, time_steps
+from turnout.bench.timing import REPLAYS, Step, Timing, time_steps
 from turnout.bench.workload import Call, Layer, random_calls
 
 # A graph holds about this much work at the floor, so that its own launch is lost in it.
@@ -162,7 +162,7 @@ class Bench:
             calls_per_replay=1 if self.device.type == "cpu" else len(calls),
             floor_microseconds=statistics.mean(self._floor(tokens, count) for count in timed) * 1e6,
             experts_touched=statistics.fmean(timed),
-            error=calls[timing.steps[0]].error(timing.first_output, layer.experts.input_precision),
+            error=_error(calls, timing, layer.experts.input_precision),
             tolerance=_reference.tolerance(layer.experts, self.dtype),
             peers=peers,
         )
@@ -173,15 +173,25 @@ class Bench:
         def step_of(variant: str) -> Step:
             return lambda number: peer(variant, number, *inputs[number % len(inputs)])
 
-        timings = {
-            variant: time_steps(step_of(variant), _round_up(len(calls), peer.copies), self.device)
-            for variant in peer.variants(calls[0].choices[0].numel())
-        }
+        tokens, timings = len(calls[0].x), {}
+        for variant in peer.variants(calls[0].choices[0].numel()):
+            try:
+                timings[variant] = time_steps(
+                    step_of(variant), _round_up(len(calls), peer.copies), self.device
+                )
+            except torch.OutOfMemoryError:
+                self.notes.append(f"At {tokens} tokens, {variant} of {peer.name} ran out of memory.")
         if not timings:
             return None
         variant, timing = min(timings.items(), key=lambda item: item[1].median)
-        error = calls[timing.steps[0]].error(timing.first_output, "native")
+        error = _error(calls, timing, "native")
         return PeerResult(peer.name, peer.version, variant, timing.median * 1e6, error, peer.nbytes)
+
+
+def _error(calls: list[Call], timing: Timing, input_precision: str) -> float:
+    if not timing.all_finite:
+        return math.inf
+    return calls[timing.steps[0]].error(timing.first_output, input_precision)
 
 
 def _round_up(value: int, multiple: int) -> int:

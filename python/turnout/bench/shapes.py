@@ -34,9 +34,10 @@ class Shape:
     selection_bias: bool = False
 
     def layer(self, name: str, device: torch.device, dtype: torch.dtype, scales: str = "narrow") -> Layer:
-        generator = torch.Generator(device).manual_seed(0)
+        """On meta it has the tensors' shapes and no values."""
+        draw = _Draw(device)
         gate_up, down = (
-            _random_weight(self.format, (self.experts, rows, columns), dtype, scales, generator)
+            _random_weight(self.format, (self.experts, rows, columns), dtype, scales, draw)
             for rows, columns in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
         )
         options: dict[str, Any] = {"input_precision": self.input_precision.removesuffix("-static")}
@@ -45,7 +46,7 @@ class Shape:
         if self.gpt_oss:
             options |= {"activation": "swiglu_oai", "gate_layout": "interleaved"}
             for bias, weight in (("gate_up_bias", gate_up), ("down_bias", down)):
-                options[bias] = _normal(weight.shape[:2], dtype, 0.1, generator)
+                options[bias] = draw.normal(weight.shape[:2], dtype, 0.1)
         # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
         selection = {"bias": torch.zeros(self.experts, device=device)} if self.selection_bias else {}
         experts = Experts(gate_up, down, **options)
@@ -73,39 +74,45 @@ SHAPES = {
 }
 
 
-def _normal(shape: tuple[int, ...], dtype: torch.dtype, rms: float, generator: torch.Generator) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=generator.device).normal_(std=rms, generator=generator)
+class _Draw:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def normal(self, shape: tuple[int, ...], dtype: torch.dtype, rms: float) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(std=rms, generator=self._generator)
+
+    def around(self, size: float, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device).uniform_(
+            size / 2, size * 3 / 2, generator=self._generator
+        )
+
+    def integers(self, low: int, end: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randint(low, end, shape, dtype=dtype, device=self.device, generator=self._generator)
 
 
 def _random_weight(
-    format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, generator: torch.Generator
+    format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, draw: _Draw
 ) -> Weight:
     """Drawn in the format's own codes, which is far quicker than quantising."""
     experts, rows, columns = shape
-    device = generator.device
-
-    def around(size: float, *grid: int) -> Tensor:
-        return torch.empty(experts, *grid, device=device).uniform_(
-            size / 2, size * 3 / 2, generator=generator
-        )
-
     if format == "dense":
-        return Weight.dense(_normal(shape, dtype, _WEIGHT_RMS, generator))
+        return Weight.dense(draw.normal(shape, dtype, _WEIGHT_RMS))
     if format == "fp8":
-        values = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
+        values = torch.empty(shape, dtype=torch.float8_e4m3fn, device=draw.device)
         for matrix in values:
-            matrix.copy_(_normal(shape[1:], torch.float32, 64, generator).clamp_(-448, 448))
-        return Weight.fp8(values, around(_WEIGHT_RMS / 64, math.ceil(rows / 128), math.ceil(columns / 128)))
-    words = torch.randint(
-        -(2**63), 2**63 - 1, (experts, rows, columns // 16), device=device, generator=generator
-    )
+            matrix.copy_(draw.normal(shape[1:], torch.float32, 64).clamp_(-448, 448))
+        grid = math.ceil(rows / 128), math.ceil(columns / 128)
+        return Weight.fp8(values, draw.around(_WEIGHT_RMS / 64, experts, *grid))
+    words = draw.integers(-(2**63), 2**63 - 1, (experts, rows, columns // 16), torch.int64)
     if format == "int4":
-        groups = columns // math.gcd(columns, 128)
-        return Weight.int4(words.view(torch.int32), around(_WEIGHT_RMS / 4.6, rows, groups).to(dtype))
+        group_scales = draw.around(_WEIGHT_RMS / 4.6, experts, rows, columns // math.gcd(columns, 128))
+        return Weight.int4(words.view(torch.int32), group_scales.to(dtype))
     if format == "nvfp4":
-        block_scales = around(128, rows, columns // 16).to(torch.float8_e4m3fn)
-        return Weight.nvfp4(words.view(torch.uint8), block_scales, around(_WEIGHT_RMS / 2.9 / 128))
+        block_scales = draw.around(128, experts, rows, columns // 16).to(torch.float8_e4m3fn)
+        return Weight.nvfp4(
+            words.view(torch.uint8), block_scales, draw.around(_WEIGHT_RMS / 2.9 / 128, experts)
+        )
     low, high = SCALE_BYTES[scales]
-    grid = (experts, rows, columns // 32)
-    scale_bytes = torch.randint(low, high + 1, grid, dtype=torch.uint8, device=device, generator=generator)
+    scale_bytes = draw.integers(low, high + 1, (experts, rows, columns // 32), torch.uint8)
     return Weight.mxfp4(words.view(torch.uint8), scale_bytes)

@@ -26,6 +26,8 @@ class Timing:
     """Those that were timed."""
     first_output: Tensor
     """What the first of them wrote while it was timed."""
+    all_finite: bool
+    """Of every timed output. They held NaN before, so this also finds a row that nothing wrote."""
 
     @property
     def median(self) -> float:
@@ -49,7 +51,7 @@ def _time_calls(step: Step, replays: int) -> Timing:
         seconds.append(time.perf_counter() - start)
     # Step 0 only warms up, unless it used up all the time, beside which warming up is nothing.
     first = min(1, len(seconds) - 1)
-    return Timing(seconds[first:], range(first, len(seconds)), outputs[first])
+    return Timing(seconds[first:], range(first, len(seconds)), outputs[first], _finite(outputs[first:]))
 
 
 def _time_graph(step: Step, steps: int, replays: int) -> Timing:
@@ -58,7 +60,8 @@ def _time_graph(step: Step, steps: int, replays: int) -> Timing:
     with torch.cuda.graph(graph):
         outputs = [step(number) for number in range(steps)]
     graph.replay()
-    outputs[0].fill_(torch.nan)
+    for output in outputs:
+        output.fill_(torch.nan)
     torch.cuda.synchronize()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     seconds = []
@@ -70,4 +73,8 @@ def _time_graph(step: Step, steps: int, replays: int) -> Timing:
         busy = start.elapsed_time(end) / 1000
         seconds.append(busy / steps)
         time.sleep(_IDLE_PER_BUSY * busy)
-    return Timing(seconds, range(steps), outputs[0].clone())
+    return Timing(seconds, range(steps), outputs[0].clone(), _finite(outputs))
+
+
+def _finite(outputs: list[Tensor]) -> bool:
+    return all(output.isfinite().all() for output in outputs)

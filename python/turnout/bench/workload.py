@@ -34,11 +34,13 @@ class Layer:
         return 2 * tokens * self.top_k * experts.hidden * (experts.gate_up.shape[1] + experts.intermediate)
 
 
-def checkpoint_layer(source: str, index: int | None, device: torch.device, input_precision: str) -> Layer:
+def checkpoint_layer(
+    source: str, revision: str | None, index: int | None, device: torch.device, input_precision: str
+) -> Layer:
     """The routed experts of a checkpoint's layer; by default, of its first MoE layer."""
     from turnout.checkpoint.loader import Checkpoint
 
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, revision=revision)
     if index is None:
         index = next(iter(checkpoint.architecture.moe_layers), 0)
     loaded = checkpoint.layer(index, device, input_precision=input_precision)

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _DEFAULT_LAYERS = {"cuda": ["gpt-oss-120b", "qwen3-30b"], "cpu": ["gpt-oss-20b"]}
 _DEFAULT_TOKENS = {"cuda": [1, 8, 32, 128, 512, 2048, 8192], "cpu": [1, 8, 32, 128, 512]}
-_MAX_TOKENS = 65536
 
 
 class Routing(enum.StrEnum):
@@ -78,6 +77,7 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Time installed peers on the same inputs.")] = True,
     device: options.Device = None,
     dtype: options.DType = "bf16",
+    revision: options.Revision = None,
     json: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write every figure to this file.")
     ] = None,
@@ -86,7 +86,7 @@ def bench(
     ] = None,
 ) -> None:
     """Time MoE layers from logits to output, beside their floors. Exits with 1 if an output is wrong."""
-    sizes = _batch_sizes(tokens or [])
+    sizes = options.batch_sizes(tokens or [])
     for name, path in (("--json", json), ("--plot", plot)):
         if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise ValueError(
@@ -99,7 +99,7 @@ def bench(
 
     if plot is not None:
         report.check_plot(plot)
-    choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, scales)
+    choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
     makers = [maker for name in layers or _DEFAULT_LAYERS[chosen.type] for maker in choice.makers(name)]
     cells = list(
         itertools.product(dict.fromkeys(routing or [Routing.uniform]), sizes or _DEFAULT_TOKENS[chosen.type])
@@ -132,16 +132,6 @@ def bench(
         raise typer.Exit(1)
 
 
-def _batch_sizes(lists: list[str]) -> list[int]:
-    words = [word.strip() for each in lists for word in each.split(",")]
-    for word in words:
-        if not (word.isdecimal() and 1 <= int(word) <= _MAX_TOKENS):
-            raise ValueError(
-                f"--tokens holds {word!r}; expected numbers from 1 to {_MAX_TOKENS}, such as 1,8,32."
-            )
-    return list(dict.fromkeys(map(int, words)))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Choice:
     """The options that shape a layer. One that cannot apply to it is refused before anything is timed."""
@@ -151,6 +141,7 @@ class _Choice:
     format: str | None
     input_precision: str | None
     layer: int | None
+    revision: str | None
     scales: list[Scales] | None
 
     def makers(self, name: str) -> list[Callable[[], Layer]]:
@@ -169,8 +160,9 @@ class _Choice:
 
         from turnout.bench.shapes import SHAPES
 
-        if self.layer is not None:
-            raise ValueError(f"--layer was given with the shape {name}; expected a checkpoint.")
+        for option, value in (("--layer", self.layer), ("--revision", self.revision)):
+            if value is not None:
+                raise ValueError(f"{option} was given with the shape {name}; expected a checkpoint.")
         shape = SHAPES[name]
         shape = dataclasses.replace(
             shape,
@@ -196,4 +188,6 @@ class _Choice:
             raise ValueError(
                 "--input-precision fp8-static is for shapes; with fp8, a checkpoint uses its own scales."
             )
-        return partial(checkpoint_layer, name, self.layer, self.device, self.input_precision or "native")
+        return partial(
+            checkpoint_layer, name, self.revision, self.layer, self.device, self.input_precision or "native"
+        )

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 # One batch for the decode kernels and one for the prefill kernels.
 _DEFAULT_TOKENS = (1, 256)
-_MAX_TOKENS = 65536
 # The float64 reference is slow, so it follows this many rows of a batch, evenly spread.
 _CHECKED_ROWS = 8
 
@@ -30,8 +29,8 @@ def check(
         list[int] | None, typer.Option(help="A layer to check; may be repeated.", show_default="all")
     ] = None,
     tokens: Annotated[
-        list[int] | None,
-        typer.Option(min=1, max=_MAX_TOKENS, help="A batch size; may be repeated.", show_default="1 and 256"),
+        list[str] | None,
+        typer.Option("--tokens", "-t", help="Batch sizes, such as 1,8,32.", show_default="1,256"),
     ] = None,
     tp: options.Tp = 1,
     ep: options.Ep = 1,
@@ -44,6 +43,7 @@ def check(
 
     With --tp or --ep, each rank is loaded and run in turn on the one device, and their sum is compared.
     """
+    sizes = options.batch_sizes(tokens or []) or _DEFAULT_TOKENS
     chosen = options.real_device(device)
 
     import torch
@@ -57,7 +57,6 @@ def check(
         raise ValueError(f"{model} has no MoE layer to check.")
     for index in layers:
         source.block(index)
-    sizes = list(dict.fromkeys(tokens or _DEFAULT_TOKENS))
     ranks = [((t, tp), (e, ep)) for t, e in itertools.product(range(tp), range(ep))]
     # With FP8 inputs a rank's scales are its own, so the reference is the sum of the ranks' references.
     whole_reference = input_precision == "native" or len(ranks) == 1

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from typing import TYPE_CHECKING, Annotated
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from turnout.cli import options
 
 if TYPE_CHECKING:
-    from turnout.bench.shapes import Shape
+    import torch
+
     from turnout.layer import MoeLayer
 
 
@@ -31,7 +32,12 @@ def explain(
         ),
     ] = None,
     dtype: options.DType = "bf16",
-    input_precision: options.InputPrecision = "native",
+    input_precision: Annotated[
+        Literal["native", "fp8"] | None,
+        typer.Option(
+            help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
+        ),
+    ] = None,
     kernel: Annotated[str | None, typer.Option(help="Force this kernel.")] = None,
     revision: options.Revision = None,
 ) -> None:
@@ -43,15 +49,15 @@ def explain(
     from turnout.bench.shapes import SHAPES
     from turnout.checkpoint.loader import Checkpoint
 
-    if model in SHAPES and not os.path.isdir(model):
+    if model in SHAPES:
         if layer is not None or revision is not None:
             raise ValueError(f"{model} is a named shape; expected a checkpoint with --layer or --revision.")
-        loaded, what = _layer_of(SHAPES[model], tp, ep, input_precision), "a named shape"
+        loaded, what = _layer_of(model, options.torch_dtype(dtype), tp, ep, input_precision), "a named shape"
     else:
         source = Checkpoint(model, headers_only=True, revision=revision)
         index = next(iter(source.architecture.moe_layers), 0) if layer is None else layer
         loaded = source.layer(
-            index, torch.device("meta"), tp=(0, tp), ep=(0, ep), input_precision=input_precision
+            index, torch.device("meta"), tp=(0, tp), ep=(0, ep), input_precision=input_precision or "native"
         )
         what = f"{source.architecture.model_type}, layer {index}"
     if chosen is not None:
@@ -63,28 +69,16 @@ def explain(
     print(plan)
 
 
-def _layer_of(shape: Shape, tp: int, ep: int, input_precision: str) -> MoeLayer:
-    """On meta. A shape that has FP8 inputs keeps them."""
+def _layer_of(name: str, dtype: torch.dtype, tp: int, ep: int, input_precision: str | None) -> MoeLayer:
+    """What `turnout bench` would time, on meta."""
     import torch
 
-    import turnout
+    from turnout.bench.shapes import SHAPES
     from turnout.layer import MoeLayer, Router
 
-    def empty(*size: int) -> torch.Tensor:
-        return torch.empty(shape.experts, *size, dtype=torch.bfloat16, device="meta")
-
-    gate_up, down = (
-        turnout.Weight.dense(values) if shape.format == "dense" else turnout.quantize(values, shape.format)
-        for values in (empty(2 * shape.intermediate, shape.hidden), empty(shape.hidden, shape.intermediate))
+    shape = dataclasses.replace(SHAPES[name], input_precision=input_precision or SHAPES[name].input_precision)
+    layer = shape.layer(name, torch.device("meta"), dtype)
+    weight = torch.empty(shape.experts, shape.hidden, dtype=dtype, device="meta")
+    return MoeLayer(
+        Router(weight, None, layer.top_k, layer.routing), layer.experts.shard(tp=(0, tp), ep=(0, ep))
     )
-    experts = turnout.Experts(
-        gate_up,
-        down,
-        activation="swiglu_oai" if shape.gpt_oss else "silu",
-        gate_layout="interleaved" if shape.gpt_oss else "separated",
-        gate_up_bias=empty(2 * shape.intermediate) if shape.gpt_oss else None,
-        down_bias=empty(shape.hidden) if shape.gpt_oss else None,
-        input_precision=input_precision if shape.input_precision == "native" else "fp8",
-    )
-    router = Router(empty(shape.hidden), None, shape.top_k, shape.routing)
-    return MoeLayer(router, experts.shard(tp=(0, tp), ep=(0, ep)))

@@ -25,6 +25,7 @@ InputPrecision = Annotated[
     Literal["native", "fp8"], typer.Option(help="fp8 quantises the inputs of the experts' products.")
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+_MAX_TOKENS = 65536
 MAX_RANKS = 1024
 Tp = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Tensor-parallel ranks.")]
 Ep = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Expert-parallel ranks.")]
@@ -34,6 +35,16 @@ def torch_dtype(name: str) -> torch.dtype:
     import torch
 
     return {"bf16": torch.bfloat16, "fp16": torch.float16}[name]
+
+
+def batch_sizes(lists: list[str]) -> list[int]:
+    words = [word.strip() for each in lists for word in each.split(",")]
+    for word in words:
+        if not (word.isdecimal() and 1 <= int(word) <= _MAX_TOKENS):
+            raise ValueError(
+                f"--tokens holds {word!r}; expected numbers from 1 to {_MAX_TOKENS}, such as 1,8,32."
+            )
+    return list(dict.fromkeys(map(int, words)))
 
 
 def real_device(name: str | None) -> torch.device:
