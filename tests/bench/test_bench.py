@@ -4,6 +4,7 @@ import dataclasses
 import json
 import statistics
 import time
+import types
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_reports_time_floor_error_and_peer(run, device, tmp_path):
             assert row["microseconds"] == pytest.approx(statistics.median(row["replays"]))
             assert 1e-4 < row["error"] <= row["tolerance"]
             # The peer computes the same layer.
-            assert 1e-4 < row["peers"][0]["error"] < 2e-2
+            assert 0 < row["peers"][0]["error"] < 2e-2
     layer = document["layers"][0]
     one, many = layer["results"]
     expert_bytes = 3 * 128 * 160 * 17 / 32 + 2 * (320 + 128)
@@ -132,8 +133,40 @@ def test_a_peer_out_of_memory_loses_only_its_own_figure(run, monkeypatch):
 
     monkeypatch.setattr(measure.TransformersPeer, "__call__", greedy)
     result, document = run(["tiny-dense", "-t", "2"])
-    assert "At 2 tokens, grouped_mm of transformers ran out of memory." in result.stdout
-    assert document["layers"][0]["results"][0]["peers"][0]["variant"] == "eager"
+    assert "At 2 tokens, grouped_mm in bfloat16 of transformers ran out of memory." in result.stdout
+    assert document["layers"][0]["results"][0]["peers"][0]["variant"].startswith("eager")
+
+
+def test_the_peer_is_reported_in_its_fastest_dtype(run, monkeypatch):
+    real, clock, slow_batches = measure.TransformersPeer.__call__, [0.0], set()
+
+    def tick():
+        clock[0] += 1e-3
+        return clock[0]
+
+    def slow_in_bf16(peer, variant, number, x, *choices):
+        if peer.dtype == torch.bfloat16:
+            clock[0] += 0.024
+            slow_batches.add(len(x))
+        return real(peer, variant, number, x, *choices)
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr(measure.TransformersPeer, "__call__", slow_in_bf16)
+    result, document = run(["tiny-oss", "-t", "2,8,1"])
+    for row in document["layers"][0]["results"]:
+        (peer,) = row["peers"]
+        assert peer["variant"].endswith("in float32")
+        assert peer["microseconds"] == pytest.approx(1000)
+        assert peer["error"] < 1e-5
+    assert slow_batches == {1, 2}
+    assert "At 2 tokens, eager in bfloat16 took 25 times as long" in result.stdout
+
+
+def test_a_peer_too_large_for_the_host_is_not_built(run, monkeypatch):
+    monkeypatch.setattr(measure, "free_bytes", lambda _: 3e6)
+    result, document = run(["tiny-dense", "-t", "2"])
+    assert "transformers was not timed in float32: its weights do not fit" in result.stdout
+    assert document["layers"][0]["results"][0]["peers"][0]["variant"].endswith("in bfloat16")
 
 
 def test_each_call_has_fresh_routing_and_the_next_copy(run, monkeypatch):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import platform
 import re
 from collections.abc import Callable
@@ -77,3 +78,11 @@ def _cpu_name() -> str:
 def _cpu_cache_bytes() -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return 1024 * max((int(size.read_text().strip().removesuffix("K")) for size in sizes), default=2**16)
+
+
+def free_bytes(device: torch.device) -> float:
+    """A GPU refuses too large a tensor. The host kills the process instead, so it is asked first."""
+    if device.type != "cpu":
+        return math.inf
+    found = re.search(r"^MemAvailable: *(\d+) kB$", Path("/proc/meminfo").read_text(), re.MULTILINE)
+    return 1024 * int(found[1]) if found else math.inf

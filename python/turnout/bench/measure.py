@@ -1,5 +1,6 @@
 """One layer at one batch size: Turnout's time, the floor, each peer's time, and everyone's error."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -11,7 +12,7 @@ from torch import Tensor
 from turnout import _reference
 from turnout._explain import Plan, explain
 from turnout._ops import moe_from_logits
-from turnout.bench.machine import Machine
+from turnout.bench.machine import Machine, free_bytes
 from turnout.bench.peers import TransformersPeer
 from turnout.bench.timing import REPLAYS, Step, Timing, time_steps
 from turnout.bench.workload import Call, Layer, random_calls
@@ -20,6 +21,9 @@ from turnout.bench.workload import Call, Layer, random_calls
 _GRAPH_SECONDS = 5e-3
 _GRAPH_CALLS = (8, 128)
 _MOST_COPIES = 64
+_MOST_OF_MEMORY = 0.8
+# On the CPU, a peer's configuration that is this many times slower than its best would take minutes a call.
+_OUTCLASSED = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class PeerResult:
     microseconds: float
     error: float
     weight_bytes: int
+    """In x's dtype, which is the least that it holds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Bench:
         self.layer, self.machine, self.dtype, self.batch_invariant = layer, machine, dtype, batch_invariant
         self.device = layer.experts.device
         self.notes: list[str] = []
+        self._outclassed_from: dict[str, int] = {}
         count = copies_needed(layer.top_k * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
         if count == _MOST_COPIES:
@@ -74,18 +80,22 @@ class Bench:
         self.peers = self._installed_peers() if peers else []
 
     def _installed_peers(self) -> list[TransformersPeer]:
-        experts = self.layer.experts
-        obstacle = TransformersPeer.obstacle(experts)
-        if obstacle is None:
-            try:
-                peer = TransformersPeer(experts, self.dtype)
-                call_bytes = peer.nbytes / experts.count * self.layer.top_k
-                peer.make_copies(copies_needed(call_bytes, self.machine.cache_bytes))
-                return [peer]
-            except torch.OutOfMemoryError:
-                obstacle = "its weights do not fit in memory"
-        self.notes.append(f"{TransformersPeer.name} was not timed: {obstacle}.")
-        return []
+        """The peer, in each dtype that it may be fastest in."""
+        experts, name, peers = self.layer.experts, TransformersPeer.name, []
+        if obstacle := TransformersPeer.obstacle(experts):
+            self.notes.append(f"{name} was not timed: {obstacle}.")
+            return []
+        for dtype in TransformersPeer.dtypes(self.device, self.dtype):
+            size = TransformersPeer.weight_bytes(experts, dtype)
+            copies = copies_needed(size / experts.count * self.layer.top_k, self.machine.cache_bytes)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if copies * size < _MOST_OF_MEMORY * free_bytes(self.device):
+                    peers.append(TransformersPeer(experts, dtype, copies))
+                    continue
+            self.notes.append(
+                f"{name} was not timed in {dtype_name(dtype)}: its weights do not fit in memory."
+            )
+        return peers
 
     def measure(self, tokens: int, routing: str, kernels: Sequence[str | None]) -> list[Result]:
         """A result for each kernel that applies, all on the same inputs."""
@@ -94,7 +104,7 @@ class Bench:
             return []
         calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
         touched = [len(call.choices[0].unique()) for call in calls]
-        peers = [result for peer in self.peers if (result := self._measure_peer(peer, calls))]
+        peers = self._measure_peer(calls)
         return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
 
     def _applies(self, tokens: int, kernel: str | None) -> bool:
@@ -167,25 +177,49 @@ class Bench:
             peers=peers,
         )
 
-    def _measure_peer(self, peer: TransformersPeer, calls: list[Call]) -> PeerResult | None:
-        inputs = [(call.x, call.choices[0].long(), call.choices[1].to(self.dtype)) for call in calls]
-
-        def step_of(variant: str) -> Step:
-            return lambda number: peer(variant, number, *inputs[number % len(inputs)])
-
+    def _measure_peer(self, calls: list[Call]) -> list[PeerResult]:
+        """In its best configuration, or nothing if none runs."""
         tokens, timings = len(calls[0].x), {}
-        for variant in peer.variants(calls[0].choices[0].numel()):
-            try:
-                timings[variant] = time_steps(
-                    step_of(variant), _round_up(len(calls), peer.copies), self.device
-                )
-            except torch.OutOfMemoryError:
-                self.notes.append(f"At {tokens} tokens, {variant} of {peer.name} ran out of memory.")
+        for peer in self.peers:
+            inputs = [
+                (call.x.to(peer.dtype), call.choices[0].long(), call.choices[1].to(peer.dtype))
+                for call in calls
+            ]
+            for variant in peer.variants(calls[0].choices[0].numel()):
+                label = f"{variant} in {dtype_name(peer.dtype)}"
+                if tokens >= self._outclassed_from.get(label, math.inf):
+                    continue
+                try:
+                    timings[label] = time_steps(
+                        _peer_step(peer, variant, inputs), _round_up(len(calls), peer.copies), self.device
+                    )
+                except torch.OutOfMemoryError:
+                    self.notes.append(f"At {tokens} tokens, {label} of {peer.name} ran out of memory.")
         if not timings:
-            return None
-        variant, timing = min(timings.items(), key=lambda item: item[1].median)
-        error = _error(calls, timing, "native")
-        return PeerResult(peer.name, peer.version, variant, timing.median * 1e6, error, peer.nbytes)
+            return []
+        best, timing = min(timings.items(), key=lambda item: item[1].median)
+        peer = self.peers[0]
+        for label, other in timings.items():
+            if self.device.type == "cpu" and (ratio := other.median / timing.median) > _OUTCLASSED:
+                self._outclassed_from[label] = tokens + 1
+                self.notes.append(
+                    f"At {tokens} tokens, {label} took {ratio:.0f} times as long as {best}, "
+                    "so no larger batch tries it."
+                )
+        size = peer.weight_bytes(self.layer.experts, self.dtype)
+        return [
+            PeerResult(
+                peer.name, peer.version, best, timing.median * 1e6, _error(calls, timing, "native"), size
+            )
+        ]
+
+
+def _peer_step(peer: TransformersPeer, variant: str, inputs: list[tuple[Tensor, Tensor, Tensor]]) -> Step:
+    return lambda number: peer(variant, number, *inputs[number % len(inputs)])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _error(calls: list[Call], timing: Timing, input_precision: str) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 from typing import Any
 
 import torch
@@ -27,29 +28,30 @@ class TransformersPeer:
             return "the adapter takes only plain SwiGLU and gpt-oss's experts"
         return None
 
-    def __init__(self, experts: Experts, dtype: torch.dtype) -> None:
+    @staticmethod
+    def dtypes(device: torch.device, dtype: torch.dtype) -> list[torch.dtype]:
+        """On a CPU without 16-bit products, PyTorch is up to tens of times faster in fp32."""
+        return [dtype, torch.float32] if device.type == "cpu" else [dtype]
+
+    @staticmethod
+    def weight_bytes(experts: Experts, dtype: torch.dtype) -> int:
+        """Of one copy, in `dtype`."""
+        parts = (experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
+        return dtype.itemsize * sum(math.prod(part.shape) for part in parts if part is not None)
+
+    def __init__(self, experts: Experts, dtype: torch.dtype, copies: int) -> None:
         import transformers
 
-        self.version = transformers.__version__
-        self._modules = [_experts_module(experts, dtype)]
+        self.version, self.dtype, self.copies = transformers.__version__, dtype, copies
+        first = _experts_module(experts, dtype)
+        self._modules = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
         self._on_cpu = experts.device.type == "cpu"
-        self._dtype = dtype
-        self.nbytes = sum(each.nbytes for each in self._modules[0].parameters())
-
-    def make_copies(self, count: int) -> None:
-        self._modules += [copy.deepcopy(self._modules[0]) for _ in range(count - 1)]
-
-    @property
-    def copies(self) -> int:
-        return len(self._modules)
 
     def variants(self, slots: int) -> list[str]:
         if self._on_cpu:
             return ["grouped_mm", "eager"]
         # The others read sizes on the host, which a graph cannot capture; so does grouped_mm but in bf16.
-        return ["grouped_mm"] * (self._dtype == torch.bfloat16) + ["batched_mm"] * (
-            slots <= _BATCHED_MM_SLOTS
-        )
+        return ["grouped_mm"] * (self.dtype == torch.bfloat16) + ["batched_mm"] * (slots <= _BATCHED_MM_SLOTS)
 
     def __call__(self, variant: str, number: int, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
         module = self._modules[number % self.copies]

@@ -15,7 +15,7 @@ from rich.table import Table
 
 from turnout import _native
 from turnout.bench.machine import Machine
-from turnout.bench.measure import Bench, Result
+from turnout.bench.measure import Bench, Result, dtype_name
 
 FORMAT_VERSION = 1
 
@@ -48,7 +48,7 @@ class LayerReport:
             hidden=experts.hidden,
             intermediate=experts.intermediate,
             format=experts.gate_up.format,
-            dtype=str(bench.dtype).removeprefix("torch."),
+            dtype=dtype_name(bench.dtype),
             input_precision=experts.input_precision + ("-static" if experts.input_scales else ""),
             batch_invariant=bench.batch_invariant,
             weight_bytes=experts.nbytes,
@@ -89,7 +89,7 @@ def print_layer(console: Console, layer: LayerReport) -> None:
         variants = " or ".join(dict.fromkeys(each.variant for each in own))
         console.print(
             f"{name} {peer.version} ({variants}; routing not timed): {peer.weight_bytes / 1e6:,.0f} MB of "
-            f"weights, error up to {max(each.error for each in own):.1e}"
+            f"weights in {layer.dtype}, error up to {max(each.error for each in own):.1e}"
         )
     if any(result.microseconds < result.floor_microseconds for result in layer.results):
         console.print("A share above 100% means that the ceilings are too low, as on a busy machine.")
