@@ -36,4 +36,7 @@ inline constexpr int max_channels = 1 << 17;
 /// Slots (tokens x top_k) are counted in 32 bits; addresses are 64-bit.
 inline constexpr int64_t max_slots = int64_t{1} << 28;
 
+/// The most bytes from the first row of x to its last.
+inline constexpr int64_t max_row_span = (int64_t{1} << 36) - 1;
+
 }  // namespace turnout

@@ -11,8 +11,6 @@ namespace turnout {
 namespace {
 
 constexpr int vector_bytes = 16;
-/// Kernels keep the bytes between rows in 32 bits.
-constexpr int64_t max_token_stride = int64_t{1} << 30;
 
 TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {
   Argument(function, "x", x)
@@ -22,7 +20,8 @@ TokenRows input_rows(const char* function, const TensorView& x, const Experts& e
       .on(experts.device(), "experts")
       .contiguous_rows()
       .aligned(vector_bytes);
-  if (x.shape[0] > 1) check_range(function, "the row stride of x", x.strides[0], 0, max_token_stride);
+  if (x.shape[0] > 1)
+    check_range(function, "the row stride of x", x.strides[0], 0, max_row_span / 2 / (x.shape[0] - 1));
   return {static_cast<uint16_t*>(x.data), x.strides[0]};
 }
 
@@ -63,6 +62,16 @@ uint8_t* workspace_of(const char* function, const TensorView& workspace, size_t 
   return static_cast<uint8_t*>(workspace.data);
 }
 
+void check_apart(const char* function, const MoeCall& call, const char* name, TokenRows rows) {
+  const auto begin = reinterpret_cast<uintptr_t>(rows.data);
+  const auto end =
+      reinterpret_cast<uintptr_t>(rows.row(call.problem.tokens - 1) + call.problem.experts->hidden);
+  const auto workspace = reinterpret_cast<uintptr_t>(call.workspace);
+  if (workspace < end && begin < workspace + call.layout.bytes()) {
+    fail(function, "workspace overlaps ", name, "; expected memory of its own.");
+  }
+}
+
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
 void run(const char* function, MoeCall& call, const TensorView& x, const Experts& experts, int64_t top_k,
          const TensorView& out, const TensorView& workspace, const MoeOptions& options) {
@@ -73,6 +82,8 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
   call.workspace = workspace_of(function, workspace, plan.workspace_bytes, x.device);
   call.layout = plan.layout;
   if (call.problem.tokens == 0) return;
+  check_apart(function, call, "x", call.x);
+  check_apart(function, call, "out", call.out);
   if (call.router != nullptr) {
     call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
                     {call.region<void>(Region::gates), DType::fp32, top_k, 1}};

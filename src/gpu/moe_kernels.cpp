@@ -14,8 +14,11 @@ namespace {
 namespace decode = sm90::decode;
 namespace prefill = sm90::prefill;
 
-/// Decode reads a weight again for every 8 of an expert's slots. Measured on an H100: see docs/kernels.md.
-constexpr int max_decode_slots_per_expert = 4;
+/// Decode reads a weight again for every 8 of an expert's slots. On an H100, gpt-oss-120b takes 599 us by
+/// decode and 686 by prefill at 4 slots an expert, and 691 and 697 at 6.
+constexpr int max_decode_slots_per_expert = 5;
+/// qwen3-30b takes 274 us by decode and 276 by prefill at 1 slot an expert, and 413 and 369 at 2.
+constexpr int max_dense_decode_slots_per_expert = 1;
 /// Bounds decode's workspace, which every larger batch's must cover.
 constexpr int max_decode_slots = 4096;
 
@@ -24,21 +27,30 @@ constexpr int64_t max_row_stride = int64_t{1} << 22;
 
 const char* never(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
 
+bool has_fp8_inputs(const MoeProblem& problem) {
+  return problem.experts->input_precision == InputPrecision::fp8;
+}
+
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
-  if (weight.format != Format::dense && weight.format != Format::mxfp4)
-    return "it takes dense and MXFP4 weights";
   if (weight.format == Format::dense && weight.values.dtype != dtype)
     return "dense weights must have x's dtype";
   if (weight.column_stride != 1)
     return "each row of a weight must be contiguous, which a transposed view's is not";
   const ByteRows& values = weight.values;
-  if (!is_aligned(values.data) || values.row_stride % 16 != 0 || values.expert_stride % 16 != 0 ||
-      !is_aligned(weight.scales.data)) {
-    return "a weight's rows, and its first scale, must be 16-byte aligned";
+  if (!is_aligned(values.data) || values.row_stride % 16 != 0 || values.expert_stride % 16 != 0) {
+    return "a weight's rows must be 16-byte aligned";
   }
-  if (weight.scales.expert_stride % 16 != 0) return "each expert's scales must be 16-byte aligned";
+  const ByteRows& scales = weight.scales;
+  if ((weight.format == Format::mxfp4 || weight.format == Format::nvfp4) &&
+      (!is_aligned(scales.data) || scales.expert_stride % 16 != 0 ||
+       scales.row_stride * weight.block_columns % 32 != 0)) {
+    return "each expert's scales must be 16-byte aligned, and each row's start where a block of 32 could";
+  }
+  if (ceil_div(weight.rows, weight.block_rows) * scales.row_stride > std::numeric_limits<int32_t>::max()) {
+    return "an expert's scales must lie within 2 GiB";
+  }
   if (values.row_stride == 0 || values.expert_stride == 0)
     return "a weight must not repeat its rows by a stride of 0";
   if (std::max(values.row_stride, weight.scales.row_stride) > max_row_stride)
@@ -53,17 +65,19 @@ const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device)
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.hidden % 32 != 0 || experts.intermediate % 32 != 0)
     return "hidden and intermediate must be multiples of 32";
-  if (experts.input_precision != InputPrecision::native) return "it takes native inputs";
+  if (has_fp8_inputs(problem) && experts.down.format != Format::fp8 && experts.down.format != Format::mxfp4) {
+    return "FP8 inputs need FP8 or MXFP4 weights";
+  }
   if (experts.gate_up.format != experts.down.format) return "gate_up and down must share a format";
   const char* reason = hopper_refuses_weight(experts.gate_up, problem.dtype);
   return reason != nullptr ? reason : hopper_refuses_weight(experts.down, problem.dtype);
 }
 
-/// Adds the regions that hold each slot's intermediate, as `Element`, and its output.
-template <class Element>
-void lay_out_slots(const MoeProblem& problem, TileShape shape, WorkspaceLayout& layout) {
+/// Adds the regions that hold each slot's intermediate, of `value_bytes` a value, and its output.
+void lay_out_slots(const MoeProblem& problem, TileShape shape, int value_bytes, WorkspaceLayout& layout) {
   lay_out_sort(problem, shape, layout);
-  layout.add<Element>(Region::intermediate, int64_t{problem.slots()} * problem.experts->intermediate);
+  layout.add<uint8_t>(Region::intermediate,
+                      int64_t{problem.slots()} * problem.experts->intermediate * value_bytes);
   layout.add<uint16_t>(Region::slot_outputs, int64_t{problem.slots()} * problem.experts->hidden);
 }
 
@@ -77,19 +91,23 @@ const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device)
   return problem.slots() > max_decode_slots ? "it takes at most 4096 slots (tokens x top_k)" : nullptr;
 }
 
-const char* decode_defers(const MoeProblem& problem, const DeviceFacts& /*device*/) {
+const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device);
+
+const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) {
   if (problem.batch_invariant) return "batch_invariant needs one order of summing for every batch size";
-  const int experts = problem.experts->map.global_count;
-  if (problem.tokens > decode::tile_shape.width && problem.slots() > max_decode_slots_per_expert * experts) {
-    return "with this many slots an expert, prefill is faster";
-  }
-  return nullptr;
+  if (problem.tokens <= decode::tile_shape.width || prefill_refuses(problem, device) != nullptr)
+    return nullptr;
+  const int most = problem.experts->down.format == Format::dense ? max_dense_decode_slots_per_expert
+                                                                 : max_decode_slots_per_expert;
+  return problem.slots() > most * problem.experts->map.global_count
+             ? "with this many slots an expert, prefill is faster"
+             : nullptr;
 }
 
 void lay_out_decode(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   MoeProblem bounded = problem;
   bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
-  lay_out_slots<uint16_t>(bounded, decode::tile_shape, layout);
+  lay_out_slots(bounded, decode::tile_shape, has_fp8_inputs(problem) ? 4 : 2, layout);
 }
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
@@ -103,6 +121,10 @@ std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device
 const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device) {
   if (const char* reason = hopper_refuses(problem, device)) return reason;
   const ExpertsData& experts = *problem.experts;
+  if (has_fp8_inputs(problem) && experts.down.format != Format::fp8) return "FP8 inputs need FP8 weights";
+  if (int64_t{problem.slots()} * std::max(experts.hidden, experts.intermediate) * 2 > max_row_span) {
+    return "it reaches its inputs within 64 GiB";
+  }
   const int64_t jobs =
       int64_t{max_slot_tiles(problem, prefill::tile_shape(problem))} *
       (ceil_div(experts.gate_up.rows, prefill::tile_rows) + ceil_div(experts.hidden, prefill::tile_rows));
@@ -110,23 +132,33 @@ const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device
 }
 
 void lay_out_prefill(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
-  lay_out_slots<uint16_t>(problem, prefill::tile_shape(problem), layout);
-  if (prefill::reorders_inputs(problem.experts->gate_up.format)) {
-    layout.add<uint16_t>(Region::inputs, int64_t{problem.tokens} * problem.experts->hidden);
-  }
+  const ExpertsData& experts = *problem.experts;
+  const int value_bytes = has_fp8_inputs(problem) ? 1 : 2;
+  lay_out_slots(problem, prefill::tile_shape(problem), value_bytes, layout);
+  if (experts.down.format == Format::dense) return;
+  const int64_t rows = prefill::input_rows(problem);
+  layout.add<uint8_t>(Region::inputs, rows * experts.hidden * value_bytes);
+  if (!has_fp8_inputs(problem)) return;
+  layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
+  layout.add<float>(Region::intermediate_scales,
+                    int64_t{problem.slots()} * ceil_div(experts.intermediate, fp8_input_group));
+}
+
+const char* inputs_text(const MoeProblem& problem) {
+  if (has_fp8_inputs(problem)) return "round x to FP8; ";
+  return problem.experts->down.format == Format::dense ? "" : "reorder x's channels; ";
 }
 
 std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text(problem)
-       << (prefill::reorders_inputs(problem.experts->gate_up.format) ? "reorder x's channels; " : "")
-       << "both products by wgmma in " << device.multiprocessors << " persistent blocks, in tiles of "
-       << prefill::tile_rows << " rows by up to " << prefill::tile_shape(problem).width << " slots; combine";
+  text << sort_text(problem) << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
+       << " persistent blocks, in tiles of " << prefill::tile_rows << " rows by up to "
+       << prefill::tile_shape(problem).width << " slots; combine";
   return text.str();
 }
 
 void lay_out_portable(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
-  lay_out_slots<float>(problem, portable::tile_shape, layout);
+  lay_out_slots(problem, portable::tile_shape, sizeof(float), layout);
 }
 
 std::string describe_portable(const MoeProblem& problem, const DeviceFacts& /*device*/) {

@@ -12,7 +12,8 @@ import turnout
 from ops.cases import solved
 
 GPU_KERNELS = ("decode", "prefill", "portable")
-DECODE_SLOTS = 512
+DECODE_SLOTS = 4096
+FP8_INPUT_FORMATS = {"decode": ("fp8", "mxfp4"), "prefill": ("fp8",)}
 
 # All ones is NaN in every float type and -1 in every integer.
 POISON = 0xFF
@@ -40,7 +41,7 @@ class Guarded:
 def _is_plain(weight, dtype):
     held = [each for each in (weight.values, weight.scales) if each is not None]
     row_major = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held)
-    return row_major and (weight.format == "mxfp4" or weight.values.dtype == dtype)
+    return row_major and (weight.format != "dense" or weight.values.dtype == dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Target:
             _is_plain(experts.gate_up, dtype)
             and _is_plain(experts.down, dtype)
             and experts.gate_up.format == experts.down.format
-            and experts.input_precision == "native"
+            and (experts.input_precision == "native" or experts.down.format in FP8_INPUT_FORMATS[self.kernel])
             and experts.hidden % 32 == experts.intermediate % 32 == 0
             and experts.count * experts.intermediate > 0
             and (self.kernel != "decode" or slots <= DECODE_SLOTS)

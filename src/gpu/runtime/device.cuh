@@ -21,6 +21,15 @@ __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x
 __device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(whole_warp, value); }
 __device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(whole_warp, value); }
 
+/// Over the lanes whose index differs from this one's only in the bits from `From` to below `To`.
+template <int From, int To>
+__device__ inline float max_over_lanes(float value) {
+#pragma unroll
+  for (int distance = From; distance < To; distance *= 2)
+    value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
+  return value;
+}
+
 __device__ inline float warp_sum(float value) {
 #pragma unroll
   for (int distance = warp_size / 2; distance > 0; distance /= 2)

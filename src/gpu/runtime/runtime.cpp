@@ -64,9 +64,11 @@ DeviceFacts facts_of(Device device) {
 int DeviceScope::exchange(int ordinal) {
   facts_of(Device::gpu(ordinal));
   const int previous = current_ordinal();
-  if (previous == ordinal) return -1;
-  check(cudaSetDevice(ordinal), "selecting the GPU");
-  return previous;
+  // A new thread has no context until a device is set, and the driver's calls need one.
+  thread_local bool has_context = false;
+  if (previous != ordinal || !has_context) check(cudaSetDevice(ordinal), "selecting the GPU");
+  has_context = true;
+  return previous != ordinal ? previous : -1;
 }
 
 void DeviceScope::restore(int ordinal) noexcept {

@@ -3,7 +3,7 @@
 //
 // Each SM has one block, and each block an equal stretch of the row tiles. A tile is 16 rows, the mma's A
 // operand, by up to 8 slots. Twelve warps split its columns, and keep their inputs in registers; four more
-// add up their shares. Three producer warps fill a ring of six stages (198 KB), and run on into down's
+// add up their shares. Three producer warps fill a ring of six stages (up to 216 KB), and run on into down's
 // weights while the intermediate is still being finished.
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
     decode_kernel(const __grid_constant__ Arguments arguments) {
   using C = Config<Decoder>;
   extern __shared__ __align__(1024) uint8_t decode_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage*>(decode_bytes);
+  auto& shared = *reinterpret_cast<SharedStorage<Decoder>*>(decode_bytes);
   if (threadIdx.x == 0) {
     shared.jobs.initialize(C::all_warps - 1);
     for (int stage = 0; stage < stages; ++stage) {
@@ -49,16 +49,18 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   } else if (warp < dealer_warp) {
     finish_tiles<Decoder>(arguments, shared, warp - warps);
   } else if (warp == dealer_warp) {
-    deal_jobs(arguments, shared);
+    deal_jobs(arguments, shared.jobs);
   } else if (warp == value_warp) {
     load_values(arguments, shared);
-  } else if constexpr (C::scaled) {
-    load_scales<Decoder>(arguments, shared);
+  } else if constexpr (Decoder::windowed) {
+    load_scales(arguments, shared);
+  } else if constexpr (Decoder::direct_scales) {
+    prefetch_scales(arguments, shared);
   }
 }
 
-Product describe_product(const WeightData& weight, GateLayout layout, const Array2d& bias, TokenRows in,
-                         TokenRows out) {
+Product describe_product(const WeightData& weight, GateLayout layout, const Array2d& bias,
+                         const Array2d& input_scale, TokenRows in, TokenRows out) {
   const bool separated = layout == GateLayout::separated;
   const int row_step = separated ? 1 : 2;
   const int half_step = separated ? weight.rows / 2 : 1;
@@ -69,7 +71,9 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
                           {values.row_stride * row_step, values.row_stride * half_step, values.expert_stride},
                           {slice_bytes, split.side_by_side * half_rows, 2}),
       weight,
+      BlockScales::of(weight),
       bias,
+      input_scale,
       in,
       out,
       layout != GateLayout::none,
@@ -84,21 +88,22 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
 void run(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  const TokenRows intermediate{call.region<uint16_t>(Region::intermediate), experts.intermediate};
+  const TokenRows intermediate{call.region<uint16_t>(Region::intermediate), intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
-  const Arguments arguments{
-      {describe_product(experts.gate_up, experts.gate_layout, experts.gate_up_bias, call.x, intermediate),
-       describe_product(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs)},
-      SortedSlots::of(call),
-      FastActivation(experts.activation),
-      problem.gate_input ? call.choices.gates : Array2d{},
-      problem.top_k,
-      max_slot_tiles(problem, tile_shape)};
+  const Arguments arguments{{describe_product(experts.gate_up, experts.gate_layout, experts.gate_up_bias,
+                                              experts.gate_up_input_scale, call.x, intermediate),
+                             describe_product(experts.down, GateLayout::none, experts.down_bias,
+                                              experts.down_input_scale, intermediate, slot_outputs)},
+                            SortedSlots::of(call),
+                            FastActivation(experts.activation),
+                            problem.gate_input ? call.choices.gates : Array2d{},
+                            problem.top_k,
+                            max_slot_tiles(problem, tile_shape)};
   launch_sort(call, tile_shape);
-  with_decoder(experts.down.format, problem.dtype, [&]<class Decoder>(Decoder) {
+  with_decoder(problem, [&]<class Decoder>(Decoder) {
     launch<decode_kernel<Decoder>>("launching the decode kernel",
                                    {call.device.multiprocessors, Config<Decoder>::all_warps * warp_size,
-                                    sizeof(SharedStorage), call.stream, Start::early},
+                                    sizeof(SharedStorage<Decoder>), call.stream, Start::early},
                                    arguments);
   });
   launch_combine(call);

@@ -18,6 +18,10 @@ class TileFinisher {
         count_(job.count),
         expert_(job.expert),
         out_(product.out.row(job.first + lane_index() % 4)) {
+    if constexpr (Decoder::has_global_scale) {
+      global_scales_ = {product.weight.global_scale.at(expert_, 0),
+                        product.weight.global_scale.at(expert_, 1)};
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       factors_[i] = Decoder::output_factor;
@@ -35,7 +39,8 @@ class TileFinisher {
             float_bits(product_.bias, expert_, row + product_.half_step)};
   }
 
-  __device__ __forceinline__ void finish(const Stage& stage, int side, int tile, uint2 bias_bits) const {
+  __device__ __forceinline__ void finish(const Stage<Decoder>& stage, int side, int tile,
+                                         uint2 bias_bits) const {
     const int row = lane_index() / 4;
     const int splits = product_.split.splits;
 #pragma unroll 1
@@ -52,20 +57,28 @@ class TileFinisher {
       }
       const float factor = i == 0 ? factors_[0] : factors_[1];
       store(out_ + 4 * i * product_.out.stride, tile * half_rows + row,
-            fmaf(first, factor, float_of(bias_bits.x, product_.bias.dtype)),
-            fmaf(second, factor, float_of(bias_bits.y, product_.bias.dtype)));
+            fmaf(first, factor * global_scales_.x, float_of(bias_bits.x, product_.bias.dtype)),
+            fmaf(second, factor * global_scales_.y, float_of(bias_bits.y, product_.bias.dtype)));
     }
   }
 
  private:
   __device__ __forceinline__ void store(uint16_t* out, int index, float first, float second) const {
-    if (activates_) first = activation_.ungated(first);
-    if (product_.gated) {
-      out[index] = static_cast<uint16_t>(Halves::pack(first * activation_.clamped(second), 0.0F));
-      return;
+    if (activates_) {
+      first = activation_.ungated(first);
+      second = product_.gated ? first * activation_.clamped(second) : activation_.ungated(second);
     }
-    if (activates_) second = activation_.ungated(second);
-    reinterpret_cast<uint32_t*>(out)[index] = Halves::pack(first, second);
+    if (Decoder::fp8_inputs && activates_) {
+      if (product_.gated) {
+        reinterpret_cast<float*>(out)[index] = second;
+      } else {
+        reinterpret_cast<float2*>(out)[index] = {first, second};
+      }
+    } else if (product_.gated) {
+      out[index] = static_cast<uint16_t>(Halves::pack(second, 0.0F));
+    } else {
+      reinterpret_cast<uint32_t*>(out)[index] = Halves::pack(first, second);
+    }
   }
 
   const FastActivation& activation_;
@@ -75,10 +88,12 @@ class TileFinisher {
   int expert_;
   uint16_t* out_;
   float factors_[2];
+  float2 global_scales_{1.0F, 1.0F};
 };
 
 template <class Decoder>
-__device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedStorage& shared, int warp) {
+__device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedStorage<Decoder>& shared,
+                                             int warp) {
   RingCursor<stages> at;
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];

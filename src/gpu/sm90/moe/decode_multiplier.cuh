@@ -1,37 +1,10 @@
 // The decode kernel's multiplying warps: each takes one slice of every stage.
 #pragma once
 
-#include "gpu/sm90/moe/decode_storage.cuh"
+#include "gpu/sm90/moe/decode_inputs.cuh"
 #include "gpu/sm90/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::decode {
-
-/// One slice's columns of a lane's slot.
-template <class Decoder>
-struct Inputs {
-  static constexpr int count = slice_columns<Decoder> / block_columns;
-  uint4 vectors[count];
-
-  /// `columns` are left from `from` on; a lane with no slot has none.
-  __device__ __forceinline__ void load(const uint16_t* from, int columns) {
-    const int own = lane_index() % 4 * (Decoder::bits == 16 ? 16 : 8);
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      const int step = Decoder::bits == 16 ? 8 * i : block_columns * i;
-      vectors[i] = step < columns - own ? *reinterpret_cast<const uint4*>(from + own + step) : uint4{};
-    }
-  }
-
-  /// In the order that the decoder gives the weights.
-  [[nodiscard]] __device__ __forceinline__ Inputs ordered() const {
-    Inputs result = *this;
-    if constexpr (Decoder::bits == 4) {
-#pragma unroll
-      for (uint4& vector : result.vectors) vector = in_nibble_order(vector);
-    }
-    return result;
-  }
-};
 
 /// Two sets of sums, so that neighbouring mmas do not wait for each other.
 using Sums = float[2][4];
@@ -40,67 +13,107 @@ using Sums = float[2][4];
 template <class Decoder>
 class SliceMultiplier {
   using Span = typename Decoder::template Span<2>;
+  static constexpr int spans = slice_blocks<Decoder> / span_blocks;
+  /// A row's vectors in one span.
+  static constexpr int span_vectors = slice_vectors / spans;
 
  public:
-  __device__ SliceMultiplier(const Product& product, int warp, int side, int part) {
+  __device__ SliceMultiplier(const Product& product, int warp, int side, int part) : product_(product) {
     const int lane = lane_index();
     const int run = (2 * part + lane / half_rows % 2) * product.split.side_by_side + side;
     matrices_ =
         (run * half_rows + lane % half_rows) * slice_bytes + (lane / tile_rows ^ lane % half_rows) * 16;
+    if constexpr (Decoder::windowed) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane / 4 + half * half_rows;
-      scales_[half] = (warp * tile_rows + row) * 2 * scale_piece_bytes + product.scale_offset(row);
+      for (int half = 0; half < 2; ++half) {
+        const int row = lane / 4 + half * half_rows;
+        windows_[half] =
+            (warp * tile_rows + row) * 2 * scale_piece_bytes<Decoder> + product.scale_offset<Decoder>(row);
+      }
     }
   }
 
-  __device__ __forceinline__ void multiply(const Stage& stage, const Inputs<Decoder>& inputs,
+  /// Starts the loads of the slice's scales, where they do not come with its stage.
+  __device__ __forceinline__ void fetch_scales(int expert, int tile, int first_column) {
+    if constexpr (Decoder::direct_scales) {
+      const BlockScales& scales = product_.block_scales;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint8_t* row =
+            scales.row(expert, product_.weight_row(tile, lane_index() / 4) + half * product_.half_step);
+#pragma unroll
+        for (int span = 0; span < spans; ++span) {
+          scale_bits_[span][half] = scales.load(row + scales.own_offset(first_column + span * span_columns));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void multiply(const Stage<Decoder>& stage, const Inputs<Decoder>& inputs,
                                            Sums& sums) const {
     const uint32_t matrices = shared_address(stage.values) + matrices_;
 #pragma unroll
-    for (int first = 0; first < Inputs<Decoder>::count; first += span_blocks) {
-      uint32_t words[2][4];
-      load_matrices(words[0], matrices ^ first * 16);
-      load_matrices(words[1], matrices ^ (first + 2) * 16);
-      const uint32_t* scales = stage.scales[0][0] + Decoder::scale_bytes_before(first * block_columns) / 4;
-      const Span span({{scales, scales_[0]}, {scales, scales_[1]}});
+    for (int index = 0; index < spans; ++index) {
+      uint32_t words[span_vectors / 2][4];
+#pragma unroll
+      for (int i = 0; i < span_vectors / 2; ++i)
+        load_matrices(words[i], matrices ^ (index * span_vectors + 2 * i) * 16);
+      const Span span = span_of(stage, index);
       if constexpr (Rescales<Span>) {
         if (span.needs_rescale()) {
-          multiply_span<true>(span, words, inputs.vectors + first, sums);
+          multiply_span<true>(span, words, inputs, index, sums);
           continue;
         }
       }
-      multiply_span<false>(span, words, inputs.vectors + first, sums);
+      multiply_span<false>(span, words, inputs, index, sums);
     }
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ Span span_of(const Stage<Decoder>& stage, int index) const {
+    if constexpr (Decoder::windowed) {
+      const uint32_t* scales = stage.scales[0][0] + index * Decoder::window_bytes / 4;
+      return Span({{scales, windows_[0]}, {scales, windows_[1]}});
+    } else {
+      return Span(product_.block_scales, scale_bits_[index]);
+    }
+  }
+
   template <bool Rescale>
-  static __device__ __forceinline__ void multiply_span(const Span& span, const uint32_t (&words)[2][4],
-                                                       const uint4* inputs, Sums& sums) {
+  static __device__ __forceinline__ void multiply_span(const Span& span,
+                                                       const uint32_t (&words)[span_vectors / 2][4],
+                                                       const Inputs<Decoder>& inputs, int index, Sums& sums) {
 #pragma unroll
     for (int block = 0; block < span_blocks; ++block) {
-      uint32_t pairs[2][4];
-      span.decode({words[block / 2][block % 2 * 2], words[block / 2][block % 2 * 2 + 1]}, block, pairs);
-      if constexpr (Rescale) span.rescale(block, pairs);
-      const uint4 input = inputs[block];
+      uint32_t a[2][4];
+      span.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)}, block, a);
+      if constexpr (Rescale) span.rescale(block, a);
+      const uint4 b = inputs.blocks[index * span_blocks + block];
       const auto multiply_into = [&](float(&first)[4], float(&second)[4]) {
-        mma<Decoder::dtype>(first, {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, input.x, input.y);
-        mma<Decoder::dtype>(second, {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}, input.z, input.w);
+        mma<Decoder::operand_type>(first, {a[0][0], a[1][0], a[0][1], a[1][1]}, b.x, b.y);
+        if constexpr (!Decoder::fp8_inputs)
+          mma<Decoder::operand_type>(second, {a[0][2], a[1][2], a[0][3], a[1][3]}, b.z, b.w);
       };
       if constexpr (Decoder::scaling == Scaling::folded) {
         multiply_into(sums[0], sums[1]);
       } else {
         float bare[4] = {};
         multiply_into(bare, bare);
+        const float factors[2] = {span.factor(0, block), span.factor(1, block)};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[0][i] = fmaf(bare[i], span.factor(i / 2, block), sums[0][i]);
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (Decoder::fp8_inputs)
+            bare[i] *= i % 2 == 0 ? inputs.scales[index].x : inputs.scales[index].y;
+          sums[0][i] = fmaf(bare[i], factors[i / 2], sums[0][i]);
+        }
       }
     }
   }
 
+  const Product& product_;
   uint32_t matrices_;
-  uint32_t scales_[2];
+  uint32_t windows_[2] = {};
+  uint32_t scale_bits_[spans][2] = {};
 };
 
 /// A lane takes 32 bytes in a run, of weights and of inputs alike, so neither needs reordering.
@@ -110,7 +123,9 @@ class SliceMultiplier<Dense<Type>> {
   __device__ SliceMultiplier(const Product& product, int /*warp*/, int side, int part)
       : run_(2 * part * product.split.side_by_side + side), half_step_(product.split.side_by_side) {}
 
-  __device__ __forceinline__ void multiply(const Stage& stage, const Inputs<Dense<Type>>& inputs,
+  __device__ void fetch_scales(int /*expert*/, int /*tile*/, int /*first_column*/) {}
+
+  __device__ __forceinline__ void multiply(const Stage<Dense<Type>>& stage, const Inputs<Dense<Type>>& inputs,
                                            Sums& sums) const {
     const int row = lane_index() / 4;
 #pragma unroll
@@ -118,8 +133,8 @@ class SliceMultiplier<Dense<Type>> {
       const int vector = (lane_index() % 4 * 2 + i) ^ row;
       const uint4 first = stage.values[run_][row][vector];
       const uint4 second = stage.values[run_ + half_step_][row][vector];
-      mma<Type>(sums[0], {first.x, second.x, first.y, second.y}, inputs.vectors[i].x, inputs.vectors[i].y);
-      mma<Type>(sums[1], {first.z, second.z, first.w, second.w}, inputs.vectors[i].z, inputs.vectors[i].w);
+      mma<Type>(sums[0], {first.x, second.x, first.y, second.y}, inputs.blocks[i].x, inputs.blocks[i].y);
+      mma<Type>(sums[1], {first.z, second.z, first.w, second.w}, inputs.blocks[i].z, inputs.blocks[i].w);
     }
   }
 
@@ -134,7 +149,7 @@ __device__ __forceinline__ const uint16_t* await_input_row(const Arguments& argu
   const int position = job.first + min(lane_index() / 4, job.count - 1);
   if (uniform(job.product) == 0)
     return arguments.products[0].in.row(arguments.sorted.order[position] / arguments.top_k);
-  // One warp polls for all: with twelve a block, the polls held up the count itself by some 3 us.
+  // One warp polls for all, or the polls would hold up the count itself.
   const int needed = arguments.products[0].row_groups * finisher_warps;
   while (warp == 0 && load_acquire(&arguments.sorted.tiles()[job.slot_tile].progress) < needed)
     __nanosleep(50);
@@ -144,7 +159,8 @@ __device__ __forceinline__ const uint16_t* await_input_row(const Arguments& argu
 }
 
 template <class Decoder>
-__device__ __forceinline__ void multiply_slices(const Arguments& arguments, SharedStorage& shared, int warp) {
+__device__ __forceinline__ void multiply_slices(const Arguments& arguments, SharedStorage<Decoder>& shared,
+                                                int warp) {
   RingCursor<stages> at;
   const auto hand_on = [&] {
     __syncwarp();
@@ -154,21 +170,27 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];
     const Split split = product.split;
-    const int groups = uniform(job.groups);
+    const int first_group = uniform(job.first_group);
+    const int end_group = first_group + uniform(job.groups);
     if (warp >= split.splits * split.side_by_side) {
-      for (int left = groups * split.rounds; left > 0; --left, hand_on())
+      for (int left = (end_group - first_group) * split.rounds; left > 0; --left, hand_on())
         shared.loaded[at.index].wait(at.parity);
       return;
     }
+    const int side = warp / split.splits;
     const int part = warp % split.splits;
-    const SliceMultiplier<Decoder> multiplier(product, warp, warp / split.splits, part);
-    const int columns =
-        lane_index() / 4 < job.count ? product.weight.columns - part * slice_columns<Decoder> : 0;
-    const uint16_t* row = await_input_row(arguments, job, warp) + part * slice_columns<Decoder>;
-    Inputs<Decoder> next;
-    next.load(row, columns);
+    const int expert = uniform(job.expert);
+    SliceMultiplier<Decoder> multiplier(product, warp, side, part);
+    InputReader<Decoder> reader(product, job, await_input_row(arguments, job, warp),
+                                part * slice_columns<Decoder>,
+                                lane_index() / 4 < job.count ? product.weight.columns : 0);
+    reader.fetch(0);
+    const auto fetch_scales = [&](int group, int round) TURNOUT_INLINE {
+      multiplier.fetch_scales(expert, group * split.side_by_side + side,
+                              (round * split.splits + part) * slice_columns<Decoder>);
+    };
     const auto take_stage = [&](const Inputs<Decoder>& inputs, Sums& sums, bool last_round) TURNOUT_INLINE {
-      Stage& stage = shared.ring[at.index];
+      Stage<Decoder>& stage = shared.ring[at.index];
       shared.loaded[at.index].wait(at.parity);
       multiplier.multiply(stage, inputs, sums);
       if (last_round) {
@@ -179,25 +201,28 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
       hand_on();
     };
     if (split.rounds == 1) {
-      const Inputs<Decoder> inputs = next.ordered();
+      const Inputs<Decoder> inputs = reader.take();
 #pragma unroll 1
-      for (int group = 0; group < groups; ++group) {
+      for (int group = first_group; group < end_group; ++group) {
         Sums sums = {};
+        fetch_scales(group, 0);
         take_stage(inputs, sums, true);
       }
       return;
     }
 #pragma unroll 1
-    for (int group = 0; group < groups; ++group) {
+    for (int group = first_group; group < end_group; ++group) {
       Sums sums = {};
 #pragma unroll 1
-      for (int round = 1; round <= split.rounds; ++round) {
-        const Inputs<Decoder> inputs = next.ordered();
-        const int column = round < split.rounds ? round * split.splits * slice_columns<Decoder> : 0;
+      for (int round = 0; round < split.rounds; ++round) {
+        const bool last_round = round + 1 == split.rounds;
+        fetch_scales(group, round);
+        const Inputs<Decoder> inputs = reader.take();
+        const int next_column = last_round ? 0 : (round + 1) * split.splits * slice_columns<Decoder>;
         // Loading a round ahead takes a second set of registers, which 4-bit formats cannot spare.
-        if constexpr (Decoder::bits > 4) next.load(row + column, columns - column);
-        take_stage(inputs, sums, round == split.rounds);
-        if constexpr (Decoder::bits == 4) next.load(row + column, columns - column);
+        if constexpr (Decoder::bits > 4) reader.fetch(next_column);
+        take_stage(inputs, sums, last_round);
+        if constexpr (Decoder::bits == 4) reader.fetch(next_column);
       }
     }
   });

@@ -13,18 +13,24 @@ inline constexpr int stages = 6;
 inline constexpr int finisher_warps = 4;
 inline constexpr int half_rows = tile_rows / 2;
 inline constexpr int slice_vectors = slice_bytes / 16;
-/// A row's scales for one slice are copied as two aligned pieces of this size.
-inline constexpr int scale_piece_bytes = 8;
 
 template <class Decoder>
 inline constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
+
+/// A row's windowed scales for one slice take this much, and are copied as two aligned pieces of that size.
+template <class Decoder>
+inline constexpr int scale_piece_bytes = Decoder::window_bytes* slice_columns<Decoder> / span_columns;
 
 struct Product {
   /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a group.
   CUtensorMap map;
   WeightData weight;
+  BlockScales block_scales;
   Array2d bias;
+  /// The static scale of FP8 inputs, or absent.
+  Array2d input_scale;
   /// gate_up reads rows by token; down reads them by position. Both write by position.
+  /// Under FP8 inputs the intermediate is fp32, two elements to a value, and is rounded as it is read.
   TokenRows in;
   TokenRows out;
   /// The halves of a tile are gates and their ups if so, and even and odd rows if not.
@@ -43,8 +49,10 @@ struct Product {
 
   /// Where the scales of row `index` start within their first piece. Tiles, slices and experts all move on by
   /// whole pieces, so it is the same for each of them.
+  template <class Decoder>
   [[nodiscard]] __device__ uint32_t scale_offset(int index) const {
-    return weight_row(0, index) * static_cast<uint32_t>(weight.scales.row_stride) % scale_piece_bytes;
+    return weight_row(0, index) * static_cast<uint32_t>(weight.scales.row_stride) %
+           scale_piece_bytes<Decoder>;
   }
 };
 
@@ -72,17 +80,19 @@ struct Job {
 };
 
 /// One round of one group.
+template <class Decoder>
 struct alignas(1024) Stage {
   /// Runs of eight rows, by part, then half, then side. Vector v of row r lies at v ^ r.
   uint4 values[2 * warps][half_rows][slice_vectors];
   /// By warp, as are the shares.
-  uint32_t scales[warps][tile_rows][2 * scale_piece_bytes / 4];
+  uint32_t scales[warps][tile_rows][Decoder::windowed ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
   /// After a last round: each warp's sums, by row within a half, then slot, then half.
   float2 shares[warps][half_rows][tile_shape.width];
 };
 
+template <class Decoder>
 struct SharedStorage {
-  Stage ring[stages];
+  Stage<Decoder> ring[stages];
   JobQueue<Job> jobs;
   Barrier loaded[stages];
   Barrier multiplied[stages];

@@ -5,7 +5,8 @@
 // loop.
 #pragma once
 
-#include "gpu/sm90/moe/prefill_mainloop.cuh"
+#include "gpu/common/fp8_rounding.cuh"
+#include "gpu/sm90/moe/prefill_consumer.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -22,7 +23,10 @@ class Epilogue {
         ticket_(ticket),
         job_(ticket),
         product_(arguments.products[job_.product]),
-        warp_(warp) {}
+        warp_(warp) {
+    if constexpr (Decoder::has_global_scale)
+      global_scales_ = {ticket.global_scales[0], ticket.global_scales[1]};
+  }
 
   /// Stores the results, or returns false and leaves the sums in `stash` for `store_stashed`.
   template <int Width>
@@ -31,50 +35,105 @@ class Epilogue {
       store_down<Width>(sums);
       return true;
     }
-    if (product_.gated && arguments_.activation.is_swish() && arguments_.input_gates.data == nullptr) {
-      store_swish<Width>(sums);
-      return true;
+    if constexpr (!Decoder::fp8_inputs) {
+      if (product_.gated && arguments_.activation.is_swish() && arguments_.input_gates.data == nullptr) {
+        store_swish<Width>(sums);
+        return true;
+      }
     }
 #pragma unroll
     for (int n = 0; n < Width / 4; ++n) stash[n] = sums_of<Width>(sums, n);
     return false;
   }
 
-  /// Any activation, with or without a gate, and `gate_input`.
-  __device__ __forceinline__ void store_stashed(const Stash& stash) const {
-    const FastActivation& activation = arguments_.activation;
-    const float4 biases = load_biases();
-    const int column = channel_pair();
+  /// Any activation, with or without a gate; `gate_input`; and FP8 inputs.
+  __device__ __forceinline__ void store_stashed(Stash& stash, SharedStorage<Decoder>& shared) const {
+    if constexpr (Decoder::fp8_inputs) {
+      store_rounded(stash, shared);
+    } else {
+      const float4 biases = load_biases();
 #pragma unroll 1
-    for (int n = 0; first_slot() + slot_offset(n) < job_.count; ++n) {
-      const int position = job_.first + first_slot() + slot_offset(n);
-      float gate = 1.0F;
-      if (arguments_.input_gates.data != nullptr) {
-        const int slot = arguments_.sorted.order[position];
-        gate = arguments_.input_gates.at(slot / arguments_.top_k, slot % arguments_.top_k);
-      }
-      const float4 values = biased(stash[n], gate, biases);
-      const auto store_pair = [&](int at, float first, float second) {
-        if (at < product_.rows)
-          *reinterpret_cast<uint32_t*>(product_.out.row(position) + at) = straight_pair(first, second);
-      };
-      const float first = activation.ungated(values.x);
-      const float second = activation.ungated(values.y);
-      if (product_.gated) {
-        store_pair(column, first * activation.clamped(values.z), second * activation.clamped(values.w));
-      } else {
-        store_pair(column, first, second);
-        store_pair(column + half_rows, activation.ungated(values.z), activation.ungated(values.w));
+      for (int n = 0; slot_of(n) < job_.count; ++n) {
+        const float4 values = activated(stash[n], n, biases);
+        auto* out = reinterpret_cast<uint32_t*>(out_row(slot_of(n)));
+        for_each_half(values, [&](int, int column, float first, float second) {
+          if (column < product_.rows) out[column / 2] = straight_pair(first, second);
+        });
       }
     }
   }
 
  private:
+  /// The intermediate of this thread's n-th slot: two channels of each half, or two in all if gated.
+  [[nodiscard]] __device__ __forceinline__ float4 activated(float4 sums, int n, float4 biases) const {
+    const FastActivation& activation = arguments_.activation;
+    float gate = 1.0F;
+    if (arguments_.input_gates.data != nullptr) {
+      const int slot = arguments_.sorted.order[job_.first + min(slot_of(n), job_.count - 1)];
+      gate = float_of(arguments_.input_gates, slot / arguments_.top_k, slot % arguments_.top_k);
+    }
+    const float4 values = biased(sums, gate, biases);
+    if (product_.gated && activation.is_swish()) {
+      return {activation.gated_swish(values.x, values.z), activation.gated_swish(values.y, values.w), 0, 0};
+    }
+    const float first = activation.ungated(values.x);
+    const float second = activation.ungated(values.y);
+    if (product_.gated)
+      return {first * activation.clamped(values.z), second * activation.clamped(values.w), 0, 0};
+    return {first, second, activation.ungated(values.z), activation.ungated(values.w)};
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_half(float4 values, Body body) const {
+    body(0, channel_pair(), values.x, values.y);
+    if (!product_.gated) body(1, channel_pair() + half_rows, values.z, values.w);
+  }
+
+  /// A half is one group of 128 channels, whose scale all eight warps must agree on.
+  __device__ __forceinline__ void store_rounded(Stash& stash, SharedStorage<Decoder>& shared) const {
+    const float4 biases = load_biases();
+    const int own_slots = ceil_div(job_.count, 8) * 2;
+    const bool is_static = arguments_.intermediate_scale.data != nullptr;
+    const float static_scale = is_static ? float_of(arguments_.intermediate_scale, job_.expert, 0) : 0.0F;
+#pragma unroll 2
+    for (int n = 0; n < own_slots; ++n) {
+      const float4 values = stash[n] = activated(stash[n], n, biases);
+      for_each_half(values, [&](int half, int column, float first, float second) {
+        const float largest =
+            max_over_lanes<4, warp_size>(column < product_.rows ? fmaxf(fabsf(first), fabsf(second)) : 0.0F);
+        if (quad() == 0) shared.maxima[half][slot_of(n)][warp_] = largest;
+      });
+    }
+    meet(1, consumer_warps * warp_size);
+#pragma unroll 2
+    for (int n = 0; n < own_slots; ++n) {
+      for_each_half(stash[n], [&](int half, int column, float first, float second) {
+        const float largest = max_over_lanes<4, warp_size>(shared.maxima[half][slot_of(n)][quad()]);
+        if (column >= product_.rows || slot_of(n) >= job_.count) return;
+        const float scale = is_static ? static_scale : fp8_input_scale(largest);
+        const bool twisted = quad() / 4 != 0;
+        *reinterpret_cast<uint16_t*>(out_row(slot_of(n)) + column) =
+            Fp8Rounding(scale).pair(twisted ? second : first, twisted ? first : second);
+        if (column % half_rows != 0) return;
+        product_.out
+            .scales[int64_t{job_.first + slot_of(n)} * product_.out.scales_per_row + column / half_rows] =
+            scale;
+      });
+    }
+    meet(1, consumer_warps * warp_size);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint8_t* out_row(int slot) const {
+    return product_.out.data + (job_.first + slot) * product_.out.row_bytes;
+  }
+
   static __device__ int quad() { return lane_index() / 4; }
 
   /// A thread's n-th slot is `first_slot() + slot_offset(n)`.
   static __device__ int first_slot() { return lane_index() % 4 * 2; }
   static constexpr __device__ int slot_offset(int n) { return n / 2 * 8 + n % 2; }
+
+  static __device__ int slot_of(int n) { return first_slot() + slot_offset(n); }
 
   template <int Width>
   static __device__ __forceinline__ float4 sums_of(const Sums<Width>& sums, int n) {
@@ -89,10 +148,11 @@ class Epilogue {
     return {bias(0), bias(1), bias(2), bias(3)};
   }
 
-  static __device__ __forceinline__ float4 biased(float4 sums, float gate, float4 biases) {
-    const float factor = gate * Decoder::output_factor;
-    return {fmaf(sums.x, factor, biases.x), fmaf(sums.y, factor, biases.y), fmaf(sums.z, factor, biases.z),
-            fmaf(sums.w, factor, biases.w)};
+  [[nodiscard]] __device__ __forceinline__ float4 biased(float4 sums, float gate, float4 biases) const {
+    const float first = gate * Decoder::output_factor * global_scales_.x;
+    const float second = gate * Decoder::output_factor * global_scales_.y;
+    return {fmaf(sums.x, first, biases.x), fmaf(sums.y, first, biases.y), fmaf(sums.z, second, biases.z),
+            fmaf(sums.w, second, biases.w)};
   }
 
   /// Stores `convert(values)` at `column` of each of this thread's slots.
@@ -100,9 +160,9 @@ class Epilogue {
   __device__ __forceinline__ void store_slots(const Sums<Width>& sums, int column, Convert convert) const {
     if (column >= product_.rows) return;
     const float4 biases = load_biases();
-    const int stride = static_cast<int>(product_.out.stride);
+    const int stride = static_cast<int>(product_.out.row_bytes);
     const int slots = job_.count - first_slot();
-    uint16_t* out = product_.out.row(job_.first + first_slot()) + column;
+    uint8_t* out = out_row(first_slot()) + 2 * column;
 #pragma unroll
     for (int n = 0; n < Width / 4; ++n) {
       auto packed = convert(biased(sums_of<Width>(sums, n), 1.0F, biases));
@@ -126,8 +186,9 @@ class Epilogue {
 
   /// Where this thread's two channels of the first half go.
   [[nodiscard]] __device__ __forceinline__ int channel_pair() const {
-    return product_.first_row(job_.row_tile) +
-           stored_column(gate_up_channel(warp_, quad(), 0, Decoder::bits), Decoder::bits) / 2 * 2;
+    return product_.first_row(job_.row_tile) + stored_column(gate_up_channel(warp_, quad(), 0, Decoder::bits),
+                                                             Decoder::fp8_inputs ? 16 : Decoder::bits) /
+                                                   2 * 2;
   }
 
   static __device__ __forceinline__ uint32_t straight_pair(float first, float second) {
@@ -148,6 +209,7 @@ class Epilogue {
   const Job& job_;
   const Product& product_;
   int warp_;
+  float2 global_scales_{1.0F, 1.0F};
 };
 
 }  // namespace turnout::gpu::sm90::prefill

@@ -8,7 +8,9 @@
 
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/moe/prefill_epilogue.cuh"
+#include "gpu/sm90/moe/prefill_overlapped.cuh"
 #include "gpu/sm90/moe/prefill_producer.cuh"
+#include "gpu/sm90/moe/prefill_promoted.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -33,10 +35,13 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Job& job = ticket;
     const Product& product = arguments.products[job.product];
-    Mainloop<Decoder> mainloop(shared, at, product, job, warp);
+    std::conditional_t<Decoder::scaling == Scaling::promoted, PromotedMainloop<Decoder>,
+                       OverlappedMainloop<Decoder>>
+        mainloop(shared, at, product, job, warp);
     const int first_row =
         product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp / 4 * 4, 0, 0));
-    if (uniform(first_row) < 0) {
+    // Rounding the intermediate to FP8 takes every warp.
+    if (uniform(first_row) < 0 && !(Decoder::fp8_inputs && uniform(job.product) == 0)) {
       mainloop.skip();
     } else {
       const Epilogue<Decoder> epilogue(arguments, ticket, warp);
@@ -47,7 +52,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
         mainloop.template multiply<width.value>(sums);
         stored = epilogue.template store<width.value>(sums, stash);
       });
-      if (!stored) epilogue.store_stashed(stash);
+      if (!stored) epilogue.store_stashed(stash, shared);
     }
     __syncwarp();
     if (job.product == 0 && lane_index() == 0)
@@ -59,7 +64,7 @@ template <class Decoder>
 __device__ __forceinline__ void initialize_barriers(SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
   for (int stage = 0; stage < C::stages; ++stage) {
-    shared.stage_full[stage].initialize(1 + (gather_warps + (C::scaled ? 1 : 0)) * warp_size);
+    shared.stage_full[stage].initialize(1 + (gather_warps + (Decoder::windowed ? 1 : 0)) * warp_size);
     shared.stage_empty[stage].initialize(consumer_warps);
   }
   shared.tickets.initialize(consumer_warps + gather_warps + 1);

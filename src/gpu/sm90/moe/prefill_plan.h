@@ -12,23 +12,35 @@ inline constexpr int tile_rows = 2 * half_rows;
 inline constexpr int max_width = 144;
 inline constexpr int width_step = 16;
 
-/// Promoted scales need a second set of sums, which leaves registers for fewer slots.
-inline constexpr int max_promoted_width = 112;
-
-inline bool promotes(Format format, DType dtype) { return format == Format::mxfp4 && dtype == DType::fp16; }
+/// Scales that multiply the sums need a second set of those, and NVFP4's take more of a stage. Either leaves
+/// room for fewer slots.
+TURNOUT_HOST_DEVICE constexpr int width_of(bool promoted, bool nvfp4) {
+  if (promoted) return 96;
+  return nvfp4 ? 128 : max_width;
+}
 
 inline TileShape tile_shape(const MoeProblem& problem) {
-  return {promotes(problem.experts->down.format, problem.dtype) ? max_promoted_width : max_width, width_step};
+  const Format format = problem.experts->down.format;
+  const bool promoted = format == Format::fp8 || format == Format::int4 ||
+                        (format == Format::mxfp4 && problem.dtype == DType::fp16);
+  return {width_of(promoted, format == Format::nvfp4), width_step};
 }
 
-/// Packed weights decode in their own order within each 32 columns, and wgmma reads its inputs from shared
-/// memory, so the inputs are stored in that order. This is where `column` goes.
+/// Packed weights decode to 16 bits in their own order, and wgmma reads its inputs from shared memory, so the
+/// inputs are stored in that order. This is where `column` goes, for weights of this many bits.
 TURNOUT_HOST_DEVICE constexpr int stored_column(int column, int bits) {
-  if (bits != 4) return column;
-  return column / 32 * 32 + column % 4 * 8 + column % 32 / 8 * 2 + column % 8 / 4;
+  if (bits == 4) return column / 32 * 32 + column % 4 * 8 + column % 32 / 8 * 2 + column % 8 / 4;
+  if (bits == 8) return column / 16 * 16 + column % 4 / 2 * 8 + column % 16 / 4 * 2 + column % 2;
+  return column;
 }
 
-inline bool reorders_inputs(Format format) { return format != Format::dense; }
+/// With a static FP8 scale for each expert, a token's slots round it differently.
+inline bool rounds_by_slot(const ExpertsData& experts) { return experts.gate_up_input_scale.row_stride != 0; }
+
+/// Of the copy of x, which all but dense weights need.
+inline int input_rows(const MoeProblem& problem) {
+  return rounds_by_slot(*problem.experts) ? problem.slots() : problem.tokens;
+}
 
 // Any row of a tile can feed any row of a wgmma. Rows are dealt so that a thread's results are neighbours in
 // memory, and are stored with no trip through shared memory; and so that the eight rows of one ldmatrix

@@ -53,7 +53,27 @@ __device__ __forceinline__ void fill_ticket(const Arguments& arguments, const Jo
 #pragma unroll
   for (int i = 0; i < ceil_div(max_width, warp_size); ++i) {
     if (i * warp_size + lane < max_width) {
-      ticket.input_rows[i * warp_size + lane] = job.product == 0 ? slots[i] / arguments.top_k : slots[i];
+      ticket.input_rows[i * warp_size + lane] = job.product == 0 ? slots[i] / arguments.row_slots : slots[i];
+    }
+  }
+}
+
+/// What only some formats need.
+template <class Decoder>
+__device__ __forceinline__ void prepare_scales(const Product& product, const Job& job, Ticket& ticket) {
+  const int lane = lane_index();
+  if constexpr (Decoder::has_global_scale) {
+    if (lane < 2) ticket.global_scales[lane] = product.weight.global_scale.at(job.expert, lane);
+  }
+  if constexpr (Decoder::direct_scales) {
+    constexpr uint32_t line_bytes = 128;
+    const uint32_t last = product.block_scales.offset(product.weight.columns);
+#pragma unroll 1
+    for (int index = lane; index < tile_rows; index += warp_size) {
+      const uint8_t* row =
+          product.block_scales.row(job.expert, max(product.weight_row(job.row_tile, index), 0));
+      for (uint32_t offset = 0; offset < last + line_bytes; offset += line_bytes)
+        prefetch_to_l2(row + min(offset, last));
     }
   }
 }
@@ -71,6 +91,7 @@ __device__ __forceinline__ void claim_jobs(const Arguments& arguments, SharedSto
     if (job.product < 0) break;
     Ticket& ticket = shared.tickets.reserve(at);
     if (lane_index() == 0) static_cast<Job&>(ticket) = job;
+    prepare_scales<Decoder>(arguments.products[job.product], job, ticket);
     fill_ticket(arguments, job, ticket);
     if (job.product == 1) {
       const int needed = arguments.products[0].row_tiles * consumer_warps;
@@ -88,9 +109,8 @@ __device__ __forceinline__ void claim_jobs(const Arguments& arguments, SharedSto
 /// words around each row's. Neighbouring lanes share a row.
 template <class Decoder>
 class ScaleLoader {
-  using C = Config<Decoder>;
-  static constexpr int pass_rows = warp_size / C::window_words;
-  static constexpr int stage_bytes = Decoder::scale_bytes_before(C::columns);
+  static constexpr int pass_rows = warp_size / 2;
+  static constexpr int stage_bytes = Decoder::window_bytes;
 
  public:
   __device__ __forceinline__ ScaleLoader(const Product& product, const Job& job)
@@ -99,10 +119,10 @@ class ScaleLoader {
     for (int half = 0; half < 2; ++half) {
       const int row = product.first_row(job.row_tile) + (product.gated ? 0 : half * half_rows);
       const uint8_t* first = product.weight.scales.row(
-          job.expert, (row + lane_index() / C::window_words) * product.row_step + half * product.half_step);
-      // Passes and stages both move on by whole words, which keeps this offset.
+          job.expert, (row + lane_index() / 2) * product.row_step + half * product.half_step);
+      // Passes and stages both move on by whole pieces, which keeps this offset.
       const int offset =
-          lane_index() % C::window_words * 4 - static_cast<int>(reinterpret_cast<uintptr_t>(first) % 4);
+          lane_index() % 2 * stage_bytes - static_cast<int>(reinterpret_cast<uintptr_t>(first) % stage_bytes);
       from_[half] = first + offset;
       bytes_left_[half] =
           offset < stage_bytes ? Decoder::scale_bytes_before(product.weight.columns) - offset : 0;
@@ -111,15 +131,15 @@ class ScaleLoader {
   }
 
   __device__ __forceinline__ void copy_next(Stage<Decoder>& stage) {
-    const uint32_t to = shared_address(stage.scales) + lane_index() * 4;
+    const uint32_t to = shared_address(stage.scales) + lane_index() * stage_bytes;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int rows = bytes_left_[half] > 0 ? rows_[half] : 0;
 #pragma unroll
       for (int row = 0; row < half_rows; row += pass_rows) {
         // Rows come in multiples of 32, so passes share their predicates.
-        copy_async_if<4>(row / 32 * 32 < rows, to + (half * half_rows + row) * C::window_words * 4,
-                         stepped(from_[half], pass_step_, row / pass_rows));
+        copy_async_if<stage_bytes>(row / 32 * 32 < rows, to + (half * half_rows + row) * 2 * stage_bytes,
+                                   stepped(from_[half], pass_step_, row / pass_rows));
       }
       from_[half] += stage_bytes;
       bytes_left_[half] -= stage_bytes;
@@ -151,7 +171,7 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
     const int row = product.first_row(job.row_tile);
     const int second_row = product.gated ? row : row + half_rows;
     const int second_half = product.gated ? 1 : 0;
-    std::conditional_t<C::scaled, ScaleLoader<Decoder>, NoScales> scales(product, job);
+    std::conditional_t<Decoder::windowed, ScaleLoader<Decoder>, NoScales> scales(product, job);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       Stage<Decoder>& stage = shared.stages[at.index];
@@ -165,7 +185,7 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
         copy_box(shared_address(stage.weights[half_rows]), product.map,
                  {byte, second_row, second_half, job.expert}, full, policy);
       }
-      if constexpr (C::scaled) {
+      if constexpr (Decoder::windowed) {
         scales.copy_next(stage);
         full.arrive_after_copies();
       }
@@ -181,7 +201,7 @@ __device__ __forceinline__ void gather_inputs(const Arguments& arguments, Shared
   using C = Config<Decoder>;
   constexpr int pass_slots = gather_warps * warp_size / 8;
   constexpr int passes = C::width / pass_slots;
-  constexpr int panel_columns = panel_bytes / 2;
+  constexpr int gather_threads = gather_warps * warp_size;
   const int vector = thread % 8;
   const int first_slot = thread / 8;
   const uint32_t first_to =
@@ -190,26 +210,43 @@ __device__ __forceinline__ void gather_inputs(const Arguments& arguments, Shared
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Product& product = arguments.products[ticket.product];
     const int count = uniform(ticket.count);
-    const uint32_t row_bytes = product.in.stride * 2;
+    // In 16-byte vectors, so that 32 bits reach `max_row_span`.
+    const auto row_vectors = static_cast<uint32_t>(product.in.row_bytes / 16);
     uint32_t rows[passes];
 #pragma unroll
-    for (int pass = 0; pass < passes; ++pass) rows[pass] = ticket.input_rows[pass * pass_slots + first_slot];
-    const uint16_t* from = product.in.data + vector * 8;
+    for (int pass = 0; pass < passes; ++pass)
+      rows[pass] = ticket.input_rows[pass * pass_slots + first_slot] * row_vectors;
+    const uint8_t* from = product.in.data + vector * 16;
+    const float* scales[ceil_div(C::width, gather_threads)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(C::width, gather_threads); ++i) {
+      scales[i] =
+          product.in.scales +
+          int64_t{ticket.input_rows[min(i * gather_threads + thread, count - 1)]} * product.in.scales_per_row;
+    }
 #pragma unroll 1
-    for (int columns = product.weight.columns; columns > 0;
-         columns -= C::columns, from += C::columns, at.advance()) {
+    for (int bytes = product.weight.columns * C::input_bytes; bytes > 0;
+         bytes -= C::panels * panel_bytes, from += C::panels * panel_bytes, at.advance()) {
       const uint32_t to = first_to + at.index * sizeof(Stage<Decoder>);
       shared.stage_empty[at.index].wait(at.parity ^ 1);
       // The ticket repeats the last slot's row, so whole steps of the width are copied with no test.
 #pragma unroll
       for (int pass = 0; pass < passes; ++pass) {
         if (pass * pass_slots % width_step == 0 && pass * pass_slots >= count) break;
-        const uint8_t* row = stepped(from, rows[pass], row_bytes);
+        const uint8_t* row = stepped(from, rows[pass], 16);
 #pragma unroll
         for (int panel = 0; panel < C::panels; ++panel) {
-          copy_async_if<16>(vector * 8 + panel * panel_columns < columns,
+          copy_async_if<16>(vector * 16 + panel * panel_bytes < bytes,
                             to + (panel * C::width + pass * pass_slots) * panel_bytes,
                             row + panel * panel_bytes);
+        }
+      }
+      if constexpr (Decoder::fp8_inputs) {
+#pragma unroll
+        for (int i = 0; i < ceil_div(C::width, gather_threads); ++i) {
+          const int slot = i * gather_threads + thread;
+          copy_async_if<4>(slot < round_up(count, width_step),
+                           shared_address(shared.stages[at.index].input_scales + slot), scales[i]++);
         }
       }
       shared.stage_full[at.index].arrive_after_copies();

@@ -17,24 +17,34 @@ inline constexpr int panel_bytes = 128;
 
 template <class Decoder>
 struct Config {
-  static constexpr int stages = 4;
-  static constexpr int width = Decoder::scaling == Scaling::promoted ? max_promoted_width : max_width;
+  static constexpr int width =
+      width_of(Decoder::scaling == Scaling::promoted, Decoder::window_bytes > span_blocks);
   /// Of each weight row, in one stage.
-  static constexpr int row_bytes = Decoder::bits == 16 ? 128 : 64;
+  static constexpr int row_bytes = Decoder::bits == 4 ? 64 : 128;
   static constexpr int columns = row_bytes * 8 / Decoder::bits;
   static constexpr int blocks = columns / block_columns;
-  static constexpr int panels = columns * 2 / panel_bytes;
-  static constexpr bool scaled = Decoder::scaling != Scaling::none;
-  static constexpr int window_words = 2;
+  static constexpr int input_bytes = Decoder::fp8_inputs ? 1 : 2;
+  static constexpr int panels = columns * input_bytes / panel_bytes;
+  static constexpr int stages = Decoder::bits == 8 && !Decoder::fp8_inputs ? 3 : 4;
+};
+
+/// Rows of 16-bit or e4m3 values.
+struct Rows {
+  uint8_t* data;
+  int64_t row_bytes;
+  /// Of e4m3 only: [rows, scales_per_row].
+  float* scales;
+  int scales_per_row;
 };
 
 struct Product {
   /// Dimensions: bytes of a row, rows of a half, halves, experts.
   CUtensorMap map;
   WeightData weight;
+  BlockScales block_scales;
   Array2d bias;
-  TokenRows in;
-  TokenRows out;
+  Rows in;
+  Rows out;
   bool gated;
   /// Of each half, if gated.
   int rows;
@@ -61,7 +71,11 @@ struct Arguments {
   FastActivation activation;
   /// Present under `gate_input`.
   Array2d input_gates;
+  /// The static scale of the intermediate under FP8 inputs, or absent.
+  Array2d intermediate_scale;
   int top_k;
+  /// The slots that share a row of gate_up's input: `top_k`, or 1.
+  int row_slots;
 };
 
 /// One tile of rows by one tile of slots.
@@ -81,6 +95,8 @@ struct Job {
 struct Ticket : Job {
   int input_rows[max_width];
   float biases[tile_rows];
+  /// NVFP4 only: of each half.
+  float global_scales[2];
 };
 
 template <class Decoder>
@@ -89,7 +105,9 @@ struct alignas(1024) Stage {
 
   uint8_t weights[tile_rows][C::row_bytes];
   uint8_t inputs[C::panels][C::width][panel_bytes];
-  uint32_t scales[C::scaled ? tile_rows : 1][C::window_words];
+  /// Two aligned pieces around each row's.
+  uint32_t scales[Decoder::windowed ? tile_rows : 1][Decoder::windowed ? Decoder::window_bytes / 2 : 2];
+  float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
 template <class Decoder>
@@ -98,6 +116,8 @@ struct SharedStorage {
 
   Stage<Decoder> stages[C::stages];
   JobQueue<Ticket> tickets;
+  /// Under FP8 inputs: each warp's largest intermediate, for each half and slot.
+  alignas(16) float maxima[2][Decoder::fp8_inputs ? C::width : 1][consumer_warps];
   Barrier stage_full[C::stages];
   Barrier stage_empty[C::stages];
   /// Jobs are claimed only as the loads run dry, so that the last ones go to the blocks that are free first.

@@ -55,6 +55,10 @@ __device__ inline const uint8_t* stepped(const void* base, uint32_t count, uint3
 
 __device__ inline void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Copies one box of a 4-D tensor, zeros where it leaves the tensor, and counts its bytes on `barrier`.
 __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 at, const Barrier& barrier,
                                 uint64_t policy) {

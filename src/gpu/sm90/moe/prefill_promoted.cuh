@@ -1,0 +1,129 @@
+// A prefill consumer's products for formats whose scales multiply the sums. Each wgmma's bare sums are waited
+// for and scaled at once, while the other warpgroup keeps the tensor cores busy.
+#pragma once
+
+#include "gpu/sm90/moe/prefill_consumer.cuh"
+
+namespace turnout::gpu::sm90::prefill {
+
+template <class Decoder>
+class PromotedMainloop : public StageReader<Decoder> {
+  using C = Config<Decoder>;
+  using Span = typename Decoder::template Span<2>;
+  /// wgmmas in a block.
+  static constexpr int steps = Decoder::fp8_inputs ? 1 : 2;
+
+ public:
+  __device__ __forceinline__ PromotedMainloop(SharedStorage<Decoder>& shared, RingCursor<C::stages>& at,
+                                              const Product& product, const Job& job, int warp)
+      : StageReader<Decoder>(shared, at, product), scales_(product.block_scales) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int m = 0; m < 2; ++m) matrices_[m] = operand_matrices<Decoder>(job, warp, m);
+    if constexpr (Decoder::direct_scales) expert_scales_ = scales_.row(uniform(job.expert), 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (Decoder::windowed) {
+        scale_offsets_[i] = window_offset<Decoder>(product, job, warp, i);
+      } else {
+        const int row = product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp, lane / 4, i));
+        scale_offsets_[i] = static_cast<uint32_t>(scales_.row(0, max(row, 0)) - scales_.scales.data);
+      }
+    }
+  }
+
+  template <int Width>
+  __device__ __forceinline__ void multiply(Sums<Width>& sums) {
+    fetch_scales(0);
+#pragma unroll 1
+    for (int first = 0; first < this->blocks(); first += span_blocks) {
+      const Stage<Decoder>& stage = this->await_stage();
+      const Span spans[2] = {span_of(stage, 0), span_of(stage, 1)};
+      fetch_scales((first + span_blocks) * block_columns);
+      const int blocks = min(this->blocks() - first, span_blocks);
+      if (Decoder::direct_scales && scales_.span_wide && blocks == span_blocks) {
+#pragma unroll
+        for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, spans[m], m, 0, sums[m]);
+      } else {
+#pragma unroll 1
+        for (int block = 0; block < blocks; ++block) {
+#pragma unroll
+          for (int m = 0; m < 2; ++m) promote<Width, 1>(stage, spans[m], m, block, sums[m]);
+        }
+      }
+      this->release(this->advance());
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void fetch_scales(int column) {
+    if constexpr (Decoder::direct_scales) {
+      const uint32_t offset = scales_.own_offset(column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        scale_bits_[i / 2][i % 2] = scales_.load(expert_scales_ + (scale_offsets_[i] + offset));
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Span span_of(const Stage<Decoder>& stage, int m) const {
+    if constexpr (Decoder::windowed) {
+      return Span({{stage.scales[0], scale_offsets_[2 * m]}, {stage.scales[0], scale_offsets_[2 * m + 1]}});
+    } else {
+      return Span(scales_, scale_bits_[m]);
+    }
+  }
+
+  /// Adds `Blocks` blocks that share their scales to the sums of wgmma `m`.
+  template <int Width, int Blocks>
+  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const Span& span, int m, int first,
+                                          float (&sums)[Width / 2]) const {
+    constexpr int block_vectors = Decoder::bits / 4;
+    uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
+#pragma unroll
+    for (int i = 0; i < ceil_div(Blocks * block_vectors, 2); ++i) {
+      load_matrices(words[i],
+                    shared_address(stage.weights) + (matrices_[m] ^ (first * block_vectors + 2 * i) * 16));
+    }
+    uint32_t operands[Blocks * steps][4];
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) {
+      uint32_t decoded[2][4];
+      span.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)},
+                  first + block, decoded);
+#pragma unroll
+      for (int i = 0; i < 4 * steps; ++i) {
+        operands[block * steps + i / 4][i % 4] = decoded[i % 2][i / 2];
+        pin(operands[block * steps + i / 4][i % 4]);
+      }
+    }
+    float bare[Width / 2];
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Blocks * steps; ++step) {
+      wgmma<Decoder::operand_type, Width>(bare, operands[step], inputs_of(stage, first * steps + step),
+                                          step > 0);
+    }
+    wgmma_commit();
+    const float factors[2] = {span.factor(0, first), span.factor(1, first)};
+    wgmma_wait<0>();
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) {
+      pin(bare[i]);
+      float factor = factors[i / 2 % 2];
+      if constexpr (Decoder::fp8_inputs)
+        factor *= stage.input_scales[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+      sums[i] = fmaf(bare[i], factor, sums[i]);
+    }
+  }
+
+  const BlockScales& scales_;
+  const uint8_t* expert_scales_ = nullptr;
+  /// Byte offsets: of this lane's part in each wgmma's ldmatrix, and of the scales of this thread's four
+  /// rows.
+  uint32_t matrices_[2];
+  uint32_t scale_offsets_[4];
+  /// The next span's, read ahead.
+  uint32_t scale_bits_[2][2] = {};
+};
+
+}  // namespace turnout::gpu::sm90::prefill
