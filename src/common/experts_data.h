@@ -42,6 +42,8 @@ struct ExpertsData {
 
   [[nodiscard]] TURNOUT_HOST_DEVICE bool gated() const { return gate_layout != GateLayout::none; }
 
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool fp8_inputs() const { return input_precision == InputPrecision::fp8; }
+
   /// The rows of `gate_up` behind one channel of the intermediate. Without a gate they are the same row.
   [[nodiscard]] TURNOUT_HOST_DEVICE int gate_row(int channel) const {
     return gate_layout == GateLayout::interleaved ? 2 * channel : channel;

@@ -12,8 +12,9 @@ target_sources(turnout PRIVATE
   sm90/moe/prefill_int4.cu
   sm90/moe/prefill_fp8.cu
   sm90/moe/prefill_fp8_inputs.cu
+  sm90/moe/prefill_mxfp4_to_fp8.cu
   sm90/moe/prefill_dense.cu
-  sm90/moe/prefill_inputs.cu
+  sm90/moe/inputs.cu
   sm90/moe/prefill.cu
   sm90/moe/decode.cu
   sm90/tensor_map.cpp

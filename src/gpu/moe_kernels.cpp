@@ -27,10 +27,6 @@ constexpr int64_t max_row_stride = int64_t{1} << 22;
 
 const char* never(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
 
-bool has_fp8_inputs(const MoeProblem& problem) {
-  return problem.experts->input_precision == InputPrecision::fp8;
-}
-
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
@@ -65,7 +61,8 @@ const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device)
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.hidden % 32 != 0 || experts.intermediate % 32 != 0)
     return "hidden and intermediate must be multiples of 32";
-  if (has_fp8_inputs(problem) && experts.down.format != Format::fp8 && experts.down.format != Format::mxfp4) {
+  if (problem.experts->fp8_inputs() && experts.down.format != Format::fp8 &&
+      experts.down.format != Format::mxfp4) {
     return "FP8 inputs need FP8 or MXFP4 weights";
   }
   if (experts.gate_up.format != experts.down.format) return "gate_up and down must share a format";
@@ -91,12 +88,9 @@ const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device)
   return problem.slots() > max_decode_slots ? "it takes at most 4096 slots (tokens x top_k)" : nullptr;
 }
 
-const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device);
-
-const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) {
+const char* decode_defers(const MoeProblem& problem, const DeviceFacts& /*device*/) {
   if (problem.batch_invariant) return "batch_invariant needs one order of summing for every batch size";
-  if (problem.tokens <= decode::tile_shape.width || prefill_refuses(problem, device) != nullptr)
-    return nullptr;
+  if (problem.tokens <= decode::tile_shape.width) return nullptr;
   const int most = problem.experts->down.format == Format::dense ? max_dense_decode_slots_per_expert
                                                                  : max_decode_slots_per_expert;
   return problem.slots() > most * problem.experts->map.global_count
@@ -107,21 +101,22 @@ const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) 
 void lay_out_decode(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   MoeProblem bounded = problem;
   bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
-  lay_out_slots(bounded, decode::tile_shape, has_fp8_inputs(problem) ? 4 : 2, layout);
+  lay_out_slots(bounded, decode::tile_shape, problem.experts->fp8_inputs() ? 4 : 2, layout);
+  if (problem.experts->fp8_inputs()) sm90::lay_out_inputs(bounded, layout);
 }
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text(problem) << "stream the weights through " << device.multiprocessors
-       << " blocks, splitting gate_up's columns " << decode::Split::of(problem.experts->gate_up).splits
-       << " ways and down's " << decode::Split::of(problem.experts->down).splits << "; combine";
+  text << sort_text(problem) << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
+       << "stream the weights through " << device.multiprocessors << " blocks, splitting gate_up's columns "
+       << decode::Split::of(problem.experts->gate_up).splits << " ways and down's "
+       << decode::Split::of(problem.experts->down).splits << "; combine";
   return text.str();
 }
 
 const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device) {
   if (const char* reason = hopper_refuses(problem, device)) return reason;
   const ExpertsData& experts = *problem.experts;
-  if (has_fp8_inputs(problem) && experts.down.format != Format::fp8) return "FP8 inputs need FP8 weights";
   if (int64_t{problem.slots()} * std::max(experts.hidden, experts.intermediate) * 2 > max_row_span) {
     return "it reaches its inputs within 64 GiB";
   }
@@ -133,19 +128,16 @@ const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device
 
 void lay_out_prefill(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   const ExpertsData& experts = *problem.experts;
-  const int value_bytes = has_fp8_inputs(problem) ? 1 : 2;
+  const int value_bytes = problem.experts->fp8_inputs() ? 1 : 2;
   lay_out_slots(problem, prefill::tile_shape(problem), value_bytes, layout);
-  if (experts.down.format == Format::dense) return;
-  const int64_t rows = prefill::input_rows(problem);
-  layout.add<uint8_t>(Region::inputs, rows * experts.hidden * value_bytes);
-  if (!has_fp8_inputs(problem)) return;
-  layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
+  if (experts.down.format != Format::dense) sm90::lay_out_inputs(problem, layout);
+  if (!experts.fp8_inputs()) return;
   layout.add<float>(Region::intermediate_scales,
                     int64_t{problem.slots()} * ceil_div(experts.intermediate, fp8_input_group));
 }
 
 const char* inputs_text(const MoeProblem& problem) {
-  if (has_fp8_inputs(problem)) return "round x to FP8; ";
+  if (problem.experts->fp8_inputs()) return "round x to FP8; ";
   return problem.experts->down.format == Format::dense ? "" : "reorder x's channels; ";
 }
 

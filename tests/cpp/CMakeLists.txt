@@ -15,6 +15,7 @@ add_executable(turnout_tests
   cpu_route_test.cpp
   cpu_values_test.cpp
   errors_test.cpp
+  gpu_index_test.cpp
   layer.cpp
   plan_test.cpp
   reference_test.cpp)

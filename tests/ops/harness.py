@@ -13,7 +13,7 @@ from ops.cases import solved
 
 GPU_KERNELS = ("decode", "prefill", "portable")
 DECODE_SLOTS = 4096
-FP8_INPUT_FORMATS = {"decode": ("fp8", "mxfp4"), "prefill": ("fp8",)}
+FP8_INPUT_FORMATS = ("fp8", "mxfp4")
 
 # All ones is NaN in every float type and -1 in every integer.
 POISON = 0xFF
@@ -63,7 +63,7 @@ class Target:
             _is_plain(experts.gate_up, dtype)
             and _is_plain(experts.down, dtype)
             and experts.gate_up.format == experts.down.format
-            and (experts.input_precision == "native" or experts.down.format in FP8_INPUT_FORMATS[self.kernel])
+            and (experts.input_precision == "native" or experts.down.format in FP8_INPUT_FORMATS)
             and experts.hidden % 32 == experts.intermediate % 32 == 0
             and experts.count * experts.intermediate > 0
             and (self.kernel != "decode" or slots <= DECODE_SLOTS)

@@ -123,6 +123,19 @@ def test_scales_far_apart_within_a_row(target, projection):
     target.check(problem)
 
 
+@pytest.mark.parametrize("spread", [1, 11, 12, 13, 70])
+@pytest.mark.parametrize("projection", ["gate_up", "down"])
+def test_scales_apart_under_fp8_inputs(target, projection, spread):
+    """As above, on each side of the spread that e4m3 codes can absorb, and in some rows only."""
+    problem = Case(hidden=256, intermediate=256, bias=False, input_precision="fp8").build(target.device)
+    weight = getattr(problem.experts, projection)
+    weight.scales[:] = weight.scales[..., :1].clone()
+    weight.scales[:, 5:40, 1:4:2] += spread
+    weight.values[:, 5:40, 1:4:2] = 0
+    weight.refresh()
+    target.check(problem)
+
+
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**20])
 @pytest.mark.parametrize("format", ["dense", "other_half", "mxfp4", "fp8", "nvfp4", "int4"])
 def test_bf16_never_passes_through_fp16(target, format, size):

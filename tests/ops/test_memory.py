@@ -46,8 +46,15 @@ def test_tokens_per_expert(target, format, counts):
 def test_tokens_per_expert_in_other_formats(target, format):
     problem = _with_counts(format, (0, 1, 8, 9, 0, 129), target.device)
     target.check(problem)
-    if format == "fp8":
-        target.check(problem.with_experts(input_precision="fp8"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4"])
+def test_tokens_per_expert_under_fp8_inputs(target, format, static):
+    problem = _with_counts(format, (0, 1, 8, 9, 0, 129), target.device)
+    scales = (torch.linspace(0.01, 0.06, 6, device=target.device),) * 2 if static else None
+    target.check(problem.with_experts(input_precision="fp8", input_scales=scales))
 
 
 @pytest.mark.parametrize("format", ["dense", "mxfp4", "fp8"])

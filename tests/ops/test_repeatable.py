@@ -73,6 +73,23 @@ def test_two_threads_on_two_streams(target):
             assert all(same_bits(each, first) for each in results)
 
 
+def test_beside_a_kernel_that_holds_most_of_the_gpu(gpu_target):
+    """Blocks then start late or one after another, and none may wait for one that has not started."""
+    problem, expected = solved(Case(tokens=24, experts=8, top_k=4, hidden=1024, intermediate=512), "cuda")
+    alone = gpu_target.check(problem, expected)
+    rival = torch.cuda.Stream()
+    # About 100 tiles with a long K: they leave a few SMs free, for about a millisecond.
+    left, right = (torch.ones(rows, 1 << 17, dtype=torch.bfloat16, device="cuda") for rows in (1280, 2560))
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(20):
+        with torch.cuda.stream(rival):
+            left @ right.T
+        results += [turnout.moe(*problem, kernel=gpu_target.kernel) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert all(same_bits(each, alone) for each in results)
+
+
 def test_a_thread_that_has_made_no_cuda_call(target):
     """It has no current context, which the driver's own functions need."""
     problem, expected = solved(Case(), target.device)

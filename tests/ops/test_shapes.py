@@ -104,3 +104,14 @@ def test_any_problem(targets, case):
     for target in targets:
         if not target.refusal(problem.experts, case.tokens, case.top_k, problem.x.dtype):
             target.check(problem, expected)
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(3232, 96), (96, 3232)])
+@pytest.mark.parametrize(
+    ("format", "input_precision"),
+    [("mxfp4", "fp8"), ("fp8", "fp8"), ("fp8", "native"), ("nvfp4", "native"), ("int4", "native")],
+)
+def test_long_ragged_rows_in_other_formats(target, format, input_precision, hidden, intermediate):
+    """Longer than decode's warps take at once, and no multiple of 64."""
+    sizes = {"tokens": 5, "experts": 3, "hidden": hidden, "intermediate": intermediate}
+    target.check_case(Case(format, input_precision=input_precision, **sizes))

@@ -16,17 +16,7 @@ __device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t cle
   return bits;
 }
 
-/// Each even nibble, then each odd one, as a byte: its sign on top, its magnitude from bit `Shift` up.
-template <int Shift>
-__device__ inline uint2 e2m1_bytes(uint32_t word) {
-  constexpr uint32_t signs = 0x80808080U;
-  constexpr uint32_t magnitudes = 0x07070707U << Shift;
-  return {(word << Shift & magnitudes) | (word << 4 & signs),
-          (word >> (4 - Shift) & magnitudes) | (word & signs)};
-}
-
-/// Eight codes in nibble order, times 2^-126 in bf16 or 2^-14 in fp16; or the even then the odd ones, times
-/// 2^-6, in e4m3.
+/// Eight codes in nibble order, times 2^-126 in bf16 or 2^-14 in fp16.
 template <DType Type>
 __device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
   if constexpr (Type == DType::bf16) {
@@ -37,18 +27,54 @@ __device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
     const uint32_t spread[4] = {low << 4, low, high << 4, high};
 #pragma unroll
     for (int i = 0; i < 4; ++i) out[i] = spread[i] & 0x81C081C0U;
-  } else if constexpr (Type == DType::fp16) {
-    const uint2 bytes = e2m1_bytes<1>(word);
-    out[0] = __byte_perm(bytes.x, 0, 0x2404);
-    out[1] = __byte_perm(bytes.y, 0, 0x2404);
-    out[2] = bytes.x & 0xFF00FF00U;
-    out[3] = bytes.y & 0xFF00FF00U;
   } else {
-    const uint2 bytes = e2m1_bytes<2>(word);
-    out[0] = bytes.x;
-    out[1] = bytes.y;
+    const uint32_t even = (word << 1 & 0x0E0E0E0EU) | (word << 4 & 0x80808080U);
+    const uint32_t odd = (word >> 3 & 0x0E0E0E0EU) | (word & 0x80808080U);
+    out[0] = __byte_perm(even, 0, 0x2404);
+    out[1] = __byte_perm(odd, 0, 0x2404);
+    out[2] = even & 0xFF00FF00U;
+    out[3] = odd & 0xFF00FF00U;
   }
 }
+
+/// Byte i of the result is the byte of {low, high} that nibble i of `selector` names. Each nibble is below 8.
+__device__ inline uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+/// Past this, a code's e4m3 form would be subnormal.
+inline constexpr uint32_t max_fp8_drop = 11;
+
+/// Eight codes in order as e4m3, times 2^(6 - drop).
+__device__ inline void e2m1_to_fp8(uint32_t word, uint32_t drop, uint32_t (&out)[4]) {
+  const uint32_t small = 0x6C686000U - drop * 0x08080800U;
+  const uint32_t large = 0x7C787470U - drop * 0x08080808U;
+  const uint32_t magnitudes = word & 0x77777777U;
+  out[0] =
+      select_bits(0x80808080U, __byte_perm(word << 4, word, 0x5140), look_up_bytes(small, large, magnitudes));
+  out[1] = select_bits(0x80808080U, __byte_perm(word << 4, word, 0x7362),
+                       look_up_bytes(small, large, magnitudes >> 16));
+}
+
+/// A span whose four E8M0 scales a row multiply its sums.
+template <int Rows>
+class E8m0Span {
+ public:
+  E8m0Span() = default;
+  __device__ explicit E8m0Span(const ScaleWindow (&windows)[Rows]) {
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) bytes_[row] = windows[row].four_bytes();
+  }
+
+  [[nodiscard]] __device__ float factor(int row, int block) const {
+    return e8m0_value(bytes_[row] >> 8 * block & 255U);
+  }
+
+ protected:
+  uint32_t bytes_[Rows];
+};
 
 /// A span whose four scales a row multiply its decoded codes.
 template <DType Type, int Rows>
@@ -72,36 +98,76 @@ class FoldingSpan {
   uint32_t factors_[Rows][2];
 };
 
-/// Neither fp16 nor e4m3 can hold every scale, so there they are applied to the sums.
-template <DType Type, DType Operand = Type>
-struct Mxfp4 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks, Operand> {
-  static constexpr float output_factor = Operand == DType::fp16 ? 0x1p14F : 0x1p6F;
+/// fp16 cannot hold every scale, so they are applied to the sums.
+template <DType Type>
+struct Mxfp4 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks> {
+  static constexpr float output_factor = 0x1p14F;
 
   template <int Rows>
-  class Span {
-   public:
-    Span() = default;
-    __device__ explicit Span(const ScaleWindow (&windows)[Rows]) {
-#pragma unroll
-      for (int row = 0; row < Rows; ++row) bytes_[row] = windows[row].four_bytes();
-    }
+  struct Span : E8m0Span<Rows> {
+    using E8m0Span<Rows>::E8m0Span;
 
     __device__ void decode(const BlockWords (&words)[Rows], int /*block*/, uint32_t (&out)[Rows][4]) const {
 #pragma unroll
-      for (int row = 0; row < Rows; ++row) spread_e2m1<Operand>(words[row].x, out[row]);
+      for (int row = 0; row < Rows; ++row) spread_e2m1<Type>(words[row].x, out[row]);
+    }
+  };
+};
+
+/// MXFP4 for the FP8 tensor cores.
+template <DType Type>
+struct Mxfp4ToFp8 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks, DType::e4m3> {
+  static constexpr float output_factor = 0x1p-6F;
+
+  /// Keeps a row's largest scale for the sums, and folds how far each block's falls short of it into the
+  /// codes.
+  template <int Rows>
+  class Merged {
+   public:
+    __device__ explicit Merged(const uint32_t (&bytes)[Rows]) {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        const uint32_t pair = __vmaxu2(bytes[row] & 0x00FF00FFU, __byte_perm(bytes[row], 0, 0x4341));
+        largest_[row] = max(pair & 0xFFFFU, pair >> 16);
+        drops_[row] = largest_[row] * 0x01010101U - bytes[row];
+      }
     }
 
-    [[nodiscard]] __device__ float factor(int row, int block) const {
-      return e8m0_value(bytes_[row] >> 8 * block & 255U);
+    [[nodiscard]] __device__ bool is_exact() const {
+      uint32_t all = 0;
+#pragma unroll
+      for (const uint32_t drops : drops_) all |= drops | (drops + (127 - max_fp8_drop) * 0x01010101U);
+      return (all & 0x80808080U) == 0;
     }
+
+    __device__ void decode(const BlockWords (&words)[Rows], int block, uint32_t (&out)[Rows][4]) const {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row)
+        e2m1_to_fp8(words[row].x, __byte_perm(drops_[row], 0, 0x4440 + block), out[row]);
+    }
+
+    [[nodiscard]] __device__ float factor(int row, int /*block*/) const { return e8m0_value(largest_[row]); }
 
    private:
-    uint32_t bytes_[Rows];
+    uint32_t largest_[Rows];
+    uint32_t drops_[Rows];
+  };
+
+  template <int Rows>
+  struct Span : E8m0Span<Rows> {
+    using E8m0Span<Rows>::E8m0Span;
+
+    __device__ void decode(const BlockWords (&words)[Rows], int /*block*/, uint32_t (&out)[Rows][4]) const {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) e2m1_to_fp8(words[row].x, 0, out[row]);
+    }
+
+    [[nodiscard]] __device__ Merged<Rows> merged() const { return Merged<Rows>(this->bytes_); }
   };
 };
 
 template <>
-struct Mxfp4<DType::bf16, DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_blocks> {
+struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_blocks> {
   /// For a scale byte below 128, one multiply by 2^126 * scale finishes a code. A warp that meets a larger
   /// byte takes two multiplies for that span.
   template <int Rows>

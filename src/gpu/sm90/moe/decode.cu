@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   }
 }
 
-Product describe_product(const WeightData& weight, GateLayout layout, const Array2d& bias,
-                         const Array2d& input_scale, TokenRows in, TokenRows out) {
+Product describe_product(const WeightData& weight, GateLayout layout, const Array2d& bias, TokenRows in,
+                         TokenRows out) {
   const bool separated = layout == GateLayout::separated;
   const int row_step = separated ? 1 : 2;
   const int half_step = separated ? weight.rows / 2 : 1;
@@ -73,7 +73,6 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
       weight,
       BlockScales::of(weight),
       bias,
-      input_scale,
       in,
       out,
       layout != GateLayout::none,
@@ -88,19 +87,24 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
 void run(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
+  const TokenRows inputs =
+      experts.fp8_inputs() ? TokenRows{call.region<uint16_t>(Region::inputs), experts.hidden / 2} : call.x;
   const TokenRows intermediate{call.region<uint16_t>(Region::intermediate), intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
-  const Arguments arguments{{describe_product(experts.gate_up, experts.gate_layout, experts.gate_up_bias,
-                                              experts.gate_up_input_scale, call.x, intermediate),
-                             describe_product(experts.down, GateLayout::none, experts.down_bias,
-                                              experts.down_input_scale, intermediate, slot_outputs)},
-                            SortedSlots::of(call),
-                            FastActivation(experts.activation),
-                            problem.gate_input ? call.choices.gates : Array2d{},
-                            problem.top_k,
-                            max_slot_tiles(problem, tile_shape)};
+  const Arguments arguments{
+      {describe_product(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate),
+       describe_product(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs)},
+      SortedSlots::of(call),
+      FastActivation(experts.activation),
+      problem.gate_input ? call.choices.gates : Array2d{},
+      call.region<float>(Region::input_scales),
+      experts.down_input_scale,
+      problem.top_k,
+      row_slots(problem),
+      max_slot_tiles(problem, tile_shape)};
   launch_sort(call, tile_shape);
   with_decoder(problem, [&]<class Decoder>(Decoder) {
+    if constexpr (Decoder::fp8_inputs) launch_inputs(call, input_order(Decoder::bits, true));
     launch<decode_kernel<Decoder>>("launching the decode kernel",
                                    {call.device.multiprocessors, Config<Decoder>::all_warps * warp_size,
                                     sizeof(SharedStorage<Decoder>), call.stream, Start::early},

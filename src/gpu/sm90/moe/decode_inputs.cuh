@@ -18,31 +18,33 @@ struct Inputs {
   float2 scales[ceil_div(slice_blocks<Decoder>, span_blocks)];
 };
 
+/// Where a lane's slot is, and which columns of it the warp takes in the first round.
+struct InputPlace {
+  int64_t row;
+  int first_column;
+  /// Of the whole row; 0 for a lane with no slot.
+  int columns;
+};
+
+/// A lane's eight columns of a block are two runs of four, the second this far after the first.
+template <class Decoder>
+inline constexpr int run_gap = Decoder::bits == 8 ? 16 : 4;
+
 /// `fetch` starts the loads of a slice, and `take` finishes them.
 template <class Decoder>
-class InputReader {
-  /// A lane's eight columns of a block are two runs of four; `gap` is from the first to the second.
-  static constexpr int gap = Decoder::bits == 8 ? 16 : 4;
+class NativeInputReader {
   static constexpr int lane_step = Decoder::bits == 16 ? 16 : 32 / Decoder::bits;
   static constexpr int block_step = Decoder::bits == 16 ? 8 : block_columns;
 
  public:
-  /// `row` is the slot's input; `columns` is 0 for a lane with no slot. Under FP8 inputs, down's are fp32.
-  __device__ InputReader(const Product& product, const Job& job, const uint16_t* row, int first_column,
-                         int columns)
-      : wide_(Decoder::fp8_inputs && uniform(job.product) == 1) {
-    const int own = first_column + lane_index() % 4 * lane_step;
-    row_ = row + (wide_ ? 2 * own : own);
-    columns_ = columns - own;
-    if constexpr (Decoder::fp8_inputs) {
-      is_static_ = product.input_scale.data != nullptr;
-      static_scale_ = product.input_scale.at_or(job.expert, 0, 0.0F);
-    }
+  __device__ NativeInputReader(const Arguments& /*arguments*/, const Product& product, const Job& /*job*/,
+                               const InputPlace& place) {
+    const int own = place.first_column + lane_index() % 4 * lane_step;
+    row_ = product.in.row(place.row) + own;
+    columns_ = place.columns - own;
   }
 
   __device__ __forceinline__ void fetch(int column) {
-    column_ = column;
-    if (wide_) return;
 #pragma unroll
     for (int block = 0; block < slice_blocks<Decoder>; ++block) {
       const int at = column + block * block_step;
@@ -52,70 +54,120 @@ class InputReader {
 
   [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take() const {
     Inputs<Decoder> inputs;
-    if constexpr (Decoder::fp8_inputs) {
 #pragma unroll
-      for (int span = 0; span < slice_blocks<Decoder> / span_blocks; ++span) round_span(span, inputs);
-    } else {
-#pragma unroll
-      for (int block = 0; block < slice_blocks<Decoder>; ++block) {
-        inputs.blocks[block] = Decoder::bits == 4 ? in_nibble_order(fetched_[block]) : fetched_[block];
-      }
+    for (int block = 0; block < slice_blocks<Decoder>; ++block) {
+      inputs.blocks[block] = Decoder::bits == 4 ? in_nibble_order(fetched_[block]) : fetched_[block];
     }
     return inputs;
   }
 
  private:
   static __device__ __forceinline__ uint4 load_runs(const uint16_t* from) {
-    if (gap == 4) return *reinterpret_cast<const uint4*>(from);
+    if (run_gap<Decoder> == 4) return *reinterpret_cast<const uint4*>(from);
     const uint2 first = *reinterpret_cast<const uint2*>(from);
-    const uint2 second = *reinterpret_cast<const uint2*>(from + gap);
+    const uint2 second = *reinterpret_cast<const uint2*>(from + run_gap<Decoder>);
     return {first.x, first.y, second.x, second.y};
   }
 
-  /// Run `run` (0 or 1) of a block.
-  [[nodiscard]] __device__ __forceinline__ float4 values(int block, int run) const {
-    const int at = column_ + block * block_step;
-    if (wide_)
-      return at < columns_ ? *reinterpret_cast<const float4*>(row_ + 2 * (at + run * gap)) : float4{};
-    const float2 low = Pair<Decoder::dtype>::unpack(run == 0 ? fetched_[block].x : fetched_[block].z);
-    const float2 high = Pair<Decoder::dtype>::unpack(run == 0 ? fetched_[block].y : fetched_[block].w);
-    return {low.x, low.y, high.x, high.y};
-  }
-
-  __device__ __forceinline__ void round_span(int span, Inputs<Decoder>& inputs) const {
-    float4 runs[2 * span_blocks];
-#pragma unroll
-    for (int i = 0; i < 2 * span_blocks; ++i) runs[i] = values(span * span_blocks + i / 2, i % 2);
-    float largest = 0;
-#pragma unroll
-    for (const float4& run : runs) {
-      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(run.x), fabsf(run.y)), fmaxf(fabsf(run.z), fabsf(run.w))));
-    }
-    largest = max_over_lanes<1, 4>(largest);
-    const float scale = is_static_ ? static_scale_ : fp8_input_scale(largest);
-    const int first_quad = lane_index() % 4 * 2;
-    inputs.scales[span] = {__shfl_sync(whole_warp, scale, 4 * first_quad),
-                           __shfl_sync(whole_warp, scale, 4 * first_quad + 4)};
-    const Fp8Rounding rounding(scale);
-#pragma unroll
-    for (int block = 0; block < span_blocks; ++block) {
-      const float4 a = runs[2 * block];
-      const float4 b = runs[2 * block + 1];
-      inputs.blocks[span * span_blocks + block] =
-          Decoder::bits == 4
-              ? uint4{rounding.four(a.x, a.z, b.x, b.z), rounding.four(a.y, a.w, b.y, b.w), 0, 0}
-              : uint4{rounding.four(a.x, a.y, a.z, a.w), rounding.four(b.x, b.y, b.z, b.w), 0, 0};
-    }
-  }
-
-  bool wide_;
-  bool is_static_ = false;
-  float static_scale_ = 0;
   /// This lane's first column of the first round, and the columns left from there.
   const uint16_t* row_;
   int columns_;
-  int column_ = 0;
-  uint4 fetched_[slice_blocks<Decoder>] = {};
+  uint4 fetched_[slice_blocks<Decoder>];
 };
+
+/// gate_up's inputs come rounded. The intermediate's scales span the work of many blocks, so it comes as
+/// fp32, and is rounded here.
+template <class Decoder>
+class Fp8InputReader {
+  static constexpr int spans = slice_blocks<Decoder> / span_blocks;
+
+ public:
+  __device__ Fp8InputReader(const Arguments& arguments, const Product& product, const Job& job,
+                            const InputPlace& place)
+      : down_(uniform(job.product) == 1), columns_(place.columns - place.first_column) {
+    const uint16_t* row = product.in.row(place.row);
+    const int t = lane_index() % 4;
+    if (down_) {
+      row_ = reinterpret_cast<const float*>(row) + place.first_column + t * 32 / Decoder::bits;
+      const Array2d& scale = arguments.intermediate_scale;
+      scales_ = scale.data != nullptr ? static_cast<const float*>(scale.data) + scale.index(job.expert, 0)
+                                      : nullptr;
+    } else {
+      row_ = reinterpret_cast<const uint32_t*>(row) + place.first_column / 4 + t;
+      scales_ = arguments.input_scales + place.row * ceil_div(product.weight.columns, span_columns) +
+                place.first_column / span_columns;
+    }
+  }
+
+  __device__ __forceinline__ void fetch(int column) {
+#pragma unroll
+    for (int span = 0; span < spans; ++span) {
+      if (down_) {
+        round_span(span, column + span * span_columns);
+      } else {
+        load_span(span, column + span * span_columns);
+      }
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take() const {
+    Inputs<Decoder> inputs;
+#pragma unroll
+    for (int block = 0; block < slice_blocks<Decoder>; ++block)
+      inputs.blocks[block] = {codes_[block].x, codes_[block].y, 0, 0};
+    const int first_lane = lane_index() % 4 * 8;
+#pragma unroll
+    for (int span = 0; span < spans; ++span) {
+      inputs.scales[span] = {__shfl_sync(whole_warp, own_scales_[span], first_lane),
+                             __shfl_sync(whole_warp, own_scales_[span], first_lane + 4)};
+    }
+    return inputs;
+  }
+
+ private:
+  __device__ __forceinline__ void load_span(int span, unsigned column) {
+    const int left = columns_ - static_cast<int>(column);
+    const uint32_t* words = static_cast<const uint32_t*>(row_) + column / 4;
+#pragma unroll
+    for (int block = 0; block < span_blocks; ++block) {
+      codes_[span * span_blocks + block] =
+          block * block_columns < left ? uint2{words[8 * block], words[8 * block + 4]} : uint2{};
+    }
+    own_scales_[span] = left > 0 ? scales_[column / span_columns] : 0.0F;
+  }
+
+  __device__ __forceinline__ void round_span(int span, int column) {
+    float4 runs[2 * span_blocks];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * span_blocks; ++i) {
+      const int at = column + i / 2 * block_columns;
+      const float* from = static_cast<const float*>(row_) + at + i % 2 * run_gap<Decoder>;
+      runs[i] = at < columns_ ? *reinterpret_cast<const float4*>(from) : float4{};
+      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(runs[i].x), fabsf(runs[i].y)),
+                                     fmaxf(fabsf(runs[i].z), fabsf(runs[i].w))));
+    }
+    largest = max_over_lanes<1, 4>(largest);
+    own_scales_[span] = scales_ != nullptr ? *scales_ : fp8_input_scale(largest);
+    const Fp8Rounding rounding(own_scales_[span]);
+    const auto word = [&](const float4& run) { return rounding.four(run.x, run.y, run.z, run.w); };
+#pragma unroll
+    for (int block = 0; block < span_blocks; ++block)
+      codes_[span * span_blocks + block] = {word(runs[2 * block]), word(runs[2 * block + 1])};
+  }
+
+  bool down_;
+  /// From the warp's first column on.
+  int columns_;
+  const void* row_;
+  /// gate_up's scales, or down's static one, or null.
+  const float* scales_;
+  uint2 codes_[slice_blocks<Decoder>];
+  float own_scales_[spans];
+};
+
+template <class Decoder>
+using InputReader =
+    std::conditional_t<Decoder::fp8_inputs, Fp8InputReader<Decoder>, NativeInputReader<Decoder>>;
 
 }  // namespace turnout::gpu::sm90::decode

@@ -33,7 +33,7 @@ class SliceMultiplier {
     }
   }
 
-  /// Starts the loads of the slice's scales, where they do not come with its stage.
+  /// Where scales do not come with the stage: starts the loads of the next slice's, and takes those before.
   __device__ __forceinline__ void fetch_scales(int expert, int tile, int first_column) {
     if constexpr (Decoder::direct_scales) {
       const BlockScales& scales = product_.block_scales;
@@ -43,7 +43,8 @@ class SliceMultiplier {
             scales.row(expert, product_.weight_row(tile, lane_index() / 4) + half * product_.half_step);
 #pragma unroll
         for (int span = 0; span < spans; ++span) {
-          scale_bits_[span][half] = scales.load(row + scales.own_offset(first_column + span * span_columns));
+          scale_bits_[span][half] = next_bits_[span][half];
+          next_bits_[span][half] = scales.load(row + scales.own_offset(first_column + span * span_columns));
         }
       }
     }
@@ -114,6 +115,7 @@ class SliceMultiplier {
   uint32_t matrices_;
   uint32_t windows_[2] = {};
   uint32_t scale_bits_[spans][2] = {};
+  uint32_t next_bits_[spans][2] = {};
 };
 
 /// A lane takes 32 bytes in a run, of weights and of inputs alike, so neither needs reordering.
@@ -144,18 +146,16 @@ class SliceMultiplier<Dense<Type>> {
 };
 
 /// The input row of this lane's slot, or of the last if it has none. For down, waits until it is written.
-__device__ __forceinline__ const uint16_t* await_input_row(const Arguments& arguments, const Job& job,
-                                                           int warp) {
+__device__ __forceinline__ int await_input_row(const Arguments& arguments, const Job& job, int warp) {
   const int position = job.first + min(lane_index() / 4, job.count - 1);
-  if (uniform(job.product) == 0)
-    return arguments.products[0].in.row(arguments.sorted.order[position] / arguments.top_k);
+  if (uniform(job.product) == 0) return arguments.sorted.order[position] / arguments.row_slots;
   // One warp polls for all, or the polls would hold up the count itself.
   const int needed = arguments.products[0].row_groups * finisher_warps;
   while (warp == 0 && load_acquire(&arguments.sorted.tiles()[job.slot_tile].progress) < needed)
     __nanosleep(50);
   const Split& split = arguments.products[1].split;
   meet(1, split.splits * split.side_by_side * warp_size);
-  return arguments.products[1].in.row(position);
+  return position;
 }
 
 template <class Decoder>
@@ -181,14 +181,15 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
     const int part = warp % split.splits;
     const int expert = uniform(job.expert);
     SliceMultiplier<Decoder> multiplier(product, warp, side, part);
-    InputReader<Decoder> reader(product, job, await_input_row(arguments, job, warp),
-                                part * slice_columns<Decoder>,
-                                lane_index() / 4 < job.count ? product.weight.columns : 0);
-    reader.fetch(0);
     const auto fetch_scales = [&](int group, int round) TURNOUT_INLINE {
-      multiplier.fetch_scales(expert, group * split.side_by_side + side,
+      multiplier.fetch_scales(expert, min(group, end_group - 1) * split.side_by_side + side,
                               (round * split.splits + part) * slice_columns<Decoder>);
     };
+    fetch_scales(first_group, 0);
+    InputReader<Decoder> reader(arguments, product, job,
+                                {await_input_row(arguments, job, warp), part * slice_columns<Decoder>,
+                                 lane_index() / 4 < job.count ? product.weight.columns : 0});
+    reader.fetch(0);
     const auto take_stage = [&](const Inputs<Decoder>& inputs, Sums& sums, bool last_round) TURNOUT_INLINE {
       Stage<Decoder>& stage = shared.ring[at.index];
       shared.loaded[at.index].wait(at.parity);
@@ -205,7 +206,7 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
 #pragma unroll 1
       for (int group = first_group; group < end_group; ++group) {
         Sums sums = {};
-        fetch_scales(group, 0);
+        fetch_scales(group + 1, 0);
         take_stage(inputs, sums, true);
       }
       return;
@@ -216,7 +217,7 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
 #pragma unroll 1
       for (int round = 0; round < split.rounds; ++round) {
         const bool last_round = round + 1 == split.rounds;
-        fetch_scales(group, round);
+        fetch_scales(last_round ? group + 1 : group, last_round ? 0 : round + 1);
         const Inputs<Decoder> inputs = reader.take();
         const int next_column = last_round ? 0 : (round + 1) * split.splits * slice_columns<Decoder>;
         // Loading a round ahead takes a second set of registers, which 4-bit formats cannot spare.

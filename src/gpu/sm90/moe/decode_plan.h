@@ -30,7 +30,7 @@ struct Split {
 
 /// In 16-bit elements. FP8 inputs are rounded from an fp32 intermediate.
 inline int64_t intermediate_stride(const ExpertsData& experts) {
-  return int64_t{experts.intermediate} * (experts.input_precision == InputPrecision::fp8 ? 2 : 1);
+  return int64_t{experts.intermediate} * (experts.fp8_inputs() ? 2 : 1);
 }
 
 void run(const MoeCall& call);

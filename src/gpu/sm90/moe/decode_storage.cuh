@@ -5,6 +5,7 @@
 #include "gpu/common/fast_activation.cuh"
 #include "gpu/sm90/job_queue.cuh"
 #include "gpu/sm90/moe/decode_plan.h"
+#include "gpu/sm90/moe/inputs.h"
 #include "gpu/sm90/ptx/copy.cuh"
 
 namespace turnout::gpu::sm90::decode {
@@ -27,10 +28,9 @@ struct Product {
   WeightData weight;
   BlockScales block_scales;
   Array2d bias;
-  /// The static scale of FP8 inputs, or absent.
-  Array2d input_scale;
+
   /// gate_up reads rows by token; down reads them by position. Both write by position.
-  /// Under FP8 inputs the intermediate is fp32, two elements to a value, and is rounded as it is read.
+  /// Under FP8 inputs gate_up's are e4m3 and down's fp32, but strides still count 16 bits.
   TokenRows in;
   TokenRows out;
   /// The halves of a tile are gates and their ups if so, and even and odd rows if not.
@@ -63,7 +63,11 @@ struct Arguments {
   FastActivation activation;
   /// Present under `gate_input`.
   Array2d input_gates;
+  /// Under FP8 inputs: the scales of gate_up's, and the static scale of down's or none.
+  const float* input_scales;
+  Array2d intermediate_scale;
   int top_k;
+  int row_slots;
   int max_slot_tiles;
 };
 

@@ -1,7 +1,6 @@
 // The launches of a prefill: sort, copy x if the format needs it, both products, combine.
 #include "gpu/portable/steps.h"
 
-#include "gpu/sm90/moe/prefill_inputs.h"
 #include "gpu/sm90/moe/prefill_storage.cuh"
 #include "gpu/sm90/tensor_map.h"
 
@@ -40,7 +39,7 @@ void run_with(const MoeCall& call) {
                       problem.gate_input ? call.choices.gates : Array2d{},
                       experts.down_input_scale,
                       problem.top_k,
-                      rounds_by_slot(experts) ? 1 : problem.top_k};
+                      row_slots(problem)};
   auto& [gate_up, down] = arguments.products;
   gate_up.bias = experts.gate_up_bias;
   down.bias = experts.down_bias;
@@ -53,10 +52,8 @@ void run_with(const MoeCall& call) {
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
 
   launch_sort(call, tile_shape(problem));
-  if constexpr (Decoder::fp8_inputs) {
-    launch_rounding(call);
-  } else if constexpr (Decoder::bits < 16) {
-    launch_reorder(call, Decoder::bits);
+  if constexpr (Decoder::bits < 16) {
+    launch_inputs(call, Config<Decoder>::order);
   } else {
     gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
   }
@@ -67,10 +64,7 @@ void run_with(const MoeCall& call) {
 }  // namespace
 
 void run(const MoeCall& call) {
-  with_decoder(call.problem, [&]<class Decoder>(Decoder) {
-    // The kernel table keeps MXFP4 with FP8 inputs away from here.
-    if constexpr (!Decoder::fp8_inputs || Decoder::bits == 8) run_with<Decoder>(call);
-  });
+  with_decoder(call.problem, [&]<class Decoder>(Decoder) { run_with<Decoder>(call); });
 }
 
 }  // namespace turnout::gpu::sm90::prefill

@@ -14,7 +14,7 @@ using Sums = float[2][Width / 2];
 template <class Decoder>
 __device__ __forceinline__ int tile_row(int product, int warp, int quad, int index) {
   if (product == 1) return down_row(warp, quad, index);
-  return index / 2 * half_rows + gate_up_channel(warp, quad, index % 2, Decoder::bits);
+  return index / 2 * half_rows + gate_up_channel(warp, quad, index % 2, Config<Decoder>::order);
 }
 
 /// The offset of a row's first vector in a stage's weights. Vector v is at this offset ^ 16 v.

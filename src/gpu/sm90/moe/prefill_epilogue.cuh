@@ -186,9 +186,9 @@ class Epilogue {
 
   /// Where this thread's two channels of the first half go.
   [[nodiscard]] __device__ __forceinline__ int channel_pair() const {
-    return product_.first_row(job_.row_tile) + stored_column(gate_up_channel(warp_, quad(), 0, Decoder::bits),
-                                                             Decoder::fp8_inputs ? 16 : Decoder::bits) /
-                                                   2 * 2;
+    return product_.first_row(job_.row_tile) +
+           stored_column(gate_up_channel(warp_, quad(), 0, Config<Decoder>::order), Config<Decoder>::order) /
+               2 * 2;
   }
 
   static __device__ __forceinline__ uint32_t straight_pair(float first, float second) {

@@ -3,7 +3,7 @@
 // A job is 256 weight rows by up to 144 slots. Weights are wgmma's A operand, decoded in registers, and slots
 // are its N, which follows each job's count in steps of 16. Two consumer warpgroups take 128 rows each. Of
 // the four producer warps, one claims jobs from a counter, one loads weights by TMA, and two gather inputs by
-// cp.async. Four stages take up to 216 KB of shared memory.
+// cp.async. Three to six stages take up to 216 KB of shared memory.
 #pragma once
 
 #include "gpu/runtime/launch.h"
@@ -16,6 +16,7 @@ namespace turnout::gpu::sm90::prefill {
 
 inline constexpr int threads = 3 * warpgroup_size;
 inline constexpr int producer_warps = warpgroup_size / warp_size;
+inline constexpr size_t max_shared_bytes = size_t{227} * 1024;
 inline constexpr int producer_registers = 40;
 inline constexpr int consumer_registers = 232;
 
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(threads, 1) prefill_kernel(const __grid_consta
 /// Instantiated in a file for each format, which bounds the time that any one file takes to compile.
 template <class Decoder>
 void launch_products(const MoeCall& call, const Arguments& arguments) {
+  static_assert(sizeof(SharedStorage<Decoder>) <= max_shared_bytes);
   launch<prefill_kernel<Decoder>>(
       "launching the prefill kernel",
       {call.device.multiprocessors, threads, sizeof(SharedStorage<Decoder>), call.stream, Start::early},

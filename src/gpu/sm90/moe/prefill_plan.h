@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/portable/sort_plan.h"
+#include "gpu/sm90/moe/inputs.h"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -21,25 +22,9 @@ TURNOUT_HOST_DEVICE constexpr int width_of(bool promoted, bool nvfp4) {
 
 inline TileShape tile_shape(const MoeProblem& problem) {
   const Format format = problem.experts->down.format;
-  const bool promoted = format == Format::fp8 || format == Format::int4 ||
+  const bool promoted = format == Format::fp8 || format == Format::int4 || problem.experts->fp8_inputs() ||
                         (format == Format::mxfp4 && problem.dtype == DType::fp16);
   return {width_of(promoted, format == Format::nvfp4), width_step};
-}
-
-/// Packed weights decode to 16 bits in their own order, and wgmma reads its inputs from shared memory, so the
-/// inputs are stored in that order. This is where `column` goes, for weights of this many bits.
-TURNOUT_HOST_DEVICE constexpr int stored_column(int column, int bits) {
-  if (bits == 4) return column / 32 * 32 + column % 4 * 8 + column % 32 / 8 * 2 + column % 8 / 4;
-  if (bits == 8) return column / 16 * 16 + column % 4 / 2 * 8 + column % 16 / 4 * 2 + column % 2;
-  return column;
-}
-
-/// With a static FP8 scale for each expert, a token's slots round it differently.
-inline bool rounds_by_slot(const ExpertsData& experts) { return experts.gate_up_input_scale.row_stride != 0; }
-
-/// Of the copy of x, which all but dense weights need.
-inline int input_rows(const MoeProblem& problem) {
-  return rounds_by_slot(*problem.experts) ? problem.slots() : problem.tokens;
 }
 
 // Any row of a tile can feed any row of a wgmma. Rows are dealt so that a thread's results are neighbours in
@@ -47,9 +32,10 @@ inline int input_rows(const MoeProblem& problem) {
 // differ modulo 8, and meet no bank conflict. The second need leaves a thread's results in a twisted order.
 
 /// Of gate_up: the channel, within a half, of result `index` (0 or 1) of quad `quad` of consumer warp `warp`.
-TURNOUT_HOST_DEVICE constexpr int gate_up_channel(int warp, int quad, int index, int bits) {
+TURNOUT_HOST_DEVICE constexpr int gate_up_channel(int warp, int quad, int index, InputOrder order) {
   const int twisted = index ^ quad / 4;
-  return 16 * warp + (bits == 4 ? quad / 4 * 8 + twisted * 4 + quad % 4 : 2 * quad + twisted);
+  return 16 * warp + (order == InputOrder::nibbles_to_16_bits ? quad / 4 * 8 + twisted * 4 + quad % 4
+                                                              : 2 * quad + twisted);
 }
 
 /// Of down: the row, within a tile, of result `index` (0 to 3).

@@ -16,7 +16,7 @@ class PromotedMainloop : public StageReader<Decoder> {
  public:
   __device__ __forceinline__ PromotedMainloop(SharedStorage<Decoder>& shared, RingCursor<C::stages>& at,
                                               const Product& product, const Job& job, int warp)
-      : StageReader<Decoder>(shared, at, product), scales_(product.block_scales) {
+      : StageReader<Decoder>(shared, at, product), scales_(product.block_scales), warpgroup_(1 + warp / 4) {
     const int lane = lane_index();
 #pragma unroll
     for (int m = 0; m < 2; ++m) matrices_[m] = operand_matrices<Decoder>(job, warp, m);
@@ -41,10 +41,7 @@ class PromotedMainloop : public StageReader<Decoder> {
       const Span spans[2] = {span_of(stage, 0), span_of(stage, 1)};
       fetch_scales((first + span_blocks) * block_columns);
       const int blocks = min(this->blocks() - first, span_blocks);
-      if (Decoder::direct_scales && scales_.span_wide && blocks == span_blocks) {
-#pragma unroll
-        for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, spans[m], m, 0, sums[m]);
-      } else {
+      if (blocks < span_blocks || !promote_once<Width>(stage, spans, sums)) {
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
 #pragma unroll
@@ -73,9 +70,32 @@ class PromotedMainloop : public StageReader<Decoder> {
     }
   }
 
+  /// Takes a whole span with one scale a row, or returns false if its scales do not allow that.
+  template <int Width>
+  __device__ __forceinline__ bool promote_once(const Stage<Decoder>& stage, const Span (&spans)[2],
+                                               Sums<Width>& sums) const {
+    if constexpr (Decoder::direct_scales) {
+      if (!scales_.span_wide) return false;
+#pragma unroll
+      for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, spans[m], m, 0, sums[m]);
+      return true;
+    } else if constexpr (Merges<Span>) {
+      const decltype(spans[0].merged()) merged[2] = {spans[0].merged(), spans[1].merged()};
+      // The warps of a warpgroup must issue the same wgmmas.
+      const bool exact =
+          all_agree(1 + warpgroup_, warpgroup_size, merged[0].is_exact() && merged[1].is_exact());
+      if (uniform(static_cast<int>(exact)) == 0) return false;
+#pragma unroll
+      for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, merged[m], m, 0, sums[m]);
+      return true;
+    } else {
+      return false;
+    }
+  }
+
   /// Adds `Blocks` blocks that share their scales to the sums of wgmma `m`.
-  template <int Width, int Blocks>
-  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const Span& span, int m, int first,
+  template <int Width, int Blocks, class AnySpan>
+  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const AnySpan& span, int m, int first,
                                           float (&sums)[Width / 2]) const {
     constexpr int block_vectors = Decoder::bits / 4;
     uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
@@ -117,6 +137,8 @@ class PromotedMainloop : public StageReader<Decoder> {
   }
 
   const BlockScales& scales_;
+  /// 1 or 2: the producers are warpgroup 0.
+  int warpgroup_;
   const uint8_t* expert_scales_ = nullptr;
   /// Byte offsets: of this lane's part in each wgmma's ldmatrix, and of the scales of this thread's four
   /// rows.

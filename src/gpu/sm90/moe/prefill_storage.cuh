@@ -23,9 +23,12 @@ struct Config {
   static constexpr int row_bytes = Decoder::bits == 4 ? 64 : 128;
   static constexpr int columns = row_bytes * 8 / Decoder::bits;
   static constexpr int blocks = columns / block_columns;
+  static constexpr InputOrder order = input_order(Decoder::bits, Decoder::fp8_inputs);
   static constexpr int input_bytes = Decoder::fp8_inputs ? 1 : 2;
   static constexpr int panels = columns * input_bytes / panel_bytes;
-  static constexpr int stages = Decoder::bits == 8 && !Decoder::fp8_inputs ? 3 : 4;
+  /// As many as fit beside their scales and the tickets.
+  static constexpr int stages =
+      std::min(6, 208 * 1024 / (tile_rows * row_bytes + panels * width * panel_bytes));
 };
 
 /// Rows of 16-bit or e4m3 values.

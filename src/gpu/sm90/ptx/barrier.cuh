@@ -59,6 +59,16 @@ __device__ inline void meet(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+/// `meet`, which also tells whether every thread's `vote` is true.
+__device__ inline bool all_agree(int name, int threads, bool vote) {
+  uint32_t all = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(all)
+               : "r"(name), "r"(threads), "r"(static_cast<int>(vote))
+               : "memory");
+  return all != 0;
+}
+
 /// Shows freshly initialised barriers to the tensor copy engine.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

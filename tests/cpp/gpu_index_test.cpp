@@ -1,0 +1,113 @@
+// The GPU kernels' index arithmetic, on the host.
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "gpu/sm90/moe/decode_plan.h"
+#include "gpu/sm90/moe/prefill_plan.h"
+
+namespace turnout::gpu {
+namespace {
+
+using sm90::InputOrder;
+namespace prefill = sm90::prefill;
+
+constexpr int consumer_warps = 8;
+constexpr int quads = 8;
+constexpr std::array orders{InputOrder::natural, InputOrder::nibbles_to_16_bits, InputOrder::bytes_to_16_bits,
+                            InputOrder::nibbles_to_8_bits};
+
+void expect_tiles_cover(TileShape shape, int slots) {
+  constexpr int first = 1000;
+  const int tiles = shape.tiles_for(slots);
+  int next = first;
+  for (int index = 0; index < tiles; ++index) {
+    const SlotTile tile = shape.tile(7, first, slots, index);
+    ASSERT_EQ(tile.first, next);
+    ASSERT_TRUE(tile.count >= 1 && tile.count <= shape.width);
+    ASSERT_TRUE(index == tiles - 1 || tile.count % shape.step == 0);
+    ASSERT_EQ(tile.place, index % max_band);
+    ASSERT_EQ(tile.band, std::min(max_band, tiles - index / max_band * max_band));
+    next += tile.count;
+  }
+  ASSERT_EQ(next, first + slots);
+}
+
+TEST(SlotTiles, CoverEachSlotOnce) {
+  for (const TileShape shape : {TileShape{8, 8}, TileShape{16, 1}, TileShape{96, 16}, TileShape{144, 16}}) {
+    for (int slots = 1; slots < 1500; ++slots) expect_tiles_cover(shape, slots);
+    expect_tiles_cover(shape, 320000);
+  }
+}
+
+TEST(SlotTiles, AreEven) {
+  const TileShape shape{144, 16};
+  EXPECT_EQ(shape.tile(0, 0, 150, 0).count, 80);
+  EXPECT_EQ(shape.tile(0, 0, 150, 1).count, 70);
+}
+
+TEST(StoredColumn, PermutesEachBlock) {
+  for (const InputOrder order : orders) {
+    std::set<int> places;
+    for (int column = 64; column < 96; ++column) places.insert(sm90::stored_column(column, order));
+    EXPECT_EQ(places.size(), 32U);
+    EXPECT_EQ(*places.begin(), 64);
+    EXPECT_EQ(*places.rbegin(), 95);
+  }
+}
+
+TEST(PrefillRows, GateUpPairsAreNeighboursAndFreeOfBankConflicts) {
+  for (const InputOrder order : orders) {
+    std::set<int> channels;
+    for (int warp = 0; warp < consumer_warps; ++warp) {
+      for (int index = 0; index < 2; ++index) {
+        std::set<int> banks;
+        for (int quad = 0; quad < quads; ++quad) {
+          const int channel = prefill::gate_up_channel(warp, quad, index, order);
+          const int pair = sm90::stored_column(prefill::gate_up_channel(warp, quad, 0, order), order) / 2 * 2;
+          EXPECT_EQ(sm90::stored_column(channel, order), pair + (index ^ quad / 4));
+          channels.insert(channel);
+          banks.insert(channel % 8);
+        }
+        EXPECT_EQ(banks.size(), 8U);
+      }
+    }
+    EXPECT_EQ(channels.size(), size_t{prefill::half_rows});
+    EXPECT_EQ(*channels.rbegin(), prefill::half_rows - 1);
+  }
+}
+
+TEST(PrefillRows, DownRowsComeInFoursFreeOfBankConflicts) {
+  std::set<int> rows;
+  for (int warp = 0; warp < consumer_warps; ++warp) {
+    for (int index = 0; index < 4; ++index) {
+      std::set<int> banks;
+      for (int quad = 0; quad < quads; ++quad) {
+        const int row = prefill::down_row(warp, quad, index);
+        EXPECT_EQ(row / 4, warp * quads + quad);
+        rows.insert(row);
+        banks.insert(row % 8);
+      }
+      EXPECT_EQ(banks.size(), 8U);
+    }
+  }
+  EXPECT_EQ(rows.size(), size_t{prefill::tile_rows});
+}
+
+TEST(DecodeSplit, CoversEveryColumnAndRowWithinABlock) {
+  namespace decode = sm90::decode;
+  WeightData weight;
+  weight.format = Format::mxfp4;
+  for (weight.columns = 32; weight.columns <= 16384; weight.columns += 32) {
+    for (weight.rows = 32; weight.rows <= 448; weight.rows += 32) {
+      const decode::Split split = decode::Split::of(weight);
+      ASSERT_GE(split.splits * split.rounds * decode::slice_bytes, weight.row_bytes());
+      ASSERT_LT(split.splits * (split.rounds - 1) * decode::slice_bytes, weight.row_bytes());
+      ASSERT_LE(split.splits * split.side_by_side, decode::warps);
+      ASSERT_EQ(weight.rows % (split.side_by_side * decode::tile_rows), 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace turnout::gpu
