@@ -24,7 +24,7 @@ std::string problem_text(const MoeProblem& problem) {
               name_of(problem.dtype), ", top-", problem.top_k, " of ", experts.map.global_count,
               " experts, hidden ", experts.hidden, ", intermediate ", experts.intermediate,
               "\nweights:   gate_up ", name_of(experts.gate_up), ", down ", name_of(experts.down),
-              experts.input_precision == InputPrecision::fp8 ? ", with fp8 inputs\n" : "\n");
+              experts.fp8_inputs() ? ", with fp8 inputs\n" : "\n");
 }
 
 std::string workspace_text(const MoePlan& plan) {

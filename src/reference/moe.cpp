@@ -52,7 +52,7 @@ std::vector<Vector> multiply(const WeightData& weight, int expert, const std::ve
 void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::vector<Slot>& slots,
                 double* out) {
   const ExpertsData& experts = *problem.experts;
-  const bool fp8 = experts.input_precision == InputPrecision::fp8;
+  const bool fp8 = experts.fp8_inputs();
   std::vector<Vector> inputs(slots.size(), Vector(experts.hidden));
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     for (int i = 0; i < experts.hidden; ++i)

@@ -7,8 +7,9 @@
 
 namespace turnout::gpu {
 
-class Fp8Rounding {
+class alignas(8) Fp8Rounding {
  public:
+  Fp8Rounding() = default;
   __device__ explicit Fp8Rounding(float scale) : scale_(scale), inverse_(1.0F / scale) {}
 
   [[nodiscard]] __device__ uint16_t pair(float first, float second) const {

@@ -78,7 +78,7 @@ __device__ void stage_input(const Product& product, int expert, int position, in
     staged[i] = column < columns ? load_float(row, GateUp ? product.dtype : DType::fp32, column) : 0.0F;
     largest = fmaxf(largest, fabsf(staged[i]));
   }
-  if (experts.input_precision != InputPrecision::fp8) return;
+  if (!experts.fp8_inputs()) return;
   const Array2d& static_scale = GateUp ? experts.gate_up_input_scale : experts.down_input_scale;
   const float scale =
       static_scale.at_or(expert, 0, fp8_input_scale(float_from_bits(warp_max(bits_of(largest)))));

@@ -28,6 +28,18 @@ Product describe_product(const WeightData& weight, GateLayout layout, int box_by
   return product;
 }
 
+/// A claim takes several trips to L2, which is as long as a job of two or three stages lasts. So short jobs
+/// are claimed a few at a time, as far as that leaves every block many claims.
+void group_claims(const MoeCall& call, int stage_columns, Product& product) {
+  constexpr int stages_in_a_claim = 8;
+  constexpr int claims_a_block = 4;
+  const int64_t jobs = int64_t{max_slot_tiles(call.problem, tile_shape(call.problem))} * product.row_tiles;
+  const int wanted = ceil_div(stages_in_a_claim, ceil_div(product.weight.columns, stage_columns));
+  product.claim_tiles =
+      static_cast<int>(std::clamp<int64_t>(jobs / claims_a_block / call.device.multiprocessors, 1, wanted));
+  product.claims = ceil_div(product.row_tiles, product.claim_tiles);
+}
+
 template <class Decoder>
 void run_with(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
@@ -40,6 +52,7 @@ void run_with(const MoeCall& call) {
                       experts.down_input_scale,
                       problem.top_k,
                       row_slots(problem)};
+  for (Product& product : arguments.products) group_claims(call, Config<Decoder>::columns, product);
   auto& [gate_up, down] = arguments.products;
   gate_up.bias = experts.gate_up_bias;
   down.bias = experts.down_bias;

@@ -5,8 +5,8 @@
 // loop.
 #pragma once
 
-#include "gpu/common/fp8_rounding.cuh"
 #include "gpu/sm90/moe/prefill_consumer.cuh"
+#include "gpu/sm90/moe/prefill_rounding.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -18,8 +18,10 @@ class Epilogue {
   /// A thread's four sums for each of its slots.
   using Stash = float4[Config<Decoder>::width / 4];
 
-  __device__ Epilogue(const Arguments& arguments, const Ticket& ticket, int warp)
+  __device__ Epilogue(const Arguments& arguments, SharedStorage<Decoder>& shared, const Ticket& ticket,
+                      int warp)
       : arguments_(arguments),
+        shared_(shared),
         ticket_(ticket),
         job_(ticket),
         product_(arguments.products[job_.product]),
@@ -35,29 +37,28 @@ class Epilogue {
       store_down<Width>(sums);
       return true;
     }
-    if constexpr (!Decoder::fp8_inputs) {
-      if (product_.gated && arguments_.activation.is_swish() && arguments_.input_gates.data == nullptr) {
-        store_swish<Width>(sums);
-        return true;
-      }
+    if (product_.gated && arguments_.activation.is_swish() && arguments_.input_gates.data == nullptr) {
+      store_swish<Width>(sums);
+      return true;
     }
 #pragma unroll
     for (int n = 0; n < Width / 4; ++n) stash[n] = sums_of<Width>(sums, n);
     return false;
   }
 
-  /// Any activation, with or without a gate; `gate_input`; and FP8 inputs.
-  __device__ __forceinline__ void store_stashed(Stash& stash, SharedStorage<Decoder>& shared) const {
+  /// Any activation, with or without a gate, and `gate_input`.
+  __device__ __forceinline__ void store_stashed(Stash& stash) const {
     if constexpr (Decoder::fp8_inputs) {
-      store_rounded(stash, shared);
+      store_rounded(stash);
     } else {
       const float4 biases = load_biases();
 #pragma unroll 1
       for (int n = 0; slot_of(n) < job_.count; ++n) {
         const float4 values = activated(stash[n], n, biases);
         auto* out = reinterpret_cast<uint32_t*>(out_row(slot_of(n)));
-        for_each_half(values, [&](int, int column, float first, float second) {
-          if (column < product_.rows) out[column / 2] = straight_pair(first, second);
+        for_each_half(values, [&](int half, float2 pair) {
+          const int column = channel_pair() + half * half_rows;
+          if (column < product_.rows) out[column / 2] = straight_pair(pair.x, pair.y);
         });
       }
     }
@@ -85,42 +86,29 @@ class Epilogue {
 
   template <class Body>
   __device__ __forceinline__ void for_each_half(float4 values, Body body) const {
-    body(0, channel_pair(), values.x, values.y);
-    if (!product_.gated) body(1, channel_pair() + half_rows, values.z, values.w);
+    body(0, float2{values.x, values.y});
+    if (!product_.gated) body(1, float2{values.z, values.w});
   }
 
-  /// A half is one group of 128 channels, whose scale all eight warps must agree on.
-  __device__ __forceinline__ void store_rounded(Stash& stash, SharedStorage<Decoder>& shared) const {
+  [[nodiscard]] __device__ __forceinline__ IntermediateRounder<Decoder> make_rounder() const {
+    return {arguments_, shared_, job_, warp_, channel_pair(), quad() / 4 != 0};
+  }
+
+  __device__ __forceinline__ void store_rounded(Stash& stash) const {
+    const IntermediateRounder<Decoder> rounder = make_rounder();
     const float4 biases = load_biases();
-    const int own_slots = ceil_div(job_.count, 8) * 2;
-    const bool is_static = arguments_.intermediate_scale.data != nullptr;
-    const float static_scale = is_static ? float_of(arguments_.intermediate_scale, job_.expert, 0) : 0.0F;
-#pragma unroll 2
-    for (int n = 0; n < own_slots; ++n) {
-      const float4 values = stash[n] = activated(stash[n], n, biases);
-      for_each_half(values, [&](int half, int column, float first, float second) {
-        const float largest =
-            max_over_lanes<4, warp_size>(column < product_.rows ? fmaxf(fabsf(first), fabsf(second)) : 0.0F);
-        if (quad() == 0) shared.maxima[half][slot_of(n)][warp_] = largest;
+#pragma unroll 1
+    for (int n = 0; n < ceil_div(job_.count, 8) * 2; ++n) {
+      stash[n] = activated(stash[n], n, biases);
+      for_each_half(stash[n], [&](int half, float2 pair) { rounder.note(half, slot_of(n), pair); });
+    }
+    rounder.agree();
+#pragma unroll 1
+    for (int n = 0; slot_of(n) < job_.count; ++n) {
+      for_each_half(stash[n], [&](int half, float2 pair) {
+        rounder.store(half, slot_of(n), true, out_row(slot_of(n)), pair);
       });
     }
-    meet(1, consumer_warps * warp_size);
-#pragma unroll 2
-    for (int n = 0; n < own_slots; ++n) {
-      for_each_half(stash[n], [&](int half, int column, float first, float second) {
-        const float largest = max_over_lanes<4, warp_size>(shared.maxima[half][slot_of(n)][quad()]);
-        if (column >= product_.rows || slot_of(n) >= job_.count) return;
-        const float scale = is_static ? static_scale : fp8_input_scale(largest);
-        const bool twisted = quad() / 4 != 0;
-        *reinterpret_cast<uint16_t*>(out_row(slot_of(n)) + column) =
-            Fp8Rounding(scale).pair(twisted ? second : first, twisted ? first : second);
-        if (column % half_rows != 0) return;
-        product_.out
-            .scales[int64_t{job_.first + slot_of(n)} * product_.out.scales_per_row + column / half_rows] =
-            scale;
-      });
-    }
-    meet(1, consumer_warps * warp_size);
   }
 
   [[nodiscard]] __device__ __forceinline__ uint8_t* out_row(int slot) const {
@@ -198,13 +186,34 @@ class Epilogue {
   template <int Width>
   __device__ __forceinline__ void store_swish(const Sums<Width>& sums) const {
     const FastActivation& activation = arguments_.activation;
-    store_slots<Width>(sums, channel_pair(), [&](float4 values) {
-      return straight_pair(activation.gated_swish(values.x, values.z),
-                           activation.gated_swish(values.y, values.w));
-    });
+    const auto swish = [&](float4 values) {
+      return float2{activation.gated_swish(values.x, values.z), activation.gated_swish(values.y, values.w)};
+    };
+    if constexpr (Decoder::fp8_inputs) {
+      const IntermediateRounder<Decoder> rounder = make_rounder();
+      const float4 biases = load_biases();
+      float2 pairs[Width / 4];
+#pragma unroll
+      for (int n = 0; n < Width / 4; ++n) pairs[n] = swish(biased(sums_of<Width>(sums, n), 1.0F, biases));
+#pragma unroll
+      for (int n = 0; n < Width / 4; ++n) rounder.note(0, slot_of(n), pairs[n]);
+      rounder.agree();
+      const int count = job_.count;
+      const int stride = static_cast<int>(product_.out.row_bytes);
+      uint8_t* out = out_row(first_slot());
+#pragma unroll
+      for (int n = 0; n < Width / 4; ++n)
+        rounder.store(0, slot_of(n), slot_of(n) < count, out + slot_offset(n) * stride, pairs[n]);
+    } else {
+      store_slots<Width>(sums, channel_pair(), [&](float4 values) {
+        const float2 pair = swish(values);
+        return straight_pair(pair.x, pair.y);
+      });
+    }
   }
 
   const Arguments& arguments_;
+  SharedStorage<Decoder>& shared_;
   const Ticket& ticket_;
   const Job& job_;
   const Product& product_;

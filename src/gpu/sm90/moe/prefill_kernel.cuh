@@ -45,7 +45,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
     if (uniform(first_row) < 0 && !(Decoder::fp8_inputs && uniform(job.product) == 0)) {
       mainloop.skip();
     } else {
-      const Epilogue<Decoder> epilogue(arguments, ticket, warp);
+      const Epilogue<Decoder> epilogue(arguments, shared, ticket, warp);
       typename Epilogue<Decoder>::Stash stash;
       bool stored = false;
       with_width<Config<Decoder>::width>(uniform(job.count), [&](auto width) TURNOUT_INLINE {
@@ -53,7 +53,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
         mainloop.template multiply<width.value>(sums);
         stored = epilogue.template store<width.value>(sums, stash);
       });
-      if (!stored) epilogue.store_stashed(stash, shared);
+      if (!stored) epilogue.store_stashed(stash);
     }
     __syncwarp();
     if (job.product == 0 && lane_index() == 0)

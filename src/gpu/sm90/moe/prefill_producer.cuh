@@ -5,23 +5,26 @@
 
 namespace turnout::gpu::sm90::prefill {
 
-/// Jobs are numbered with all of gate_up before any of down. Within a band of slot tiles, those that share
-/// weights are neighbours, so they run at the same time and L2 serves all but the first.
+/// The first job of a claim. Claims are numbered with all of gate_up before any of down. Within a band of
+/// slot tiles, those that share weights are neighbours, so they run at the same time and L2 serves all but
+/// the first.
 __device__ __forceinline__ Job job_of(const Arguments& arguments, int64_t number, int slot_tiles) {
   int product = 0;
-  for (; number >= int64_t{slot_tiles} * arguments.products[product].row_tiles; ++product) {
+  for (; number >= int64_t{slot_tiles} * arguments.products[product].claims; ++product) {
     if (product == 1) return {-1};
-    number -= int64_t{slot_tiles} * arguments.products[product].row_tiles;
+    number -= int64_t{slot_tiles} * arguments.products[product].claims;
   }
-  const int row_tiles = arguments.products[product].row_tiles;
-  const int guess = static_cast<int>(number) / row_tiles;
+  const int claims = arguments.products[product].claims;
+  const int guess = static_cast<int>(number) / claims;
   const SlotTile* tiles = arguments.sorted.tiles();
   const SlotTile neighbour = tiles[guess];
   const int band_first = guess - neighbour.place;
-  const int within = static_cast<int>(number) - band_first * row_tiles;
+  const int within = static_cast<int>(number) - band_first * claims;
   const int slot_tile = band_first + within % neighbour.band;
   const SlotTile tile = slot_tile == guess ? neighbour : tiles[slot_tile];
-  return {product, tile.expert, within / tile.band, slot_tile, tile.first, tile.count, tile.band == 1};
+  return {product,       tile.expert, within / tile.band * arguments.products[product].claim_tiles,
+          slot_tile,     tile.first,  tile.count,
+          tile.band == 1};
 }
 
 __device__ __forceinline__ void fill_ticket(const Arguments& arguments, const Job& job, Ticket& ticket) {
@@ -84,16 +87,24 @@ template <class Decoder>
 __device__ __forceinline__ void claim_jobs(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   const int slot_tiles = arguments.sorted.header->count;
   JobQueue<Ticket>::Cursor at;
-  for (uint32_t claims = 0;; ++claims) {
-    shared.job_wanted.wait(claims % 2 ^ 1);
-    const int number = uniform(lane_index() == 0 ? atomicAdd(&arguments.sorted.header->progress, 1) : 0);
-    const Job job = job_of(arguments, number, slot_tiles);
-    if (job.product < 0) break;
+  Job job{};
+  int end_tile = 0;
+  for (uint32_t tickets = 0;; ++tickets, ++job.row_tile) {
+    shared.job_wanted.wait(tickets % 2 ^ 1);
+    const bool claims = job.row_tile == end_tile;
+    if (claims) {
+      job =
+          job_of(arguments, uniform(lane_index() == 0 ? atomicAdd(&arguments.sorted.header->progress, 1) : 0),
+                 slot_tiles);
+      if (job.product < 0) break;
+      const Product& product = arguments.products[job.product];
+      end_tile = min(job.row_tile + product.claim_tiles, product.row_tiles);
+    }
     Ticket& ticket = shared.tickets.reserve(at);
     if (lane_index() == 0) static_cast<Job&>(ticket) = job;
     prepare_scales<Decoder>(arguments.products[job.product], job, ticket);
     fill_ticket(arguments, job, ticket);
-    if (job.product == 1) {
+    if (claims && job.product == 1) {
       const int needed = arguments.products[0].row_tiles * consumer_warps;
       while (load_acquire(&arguments.sorted.tiles()[job.slot_tile].progress) < needed) __nanosleep(100);
     }

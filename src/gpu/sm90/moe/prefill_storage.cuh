@@ -3,6 +3,7 @@
 
 #include "gpu/common/decoders.cuh"
 #include "gpu/common/fast_activation.cuh"
+#include "gpu/common/fp8_rounding.cuh"
 #include "gpu/sm90/job_queue.cuh"
 #include "gpu/sm90/moe/prefill_plan.h"
 #include "gpu/sm90/ptx/copy.cuh"
@@ -55,6 +56,9 @@ struct Product {
   int row_step;
   int half_step;
   int row_tiles;
+  /// One claim takes `claim_tiles` row tiles in a run, and a tile of slots makes `claims` of those.
+  int claim_tiles;
+  int claims;
 
   [[nodiscard]] __device__ int first_row(int row_tile) const {
     return row_tile * (gated ? half_rows : tile_rows);
@@ -119,8 +123,9 @@ struct SharedStorage {
 
   Stage<Decoder> stages[C::stages];
   JobQueue<Ticket> tickets;
-  /// Under FP8 inputs: each warp's largest intermediate, for each half and slot.
+  /// Under FP8 inputs: for each half and slot, each warp's largest intermediate, and the scale they agree on.
   alignas(16) float maxima[2][Decoder::fp8_inputs ? C::width : 1][consumer_warps];
+  Fp8Rounding roundings[2][Decoder::fp8_inputs ? C::width : 1];
   Barrier stage_full[C::stages];
   Barrier stage_empty[C::stages];
   /// Jobs are claimed only as the loads run dry, so that the last ones go to the blocks that are free first.

@@ -16,13 +16,10 @@ namespace turnout::gpu::sm90 {
 /// 2t and 2t + 1 of row g, then of row g + 8.
 template <DType Type>
 __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  if constexpr (Type == DType::bf16) {
-    TURNOUT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
-  } else if constexpr (Type == DType::e4m3) {
-    TURNOUT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
-  } else {
-    TURNOUT_MMA("m16n8k16.row.col.f32.f16.f16.f32");
-  }
+  static_assert(Type == DType::bf16 || Type == DType::fp16 || Type == DType::e4m3);
+  if constexpr (Type == DType::bf16) TURNOUT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  if constexpr (Type == DType::fp16) TURNOUT_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  if constexpr (Type == DType::e4m3) TURNOUT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
 }
 
 #undef TURNOUT_MMA
