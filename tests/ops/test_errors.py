@@ -76,6 +76,16 @@ def test_moe(auto, name, spoil, error, message):
             turnout.moe(**spoiled | {"out": None, "workspace": None})
 
 
+@pytest.mark.parametrize("name", ["x", "out"])
+def test_a_workspace_over_another_argument(auto, name):
+    arguments = _arguments(auto)
+    size = arguments[name].nbytes
+    arguments["workspace"] = arguments["workspace"].repeat(2)
+    arguments[name] = arguments["workspace"][256 : 256 + size].view(torch.bfloat16).view(19, 160)
+    with _refused(ValueError, f"workspace overlaps {name}"):
+        turnout.moe(**arguments)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["x", "experts", "ids", "gates", "out", "workspace"])
 def test_one_argument_on_another_device(name):

@@ -22,6 +22,24 @@ def test_the_same_call_twice(target, format, tokens):
     assert all(same_bits(turnout.moe(*problem, kernel=target.kernel), first) for _ in range(4))
 
 
+@pytest.mark.parametrize("input_precision", ["native", "fp8"])
+def test_scales_left_on_chip_by_another_layer_change_no_bits(gpu_target, input_precision):
+    """The rows that pad this layer's tiles hold whatever the layer before it left in shared memory."""
+    problem, expected = solved(
+        Case(tokens=200, hidden=416, intermediate=288, input_precision=input_precision), "cuda"
+    )
+    before = Case(
+        tokens=400, experts=64, hidden=1024, intermediate=512, input_precision=input_precision
+    ).build("cuda")
+    results = []
+    for spread in (0, 40):
+        for weight in (before.experts.gate_up, before.experts.down):
+            weight.scales[..., 1::2] -= spread
+        gpu_target.run(before)
+        results.append(gpu_target.check(problem, expected))
+    assert same_bits(*results)
+
+
 def test_thread_count_changes_no_bits():
     problem, expected = solved(Case(tokens=120, experts=6, top_k=4, hidden=512), "cpu")
     threads, results = torch.get_num_threads(), []

@@ -112,11 +112,13 @@ def test_many_small_groups(device):
 def test_the_lower_id_wins_a_tie(device, score):
     zeros = torch.zeros(2, 384, device=device)
     zeros[1, ::2] = -0.0
-    for options in ({}, {"bias": zeros[0]}, {"groups": 8, "top_groups": 2}):
+    groupings = ({}, {"groups": 8, "top_groups": 2}, {"groups": 12, "top_groups": 2})
+    for options in (each | {"bias": bias} for each in groupings for bias in (None, zeros[0])):
         ids, gates = _route(zeros, 8, score=score, **options)
         assert ids.tolist() == [list(range(8))] * 2
         torch.testing.assert_close(gates, torch.full_like(gates, 1 / 8))
-    _check(_inputs(50, 384, {}, device)[0].round(), 8, score=score, groups=4, top_groups=2)
+    for groups in (4, 12):
+        _check(_inputs(50, 384, {}, device)[0].round(), 8, score=score, groups=groups, top_groups=2)
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 1e-20])
@@ -138,7 +140,7 @@ def test_any_logits_give_distinct_valid_ids(device, score):
         logits[2 * row] = value
         logits[2 * row + 1, 3::7] = value
     logits[1, 0] = -largest
-    for bias, groups in itertools.product((None, options["bias"]), (1, 8)):
+    for bias, groups in itertools.product((None, options["bias"]), (1, 3, 8)):
         options = {"score": score, "bias": bias, "groups": groups, "top_groups": min(groups, 2)}
         ids, gates = _route(logits, 20, **options)
         _assert_valid(ids, 96)

@@ -72,6 +72,32 @@ __device__ inline void close_groups(const Router& router, uint32_t (&keys)[PerLa
   }
 }
 
+/// The same for DeepSeek's groups of 32, each of which is one key of every lane.
+template <int PerLane>
+__device__ inline void close_warp_wide_groups(const Router& router, uint32_t (&keys)[PerLane]) {
+  uint32_t group_keys[PerLane];
+  uint32_t own_key = 0;
+#pragma unroll
+  for (int group = 0; group < PerLane; ++group) {
+    const uint32_t best = warp_max(keys[group]);
+    const bool tied = __popc(__ballot_sync(whole_warp, static_cast<int>(keys[group] == best))) > 1;
+    const uint32_t second = warp_max(keys[group] == best && !tied ? 0 : keys[group]);
+    const uint32_t key = router.ranks_by_logit() ? best : rank_key(key_value(best) + key_value(second));
+    group_keys[group] = group < router.groups ? key : 0;
+    if (lane_index() == group) own_key = group_keys[group];
+  }
+  int ahead = 0;
+#pragma unroll
+  for (int group = 0; group < PerLane; ++group) {
+    ahead += group_keys[group] > own_key || (group_keys[group] == own_key && group < lane_index()) ? 1 : 0;
+  }
+  const uint32_t open = __ballot_sync(whole_warp, static_cast<int>(ahead < router.top_groups));
+#pragma unroll
+  for (int group = 0; group < PerLane; ++group) {
+    if ((open >> group & 1U) == 0) keys[group] = 0;
+  }
+}
+
 /// Loads are issued together, before any is converted.
 template <int PerLane>
 __device__ inline void load_logits(const Router& router, int64_t token, float (&logits)[PerLane]) {
@@ -126,7 +152,13 @@ __device__ inline Choice route_token(const Router& router, int64_t token) {
       keys[i] = exists(i) ? rank_key(router.score_of(logits[i], largest, exp_sum) + steer) : 0;
     }
   }
-  if (router.top_groups < router.groups) routing::close_groups(router, keys);
+  if (router.top_groups < router.groups) {
+    if (router.experts == router.groups * warp_size) {
+      routing::close_warp_wide_groups(router, keys);
+    } else {
+      routing::close_groups(router, keys);
+    }
+  }
 
   int id = 0;
   for (int place = 0; place < router.top_k; ++place) {
@@ -151,7 +183,8 @@ __device__ inline Choice route_token(const Router& router, int64_t token) {
 template <class Body>
 void with_keys_per_lane(int experts, Body body) {
   if (experts <= 4 * warp_size) return body(std::integral_constant<int, 4>{});
-  if (experts <= 12 * warp_size) return body(std::integral_constant<int, 12>{});
+  if (experts <= 8 * warp_size) return body(std::integral_constant<int, 8>{});
+  if (experts <= 16 * warp_size) return body(std::integral_constant<int, 16>{});
   body(std::integral_constant<int, max_experts / warp_size>{});
 }
 

@@ -19,7 +19,10 @@ class PromotedMainloop : public StageReader<Decoder> {
       : StageReader<Decoder>(shared, at, product), scales_(product.block_scales), warpgroup_(1 + warp / 4) {
     const int lane = lane_index();
 #pragma unroll
-    for (int m = 0; m < 2; ++m) matrices_[m] = operand_matrices<Decoder>(job, warp, m);
+    for (int m = 0; m < 2; ++m) {
+      matrices_[m] = operand_matrices<Decoder>(job, warp, m);
+      inside_[m] = product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp, 0, 2 * m)) >= 0;
+    }
     if constexpr (Decoder::direct_scales) expert_scales_ = scales_.row(uniform(job.expert), 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -81,9 +84,10 @@ class PromotedMainloop : public StageReader<Decoder> {
       return true;
     } else if constexpr (Merges<Span>) {
       const decltype(spans[0].merged()) merged[2] = {spans[0].merged(), spans[1].merged()};
-      // The warps of a warpgroup must issue the same wgmmas.
-      const bool exact =
-          all_agree(1 + warpgroup_, warpgroup_size, merged[0].is_exact() && merged[1].is_exact());
+      // The warps of a warpgroup must issue the same wgmmas. Rows past the weight's end have stale scales,
+      // and no vote: the choice sets the order of the sums, and so the result's bits.
+      const bool vote = (!inside_[0] || merged[0].is_exact()) && (!inside_[1] || merged[1].is_exact());
+      const bool exact = all_agree(1 + warpgroup_, warpgroup_size, vote);
       if (uniform(static_cast<int>(exact)) == 0) return false;
 #pragma unroll
       for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, merged[m], m, 0, sums[m]);
@@ -144,6 +148,8 @@ class PromotedMainloop : public StageReader<Decoder> {
   /// rows.
   uint32_t matrices_[2];
   uint32_t scale_offsets_[4];
+  /// Whether this warp's rows of each wgmma lie within the weight.
+  bool inside_[2];
   /// The next span's, read ahead.
   uint32_t scale_bits_[2][2] = {};
 };
