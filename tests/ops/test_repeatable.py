@@ -23,21 +23,15 @@ def test_the_same_call_twice(target, format, tokens):
 
 
 @pytest.mark.parametrize("input_precision", ["native", "fp8"])
-def test_scales_left_on_chip_by_another_layer_change_no_bits(gpu_target, input_precision):
-    """The rows that pad this layer's tiles hold whatever the layer before it left in shared memory."""
-    problem, expected = solved(
-        Case(tokens=200, hidden=416, intermediate=288, input_precision=input_precision), "cuda"
-    )
-    before = Case(
-        tokens=400, experts=64, hidden=1024, intermediate=512, input_precision=input_precision
-    ).build("cuda")
-    results = []
-    for spread in (0, 40):
-        for weight in (before.experts.gate_up, before.experts.down):
-            weight.scales[..., 1::2] -= spread
-        gpu_target.run(before)
-        results.append(gpu_target.check(problem, expected))
-    assert same_bits(*results)
+def test_other_experts_scales_change_no_bits(gpu_target, input_precision):
+    """The rows that pad a ragged tile hold whatever the block's last job left in shared memory."""
+    sizes = {"tokens": 1024, "experts": 128, "top_k": 1, "hidden": 416, "intermediate": 288}
+    problem = Case(input_precision=input_precision, **sizes).build("cuda")
+    odd = problem.ids[:, 0] % 2 == 1
+    before = gpu_target.check(problem)
+    for weight in (problem.experts.gate_up, problem.experts.down):
+        weight.scales[::2, :, 1::2] -= 40
+    assert same_bits(gpu_target.check(problem)[odd], before[odd])
 
 
 def test_thread_count_changes_no_bits():

@@ -58,7 +58,8 @@ void run_with(const MoeCall& call) {
   down.bias = experts.down_bias;
   const auto rows_in = [&](Region values, Region scales, int columns) {
     return Rows{call.region<uint8_t>(values), int64_t{columns} * Config<Decoder>::input_bytes,
-                call.region<float>(scales), ceil_div(columns, fp8_input_group)};
+                call.region<float>(scales), ceil_div(columns, fp8_input_group),
+                experts.down_input_scale.data != nullptr};
   };
   gate_up.in = rows_in(Region::inputs, Region::input_scales, experts.hidden);
   gate_up.out = down.in = rows_in(Region::intermediate, Region::intermediate_scales, experts.intermediate);

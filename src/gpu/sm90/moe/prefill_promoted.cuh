@@ -16,7 +16,10 @@ class PromotedMainloop : public StageReader<Decoder> {
  public:
   __device__ __forceinline__ PromotedMainloop(SharedStorage<Decoder>& shared, RingCursor<C::stages>& at,
                                               const Product& product, const Job& job, int warp)
-      : StageReader<Decoder>(shared, at, product), scales_(product.block_scales), warpgroup_(1 + warp / 4) {
+      : StageReader<Decoder>(shared, at, product),
+        scales_(product.block_scales),
+        static_inputs_(product.in.static_scales),
+        warpgroup_(1 + warp / 4) {
     const int lane = lane_index();
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
@@ -47,8 +50,7 @@ class PromotedMainloop : public StageReader<Decoder> {
       if (blocks < span_blocks || !promote_once<Width>(stage, spans, sums)) {
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
-#pragma unroll
-          for (int m = 0; m < 2; ++m) promote<Width, 1>(stage, spans[m], m, block, sums[m]);
+          promote<Width, 1>(stage, spans, block, sums);
         }
       }
       this->release(this->advance());
@@ -79,8 +81,7 @@ class PromotedMainloop : public StageReader<Decoder> {
                                                Sums<Width>& sums) const {
     if constexpr (Decoder::direct_scales) {
       if (!scales_.span_wide) return false;
-#pragma unroll
-      for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, spans[m], m, 0, sums[m]);
+      promote<Width, span_blocks>(stage, spans, 0, sums);
       return true;
     } else if constexpr (Merges<Span>) {
       const decltype(spans[0].merged()) merged[2] = {spans[0].merged(), spans[1].merged()};
@@ -89,18 +90,39 @@ class PromotedMainloop : public StageReader<Decoder> {
       const bool vote = (!inside_[0] || merged[0].is_exact()) && (!inside_[1] || merged[1].is_exact());
       const bool exact = all_agree(1 + warpgroup_, warpgroup_size, vote);
       if (uniform(static_cast<int>(exact)) == 0) return false;
-#pragma unroll
-      for (int m = 0; m < 2; ++m) promote<Width, span_blocks>(stage, merged[m], m, 0, sums[m]);
+      promote<Width, span_blocks>(stage, merged, 0, sums);
       return true;
     } else {
       return false;
     }
   }
 
-  /// Adds `Blocks` blocks that share their scales to the sums of wgmma `m`.
+  /// Adds `Blocks` blocks that share their scales to the sums.
   template <int Width, int Blocks, class AnySpan>
-  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const AnySpan& span, int m, int first,
-                                          float (&sums)[Width / 2]) const {
+  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const AnySpan (&spans)[2], int first,
+                                          Sums<Width>& sums) const {
+    // Where registers allow, the second wgmma's operands are decoded while the first runs.
+    constexpr bool decodes_ahead = Blocks * steps <= 4;
+    uint32_t operands[2][Blocks * steps][4];
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      if (m == 0 || !decodes_ahead) decode<Blocks>(stage, spans[m], m, first, operands[m]);
+      float bare[Width / 2];
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < Blocks * steps; ++step) {
+        wgmma<Decoder::operand_type, Width>(bare, operands[m][step], inputs_of(stage, first * steps + step),
+                                            step > 0);
+      }
+      wgmma_commit();
+      if (m == 0 && decodes_ahead) decode<Blocks>(stage, spans[1], 1, first, operands[1]);
+      add_scaled<Width>(stage, {spans[m].factor(0, first), spans[m].factor(1, first)}, bare, sums[m]);
+    }
+  }
+
+  template <int Blocks, class AnySpan>
+  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, const AnySpan& span, int m, int first,
+                                         uint32_t (&operands)[Blocks * steps][4]) const {
     constexpr int block_vectors = Decoder::bits / 4;
     uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
 #pragma unroll
@@ -108,7 +130,6 @@ class PromotedMainloop : public StageReader<Decoder> {
       load_matrices(words[i],
                     shared_address(stage.weights) + (matrices_[m] ^ (first * block_vectors + 2 * i) * 16));
     }
-    uint32_t operands[Blocks * steps][4];
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       uint32_t decoded[2][4];
@@ -120,27 +141,35 @@ class PromotedMainloop : public StageReader<Decoder> {
         pin(operands[block * steps + i / 4][i % 4]);
       }
     }
-    float bare[Width / 2];
-    wgmma_fence();
+  }
+
+  /// Waits for `bare`. `factors` are those of its two rows.
+  template <int Width>
+  __device__ __forceinline__ void add_scaled(const Stage<Decoder>& stage, float2 factors,
+                                             float (&bare)[Width / 2], float (&sums)[Width / 2]) const {
+    const auto add = [&](auto slot_scale) TURNOUT_INLINE {
 #pragma unroll
-    for (int step = 0; step < Blocks * steps; ++step) {
-      wgmma<Decoder::operand_type, Width>(bare, operands[step], inputs_of(stage, first * steps + step),
-                                          step > 0);
-    }
-    wgmma_commit();
-    const float factors[2] = {span.factor(0, first), span.factor(1, first)};
+      for (int i = 0; i < Width / 2; ++i) {
+        sums[i] = fmaf(
+            bare[i],
+            (i / 2 % 2 == 0 ? factors.x : factors.y) * slot_scale(i / 4 * 8 + lane_index() % 4 * 2 + i % 2),
+            sums[i]);
+      }
+    };
+    const float shared_scale = Decoder::fp8_inputs ? stage.input_scales[0] : 1.0F;
     wgmma_wait<0>();
 #pragma unroll
-    for (int i = 0; i < Width / 2; ++i) {
-      pin(bare[i]);
-      float factor = factors[i / 2 % 2];
-      if constexpr (Decoder::fp8_inputs)
-        factor *= stage.input_scales[i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
-      sums[i] = fmaf(bare[i], factor, sums[i]);
+    for (float& each : bare) pin(each);
+    if (Decoder::fp8_inputs && !static_inputs_) {
+      add([&](int slot) { return stage.input_scales[slot]; });
+    } else {
+      add([&](int) { return shared_scale; });
     }
   }
 
   const BlockScales& scales_;
+  /// All of a job's slots then have one scale, which spares a multiply for each sum.
+  bool static_inputs_;
   /// 1 or 2: the producers are warpgroup 0.
   int warpgroup_;
   const uint8_t* expert_scales_ = nullptr;

@@ -39,6 +39,7 @@ struct Rows {
   /// Of e4m3 only: [rows, scales_per_row].
   float* scales;
   int scales_per_row;
+  bool static_scales;
 };
 
 struct Product {
