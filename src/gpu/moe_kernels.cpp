@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "gpu/gpu.h"
+#include "gpu/pieces.h"
 #include "gpu/portable/portable.h"
 #include "gpu/sm90/moe/decode_plan.h"
 #include "gpu/sm90/moe/prefill_plan.h"
@@ -117,19 +118,8 @@ std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device
   return text.str();
 }
 
-const char* prefill_refuses(const MoeProblem& problem, const DeviceFacts& device) {
-  if (const char* reason = hopper_refuses(problem, device)) return reason;
-  const ExpertsData& experts = *problem.experts;
-  if (int64_t{problem.slots()} * std::max(experts.hidden, experts.intermediate) * 2 > max_row_span) {
-    return "it reaches its inputs within 64 GiB";
-  }
-  const int64_t jobs =
-      int64_t{max_slot_tiles(problem, prefill::tile_shape(problem))} *
-      (ceil_div(experts.gate_up.rows, prefill::tile_rows) + ceil_div(experts.hidden, prefill::tile_rows));
-  return jobs > std::numeric_limits<int32_t>::max() / 2 ? "it numbers its tiles in 31 bits" : nullptr;
-}
-
-void lay_out_prefill(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+  const MoeProblem problem = first_piece(whole);
   const ExpertsData& experts = *problem.experts;
   const int value_bytes = problem.experts->fp8_inputs() ? 1 : 2;
   lay_out_slots(problem, prefill::tile_shape(problem), value_bytes, layout);
@@ -149,6 +139,8 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
   text << sort_text(problem) << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
        << " persistent blocks, in tiles of " << prefill::tile_rows << " rows by up to "
        << prefill::tile_shape(problem).width << " slots; combine";
+  const int piece_tokens = first_piece(problem).tokens;
+  if (piece_tokens < problem.tokens) text << "; all that for each " << piece_tokens << " tokens";
   return text.str();
 }
 
@@ -162,7 +154,7 @@ std::string describe_portable(const MoeProblem& problem, const DeviceFacts& /*de
 
 constexpr std::array<MoeKernel, 3> kernels{{
     {"decode", decode_refuses, decode_defers, lay_out_decode, describe_decode, decode::run},
-    {"prefill", prefill_refuses, never, lay_out_prefill, describe_prefill, prefill::run},
+    {"prefill", hopper_refuses, never, lay_out_prefill, describe_prefill, run_in_pieces<prefill::run>},
     {"portable", never, never, lay_out_portable, describe_portable, portable::run_moe},
 }};
 

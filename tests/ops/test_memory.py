@@ -6,7 +6,7 @@ import torch
 import oracle
 import turnout
 from ops.cases import FORMATS, Case, Draw, Problem, solved
-from ops.harness import POISON, assert_accurate, same_bits
+from ops.harness import POISON, Target, assert_accurate, same_bits
 from turnout import Weight
 
 FEW_SLOTS = [(1, 8, 256), (2, 8, 256), (4, 8, 256), (16, 8, 256), (1, 4, 64), (3, 6, 128)]
@@ -103,6 +103,21 @@ def _far_apart(values):
     stride = (2**32 + 2**20) // values.itemsize
     memory = values.new_empty(stride + values[0].numel())
     return memory.as_strided(values.shape, (stride, *values.stride()[1:])).copy_(values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_a_batch_that_runs_in_pieces(from_logits):
+    target = Target("cuda", "prefill")
+    problem = Case(tokens=17_000, experts=32, top_k=32, hidden=8192, intermediate=32).build("cuda")
+    assert "for each 16384 tokens" in str(target.plan(problem))
+    logits = Draw("cuda").normal(17_000, 32) if from_logits else None
+    if from_logits:
+        ids, gates = turnout.route(logits, 32)
+        problem = problem._replace(ids=ids, gates=gates)
+    actual = target.run(problem, logits)
+    for rows in (slice(0, 8), slice(16_376, 16_392), slice(-8, None)):
+        assert_accurate(actual[rows], oracle.moe(*problem.rows(rows)), problem.experts)
 
 
 @pytest.mark.parametrize("format", ["dense", "mxfp4"])
