@@ -57,7 +57,7 @@ std::string describe_reading(const WeightData& weight) {
 }
 
 std::string describe(const MoeProblem& problem, const DeviceFacts& /*device*/) {
-  const bool fp8 = problem.experts->input_precision == InputPrecision::fp8;
+  const bool fp8 = problem.experts->fp8_inputs();
   return "in passes of at most " + std::to_string(PassShape(problem).tokens) +
          " tokens: sort slots by expert; gate_up (" + describe_reading(problem.experts->gate_up) +
          ") and activation; down (" + describe_reading(problem.experts->down) +

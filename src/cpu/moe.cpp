@@ -102,7 +102,7 @@ class Pass {
     share_product(
         member, experts_.gate_up, experts_.intermediate,
         [&](const Group& group, int first, int count) { gate_up_task(group, first, count, scratch); });
-    if (has_fp8_inputs()) {
+    if (experts_.fp8_inputs()) {
       member.share(sorted_slots_, [&](int place) {
         const int slot = buffers_.order[place];
         intermediate_order_.round_to_fp8(intermediate(slot), experts_.down_input_scale, expert_of(slot));
@@ -119,7 +119,6 @@ class Pass {
   }
 
  private:
-  [[nodiscard]] bool has_fp8_inputs() const { return experts_.input_precision == InputPrecision::fp8; }
   [[nodiscard]] int expert_of(int slot) const {
     return experts_.map.local(call_.choices.id(first_token_ + slot / top_k_, slot % top_k_));
   }
@@ -169,7 +168,7 @@ class Pass {
       } else {
         input_order_.store(input(slot), 0, experts_.hidden, [&](int i) { return fp16_value(codes[i]); });
       }
-      if (has_fp8_inputs()) input_order_.round_to_fp8(input(slot), experts_.gate_up_input_scale, expert);
+      if (experts_.fp8_inputs()) input_order_.round_to_fp8(input(slot), experts_.gate_up_input_scale, expert);
     }
   }
 
