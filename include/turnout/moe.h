@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <string>
 
 #include "turnout/experts.h"
+#include "turnout/plan.h"
 #include "turnout/route.h"
 #include "turnout/tensor.h"
 
@@ -19,15 +19,7 @@ struct MoeOptions {
   std::string kernel;
 };
 
-/// What a call will run, and why.
-struct Plan {
-  std::string kernel;
-  /// Serves `moe` and `moe_from_logits` with these options, for this many tokens or fewer.
-  std::size_t workspace_bytes = 0;
-  /// For people: the launches, the workspace layout, and why each other kernel was passed over.
-  std::string description;
-};
-
+/// The plan serves `moe` and `moe_from_logits`.
 Plan explain(const Experts& experts, std::int64_t tokens, int top_k, DType dtype = DType::bf16,
              const MoeOptions& options = {});
 

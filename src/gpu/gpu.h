@@ -3,14 +3,21 @@
 
 #include <span>
 
+#include "common/attention_call.h"
+#include "common/cache_write.h"
+#include "common/indexer_call.h"
 #include "common/moe_call.h"
 
 namespace turnout::gpu {
 
-/// This back end's rows of the kernel table, best first. They plan in any build, and run in a CUDA build.
+/// This back end's rows of the kernel tables, best first. They plan in any build, and run in a CUDA build.
 std::span<const MoeKernel> moe_kernels();
+std::span<const AttentionKernel> attention_kernels();
+std::span<const IndexerKernel> indexer_kernels();
 
 void route(const RouteCall& call);
+void write_cache(const CacheWrite& call);
+void merge(const MergeCall& call);
 
 /// Throws if the device is not there, or this build has no code for it.
 DeviceFacts facts_of(Device device);

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "turnout/plan.h"
+#include "turnout/tensor.h"
+
+namespace turnout {
+
+/// Which tokens are each request's queries, and where its keys lie. All are int32.
+///
+/// Query i of a request with n queries sits at position kv_lens - n + i, and sees no later key. A key whose
+/// page id is outside the cache, or that lies past the table's end, is skipped. A token before the first
+/// request or after the last sees no key.
+struct PagedBatch {
+  TensorView block_table;   ///< [requests, pages of the longest]
+  TensorView query_starts;  ///< [requests + 1], ascending
+  TensorView kv_lens;       ///< [requests], the new tokens included
+};
+
+/// `values`: q's dtype, [tokens, heads, value_dim]. `lse`: fp32 [tokens, heads], the natural logarithm of
+/// the softmax's denominator, the sink included. A query that sees no key gives zeros.
+struct AttentionOutput {
+  TensorView values;
+  std::optional<TensorView> lse;
+};
+
+struct AttentionOptions {
+  /// Multiplies q . k. Positive and finite.
+  float scale = 0;
+  /// A query sees this many keys, its own the last. 0: all before it.
+  int window = 0;
+  /// A scaled score s becomes softcap * tanh(s / softcap). 0: none.
+  float softcap = 0;
+  /// Floating [heads]: one more logit in each head's denominator, neither scaled nor capped.
+  std::optional<TensorView> sinks;
+  /// fp32, one value or [kv_heads]: what an e4m3 cache's codes are multiplied by. Absent: 1.
+  std::optional<TensorView> k_scale;
+  std::optional<TensorView> v_scale;
+  /// Forces the kernel of this name; one that does not apply is refused. Empty: the plan chooses.
+  std::string kernel;
+};
+
+struct MlaOptions {
+  float scale = 0;
+  /// A cached row's first `latent` values are its value; the whole row is its key.
+  int latent = 512;
+  std::optional<TensorView> sinks;
+  /// fp32, one value, for an e4m3 cache. Absent: 1.
+  std::optional<TensorView> cache_scale;
+  std::string kernel;
+};
+
+/// Causal attention over a paged cache, for any mix of prefill and decode.
+///
+/// `q`: bf16 or fp16 [tokens, heads, key_dim]. `k_cache`, `v_cache`: q's dtype or e4m3, [pages, page_size,
+/// kv_heads, key_dim or value_dim]. Each last dimension is contiguous and 16-byte aligned.
+/// `workspace`: uint8 [at least `Plan::workspace_bytes`], 16-byte aligned, holding anything.
+/// On a GPU this only launches work on `stream`, and a captured graph follows new lengths and tables.
+void attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+               const PagedBatch& batch, const AttentionOutput& out, const TensorView& workspace,
+               const AttentionOptions& options, Stream stream = nullptr);
+
+/// Absorbed latent attention. `q`: [tokens, heads, latent + rope]. `cache`: [pages, page_size, latent + rope]
+/// in q's dtype or e4m3; or uint8 [pages, page_size, 528 + 2 * rope], where a row is 512 e4m3 codes, an fp32
+/// scale for each 128 of them, and the rope values in bf16.
+void mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch, const AttentionOutput& out,
+         const TensorView& workspace, const MlaOptions& options, Stream stream = nullptr);
+
+/// `mla` over chosen keys. `indices`: int32 [tokens, top_k] of page * page_size + offset. One outside the
+/// cache is skipped, and a repeated one counts each time.
+void sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                const AttentionOutput& out, const TensorView& workspace, const MlaOptions& options,
+                Stream stream = nullptr);
+
+/// These read shapes, dtypes and devices, never data.
+Plan explain_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                       const PagedBatch& batch, const AttentionOptions& options);
+Plan explain_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
+                 const MlaOptions& options);
+Plan explain_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                        const MlaOptions& options);
+
+/// Joins the results of attention over two disjoint sets of keys. Both need their `lse`; `out` may be
+/// either. The values of a part whose `lse` is minus infinity are ignored.
+void merge_attention(const AttentionOutput& first, const AttentionOutput& second, const AttentionOutput& out,
+                     Stream stream = nullptr);
+
+}  // namespace turnout

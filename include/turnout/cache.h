@@ -1,0 +1,28 @@
+// Writes of new tokens into paged caches, rounded to the cache's format on the way.
+//
+// `slots`: int32 or int64 [tokens] of page * page_size + offset, all different. One outside the cache is
+// skipped. Inputs are bf16 or fp16. An e4m3 cache holds value / scale, saturating at 448.
+#pragma once
+
+#include "turnout/indexer.h"
+
+namespace turnout {
+
+/// `k`, `v`: [tokens, kv_heads, key_dim or value_dim]. The caches and scales are those of `attention`.
+void write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& k_cache,
+                    const TensorView& v_cache, const TensorView& slots,
+                    const std::optional<TensorView>& k_scale = {},
+                    const std::optional<TensorView>& v_scale = {}, Stream stream = nullptr);
+
+/// `latent`: [tokens, latent]. `rope`: [tokens, rope], which may have no columns. The cache and its scale are
+/// those of `mla`.
+void write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
+                     const TensorView& slots, const std::optional<TensorView>& cache_scale = {},
+                     Stream stream = nullptr);
+
+/// `keys`: [tokens, dim]. An e4m3 key's scale is max(its largest magnitude, 1e-4) / 448, raised to a power of
+/// two if `round_scales`.
+void write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,
+                       bool round_scales = false, Stream stream = nullptr);
+
+}  // namespace turnout

@@ -1,0 +1,41 @@
+// A validated cache write. Each public write is one or two parts, done in one launch.
+#pragma once
+
+#include "common/indexer_call.h"
+
+namespace turnout {
+
+enum class CacheRounding : uint8_t {
+  none,           ///< a copy
+  to_bf16,        ///< the rope values of a `GroupedRow`
+  given_scale,    ///< e4m3 under `CachePart::scale`
+  group_scales,   ///< the latent and scales of a `GroupedRow`, each by `fp8_input_scale`
+  row_scale,      ///< e4m3 under a scale of the row's own, kept in `CachePart::row_scales`
+  row_scale_pow2  ///< the same, with the scale raised to a power of two
+};
+
+struct CachePart {
+  HeadRows from;
+  /// Points at the part's first byte in a row.
+  PagedRows to;
+  /// A multiple of 8, or 0 for an absent part.
+  int dim = 0;
+  CacheRounding rounding = CacheRounding::none;
+  CacheScale scale;
+  KeyScales row_scales;
+};
+
+/// `tokens` is at least 1.
+struct CacheWrite {
+  DType dtype = DType::bf16;
+  int tokens = 0;
+  int heads = 0;
+  int pages = 0;
+  int page_size = 0;
+  /// Row 0 holds one for each token, in int32 or int64.
+  Array2d slots;
+  CachePart parts[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
+  Stream stream = nullptr;
+};
+
+}  // namespace turnout
