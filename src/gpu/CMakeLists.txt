@@ -1,5 +1,5 @@
 # Plans for the GPU are host code, built and tested with or without CUDA.
-target_sources(turnout PRIVATE moe_kernels.cpp)
+target_sources(turnout PRIVATE attention_kernels.cpp indexer_kernels.cpp moe_kernels.cpp)
 
 if(NOT TURNOUT_WITH_CUDA)
   target_sources(turnout PRIVATE runtime/absent.cpp)
@@ -18,6 +18,7 @@ target_sources(turnout PRIVATE
   sm90/moe/prefill.cu
   sm90/moe/decode.cu
   sm90/tensor_map.cpp
+  attention/merge_partials.cu
   portable/combine.cu
   portable/moe.cu
   portable/route.cu

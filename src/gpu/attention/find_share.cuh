@@ -1,0 +1,66 @@
+// A block's search for the start of its share: a prefix sum over the requests' costs.
+#pragma once
+
+#include "gpu/attention/shares.h"
+#include "gpu/runtime/device.cuh"
+
+namespace turnout::gpu {
+
+/// In shared memory.
+template <int Threads>
+class ShareSearch {
+ public:
+  /// All the block's threads call this. It synchronises them twice.
+  __device__ void run(const Shares& shares) {
+    const int thread = static_cast<int>(threadIdx.x);
+    const int each = ceil_div(shares.request_count, Threads);
+    const int first = min(thread * each, shares.request_count);
+    const int end = min(first + each, shares.request_count);
+    int64_t own = 0;
+    for (int request = first; request < end; ++request) own += shares.total_of(shares.cost_of(request));
+    int64_t through = own;
+#pragma unroll
+    for (int distance = 1; distance < warp_size; distance *= 2) {
+      const int64_t earlier = __shfl_up_sync(whole_warp, through, distance);
+      if (lane_index() >= distance) through += earlier;
+    }
+    if (lane_index() == warp_size - 1) warp_totals_[thread / warp_size] = through;
+    if (thread == 0) request_ = shares.request_count;
+    __syncthreads();
+    if (own > 0) {
+      int64_t total = 0;
+#pragma unroll
+      for (int warp = 0; warp < warps; ++warp) {
+        total += warp_totals_[warp];
+        if (warp < thread / warp_size) through += warp_totals_[warp];
+      }
+      const int64_t share = shares.share_of(total);
+      const int64_t offset = share * (blockIdx.x / shares.team) - (through - own);
+      if (offset >= 0 && offset < own) settle(shares, first, end, offset, share);
+    }
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ ShareStart start() const { return {request_, offset_, share_}; }
+
+ private:
+  static constexpr int warps = Threads / warp_size;
+
+  __device__ void settle(const Shares& shares, int request, int end, int64_t offset, int64_t share) {
+    for (; request + 1 < end; ++request) {
+      const int64_t total = shares.total_of(shares.cost_of(request));
+      if (offset < total) break;
+      offset -= total;
+    }
+    request_ = request;
+    offset_ = offset;
+    share_ = share;
+  }
+
+  int64_t warp_totals_[warps];
+  int64_t offset_;
+  int64_t share_;
+  int request_;
+};
+
+}  // namespace turnout::gpu

@@ -1,0 +1,289 @@
+// How the work of attention is cut into equal shares, from lengths that only the device knows.
+//
+// A request's query rows (tokens x grouped heads) of one KV head are cut into tiles, and `team` tiles in a
+// row make a band. The blocks of a team take one tile each, and read the same keys at the same time, so that
+// L2 serves all but one of them. Every band has an estimated cost. The bands of all requests lie end to end,
+// and each team takes an equal stretch. Only a share's first and last band can be cut, so a block has at most
+// two partial results.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/attention_call.h"
+
+namespace turnout::gpu {
+
+/// Divides a value below 2^31 by multiplying.
+class FastDivisor {
+ public:
+  FastDivisor() = default;
+  explicit FastDivisor(int divisor) : divisor_(std::max(divisor, 1)) {
+    while ((int64_t{1} << shift_) < divisor_) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << (31 + shift_), divisor_));
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int value() const { return divisor_; }
+  [[nodiscard]] TURNOUT_HOST_DEVICE int divide(int dividend) const {
+    const uint32_t doubled = 2 * static_cast<uint32_t>(dividend);
+    return static_cast<int>(static_cast<uint32_t>(uint64_t{doubled} * multiplier_ >> 32) >> shift_);
+  }
+
+ private:
+  int divisor_ = 1;
+  int shift_ = 0;
+  uint32_t multiplier_ = 0;
+};
+
+/// What a kernel tells the schedule of itself. `rows` and `keys` are powers of two or multiples of 64.
+struct AttentionTile {
+  int rows = 0;
+  int keys = 0;
+  /// What starting and ending a tile of rows costs, in keys.
+  int overhead = 0;
+  /// A smaller share, in keys, would cost more to merge than it saves.
+  int least_share = 0;
+};
+
+/// The query rows of a tile. Row r belongs to token `first_token + r / group`.
+struct TileRows {
+  int first_token = 0;
+  int first_row = 0;
+  int count = 0;
+  int kv_head = 0;
+};
+
+/// A tile of rows, and those of its keys that fall in one share.
+struct Piece {
+  TileRows rows;
+  int request = 0;
+  /// That of `rows.first_token`.
+  int first_position = 0;
+  KeyRange keys;
+  /// Where its partial result goes, or -1 if it is whole.
+  int partial = -1;
+  /// True for one piece of each tile, which counts the sink.
+  bool leads = false;
+};
+
+/// The partial results of the tile that a block's share starts inside: the second of block `first_block`,
+/// then the first of every `team`-th block after it.
+struct Cut {
+  /// `rows.count` is 0 if the share starts with a band.
+  TileRows rows;
+  int first_block = 0;
+  int parts = 0;
+};
+
+/// Band b of each KV head of a request costs `base + b * slope`.
+struct RequestCost {
+  Request request;
+  int bands = 0;
+  int base = 0;
+  int slope = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int of(int band) const { return base + band * slope; }
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t before(int band) const {
+    return int64_t{band} * base + int64_t{band} * (band - 1) / 2 * slope;
+  }
+};
+
+/// All that the host knows of a call's shares.
+struct Shares {
+  Requests requests;
+  int request_count = 0;
+  int tokens = 0;
+  /// Only these tokens are worked on.
+  int first_token = 0;
+  int end_token = 0;
+  int kv_heads = 0;
+  FastDivisor group;
+  int window = 0;
+  int max_keys = 0;
+  /// Each token is a request that sees `max_keys` keys.
+  bool sparse = false;
+  AttentionTile tile;
+  FastDivisor tile_keys;
+  FastDivisor band_rows;
+  int team = 1;
+  int teams = 0;
+
+  /// For at most `blocks` blocks, which should all be resident.
+  static Shares of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
+                   int blocks) {
+    const int team = team_for(problem, tile, blocks);
+    return {requests,
+            problem.requests,
+            problem.tokens,
+            0,
+            problem.tokens,
+            problem.kv_heads,
+            FastDivisor(problem.group()),
+            problem.window,
+            problem.max_keys,
+            problem.kind == AttentionKind::sparse_mla,
+            tile,
+            FastDivisor(tile.keys),
+            FastDivisor(team * tile.rows),
+            team,
+            blocks / team};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int blocks() const { return team * teams; }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t share_of(int64_t total) const {
+    const int64_t even = ceil_div(total, teams);
+    return even > tile.least_share ? even : tile.least_share;
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int key_tiles(KeyRange keys) const {
+    return tile_keys.divide(keys.end - keys.begin + tile.keys - 1);
+  }
+
+  /// What any of a request's rows from `first_row` up to `end_row` sees.
+  [[nodiscard]] TURNOUT_HOST_DEVICE KeyRange keys_of(const Request& request, int first_row,
+                                                     int end_row) const {
+    return {visible_keys(request.first_position + group.divide(first_row), window, max_keys).begin,
+            visible_keys(request.first_position + group.divide(end_row - 1), window, max_keys).end};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE RequestCost cost_of(int index) const {
+    const Request whole = sparse ? Request{index, 1, max_keys - 1} : requests.at(index, tokens);
+    const int first = clamped(whole.first_token, first_token, end_token);
+    const Request request{first, clamped(whole.first_token + whole.queries, first, end_token) - first,
+                          whole.first_position + first - whole.first_token};
+    const int rows = request.queries * group.value();
+    if (rows == 0) return {request};
+    const int bands = band_rows.divide(rows + band_rows.value() - 1);
+    const auto cost = [&](int band) {
+      const int first_row = band * band_rows.value();
+      return tile.overhead +
+             tile.keys * key_tiles(keys_of(request, first_row, clamped(first_row + tile.rows, 0, rows)));
+    };
+    const int last = cost(bands - 1);
+    if (bands == 1 || (window > 0 && request.first_position + request.queries / 2 >= window))
+      return {request, bands, last, 0};
+    const int base = cost(0);
+    return {request, bands, base, last > base ? (last - base) / (bands - 1) : 0};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t total_of(const RequestCost& cost) const {
+    return cost.before(cost.bands) * kv_heads;
+  }
+
+ private:
+  /// A member with no tile idles, so a team is as large as one token fills, unless the requests are long.
+  static int team_for(const AttentionProblem& problem, AttentionTile tile, int blocks) {
+    constexpr int largest = 4;
+    constexpr int long_request_tiles = 32;
+    const int64_t rows = int64_t{problem.tokens} * problem.group();
+    const bool long_requests = problem.kind != AttentionKind::sparse_mla &&
+                               rows >= int64_t{problem.requests} * long_request_tiles * tile.rows;
+    int team = largest;
+    while (team > blocks || (!long_requests && ceil_div(problem.group(), tile.rows) % team != 0)) team /= 2;
+    return team;
+  }
+};
+
+/// Where a team's share starts.
+struct ShareStart {
+  /// `Shares::request_count` if there is no work left for it.
+  int request = 0;
+  /// The cost of that request that earlier shares cover.
+  int64_t offset = 0;
+  int64_t share = 0;
+};
+
+/// One block's pieces, in order.
+class ShareWalk {
+ public:
+  TURNOUT_HOST_DEVICE ShareWalk(const Shares& shares, int block, const ShareStart& start)
+      : block_(block), request_(start.request), left_(start.share) {
+    if (request_ >= shares.request_count) return;
+    cost_ = shares.cost_of(request_);
+    const int64_t head_cost = cost_.before(cost_.bands);
+    kv_head_ = start.offset < head_cost ? 0 : static_cast<int>(start.offset / head_cost);
+    const int64_t offset = start.offset - kv_head_ * head_cost;
+    for (int end = cost_.bands; end - band_ > 1;) {
+      const int middle = (band_ + end) / 2;
+      if (cost_.before(middle) <= offset) {
+        band_ = middle;
+      } else {
+        end = middle;
+      }
+    }
+    skipped_ = static_cast<int>(offset - cost_.before(band_));
+  }
+
+  /// Valid before the first `next`.
+  [[nodiscard]] TURNOUT_HOST_DEVICE Cut cut(const Shares& shares) const {
+    if (skipped_ == 0) return {};
+    const int share = static_cast<int>(left_ < 2 * max_positions ? left_ : 2 * max_positions);
+    const int before = ceil_div(skipped_, share);
+    return {rows(shares), block_ - before * shares.team,
+            before + ceil_div(cost_.of(band_) - skipped_, share)};
+  }
+
+  /// False once the share is done.
+  TURNOUT_HOST_DEVICE bool next(const Shares& shares, Piece& piece) {
+    while (left_ > 0 && request_ < shares.request_count) {
+      if (band_ == cost_.bands) {
+        next_head(shares);
+        continue;
+      }
+      const int cost = cost_.of(band_);
+      const int from = skipped_;
+      const int to = left_ < cost - from ? from + static_cast<int>(left_) : cost;
+      piece.rows = rows(shares);
+      left_ -= to - from;
+      skipped_ = 0;
+      ++band_;
+      if (piece.rows.count == 0) continue;
+      const KeyRange keys =
+          shares.keys_of(cost_.request, piece.rows.first_row, piece.rows.first_row + piece.rows.count);
+      piece.request = request_;
+      piece.first_position = cost_.request.first_position;
+      piece.keys = {key_at(shares, keys, from, cost), key_at(shares, keys, to, cost)};
+      piece.leads = from == 0;
+      piece.partial = from == 0 && to == cost ? -1 : 2 * block_ + (piece.leads ? 1 : 0);
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  [[nodiscard]] TURNOUT_HOST_DEVICE TileRows rows(const Shares& shares) const {
+    // A team's size is a power of two.
+    const int first_row = band_ * shares.band_rows.value() + (block_ & (shares.team - 1)) * shares.tile.rows;
+    return {cost_.request.first_token, first_row,
+            clamped(cost_.request.queries * shares.group.value() - first_row, 0, shares.tile.rows), kv_head_};
+  }
+
+  TURNOUT_HOST_DEVICE void next_head(const Shares& shares) {
+    band_ = 0;
+    if (cost_.bands > 0 && ++kv_head_ < shares.kv_heads) return;
+    kv_head_ = 0;
+    if (++request_ < shares.request_count) cost_ = shares.cost_of(request_);
+  }
+
+  /// The key where a band is cut once `spent` of its `cost` is spent. The overhead is spent first.
+  static TURNOUT_HOST_DEVICE int key_at(const Shares& shares, KeyRange keys, int spent, int cost) {
+    if (spent == cost) return keys.end;
+    if (spent <= shares.tile.overhead) return keys.begin;
+    const float part =
+        static_cast<float>(spent - shares.tile.overhead) / static_cast<float>(cost - shares.tile.overhead);
+    const int tiles = static_cast<int>(rintf(part * static_cast<float>(shares.key_tiles(keys))));
+    return clamped(keys.begin + tiles * shares.tile.keys, keys.begin, keys.end);
+  }
+
+  int block_;
+  int request_;
+  int64_t left_;
+  RequestCost cost_;
+  int kv_head_ = 0;
+  int band_ = 0;
+  /// The cost of the current band that earlier shares cover.
+  int skipped_ = 0;
+};
+
+}  // namespace turnout::gpu

@@ -1,0 +1,66 @@
+// The GPU's rows of the attention kernel table, which also serves dense and sparse MLA.
+#include <array>
+#include <sstream>
+
+#include "gpu/gpu.h"
+#include "gpu/portable/attention_plan.h"
+#include "gpu/sm90/attention/plan.h"
+
+namespace turnout::gpu {
+namespace {
+
+namespace paged = sm90::paged;
+namespace mla = sm90::mla;
+
+const char* never(const AttentionProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
+
+const char* hopper_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  if (problem.kind == AttentionKind::paged)
+    return paged::head_size_of(problem) < paged::head_sizes.size() ? nullptr : "its largest head size is 256";
+  if (problem.value_dim != 512 && problem.value_dim != 256) return "latent must be 512 or 256";
+  if (problem.key_dim - problem.value_dim > mla::max_rope) return "rope must be at most 64";
+  if (problem.format == CacheFormat::e4m3_groups && problem.dtype != DType::bf16)
+    return "a cache with rope values in bfloat16 needs q in bfloat16";
+  return nullptr;
+}
+
+AttentionTile hopper_tile(const AttentionProblem& problem) {
+  if (problem.kind != AttentionKind::paged) return mla::tile;
+  return paged::tile_of(paged::head_sizes.at(paged::head_size_of(problem)));
+}
+
+void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
+  Partials::lay_out(problem, hopper_tile(problem), device.multiprocessors, layout);
+}
+
+std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {
+  const Shares shares = Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
+  std::ostringstream text;
+  text << "both products by wgmma, in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
+       << " keys, cut on the device into " << shares.teams << " equal shares";
+  if (shares.team > 1) text << " for " << shares.team << " blocks each";
+  text << "; merge the tiles that were cut";
+  return text.str();
+}
+
+void run_hopper(const AttentionCall& call) {
+  if (call.problem.kind == AttentionKind::paged) return paged::run(call);
+  mla::run(call);
+}
+
+std::string describe_portable(const AttentionProblem& /*problem*/, const DeviceFacts& /*device*/) {
+  return "both products by warp-wide tensor core tiles, cut on the device into equal shares; merge the tiles "
+         "that were cut";
+}
+
+constexpr std::array<AttentionKernel, 2> kernels{{
+    {"hopper", hopper_refuses, never, lay_out_hopper, describe_hopper, run_hopper},
+    {"portable", never, never, portable::lay_out_attention, describe_portable, portable::run_attention},
+}};
+
+}  // namespace
+
+std::span<const AttentionKernel> attention_kernels() { return kernels; }
+
+}  // namespace turnout::gpu
