@@ -38,14 +38,21 @@ else()
 endif()
 
 add_library(turnout STATIC
+  src/core/attention.cpp
+  src/core/cache.cpp
   src/core/checks.cpp
   src/core/experts.cpp
   src/core/explain.cpp
+  src/core/indexer.cpp
   src/core/moe.cpp
+  src/core/paged.cpp
   src/core/plan.cpp
   src/core/route.cpp
   src/core/tensor.cpp
   src/core/weight.cpp
+  src/reference/attention.cpp
+  src/reference/cache.cpp
+  src/reference/indexer.cpp
   src/reference/moe.cpp
   src/reference/route.cpp)
 add_library(turnout::turnout ALIAS turnout)

@@ -17,10 +17,14 @@ struct PagedBatch {
   TensorView block_table;   ///< [requests, pages of the longest]
   TensorView query_starts;  ///< [requests + 1], ascending
   TensorView kv_lens;       ///< [requests], the new tokens included
+  /// [requests]. With it, `block_table` is one flat list, and this says where each request's pages begin. A
+  /// length that would pass the list's end is cut to fit.
+  std::optional<TensorView> page_starts = std::nullopt;
 };
 
 /// `values`: q's dtype, [tokens, heads, value_dim]. `lse`: fp32 [tokens, heads], the natural logarithm of
-/// the softmax's denominator, the sink included. A query that sees no key gives zeros.
+/// the softmax's denominator, the sink included. A query that sees no key gives zeros, and an
+/// `lse` of its sink, or of minus infinity without one.
 struct AttentionOutput {
   TensorView values;
   std::optional<TensorView> lse;

@@ -18,13 +18,15 @@ struct KeyScales {
   }
 };
 
+inline constexpr int max_index_dim = 256;
+
 struct IndexerProblem {
   DType q_dtype = DType::bf16;
   DType key_dtype = DType::bf16;
   int tokens = 0;
   int requests = 0;
   int heads = 0;
-  /// A multiple of 16, up to 256.
+  /// A multiple of 16, up to `max_index_dim`.
   int dim = 0;
   int pages = 0;
   int page_size = 0;

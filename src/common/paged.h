@@ -57,6 +57,8 @@ struct CacheScale {
 inline constexpr int max_positions = 1 << 28;
 inline constexpr int64_t max_cache_slots = (int64_t{1} << 31) - 1;
 inline constexpr int64_t max_query_rows = int64_t{1} << 28;
+inline constexpr int max_requests = 1 << 24;
+inline constexpr int max_heads = 1024;
 
 TURNOUT_HOST_DEVICE constexpr int clamped(int value, int least, int most) {
   return value < least ? least : (value > most ? most : value);
@@ -69,21 +71,35 @@ struct Request {
   int first_position = 0;
 };
 
-/// A validated `PagedBatch`. Whatever the arrays hold, what is read through this lies within the tensors.
+/// A validated `PagedBatch`. Whatever the arrays hold, what is read through this lies within the tensors,
+/// so long as a request's pages are read only up to the last key that one of its queries sees.
 struct Requests {
   const int32_t* block_table = nullptr;
   int64_t table_stride = 0;
   const int32_t* query_starts = nullptr;
   const int32_t* kv_lens = nullptr;
+  /// Null, unless the table is one flat list, of `listed_pages` pages of `page_size`.
+  const int32_t* page_starts = nullptr;
+  int listed_pages = 0;
+  int page_size = 0;
 
   [[nodiscard]] TURNOUT_HOST_DEVICE Request at(int index, int tokens) const {
     const int first = clamped(query_starts[index], 0, tokens);
     const int queries = clamped(query_starts[index + 1], first, tokens) - first;
-    return {first, queries, clamped(kv_lens[index], 0, max_positions) - queries};
+    int keys = clamped(kv_lens[index], 0, max_positions);
+    if (page_starts != nullptr) {
+      const int64_t listed_keys = int64_t{listed_pages - first_listed(index)} * page_size;
+      if (listed_keys < keys) keys = static_cast<int>(listed_keys);
+    }
+    return {first, queries, keys - queries};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* pages_of(int index) const {
-    return block_table + index * table_stride;
+    return block_table + (page_starts != nullptr ? first_listed(index) : index * table_stride);
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int first_listed(int index) const {
+    return clamped(page_starts[index], 0, listed_pages);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/moe_call.h"
+#include "turnout/cache.h"
 #include "turnout/moe.h"
 
 namespace turnout {
@@ -26,5 +27,53 @@ size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType 
 /// `explain` for a device that need not be present. It reads no tensor's data.
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
                 const MoeOptions& options);
+
+/// The `workspace_bytes` of each `explain_...`, without the description. Errors name the operation itself.
+size_t attention_workspace_bytes(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                                 const PagedBatch& batch, const AttentionOptions& options);
+size_t mla_workspace_bytes(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
+                           const MlaOptions& options);
+size_t sparse_mla_workspace_bytes(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                                  const MlaOptions& options);
+size_t index_top_k_workspace_bytes(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                                   const PagedBatch& batch, int top_k, const IndexerOptions& options);
+
+/// Each `explain_...` for a device that need not be present.
+Plan explain_attention_on(const DeviceFacts& device, const TensorView& q, const TensorView& k_cache,
+                          const TensorView& v_cache, const PagedBatch& batch,
+                          const AttentionOptions& options);
+Plan explain_mla_on(const DeviceFacts& device, const TensorView& q, const TensorView& cache,
+                    const PagedBatch& batch, const MlaOptions& options);
+Plan explain_sparse_mla_on(const DeviceFacts& device, const TensorView& q, const TensorView& cache,
+                           const TensorView& indices, const MlaOptions& options);
+Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, const TensorView& weights,
+                            const IndexCache& cache, const PagedBatch& batch, int top_k,
+                            const IndexerOptions& options);
+
+/// Each operation by the float64 reference. All is on the CPU. Floating outputs are contiguous fp64, and an
+/// `AttentionOutput` needs its `lse`.
+void reference_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                         const PagedBatch& batch, const AttentionOutput& out,
+                         const AttentionOptions& options);
+void reference_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
+                   const AttentionOutput& out, const MlaOptions& options);
+void reference_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                          const AttentionOutput& out, const MlaOptions& options);
+void reference_merge_attention(const AttentionOutput& first, const AttentionOutput& second,
+                               const AttentionOutput& out);
+void reference_index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                            const PagedBatch& batch, const TensorView& out);
+void reference_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                           const PagedBatch& batch, const TensorView& out, bool positions = false);
+
+/// The cache writes, one value at a time. Their rules are in fp32, so every back end stores these bytes.
+void reference_write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& k_cache,
+                              const TensorView& v_cache, const TensorView& slots,
+                              const std::optional<TensorView>& k_scale = {},
+                              const std::optional<TensorView>& v_scale = {});
+void reference_write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
+                               const TensorView& slots, const std::optional<TensorView>& cache_scale = {});
+void reference_write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,
+                                 bool round_scales = false);
 
 }  // namespace turnout

@@ -4,6 +4,44 @@
 #include <array>
 
 namespace turnout {
+namespace {
+
+bool is_empty(const TensorView& view) {
+  return std::any_of(view.shape.begin(), view.shape.begin() + view.rank,
+                     [](int64_t size) { return size == 0; });
+}
+
+uint64_t bytes_between(const TensorView& view, int axis) {
+  return static_cast<uint64_t>(view.strides[axis]) * size_of(view.dtype);
+}
+
+/// The bytes from a view's first to its last, leaving out the axes that step by a multiple of `period`.
+uint64_t extent_of(const TensorView& view, uint64_t period = UINT64_MAX) {
+  uint64_t extent = size_of(view.dtype);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (bytes_between(view, axis) % period != 0) extent += (view.shape[axis] - 1) * bytes_between(view, axis);
+  }
+  return extent;
+}
+
+bool are_apart(const TensorView& a, const TensorView& b) {
+  if (is_empty(a) || is_empty(b)) return true;
+  const auto start_a = reinterpret_cast<uintptr_t>(a.data);
+  const auto start_b = reinterpret_cast<uintptr_t>(b.data);
+  if (start_a > start_b) return are_apart(b, a);
+  const uint64_t distance = start_b - start_a;
+  if (distance >= extent_of(a)) return true;
+  // Interleaved views each keep to their own part of some period.
+  for (int axis = 0; axis < a.rank; ++axis) {
+    const uint64_t period = bytes_between(a, axis);
+    if (period == 0) continue;
+    const uint64_t phase = distance % period;
+    if (phase >= extent_of(a, period) && phase + extent_of(b, period) <= period) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 const char* name_of(DType dtype) {
   constexpr std::array names{"bfloat16",       "float16", "float32", "float64", "float8_e4m3fn",
@@ -28,6 +66,36 @@ std::string list_of(std::span<const int64_t> sizes) {
 void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
   if (value < least || value > most)
     fail(function, name, " is ", value, "; expected ", least, " to ", most, '.');
+}
+
+void check_apart(const char* function, std::initializer_list<NamedView> written,
+                 std::span<const NamedView> read) {
+  const auto check = [&](const NamedView& output, const NamedView& other) {
+    if (output.view != nullptr && other.view != nullptr && !are_apart(*output.view, *other.view)) {
+      fail(function, output.name, " overlaps ", other.name, "; expected memory of its own.");
+    }
+  };
+  for (const NamedView* output = written.begin(); output != written.end(); ++output) {
+    for (const NamedView* later = output + 1; later != written.end(); ++later) check(*output, *later);
+    for (const NamedView& input : read) check(*output, input);
+  }
+}
+
+TensorView workspace_of(const char* function, const TensorView& workspace, size_t needed, Device device,
+                        const char* beside, const char* explain) {
+  // Where no memory is needed, a default view will do.
+  if (needed > 0 || workspace.data != nullptr) {
+    Argument(function, "workspace", workspace)
+        .dtype({DType::uint8})
+        .shape({"bytes"})
+        .on(device, beside)
+        .vector_rows();
+    if (static_cast<size_t>(workspace.shape[0]) < needed) {
+      fail(function, "workspace has ", workspace.shape[0], " bytes; expected at least ", needed,
+           ". Size it by ", explain, "(...).workspace_bytes, with the same options.");
+    }
+  }
+  return TensorView::contiguous(workspace.data, DType::uint8, {static_cast<int64_t>(needed)}, device);
 }
 
 Argument::Argument(const char* function, const char* name, const TensorView& view)
@@ -91,35 +159,56 @@ const Argument& Argument::contiguous_rows() const {
   return *this;
 }
 
+const Argument& Argument::contiguous() const {
+  for (int axis = 0; axis < view_.rank - 1 && !empty(); ++axis) {
+    if (byte_stride(axis) != view_.shape[axis + 1] * byte_stride(axis + 1)) {
+      fail(function_, name_, " has strides ", strides_text(), "; expected it contiguous.");
+    }
+  }
+  return contiguous_rows();
+}
+
 const Argument& Argument::aligned(int bytes) const {
   if (empty()) return *this;
   const auto offset = reinterpret_cast<uintptr_t>(view_.data) % bytes;
   if (offset != 0) {
     fail(function_, name_, " starts ", offset, " bytes past a multiple of ", bytes, "; expected it aligned.");
   }
-  if (view_.rank > 1 && view_.shape[0] > 1 && view_.strides[0] * size_of(view_.dtype) % bytes != 0) {
-    fail(function_, name_, " has strides ", strides_text(), "; expected rows a multiple of ", bytes,
-         " bytes apart.");
+  for (int axis = 0; axis < view_.rank - 1; ++axis) {
+    if (view_.shape[axis] > 1 && bytes_between(view_, axis) % bytes != 0) {
+      fail(function_, name_, " has strides ", strides_text(), "; expected rows a multiple of ", bytes,
+           " bytes apart.");
+    }
   }
   return *this;
 }
+
+const Argument& Argument::vector_rows() const { return contiguous_rows().aligned(vector_bytes); }
 
 const Argument& Argument::writable() const {
-  const int inner = view_.strides[1] <= view_.strides[0] ? 1 : 0;
-  const int outer = 1 - inner;
-  const bool inner_repeats = view_.shape[inner] > 1 && view_.strides[inner] == 0;
-  const bool outer_overlaps =
-      view_.shape[outer] > 1 && view_.strides[outer] <= (view_.shape[inner] - 1) * view_.strides[inner];
-  if (!empty() && (inner_repeats || outer_overlaps)) {
-    fail(function_, name_, " has shape ", shape_text(), " and strides ", strides_text(),
-         "; expected an output whose elements do not overlap.");
+  if (empty()) return *this;
+  for (int axis = 0; axis < view_.rank; ++axis) {
+    // An axis must step past all that the finer ones reach.
+    uint64_t reach = 0;
+    for (int finer = 0; finer < view_.rank; ++finer) {
+      if (finer != axis && view_.strides[finer] <= view_.strides[axis]) {
+        reach += (view_.shape[finer] - 1) * bytes_between(view_, finer);
+      }
+    }
+    if (view_.shape[axis] > 1 && bytes_between(view_, axis) <= reach) {
+      fail(function_, name_, " has shape ", shape_text(), " and strides ", strides_text(),
+           "; expected an output whose elements do not overlap.");
+    }
   }
   return *this;
 }
 
-bool Argument::empty() const {
-  return std::any_of(view_.shape.begin(), view_.shape.begin() + view_.rank,
-                     [](int64_t size) { return size == 0; });
+bool Argument::empty() const { return is_empty(view_); }
+
+int64_t Argument::byte_stride(int axis) const {
+  if (view_.shape[axis] > 1 && !empty()) return view_.strides[axis] * size_of(view_.dtype);
+  if (axis == view_.rank - 1) return size_of(view_.dtype);
+  return std::max<int64_t>(view_.shape[axis + 1], 1) * byte_stride(axis + 1);
 }
 
 Array2d Argument::array() const { return {view_.data, view_.dtype, view_.strides[0], view_.strides[1]}; }

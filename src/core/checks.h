@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <sstream>
 #include <string>
@@ -11,6 +12,8 @@
 #include "turnout/tensor.h"
 
 namespace turnout {
+
+inline constexpr int vector_bytes = 16;
 
 const char* name_of(DType dtype);
 const char* name_of(Format format);
@@ -50,12 +53,19 @@ class Argument {
   const Argument& shape(std::initializer_list<Extent> expected, const char* advice = "") const;
   const Argument& on(Device device, const char* beside) const;
   const Argument& contiguous_rows() const;
+  /// Row-major, with no gaps.
+  const Argument& contiguous() const;
   /// The first element, and each row.
   const Argument& aligned(int bytes) const;
-  /// No two rows or columns of a 2-D output share memory.
+  /// Rows that kernels load in vectors: contiguous, and aligned to `vector_bytes`.
+  const Argument& vector_rows() const;
+  /// No two elements of an output share memory.
   const Argument& writable() const;
 
+  [[nodiscard]] const TensorView& view() const { return view_; }
   [[nodiscard]] bool empty() const;
+  /// In bytes. The stride of an axis with one index is arbitrary, so this gives that of a view with no gap.
+  [[nodiscard]] int64_t byte_stride(int axis) const;
   /// A 2-D view as it is.
   [[nodiscard]] Array2d array() const;
   /// A view of three or more dimensions as rows of bytes.
@@ -71,5 +81,29 @@ class Argument {
 };
 
 void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most);
+
+/// A tensor that a call reads or writes, or null for one that was not given.
+struct NamedView {
+  NamedView() = default;
+  NamedView(const char* argument, const TensorView& tensor) : name(argument), view(&tensor) {}
+  NamedView(const char* argument, const std::optional<TensorView>& tensor)
+      : name(argument), view(tensor ? &*tensor : nullptr) {}
+
+  const char* name = "";
+  const TensorView* view = nullptr;
+};
+
+/// Each of `written` shares no memory with the others, nor with any of `read`. Views that take turns in one
+/// buffer pass.
+void check_apart(const char* function, std::initializer_list<NamedView> written,
+                 std::span<const NamedView> read);
+inline void check_apart(const char* function, std::initializer_list<NamedView> written,
+                        std::initializer_list<NamedView> read) {
+  check_apart(function, written, std::span(read.begin(), read.size()));
+}
+
+/// Checks a workspace, and gives the `needed` bytes of it. `explain` is the function that tells their number.
+TensorView workspace_of(const char* function, const TensorView& workspace, size_t needed, Device device,
+                        const char* beside, const char* explain);
 
 }  // namespace turnout

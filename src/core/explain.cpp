@@ -1,18 +1,31 @@
 // A plan in words.
 #include <array>
 
-#include "core/access.h"
 #include "core/checks.h"
 #include "core/plan.h"
 
 namespace turnout {
 namespace {
 
-constexpr const char* function = "explain";
+constexpr std::array region_names{"ids",
+                                  "gates",
+                                  "positions",
+                                  "counts",
+                                  "order",
+                                  "tiles",
+                                  "inputs",
+                                  "input scales",
+                                  "intermediate",
+                                  "intermediate scales",
+                                  "slot outputs",
+                                  "sums",
+                                  "partial outputs",
+                                  "partial log-sum-exps",
+                                  "partial owners",
+                                  "scores"};
+static_assert(region_names.size() == region_count);
 
-constexpr std::array<const char*, region_count> region_names{
-    "ids",          "gates",        "positions",           "counts",       "order", "tiles", "inputs",
-    "input scales", "intermediate", "intermediate scales", "slot outputs", "sums"};
+std::string counted(int count, const char* thing) { return join(count, ' ', thing, count == 1 ? "" : "s"); }
 
 std::string name_of(const WeightData& weight) {
   return weight.format == Format::dense ? name_of(weight.values.dtype) : name_of(weight.format);
@@ -20,26 +33,56 @@ std::string name_of(const WeightData& weight) {
 
 std::string problem_text(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
-  return join("problem:   ", problem.tokens, problem.tokens == 1 ? " token of " : " tokens of ",
-              name_of(problem.dtype), ", top-", problem.top_k, " of ", experts.map.global_count,
-              " experts, hidden ", experts.hidden, ", intermediate ", experts.intermediate,
-              "\nweights:   gate_up ", name_of(experts.gate_up), ", down ", name_of(experts.down),
-              experts.fp8_inputs() ? ", with fp8 inputs\n" : "\n");
+  return join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype), ", top-",
+              problem.top_k, " of ", experts.map.global_count, " experts, hidden ", experts.hidden,
+              ", intermediate ", experts.intermediate, "\nweights:   gate_up ", name_of(experts.gate_up),
+              ", down ", name_of(experts.down), experts.fp8_inputs() ? ", with fp8 inputs\n" : "\n");
 }
 
-std::string workspace_text(const MoePlan& plan) {
-  std::string text = join("workspace: ", plan.workspace_bytes, " bytes");
+template <class Problem>
+std::string cache_text(const Problem& problem, DType dtype, const char* scales) {
+  return join("\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
+              name_of(dtype), scales, '\n');
+}
+
+std::string problem_text(const AttentionProblem& problem) {
+  std::string text = join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype));
+  text += problem.kind == AttentionKind::sparse_mla
+              ? join(", ", counted(problem.max_keys, "chosen key"), " each")
+              : join(" in ", counted(problem.requests, "request"), " of up to ",
+                     counted(problem.max_keys, "key"));
+  text += join(", ", counted(problem.heads, "head"));
+  text += problem.kind == AttentionKind::paged
+              ? join(" over ", counted(problem.kv_heads, "KV head"), ", keys of ", problem.key_dim,
+                     ", values of ", problem.value_dim)
+              : join(", latent ", problem.value_dim, ", rope ", problem.key_dim - problem.value_dim);
+  if (problem.window > 0) text += join(", window ", problem.window);
+  if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
+  return text + cache_text(problem, problem.format == CacheFormat::plain ? problem.dtype : DType::e4m3,
+                           problem.format == CacheFormat::e4m3_groups ? ", with four scales a row" : "");
+}
+
+std::string problem_text(const IndexerProblem& problem) {
+  return join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.q_dtype), " in ",
+              counted(problem.requests, "request"), ", top-", problem.top_k, " of up to ",
+              counted(problem.max_keys, "key"), ", ", counted(problem.heads, "head"), " of ", problem.dim,
+              cache_text(problem, problem.key_dtype, ""));
+}
+
+std::string workspace_text(size_t bytes, const WorkspaceLayout& layout) {
+  std::string text = join("workspace: ", bytes, " bytes");
   for (int index = 0; index < region_count; ++index) {
-    const size_t size = plan.layout.size(static_cast<Region>(index));
+    const size_t size = layout.size(static_cast<Region>(index));
     if (size > 0) text += join("\n  ", region_names[index], ": ", size);
   }
   return text;
 }
 
-std::string others_text(const MoePlan& plan, const MoeProblem& problem, const DeviceFacts& device,
+template <class Problem>
+std::string others_text(const KernelPlan<Problem>& plan, const Problem& problem, const DeviceFacts& device,
                         bool forced) {
   std::string text = "\npassed over:";
-  for (const MoeKernel& kernel : kernel_table(device)) {
+  for (const auto& kernel : table_for<Problem>(device)) {
     if (&kernel == plan.kernel) continue;
     const char* reason = kernel.refuses(problem, device);
     if (reason == nullptr) reason = forced ? "another kernel was forced" : kernel.defers(problem, device);
@@ -50,24 +93,19 @@ std::string others_text(const MoePlan& plan, const MoeProblem& problem, const De
 
 }  // namespace
 
-Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
-                const MoeOptions& options) {
-  const MoeProblem problem = make_problem(function, experts, tokens, top_k, dtype, options);
-  const MoePlan plan = plan_moe(function, problem, device, options.kernel);
+template <class Problem>
+Plan explain_problem(const char* function, const Problem& problem, const DeviceFacts& device,
+                     std::string_view forced) {
+  const KernelPlan<Problem> plan = plan_for(function, problem, device, forced);
   return {plan.kernel->name, plan.workspace_bytes,
           join(problem_text(problem), "kernel:    ", plan.kernel->name,
-               "\nsteps:     ", tokens > 0 ? plan.kernel->describe(problem, device) : "none", '\n',
-               workspace_text(plan), others_text(plan, problem, device, !options.kernel.empty()))};
+               "\nsteps:     ", problem.tokens > 0 ? plan.kernel->describe(problem, device) : "none", '\n',
+               workspace_text(plan.workspace_bytes, plan.layout),
+               others_text(plan, problem, device, !forced.empty()))};
 }
 
-Plan explain(const Experts& experts, int64_t tokens, int top_k, DType dtype, const MoeOptions& options) {
-  return explain_on(facts_of(experts.device()), experts, tokens, top_k, dtype, options);
-}
-
-size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType dtype,
-                       const MoeOptions& options) {
-  const MoeProblem problem = make_problem("moe", experts, tokens, top_k, dtype, options);
-  return plan_moe("moe", problem, facts_of(experts.device()), options.kernel).workspace_bytes;
-}
+template Plan explain_problem(const char*, const MoeProblem&, const DeviceFacts&, std::string_view);
+template Plan explain_problem(const char*, const AttentionProblem&, const DeviceFacts&, std::string_view);
+template Plan explain_problem(const char*, const IndexerProblem&, const DeviceFacts&, std::string_view);
 
 }  // namespace turnout

@@ -4,13 +4,10 @@
 #include "core/checks.h"
 #include "core/plan.h"
 #include "core/router.h"
-#include "gpu/gpu.h"
 #include "reference/reference.h"
 
 namespace turnout {
 namespace {
-
-constexpr int vector_bytes = 16;
 
 TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {
   Argument(function, "x", x)
@@ -18,8 +15,7 @@ TokenRows input_rows(const char* function, const TensorView& x, const Experts& e
       .shape({"tokens", experts.hidden()},
              x.rank > 2 ? "Flatten the batch into tokens, or the heads before the output projection." : "")
       .on(experts.device(), "experts")
-      .contiguous_rows()
-      .aligned(vector_bytes);
+      .vector_rows();
   if (x.shape[0] > 1)
     check_range(function, "the row stride of x", x.strides[0], 0, max_row_span / 2 / (x.shape[0] - 1));
   return {static_cast<uint16_t*>(x.data), x.strides[0]};
@@ -30,8 +26,7 @@ TokenRows output_rows(const char* function, const TensorView& out, const TensorV
       .dtype({x.dtype})
       .shape({x.shape[0], x.shape[1]})
       .on(x.device, "x")
-      .contiguous_rows()
-      .aligned(vector_bytes)
+      .vector_rows()
       .writable();
   return {static_cast<uint16_t*>(out.data), out.strides[0]};
 }
@@ -50,26 +45,16 @@ Choices choices_of(const char* function, const TensorView& ids, const TensorView
               .array()};
 }
 
-uint8_t* workspace_of(const char* function, const TensorView& workspace, size_t needed, Device device) {
-  const Argument argument(function, "workspace", workspace);
-  // No tokens need no memory, so a default view will do.
-  if (needed == 0 && workspace.data == nullptr) return nullptr;
-  argument.dtype({DType::uint8}).shape({"bytes"}).on(device, "x").contiguous_rows().aligned(vector_bytes);
-  if (static_cast<size_t>(workspace.shape[0]) < needed) {
-    fail(function, "workspace has ", workspace.shape[0], " bytes; expected at least ", needed,
-         ". Size it by explain(...).workspace_bytes, with the same options.");
+MoeProblem make_problem(const char* function, const Experts& experts, int64_t tokens, int64_t top_k,
+                        DType dtype, const MoeOptions& options) {
+  check_range(function, "top_k", top_k, 1, max_top_k);
+  check_range(function, "tokens", tokens, 0, max_slots / top_k);
+  if (dtype != DType::bf16 && dtype != DType::fp16) {
+    throw Error(Error::Kind::type,
+                join(function, ": dtype is ", name_of(dtype), "; expected bfloat16 or float16."));
   }
-  return static_cast<uint8_t*>(workspace.data);
-}
-
-void check_apart(const char* function, const MoeCall& call, const char* name, TokenRows rows) {
-  const auto begin = reinterpret_cast<uintptr_t>(rows.data);
-  const auto end =
-      reinterpret_cast<uintptr_t>(rows.row(call.problem.tokens - 1) + call.problem.experts->hidden);
-  const auto workspace = reinterpret_cast<uintptr_t>(call.workspace);
-  if (workspace < end && begin < workspace + call.layout.bytes()) {
-    fail(function, "workspace overlaps ", name, "; expected memory of its own.");
-  }
+  return {&Access::data(experts), static_cast<int>(tokens), static_cast<int>(top_k), dtype,
+          options.gate_input,     options.batch_invariant};
 }
 
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
@@ -78,22 +63,18 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
   call.out = output_rows(function, out, x);
   call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
   call.device = facts_of(x.device);
-  const MoePlan plan = plan_moe(function, call.problem, call.device, options.kernel);
-  call.workspace = workspace_of(function, workspace, plan.workspace_bytes, x.device);
+  const auto plan = plan_for(function, call.problem, call.device, options.kernel);
+  const TensorView scratch =
+      workspace_of(function, workspace, plan.workspace_bytes, x.device, "x", "explain");
+  call.workspace = static_cast<uint8_t*>(scratch.data);
   call.layout = plan.layout;
   if (call.problem.tokens == 0) return;
-  check_apart(function, call, "x", call.x);
-  check_apart(function, call, "out", call.out);
+  check_apart(function, {{"workspace", scratch}}, {{"x", x}, {"out", out}});
   if (call.router != nullptr) {
     call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
                     {call.region<void>(Region::gates), DType::fp32, top_k, 1}};
   }
-  if (x.device.is_cpu()) {
-    plan.kernel->run(call);
-  } else {
-    const gpu::DeviceScope scope(x.device);
-    plan.kernel->run(call);
-  }
+  run_on(x.device, plan.kernel->run, call);
 }
 
 }  // namespace
@@ -122,6 +103,22 @@ void moe_from_logits(const TensorView& x, const Experts& experts, const TensorVi
   run(function, call, x, experts, top_k, out, workspace, options);
 }
 
+Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
+                const MoeOptions& options) {
+  return explain_problem("explain", make_problem("explain", experts, tokens, top_k, dtype, options), device,
+                         options.kernel);
+}
+
+Plan explain(const Experts& experts, int64_t tokens, int top_k, DType dtype, const MoeOptions& options) {
+  return explain_on(facts_of(experts.device()), experts, tokens, top_k, dtype, options);
+}
+
+size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType dtype,
+                       const MoeOptions& options) {
+  const MoeProblem problem = make_problem("moe", experts, tokens, top_k, dtype, options);
+  return plan_for("moe", problem, facts_of(experts.device()), options.kernel).workspace_bytes;
+}
+
 void reference_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
                    const TensorView& gates, const TensorView& out, bool gate_input) {
   constexpr const char* function = "reference_moe";
@@ -132,10 +129,7 @@ void reference_moe(const TensorView& x, const Experts& experts, const TensorView
       .dtype({DType::fp64})
       .shape({x.shape[0], x.shape[1]})
       .on(x.device, "x")
-      .contiguous_rows();
-  if (x.shape[0] > 1 && out.strides[0] != out.shape[1]) {
-    fail(function, "out has a row stride of ", out.strides[0], "; expected ", out.shape[1], '.');
-  }
+      .contiguous();
   MoeOptions options;
   options.gate_input = gate_input;
   reference::moe(make_problem(function, experts, x.shape[0], ids.shape[1], x.dtype, options), rows, choices,

@@ -1,32 +1,56 @@
-// The choice of a kernel and the layout of its workspace: pure host functions.
+// The choice of a kernel and the layout of its workspace: pure host functions, for any operation's table.
 #pragma once
 
 #include <span>
 #include <string_view>
+#include <type_traits>
 
-#include "common/moe_call.h"
-#include "turnout/moe.h"
+#include "gpu/gpu.h"
+#include "turnout/plan.h"
 
 namespace turnout {
 
-struct MoePlan {
-  const MoeKernel* kernel = nullptr;
+/// A back end's rows, best first. A larger batch never moves the choice to an earlier row.
+std::span<const MoeKernel> kernel_table(const DeviceFacts& device);
+std::span<const AttentionKernel> attention_kernel_table(const DeviceFacts& device);
+std::span<const IndexerKernel> indexer_kernel_table(const DeviceFacts& device);
+
+template <class Problem>
+auto table_for(const DeviceFacts& device) {
+  if constexpr (std::is_same_v<Problem, MoeProblem>) return kernel_table(device);
+  if constexpr (std::is_same_v<Problem, AttentionProblem>) return attention_kernel_table(device);
+  if constexpr (std::is_same_v<Problem, IndexerProblem>) return indexer_kernel_table(device);
+}
+
+template <class Problem>
+using KernelFor = typename decltype(table_for<Problem>({}))::value_type;
+
+template <class Problem>
+struct KernelPlan {
+  const KernelFor<Problem>* kernel = nullptr;
   WorkspaceLayout layout;
   /// Enough for `layout`, and for the plan of any smaller batch.
   size_t workspace_bytes = 0;
 };
 
-/// A back end's rows, best first. A larger batch never moves the choice to an earlier row.
-std::span<const MoeKernel> kernel_table(const DeviceFacts& device);
-
-/// Checks the sizes and the dtype that a caller gave.
-MoeProblem make_problem(const char* function, const Experts& experts, int64_t tokens, int64_t top_k,
-                        DType dtype, const MoeOptions& options);
-
 /// Throws if `forced` is not empty and names no kernel that applies.
-MoePlan plan_moe(const char* function, const MoeProblem& problem, const DeviceFacts& device,
-                 std::string_view forced = {});
+template <class Problem>
+KernelPlan<Problem> plan_for(const char* function, const Problem& problem, const DeviceFacts& device,
+                             std::string_view forced = {});
+
+/// That plan, in words.
+template <class Problem>
+Plan explain_problem(const char* function, const Problem& problem, const DeviceFacts& device,
+                     std::string_view forced = {});
 
 DeviceFacts facts_of(Device device);
+
+/// Calls `run(call)` with its device current.
+template <class Call>
+void run_on(Device device, void (*run)(const Call&), const Call& call) {
+  if (device.is_cpu()) return run(call);
+  const gpu::DeviceScope scope(device);
+  run(call);
+}
 
 }  // namespace turnout

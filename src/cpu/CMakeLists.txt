@@ -1,4 +1,5 @@
 target_sources(turnout PRIVATE
+  attention.cpp
   kernels.cpp
   moe.cpp
   passes.cpp

@@ -3,13 +3,19 @@
 
 #include <span>
 
+#include "common/attention_call.h"
+#include "common/cache_write.h"
 #include "common/moe_call.h"
 
 namespace turnout::cpu {
 
 /// This back end's rows of the kernel table, best first. The last one refuses nothing.
 std::span<const MoeKernel> moe_kernels();
+std::span<const AttentionKernel> attention_kernels();
+std::span<const IndexerKernel> indexer_kernels();
 
 void route(const RouteCall& call);
+void write_cache(const CacheWrite& call);
+void merge(const MergeCall& call);
 
 }  // namespace turnout::cpu

@@ -1,4 +1,4 @@
-// The CPU rows of the kernel table: one for each instruction set.
+// The CPU rows of each kernel table: one for each instruction set.
 #include <array>
 #include <string>
 
@@ -7,8 +7,7 @@
 #endif
 
 #include "cpu/cpu.h"
-#include "cpu/moe.h"
-#include "cpu/passes.h"
+#include "cpu/operations.h"
 
 namespace turnout::cpu {
 namespace {
@@ -36,46 +35,49 @@ const InstructionSet& avx2_set = generic_set;
 const InstructionSet& avx512_set = generic_set;
 #endif
 
-const char* refuses_avx512(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) {
+template <class Problem>
+const char* refuses_avx512(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
   return has_avx512() ? nullptr : "this CPU lacks AVX-512F";
 }
 
-const char* refuses_avx2(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) {
+template <class Problem>
+const char* refuses_avx2(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
   return has_avx2() ? nullptr : "this CPU lacks AVX2, FMA or F16C";
 }
 
-const char* never(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
-
-void lay_out(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
-  lay_out_pass(problem, layout);
+template <class Problem>
+const char* never(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
+  return nullptr;
 }
 
-std::string describe_reading(const WeightData& weight) {
-  if (is_transposed(weight)) return "vectors along its rows, since it is transposed";
-  if (weight.column_stride != 1) return "one value at a time, since it has no contiguous axis";
-  return "vectors along its columns";
+template <class Problem>
+void lay_out_row(const Problem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+  lay_out(problem, layout);
 }
 
-std::string describe(const MoeProblem& problem, const DeviceFacts& /*device*/) {
-  const bool fp8 = problem.experts->fp8_inputs();
-  return "in passes of at most " + std::to_string(PassShape(problem).tokens) +
-         " tokens: sort slots by expert; gate_up (" + describe_reading(problem.experts->gate_up) +
-         ") and activation; down (" + describe_reading(problem.experts->down) +
-         "); combine. Products are fp32" + (fp8 ? ", on inputs rounded to FP8" : "");
+template <class Problem>
+std::string describe_row(const Problem& problem, const DeviceFacts& /*device*/) {
+  return describe(problem);
 }
 
-void run_avx512(const MoeCall& call) { run_moe(call, avx512_set); }
-void run_avx2(const MoeCall& call) { run_moe(call, avx2_set); }
-void run_generic(const MoeCall& call) { run_moe(call, generic_set); }
+template <class Problem, class Call>
+constexpr std::array<KernelRow<Problem, Call>, 3> rows{{
+    {"avx512", refuses_avx512, never, lay_out_row, describe_row,
+     [](const Call& call) { run(call, avx512_set); }},
+    {"avx2", refuses_avx2, never, lay_out_row, describe_row, [](const Call& call) { run(call, avx2_set); }},
+    {"generic", never, never, lay_out_row, describe_row, [](const Call& call) { run(call, generic_set); }},
+}};
 
-constexpr std::array kernels{
-    MoeKernel{"avx512", refuses_avx512, never, lay_out, describe, run_avx512},
-    MoeKernel{"avx2", refuses_avx2, never, lay_out, describe, run_avx2},
-    MoeKernel{"generic", never, never, lay_out, describe, run_generic},
-};
+/// For what has no table, since every instruction set gives the same bits or nearly.
+const InstructionSet& best_set() { return has_avx512() ? avx512_set : (has_avx2() ? avx2_set : generic_set); }
 
 }  // namespace
 
-std::span<const MoeKernel> moe_kernels() { return kernels; }
+std::span<const MoeKernel> moe_kernels() { return rows<MoeProblem, MoeCall>; }
+std::span<const AttentionKernel> attention_kernels() { return rows<AttentionProblem, AttentionCall>; }
+std::span<const IndexerKernel> indexer_kernels() { return rows<IndexerProblem, IndexerCall>; }
+
+void write_cache(const CacheWrite& call) { run(call, best_set()); }
+void merge(const MergeCall& call) { run(call, best_set()); }
 
 }  // namespace turnout::cpu

@@ -1,14 +1,13 @@
 // The steps of a call, and how threads share them. Each pass sorts its slots by expert and widens x to fp32;
 // multiplies by gate_up and activates; multiplies by down; and adds each token's slots in their own order.
 // One thread computes the whole of each sum, so no bit depends on how the work is cut.
-#include "cpu/moe.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
 
 #include "cpu/cpu.h"
+#include "cpu/operations.h"
 #include "cpu/passes.h"
 #include "cpu/team.h"
 
@@ -278,9 +277,23 @@ class Pass {
   int sorted_slots_ = 0;
 };
 
+std::string describe_reading(const WeightData& weight) {
+  if (is_transposed(weight)) return "vectors along its rows, since it is transposed";
+  if (weight.column_stride != 1) return "one value at a time, since it has no contiguous axis";
+  return "vectors along its columns";
+}
+
 }  // namespace
 
-void run_moe(const MoeCall& call, const InstructionSet& instructions) {
+std::string describe(const MoeProblem& problem) {
+  const bool fp8 = problem.experts->fp8_inputs();
+  return "in passes of at most " + std::to_string(PassShape(problem).tokens) +
+         " tokens: sort slots by expert; gate_up (" + describe_reading(problem.experts->gate_up) +
+         ") and activation; down (" + describe_reading(problem.experts->down) +
+         "); combine. Products are fp32" + (fp8 ? ", on inputs rounded to FP8" : "");
+}
+
+void run(const MoeCall& call, const InstructionSet& instructions) {
   if (call.router != nullptr) cpu::route(call.route_call());
   const PassShape shape(call.problem);
   for (int first_token = 0; first_token < call.problem.tokens; first_token += shape.tokens) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/instruction_set.h"
+#include "cpu/operations.h"
 
 namespace turnout::cpu {
 namespace {
@@ -38,7 +38,7 @@ PassShape::PassShape(const MoeProblem& problem)
       tokens(tokens_per_pass(problem, inputs_per_token * hidden_stride +
                                           problem.top_k * (intermediate_stride + hidden_stride))) {}
 
-void lay_out_pass(const MoeProblem& problem, WorkspaceLayout& layout) {
+void lay_out(const MoeProblem& problem, WorkspaceLayout& layout) {
   const PassShape shape(problem);
   const int64_t slots = int64_t{shape.tokens} * problem.top_k;
   layout.add<int32_t>(Region::order, slots);

@@ -27,9 +27,7 @@ struct PassShape {
   int tokens;
 };
 
-void lay_out_pass(const MoeProblem& problem, WorkspaceLayout& layout);
-
-/// The regions that `lay_out_pass` adds. All but `order` and `groups` are indexed by slot within the pass.
+/// The regions that `lay_out` adds. All but `order` and `groups` are indexed by slot within the pass.
 struct PassBuffers {
   explicit PassBuffers(const MoeCall& call);
 

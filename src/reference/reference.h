@@ -1,6 +1,8 @@
 // Each operation in plain float64, on host memory: the specification of what the kernels compute.
 #pragma once
 
+#include "common/attention_call.h"
+#include "common/cache_write.h"
 #include "common/moe_call.h"
 
 namespace turnout::reference {
@@ -9,5 +11,19 @@ namespace turnout::reference {
 void moe(const MoeProblem& problem, TokenRows x, const Choices& choices, double* out);
 
 void route(const RouteCall& call);
+
+/// Contiguous: [tokens, heads, value_dim] and [tokens, heads].
+struct AttentionResult {
+  double* values;
+  double* lse;
+};
+
+/// These write to `out`, and not to the call's own output.
+void attention(const AttentionCall& call, const AttentionResult& out);
+void merge(const MergeCall& call, const AttentionResult& out);
+void index_scores(const IndexerCall& call, double* out, int64_t columns);
+
+void index_top_k(const IndexerCall& call);
+void write_cache(const CacheWrite& call);
 
 }  // namespace turnout::reference

@@ -109,7 +109,7 @@ TEST(Plans, DispatchIsTotal) {
           for (const int tokens : {1, 33, 40000}) {
             problem.dtype = dtype;
             problem.tokens = tokens;
-            ASSERT_EQ(plan_moe("moe", problem, device).kernel->refuses(problem, device), nullptr);
+            ASSERT_EQ(plan_for("moe", problem, device).kernel->refuses(problem, device), nullptr);
             ASSERT_EQ(kernel_table(device).back().refuses(problem, device), nullptr);
           }
         }
@@ -123,7 +123,7 @@ TEST(Plans, AWorkspaceServesEverySmallerBatch) {
     size_t before = 0;
     for (const int tokens : token_counts(problem.top_k)) {
       problem.tokens = tokens;
-      const MoePlan plan = plan_moe("moe", problem, device);
+      const auto plan = plan_for("moe", problem, device);
       ASSERT_GE(plan.workspace_bytes, before) << tokens << " tokens";
       ASSERT_GE(plan.workspace_bytes, plan.layout.bytes());
       before = plan.workspace_bytes;
@@ -135,10 +135,10 @@ TEST(Plans, AWorkspaceServesEverySmallerBatch) {
 TEST(Plans, BatchInvarianceKeepsOneKernelForEveryBatch) {
   for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
     if (!problem.batch_invariant) return;
-    const MoeKernel* first = plan_moe("moe", problem, device).kernel;
+    const MoeKernel* first = plan_for("moe", problem, device).kernel;
     for (const int tokens : {2, 8, 100, 5000, 40000}) {
       problem.tokens = tokens;
-      ASSERT_EQ(plan_moe("moe", problem, device).kernel, first) << tokens << " tokens";
+      ASSERT_EQ(plan_for("moe", problem, device).kernel, first) << tokens << " tokens";
     }
   });
 }
@@ -167,7 +167,7 @@ TEST(Plans, AForcedKernelGetsDisjointRegionsOrIsRefusedWithItsReason) {
         problem.tokens = tokens;
         const char* reason = kernel.refuses(problem, device);
         try {
-          const MoePlan plan = plan_moe("moe", problem, device, kernel.name);
+          const auto plan = plan_for("moe", problem, device, kernel.name);
           ASSERT_EQ(reason, nullptr) << kernel.name;
           ASSERT_EQ(plan.kernel, &kernel);
           expect_disjoint(plan.layout);
