@@ -1,25 +1,16 @@
 // turnout._native: the C++ API, one to one. It knows nothing of PyTorch, and keeps no tensor alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
 #include <cstdint>
 #include <exception>
 #include <optional>
 #include <string>
 
+#include "binding.h"
 #include "core/access.h"
 #include "core/plan.h"
-#include "tensor_caster.h"
 #include "turnout/turnout.h"
-
-namespace nb = nanobind;
 
 namespace turnout::python {
 namespace {
-
-using View = const TensorView&;
-using OptionalView = const std::optional<TensorView>&;
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
@@ -30,14 +21,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     if (error.kind() == Error::Kind::type) type = PyExc_TypeError;
     PyErr_SetString(type, error.what());
   }
-}
-
-/// CPU work lets other Python threads run. A GPU launch is over sooner than the GIL could be won back.
-template <class Work>
-void run_on(Device device, const Work& work) {
-  std::optional<nb::gil_scoped_release> released;
-  if (device.is_cpu()) released.emplace();
-  work();
 }
 
 void bind_enums(nb::module_& module) {
@@ -111,11 +94,7 @@ void bind_plans(nb::module_& module) {
   module.def("explain", &explain);
   module.def("explain_on", &explain_on);
   module.def("workspace_bytes", &workspace_bytes);
-  module.def("kernel_names", [](const DeviceFacts& device) {
-    nb::list names;
-    for (const MoeKernel& kernel : kernel_table(device)) names.append(kernel.name);
-    return names;
-  });
+  module.def("kernel_names", [](const DeviceFacts& device) { return names_in(kernel_table(device)); });
 }
 
 void bind_operations(nb::module_& module) {
@@ -150,6 +129,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("max_rank") = turnout::TensorView::max_rank;
   module.attr("max_top_k") = turnout::max_top_k;
   bind_enums(module);
+  bind_views(module);
   bind_weights(module);
   bind_options(module);
   bind_plans(module);

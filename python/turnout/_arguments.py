@@ -31,6 +31,8 @@ DTYPES = {
 # Stands for the memory of a meta tensor: not null, and aligned as a real allocation is.
 _META_ADDRESS = 1 << 20
 
+_read = _native.Reader(Tensor).read
+
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
     return TypeError(f"{name} is of type {type(value).__name__}; expected {expected}.")
@@ -52,6 +54,11 @@ def dtype_code(name: str, dtype: torch.dtype) -> _native.DType:
 
 def view(name: str, value: Tensor, meta: bool = False) -> _native.View:
     """`value` as a C++ TensorView. With `meta` it must be a meta tensor, and is described as if on GPU 0."""
+    return (None if meta else _read(value)) or _described(name, value, meta)
+
+
+def _described(name: str, value: Tensor, meta: bool) -> _native.View:
+    """A meta tensor's view, or else the reason that `_read` gave none."""
     shape = tensor(name, value).shape
     if len(shape) > _native.max_rank:
         raise ValueError(
@@ -61,11 +68,12 @@ def view(name: str, value: Tensor, meta: bool = False) -> _native.View:
     if value.layout is not torch.strided:
         raise ValueError(f"{name} has layout {value.layout}; expected torch.strided.")
     if meta and value.is_meta:
-        return _META_ADDRESS + int(value.storage_offset()) * value.itemsize, dtype, 0, shape, value.stride()
+        address = _META_ADDRESS + int(value.storage_offset()) * value.itemsize
+        return _native.View.described(address, dtype, 0, shape, value.stride())
     if meta or not (value.is_cuda or value.is_cpu):
         expected = "meta, like the tensors it goes with" if meta else "the CPU or a CUDA device"
         raise ValueError(f"{name} is on {value.device}; expected {expected}.")
-    return value.data_ptr(), dtype, value.get_device(), shape, value.stride()
+    raise wrong_type(name, value, "a tensor with memory of its own")
 
 
 def optional_view(name: str, value: Tensor | None, meta: bool = False) -> _native.View | None:
@@ -113,11 +121,21 @@ def choice(name: str, value: str, choices: type[_Enum]) -> _Enum:
     return members[value]
 
 
-def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> _native.MoeOptions:
+def kernel_name(kernel: str | None) -> str:
     if kernel is not None and not isinstance(kernel, str):
         raise wrong_type("kernel", kernel, "a str or None")
+    return kernel or ""
+
+
+def tensor_pair(name: str, value: object, meaning: str) -> tuple[Tensor, Tensor]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise wrong_type(name, value, f"two tensors {meaning}")
+    return value[0], value[1]
+
+
+def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> _native.MoeOptions:
     return _native.MoeOptions(
-        flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel or ""
+        flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel_name(kernel)
     )
 
 
@@ -141,13 +159,7 @@ def route_options(
     )
 
 
-def has_aligned_rows(rows: _native.View) -> bool:
-    """Whether kernels can take 16-bit token rows as they lie. Another rank passes, for C++ to refuse."""
-    address, _, _, _, strides = rows
-    return len(strides) != 2 or (strides[1] == 1 and address % 16 == 0 and strides[0] % 8 == 0)
-
-
 def current_stream(on: _native.View) -> int:
-    ordinal = on[2]
+    ordinal = on.ordinal
     # What torch.compile's own launchers call; torch.cuda.current_stream builds an object on every call.
     return 0 if ordinal < 0 else torch._C._cuda_getCurrentRawStream(ordinal)

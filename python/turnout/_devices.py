@@ -39,7 +39,9 @@ def usable(device: Device) -> torch.device:
 
 def gpu_obstacle(ordinal: int) -> str | None:
     """Why no kernel runs on this GPU: the build, the driver or the card. Planning for no experts finds it."""
-    nothing = _native.Weight.dense((0, _native.DType.bf16, ordinal, (0, 8, 8), (64, 8, 1)))
+    nothing = _native.Weight.dense(
+        _native.View.described(0, _native.DType.bf16, ordinal, (0, 8, 8), (64, 8, 1))
+    )
     options = _native.ExpertsOptions(
         activation=_native.Activation.silu,
         gate_layout=_native.GateLayout.none,

@@ -17,11 +17,15 @@ class Plan:
 
     kernel: str
     workspace_bytes: int
-    """Serves `moe` and `moe_from_logits` with the same options, for this many tokens or fewer."""
+    """Serves the call with the same options, for this many tokens or fewer."""
     description: str = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         return self.description
+
+
+def public(plan: _native.Plan) -> Plan:
+    return Plan(plan.kernel, plan.workspace_bytes, plan.description)
 
 
 def explain(
@@ -71,5 +75,4 @@ def _plan(
         _arguments.dtype_code("dtype", dtype),
         options,
     )
-    plan = _native.explain(*problem) if device is None else _native.explain_on(device, *problem)
-    return Plan(plan.kernel, plan.workspace_bytes, plan.description)
+    return public(_native.explain(*problem) if device is None else _native.explain_on(device, *problem))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import current_stream, has_aligned_rows, integer, view
+from turnout._arguments import current_stream, integer, view
 
 
 def route(
@@ -83,7 +83,7 @@ def moe_from_logits(
 
 def _aligned(name: str, rows: Tensor) -> tuple[Tensor, _native.View]:
     rows_view = view(name, rows)
-    if has_aligned_rows(rows_view):
+    if rows_view.has_aligned_rows:
         return rows, rows_view
     rows = rows.clone(memory_format=torch.contiguous_format)
     return rows, view(name, rows)
@@ -99,9 +99,10 @@ def _result(x: Tensor, out: Tensor | None) -> tuple[Tensor, _native.View]:
 def _new_workspace(
     x: Tensor, x_view: _native.View, experts: _native.Experts, top_k: int, options: _native.MoeOptions
 ) -> Tensor:
-    _, dtype, _, shape, _ = x_view
     try:
-        size = _native.workspace_bytes(experts, shape[0] if len(shape) == 2 else 0, top_k, dtype, options)
+        size = _native.workspace_bytes(
+            experts, x.shape[0] if x.ndim == 2 else 0, top_k, x_view.dtype, options
+        )
     except (TypeError, ValueError):
         size = 0  # The call itself then fails, and names the argument at fault.
     return x.new_empty(size, dtype=torch.uint8)

@@ -1,7 +1,5 @@
 import enum
-from typing import TypeAlias
-
-View: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
+from collections.abc import Sequence
 
 __version__: str
 max_rank: int
@@ -38,6 +36,20 @@ class Score(enum.Enum):
     softmax = ...
     sigmoid = ...
     sqrt_softplus = ...
+
+class View:
+    dtype: DType
+    ordinal: int
+    has_dense_rows: bool
+    has_aligned_rows: bool
+    @staticmethod
+    def described(
+        address: int, dtype: DType, ordinal: int, shape: Sequence[int], strides: Sequence[int], /
+    ) -> View: ...
+
+class Reader:
+    def __init__(self, tensor_type: type, /) -> None: ...
+    def read(self, tensor: object, /) -> View | None: ...
 
 class Weight:
     experts: int
@@ -135,3 +147,81 @@ def reference_moe(
     x: View, experts: Experts, ids: View, gates: View, out: View, gate_input: bool, /
 ) -> None: ...
 def reference_route(logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, /) -> None: ...
+
+class PagedBatch:
+    def __init__(self, block_table: View, query_starts: View, kv_lens: View, /) -> None: ...
+
+class AttentionOptions:
+    def __init__(
+        self,
+        scale: float,
+        window: int,
+        softcap: float,
+        sinks: View | None,
+        k_scale: View | None,
+        v_scale: View | None,
+        kernel: str,
+    ) -> None: ...
+
+class MlaOptions:
+    def __init__(
+        self, scale: float, latent: int, sinks: View | None, cache_scale: View | None, kernel: str
+    ) -> None: ...
+
+class _AttentionInputs:
+    def value_dim(self) -> int: ...
+    def workspace_bytes(self) -> int: ...
+    def explain(self) -> Plan: ...
+    def explain_on(self, device: DeviceFacts, /) -> Plan: ...
+    def run(self, out: View, lse: View | None, workspace: View, stream: int) -> None: ...
+
+class PagedInputs(_AttentionInputs):
+    def __init__(
+        self, q: View, k_cache: View, v_cache: View, batch: PagedBatch, options: AttentionOptions, /
+    ) -> None: ...
+
+class MlaInputs(_AttentionInputs):
+    def __init__(self, q: View, cache: View, batch: PagedBatch, options: MlaOptions, /) -> None: ...
+
+class SparseMlaInputs(_AttentionInputs):
+    def __init__(self, q: View, cache: View, indices: View, options: MlaOptions, /) -> None: ...
+
+class IndexerInputs:
+    def __init__(
+        self,
+        q: View,
+        weights: View,
+        cache: View,
+        scales: View | None,
+        batch: PagedBatch,
+        positions: bool,
+        kernel: str,
+    ) -> None: ...
+    def max_keys(self) -> int: ...
+    def workspace_bytes(self, top_k: int, /) -> int: ...
+    def explain(self, top_k: int, /) -> Plan: ...
+    def explain_on(self, device: DeviceFacts, top_k: int, /) -> Plan: ...
+    def scores(self, out: View, stream: int, /) -> None: ...
+    def top_k(self, out: View, workspace: View, stream: int, /) -> None: ...
+
+def attention_kernel_names(device: DeviceFacts, /) -> list[str]: ...
+def indexer_kernel_names(device: DeviceFacts, /) -> list[str]: ...
+def merge_attention(
+    first: View, first_lse: View, second: View, second_lse: View, out: View, lse: View, stream: int, /
+) -> None: ...
+def write_kv_cache(
+    k: View,
+    v: View,
+    k_cache: View,
+    v_cache: View,
+    slots: View,
+    k_scale: View | None,
+    v_scale: View | None,
+    stream: int,
+) -> None: ...
+def write_mla_cache(
+    latent: View, rope: View, cache: View, slots: View, cache_scale: View | None, stream: int
+) -> None: ...
+def write_index_cache(
+    keys: View, cache: View, scales: View | None, slots: View, round_scales: bool, stream: int
+) -> None: ...

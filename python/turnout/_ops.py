@@ -35,8 +35,8 @@ def route(
     Returns:
         (ids, gates): int32 and fp32 [T, top_k].
     """
-    if out is not None and (not isinstance(out, (tuple, list)) or len(out) != 2):
-        raise _arguments.wrong_type("out", out, "two tensors (ids, gates)")
+    if out is not None:
+        out = _arguments.tensor_pair("out", out, "(ids, gates)")
     if is_compiling():
         bias = None if bias is None else bias.detach()
         ids, gates = _custom_ops.route(
