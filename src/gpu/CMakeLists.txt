@@ -19,10 +19,15 @@ target_sources(turnout PRIVATE
   sm90/moe/decode.cu
   sm90/tensor_map.cpp
   attention/merge_partials.cu
+  portable/cache_write.cu
   portable/combine.cu
+  portable/flash.cu
+  portable/index_scores.cu
+  portable/merge.cu
   portable/moe.cu
   portable/route.cu
   portable/sort.cu
+  portable/top_k.cu
   runtime/runtime.cpp)
 set_target_properties(turnout PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(turnout PRIVATE

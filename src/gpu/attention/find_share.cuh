@@ -18,12 +18,7 @@ class ShareSearch {
     const int end = min(first + each, shares.request_count);
     int64_t own = 0;
     for (int request = first; request < end; ++request) own += shares.total_of(shares.cost_of(request));
-    int64_t through = own;
-#pragma unroll
-    for (int distance = 1; distance < warp_size; distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(whole_warp, through, distance);
-      if (lane_index() >= distance) through += earlier;
-    }
+    int64_t through = sum_up_to_lane(own);
     if (lane_index() == warp_size - 1) warp_totals_[thread / warp_size] = through;
     if (thread == 0) request_ = shares.request_count;
     __syncthreads();

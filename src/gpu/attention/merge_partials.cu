@@ -56,12 +56,12 @@ struct WeightedSum {
   __device__ void join_lanes(int apart) {
     float to = largest;
     for (int distance = apart; distance < warp_size; distance *= 2)
-      to = fmaxf(to, __shfl_xor_sync(whole_warp, to, distance));
+      to = fmaxf(to, shuffle_xor(to, distance));
     raise(to);
     for (int distance = apart; distance < warp_size; distance *= 2) {
-      weight += __shfl_xor_sync(whole_warp, weight, distance);
+      weight += shuffle_xor(weight, distance);
 #pragma unroll
-      for (float& value : values) value += __shfl_xor_sync(whole_warp, value, distance);
+      for (float& value : values) value += shuffle_xor(value, distance);
     }
   }
 };
@@ -79,9 +79,9 @@ __device__ WeightedSum sum_parts(const Merge& merge, const Cut& cut, int row, in
       const int part = first + i * step;
       const int partial = 2 * (cut.first_block + part * merge.shares.team) + (part == 0 ? 1 : 0);
       const bool there = part < cut.parts;
-      lses[i] = there ? __ldcg(&merge.partials.lse(partial, row)) : -INFINITY;
+      lses[i] = there ? load_fresh(&merge.partials.lse(partial, row)) : -INFINITY;
       items[i] =
-          there ? __ldcg(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column) : uint4{};
+          there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column) : uint4{};
       largest = fmaxf(largest, lses[i]);
     }
     sum.raise(largest);

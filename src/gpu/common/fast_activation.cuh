@@ -2,27 +2,9 @@
 #pragma once
 
 #include "common/activation.h"
+#include "gpu/runtime/device.cuh"
 
 namespace turnout::gpu {
-
-/// Unlike fminf and fmaxf, these keep NaN.
-__device__ inline float at_most(float value, float most) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
-  return value;
-}
-__device__ inline float at_least(float value, float least) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
-  return value;
-}
-
-__device__ inline float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-__device__ inline float fast_reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
 
 class FastActivation {
  public:

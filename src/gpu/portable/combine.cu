@@ -28,7 +28,7 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
   int own_position = -1;
   float own_gate = 1.0F;
   if (lane < combine.top_k) {
-    own_position = __ldcg(combine.positions + token * combine.top_k + lane);
+    own_position = load_fresh(combine.positions + token * combine.top_k + lane);
     if (combine.gates.data != nullptr) own_gate = float_of(combine.gates, token, lane);
   }
   if (own_position < 0) own_gate = 0;
@@ -39,14 +39,14 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
     uint4 rows[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      const int64_t position = __shfl_sync(whole_warp, own_position, first + i);
+      const int64_t position = shuffle(own_position, first + i);
       rows[i] = position >= 0 && inside
-                    ? __ldcs(combine.slot_outputs + position * combine.row_vectors + vector)
+                    ? load_once(combine.slot_outputs + position * combine.row_vectors + vector)
                     : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      const float gate = __shfl_sync(whole_warp, own_gate, first + i);
+      const float gate = shuffle(own_gate, first + i);
       const uint32_t pairs[4] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

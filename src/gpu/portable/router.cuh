@@ -80,7 +80,7 @@ __device__ inline void close_warp_wide_groups(const Router& router, uint32_t (&k
 #pragma unroll
   for (int group = 0; group < PerLane; ++group) {
     const uint32_t best = warp_max(keys[group]);
-    const bool tied = __popc(__ballot_sync(whole_warp, static_cast<int>(keys[group] == best))) > 1;
+    const bool tied = __popc(ballot(keys[group] == best)) > 1;
     const uint32_t second = warp_max(keys[group] == best && !tied ? 0 : keys[group]);
     const uint32_t key = router.ranks_by_logit() ? best : rank_key(key_value(best) + key_value(second));
     group_keys[group] = group < router.groups ? key : 0;
@@ -91,7 +91,7 @@ __device__ inline void close_warp_wide_groups(const Router& router, uint32_t (&k
   for (int group = 0; group < PerLane; ++group) {
     ahead += group_keys[group] > own_key || (group_keys[group] == own_key && group < lane_index()) ? 1 : 0;
   }
-  const uint32_t open = __ballot_sync(whole_warp, static_cast<int>(ahead < router.top_groups));
+  const uint32_t open = ballot(ahead < router.top_groups);
 #pragma unroll
   for (int group = 0; group < PerLane; ++group) {
     if ((open >> group & 1U) == 0) keys[group] = 0;
@@ -172,7 +172,7 @@ __device__ inline Choice route_token(const Router& router, int64_t token) {
   float logit = 0;
 #pragma unroll
   for (int i = 0; i < PerLane; ++i) {
-    const float candidate = __shfl_sync(whole_warp, logits[i], id % warp_size);
+    const float candidate = shuffle(logits[i], id % warp_size);
     if (i == id / warp_size) logit = candidate;
   }
   const float score = lane < router.top_k ? router.score_of(logit, largest, exp_sum) : 0.0F;

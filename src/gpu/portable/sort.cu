@@ -43,19 +43,12 @@ struct Starts {
 /// The sums of `own` over the threads before this one.
 __device__ Starts sum_before(Starts own) {
   __shared__ Starts warp_totals[sort_warps];
-  Starts sum = own;
-#pragma unroll
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const Starts other{__shfl_up_sync(whole_warp, sum.slot, distance),
-                       __shfl_up_sync(whole_warp, sum.tile, distance)};
-    if (lane_index() >= distance) sum = {sum.slot + other.slot, sum.tile + other.tile};
-  }
+  const Starts sum{sum_up_to_lane(own.slot), sum_up_to_lane(own.tile)};
   const int warp = warp_index();
   if (lane_index() == warp_size - 1) warp_totals[warp] = sum;
   __syncthreads();
   const Starts earlier = lane_index() < warp ? warp_totals[lane_index()] : Starts{0, 0};
-  return {sum.slot - own.slot + __reduce_add_sync(whole_warp, earlier.slot),
-          sum.tile - own.tile + __reduce_add_sync(whole_warp, earlier.tile)};
+  return {sum.slot - own.slot + warp_sum(earlier.slot), sum.tile - own.tile + warp_sum(earlier.tile)};
 }
 
 /// Thread e brings expert e's slots: in all, and in the blocks before this one. Leaves this block's first
@@ -142,7 +135,7 @@ __global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constan
     int earlier = 0;
 #pragma unroll 8
     for (int block = thread / experts; block < static_cast<int>(gridDim.x); block += readers) {
-      const int count = __ldcg(sort.counts + block * experts + thread % experts);
+      const int count = load_fresh(sort.counts + block * experts + thread % experts);
       total += count;
       earlier += block < static_cast<int>(blockIdx.x) ? count : 0;
     }
@@ -154,7 +147,7 @@ __global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constan
   const int first = static_cast<int>(blockIdx.x) * sort.block_tokens;
   const int end = min(first + sort.block_tokens, sort.tokens) * sort.top_k;
   for (int slot = first * sort.top_k + thread; slot < end; slot += max_threads) {
-    place_slot(sort, slot, __ldcg(sort.sorted.positions + slot), cursors);
+    place_slot(sort, slot, load_fresh(sort.sorted.positions + slot), cursors);
   }
 }
 

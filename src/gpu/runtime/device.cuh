@@ -1,7 +1,10 @@
-// What device code knows of its warp and of the kernels beside it.
+// What device code knows of its lanes and of the kernels beside it, on CUDA and on HIP.
+//
+// A wave is the lanes that multiply a matrix tile together: 32 on NVIDIA's cards and 64 on AMD's. A warp is
+// always 32 lanes, and so half a wave on AMD's.
 #pragma once
 
-#include "common/base.h"
+#include "gpu/runtime/cuda_device.cuh"
 
 /// For lambdas, as __forceinline__ is for functions.
 #define TURNOUT_INLINE __attribute__((always_inline))
@@ -9,38 +12,38 @@
 namespace turnout::gpu {
 
 inline constexpr int warp_size = 32;
-inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
+__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
-
-/// Lane 0's value. The compiler then knows that branches on it keep the warp together.
-__device__ inline int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
-
-__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / warp_size)); }
-
-__device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(whole_warp, value); }
-__device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(whole_warp, value); }
+__device__ inline int wave_lane() { return static_cast<int>(threadIdx.x % wave_size); }
+__device__ inline int wave_index() { return uniform(static_cast<int>(threadIdx.x / wave_size)); }
 
 /// Over the lanes whose index differs from this one's only in the bits from `From` to below `To`.
 template <int From, int To>
 __device__ inline float max_over_lanes(float value) {
 #pragma unroll
-  for (int distance = From; distance < To; distance *= 2)
-    value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
+  for (int distance = From; distance < To; distance *= 2) value = fmaxf(value, shuffle_xor(value, distance));
   return value;
 }
 
-__device__ inline float warp_sum(float value) {
+template <int From, int To>
+__device__ inline float sum_over_lanes(float value) {
 #pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(whole_warp, value, distance);
+  for (int distance = To / 2; distance >= From; distance /= 2) value += shuffle_xor(value, distance);
   return value;
 }
 
-/// Returns once the kernel launched before this one has ended and its writes can be read.
-__device__ inline void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
+__device__ inline float warp_sum(float value) { return sum_over_lanes<1, warp_size>(value); }
 
-/// Once every thread has called this or ended, the next kernel may start, if it was launched early.
-__device__ inline void let_next_kernel_start() { cudaTriggerProgrammaticLaunchCompletion(); }
+/// The sum over this lane and the lower ones of its warp.
+template <class T>
+__device__ inline T sum_up_to_lane(T value) {
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const T lower = shuffle_up(value, distance);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
 
 }  // namespace turnout::gpu

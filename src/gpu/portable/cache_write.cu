@@ -1,0 +1,102 @@
+// Cache writes. A warp owns one head's row of one part, and a lane eight values at a time; memory bounds it.
+#include "gpu/common/pairs.cuh"
+#include "gpu/gpu.h"
+#include "gpu/runtime/device.cuh"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu {
+namespace {
+
+constexpr int warps = 4;
+
+class Eight {
+ public:
+  __device__ Eight(uint4 codes, DType dtype) {
+    const uint32_t pairs[4] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values_[i] = float_of(pairs[i / 2] >> i % 2 * 16 & 0xFFFFU, dtype);
+  }
+
+  /// NaN is passed over, so that it spoils only its own code.
+  [[nodiscard]] __device__ float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values_) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
+
+  [[nodiscard]] __device__ uint4 as_bf16() const {
+    const auto pair = [&](int i) {
+      return bf16_code(values_[i]) | uint32_t{bf16_code(values_[i + 1])} << 16;
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  [[nodiscard]] __device__ uint2 as_e4m3(float scale) const {
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i / 4] |= uint32_t{e4m3_code(values_[i] / scale)} << i % 4 * 8;
+    return {words[0], words[1]};
+  }
+
+ private:
+  float values_[8];
+};
+
+/// A row with a scale of its own is at most one warp wide.
+__device__ float row_scale(const Eight& own, CacheRounding rounding) {
+  const float scale = fmaxf(max_over_lanes<1, warp_size>(own.largest_magnitude()), 1e-4F) / e4m3_max;
+  if (rounding == CacheRounding::row_scale) return scale;
+  return float_from_bits((bits_of(scale) + 0x007FFFFFU) & infinity_bits);
+}
+
+__device__ void write_row(const CachePart& part, DType dtype, int token, int head, int page, int offset) {
+  constexpr int group_lanes = GroupedRow::group / 8;
+  const auto* from = reinterpret_cast<const uint4*>(part.from.row(token, head));
+  uint8_t* to = part.to.row(page, offset, head);
+  for (int first = 0; first < part.dim / 8; first += warp_size) {
+    const int vector = first + lane_index();
+    const bool inside = vector < part.dim / 8;
+    const uint4 codes = inside ? from[vector] : uint4{};
+    const Eight own(codes, dtype);
+    if (part.rounding == CacheRounding::none || part.rounding == CacheRounding::to_bf16) {
+      if (inside)
+        reinterpret_cast<uint4*>(to)[vector] = part.rounding == CacheRounding::none ? codes : own.as_bf16();
+      continue;
+    }
+    float scale = part.scale.of(head);
+    if (part.rounding == CacheRounding::group_scales) {
+      scale = fp8_input_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
+      if (inside && vector % group_lanes == 0)
+        reinterpret_cast<float*>(to + GroupedRow::scales_offset)[vector / group_lanes] = scale;
+    } else if (part.rounding != CacheRounding::given_scale) {
+      scale = row_scale(own, part.rounding);
+      if (vector == 0) part.row_scales.at(page, offset) = scale;
+    }
+    if (inside) reinterpret_cast<uint2*>(to)[vector] = own.as_e4m3(scale);
+  }
+}
+
+__global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_constant__ CacheWrite call) {
+  for (int64_t item = int64_t{blockIdx.x} * warps + warp_index();
+       item < int64_t{2} * call.tokens * call.heads; item += int64_t{gridDim.x} * warps) {
+    const int token = static_cast<int>(item / 2 / call.heads);
+    const int64_t index = call.slots.index(0, token);
+    const int64_t slot = call.slots.dtype == DType::int64
+                             ? static_cast<const int64_t*>(call.slots.data)[index]
+                             : static_cast<const int32_t*>(call.slots.data)[index];
+    if (slot < 0 || slot >= int64_t{call.pages} * call.page_size) continue;
+    write_row(call.parts[item % 2], call.dtype, token, static_cast<int>(item / 2 % call.heads),
+              static_cast<int>(slot) / call.page_size, static_cast<int>(slot) % call.page_size);
+  }
+}
+
+}  // namespace
+
+void write_cache(const CacheWrite& call) {
+  const int blocks = grid_blocks(ceil_div(int64_t{2} * call.tokens * call.heads, warps));
+  launch<write_kernel>("launching the cache write",
+                       {blocks, warps * warp_size, 0, call.stream, Start::after_previous}, call);
+}
+
+}  // namespace turnout::gpu

@@ -1,0 +1,79 @@
+// The sizes of the portable attention kernel.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "gpu/attention/shares.h"
+#include "gpu/runtime/tile_layout.h"
+
+namespace turnout::gpu::portable {
+
+/// Each 16 query rows belong to `sharers` waves, which split the columns of the keys and of the values.
+struct FlashShape {
+  int key_columns;
+  int value_columns;
+  int waves;
+  int sharers;
+  /// Staged at a time.
+  int keys;
+  /// The values are the first columns of the keys.
+  bool latent;
+  /// The blocks that a multiprocessor has registers for.
+  int resident;
+
+  [[nodiscard]] constexpr AttentionTile tile() const { return {waves / sharers * tile_side, keys, 64, 128}; }
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    const int row_values = key_columns + row_padding + (latent ? 0 : value_columns + row_padding);
+    const int exchanged_sums = sharers > 1 ? waves * tile_side * keys : 0;
+    return keys * (row_values * 2 + 2 * 8) + exchanged_sums * 4 + 512;
+  }
+
+  /// Puts eight rows' vectors in different banks.
+  static constexpr int row_padding = 8;
+};
+
+/// Narrowest first. A narrower problem is padded with zeros.
+inline constexpr std::array<FlashShape, 5> flash_shapes{{{64, 64, 4, 1, 64, false, 3},
+                                                         {128, 128, 4, 1, 32, false, 2},
+                                                         {256, 256, 8, 2, 32, false, 1},
+                                                         {max_key_dim, max_value_dim, 8, 4, 16, false, 1},
+                                                         {max_key_dim, max_value_dim, 8, 4, 32, true, 1}}};
+
+inline int flash_shape_index(const AttentionProblem& problem) {
+  const auto fits = [&](const FlashShape& shape) {
+    return shape.latent == (problem.kind != AttentionKind::paged) && problem.key_dim <= shape.key_columns &&
+           problem.value_dim <= shape.value_columns;
+  };
+  return static_cast<int>(std::ranges::find_if(flash_shapes, fits) - flash_shapes.begin());
+}
+
+inline FlashShape flash_shape(const AttentionProblem& problem) {
+  return flash_shapes[flash_shape_index(problem)];
+}
+
+inline int flash_blocks(const AttentionProblem& problem, const DeviceFacts& device) {
+  const FlashShape shape = flash_shape(problem);
+  return device.multiprocessors * std::clamp(device.shared_bytes / shape.shared_bytes(), 1, shape.resident);
+}
+
+/// Where a key lies in the cache. `page` is negative if it is to be skipped.
+struct alignas(8) KeyPlace {
+  int page;
+  int offset;
+};
+
+/// The entry of a block table's row, or of a token's sparse indices, that places the key at `position`.
+TURNOUT_HOST_DEVICE constexpr int key_entry(const AttentionProblem& problem, int position) {
+  return problem.kind == AttentionKind::sparse_mla ? position : position / problem.page_size;
+}
+
+TURNOUT_HOST_DEVICE constexpr KeyPlace key_place(const AttentionProblem& problem, int position, int entry) {
+  if (entry < 0) return {-1, 0};
+  const bool sparse = problem.kind == AttentionKind::sparse_mla;
+  const int page = sparse ? entry / problem.page_size : entry;
+  return {page < problem.pages ? page : -1, (sparse ? entry : position) % problem.page_size};
+}
+
+}  // namespace turnout::gpu::portable

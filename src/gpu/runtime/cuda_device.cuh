@@ -1,0 +1,96 @@
+// CUDA's side of the device layer. Include `device.cuh`.
+#pragma once
+
+#include "common/base.h"
+
+namespace turnout::gpu {
+
+inline constexpr int wave_size = 32;
+inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
+
+/// The value of lane `lane` % 32.
+template <class T>
+__device__ inline T shuffle(T value, int lane) {
+  return __shfl_sync(whole_warp, value, lane);
+}
+
+/// The value of the lane of this wave whose index differs by the bits of `distance`.
+template <class T>
+__device__ inline T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(whole_warp, value, distance);
+}
+
+/// The value of the lane `distance` lower, or this one's own if there is none.
+template <class T>
+__device__ inline T shuffle_up(T value, int distance) {
+  return __shfl_up_sync(whole_warp, value, distance);
+}
+
+__device__ inline uint32_t ballot(bool vote) { return __ballot_sync(whole_warp, static_cast<int>(vote)); }
+__device__ inline bool any_in_wave(bool vote) { return __any_sync(whole_warp, static_cast<int>(vote)) != 0; }
+
+__device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(whole_warp, value); }
+__device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(whole_warp, value); }
+__device__ inline int warp_sum(int value) { return __reduce_add_sync(whole_warp, value); }
+
+/// Lane 0's value. The compiler then knows that branches on it keep the wave together.
+__device__ inline int uniform(int value) { return shuffle(value, 0); }
+
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
+
+/// Orders the accesses of a wave's lanes to shared memory.
+__device__ inline void sync_wave() { __syncwarp(); }
+
+/// The launch's `shared_bytes`.
+template <class Storage>
+__device__ inline Storage& shared_storage() {
+  extern __shared__ uint4 launch_shared_memory[];
+  return *reinterpret_cast<Storage*>(launch_shared_memory);
+}
+
+/// Reads past L1, which may be stale in a kernel that started early.
+template <class T>
+__device__ inline T load_fresh(const T* address) {
+  return __ldcg(address);
+}
+
+/// Reads what will not be read again.
+template <class T>
+__device__ inline T load_once(const T* address) {
+  return __ldcs(address);
+}
+
+/// Returns once the kernel launched before this one has ended and its writes can be read.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+/// Once every thread has called this or ended, the next kernel may start, if it was launched early.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/// Unlike fminf and fmaxf, these keep NaN.
+__device__ inline float at_most(float value, float most) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
+  return value;
+}
+__device__ inline float at_least(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+}
+
+__device__ inline float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+__device__ inline float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+}  // namespace turnout::gpu
