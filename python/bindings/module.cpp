@@ -134,4 +134,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_options(module);
   bind_plans(module);
   bind_operations(module);
+  bind_attention(module);
 }

@@ -1,36 +1,68 @@
-"""Mixture-of-experts layers for NVIDIA GPUs and CPUs, run straight from the bytes of their checkpoints."""
+"""Mixture-of-experts and attention layers for GPUs and CPUs, run straight from their checkpoints' bytes."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from turnout._attention import attention as attention
+    from turnout._attention import explain_attention as explain_attention
+    from turnout._attention import explain_mla as explain_mla
+    from turnout._attention import explain_sparse_mla as explain_sparse_mla
+    from turnout._attention import merge_attention as merge_attention
+    from turnout._attention import mla as mla
+    from turnout._attention import sparse_mla as sparse_mla
+    from turnout._cache import write_index_cache as write_index_cache
+    from turnout._cache import write_kv_cache as write_kv_cache
+    from turnout._cache import write_mla_cache as write_mla_cache
     from turnout._experts import Experts as Experts
     from turnout._explain import Plan as Plan
     from turnout._explain import explain as explain
+    from turnout._indexer import explain_index_top_k as explain_index_top_k
+    from turnout._indexer import index_scores as index_scores
+    from turnout._indexer import index_top_k as index_top_k
     from turnout._native import __version__ as __version__
     from turnout._ops import moe as moe
     from turnout._ops import moe_from_logits as moe_from_logits
     from turnout._ops import route as route
     from turnout._quantize import quantize as quantize
     from turnout._weight import Weight as Weight
+    from turnout.checkpoint import load_attention as load_attention
     from turnout.checkpoint import load_layer as load_layer
     from turnout.integrations.transformers import from_pretrained as from_pretrained
     from turnout.layer import MoeLayer as MoeLayer
+    from turnout.mla_attention import MlaAttention as MlaAttention
+    from turnout.mla_attention import MlaCache as MlaCache
 else:
     # Names load on first use: `turnout --help` need not wait for PyTorch, and transformers is an extra.
     _HOMES = {
         "Experts": "_experts",
+        "MlaAttention": "mla_attention",
+        "MlaCache": "mla_attention",
         "MoeLayer": "layer",
         "Plan": "_explain",
         "Weight": "_weight",
         "__version__": "_native",
+        "attention": "_attention",
         "explain": "_explain",
+        "explain_attention": "_attention",
+        "explain_index_top_k": "_indexer",
+        "explain_mla": "_attention",
+        "explain_sparse_mla": "_attention",
         "from_pretrained": "integrations.transformers",
+        "index_scores": "_indexer",
+        "index_top_k": "_indexer",
+        "load_attention": "checkpoint",
         "load_layer": "checkpoint",
+        "merge_attention": "_attention",
+        "mla": "_attention",
         "moe": "_ops",
         "moe_from_logits": "_ops",
         "quantize": "_quantize",
         "route": "_ops",
+        "sparse_mla": "_attention",
+        "write_index_cache": "_cache",
+        "write_kv_cache": "_cache",
+        "write_mla_cache": "_cache",
     }
     __all__ = list(_HOMES)
 

@@ -149,7 +149,9 @@ def reference_moe(
 def reference_route(logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, /) -> None: ...
 
 class PagedBatch:
-    def __init__(self, block_table: View, query_starts: View, kv_lens: View, /) -> None: ...
+    def __init__(
+        self, block_table: View, query_starts: View, kv_lens: View, page_starts: View | None, /
+    ) -> None: ...
 
 class AttentionOptions:
     def __init__(

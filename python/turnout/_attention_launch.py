@@ -1,0 +1,290 @@
+"""The eager calls of attention, the indexer and the cache writes.
+
+A view keeps no tensor alive, so each function that may copy an argument leaves the copy in its caller's
+`copies`, which outlives the launch.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from turnout import _native
+from turnout._arguments import (
+    current_stream,
+    flag,
+    integer,
+    kernel_name,
+    optional_view,
+    real,
+    view,
+)
+
+_Number = TypeVar("_Number", int, float)
+_LEAST_FLOAT = torch.finfo(torch.float32).tiny
+
+Partial = tuple[Tensor, Tensor]
+Inputs = _native.PagedInputs | _native.MlaInputs | _native.SparseMlaInputs
+
+
+def _copied(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
+    copies.append(rows.clone(memory_format=torch.contiguous_format))
+    return view(name, copies[-1])
+
+
+def _aligned(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
+    rows_view = view(name, rows)
+    return rows_view if rows_view.has_aligned_rows else _copied(name, rows, copies)
+
+
+def _dense(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
+    rows_view = view(name, rows)
+    return rows_view if rows_view.has_dense_rows else _copied(name, rows, copies)
+
+
+def _batch(
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    page_starts: Tensor | None,
+    copies: list[Tensor],
+) -> _native.PagedBatch:
+    return _native.PagedBatch(
+        _dense("block_table", block_table, copies),
+        _dense("query_starts", query_starts, copies),
+        _dense("kv_lens", kv_lens, copies),
+        None if page_starts is None else _dense("page_starts", page_starts, copies),
+    )
+
+
+def _not_zero(name: str, value: _Number) -> _Number:
+    """C++ spells None as 0, which a caller must not reach by accident or by underflow."""
+    if abs(value) < _LEAST_FLOAT:
+        raise ValueError(f"{name} is {value}; expected a positive number, or None.")
+    return value
+
+
+def paged_inputs(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    softcap: float | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    page_starts: Tensor | None,
+    kernel: str | None,
+    copies: list[Tensor],
+) -> _native.PagedInputs:
+    return _native.PagedInputs(
+        _aligned("q", q, copies),
+        view("k_cache", k_cache),
+        view("v_cache", v_cache),
+        _batch(block_table, query_starts, kv_lens, page_starts, copies),
+        _native.AttentionOptions(
+            real("scale", scale),
+            0 if window is None else _not_zero("window", integer("window", window)),
+            0.0 if softcap is None else _not_zero("softcap", real("softcap", softcap)),
+            optional_view("sinks", sinks),
+            optional_view("k_scale", k_scale),
+            optional_view("v_scale", v_scale),
+            kernel_name(kernel),
+        ),
+    )
+
+
+def _mla_options(
+    scale: float, latent: int, sinks: Tensor | None, cache_scale: Tensor | None, kernel: str | None
+) -> _native.MlaOptions:
+    return _native.MlaOptions(
+        real("scale", scale),
+        integer("latent", latent),
+        optional_view("sinks", sinks),
+        optional_view("cache_scale", cache_scale),
+        kernel_name(kernel),
+    )
+
+
+def mla_inputs(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+    latent: int,
+    sinks: Tensor | None,
+    cache_scale: Tensor | None,
+    page_starts: Tensor | None,
+    kernel: str | None,
+    copies: list[Tensor],
+) -> _native.MlaInputs:
+    return _native.MlaInputs(
+        _aligned("q", q, copies),
+        view("cache", cache),
+        _batch(block_table, query_starts, kv_lens, page_starts, copies),
+        _mla_options(scale, latent, sinks, cache_scale, kernel),
+    )
+
+
+def sparse_mla_inputs(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    scale: float,
+    latent: int,
+    sinks: Tensor | None,
+    cache_scale: Tensor | None,
+    kernel: str | None,
+    copies: list[Tensor],
+) -> _native.SparseMlaInputs:
+    return _native.SparseMlaInputs(
+        _aligned("q", q, copies),
+        view("cache", cache),
+        _dense("indices", indices, copies),
+        _mla_options(scale, latent, sinks, cache_scale, kernel),
+    )
+
+
+def attend(
+    inputs: Inputs,
+    q: Tensor,
+    out: Tensor | None,
+    lse: Tensor | None,
+    workspace: Tensor | None,
+    return_lse: bool,
+) -> Tensor | Partial:
+    if workspace is None:
+        workspace = q.new_empty(inputs.workspace_bytes(), dtype=torch.uint8)
+    if out is None:
+        out = q.new_empty((*q.shape[:2], inputs.value_dim()))
+    if lse is None and return_lse:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    copies: list[Tensor] = []
+    out_view = _aligned("out", out, copies)
+    inputs.run(out_view, optional_view("lse", lse), view("workspace", workspace), current_stream(out_view))
+    if copies:
+        out.copy_(copies[0])
+    return out if lse is None else (out, lse)
+
+
+def merge(first: Partial, second: Partial, out: Partial | None) -> Partial:
+    copies: list[Tensor] = []
+    first_views = _aligned("first[0]", first[0], copies), view("first[1]", first[1])
+    second_views = _aligned("second[0]", second[0], copies), view("second[1]", second[1])
+    values, lse = out or (each.new_empty(each.shape) for each in first)
+    result: list[Tensor] = []
+    out_views = _aligned("out[0]", values, result), view("out[1]", lse)
+    _native.merge_attention(*first_views, *second_views, *out_views, current_stream(first_views[0]))
+    if result:
+        values.copy_(result[0])
+    return values, lse
+
+
+def indexer_inputs(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    scales: Tensor | None,
+    positions: bool,
+    kernel: str | None,
+    copies: list[Tensor],
+) -> _native.IndexerInputs:
+    return _native.IndexerInputs(
+        _aligned("q", q, copies),
+        view("weights", weights),
+        view("cache", cache),
+        optional_view("scales", scales),
+        _batch(block_table, query_starts, kv_lens, None, copies),
+        flag("positions", positions),
+        kernel_name(kernel),
+    )
+
+
+def index_scores(inputs: _native.IndexerInputs, q: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        out = q.new_empty((*q.shape[:1], inputs.max_keys()), dtype=torch.float32)
+    copies: list[Tensor] = []
+    out_view = _dense("out", out, copies)
+    inputs.scores(out_view, current_stream(out_view))
+    return out.copy_(copies[0]) if copies else out
+
+
+def index_top_k(
+    inputs: _native.IndexerInputs, q: Tensor, top_k: int, out: Tensor | None, workspace: Tensor | None
+) -> Tensor:
+    top_k = integer("top_k", top_k)
+    if workspace is None or out is None:
+        # This also refuses a top_k out of range, before it is used as a size.
+        size = inputs.workspace_bytes(top_k)
+        workspace = q.new_empty(size, dtype=torch.uint8) if workspace is None else workspace
+        out = q.new_empty((len(q), top_k), dtype=torch.int32) if out is None else out
+    copies: list[Tensor] = []
+    out_view = _dense("out", out, copies)
+    if out.shape[-1:] != (top_k,):
+        raise ValueError(f"index_top_k: out has shape {list(out.shape)}, but top_k is {top_k}.")
+    inputs.top_k(out_view, view("workspace", workspace), current_stream(out_view))
+    return out.copy_(copies[0]) if copies else out
+
+
+def write_kv_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+) -> None:
+    copies: list[Tensor] = []
+    k_view = _aligned("k", k, copies)
+    _native.write_kv_cache(
+        k_view,
+        _aligned("v", v, copies),
+        view("k_cache", k_cache),
+        view("v_cache", v_cache),
+        view("slots", slots),
+        optional_view("k_scale", k_scale),
+        optional_view("v_scale", v_scale),
+        current_stream(k_view),
+    )
+
+
+def write_mla_cache(
+    latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, cache_scale: Tensor | None
+) -> None:
+    copies: list[Tensor] = []
+    latent_view = _aligned("latent", latent, copies)
+    _native.write_mla_cache(
+        latent_view,
+        _aligned("rope", rope, copies),
+        view("cache", cache),
+        view("slots", slots),
+        optional_view("cache_scale", cache_scale),
+        current_stream(latent_view),
+    )
+
+
+def write_index_cache(
+    keys: Tensor, cache: Tensor, slots: Tensor, scales: Tensor | None, round_scales: bool
+) -> None:
+    copies: list[Tensor] = []
+    keys_view = _aligned("keys", keys, copies)
+    _native.write_index_cache(
+        keys_view,
+        view("cache", cache),
+        optional_view("scales", scales),
+        view("slots", slots),
+        flag("round_scales", round_scales),
+        current_stream(keys_view),
+    )
