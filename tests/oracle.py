@@ -34,7 +34,7 @@ def _decode(name, codes):
     return _table(name, codes.device)[codes.view(torch.uint8).long()]
 
 
-def _floats(values):
+def floats(values):
     if values.dtype == torch.float8_e4m3fn:
         return _decode("e4m3", values)
     return _decode("e8m0", values) if values.itemsize == 1 else values.double()
@@ -50,9 +50,9 @@ def matrix(weight, expert):
     values = weight.values[expert]
     if weight.format == "dense":
         return values.double()
-    scales = _floats(weight.scales[expert])
+    scales = floats(weight.scales[expert])
     if weight.format == "fp8":
-        values, block = _floats(values), weight.block
+        values, block = floats(values), weight.block
     else:
         codes = _nibbles(values)
         values = codes.double() - 8 if weight.format == "int4" else _table("e2m1", codes.device)[codes]
@@ -65,7 +65,7 @@ def matrix(weight, expert):
     return values
 
 
-def _nearest_e4m3(values):
+def nearest_e4m3(values):
     """Saturating, ties to even."""
     values = values.double().clamp(-448, 448)
     # Masking off sign and mantissa leaves the power of two at or below the magnitude.
@@ -78,11 +78,11 @@ def _through_fp8(values, static_scale):
     """The rule is in fp32: one scale per token and 128 channels, which maps their largest to 448."""
     values = values.float()
     if static_scale is not None:
-        return _nearest_e4m3(values / static_scale) * static_scale.double()
+        return nearest_e4m3(values / static_scale) * static_scale.double()
     width = values.shape[1]
     groups = torch.nn.functional.pad(values, (0, -width % 128)).unflatten(1, (-1, 128))
     scales = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-30).double() / 448).float()
-    return (_nearest_e4m3(groups / scales) * scales.double()).flatten(1)[:, :width]
+    return (nearest_e4m3(groups / scales) * scales.double()).flatten(1)[:, :width]
 
 
 def _activate(experts, projected):

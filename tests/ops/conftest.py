@@ -1,10 +1,15 @@
 import pytest
 
+from ops import attention_harness
+from ops.attention_harness import AttentionTarget
 from ops.harness import GPU_KERNELS, Target
 from turnout import _explain, _native
 
 KERNELS = [Target("cpu", name) for name in _native.kernel_names(_explain.CPU)]
 KERNELS += [Target("cuda", name) for name in GPU_KERNELS]
+GPU_ATTENTION = [AttentionTarget("cuda", name) for name in attention_harness.GPU_KERNELS]
+ATTENTION = [AttentionTarget("cpu", name) for name in _native.attention_kernel_names(_explain.CPU)]
+INDEXERS = [AttentionTarget("cpu", name) for name in _native.indexer_kernel_names(_explain.CPU)]
 
 
 def _params(targets):
@@ -40,3 +45,18 @@ def device(auto):
 def targets(auto):
     """One back end's own choice, then each of its rows."""
     return [auto, *(each for each in KERNELS if each.device == auto.device)]
+
+
+@pytest.fixture(params=_params(ATTENTION + GPU_ATTENTION))
+def attention_target(request):
+    return request.param
+
+
+@pytest.fixture(params=_params(INDEXERS + GPU_ATTENTION))
+def indexer_target(request):
+    return request.param
+
+
+@pytest.fixture(params=_params(GPU_ATTENTION))
+def gpu_attention_target(request):
+    return request.param

@@ -138,3 +138,34 @@ def assert_accurate(actual, expected, experts, dtype=None):
 
 def same_bits(first, second):
     return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))
+
+
+def inside_poison(values, before, after):
+    """The same values as a slice of longer rows, whose other bytes are NaN."""
+    width = values.shape[-1]
+    wide = values.new_empty(*values.shape[:-1], before + width + after)
+    wide.view(torch.uint8).fill_(POISON)
+    return wide[..., before : before + width].copy_(values), wide
+
+
+def captured(call):
+    """Capture fails if the call synchronises, or launches on a stream that is not the current one."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def deep_in_a_pool(cache):
+    """A pool that ends with these pages, and the count of those before them: 4 GiB, untouched on a CPU."""
+    skipped = 2**32 // cache[0].nbytes + 1
+    pool = cache.new_empty(skipped + len(cache), *cache.shape[1:])
+    if pool.is_cuda:
+        pool.view(torch.uint8).fill_(POISON)
+    pool[skipped:] = cache
+    return pool, skipped

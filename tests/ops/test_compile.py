@@ -1,12 +1,16 @@
 """torch.compile sees each call as one operator, with no graph break."""
 
+import math
+
 import pytest
 import torch
 
 import oracle
 import turnout
+from ops.attention_cases import ATTENTION, OPERATIONS, Pages
+from ops.attention_harness import assert_attends
 from ops.cases import Case, Draw
-from ops.harness import assert_accurate
+from ops.harness import assert_accurate, same_bits
 
 
 def _compiled(function):
@@ -70,3 +74,46 @@ def test_out_is_neither_cast_nor_broadcast():
         compiled(problem.x.float())
     with pytest.raises(ValueError, match="out"):
         compiled(problem.x.repeat(2, 1))
+
+
+@pytest.mark.parametrize("case", [*OPERATIONS, ATTENTION.but(format="e4m3", window=9, softcap=3.0)], ids=str)
+def test_attention(case):
+    operation = getattr(turnout, case.operation)
+
+    def twice(call, out):
+        operation(**call, out=out)
+        part = operation(**call, return_lse=True)
+        return turnout.merge_attention(part, part)
+
+    compiled = _compiled(twice)
+    for requests in ("short", "decode"):
+        call = case.but(requests=requests, sinks=True).build("cpu")
+        expected, lse = case.answer(call)
+        out = torch.full_like(expected, torch.nan, dtype=torch.bfloat16)
+        call["sinks"].requires_grad_()
+        assert_attends(compiled(call, out), (expected, lse + math.log(2)), call)
+        assert_attends((out, None), (expected, lse), call)
+
+
+def test_cache_writes_and_the_indexer():
+    def step(new, caches, slots, batch):
+        both, latent, keys, scales = caches
+        turnout.write_kv_cache(new[..., :64], new[..., 64:], both[:, 0], both[:, 1], slots)
+        turnout.write_mla_cache(new[:, 0], new[:, 1, :64], latent, slots)
+        turnout.write_index_cache(new[:, 0], keys, slots, scales=scales, round_scales=True)
+        indexer = new, new[..., 0], keys
+        indices = turnout.index_top_k(*indexer, **batch, top_k=5, scales=scales)
+        scores = turnout.index_scores(*indexer, **batch, scales=scales)
+        return scores, turnout.sparse_mla(
+            new.repeat(1, 1, 2)[..., :192], latent, indices, scale=0.1, latent=128
+        )
+
+    pages, new = Pages(((9, 9),), 4, "cpu"), Draw("cpu").normal(9, 2, 128).bfloat16()
+    results = []
+    for function in (step, _compiled(step)):
+        caches = [new.new_zeros(4, 2, 4, 2, 64), new.new_zeros(4, 4, 192)]
+        caches += [torch.zeros(4, 4, 128, dtype=torch.float8_e4m3fn), torch.zeros(4, 4)]
+        results.append([*function(new, caches, pages.seen, pages.batch), *caches])
+    for eager, compiled in zip(*results, strict=True):
+        assert eager.float().any()
+        assert same_bits(compiled, eager)

@@ -6,7 +6,7 @@ import torch
 import oracle
 import turnout
 from ops.cases import FORMATS, Case, Draw, Problem, solved
-from ops.harness import POISON, Target, assert_accurate, same_bits
+from ops.harness import POISON, Target, assert_accurate, inside_poison, same_bits
 from turnout import Weight
 
 FEW_SLOTS = [(1, 8, 256), (2, 8, 256), (4, 8, 256), (16, 8, 256), (1, 4, 64), (3, 6, 128)]
@@ -137,21 +137,13 @@ def test_tokens_four_gigabytes_apart(target):
     assert_accurate(x, expected, problem.experts)
 
 
-def _inside_poison(values, before, after):
-    """The same values as a slice of longer rows, whose other bytes are NaN."""
-    width = values.shape[-1]
-    wide = values.new_empty(*values.shape[:-1], before + width + after)
-    wide.view(torch.uint8).fill_(POISON)
-    return wide[..., before : before + width].copy_(values), wide
-
-
 def _transposed(values):
     return values.mT.contiguous().mT
 
 
 STRIDES = {
-    "padded": lambda values: _inside_poison(values, 16, 48)[0],
-    "misaligned": lambda values: _inside_poison(values, 1, 2)[0],
+    "padded": lambda values: inside_poison(values, 16, 48)[0],
+    "misaligned": lambda values: inside_poison(values, 1, 2)[0],
     "transposed": _transposed,
 }
 
@@ -173,7 +165,7 @@ def test_strided_arguments(target, strides):
 def test_strided_out(target, before, after):
     problem, expected = solved(Case(), target.device)
     target.plan(problem)
-    out, wide = _inside_poison(problem.x, before, after)
+    out, wide = inside_poison(problem.x, before, after)
     assert turnout.moe(*problem, out=out, kernel=target.kernel) is out
     assert_accurate(out, expected, problem.experts)
     assert wide[:, :before].isnan().all()

@@ -10,7 +10,7 @@ import torch
 import oracle
 import turnout
 from ops.cases import FORMATS, Case, Draw, solved
-from ops.harness import POISON, assert_accurate, same_bits
+from ops.harness import POISON, assert_accurate, captured, same_bits
 from turnout import Weight
 
 
@@ -123,19 +123,6 @@ def test_chained_calls_share_a_workspace(target):
         assert_accurate(actual, oracle.moe(*problem._replace(x=x)), problem.experts)
 
 
-def _captured(call):
-    """Capture fails if the call synchronises, or launches on a stream that is not the current one."""
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            call()
-        finally:
-            graph.capture_end()
-    return graph
-
-
 @pytest.mark.parametrize("tokens", [2, 100])
 @pytest.mark.parametrize("format", ["dense", "mxfp4"])
 def test_graph_replays_with_new_routing(gpu_target, format, tokens):
@@ -151,7 +138,7 @@ def test_graph_replays_with_new_routing(gpu_target, format, tokens):
         turnout.moe(x, experts, ids, gates, out=apart, **options)
         turnout.moe_from_logits(x, experts, logits, 3, out=fused, **options)
 
-    graph, draw = _captured(calls), Draw("cuda", 1)
+    graph, draw = captured(calls), Draw("cuda", 1)
     for skew in (0, 100, 0):
         x.copy_(draw.normal(*x.shape))
         logits.copy_(draw.normal(tokens, 8) + skew * (torch.arange(8, device="cuda") > 4))
@@ -189,7 +176,7 @@ def test_refresh_after_loading_far_larger_scales(target, copied):
     def call():
         turnout.moe(*problem, out=out, workspace=workspace, kernel=target.kernel)
 
-    run = _captured(call).replay if target.device == "cuda" else call
+    run = captured(call).replay if target.device == "cuda" else call
     run()
     assert (out == 0).all()
     blocks.copy_(loaded.experts.gate_up.values)

@@ -1,0 +1,193 @@
+"""Attention, the indexer and the cache formats in float64 PyTorch, on the tensors' own device.
+
+It shares no code with Turnout. Each function takes the arguments of the operation of the same name.
+"""
+
+import itertools
+import math
+
+import torch
+
+from oracle import floats, nearest_e4m3
+
+# Bounds the scores that are held at once.
+SCORES_AT_ONCE = 2**26
+GROUPED_LATENT, GROUP, GROUPED_ROPE = 512, 128, 528
+
+
+def raw(cache):
+    """PyTorch indexes integers of every width, but not every kind of float."""
+    return cache.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[cache.itemsize])
+
+
+def _rows(cache, slots, scale=None):
+    """The values in these slots. A slot of -1 gives zeros."""
+    if cache.numel() == 0:
+        stored = cache.new_zeros(*slots.shape, *cache.shape[2:])
+    else:
+        safe = slots.clamp(min=0)
+        stored = raw(cache)[safe // cache.shape[1], safe % cache.shape[1]].view(cache.dtype)
+    if cache.dtype == torch.uint8:
+        codes = floats(stored[..., :GROUPED_LATENT].view(torch.float8_e4m3fn))
+        scales = stored[..., GROUPED_LATENT:GROUPED_ROPE].contiguous().view(torch.float32).double()
+        rope = stored.contiguous().view(torch.bfloat16)[..., GROUPED_ROPE // 2 :].double()
+        values = torch.cat((codes * scales.repeat_interleave(GROUP, -1), rope), -1)
+    else:
+        values = floats(stored) * (1 if scale is None else scale.double().reshape(-1, 1))
+    return values.where((slots >= 0).reshape(*slots.shape, *[1] * (cache.dim() - 2)), 0)
+
+
+def requests(cache, block_table, query_starts, kv_lens, window=None):
+    """For each request with queries: its tokens, each position's slot or -1, and what each token sees."""
+    pages, page_size = cache.shape[:2]
+    bounds = itertools.pairwise(query_starts.tolist())
+    for table, (first, end), length in zip(block_table, bounds, kv_lens.tolist(), strict=True):
+        keys = min(length, len(table) * page_size)
+        if end > first and keys > 0:
+            positions = torch.arange(keys, device=cache.device)
+            page = table[positions // page_size].long()
+            behind = torch.arange(length - (end - first), length, device=cache.device)[:, None] - positions
+            visible = (page >= 0) & (page < pages) & (behind >= 0) & (behind < (window or math.inf))
+            yield (
+                slice(first, end),
+                (page * page_size + positions % page_size).where(visible.any(0), -1),
+                visible,
+            )
+
+
+def _softmax(scores, visible, sinks):
+    """Of scores [tokens, heads, keys]: the probabilities, and the log-sum-exps."""
+    scores = scores.where(visible[:, None], -math.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double())
+    return (scores - lse[..., None]).exp().where(visible[:, None], 0), lse
+
+
+def _nothing_seen(q, value_dim, sinks):
+    out = torch.zeros(*q.shape[:2], value_dim, dtype=torch.float64, device=q.device)
+    lse = torch.full_like(out[..., 0], -math.inf)
+    return out, lse if sinks is None else lse.copy_(sinks)
+
+
+def _pieces(tokens, size_of_one):
+    step = max(1, SCORES_AT_ONCE // max(1, size_of_one))
+    return (slice(first, first + step) for first in range(0, tokens, step))
+
+
+def _attend(q, keys, values, visible, scale, sinks, softcap, out, lse):
+    for rows in _pieces(len(q), q.shape[1] * len(keys)):
+        grouped = q[rows].double().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("tkgd,skd->tkgs", grouped, keys).flatten(1, 2) * scale
+        if softcap is not None:
+            scores = softcap * (scores / softcap).tanh()
+        shares, lse[rows] = _softmax(scores, visible[rows], sinks)
+        shares = shares.unflatten(1, (keys.shape[1], -1))
+        out[rows] = torch.einsum("tkgs,skd->tkgd", shares, values).flatten(1, 2)
+
+
+def attention(
+    q,
+    k_cache,
+    v_cache,
+    block_table,
+    query_starts,
+    kv_lens,
+    scale,
+    window=None,
+    sinks=None,
+    softcap=None,
+    k_scale=None,
+    v_scale=None,
+):
+    out, lse = _nothing_seen(q, v_cache.shape[-1], sinks)
+    for tokens, slots, visible in requests(k_cache, block_table, query_starts, kv_lens, window):
+        keys, values = _rows(k_cache, slots, k_scale), _rows(v_cache, slots, v_scale)
+        _attend(q[tokens], keys, values, visible, scale, sinks, softcap, out[tokens], lse[tokens])
+    return out, lse
+
+
+def mla(q, cache, block_table, query_starts, kv_lens, scale, latent=512, sinks=None, cache_scale=None):
+    out, lse = _nothing_seen(q, latent, sinks)
+    for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
+        keys = _rows(cache, slots, cache_scale)[:, None]
+        _attend(q[tokens], keys, keys[..., :latent], visible, scale, sinks, None, out[tokens], lse[tokens])
+    return out, lse
+
+
+def sparse_mla(q, cache, indices, scale, latent=512, sinks=None, cache_scale=None):
+    out, lse = _nothing_seen(q, latent, sinks)
+    visible = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
+    for rows in _pieces(len(q) if indices.numel() else 0, indices.shape[1] * q.shape[2]):
+        keys = _rows(cache, indices[rows].long().where(visible[rows], -1), cache_scale)
+        shares, lse[rows] = _softmax(q[rows].double() @ keys.mT * scale, visible[rows], sinks)
+        out[rows] = shares @ keys[..., :latent]
+    return out, lse
+
+
+def merge_attention(first, second):
+    lse = torch.logaddexp(first[1].double(), second[1].double())
+    parts = (
+        (values.double() * (own - lse).exp()[..., None]).where(own[..., None] != -math.inf, 0)
+        for values, own in (first, second)
+    )
+    return sum(parts), lse
+
+
+def index_scores(q, weights, cache, block_table, query_starts, kv_lens, scales=None):
+    shape = len(q), block_table.shape[1] * cache.shape[1]
+    out = torch.full(shape, -math.inf, dtype=torch.float64, device=q.device)
+    for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
+        keys, factors = _rows(cache, slots), 1 if scales is None else _rows(scales, slots)
+        for rows in _pieces(len(visible), q.shape[1] * len(keys)):
+            products = (floats(q[tokens][rows]) @ keys.T).clamp(min=0)
+            scores = (weights[tokens][rows].double()[:, None] @ products)[:, 0] * factors
+            out[tokens][rows, : len(keys)] = scores.where(visible[rows], -math.inf)
+    return out
+
+
+def best_positions(scores, top_k):
+    """Each row's best, the earlier of equals first; then in order, and padded with -1."""
+    # Adding 0 turns -0 into 0, which it equals but which a radix sort would put ahead of it.
+    scores = torch.nn.functional.pad(
+        scores.where(~scores.isnan(), -math.inf) + 0.0, (0, top_k), value=-math.inf
+    )
+    ranked, places = scores.sort(descending=True, stable=True)
+    places = places[:, :top_k].where(ranked[:, :top_k] > -math.inf, scores.shape[1]).sort().values
+    return places.where(places < scores.shape[1], -1).int()
+
+
+def slots_at(positions, block_table, query_starts, page_size):
+    tokens = torch.arange(len(positions), device=positions.device)
+    owners = (torch.searchsorted(query_starts.contiguous(), tokens, right=True) - 1).clamp(
+        0, len(block_table) - 1
+    )
+    pages = block_table[owners[:, None], positions.clamp(min=0) // page_size]
+    return (pages * page_size + positions % page_size).where(positions >= 0, -1)
+
+
+def e4m3(values, scale):
+    """The quotient is taken in fp32."""
+    quotient = (values.double() / scale.double()).float()
+    return nearest_e4m3(quotient).float().to(torch.float8_e4m3fn)
+
+
+def _scale_of(values, least):
+    return (values.float().abs().amax(-1, keepdim=True).clamp(min=least).double() / 448).float()
+
+
+def grouped_rows(latent, rope):
+    """MLA's uint8 rows: 512 codes, four scales, then the rope values."""
+    groups = latent.unflatten(1, (-1, GROUP))
+    scales = _scale_of(groups, 1e-30)
+    parts = e4m3(groups, scales).flatten(1), scales.flatten(1), rope.bfloat16()
+    return torch.cat([each.contiguous().view(torch.uint8) for each in parts if each.shape[1]], 1)
+
+
+def index_rows(keys, round_scales):
+    """The indexer's codes, and each key's scale."""
+    scales = _scale_of(keys, 1e-4)
+    if round_scales:
+        fraction, _ = scales.frexp()
+        scales = scales.where(fraction == 0.5, scales / fraction)
+    return e4m3(keys, scales), scales[:, 0]

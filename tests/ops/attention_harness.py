@@ -1,0 +1,152 @@
+"""Runs attention or the indexer on one kernel, in poisoned memory of the planned size, and judges it."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import attention_oracle
+import turnout
+from ops.attention_cases import solved
+from ops.harness import POISON, Guarded
+
+GPU_KERNELS = ("hopper", "portable")
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
+
+
+def operation_of(call):
+    return "attention" if "k_cache" in call else "sparse_mla" if "indices" in call else "mla"
+
+
+def output_shape(call):
+    return *call["q"].shape[:2], call["v_cache"].shape[-1] if "v_cache" in call else call["latent"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionTarget:
+    """One row of the kernel tables, or with no kernel the plan's own choice."""
+
+    device: str
+    kernel: str | None = None
+
+    def __str__(self):
+        return f"{self.device}-{self.kernel or 'auto'}"
+
+    def _planned(self, explain, call):
+        """Skips the test if the kernel may refuse, and does. The support table pins what each one takes."""
+        try:
+            return explain(**call, kernel=self.kernel)
+        except ValueError as error:
+            if "does not apply" not in str(error) or self.kernel in (None, "generic", "portable"):
+                raise
+            pytest.skip(str(error))
+
+    def plan(self, call):
+        return self._planned(getattr(turnout, f"explain_{operation_of(call)}"), call)
+
+    def run(self, call, poison=POISON):
+        workspace = Guarded((self.plan(call).workspace_bytes,), torch.uint8, self.device, poison)
+        out = Guarded(output_shape(call), call["q"].dtype, self.device)
+        lse = Guarded(call["q"].shape[:2], torch.float32, self.device)
+        options = {"out": (out.tensor, lse.tensor), "workspace": workspace.tensor, "kernel": self.kernel}
+        result = getattr(turnout, operation_of(call))(**call, **options, return_lse=True)
+        assert result[0] is out.tensor
+        assert result[1] is lse.tensor
+        for name, each in (("the workspace", workspace), ("out", out), ("lse", lse)):
+            each.assert_intact(name)
+        return result
+
+    def check(self, call, expected=None, label=""):
+        actual = self.run(call)
+        if expected is None:
+            expected = getattr(attention_oracle, operation_of(call))(**call)
+        assert_attends(actual, expected, call, label)
+        return actual
+
+    def check_case(self, case):
+        call, expected = solved(case, self.device)
+        assert expected[0].any(), "an answer of all zeros would prove nothing"
+        return self.check(call, expected, str(case))
+
+    def index_plan(self, call, top_k=1):
+        return self._planned(turnout.explain_index_top_k, call | {"top_k": top_k})
+
+    def scores(self, call, columns=None):
+        self.index_plan(call)
+        columns = call["block_table"].shape[1] * call["cache"].shape[1] if columns is None else columns
+        out = Guarded((len(call["q"]), columns), torch.float32, self.device)
+        assert turnout.index_scores(**call, out=out.tensor, kernel=self.kernel) is out.tensor
+        out.assert_intact("out")
+        return out.tensor
+
+    def top_k(self, call, top_k, positions=False, poison=POISON):
+        workspace = Guarded((self.index_plan(call, top_k).workspace_bytes,), torch.uint8, self.device, poison)
+        # The usual poison is -1, which is a right answer here.
+        out = Guarded((len(call["q"]), top_k), torch.int32, self.device, poison=0x7F)
+        options = {"out": out.tensor, "workspace": workspace.tensor, "kernel": self.kernel}
+        assert turnout.index_top_k(**call, top_k=top_k, positions=positions, **options) is out.tensor
+        workspace.assert_intact("the workspace")
+        out.assert_intact("out")
+        return out.tensor
+
+
+def _runs(flags):
+    """Where a vector is true, such as "0-3, 7"."""
+    runs = []
+    for index in flags.nonzero().flatten().tolist():
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:10])
+    return shown + ", ..." * (len(runs) > 10)
+
+
+def _whose(token, call):
+    if "query_starts" in call:
+        starts, lengths = call["query_starts"].tolist(), call["kv_lens"].tolist()
+        for request, length in enumerate(lengths):
+            first, end = starts[request : request + 2]
+            if first <= token < end:
+                return f"token {token} (request {request}: {token - first} of {end - first}, {length} keys)"
+        return f"token {token} (of no request)"
+    return f"token {token}"
+
+
+def _report(what, wrong, actual, expected, call, axis="heads"):
+    token, column = wrong.nonzero()[0].tolist()
+    got, want = (each[token, column].flatten()[:4].tolist() for each in (actual, expected))
+    return (
+        f"{what} in {int(wrong.sum())} of {list(wrong.shape)}: tokens {_runs(wrong.any(1))}; {axis} "
+        f"{_runs(wrong.any(0))}; {int(actual.isnan().sum())} NaN. First, {_whose(token, call)} at {column}: "
+        f"{[f'{each:.5g}' for each in got]} for {[f'{each:.5g}' for each in want]}"
+    )
+
+
+def assert_attends(actual, expected, call, label=""):
+    """Stricter than the promise: each head of each token is held to its own norm, so zeros must be zeros."""
+    (out, lse), (expected_out, expected_lse) = actual, expected
+    assert out.shape == expected_out.shape
+    limit, faults = TOLERANCE[out.dtype], []
+    difference, norms = out.double() - expected_out, expected_out.norm(dim=-1)
+    underflow = torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps * math.sqrt(out.shape[-1])
+    errors = difference.norm(dim=-1)
+    wrong = ~(errors <= limit * norms + underflow * (norms > 0))
+    if wrong.any():
+        worst = (errors / norms)[wrong].nan_to_num(0, math.inf).max()
+        columns = ~(difference.abs() <= 4 * limit * norms[..., None] / math.sqrt(out.shape[-1]))
+        faults.append(_report(f"out is off by up to {worst:.3g}", wrong, out, expected_out, call))
+        faults.append(f"columns {_runs(columns[wrong].any(0))}")
+    if lse is not None:
+        wrong = ~torch.isclose(lse.double(), expected_lse, rtol=1e-5, atol=limit)
+        faults += [_report("lse is off", wrong, lse, expected_lse, call)] if wrong.any() else []
+    if faults:
+        pytest.fail("\n".join([label, *faults]).strip(), pytrace=False)
+
+
+def assert_equal(actual, expected, call, what):
+    assert actual.shape == expected.shape
+    wrong = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if wrong.any():
+        pytest.fail(_report(f"{what} differ", wrong, actual, expected, call, "columns"), pytrace=False)
