@@ -13,29 +13,14 @@ from turnout import _reference
 from turnout._explain import Plan, explain
 from turnout._ops import moe_from_logits
 from turnout.bench.machine import Machine, free_bytes
-from turnout.bench.peers import TransformersPeer
-from turnout.bench.timing import REPLAYS, Step, Timing, time_steps
+from turnout.bench.peers.contest import PeerResult
+from turnout.bench.peers.transformers import TransformersPeer
+from turnout.bench.timing import MOST_COPIES, Step, Timing, copies_needed, round_up, steps_needed, time_steps
 from turnout.bench.workload import Call, Layer, random_calls
 
-# A graph holds about this much work at the floor, so that its own launch is lost in it.
-_GRAPH_SECONDS = 5e-3
-_GRAPH_CALLS = (8, 128)
-_MOST_COPIES = 64
 _MOST_OF_MEMORY = 0.8
 # On the CPU, a peer's configuration that is this many times slower than its best would take minutes a call.
 _OUTCLASSED = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class PeerResult:
-    name: str
-    version: str
-    variant: str
-    """The fastest of those tried."""
-    microseconds: float
-    error: float
-    weight_bytes: int
-    """In x's dtype, which is the least that it holds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +43,6 @@ class Result:
         return self.error <= self.tolerance
 
 
-def copies_needed(call_bytes: float, cache_bytes: int) -> int:
-    """Enough that twice the cache is read between two calls on the same copy."""
-    return min(1 + math.ceil(2 * cache_bytes / call_bytes), _MOST_COPIES)
-
-
 class Bench:
     """A layer's rotating copies and its peers, set up once for every batch size."""
 
@@ -75,7 +55,7 @@ class Bench:
         self._outclassed_from: dict[str, int] = {}
         count = copies_needed(layer.top_k * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
-        if count == _MOST_COPIES:
+        if count == MOST_COPIES:
             self.notes.append("The layer is so small that the cache may serve its weights.")
         self.peers = self._installed_peers() if peers else []
 
@@ -134,11 +114,8 @@ class Bench:
         return self.machine.floor_seconds(weight_bytes, layer.flops(tokens), layer.experts.input_precision)
 
     def _call_count(self, tokens: int) -> int:
-        if self.device.type == "cpu":
-            return REPLAYS + 1
         floor = self._floor(tokens, min(tokens * self.layer.top_k, self.layer.experts.count))
-        least, most = _GRAPH_CALLS
-        return _round_up(min(max(round(_GRAPH_SECONDS / floor), least), most), len(self.copies))
+        return steps_needed(floor, len(self.copies), self.device)
 
     def _measure_kernel(
         self, kernel: str | None, calls: list[Call], routing: str, touched: list[int], peers: list[PeerResult]
@@ -191,7 +168,7 @@ class Bench:
                     continue
                 try:
                     timings[label] = time_steps(
-                        _peer_step(peer, variant, inputs), _round_up(len(calls), peer.copies), self.device
+                        _peer_step(peer, variant, inputs), round_up(len(calls), peer.copies), self.device
                     )
                 except torch.OutOfMemoryError:
                     self.notes.append(f"At {tokens} tokens, {label} of {peer.name} ran out of memory.")
@@ -226,7 +203,3 @@ def _error(calls: list[Call], timing: Timing, input_precision: str) -> float:
     if not timing.all_finite:
         return math.inf
     return calls[timing.steps[0]].error(timing.first_output, input_precision)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple

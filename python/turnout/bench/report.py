@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from rich.console import Console
 from rich.table import Table
 
 from turnout import _native
+from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Bench, Result, dtype_name
 
 FORMAT_VERSION = 1
+_TEXT_COLUMNS = ("routing", "kernel", "work", "peer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +79,10 @@ def print_layer(console: Console, layer: LayerReport) -> None:
     peers = {peer.name: peer for result in layer.results for peer in result.peers}
     columns = ["tokens", "routing", "kernel", "us", "floor", "share", "error"]
     columns += itertools.chain.from_iterable((name, "ratio") for name in peers)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for column in columns:
-        table.add_column(
-            column, justify="left" if column in ("routing", "kernel") else "right", overflow="fold"
-        )
-    for result in layer.results:
-        table.add_row(*_cells(result), style=None if result.accurate else "red")
-    console.print(table)
+    rows = [
+        [str(each.tokens), each.routing, *_cells(each), *_peer_cells(each, peers)] for each in layer.results
+    ]
+    _print_table(console, columns, rows, layer.results)
     for name, peer in peers.items():
         own = [each for result in layer.results for each in result.peers if each.name == name]
         variants = " or ".join(dict.fromkeys(each.variant for each in own))
@@ -97,13 +96,53 @@ def print_layer(console: Console, layer: LayerReport) -> None:
         console.print(note)
 
 
-def _cells(result: Result) -> list[str]:
-    cells = [str(result.tokens), result.routing, result.kernel]
+def print_attention(console: Console, results: list[AttentionResult], notes: list[str]) -> None:
+    console.print(f"\nAttention in {results[0].dtype}, over random caches")
+    rows = []
+    for result in results:
+        rates = result.cache_bytes / result.microseconds / 1e3, result.flops / result.microseconds / 1e6
+        best = min(result.peers, key=lambda peer: peer.microseconds, default=None)
+        rival = ["", "", ""] if best is None else [best.name, *_peer_cells(result, [best.name])]
+        rows.append([result.name, *_cells(result), *(f"{rate:.4g}" for rate in rates), *rival])
+    columns = ["work", "kernel", "us", "floor", "share", "error", "GB/s", "TFLOP/s", "peer", "us", "ratio"]
+    _print_table(console, columns, rows, results)
+    peers = [peer for result in results for peer in result.peers]
+    for name in dict.fromkeys(peer.name for peer in peers):
+        own = [peer for peer in peers if peer.name == name]
+        variants = " or ".join(dict.fromkeys(each.variant for each in own))
+        console.print(
+            f"{name} {own[0].version} ({variants}): error up to {max(each.error for each in own):.1e}"
+        )
+    for note in dict.fromkeys(notes):
+        console.print(note)
+
+
+def _print_table(
+    console: Console, columns: list[str], rows: list[list[str]], results: Sequence[Result | AttentionResult]
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for column in columns:
+        table.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right")
+    for row, result in zip(rows, results, strict=True):
+        table.add_row(*row, style=None if result.accurate else "red")
+    # At its own width: a number that is folded or cut would be misread.
+    table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+    console.print(table)
+
+
+def _cells(result: Result | AttentionResult) -> list[str]:
+    cells = [result.kernel]
     cells += map(_microseconds, (result.microseconds, result.floor_microseconds))
     cells.append(f"{result.floor_microseconds / result.microseconds:.0%}")
     cells.append(f"{result.error:.1e}" + ("" if result.accurate else " FAILED"))
-    for peer in result.peers:
-        cells += (_microseconds(peer.microseconds), f"{peer.microseconds / result.microseconds:.2f}x")
+    return cells
+
+
+def _peer_cells(result: Result | AttentionResult, names: Iterable[str]) -> list[str]:
+    times = {peer.name: peer.microseconds for peer in result.peers}
+    cells: list[str] = []
+    for time in map(times.get, names):
+        cells += ("", "") if time is None else (_microseconds(time), f"{time / result.microseconds:.2f}x")
     return cells
 
 
@@ -111,7 +150,9 @@ def _microseconds(value: float) -> str:
     return f"{value:.1f}" if value < 1000 else f"{value:.0f}"
 
 
-def write_json(path: Path, machine: Machine, layers: list[LayerReport]) -> None:
+def write_json(
+    path: Path, machine: Machine, layers: list[LayerReport], attention: list[AttentionResult]
+) -> None:
     def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: None if value == math.inf else value for name, value in fields}
 
@@ -121,6 +162,7 @@ def write_json(path: Path, machine: Machine, layers: list[LayerReport]) -> None:
         "torch": torch.__version__,
         "machine": dataclasses.asdict(machine),
         "layers": [dataclasses.asdict(layer, dict_factory=finite) for layer in layers],
+        "attention": [dataclasses.asdict(result, dict_factory=finite) for result in attention],
     }
     _replace(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
 
@@ -135,13 +177,19 @@ def check_plot(path: Path) -> None:
         raise ValueError(f"--plot is {str(path)!r}; expected a name that ends in .png, .svg or .pdf.")
 
 
-def write_plot(path: Path, machine: Machine, layers: list[LayerReport], by_kernel: bool) -> None:
-    """A panel for each layer. With `by_kernel`, each forced kernel has a line of its own."""
+def write_plot(
+    path: Path, machine: Machine, layers: list[LayerReport], attention: list[AttentionResult], by_kernel: bool
+) -> None:
+    """A panel for each layer, and one for attention. With `by_kernel`, each forced kernel is drawn apart."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.5 * len(layers), 4.5), layout="constrained")
+    count = len(layers) + bool(attention)
+    figure = Figure(figsize=(5.5 * count, 4.5), layout="constrained")
     figure.suptitle(machine.name)
-    for axes, layer in zip(figure.subplots(1, len(layers), squeeze=False)[0], layers, strict=True):
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    if attention:
+        _plot_attention(panels[-1], attention, by_kernel)
+    for axes, layer in zip(panels, layers, strict=False):
         lines: dict[tuple[str, str], dict[int, float]] = {}
         for result in layer.results:
             times = {f"Turnout {result.kernel}" if by_kernel else "Turnout": result.microseconds}
@@ -161,6 +209,20 @@ def write_plot(path: Path, machine: Machine, layers: list[LayerReport], by_kerne
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
     _replace(path, image.getvalue())
+
+
+def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) -> None:
+    shares: dict[str, dict[str, float]] = {}
+    for result in results:
+        times = {f"Turnout {result.kernel}" if by_kernel else "Turnout": result.microseconds}
+        for name, time in (times | {peer.name: peer.microseconds for peer in result.peers}).items():
+            shares.setdefault(name, {})[result.name] = 100 * result.floor_microseconds / time
+    for name, points in shares.items():
+        axes.plot(list(points.values()), list(points), "o" if name.startswith("Turnout") else "x", label=name)
+    axes.set(xlabel="share of the floor, %", xlim=(0, None))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()
 
 
 def _replace(path: Path, content: bytes) -> None:

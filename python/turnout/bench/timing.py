@@ -1,6 +1,7 @@
 """The clock: replays of one CUDA graph on a GPU, single calls on the CPU."""
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +14,13 @@ REPLAYS = 15
 _IDLE_PER_BUSY = 2
 # Calls that take seconds vary little, so on the CPU a slow one is timed fewer times.
 _CPU_PATIENCE_SECONDS = 10.0
+# A graph holds about this much work at the floor, so that its own launch is lost in it.
+_GRAPH_SECONDS = 5e-3
+_GRAPH_CALLS = (8, 128)
+MOST_COPIES = 64
+# A rival whose every replay so far is this much slower than the best is not replayed further.
+_HOPELESS, _TRIAL_REPLAYS = 1.1, 2
+_UNWRITTEN_INDEX = -2
 
 Step = Callable[[int], Tensor]
 """Makes the call of this number, and returns its output."""
@@ -27,19 +35,41 @@ class Timing:
     first_output: Tensor
     """What the first of them wrote while it was timed."""
     all_finite: bool
-    """Of every timed output. They held NaN before, so this also finds a row that nothing wrote."""
+    """Of every timed output. They were poisoned before, so this also finds a row that nothing wrote."""
 
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
 
 
-def time_steps(step: Step, steps: int, device: torch.device, replays: int = REPLAYS) -> Timing:
+def copies_needed(call_bytes: float, cache_bytes: int) -> int:
+    """Enough that twice the cache is read between two calls on the same copy."""
+    return min(1 + math.ceil(2 * cache_bytes / call_bytes), MOST_COPIES)
+
+
+def steps_needed(floor_seconds: float, copies: int, device: torch.device) -> int:
+    if device.type == "cpu":
+        return REPLAYS + 1
+    least, most = _GRAPH_CALLS
+    return round_up(min(max(round(_GRAPH_SECONDS / floor_seconds), least), most), copies)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
+def poison(output: Tensor) -> Tensor:
+    return output.fill_(torch.nan if output.is_floating_point() else _UNWRITTEN_INDEX)
+
+
+def time_steps(
+    step: Step, steps: int, device: torch.device, replays: int = REPLAYS, give_up_above: float = math.inf
+) -> Timing:
     """A GPU's replay is steps 0 to `steps` - 1. The CPU's is one step, another each time."""
     if device.type == "cpu":
         return _time_calls(step, replays)
     with torch.cuda.device(device):
-        return _time_graph(step, steps, replays)
+        return _time_graph(step, steps, replays, give_up_above)
 
 
 def _time_calls(step: Step, replays: int) -> Timing:
@@ -54,14 +84,14 @@ def _time_calls(step: Step, replays: int) -> Timing:
     return Timing(seconds[first:], range(first, len(seconds)), outputs[first], _finite(outputs[first:]))
 
 
-def _time_graph(step: Step, steps: int, replays: int) -> Timing:
+def _time_graph(step: Step, steps: int, replays: int, give_up_above: float) -> Timing:
     step(-1)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [step(number) for number in range(steps)]
     graph.replay()
     for output in outputs:
-        output.fill_(torch.nan)
+        poison(output)
     torch.cuda.synchronize()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     seconds = []
@@ -73,8 +103,12 @@ def _time_graph(step: Step, steps: int, replays: int) -> Timing:
         busy = start.elapsed_time(end) / 1000
         seconds.append(busy / steps)
         time.sleep(_IDLE_PER_BUSY * busy)
+        if len(seconds) >= _TRIAL_REPLAYS and min(seconds) > _HOPELESS * give_up_above:
+            break
     return Timing(seconds, range(steps), outputs[0].clone(), _finite(outputs))
 
 
 def _finite(outputs: list[Tensor]) -> bool:
-    return all(output.isfinite().all() for output in outputs)
+    return all(
+        (each.isfinite() if each.is_floating_point() else each != _UNWRITTEN_INDEX).all() for each in outputs
+    )

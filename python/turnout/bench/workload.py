@@ -15,6 +15,10 @@ from turnout._ops import route
 _CHECKED_ROWS = 4
 
 
+def checked_rows(tokens: int) -> list[int]:
+    return sorted({step * (tokens - 1) // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     name: str
@@ -65,7 +69,7 @@ class Call:
         experts = self.layer.experts
         if input_precision != experts.input_precision:
             experts = dataclasses.replace(experts, input_precision=input_precision, input_scales=None)
-        rows = sorted({step * (len(out) - 1) // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+        rows = checked_rows(len(out))
         if input_precision not in self._expected:
             choices = _reference.route(self.logits[rows], self.layer.top_k, **self.layer.routing)
             self._expected[input_precision] = _reference.moe(self.x[rows], experts, *choices)

@@ -42,7 +42,8 @@ def bench(
             metavar="[LAYER]...",
             help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
             "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, deepseek-v3-tp8, mixtral-8x7b, "
-            "olmoe-1b-7b, granite-1b.",
+            "olmoe-1b-7b, granite-1b. Or attention: all of it, or the rows whose names begin "
+            "mla, sparse, paged or indexer.",
             show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
         ),
     ] = None,
@@ -85,7 +86,7 @@ def bench(
         Path | None, typer.Option(dir_okay=False, help="Draw the times: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time MoE layers from logits to output, beside their floors. Exits with 1 if an output is wrong."""
+    """Time MoE layers and attention, beside their floors. Exits with 1 if an output is wrong."""
     sizes = options.batch_sizes(tokens or [])
     for name, path in (("--json", json), ("--plot", plot)):
         if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -95,12 +96,28 @@ def bench(
     chosen = options.real_device(device)
 
     from turnout.bench import machine, report
+    from turnout.bench.attention_measure import AttentionBench
+    from turnout.bench.attention_workload import WORKS, works_named
     from turnout.bench.measure import Bench
 
     if plot is not None:
         report.check_plot(plot)
     choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
-    makers = [maker for name in layers or _DEFAULT_LAYERS[chosen.type] for maker in choice.makers(name)]
+    names = layers or _DEFAULT_LAYERS[chosen.type]
+    # A checkpoint comes before attention's rows of the same name.
+    found = {name: [] if Path(name, "config.json").exists() else works_named(name) for name in names}
+    makers = [maker for name in names if not found[name] for maker in choice.makers(name)]
+    if not makers:
+        _refuse_for_attention(
+            tokens=tokens,
+            routing=routing,
+            scales=scales,
+            format=format,
+            input_precision=input_precision,
+            batch_invariant=batch_invariant or None,
+            layer=layer,
+            revision=revision,
+        )
     cells = list(
         itertools.product(dict.fromkeys(routing or [Routing.uniform]), sizes or _DEFAULT_TOKENS[chosen.type])
     )
@@ -125,11 +142,30 @@ def bench(
         report.print_layer(console, reports[-1])
         # After every layer, so that a later failure loses nothing.
         if json is not None:
-            report.write_json(json, facts, reports)
+            report.write_json(json, facts, reports, [])
+    attention, notes = [], []
+    for name in options.progress(list(dict.fromkeys(itertools.chain(*found.values()))), "Timing"):
+        timed = AttentionBench(name, WORKS[name], facts, chosen, choice.dtype)
+        attention += timed.measure(kernels, peers)
+        notes += timed.notes
+        del timed
+        if json is not None and attention:
+            report.write_json(json, facts, reports, attention)
+    if attention:
+        report.print_attention(console, attention, notes)
+    elif notes:
+        raise ValueError(notes[-1])
     if plot is not None:
-        report.write_plot(plot, facts, reports, by_kernel=bool(kernel))
-    if not all(result.accurate for each in reports for result in each.results):
+        report.write_plot(plot, facts, reports, attention, by_kernel=bool(kernel))
+    layers_accurate = all(result.accurate for each in reports for result in each.results)
+    if not (layers_accurate and all(result.accurate for result in attention)):
         raise typer.Exit(1)
+
+
+def _refuse_for_attention(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"--{name.replace('_', '-')} is for MoE layers, and only attention was named.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +187,7 @@ class _Choice:
             return self._shape_makers(name)
         if "/" not in name and not Path(name).exists():
             raise ValueError(
-                f"LAYER is {name!r}; expected a folder, a Hub id, or one of {', '.join(SHAPES)}."
+                f"LAYER is {name!r}; expected a folder, a Hub id, or one of {', '.join(SHAPES)}, attention."
             )
         return [self._checkpoint_maker(name)]
 

@@ -1,0 +1,1 @@
+"""Thin adapters over other libraries, each of which is imported only if it is installed."""

@@ -1,0 +1,99 @@
+"""Other libraries' attention, on the same queries and keys."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from turnout.bench.attention_workload import LATENT, Arguments, Work
+from turnout.bench.peers.contest import Variants
+
+_SDPA_BACKENDS = {
+    "cuda": {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION},
+    "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
+}
+# FlashMLA's sparse kernels take no fewer, so engines pad a narrow rank's queries to this.
+_SPARSE_HEADS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    name: str
+    module: str
+    applies: Callable[[Work, torch.device, torch.dtype], bool]
+    variants: Callable[[Work, list[Arguments]], Variants]
+
+
+def _sdpa_applies(work: Work, device: torch.device, dtype: torch.dtype) -> bool:
+    return work.operation == "attention" and work.cache == "plain" and work.queries in (1, work.keys)
+
+
+def _sdpa(work: Work, calls: list[Arguments]) -> Variants:
+    """Over keys that were gathered out of their pages beforehand."""
+
+    def unpaged(call: Arguments) -> list[Tensor]:
+        caches = (
+            call[name][call["block_table"]].flatten(1, 2)[:, : work.keys] for name in ("k_cache", "v_cache")
+        )
+        return [each.transpose(1, 2) for each in (call["q"].unflatten(0, (work.requests, -1)), *caches)]
+
+    inputs = [unpaged(call) for call in calls]
+
+    def step(number: int) -> Tensor:
+        q, k, v = inputs[number % len(inputs)]
+        options = {"is_causal": work.queries > 1, "scale": calls[0]["scale"], "enable_gqa": True}
+        return (
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(0, 1)
+        )
+
+    for name, backend in _SDPA_BACKENDS[calls[0]["q"].device.type].items():
+        with sdpa_kernel(backend):
+            yield f"{name} on unpaged keys", step
+
+
+def _flash_mla_applies(work: Work, device: torch.device, dtype: torch.dtype) -> bool:
+    formats = ("plain",) if work.operation == "mla" else ("plain", "grouped")
+    latent = work.operation in ("mla", "sparse_mla") and work.cache in formats
+    return latent and device.type == "cuda" and dtype == torch.bfloat16
+
+
+def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
+    """Its schedule is made once, outside the timed calls, as an engine makes it once for all layers."""
+    flash_mla = importlib.import_module("flash_mla")
+    sparse = work.operation == "sparse_mla"
+    padding = -work.heads % _SPARSE_HEADS if sparse else 0
+    queries = [
+        torch.nn.functional.pad(call["q"], (0, 0, 0, padding)) if padding else call["q"] for call in calls
+    ]
+    by_request = functools.partial(torch.unflatten, dim=0, sizes=(work.requests, -1))
+    schedule, _ = flash_mla.get_mla_metadata()
+
+    def step(number: int) -> Tensor:
+        q, call = queries[number % len(calls)], calls[number % len(calls)]
+        cache = call["cache"][:, :, None]
+        out: Tensor
+        if sparse and work.cache == "plain":
+            out, _, _ = flash_mla.flash_mla_sparse_fwd(
+                q, cache.flatten(0, 1), call["indices"][:, None], call["scale"]
+            )
+            return out[:, : work.heads]
+        options = (
+            {"is_fp8_kvcache": True, "indices": by_request(call["indices"])} if sparse else {"causal": True}
+        )
+        batch = call.get("block_table"), call.get("kv_lens")
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            by_request(q), cache, *batch, LATENT, schedule, softmax_scale=call["scale"], **options
+        )
+        return out.flatten(0, 1)[:, : work.heads]
+
+    yield f"heads padded to {_SPARSE_HEADS}" if padding else "its default", step
+
+
+PEERS = [
+    Peer("SDPA", "torch", _sdpa_applies, _sdpa),
+    Peer("FlashMLA", "flash_mla", _flash_mla_applies, _flash_mla),
+]

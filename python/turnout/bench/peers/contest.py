@@ -1,0 +1,73 @@
+"""A peer's configurations, timed one against another."""
+
+import dataclasses
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from turnout.bench.timing import Step, Timing, time_steps
+
+Variants = Iterator[tuple[str, Step]]
+"""Each configuration's name and calls. A setting made before a yield holds while those calls are timed."""
+
+# Far above any peer's rounding, and far below the error of a layer that was set up wrongly.
+_WRONG = 0.15
+
+
+@dataclasses.dataclass(frozen=True)
+class PeerResult:
+    name: str
+    version: str
+    variant: str
+    """The fastest of those tried."""
+    microseconds: float
+    error: float
+    weight_bytes: int
+    """The least that it holds: one copy of the weights, or of the keys that it reads."""
+    routes: bool = False
+    """Whether its time includes routing."""
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def version_of(module: str) -> str:
+    return str(getattr(importlib.import_module(module), "__version__", "of unknown version"))
+
+
+def fastest(
+    name: str,
+    variants: Variants,
+    steps: int,
+    device: torch.device,
+    error_of: Callable[[Timing], float],
+    where: str,
+    notes: list[str],
+) -> tuple[str, float, float] | None:
+    """The name, microseconds and error of the fastest that is right. A failure becomes a note."""
+    best: tuple[str, float, float] | None = None
+
+    def note(what: str, failure: Exception) -> None:
+        reason = f"failed: {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"
+        outcome = "ran out of memory." if isinstance(failure, torch.OutOfMemoryError) else reason
+        notes.append(f"{where}, {what} {outcome}")
+
+    try:
+        for label, step in variants:
+            try:
+                timing = time_steps(step, steps, device, give_up_above=best[1] / 1e6 if best else math.inf)
+            except Exception as failure:
+                note(f"{label} of {name}", failure)
+                continue
+            if best is None or timing.median * 1e6 < best[1]:
+                if (error := error_of(timing)) <= _WRONG:
+                    best = label, timing.median * 1e6, error
+                else:
+                    notes.append(f"{where}, {label} of {name} was left out: its error is {error:.1e}.")
+    except Exception as failure:
+        note(name, failure)
+    return best
