@@ -39,6 +39,14 @@ def expert_range(experts: int, ep: tuple[int, int]) -> range:
     return _share("ep", experts, ep)
 
 
+def head_range(heads: int, tp: tuple[int, int]) -> range:
+    """A tensor-parallel rank's attention heads."""
+    held = _share("tp", heads, tp)
+    if tp[1] > heads:
+        raise ValueError(f"tp is {tuple(tp)}; expected at most one rank for each of the {heads} heads.")
+    return held
+
+
 def expert_map(experts: int, held: Sequence[int], device: Device = "cpu") -> Tensor:
     """int32 [experts]: each expert's place in `held`, or -1."""
     places = {expert: place for place, expert in enumerate(held)}

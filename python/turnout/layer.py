@@ -19,6 +19,16 @@ from turnout.distributed import Groups
 INPUT_DTYPES = (torch.bfloat16, torch.float16)
 
 
+def input_dtype(given: torch.dtype | str | None, stored: object) -> torch.dtype:
+    """A `dtype` argument. It defaults to the checkpoint's, or to bf16 if layers do not take that."""
+    if given is None or given == "auto":
+        return torch.float16 if stored in (torch.float16, "float16") else torch.bfloat16
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or dtype not in INPUT_DTYPES:
+        raise TypeError(f"dtype is {given!r}; expected torch.bfloat16 or torch.float16.")
+    return dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class Router:
     weight: Tensor

@@ -26,6 +26,14 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
+class Indexer:
+    interleaved: bool
+    """Its RoPE turns neighbouring pairs, not the two halves."""
+    shared: bool = False
+    """A layer may reuse the choice of an earlier one."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Family:
     layouts: tuple[Layout, ...]
     """The published layout first, then others that transformers or a quantiser saves."""
@@ -54,6 +62,10 @@ class Family:
     written: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"mxfp4": 0, "fp8": 0})
     """The formats that `turnout quantize` writes, each with the index of its layout."""
     transformers_reads_written: bool = True
+    latent_attention: bool = False
+    rope_interleave: tuple[bool, ...] = (True,)
+    """The values of that key that the family's latent attention applies."""
+    indexer: Indexer | None = None
 
 
 SHARED_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -85,11 +97,17 @@ _V3 = Family(
     fp32_logits=True,
     selection_bias="e_score_correction_bias",
     shared="shared_experts",
+    latent_attention=True,
+    rope_interleave=(True, False),
 )
 
 
 def _like(family: Family, **defaults: Any) -> Family:
     return dataclasses.replace(family, defaults={**family.defaults, **defaults})
+
+
+def _sparse(family: Family, indexer: Indexer) -> Family:
+    return dataclasses.replace(_like(family, mlp_layer_types=[]), rope_interleave=(True,), indexer=indexer)
 
 
 FAMILIES: Mapping[str, Family] = {
@@ -108,11 +126,15 @@ FAMILIES: Mapping[str, Family] = {
         allowed={"topk_method": ("greedy", "group_limited_greedy"), "norm_topk_prob": (False,)},
         fp32_logits=True,
         shared="shared_experts",
+        latent_attention=True,
     ),
     "deepseek_v3": _V3,
-    "deepseek_v32": _like(_V3, mlp_layer_types=[]),
-    "glm4_moe": _like(_V3, n_group=1, topk_group=1, routed_scaling_factor=1.0, first_k_dense_replace=1),
-    "glm_moe_dsa": _like(_V3, n_group=1, topk_group=1, mlp_layer_types=[]),
+    "deepseek_v32": _sparse(_V3, Indexer(interleaved=False)),
+    "glm4_moe": dataclasses.replace(
+        _like(_V3, n_group=1, topk_group=1, routed_scaling_factor=1.0, first_k_dense_replace=1),
+        latent_attention=False,
+    ),
+    "glm_moe_dsa": _sparse(_like(_V3, n_group=1, topk_group=1), Indexer(interleaved=True, shared=True)),
     "gpt_oss": Family(
         (
             Layout("mlp", "router", *_FUSED, bare=True, transposed=True),

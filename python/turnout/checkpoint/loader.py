@@ -18,6 +18,7 @@ from turnout.checkpoint.block import Block, Expert
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
 from turnout.checkpoint.schemes import read_scheme
+from turnout.checkpoint.settings import Settings
 from turnout.distributed import Groups
 from turnout.layer import MoeLayer, Router
 
@@ -70,7 +71,8 @@ class Checkpoint:
         self.scheme = read_scheme(self.files)
 
     def configure(self, config: dict[str, Any]) -> None:
-        self.architecture = read_architecture(config, f"{self.files.name}: {CONFIG}: ")
+        self.config = Settings(config, f"{self.files.name}: {CONFIG}: ")
+        self.architecture = read_architecture(config, self.config.where)
 
     def block(self, layer: int) -> Block:
         layer, model = _arguments.integer("layer", layer), self.architecture

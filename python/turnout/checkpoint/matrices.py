@@ -196,13 +196,15 @@ class Reader:
             parts.append(self._mapped(matrix, suffix, (matrix.rows,))[rows.start : rows.stop])
         return torch.cat(parts).to(self.device)
 
-    def dense(self, matrix: Matrix) -> Tensor:
-        """A whole matrix as floats, however it is stored."""
-        weight = self.weight(self.storage(matrix), (matrix.rows, matrix.columns), [[whole(matrix)]])
+    def dense(self, matrix: Matrix, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """A matrix, or these rows and columns of it, as floats, however it is stored."""
+        piece = Piece(matrix, rows or range(matrix.rows), columns or range(matrix.columns))
+        shape = len(piece.rows), len(piece.columns)
+        weight = self.weight(self.storage(matrix), shape, [[piece]])
         if weight.format == "dense":
             return weight.values[0]
         if self.device.type == "meta":
-            return self._empty(self.dtype or torch.float32, matrix.rows, matrix.columns)
+            return self._empty(self.dtype or torch.float32, *shape)
         return weight.dequantize()[0].to(self.dtype or torch.float32)
 
 

@@ -1,0 +1,309 @@
+"""MlaAttention: a model's whole latent attention block, from hidden states to hidden states."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, linear, rms_norm
+
+from turnout import _arguments
+from turnout._attention import mla, sparse_mla
+from turnout._cache import write_index_cache, write_mla_cache
+from turnout._indexer import index_top_k
+from turnout._paged_batch import Batch
+from turnout.distributed import Groups
+
+# transformers gives these norms this epsilon, whatever `rms_norm_eps` says.
+_NORM_EPSILON = 1e-6
+_CACHE_FORMATS = ("native", "fp8", "fp8_groups")
+_GROUPED_LATENT = 512
+_GROUP_SCALE_BYTES = 16
+
+
+class MlaCache(NamedTuple):
+    """One layer's paged cache. `MlaAttention.new_cache` makes one."""
+
+    rows: Tensor
+    """The `cache` of `mla`, in any of its formats."""
+    scale: Tensor | None = None
+    """Its `cache_scale`."""
+    index_keys: Tensor | None = None
+    """The `cache` of `index_top_k`, for a layer with an indexer."""
+    index_scales: Tensor | None = None
+    """Its `scales`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MlaShape:
+    hidden: int
+    heads: int
+    query_rank: int
+    """0 where the queries come straight from the hidden states."""
+    latent: int
+    nope: int
+    rope: int
+    value: int
+    scale: float
+    top_k: int = 0
+    """0 for dense attention."""
+    index_heads: int = 0
+    """0 for a dense layer, and for a sparse one that reuses an earlier layer's choice."""
+    index_dim: int = 0
+
+
+class Projections(NamedTuple):
+    """What attention and the indexer take of the new tokens."""
+
+    q: Tensor
+    latent: Tensor
+    rope: Tensor
+    index_q: Tensor
+    index_keys: Tensor
+    index_weights: Tensor
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """RoPE on the two halves of x's last dimension. The first half of `signed_sin` is negated."""
+    swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return torch.addcmul(x * cos, swapped, signed_sin).to(x.dtype)
+
+
+def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """From [..., pairs] to the [..., 1, 2 * pairs] that `rotate` takes for any number of heads."""
+    return torch.cat((cos, cos), -1).unsqueeze(-2), torch.cat((-sin, sin), -1).unsqueeze(-2)
+
+
+class MlaAttention(torch.nn.Module):
+    """The projections, RoPE, cache writes, indexer and attention of one layer. `load_attention` makes one.
+
+    A call never reads device data on the host, so a CUDA graph can capture it, and follows new lengths and
+    tables. It is for inference: no gradient flows through it.
+    """
+
+    down: Tensor
+    """From x to the compressed query, the latent, the rotary key, the index key and the index weights."""
+    down_bias: Tensor | None
+    query_norm: Tensor | None
+    latent_norm: Tensor
+    up: Tensor
+    """From the compressed query to the heads' queries, then the indexer's."""
+    key_up: Tensor
+    """[heads, nope, latent]."""
+    value_up: Tensor
+    """[heads, value, latent]."""
+    output: Tensor
+    output_bias: Tensor | None
+    index_norm: Tensor | None
+    index_norm_bias: Tensor | None
+    frequency_bits: Tensor
+    """RoPE's fp32 frequencies, as int32 so that casting the module leaves them whole."""
+
+    def __init__(
+        self,
+        shape: MlaShape,
+        tensors: Mapping[str, Tensor | None],
+        rope_magnitude: float = 1.0,
+        groups: Groups | None = None,
+    ) -> None:
+        """Private. The rows that RoPE turns are ordered as `rotate` takes them."""
+        super().__init__()
+        self._shape = shape
+        self._rope_magnitude = rope_magnitude
+        self._groups = groups or Groups()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    @property
+    def heads(self) -> int:
+        """This rank's."""
+        return self._shape.heads
+
+    @property
+    def top_k(self) -> int | None:
+        """The most keys that a token attends to, or None for dense attention."""
+        return self._shape.top_k or None
+
+    @property
+    def device(self) -> torch.device:
+        return self.down.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.down.dtype
+
+    def new_cache(self, pages: int, page_size: int, format: str = "native") -> MlaCache:
+        """An empty cache. Either FP8 format keeps the indexer's keys in e4m3 too, with a scale for each.
+
+        `format` is "native" for the layer's dtype; "fp8" for e4m3 under one scale, which starts as 1; or
+        "fp8_groups" for e4m3 with a scale for each 128 of the latent, and the rotary key in bf16.
+        """
+        shape = self._shape
+        for name, count in (("pages", pages), ("page_size", page_size)):
+            if _arguments.integer(name, count) < 1:
+                raise ValueError(f"{name} is {count}; expected at least 1.")
+        if format not in _CACHE_FORMATS:
+            raise ValueError(f"format is {format!r}; expected one of {', '.join(map(repr, _CACHE_FORMATS))}.")
+
+        def empty(dtype: torch.dtype, *row: int) -> Tensor:
+            return torch.empty(pages, page_size, *row, dtype=dtype, device=self.device)
+
+        dtype = self.dtype if format == "native" else torch.float8_e4m3fn
+        if format != "fp8_groups":
+            rows = empty(dtype, shape.latent + shape.rope)
+        elif shape.latent == _GROUPED_LATENT:
+            rows = empty(torch.uint8, shape.latent + _GROUP_SCALE_BYTES + 2 * shape.rope)
+        else:
+            raise ValueError(
+                f"format is 'fp8_groups', which holds a latent of {_GROUPED_LATENT}; "
+                f"expected another format for this layer's {shape.latent}."
+            )
+        return MlaCache(
+            rows,
+            torch.ones(1, dtype=torch.float32, device=self.device) if format == "fp8" else None,
+            empty(dtype, shape.index_dim) if shape.index_heads else None,
+            empty(torch.float32) if shape.index_heads and format != "native" else None,
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        cache: MlaCache,
+        block_table: Tensor,
+        query_starts: Tensor,
+        kv_lens: Tensor,
+        *,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        """Writes the new tokens to `cache`, and returns the block's output, like `x`.
+
+        Args:
+            x: [T, H] in the layer's dtype, after the layer's input norm.
+            block_table, query_starts, kv_lens: as in `mla`. They also give each token's position and slot.
+            indices: int32 [T, top_k], which carries the chosen keys between sparse layers. A layer with an
+                indexer fills it, if given. A layer that has none reads it.
+        """
+        batch = Batch(block_table, query_starts, kv_lens)
+        self._check(x, cache, batch, indices)
+        with torch.autocast(x.device.type, enabled=False):
+            positions, slots = batch.places(len(x), cache.rows.shape[1])
+            angles = positions[:, None] * self.frequency_bits.view(torch.float32)
+            cos, sin = (turn(angles) * self._rope_magnitude for turn in (torch.cos, torch.sin))
+            new = self._project(x.detach(), *rotation(cos, sin))
+            self._write(new, cache, slots)
+            if self._shape.index_heads and (indices is not None or self._must_choose(cache, batch)):
+                indices = self._choose(new, cache, batch, indices)
+            return self._groups.all_reduce(self._attend(new.q, cache, batch, indices)).to(x.dtype)
+
+    def _project(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Projections:
+        shape = self._shape
+        query, latent, rope, index_keys, index_weights = linear(x, self.down, self.down_bias).split(
+            (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
+        )
+        query = x if self.query_norm is None else _norm(query, self.query_norm)
+        q, index_q = linear(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
+        q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
+        absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
+
+        def rotate_start(heads: Tensor) -> Tensor:
+            start, rest = heads.tensor_split((shape.rope,), -1)
+            return torch.cat((rotate(start, cos, signed_sin), rest), -1)
+
+        if shape.index_heads:
+            index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
+            index_keys = layer_norm(
+                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _NORM_EPSILON
+            )
+            index_keys = rotate_start(index_keys[:, None])[:, 0]
+        return Projections(
+            torch.cat((absorbed, rotate(q_rope, cos, signed_sin)), -1),
+            _norm(latent, self.latent_norm),
+            rotate(rope[:, None], cos, signed_sin)[:, 0],
+            index_q,
+            index_keys,
+            # The model scales these by a positive constant, which changes no choice.
+            index_weights,
+        )
+
+    def _write(self, new: Projections, cache: MlaCache, slots: Tensor) -> None:
+        write_mla_cache(new.latent, new.rope, cache.rows, slots, cache_scale=cache.scale)
+        if self._shape.index_heads and cache.index_keys is not None:
+            write_index_cache(new.index_keys, cache.index_keys, slots, scales=cache.index_scales)
+
+    def _must_choose(self, cache: MlaCache, batch: Batch) -> bool:
+        """Where no request can hold more than top_k keys, all are chosen, and dense attention is quicker."""
+        return batch.block_table.shape[1] * cache.rows.shape[1] > self._shape.top_k
+
+    def _choose(self, new: Projections, cache: MlaCache, batch: Batch, out: Tensor | None = None) -> Tensor:
+        assert cache.index_keys is not None
+        return index_top_k(
+            new.index_q,
+            new.index_weights,
+            cache.index_keys,
+            *batch,
+            top_k=self._shape.top_k,
+            scales=cache.index_scales,
+            out=out,
+        )
+
+    def _attend(self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
+        scale, latent = self._shape.scale, self._shape.latent
+        if indices is None:
+            mixed = mla(q, cache.rows, *batch, scale=scale, latent=latent, cache_scale=cache.scale)
+        else:
+            mixed = sparse_mla(q, cache.rows, indices, scale=scale, latent=latent, cache_scale=cache.scale)
+        values = torch.bmm(mixed.transpose(0, 1), self.value_up.mT).transpose(0, 1)
+        return linear(values.flatten(1), self.output, self.output_bias)
+
+    def _check(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> None:
+        """What PyTorch would meet first, or an operation only once the cache is written."""
+        shape = self._shape
+        if self.down.is_meta:
+            raise ValueError("The layer is on meta and holds no weights; expected the CPU or a CUDA device.")
+        if not isinstance(cache, MlaCache):
+            raise _arguments.wrong_type("cache", cache, "an MlaCache, such as new_cache gives")
+        self._expect("x", x, self.dtype, "tokens", shape.hidden)
+        self._expect("cache.rows", cache.rows, None, "pages", "page_size", "row")
+        self._expect("block_table", batch.block_table, torch.int32, "requests", "pages of the longest")
+        self._expect("query_starts", batch.query_starts, torch.int32, len(batch.block_table) + 1)
+        self._expect("kv_lens", batch.kv_lens, torch.int32, len(batch.block_table))
+        if cache.rows.shape[1] == 0:
+            raise ValueError(f"cache.rows has shape {list(cache.rows.shape)}; expected a page_size above 0.")
+        if shape.index_heads:
+            self._expect("cache.index_keys", cache.index_keys, None, *cache.rows.shape[:2], shape.index_dim)
+        if indices is not None and not shape.top_k:
+            raise ValueError("indices was given; expected None, since this layer's attention is dense.")
+        if indices is not None:
+            self._expect("indices", indices, torch.int32, len(x), shape.top_k)
+        elif shape.top_k and not shape.index_heads:
+            raise ValueError(
+                "indices is None; expected those that an earlier layer filled, since this one has no indexer."
+            )
+
+    def _expect(self, name: str, given: Tensor | None, dtype: torch.dtype | None, *sizes: int | str) -> None:
+        """A size that is a name may be anything."""
+        if not isinstance(given, Tensor):
+            raise _arguments.wrong_type(name, given, "a torch.Tensor")
+        if dtype is not None and given.dtype != dtype:
+            raise TypeError(f"{name} is {given.dtype}; expected {dtype}.")
+        if given.dim() != len(sizes) or not all(
+            isinstance(size, str) or size == found for size, found in zip(sizes, given.shape, strict=True)
+        ):
+            raise ValueError(
+                f"{name} has shape {list(given.shape)}; expected [{', '.join(map(str, sizes))}]."
+            )
+        if given.device != self.device:
+            raise ValueError(f"{name} is on {given.device}; expected {self.device}, where the layer is.")
+
+    def extra_repr(self) -> str:
+        shape = self._shape
+        indexer = f"{shape.index_heads} index heads" if shape.index_heads else "an earlier layer's indices"
+        sparse = f", top_k={shape.top_k} by {indexer}" if shape.top_k else ""
+        return f"hidden={shape.hidden}, heads={shape.heads}, latent={shape.latent}+{shape.rope}{sparse}"
+
+
+def _norm(x: Tensor, weight: Tensor) -> Tensor:
+    return rms_norm(x, weight.shape, weight, _NORM_EPSILON)
