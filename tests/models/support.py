@@ -65,8 +65,11 @@ CONFIGS = {
 
 
 @torch.no_grad()
-def make_model(family, **overrides):
-    """In bf16. Its experts are large enough to reach gpt-oss's clamp, and no bias is left at zero."""
+def make_model(family, attentive=False, **overrides):
+    """In bf16. Its experts are large enough to reach gpt-oss's clamp, and no bias is left at zero.
+
+    transformers' own initial weights attend to every key alike. With `attentive`, the keys matter.
+    """
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON | CONFIGS[family] | overrides)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -78,6 +81,11 @@ def make_model(family, **overrides):
         elif ".mlp." in name or ".block_sparse_moe." in name:
             gain = 4 if "gate_up" in name and family == "gpt_oss" else 1
             tensor.normal_(0, 0.5 if name.endswith("bias") else gain * config.hidden_size**-0.5)
+        elif attentive and "norm.weight" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif attentive and (".self_attn." in name or "embed" in name):
+            fan_in = tensor.shape[1] if tensor.dim() == 2 and "embed" not in name else 1
+            tensor.normal_(0, 0.3 if name.endswith("bias") else fan_in**-0.5)
     return model.eval()
 
 

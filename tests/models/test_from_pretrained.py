@@ -60,7 +60,7 @@ def test_router_logits_are_still_recorded(saved):
     ours = turnout.from_pretrained(folder, device="cpu")(IDS, output_router_logits=True).router_logits
     stock = original(IDS, output_router_logits=True).router_logits
     assert len(ours) == len(stock) == 2
-    assert torch.equal(ours[0], stock[0])
+    assert relative_error(ours[0].detach(), stock[0].detach()) < 0.01
 
 
 def test_config_overrides_reach_the_layers(saved):

@@ -1,37 +1,35 @@
-"""transformers models whose MoE blocks run on Turnout.
+"""Loads a transformers model with Turnout's layers in it.
 
-Turnout's loader reads the blocks and transformers reads the rest. A quantizer takes the stock blocks out
-while the model is still on meta, so they never hold memory and can never run.
+Turnout's loader reads the MoE blocks and any latent attention, and transformers reads the rest. A quantizer
+takes the stock modules out while the model is still on meta, so they never hold memory and can never run.
 """
 
 import os
 import re
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-
-try:
-    import transformers
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "Running a whole model needs transformers: pip install 'turnout[transformers]'.", name=error.name
-    ) from error
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout import _devices
-from turnout.checkpoint.encodings import SCALE_SUFFIXES
+from turnout._attention import explain_attention
+from turnout.checkpoint.attention import read_attention, read_shape
+from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.layer import INPUT_DTYPES, MoeLayer
+from turnout.integrations.transformers import attention, batching
+from turnout.layer import MoeLayer, input_dtype
 
 _METHOD = "turnout"
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
 _PASSED_ON = ("attn_implementation", "generation_config", "trust_remote_code", "low_cpu_mem_usage")
-_KV_SCALES = r"\.(k|v|q|kv|prob)_scale$"
 
 
 def from_pretrained(
@@ -42,15 +40,18 @@ def from_pretrained(
     input_precision: str = "native",
     **kwargs: Any,
 ) -> transformers.PreTrainedModel:
-    """A causal language model from transformers, with every MoE block on Turnout. It is for inference.
+    """A causal language model from transformers, with its MoE blocks and attention on Turnout.
+
+    It is for inference. It prints, to standard error, which layers run on Turnout and why any does not.
 
     Args:
         checkpoint: a folder or a Hub id. Quantised experts stay packed; other layers are dequantised.
         device: defaults to the GPU if Turnout can use it. `device_map` may name the one device instead.
         dtype: bf16 or fp16. Defaults to the checkpoint's, or bf16 if that is neither.
         input_precision: as in `load_layer`.
-        kwargs: `attn_implementation`, `generation_config`, the Hub's `revision`, `cache_dir`, `token` and
-            `local_files_only`, and values that override the config's. Any other is refused.
+        kwargs: `attn_implementation`, which leaves attention to transformers; `generation_config`; the Hub's
+            `revision`, `cache_dir`, `token` and `local_files_only`; and values that override the config's.
+            Any other is refused.
     """
     device = _one_device(device, kwargs.pop("device_map", None))
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
@@ -65,11 +66,20 @@ def from_pretrained(
     source = Checkpoint(checkpoint, **hub)
     config = model_config(source, **kwargs)
     source.configure(config.to_dict())
-    dtype = _input_dtype(dtype or older_spelling, config.dtype)
+    dtype = input_dtype(dtype or older_spelling, config.dtype)
     architecture, files = source.architecture, source.files
     if not architecture.moe_layers:
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
 
+    obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
+    latent = {}
+    if obstacle is None:
+        passed_on["attn_implementation"] = passed_on.get("attn_implementation") or attention.NAME
+        if architecture.family.latent_attention:
+            latent = {
+                f"model.layers.{layer}.self_attn": read_attention(source, layer, device, dtype)
+                for layer in tqdm(range(architecture.layers), desc="Loading attention")
+            }
     layers = {
         f"model.layers.{layer}.{architecture.family.block}": source.layer(
             layer, device, input_precision=input_precision, dtype=dtype
@@ -77,8 +87,9 @@ def from_pretrained(
         for layer in tqdm(architecture.moe_layers, desc="Loading experts")
     }
     stored_blocks = [source.block(layer).prefix for layer in architecture.moe_layers]
-    linears = _quantized_linears(source, stored_blocks)
-    config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears)
+    quantized = _quantized_linears(source, stored_blocks)
+    linears = [name for name in quantized if not name.startswith(tuple(f"{each}." for each in latent))]
+    config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears, latent=list(latent))
     if files.revision is not None:
         hub["revision"] = files.revision
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -101,6 +112,11 @@ def from_pretrained(
     files.unmap()
     for name, layer in layers.items():
         model.get_submodule(name).attach(layer, model.config, architecture.family.returns_scores)
+    for name, module in latent.items():
+        model.get_submodule(name).layer = module
+    if obstacle is None:
+        batching.install(model)
+    print(_summary(source, list(layers.values()), obstacle, len(quantized)), file=sys.stderr)
     loaded: transformers.PreTrainedModel = model.eval()
     return loaded
 
@@ -137,13 +153,50 @@ def _one_device(device: torch.device | str | int | None, device_map: Any) -> tor
     return chosen
 
 
-def _input_dtype(given: torch.dtype | str | None, stored: object) -> torch.dtype:
-    if given is None or given == "auto":
-        return torch.float16 if stored == torch.float16 else torch.bfloat16
-    dtype = getattr(torch, given, None) if isinstance(given, str) else given
-    if not isinstance(dtype, torch.dtype) or dtype not in INPUT_DTYPES:
-        raise TypeError(f"dtype is {given!r}; expected torch.bfloat16 or torch.float16.")
-    return dtype
+def _attention_obstacle(source: Checkpoint, config: Any, dtype: torch.dtype, asked: object) -> str | None:
+    """Why attention stays with transformers."""
+    if asked is not None and asked not in attention.NAMES:
+        return f"attn_implementation is {asked!r}"
+    try:
+        if source.architecture.family.latent_attention:
+            read_shape(source, 0)
+        else:
+            dim = batching.head_dim(config)
+            q = torch.empty(1, config.num_attention_heads, dim, dtype=dtype)
+            cache = torch.empty(1, 1, config.num_key_value_heads, dim, dtype=dtype)
+            starts = torch.zeros(2, dtype=torch.int32)
+            explain_attention(q, cache, cache, starts[None], starts, starts[1:], scale=1.0)
+    except ValueError as error:
+        if asked is not None:
+            raise
+        return str(error).rstrip(".")
+    return None
+
+
+def _summary(source: Checkpoint, layers: Sequence[MoeLayer], obstacle: str | None, linears: int) -> str:
+    model = source.architecture
+    formats = "/".join(dict.fromkeys(layer.experts.down.format for layer in layers))
+    lines = [
+        f"Turnout runs the MoE of {_named(model.moe_layers)} ({formats} experts, on {layers[0].device})."
+    ]
+    if dense := [layer for layer in range(model.layers) if layer not in model.moe_layers]:
+        lines.append(f"PyTorch runs the MLP of {_named(dense)}, where there are no experts.")
+    if obstacle is None:
+        kind = (
+            "sparse latent " if model.family.indexer else "latent " if model.family.latent_attention else ""
+        )
+        lines.append(f"Turnout runs the {kind}attention of {_named(range(model.layers))}.")
+    else:
+        lines.append(f"transformers runs the attention of every layer, since {obstacle}.")
+    if linears:
+        lines.append(f"{linears} quantised linear layers outside the experts are dequantised.")
+    return "\n".join(lines)
+
+
+def _named(layers: Sequence[int]) -> str:
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"layers {layers[0]} to {layers[-1]}"
+    return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
 
 
 def _quantized_linears(source: Checkpoint, blocks: list[str]) -> list[str]:
@@ -164,7 +217,7 @@ def _dequantize_into(module: nn.Linear, name: str, reader: Reader) -> None:
     known = {*reader.encoding(matrix).suffixes(), "bias"}
     for tensor in reader.files.shards:
         is_unknown = tensor.startswith(f"{name}.") and tensor[len(name) + 1 :] not in known
-        if is_unknown and not re.search(_KV_SCALES, tensor):
+        if is_unknown and not re.search(KV_SCALES, tensor):
             raise ValueError(f"{reader.files.name} has a tensor {tensor}, which Turnout does not apply.")
     module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
 
@@ -216,10 +269,11 @@ class TurnoutBlock(nn.Module):
 
 @register_quantization_config(_METHOD)
 class _TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self, blocks: list[str], linears: list[str], **_: Any) -> None:
+    def __init__(self, blocks: list[str], linears: list[str], latent: list[str], **_: Any) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.blocks = blocks
         self.linears = linears
+        self.latent = latent
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers reads a model's own quantisation config as a dict."""
@@ -234,6 +288,8 @@ class _TurnoutQuantizer(HfQuantizer):
         config = self.quantization_config
         for name in config.blocks:
             model.set_submodule(name, TurnoutBlock(model.get_submodule(name)))
+        for name in config.latent:
+            model.set_submodule(name, attention.TurnoutLatentAttention(model.get_submodule(name)))
         modules = dict(model.named_modules())
         for name in config.linears:
             if not isinstance(modules.get(name), nn.Linear):
@@ -241,9 +297,9 @@ class _TurnoutQuantizer(HfQuantizer):
                     f"{name} is quantised; Turnout reads quantised experts and linear layers only."
                 )
             modules[name].weight = None
-        ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
+        ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears, *config.latent))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, _KV_SCALES}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, KV_SCALES}
 
     def is_serializable(self) -> bool:
         return False
@@ -251,3 +307,7 @@ class _TurnoutQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
