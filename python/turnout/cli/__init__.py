@@ -10,15 +10,16 @@ from turnout.cli.check import check
 from turnout.cli.explain import explain
 from turnout.cli.generate import generate
 from turnout.cli.quantize import quantize
+from turnout.cli.serve import serve
 
 app = typer.Typer(
-    help="Run the mixture-of-experts layers of language models straight from their checkpoints.",
+    help="Run the mixture-of-experts and attention layers of language models from their checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, bench, check, explain, quantize):
+for _command in (generate, serve, bench, check, explain, quantize):
     app.command()(_command)
 
 _BAD_INPUT = 2

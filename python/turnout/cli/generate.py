@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -18,14 +18,11 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
     chat: Annotated[bool, typer.Option("--chat/--raw", help="Use the model's chat template, if any.")] = True,
     device: options.Device = None,
-    dtype: Annotated[
-        Literal["bf16", "fp16"] | None,
-        typer.Option(help="The activations' dtype.", show_default="the model's"),
-    ] = None,
+    dtype: options.ModelDType = None,
     input_precision: options.InputPrecision = "native",
     revision: options.Revision = None,
 ) -> None:
-    """Stream text from a model whose MoE layers run on Turnout, then report tokens per second."""
+    """Stream text from a model on Turnout, then report tokens per second."""
     if not math.isfinite(temperature):
         raise ValueError(f"--temperature is {temperature}; expected a finite number.")
     if prompt == "-":
@@ -45,7 +42,7 @@ def generate(
     from turnout.integrations.transformers import from_pretrained, model_config
 
     config = model_config(source)
-    tokenizer = _tokenizer(source.files.source, config, source.files.revision)
+    tokenizer = options.tokenizer(source)
     inputs = _encode(tokenizer, prompt, chat)
     length, context = inputs["input_ids"].shape[1], config.max_position_embeddings
     if length >= context:
@@ -64,21 +61,6 @@ def generate(
     limit = min(max_new_tokens, context - length)
     loaded.generate(**inputs.to(chosen), max_new_tokens=limit, streamer=stream, **sampling)
     print(f"{stream.summary(length)}, on {chosen}", file=sys.stderr)
-
-
-def _tokenizer(model: str, config: Any, revision: str | None) -> Any:
-    import transformers
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            model, config=config, revision=revision, trust_remote_code=False
-        )
-    except (OSError, ValueError, TypeError) as error:
-        raise ValueError(f"{model} has no tokenizer that transformers can load: {error}") from None
-    # With no files to read, transformers makes a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise ValueError(f"{model} has no tokenizer files; expected tokenizer.json beside config.json.")
-    return tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 from rich.console import Console
@@ -14,6 +14,8 @@ from rich.progress import track
 if TYPE_CHECKING:
     import torch
 
+    from turnout.checkpoint.loader import Checkpoint
+
 _T = TypeVar("_T")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint: a folder or a Hub id.")]
@@ -21,6 +23,9 @@ Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a usable GPU, else the CPU")
 ]
 DType = Annotated[Literal["bf16", "fp16"], typer.Option(help="The activations' dtype.")]
+ModelDType = Annotated[
+    Literal["bf16", "fp16"] | None, typer.Option(help="The activations' dtype.", show_default="the model's")
+]
 InputPrecision = Annotated[
     Literal["native", "fp8"], typer.Option(help="fp8 quantises the inputs of the experts' products.")
 ]
@@ -57,6 +62,25 @@ def real_device(name: str | None) -> torch.device:
     for note in notes:
         print(f"note: {note.message}", file=sys.stderr)
     return chosen
+
+
+def tokenizer(source: Checkpoint, trust_remote_code: bool = False) -> Any:
+    from turnout.integrations.transformers import model_config
+
+    config, model = model_config(source), source.files.source
+
+    import transformers
+
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            model, config=config, revision=source.files.revision, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"{model} has no tokenizer that transformers can load: {error}") from None
+    # With no files to read, transformers makes a tokenizer of special tokens alone.
+    if len(loaded) <= len(loaded.all_special_tokens):
+        raise ValueError(f"{model} has no tokenizer files; expected tokenizer.json beside config.json.")
+    return loaded
 
 
 def progress(items: Sequence[_T], description: str) -> Iterator[_T]:
