@@ -6,6 +6,10 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Explain in two sentences what a mixture of experts is.
 # ON, OFF or AUTO.
 CUDA ?= AUTO
+# ON builds for AMD's cards, with ROCm.
+HIP ?= OFF
+# native, all, or one target such as sm_80.
+TARGETS ?= native
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 
@@ -18,10 +22,10 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 BUILD := build/make
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --constraints constraints.txt
-NATIVE := $(shell find include src python/bindings -type f)
+NATIVE := $(shell find cmake include src python/bindings -type f)
 CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(wildcard tests/cpp/*))
 # The stamp's name holds the options, so that changing one rebuilds.
-BUILT := .venv/built-cuda-$(CUDA)-werror-$(WERROR).stamp
+BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 
 .PHONY: run build test test-cpp test-python test-gpu lint format
 
@@ -77,5 +81,6 @@ $(BUILT): .venv/run.stamp CMakeLists.txt $(NATIVE)
 	@rm -f .venv/built-*.stamp
 	.venv/bin/python -m pip install --verbose --no-deps --no-build-isolation --editable . \
 	  -Cbuild-dir=$(BUILD) -Ccmake.define.TURNOUT_TESTS=OFF \
-	  -Ccmake.define.TURNOUT_CUDA=$(CUDA) -Ccmake.define.TURNOUT_WERROR=$(WERROR)
+	  -Ccmake.define.TURNOUT_CUDA=$(CUDA) -Ccmake.define.TURNOUT_HIP=$(HIP) \
+	  -Ccmake.define.TURNOUT_TARGETS=$(TARGETS) -Ccmake.define.TURNOUT_WERROR=$(WERROR)
 	@touch $@

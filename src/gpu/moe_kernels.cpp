@@ -5,7 +5,7 @@
 
 #include "gpu/gpu.h"
 #include "gpu/pieces.h"
-#include "gpu/portable/portable.h"
+#include "gpu/portable/moe_plan.h"
 #include "gpu/sm90/moe/decode_plan.h"
 #include "gpu/sm90/moe/prefill_plan.h"
 
@@ -144,18 +144,14 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
   return text.str();
 }
 
-void lay_out_portable(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
-  lay_out_slots(problem, portable::tile_shape, sizeof(float), layout);
-}
-
-std::string describe_portable(const MoeProblem& problem, const DeviceFacts& /*device*/) {
-  return std::string(sort_text(problem)) + "both products in fp32, decoding one weight at a time; combine";
+std::string describe_portable(const MoeProblem& problem, const DeviceFacts& device) {
+  return sort_text(problem) + portable::describe_products(problem, device) + "; combine";
 }
 
 constexpr std::array<MoeKernel, 3> kernels{{
     {"decode", decode_refuses, decode_defers, lay_out_decode, describe_decode, decode::run},
     {"prefill", hopper_refuses, never, lay_out_prefill, describe_prefill, run_in_pieces<prefill::run>},
-    {"portable", never, never, lay_out_portable, describe_portable, portable::run_moe},
+    {"portable", never, never, portable::lay_out_moe, describe_portable, portable::run_moe},
 }};
 
 }  // namespace

@@ -76,8 +76,13 @@ struct ScaleWindow {
 /// A word of eight 4-bit codes decodes to the pairs (0, 4), (1, 5), (2, 6), (3, 7), since those lie 16 bits
 /// apart. This puts eight inputs in the same order.
 __device__ inline uint4 in_nibble_order(uint4 inputs) {
-  return {__byte_perm(inputs.x, inputs.z, 0x5410), __byte_perm(inputs.x, inputs.z, 0x7632),
-          __byte_perm(inputs.y, inputs.w, 0x5410), __byte_perm(inputs.y, inputs.w, 0x7632)};
+  return {pick_bytes(inputs.x, inputs.z, 0x5410), pick_bytes(inputs.x, inputs.z, 0x7632),
+          pick_bytes(inputs.y, inputs.w, 0x5410), pick_bytes(inputs.y, inputs.w, 0x7632)};
+}
+
+__device__ inline uint4 from_nibble_order(uint4 values) {
+  return {pick_bytes(values.x, values.y, 0x5410), pick_bytes(values.z, values.w, 0x5410),
+          pick_bytes(values.x, values.y, 0x7632), pick_bytes(values.z, values.w, 0x7632)};
 }
 
 /// A span whose `decode` may have to be followed by `rescale`.

@@ -5,37 +5,9 @@
 #include <cuda_fp8.h>
 
 #include "gpu/common/decoder.cuh"
+#include "gpu/common/nibbles.cuh"
 
 namespace turnout::gpu {
-
-/// The bits of `set` under `mask`, and of `clear` elsewhere. Left to itself, the compiler folds the mask into
-/// later ones and spends more instructions.
-__device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
-  uint32_t bits = 0;
-  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(set), "r"(mask), "r"(clear));
-  return bits;
-}
-
-/// Eight codes in nibble order, times 2^-126 in bf16 or 2^-14 in fp16.
-template <DType Type>
-__device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
-  if constexpr (Type == DType::bf16) {
-    // Of each byte: the high nibble's sign goes to bit 15 and its magnitude to bits 6 to 8, where bf16 wants
-    // them, and the low nibble's go four bits lower.
-    const uint32_t low = select_bits(0x88008800U, word << 8, word << 2);
-    const uint32_t high = select_bits(0x88008800U, word, word >> 6);
-    const uint32_t spread[4] = {low << 4, low, high << 4, high};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) out[i] = spread[i] & 0x81C081C0U;
-  } else {
-    const uint32_t even = (word << 1 & 0x0E0E0E0EU) | (word << 4 & 0x80808080U);
-    const uint32_t odd = (word >> 3 & 0x0E0E0E0EU) | (word & 0x80808080U);
-    out[0] = __byte_perm(even, 0, 0x2404);
-    out[1] = __byte_perm(odd, 0, 0x2404);
-    out[2] = even & 0xFF00FF00U;
-    out[3] = odd & 0xFF00FF00U;
-  }
-}
 
 /// Byte i of the result is the byte of {low, high} that nibble i of `selector` names. Each nibble is below 8.
 __device__ inline uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -16,7 +16,7 @@ __device__ inline uint32_t e4m3_fp16_pair(uint32_t word, int half) {
 #else
   // sm_80 has no such instruction, and gfx942's reads e4m3fnuz. Laid on fp16's bits a code is its value /
   // 256, and only NaN's carries into the top bit of the exponent.
-  const uint32_t codes = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+  const uint32_t codes = pick_bytes(word, 0, half == 0 ? 0x1404 : 0x3424);
   const uint32_t magnitudes = codes >> 1 & 0x3F803F80U;
   const uint32_t nans = (magnitudes + 0x00800080U) & 0x40004000U;
   return Pair<DType::fp16>::multiply(magnitudes | nans | (codes & 0x80008000U), 0x5C005C00U);
@@ -34,7 +34,7 @@ __device__ inline uint32_t e4m3_pair(uint32_t word, int half) {
   } else {
     // Four significant bits, so the top of an fp32 is the bf16.
     const float2 values = e4m3_values(word, half);
-    return __byte_perm(bits_of(values.x), bits_of(values.y), 0x7632);
+    return pick_bytes(bits_of(values.x), bits_of(values.y), 0x7632);
   }
 }
 

@@ -1,15 +1,63 @@
 // Two bf16 or fp16 values in one register, the first in the low half.
 #pragma once
 
+#ifndef TURNOUT_HIP
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#endif
 
 #include <type_traits>
 
 #include "common/weight_data.h"
+#include "gpu/runtime/device.cuh"
 #include "turnout/tensor.h"
 
 namespace turnout::gpu {
+
+#ifdef TURNOUT_HIP
+
+template <DType Type>
+struct Pair;
+
+template <>
+struct Pair<DType::fp16> {
+  using Native = _Float16 __attribute__((vector_size(4)));
+
+  static __device__ Native native(uint32_t pair) { return __builtin_bit_cast(Native, pair); }
+  static __device__ uint32_t bits(Native value) { return __builtin_bit_cast(uint32_t, value); }
+
+  static __device__ uint32_t pack(float low, float high) {
+    return bits(Native{static_cast<_Float16>(low), static_cast<_Float16>(high)});
+  }
+  static __device__ float2 unpack(uint32_t pair) {
+    return {static_cast<float>(native(pair)[0]), static_cast<float>(native(pair)[1])};
+  }
+  static __device__ uint32_t multiply(uint32_t a, uint32_t b) { return bits(native(a) * native(b)); }
+  static __device__ uint32_t subtract(uint32_t a, uint32_t b) { return bits(native(a) - native(b)); }
+};
+
+/// These cards have no bf16 arithmetic. `multiply` and `subtract` truncate: the decoders' results are exact.
+template <>
+struct Pair<DType::bf16> {
+  static __device__ uint32_t pack(float low, float high) {
+    return bf16_code(low) | uint32_t{bf16_code(high)} << 16;
+  }
+  static __device__ float2 unpack(uint32_t pair) { return {bf16_value(pair), bf16_value(pair >> 16)}; }
+
+  static __device__ uint32_t multiply(uint32_t a, uint32_t b) {
+    return upper_halves(unpack(a).x * unpack(b).x, unpack(a).y * unpack(b).y);
+  }
+  static __device__ uint32_t subtract(uint32_t a, uint32_t b) {
+    return upper_halves(unpack(a).x - unpack(b).x, unpack(a).y - unpack(b).y);
+  }
+
+ private:
+  static __device__ uint32_t upper_halves(float low, float high) {
+    return bits_of(low) >> 16 | (bits_of(high) & 0xFFFF0000U);
+  }
+};
+
+#else
 
 template <DType Type>
 struct Pair {
@@ -53,6 +101,12 @@ struct Pair {
     return bits(half == 0 ? Native(value.x, value.x) : Native(value.y, value.y));
   }
 };
+
+#endif
+
+__device__ inline uint32_t pack_as(DType dtype, float low, float high) {
+  return dtype == DType::bf16 ? Pair<DType::bf16>::pack(low, high) : Pair<DType::fp16>::pack(low, high);
+}
 
 /// `load_float` with no branches, for the three dtypes that biases, gates and logits have. Apart from
 /// `float_bits`, so that a load can be issued long before its value is needed.

@@ -10,10 +10,6 @@ namespace {
 
 constexpr int warps = 4;
 
-__device__ uint32_t pack(DType dtype, float low, float high) {
-  return dtype == DType::bf16 ? Pair<DType::bf16>::pack(low, high) : Pair<DType::fp16>::pack(low, high);
-}
-
 __device__ float2 unpack(DType dtype, uint32_t pair) {
   return dtype == DType::bf16 ? Pair<DType::bf16>::unpack(pair) : Pair<DType::fp16>::unpack(pair);
 }
@@ -47,8 +43,8 @@ __device__ void merge_row(const MergeCall& call, int token, int head) {
   const auto mix = [&](uint32_t first_pair, uint32_t second_pair) {
     const float2 first = unpack(call.dtype, first_pair);
     const float2 second = unpack(call.dtype, second_pair);
-    return pack(call.dtype, joined.first_share * first.x + joined.second_share * second.x,
-                joined.first_share * first.y + joined.second_share * second.y);
+    return pack_as(call.dtype, joined.first_share * first.x + joined.second_share * second.x,
+                   joined.first_share * first.y + joined.second_share * second.y);
   };
   for (int vector = lane_index(); vector < call.value_dim / 8; vector += warp_size) {
     const auto at = [&](const AttentionRows& rows) {

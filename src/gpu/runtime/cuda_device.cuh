@@ -74,6 +74,19 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+/// The bits of `set` under `mask`, and of `clear` elsewhere. Left to itself, the compiler folds the mask into
+/// later ones and spends more instructions.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t bits = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(set), "r"(mask), "r"(clear));
+  return bits;
+}
+
+/// Byte i is that of {low, high} which nibble i of `selector` names.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
 /// Unlike fminf and fmaxf, these keep NaN.
 __device__ inline float at_most(float value, float most) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));

@@ -4,7 +4,11 @@
 // always 32 lanes, and so half a wave on AMD's.
 #pragma once
 
+#ifdef TURNOUT_HIP
+#include "gpu/runtime/hip_device.cuh"
+#else
 #include "gpu/runtime/cuda_device.cuh"
+#endif
 
 /// For lambdas, as __forceinline__ is for functions.
 #define TURNOUT_INLINE __attribute__((always_inline))

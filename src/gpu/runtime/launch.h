@@ -1,7 +1,14 @@
-// The one place that launches kernels and reads CUDA's errors.
+// The one place that launches kernels and reads CUDA's or HIP's errors.
 #pragma once
 
+#ifdef TURNOUT_HIP
+#include <hip/hip_runtime.h>
+/// A name that CUDA and HIP spell alike but for its start.
+#define TURNOUT_RUNTIME(name) hip##name
+#else
 #include <cuda_runtime.h>
+#define TURNOUT_RUNTIME(name) cuda##name
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -13,10 +20,10 @@
 namespace turnout::gpu {
 
 /// Throws an Error of kind `device` unless `status` is success.
-void check(cudaError_t status, const char* what);
+void check(TURNOUT_RUNTIME(Error_t) status, const char* what);
 
-/// A call's first kernel starts after all earlier work on the stream. Each later one may start early, and
-/// calls `wait_for_previous_kernel` before it reads what the one before it wrote.
+/// A call's first kernel starts after all earlier work on the stream. Each later one may start early where
+/// the card can do that, and calls `wait_for_previous_kernel` before it reads what the one before it wrote.
 enum class Start : uint8_t { after_previous, early };
 
 struct Launch {
@@ -27,8 +34,19 @@ struct Launch {
   Start start;
 };
 
-/// The grid for a kernel whose blocks stride over `work` items.
-inline int grid_blocks(int64_t work) { return static_cast<int>(std::clamp<int64_t>(work, 1, 1 << 30)); }
+/// The grid for a kernel whose blocks stride over `work` items. HIP counts a grid's threads in 32 bits.
+inline int grid_blocks(int64_t work) { return static_cast<int>(std::clamp<int64_t>(work, 1, 1 << 21)); }
+
+#ifdef TURNOUT_HIP
+
+template <auto Kernel, class Arguments>
+void launch(const char* name, const Launch& shape, Arguments arguments) {
+  hipLaunchKernelGGL(Kernel, dim3(shape.blocks), dim3(shape.threads), shape.shared_bytes,
+                     static_cast<hipStream_t>(shape.stream), arguments);
+  check(hipGetLastError(), name);
+}
+
+#else
 
 /// Lets `kernel` have all the shared memory of the current device, unless its bit in `devices` says so.
 void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices);
@@ -44,5 +62,7 @@ void launch(const char* name, const Launch& shape, Arguments arguments) {
   if (shape.shared_bytes > 0) allow_shared_memory(kernel, devices);
   launch_erased(kernel, name, shape, &arguments);
 }
+
+#endif
 
 }  // namespace turnout::gpu

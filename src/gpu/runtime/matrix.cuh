@@ -54,6 +54,45 @@ __device__ inline Operand operand_of(const uint4 (&rows)[lane_rows], int half) {
   return operand;
 }
 
+#ifdef TURNOUT_HIP
+
+__device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
+  return wave_shuffle(value, wave_lane() % tile_side + quarter * tile_side);
+}
+
+template <DType Type, int Columns = tile_side>
+__device__ inline void multiply(Sums& sums, const Operand& left, const Operand& right) {
+  using Floats = float __attribute__((vector_size(16)));
+  using Value = std::conditional_t<Type == DType::bf16, short, _Float16>;
+  using Values = Value __attribute__((vector_size(8)));
+  const auto first = __builtin_bit_cast(Values, right);
+  const auto second = __builtin_bit_cast(Values, left);
+  auto floats = __builtin_bit_cast(Floats, sums);
+  if constexpr (Type == DType::bf16) {
+    floats = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(first, second, floats, 0, 0, 0);
+  } else {
+    floats = __builtin_amdgcn_mfma_f32_16x16x16f16(first, second, floats, 0, 0, 0);
+  }
+  sums = __builtin_bit_cast(Sums, floats);
+}
+
+__device__ inline Operand load(const uint16_t* tile, int stride) {
+  const uint2 pairs = *reinterpret_cast<const uint2*>(tile + own_row(0) * stride + own_column(0));
+  return {{{pairs.x, pairs.y}}};
+}
+
+__device__ inline Operand load_transposed(const uint16_t* tile, int stride) {
+  const auto at = [&](int element) -> uint32_t { return tile[own_column(element) * stride + own_row(0)]; };
+  return {{{at(0) | at(1) << 16, at(2) | at(3) << 16}}};
+}
+
+#else
+
+/// The value of the lane that holds that quarter of this lane's rows.
+__device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
+  return __shfl_sync(whole_warp, value, quarter, 4);
+}
+
 #define TURNOUT_MMA(types)                                                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." types                                                        \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                \
@@ -97,5 +136,7 @@ __device__ inline Operand load_transposed(const uint16_t* tile, int stride) {
 }
 
 #undef TURNOUT_LDMATRIX
+
+#endif
 
 }  // namespace turnout::gpu::matrix

@@ -3,62 +3,81 @@
 
 #include "gpu/gpu.h"
 #include "gpu/runtime/launch.h"
+#include "gpu/runtime/targets.h"
 #include "turnout/error.h"
 
 namespace turnout::gpu {
 namespace {
 
-constexpr int built_compute_capability = 90;
+#ifdef TURNOUT_HIP
 
-int attribute_of(cudaDeviceAttr attribute, int ordinal) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, ordinal), "reading the GPU's attributes");
-  return value;
+constexpr const char* platform = "HIP";
+
+Card read_card(int ordinal) {
+  hipDeviceProp_t properties{};
+  check(hipGetDeviceProperties(&properties, ordinal), "reading the GPU's attributes");
+  return amd_card(properties.gcnArchName, properties.multiProcessorCount,
+                  static_cast<int>(properties.sharedMemPerBlock));
 }
 
-std::vector<DeviceFacts> read_all_facts() {
+#else
+
+constexpr const char* platform = "CUDA";
+
+Card read_card(int ordinal) {
+  const auto read = [ordinal](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, ordinal), "reading the GPU's attributes");
+    return value;
+  };
+  return nvidia_card(10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
+                     read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+}
+
+#endif
+
+struct PresentCard {
+  DeviceFacts facts;
+  std::string obstacle;
+};
+
+std::vector<PresentCard> read_all_cards() {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "looking for GPUs");
-  std::vector<DeviceFacts> all(count);
+  check(TURNOUT_RUNTIME(GetDeviceCount)(&count), "looking for GPUs");
+  std::vector<PresentCard> all(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    all[ordinal] = {true,
-                    10 * attribute_of(cudaDevAttrComputeCapabilityMajor, ordinal) +
-                        attribute_of(cudaDevAttrComputeCapabilityMinor, ordinal),
-                    attribute_of(cudaDevAttrMultiProcessorCount, ordinal),
-                    attribute_of(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal)};
+    const Card card = read_card(ordinal);
+    all[ordinal] = {card.facts, missing_code(card, TURNOUT_TARGETS)};
   }
   return all;
 }
 
 int current_ordinal() {
   int ordinal = 0;
-  check(cudaGetDevice(&ordinal), "finding the current GPU");
+  check(TURNOUT_RUNTIME(GetDevice)(&ordinal), "finding the current GPU");
   return ordinal;
 }
 
 }  // namespace
 
-void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  static_cast<void>(cudaGetLastError());  // reported here, so that it is not reported again
-  throw Error(Error::Kind::device,
-              std::string("CUDA failed while ") + what + ": " + cudaGetErrorString(status) + '.');
+void check(TURNOUT_RUNTIME(Error_t) status, const char* what) {
+  if (status == TURNOUT_RUNTIME(Success)) return;
+  static_cast<void>(TURNOUT_RUNTIME(GetLastError)());  // reported here, so that it is not reported again
+  throw Error(Error::Kind::device, std::string(platform) + " failed while " + what + ": " +
+                                       TURNOUT_RUNTIME(GetErrorString)(status) + '.');
 }
 
 DeviceFacts facts_of(Device device) {
-  static const std::vector<DeviceFacts> all = read_all_facts();
+  static const std::vector<PresentCard> all = read_all_cards();
   const auto refuse = [&](const std::string& reason) {
     throw Error(Error::Kind::value, "the tensors are on cuda:" + std::to_string(device.ordinal) + reason);
   };
   if (device.ordinal >= static_cast<int>(all.size())) {
     refuse("; expected one of the " + std::to_string(all.size()) + " GPUs present.");
   }
-  const DeviceFacts& facts = all[device.ordinal];
-  if (facts.compute_capability != built_compute_capability) {
-    refuse(", which is sm_" + std::to_string(facts.compute_capability) +
-           "; expected a Hopper GPU (sm_90), or the CPU.");
-  }
-  return facts;
+  const PresentCard& card = all[device.ordinal];
+  if (!card.obstacle.empty()) refuse(", " + card.obstacle);
+  return card.facts;
 }
 
 int DeviceScope::exchange(int ordinal) {
@@ -66,14 +85,16 @@ int DeviceScope::exchange(int ordinal) {
   const int previous = current_ordinal();
   // A new thread has no context until a device is set, and the driver's calls need one.
   thread_local bool has_context = false;
-  if (previous != ordinal || !has_context) check(cudaSetDevice(ordinal), "selecting the GPU");
+  if (previous != ordinal || !has_context) check(TURNOUT_RUNTIME(SetDevice)(ordinal), "selecting the GPU");
   has_context = true;
   return previous != ordinal ? previous : -1;
 }
 
 void DeviceScope::restore(int ordinal) noexcept {
-  if (ordinal >= 0) static_cast<void>(cudaSetDevice(ordinal));
+  if (ordinal >= 0) static_cast<void>(TURNOUT_RUNTIME(SetDevice)(ordinal));
 }
+
+#ifndef TURNOUT_HIP
 
 void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices) {
   const int ordinal = current_ordinal();
@@ -89,6 +110,8 @@ void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices) {
 }
 
 void launch_erased(const void* kernel, const char* name, const Launch& shape, void* arguments) {
+  const bool starts_early =
+      shape.start == Start::early && facts_of(Device::gpu(current_ordinal())).compute_capability >= 90;
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
@@ -97,8 +120,10 @@ void launch_erased(const void* kernel, const char* name, const Launch& shape, vo
                                   shape.shared_bytes,
                                   static_cast<cudaStream_t>(shape.stream),
                                   &early,
-                                  shape.start == Start::early ? 1U : 0U};
+                                  starts_early ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), name);
 }
+
+#endif
 
 }  // namespace turnout::gpu

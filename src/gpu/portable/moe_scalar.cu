@@ -1,10 +1,10 @@
-// The kernel that runs every MoE problem: any format, stride and option.
+// The products of the portable MoE kernel where the tensor cores cannot take the weights: any dtype and
+// stride.
 //
 // A block multiplies 64 rows of a weight by 16 slots, 128 columns at a time, through 41 KB of shared memory.
 // It decodes one weight at a time and multiplies in fp32, and that decoding bounds it. The intermediate stays
 // in fp32, so FP8 inputs are rounded as they are staged.
-#include "gpu/portable/portable.h"
-#include "gpu/portable/steps.h"
+#include "gpu/portable/moe_plan.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
 
@@ -13,12 +13,12 @@ namespace {
 
 constexpr int warps = 8;
 constexpr int threads = warps * warp_size;
-constexpr int warp_slots = tile_shape.width / warps;
+constexpr int warp_slots = scalar_tile.width / warps;
 constexpr int tile_columns = fp8_input_group;
 /// A lane owns two rows: the gate and the up of one channel, or two plain rows 32 apart.
 constexpr int tile_rows = 2 * warp_size;
 
-struct Product {
+struct ScalarCall {
   ExpertsData experts;
   SortedSlots sorted;
   TokenRows x;
@@ -34,8 +34,9 @@ struct Product {
 struct Staged {
   /// Padded, so that lanes reading one column of different rows use different banks.
   float weights[tile_rows][tile_columns + 1];
-  float inputs[tile_shape.width][tile_columns];
+  float inputs[scalar_tile.width][tile_columns];
 };
+static_assert(sizeof(Staged) <= scalar_shared_bytes);
 
 /// The weight's row behind row `index` of a tile, or -1 past the end.
 template <bool GateUp>
@@ -65,7 +66,7 @@ __device__ void stage_weights(const ExpertsData& experts, int expert, int row_ti
 
 /// One warp stages the input of the slot at `position`.
 template <bool GateUp>
-__device__ void stage_input(const Product& product, int expert, int position, int first_column,
+__device__ void stage_input(const ScalarCall& product, int expert, int position, int first_column,
                             float* staged) {
   const ExpertsData& experts = product.experts;
   const int columns = GateUp ? experts.hidden : experts.intermediate;
@@ -87,7 +88,7 @@ __device__ void stage_input(const Product& product, int expert, int position, in
 }
 
 template <bool GateUp>
-__device__ void finish(const Product& product, int expert, int row_tile, int64_t position, float2 sums) {
+__device__ void finish(const ScalarCall& product, int expert, int row_tile, int64_t position, float2 sums) {
   const ExpertsData& experts = product.experts;
   if (GateUp) {
     const int slot = product.sorted.order[position];
@@ -115,7 +116,7 @@ __device__ void finish(const Product& product, int expert, int row_tile, int64_t
 }
 
 template <bool GateUp>
-__device__ void multiply_tile(const Product& product, const SlotTile& tile, int row_tile, Staged& staged) {
+__device__ void multiply_tile(const ScalarCall& product, const SlotTile& tile, int row_tile, Staged& staged) {
   const int columns = GateUp ? product.experts.hidden : product.experts.intermediate;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -145,7 +146,7 @@ __device__ void multiply_tile(const Product& product, const SlotTile& tile, int 
 }
 
 template <bool GateUp>
-__global__ void __launch_bounds__(threads) product_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(threads) scalar_kernel(const __grid_constant__ ScalarCall product) {
   __shared__ Staged staged;
   wait_for_previous_kernel();
   const int64_t items = int64_t{product.sorted.header->count} * product.row_tiles;
@@ -156,30 +157,28 @@ __global__ void __launch_bounds__(threads) product_kernel(const __grid_constant_
 }
 
 template <bool GateUp>
-void launch_product(const MoeCall& call) {
+void launch_tiles(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  const Product product{experts,
-                        SortedSlots::of(call),
-                        call.x,
-                        problem.gate_input ? call.choices.gates : Array2d{},
-                        call.region<float>(Region::intermediate),
-                        call.region<uint16_t>(Region::slot_outputs),
-                        problem.dtype,
-                        problem.top_k,
-                        ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
-  const int blocks = grid_blocks(int64_t{max_slot_tiles(problem, tile_shape)} * product.row_tiles);
-  launch<product_kernel<GateUp>>("launching the portable kernel",
-                                 {blocks, threads, 0, call.stream, Start::early}, product);
+  const ScalarCall product{experts,
+                           SortedSlots::of(call),
+                           call.x,
+                           problem.gate_input ? call.choices.gates : Array2d{},
+                           call.region<float>(Region::intermediate),
+                           call.region<uint16_t>(Region::slot_outputs),
+                           problem.dtype,
+                           problem.top_k,
+                           ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
+  const int blocks = grid_blocks(int64_t{max_slot_tiles(problem, scalar_tile)} * product.row_tiles);
+  launch<scalar_kernel<GateUp>>("launching the portable kernel",
+                                {blocks, threads, 0, call.stream, Start::early}, product);
 }
 
 }  // namespace
 
-void run_moe(const MoeCall& call) {
-  launch_sort(call, tile_shape);
-  launch_product<true>(call);
-  launch_product<false>(call);
-  launch_combine(call);
+void launch_scalar_product(const MoeCall& call, Product which) {
+  if (which == Product::gate_up) return launch_tiles<true>(call);
+  launch_tiles<false>(call);
 }
 
 }  // namespace turnout::gpu::portable

@@ -1,0 +1,126 @@
+// Either product of the portable MoE kernel, on the tensor cores.
+//
+// Weights are the rows of the matrix tile, decoded in registers, and slots its columns. A narrow job is 64
+// rows by 8 slots in four waves, and memory bounds it; a wide one is 256 rows by 128 slots in eight waves,
+// and the reading of shared memory does. Every wave copies, multiplies and finishes. The stages take 9 to 50
+// KB each, and there are as many as the device has room for.
+#include "gpu/portable/moe_finisher.cuh"
+#include "gpu/portable/moe_formats.cuh"
+#include "gpu/portable/moe_loader.cuh"
+#include "gpu/portable/moe_multiplier.cuh"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu::portable {
+namespace {
+
+/// The tiles of a band take turns, so that they find their expert's rows in L2.
+__device__ Job job_at(const ProductCall& call, int64_t item, int rows) {
+  const int index = static_cast<int>(item / call.row_tiles);
+  const int row_tile = static_cast<int>(item - int64_t{index} * call.row_tiles);
+  const SlotTile tile = call.sorted.tiles()[index];
+  if (tile.band == 1) return {tile, row_tile * rows};
+  const int within = tile.place * call.row_tiles + row_tile;
+  return {call.sorted.tiles()[index - tile.place + within % tile.band], within / tile.band * rows};
+}
+
+template <class Config>
+__device__ __forceinline__ void run_job(const ProductCall& call, const Job& job) {
+  auto& shared = shared_storage<typename Config::SharedStorage>();
+  Multiplier<Config> multiplier(call, job);
+  if (thread_index() < job.tile.count) {
+    const int position = job.tile.first + thread_index();
+    shared.input_rows[thread_index()] =
+        call.inputs_by_token ? call.sorted.order[position] / call.top_k : position;
+  }
+  __syncthreads();
+  StageLoader<Config> loader(call, job, shared.input_rows);
+  typename Config::Sums sums = {};
+  const bool has_rows = job.first_row + wave_index() * Config::wave_rows < call.weight.rows;
+  const int ahead = copies_land_by_themselves ? call.stages - 1 : 1;
+  int filled = 0;
+  for (int column = -ahead * Config::columns; column < call.weight.columns; column += Config::columns) {
+    if (column >= 0) {
+      wait_for_copy_groups(ahead - 1);
+      __syncthreads();
+    }
+    const int next_column = column + ahead * Config::columns;
+    if (next_column < call.weight.columns) loader.start(next_column, shared.stage(filled));
+    close_copy_group();
+    // The stage after the one being filled is the oldest.
+    if (copies_land_by_themselves) filled = filled == ahead ? 0 : filled + 1;
+    if (column >= 0 && has_rows) multiplier.add(shared.stage(filled), column, sums);
+    if (!copies_land_by_themselves && next_column < call.weight.columns) {
+      __syncthreads();
+      loader.land();
+    }
+  }
+  const Finisher<Config> finisher(call, job);
+  __syncthreads();
+  finisher.finish(sums, shared.spill(wave_index()));
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::threads, Config::resident)
+    product_kernel(const __grid_constant__ ProductCall call) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int64_t items = int64_t{call.sorted.header->count} * call.row_tiles;
+  for (int64_t item = blockIdx.x; item < items; item += gridDim.x)
+    run_job<Config>(call, job_at(call, item, Config::rows));
+}
+
+Ending ending_of(const ExpertsData& experts, Product which) {
+  if (which == Product::down) return Ending::slot_output;
+  if (!experts.gated()) return Ending::ungated;
+  return experts.gate_layout == GateLayout::separated ? Ending::separated : Ending::interleaved;
+}
+
+ProductCall product_call(const MoeCall& call, Product which) {
+  const ExpertsData& experts = *call.problem.experts;
+  const bool first = which == Product::gate_up;
+  const bool rounded = experts.fp8_inputs();
+  const WeightData& weight = first ? experts.gate_up : experts.down;
+  const Ending ending = ending_of(experts, which);
+  const TokenRows scratch{call.region<uint16_t>(rounded ? Region::inputs : Region::intermediate),
+                          weight.columns};
+  return {.weight = weight,
+          .scales = BlockScales::of(weight),
+          .order = {weight.rows, ending == Ending::separated},
+          .sorted = SortedSlots::of(call),
+          .row_tiles = 0,
+          .stages = 0,
+          .top_k = call.problem.top_k,
+          .inputs = first && !rounded ? call.x : scratch,
+          .inputs_by_token = first && !rounds_by_slot(experts),
+          .input_scales = rounded ? rounded_scales(call, which) : nullptr,
+          .ending = ending,
+          .input_gates = first && call.problem.gate_input ? call.choices.gates : Array2d{},
+          .bias = first ? experts.gate_up_bias : experts.down_bias,
+          .activation = FastActivation(experts.activation),
+          .out = call.region<void>(first ? Region::intermediate : Region::slot_outputs),
+          .out_columns = first ? experts.intermediate : experts.hidden,
+          .fp32_out = first && rounded};
+}
+
+template <class Config>
+void launch_jobs(const MoeCall& call, ProductCall product) {
+  product.row_tiles = ceil_div(product.weight.rows, Config::rows);
+  product.stages = Config::shape.stages(Config::order, call.device);
+  const int64_t items = int64_t{max_slot_tiles(call.problem, Config::shape.tile_shape())} * product.row_tiles;
+  const size_t shared_bytes = Config::shape.shared_bytes(Config::order, call.device);
+  launch<product_kernel<Config>>(
+      "launching the portable kernel",
+      {grid_blocks(items), Config::threads, shared_bytes, call.stream, Start::early}, product);
+}
+
+}  // namespace
+
+void launch_product(const MoeCall& call, Product which) {
+  const ProductCall product = product_call(call, which);
+  formats::with_format(product.weight, call.problem.dtype, [&]<class Format>(Format) {
+    if (is_narrow(call.problem)) return launch_jobs<Config<Format, true>>(call, product);
+    launch_jobs<Config<Format, false>>(call, product);
+  });
+}
+
+}  // namespace turnout::gpu::portable

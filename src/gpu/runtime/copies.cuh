@@ -1,0 +1,73 @@
+// Copies from global to shared memory that overlap other work: by cp.async, or through registers on AMD's
+// cards.
+#pragma once
+
+#include "gpu/runtime/device.cuh"
+
+namespace turnout::gpu {
+
+#ifdef TURNOUT_HIP
+
+inline constexpr bool copies_land_by_themselves = false;
+
+template <class T, int Count>
+class Copies {
+ public:
+  __device__ __forceinline__ void start(int index, T* to, const void* from, bool exists) {
+    to_[index] = to;
+    values_[index] = T{};
+    if (exists) values_[index] = *static_cast<const T*>(from);
+  }
+
+  __device__ __forceinline__ void land(int index) const { *to_[index] = values_[index]; }
+
+ private:
+  T* to_[Count];
+  T values_[Count];
+};
+
+__device__ inline void close_copy_group() {}
+__device__ inline void wait_for_copy_groups(int /*newest_left*/) {}
+
+#else
+
+/// Otherwise the bytes reach shared memory in `land`, and no sooner.
+inline constexpr bool copies_land_by_themselves = true;
+
+/// One thread's copies of 4 or 16 bytes.
+template <class T, int Count>
+class Copies {
+ public:
+  /// Writes zeros, and reads nothing, unless `exists`.
+  __device__ __forceinline__ void start(int /*index*/, T* to, const void* from, bool exists) {
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+    const int bytes = exists ? sizeof(T) : 0;
+    if constexpr (sizeof(T) == 16) {
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                   "r"(bytes)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes)
+                   : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void land(int /*index*/) const {}
+};
+
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for this thread's groups, but for up to two of the newest.
+__device__ inline void wait_for_copy_groups(int newest_left) {
+  if (newest_left >= 2) {
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+  } else if (newest_left == 1) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
+  }
+}
+
+#endif
+
+}  // namespace turnout::gpu

@@ -1,0 +1,115 @@
+// HIP's side of the device layer, for gfx942 and gfx950. `cuda_device.cuh` says what each function does.
+//
+// The two warps of a wave may branch apart, so nothing that is said of a warp reads the other one's lanes.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cmath>
+
+#include "common/base.h"
+
+// AMD's kernels read their arguments in place anyway.
+#ifndef __grid_constant__
+#define __grid_constant__  // NOLINT(bugprone-reserved-identifier)
+#endif
+
+namespace turnout::gpu {
+
+inline constexpr int wave_size = 64;
+
+template <class T>
+__device__ inline T wave_shuffle(T value, int lane) {
+  if constexpr (sizeof(T) == 8) {
+    const auto bits = static_cast<uint64_t>(value);
+    return static_cast<T>(wave_shuffle(static_cast<uint32_t>(bits), lane) |
+                          uint64_t{wave_shuffle(static_cast<uint32_t>(bits >> 32), lane)} << 32);
+  } else {
+    return __builtin_bit_cast(T, __builtin_amdgcn_ds_bpermute(4 * lane, __builtin_bit_cast(int, value)));
+  }
+}
+
+template <class T>
+__device__ inline T shuffle(T value, int lane) {
+  return wave_shuffle(value, static_cast<int>(threadIdx.x & 32U) | (lane & 31));
+}
+
+template <class T>
+__device__ inline T shuffle_xor(T value, int distance) {
+  return wave_shuffle(value, static_cast<int>(threadIdx.x % wave_size) ^ distance);
+}
+
+template <class T>
+__device__ inline T shuffle_up(T value, int distance) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  return shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+__device__ inline uint32_t ballot(bool vote) {
+  return static_cast<uint32_t>(__builtin_amdgcn_ballot_w64(vote) >> (threadIdx.x & 32U));
+}
+__device__ inline bool any_in_wave(bool vote) { return __builtin_amdgcn_ballot_w64(vote) != 0; }
+
+template <class T, class Join>
+__device__ inline T over_warp(T value, Join join) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) value = join(value, shuffle_xor(value, distance));
+  return value;
+}
+
+__device__ inline uint32_t warp_max(uint32_t value) {
+  return over_warp(value, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
+}
+__device__ inline uint32_t warp_min(uint32_t value) {
+  return over_warp(value, [](uint32_t a, uint32_t b) { return a < b ? a : b; });
+}
+__device__ inline int warp_sum(int value) {
+  return over_warp(value, [](int a, int b) { return a + b; });
+}
+
+__device__ inline int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+__device__ inline int warp_index() { return static_cast<int>(threadIdx.x / 32); }
+
+__device__ inline void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+template <class Storage>
+__device__ inline Storage& shared_storage() {
+  HIP_DYNAMIC_SHARED(uint4, launch_shared_memory)
+  return *reinterpret_cast<Storage*>(launch_shared_memory);
+}
+
+/// No kernel starts early here, so caches need no care and nothing waits.
+template <class T>
+__device__ inline T load_fresh(const T* address) {
+  return *address;
+}
+template <class T>
+__device__ inline T load_once(const T* address) {
+  return *address;
+}
+__device__ inline void wait_for_previous_kernel() {}
+__device__ inline void let_next_kernel_start() {}
+
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
+}
+
+/// HIP's own __byte_perm indexes an array, which would lie in scratch memory.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t bytes =
+      (selector & 0x7U) | (selector & 0x70U) << 4 | (selector & 0x700U) << 8 | (selector & 0x7000U) << 12;
+  return __builtin_amdgcn_perm(high, low, bytes);
+}
+
+__device__ inline float at_most(float value, float most) { return value > most ? most : value; }
+__device__ inline float at_least(float value, float least) { return value < least ? least : value; }
+
+__device__ inline float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+__device__ inline float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+
+}  // namespace turnout::gpu
