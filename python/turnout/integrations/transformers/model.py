@@ -24,7 +24,7 @@ from turnout.checkpoint.attention import read_attention, read_shape
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import attention, batching
+from turnout.integrations.transformers import attention, batching, fusion
 from turnout.layer import MoeLayer, input_dtype
 
 _METHOD = "turnout"
@@ -55,7 +55,6 @@ def from_pretrained(
     """
     device = _one_device(device, kwargs.pop("device_map", None))
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    passed_on = {name: kwargs.pop(name) for name in _PASSED_ON if name in kwargs}
     older_spelling = kwargs.pop("torch_dtype", None)
     if dtype is not None and older_spelling is not None:
         raise ValueError(
@@ -63,10 +62,24 @@ def from_pretrained(
         )
     if kwargs.get("use_safetensors"):
         del kwargs["use_safetensors"]
-    source = Checkpoint(checkpoint, **hub)
+    return load_model(
+        Checkpoint(checkpoint, **hub), device, dtype or older_spelling, input_precision, hub, **kwargs
+    )
+
+
+def load_model(
+    source: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype | str | None = None,
+    input_precision: str = "native",
+    hub: dict[str, Any] | None = None,
+    /,
+    **kwargs: Any,
+) -> transformers.PreTrainedModel:
+    passed_on = {name: kwargs.pop(name) for name in _PASSED_ON if name in kwargs}
     config = model_config(source, **kwargs)
     source.configure(config.to_dict())
-    dtype = input_dtype(dtype or older_spelling, config.dtype)
+    dtype = input_dtype(dtype, config.dtype)
     architecture, files = source.architecture, source.files
     if not architecture.moe_layers:
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
@@ -90,8 +103,7 @@ def from_pretrained(
     quantized = _quantized_linears(source, stored_blocks)
     linears = [name for name in quantized if not name.startswith(tuple(f"{each}." for each in latent))]
     config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears, latent=list(latent))
-    if files.revision is not None:
-        hub["revision"] = files.revision
+    hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
         files.source,
@@ -105,6 +117,12 @@ def from_pretrained(
     if report["missing_keys"]:
         raise ValueError(f"{files.name} has no tensor {min(report['missing_keys'])}, which its model needs.")
 
+    if obstacle is None:
+        fusion.fuse_norms(model)
+        batching.install(model)
+        # Still on the host, so that the device never holds the parts as well as the whole.
+        if architecture.model_type == "gpt_oss" and not linears:
+            fusion.fuse_gpt_oss_attention(model)
     model.to(device)
     reader = Reader(files, source.scheme, device, dtype)
     for name in linears:
@@ -114,8 +132,6 @@ def from_pretrained(
         model.get_submodule(name).attach(layer, model.config, architecture.family.returns_scores)
     for name, module in latent.items():
         model.get_submodule(name).layer = module
-    if obstacle is None:
-        batching.install(model)
     print(_summary(source, list(layers.values()), obstacle, len(quantized)), file=sys.stderr)
     loaded: transformers.PreTrainedModel = model.eval()
     return loaded
