@@ -87,8 +87,13 @@ def print_layer(console: Console, layer: LayerReport) -> None:
         own = [each for result in layer.results for each in result.peers if each.name == name]
         variants = " or ".join(dict.fromkeys(each.variant for each in own))
         console.print(
-            f"{name} {peer.version} ({variants}; routing not timed): {peer.weight_bytes / 1e6:,.0f} MB of "
-            f"weights in {layer.dtype}, error up to {max(each.error for each in own):.1e}"
+            f"{name} {peer.version} ({variants}; routing {'timed' if peer.routes else 'not timed'}): "
+            f"{peer.weight_bytes / 1e6:,.0f} MB of weights, error up to {max(each.error for each in own):.1e}"
+        )
+    if (least := min(layer.results, key=lambda result: result.tokens)).host_microseconds is not None:
+        console.print(
+            f"An eager moe of {least.tokens} tokens costs the host {least.host_microseconds:.1f} us, "
+            f"or {least.allocating_host_microseconds:.1f} us if it allocates."
         )
     if any(result.microseconds < result.floor_microseconds for result in layer.results):
         console.print("A share above 100% means that the ceilings are too low, as on a busy machine.")
@@ -151,7 +156,11 @@ def _microseconds(value: float) -> str:
 
 
 def write_json(
-    path: Path, machine: Machine, layers: list[LayerReport], attention: list[AttentionResult]
+    path: Path,
+    machine: Machine,
+    layers: list[LayerReport],
+    attention: list[AttentionResult],
+    models: Sequence[Any] = (),
 ) -> None:
     def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: None if value == math.inf else value for name, value in fields}
@@ -163,6 +172,7 @@ def write_json(
         "machine": dataclasses.asdict(machine),
         "layers": [dataclasses.asdict(layer, dict_factory=finite) for layer in layers],
         "attention": [dataclasses.asdict(result, dict_factory=finite) for result in attention],
+        "models": [dataclasses.asdict(model, dict_factory=finite) for model in models],
     }
     _replace(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
 

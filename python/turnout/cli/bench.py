@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_LAYERS = {"cuda": ["gpt-oss-120b", "qwen3-30b"], "cpu": ["gpt-oss-20b"]}
 _DEFAULT_TOKENS = {"cuda": [1, 8, 32, 128, 512, 2048, 8192], "cpu": [1, 8, 32, 128, 512]}
+_DEFAULT_BATCHES = [1, 32]
 
 
 class Routing(enum.StrEnum):
@@ -41,10 +42,16 @@ def bench(
         typer.Argument(
             metavar="[LAYER]...",
             help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
-            "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, deepseek-v3-tp8, mixtral-8x7b, "
+            "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, deepseek-v3-tp8, glm-5-tp8, kimi-k2-ep8, mixtral-8x7b, "
             "olmoe-1b-7b, granite-1b. Or attention: all of it, or the rows whose names begin "
             "mla, sparse, paged or indexer.",
             show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Time a whole model's decode instead: gpt-oss-120b or gpt-oss-20b; may be repeated."
         ),
     ] = None,
     tokens: Annotated[
@@ -76,6 +83,9 @@ def bench(
         int | None, typer.Option(help="A checkpoint's layer.", show_default="the first MoE layer")
     ] = None,
     peers: Annotated[bool, typer.Option(help="Time installed peers on the same inputs.")] = True,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Time only this peer; may be repeated.", show_default="all")
+    ] = None,
     device: options.Device = None,
     dtype: options.DType = "bf16",
     revision: options.Revision = None,
@@ -94,6 +104,25 @@ def bench(
                 f"{name} is {str(path)!r}; expected a file in a folder that exists and is writable."
             )
     chosen = options.real_device(device)
+    if model:
+        others: dict[str, object] = {
+            "LAYER": layers,
+            "--kernel": kernel,
+            "--routing": routing,
+            "--scales": scales,
+            "--plot": plot,
+        }
+        others |= {"--format": format, "--input-precision": input_precision, "--revision": revision}
+        flags = {
+            "--layer": layer is not None,
+            "--batch-invariant": batch_invariant,
+            "--dtype": dtype != "bf16",
+        }
+        if given := [name for name, value in (*others.items(), *flags.items()) if value]:
+            raise ValueError(
+                f"{given[0]} was given with --model; expected only --tokens, --no-peers and --json."
+            )
+        return _bench_models(model, sizes or _DEFAULT_BATCHES, chosen, peers, json)
 
     from turnout.bench import machine, report
     from turnout.bench.attention_measure import AttentionBench
@@ -121,6 +150,7 @@ def bench(
     cells = list(
         itertools.product(dict.fromkeys(routing or [Routing.uniform]), sizes or _DEFAULT_TOKENS[chosen.type])
     )
+    rivals = _peer_names(peers, peer)
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -129,7 +159,7 @@ def bench(
     reports = []
     for make in makers:
         with Console(stderr=True).status("Preparing weights"):
-            prepared = Bench(make(), facts, choice.dtype, batch_invariant, peers)
+            prepared = Bench(make(), facts, choice.dtype, batch_invariant, rivals)
         results = [
             result
             for skew, size in options.progress(cells, "Timing")
@@ -146,7 +176,7 @@ def bench(
     attention, notes = [], []
     for name in options.progress(list(dict.fromkeys(itertools.chain(*found.values()))), "Timing"):
         timed = AttentionBench(name, WORKS[name], facts, chosen, choice.dtype)
-        attention += timed.measure(kernels, peers)
+        attention += timed.measure(kernels, rivals)
         notes += timed.notes
         del timed
         if json is not None and attention:
@@ -160,6 +190,44 @@ def bench(
     layers_accurate = all(result.accurate for each in reports for result in each.results)
     if not (layers_accurate and all(result.accurate for result in attention)):
         raise typer.Exit(1)
+
+
+def _bench_models(
+    names: list[str], batches: list[int], device: torch.device, peers: bool, json: Path | None
+) -> None:
+    from turnout.bench import machine, model_decode, model_report, random_model, report
+
+    for name in names:
+        if name not in random_model.MODELS:
+            raise ValueError(f"--model is {name!r}; expected one of {', '.join(random_model.MODELS)}.")
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    facts = machine.describe(device)
+    report.print_machine(console, facts)
+    models = []
+    for name in dict.fromkeys(names):
+        models.append(model_decode.measure(name, batches, facts, device, peers))
+        model_report.print_model(console, models[-1])
+        if json is not None:
+            report.write_json(json, facts, [], [], models)
+    if not all(result.accurate for each in models for result in each.results):
+        raise typer.Exit(1)
+
+
+def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
+    from turnout.bench.peers import attention, moe
+    from turnout.bench.peers.transformers import TransformersPeer
+
+    known = [
+        TransformersPeer.name,
+        *(each.name for each in moe.PEERS),
+        *(each.name for each in attention.PEERS),
+    ]
+    if named and not wanted:
+        raise ValueError("--peer was given with --no-peers; expected one or the other.")
+    for name in named or []:
+        if name not in known:
+            raise ValueError(f"--peer is {name!r}; expected one of {', '.join(known)}.")
+    return named or known * wanted
 
 
 def _refuse_for_attention(**given: object) -> None:

@@ -1,0 +1,221 @@
+"""The time of a whole model's decode step, from token ids to logits, beside its floor and transformers'."""
+
+import contextlib
+import dataclasses
+import gc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from turnout._paged_batch import Batch
+from turnout.bench import machine, random_model, timing
+from turnout.integrations.transformers.batching import PagedStep
+
+CONTEXT = 1024
+# Continuous batching's default.
+_PAGE_SIZE = 256
+# In one graph, each with tokens of its own.
+_STEPS = 2
+_REPLAYS = 7
+# batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
+_BATCHED_MM_SLOTS = 64
+# Rounding sends some tokens to other experts in some layers, and random weights then carry them far apart.
+# Unrelated logits differ by 1.4.
+_MAX_DIFFERENCE = 0.5
+_SPARE_BYTES = 4 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class StockResult:
+    version: str
+    variant: str
+    microseconds: float
+    difference: float
+    """Of the median token's logits from Turnout's, relative to their norm."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeResult:
+    batch: int
+    microseconds: float
+    tokens_per_second: float
+    floor_microseconds: float
+    bytes_read: float
+    """The experts touched, every other weight but the embedding, and the visible keys and values."""
+    experts_touched: float
+    """In the average layer."""
+    accurate: bool
+    """The timed logits are finite, those of an untimed pass, and near transformers' if that ran."""
+    stock: StockResult | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelReport:
+    name: str
+    weights: str
+    context: int
+    checkpoint_bytes: int
+    peak_load_bytes: int | None
+    """The most that PyTorch had reserved on a GPU while loading, beyond what it had before."""
+    notes: list[str]
+    results: list[DecodeResult]
+
+
+@torch.no_grad()
+def measure(
+    name: str, batches: Sequence[int], facts: machine.Machine, device: torch.device, peers: bool
+) -> ModelReport:
+    config = transformers.GptOssConfig(**random_model.MODELS[name])
+    stored = random_model.checkpoint_bytes(config)
+    cache = (
+        4 * config.num_hidden_layers * max(batches) * CONTEXT * config.num_key_value_heads * config.head_dim
+    )
+    if stored + cache > (free := _free_bytes(device)):
+        raise ValueError(
+            f"{name} at a batch of {max(batches)} needs {(stored + cache) / 1e9:.0f} GB; "
+            f"expected at most the {free / 1e9:.0f} GB free on {device}."
+        )
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device) if on_gpu else 0
+    model = random_model.random_model(config, device)
+    peak = torch.cuda.max_memory_reserved(device) - before if on_gpu else None
+
+    stock, notes = None, []
+    if peers and (needed := random_model.stock_bytes(config)) + 2 * cache + _SPARE_BYTES > _free_bytes(
+        device
+    ):
+        notes.append(f"transformers is left out: in bf16 it needs {needed / 1e9:.0f} GB more.")
+    elif peers:
+        stock = random_model.stock_twin(model, config)
+    results = [_Decode(model, batch).measure(facts, stock) for batch in batches]
+    return ModelReport(name, "random, MXFP4 experts", CONTEXT, stored, peak, notes, results)
+
+
+def _free_bytes(device: torch.device) -> float:
+    gc.collect()
+    if device.type == "cpu":
+        return machine.free_bytes(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+class _Decode:
+    """Each request has `CONTEXT` keys, the new one last. The others, and their values, are random."""
+
+    def __init__(self, model: Any, batch: int) -> None:
+        config, device = model.config, model.device
+        generator = torch.Generator(device).manual_seed(batch)
+        self._model, self._batch, self._device = model, batch, device
+        self._tokens = torch.randint(config.vocab_size, (_STEPS, batch), device=device, generator=generator)
+        self._positions = torch.full_like(self._tokens[0], CONTEXT - 1)
+        pages = batch * math.ceil(CONTEXT / _PAGE_SIZE)
+        table = torch.randperm(pages, dtype=torch.int32, device=device, generator=generator).view(batch, -1)
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=device)
+        self._requests = Batch(table, starts, torch.full_like(starts[1:], CONTEXT))
+        shape = 2, config.num_hidden_layers, pages * _PAGE_SIZE, config.num_key_value_heads, config.head_dim
+        self._pools = torch.randn(shape, dtype=model.dtype, device=device, generator=generator)
+        windows = (layer.self_attn.sliding_window for layer in model.model.layers)
+        self._visible = [min(window or CONTEXT, CONTEXT) for window in windows]
+
+    def step(self, number: int) -> Tensor:
+        """As continuous batching calls the model."""
+        _, slots = self._requests.places(self._batch, _PAGE_SIZE)
+        paged = PagedStep(self._requests, slots, _PAGE_SIZE, (list(self._pools[0]), list(self._pools[1])))
+        logits: Tensor = self._model(
+            self._tokens[number % _STEPS, None],
+            attention_mask=dict.fromkeys(self._model.config.layer_types),
+            position_ids=self._positions[None],
+            use_cache=False,
+            paged_step=paged,
+        ).logits
+        return logits[0]
+
+    def measure(self, facts: machine.Machine, stock: Any) -> DecodeResult:
+        timed = timing.time_steps(self.step, _STEPS, self._device, _REPLAYS)
+        touched, untimed = self._experts_touched(timed.steps)
+        rival = None if stock is None else self._time_stock(stock)
+        experts = self._model.model.layers[0].mlp.layer.experts
+        others = (each for name, each in self._model.named_parameters() if "embed" not in name)
+        read = (
+            touched * len(self._visible) * experts.nbytes / experts.count
+            + sum(parameter.nbytes for parameter in others)
+            + self._batch * sum(self._visible) * self._pools[:, 0, 0].nbytes
+        )
+        repeats = timed.all_finite and _difference(timed.first_output, untimed) < 1e-2
+        return DecodeResult(
+            batch=self._batch,
+            microseconds=timed.median * 1e6,
+            tokens_per_second=self._batch / timed.median,
+            floor_microseconds=read / facts.bytes_per_second * 1e6,
+            bytes_read=read,
+            experts_touched=touched,
+            accurate=repeats and (rival is None or rival.difference < _MAX_DIFFERENCE),
+            stock=rival,
+        )
+
+    def _experts_touched(self, steps: range) -> tuple[float, Tensor]:
+        """The mean over these steps' layers, and the first step's logits."""
+        counts = []
+
+        def count(block: Any, arguments: tuple[Tensor]) -> None:
+            counts.append(len(block.layer._route(arguments[0][0])[0].unique()))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self._model.model.layers:
+                hooks.enter_context(layer.mlp.register_forward_pre_hook(count))
+            logits = [self.step(number) for number in steps[:_STEPS]]
+        return sum(counts) / len(counts), logits[0]
+
+    def _time_stock(self, stock: Any) -> StockResult:
+        """At its best of the ways to run the experts that a CUDA graph can hold, and spared its masks."""
+        slots = (
+            self._requests.block_table[..., None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE).to(self._device)
+        ).flatten(1)
+        cache = _FixedCache(
+            [
+                self._pools[:, layer, slots[:, CONTEXT - visible : CONTEXT]].transpose(2, 3).contiguous()
+                for layer, visible in enumerate(self._visible)
+            ]
+        )
+
+        def step(number: int) -> Tensor:
+            logits: Tensor = stock(
+                self._tokens[number % _STEPS, :, None],
+                attention_mask=dict.fromkeys(stock.config.layer_types),
+                position_ids=self._positions[:, None],
+                past_key_values=cache,
+            ).logits
+            return logits[:, 0]
+
+        is_small = self._batch * stock.config.num_experts_per_tok <= _BATCHED_MM_SLOTS
+        results = []
+        for variant in ["grouped_mm", *["batched_mm"] * is_small]:
+            stock.set_experts_implementation(variant)
+            timed = timing.time_steps(step, _STEPS, self._device, _REPLAYS)
+            difference = _difference(timed.first_output, self.step(timed.steps[0]))
+            results.append(StockResult(transformers.__version__, variant, timed.median * 1e6, difference))
+        return min(results, key=lambda result: result.microseconds)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FixedCache:
+    """Just the visible keys and values. A graph cannot capture transformers' own sliding cache."""
+
+    layers: list[Tensor]
+    """[2, batch, kv_heads, keys, dim]."""
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.layers[layer]
+        keys[:, :, -1:], values[:, :, -1:] = key, value
+        return keys, values
+
+
+def _difference(logits: Tensor, others: Tensor) -> float:
+    differences = (logits - others).float().norm(dim=-1) / others.float().norm(dim=-1)
+    return float(differences.nan_to_num(math.inf, math.inf).median())
