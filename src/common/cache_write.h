@@ -14,6 +14,13 @@ enum class CacheRounding : uint8_t {
   row_scale_pow2  ///< the same, with the scale raised to a power of two
 };
 
+/// The scale of `row_scale` and `row_scale_pow2`.
+TURNOUT_HOST_DEVICE inline float index_key_scale(float largest_magnitude, bool power_of_two) {
+  constexpr uint32_t mantissa = (1U << 23) - 1;
+  const float scale = fmaxf(largest_magnitude, 1e-4F) / e4m3_max;
+  return power_of_two ? float_from_bits((bits_of(scale) + mantissa) & ~mantissa) : scale;
+}
+
 struct CachePart {
   HeadRows from;
   /// Points at the part's first byte in a row.
@@ -36,6 +43,14 @@ struct CacheWrite {
   Array2d slots;
   CachePart parts[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
   Stream stream = nullptr;
+
+  /// A token's slot, or -1 if that is outside the cache.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int slot(int token) const {
+    const int64_t index = slots.index(0, token);
+    const int64_t given = slots.dtype == DType::int64 ? static_cast<const int64_t*>(slots.data)[index]
+                                                      : static_cast<const int32_t*>(slots.data)[index];
+    return given >= 0 && given < int64_t{pages} * page_size ? static_cast<int>(given) : -1;
+  }
 };
 
 }  // namespace turnout

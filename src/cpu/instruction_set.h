@@ -3,11 +3,9 @@
 
 #include "common/activation.h"
 #include "common/weight_data.h"
+#include "cpu/tiles.h"
 
 namespace turnout::cpu {
-
-/// Weights are decoded this many columns at a time, and inputs are padded with zeros to whole blocks.
-inline constexpr int block_columns = 32;
 
 /// Rows of sums start at, and are padded to, multiples of this: whole vectors in every instruction set.
 inline constexpr int sum_row_multiple = 64;
@@ -39,6 +37,7 @@ struct InstructionSet {
   void (*multiply)(const Product& product);
   /// Writes the intermediate over `up`. `gate` is null if there is none. Both are padded to whole vectors.
   void (*activate)(const ActivationData& activation, const float* gate, float* up, int count);
+  TileSteps tiles;
 };
 
 extern const InstructionSet generic_set;

@@ -22,9 +22,6 @@ constexpr int max_transposed_task_rows = 2048;
 constexpr int tasks_per_thread = 4;
 constexpr int combined_channels = 1024;
 
-/// Below this many multiply-adds, waking other threads costs more than it saves.
-constexpr int64_t min_threaded_work = 1 << 18;
-
 /// Where a weight's decoder wants each channel of its input.
 class ChannelOrder {
  public:

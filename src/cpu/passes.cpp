@@ -1,26 +1,15 @@
 #include "cpu/passes.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "cpu/operations.h"
 
 namespace turnout::cpu {
 namespace {
 
-constexpr int line_floats = 16;
-
 /// Each pass decodes the weights again, so it should fill a group for each expert, within these bounds.
 constexpr int64_t min_pass_slots = 1024;
 constexpr int64_t max_pass_bytes = int64_t{256} << 20;
-
-/// Whole blocks, and an odd number of cache lines, so that rows do not fall on the same cache sets.
-int64_t stride_of(int channels) { return round_up(channels, block_columns) + line_floats; }
-
-/// A workspace is aligned to 16 bytes only, so each region of floats has a line to spare.
-float* on_cache_line(float* region) {
-  return region + (0 - std::bit_cast<uintptr_t>(region) / sizeof(float)) % line_floats;
-}
 
 int tokens_per_pass(const MoeProblem& problem, int64_t token_floats) {
   const int64_t slots =

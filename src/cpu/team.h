@@ -3,10 +3,16 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 
+#include "common/base.h"
+
 namespace turnout::cpu {
+
+/// Below this many multiply-adds, waking other threads costs more than it saves.
+inline constexpr int64_t min_threaded_work = 1 << 18;
 
 /// One thread's part in a team. While it lives, the thread rounds to nearest and keeps subnormals: a caller
 /// may have changed that on some threads only (`torch.set_flush_denormal` does), and bits would then depend
@@ -58,6 +64,19 @@ void run_team(bool worth_threads, Work work) {
     Member member(tickets, omp_get_num_threads());
     work(member);
   }
+}
+
+/// Calls `run(row)` for each of `rows` rows, which touch `row_values` values each and need no order.
+template <class Run>
+void share_rows(int rows, int row_values, Run run) {
+  constexpr int task_values = 1 << 15;
+  const int task_rows = ceil_div(task_values, row_values);
+  const int tasks = ceil_div(rows, task_rows);
+  run_team(tasks > 2, [&](Member& member) {
+    member.share(tasks, [&](int task) {
+      for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) run(row);
+    });
+  });
 }
 
 }  // namespace turnout::cpu

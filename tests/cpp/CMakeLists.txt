@@ -10,13 +10,19 @@ add_executable(turnout_tests
   allocation_test.cpp
   buffer.cpp
   codes_test.cpp
+  cpu_attention_test.cpp
   cpu_bits_test.cpp
+  cpu_cache_test.cpp
   cpu_decoders_test.cpp
+  cpu_indexer_test.cpp
   cpu_route_test.cpp
   cpu_values_test.cpp
   errors_test.cpp
   gpu_index_test.cpp
   layer.cpp
+  paged.cpp
+  paged_errors_test.cpp
+  paged_plan_test.cpp
   plan_test.cpp
   reference_test.cpp)
 target_include_directories(turnout_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

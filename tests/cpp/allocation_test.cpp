@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "layer.h"
+#include "paged.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(__clang__) || !defined(__GLIBC__)
 #define TURNOUT_COUNTS_MALLOC 0
@@ -56,6 +56,32 @@ TEST_P(CpuAllocation, NoneOnceTheThreadsHaveStarted) {
     EXPECT_EQ(allocations_of_a_run(), 0) << tokens << " tokens, " << threads << " threads";
   }
   omp_set_num_threads(threads_before);
+}
+
+TEST_P(CpuAllocation, NoneInAttentionOrTheIndexer) {
+  if (TURNOUT_COUNTS_MALLOC == 0)
+    GTEST_SKIP() << "malloc is counted only with GCC and glibc, and no sanitizer";
+  const AttentionCase dense({.requests = {{3, 600}}});
+  const Attended out(DType::bf16, 3, 8, 64);
+  const Buffer workspace = workspace_for(dense.plan(options.kernel));
+  const IndexerCase index({});
+  const IndexerOptions choice{false, options.kernel};
+  const Buffer chosen(DType::int32, {index.pages.tokens, 16});
+  const Buffer scores = workspace_for(explain_index_top_k(index.q.view(), index.weights.view(), index.cache(),
+                                                          index.pages.batch(), 16, choice));
+  const Buffer keys = noise(DType::bf16, {1, 128}, 1);
+  const Buffer slots = Buffer::of(DType::int32, {1}, {0});
+  const auto allocations_of_a_run = [&] {
+    const int before = allocations;
+    dense.run_into(out, workspace, options.kernel);
+    merge_attention(out.output(), out.output(), out.output());
+    write_index_cache(keys.view(), index.cache(), slots.view());
+    index_top_k(index.q.view(), index.weights.view(), index.cache(), index.pages.batch(), chosen.view(),
+                scores.view(), choice);
+    return allocations - before;
+  };
+  allocations_of_a_run();
+  EXPECT_EQ(allocations_of_a_run(), 0);
 }
 
 }  // namespace

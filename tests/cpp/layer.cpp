@@ -166,8 +166,8 @@ Buffer run_reference(const Experts& experts, const Batch& batch, bool gate_input
 }
 
 testing::AssertionResult rows_agree(const Buffer& out, const Buffer& expected, double tolerance) {
-  const int64_t tokens = expected.view().shape[0];
-  const int64_t hidden = expected.view().shape[1];
+  const int64_t hidden = expected.view().shape[expected.view().rank - 1];
+  const int64_t tokens = expected.size() / hidden;
   std::vector<double> errors(tokens);
   std::vector<double> norms(tokens);
   double mean_norm = 0;

@@ -92,7 +92,7 @@ constexpr int nibble_position(int column) {
 
 }  // namespace
 
-const InstructionSet avx2_set{position, multiply, activate};
+const InstructionSet avx2_set{position, multiply, activate, tile_steps};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -73,7 +73,7 @@ constexpr int nibble_position(int column) { return column / 16 * 16 + column % 8
 
 }  // namespace
 
-const InstructionSet avx512_set{position, multiply, activate};
+const InstructionSet avx512_set{position, multiply, activate, tile_steps};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -33,6 +33,11 @@ inline int position(Format format, int column) {
 #include "cpu/simd/row_major-inl.h"
 #include "cpu/simd/transposed-inl.h"
 
+// These use the parts above.
+#include "cpu/simd/rows-inl.h"
+
+#include "cpu/simd/attention-inl.h"
+
 template <DType Type>
 void multiply_dense(const Product& product) {
   if (is_transposed(*product.weight)) return multiply_transposed<Type>(product);

@@ -24,6 +24,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "common/paged.h"
 #include "cpu/instruction_set.h"
 
 #define TURNOUT_PRAGMA(text) _Pragma(#text)

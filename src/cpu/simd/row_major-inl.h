@@ -11,7 +11,6 @@
 constexpr int max_streamed_tokens = 4;
 /// How many bytes past its rows the streaming path prefetches. From 1 to 12 KiB, the speed is the same.
 constexpr int prefetch_distance = 2048;
-constexpr int cache_line = 64;
 
 /// Asks for the first `row_bytes` of each row in the order of their addresses, which memory serves fastest.
 class Prefetcher {
