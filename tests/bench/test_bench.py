@@ -10,7 +10,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import turnout
 from turnout.bench import machine, measure, shapes, timing, workload
+from turnout.bench.peers import moe as gpu_peers
+from turnout.bench.shapes import SHAPES
 from turnout.cli import app
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -55,6 +58,7 @@ def test_reports_time_floor_error_and_peer(run, device, tmp_path):
         for row in layer["results"]:
             assert row["microseconds"] == pytest.approx(statistics.median(row["replays"]))
             assert 1e-4 < row["error"] <= row["tolerance"]
+            assert (row["host_microseconds"] is None) == (device == "cpu")
             # The peer computes the same layer.
             assert 0 < row["peers"][0]["error"] < 2e-2
     layer = document["layers"][0]
@@ -83,6 +87,48 @@ def test_any_format_and_input_precision(run, device, format):
         result, document = run(arguments, device)
         (layer,) = document["layers"]
         assert (result.exit_code, layer["format"], layer["input_precision"]) == (0, format, precision)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_expert_parallel_rank(run, monkeypatch, device):
+    rank = dataclasses.replace(SHAPES["kimi-k2-ep8"], experts=4, hidden=128, intermediate=128)
+    monkeypatch.setitem(TINY, "rank", rank)
+    result, document = run(["rank", "-t", "1,64"], device)
+    assert result.exit_code == 0, result.exception
+    one, many = document["layers"][0]["results"]
+    assert 0.3 < one["experts_touched"] < 2
+    assert many["experts_touched"] == 4
+    assert 1e-4 < many["error"] <= many["tolerance"]
+    assert _layer("rank").flops(10) == 2 * 10 * 3 * 128 * 128
+
+
+def test_the_fastest_right_variant_of_a_chosen_peer_is_reported(run, monkeypatch):
+    def prepare(copies):
+        def variants(calls):
+            def right(number):
+                return turnout.moe(calls[number].x, copies[0], *calls[number].choices)
+
+            yield "slow", lambda number: (time.sleep(0.02), right(number))[1]
+            yield "quick", right
+            yield "wrong", lambda number: calls[number].x
+
+        return variants
+
+    peers = [gpu_peers.Peer(name, ("torch",), lambda _: True, prepare) for name in ("one", "other")]
+    monkeypatch.setattr(gpu_peers, "PEERS", peers)
+    monkeypatch.setattr(gpu_peers, "applicable", lambda *_: peers)
+    result, document = run(["tiny-oss", "-t", "2", "--peer", "other"])
+    (peer,) = document["layers"][0]["results"][0]["peers"]
+    assert (peer["name"], peer["variant"]) == ("other", "quick")
+    assert "wrong of other was left out" in result.stdout
+
+
+def test_which_peers_take_which_shapes():
+    layers = {name: shape.layer(name, torch.device("meta"), torch.bfloat16) for name, shape in SHAPES.items()}
+    takers = {name: [peer.name for peer in gpu_peers.PEERS if peer.applies(layers[name])] for name in layers}
+    assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == ["triton_kernels", "Marlin", "Humming"]
+    assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == ["vLLM-Triton"]
+    assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM"]
 
 
 def test_skewed_routing_and_wide_scales(run):
@@ -203,6 +249,7 @@ def test_a_checkpoints_layer(run, tmp_path):
         ("tiny-oss -t 1,x", "--tokens holds 'x'"),
         ("tiny", "expected a folder, a Hub id, or one of tiny-oss"),
         ("tiny-oss --kernel fastest", 'kernel is "fastest"'),
+        ("tiny-oss --peer Marlin", "--peer was given with --no-peers"),
         ("tiny-oss --layer 1", "--layer was given with the shape"),
         ("tiny-oss --revision v2", "--revision was given with the shape"),
         (". --revision v2", "revision is 'v2'"),

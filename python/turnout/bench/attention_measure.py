@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -66,10 +66,10 @@ class AttentionBench:
                 f"{self.name} needs {size / 1e9:.1f} GB more memory, and {free / 1e9:.1f} GB is free."
             )
 
-    def measure(self, kernels: Sequence[str | None], peers: bool) -> list[AttentionResult]:
+    def measure(self, kernels: Sequence[str | None], peers: Collection[str]) -> list[AttentionResult]:
         """A result for each kernel that applies, all on the same inputs."""
         kernels = [kernel for kernel in kernels if self._applies(kernel)]
-        rivals = self._measure_peers() if peers and kernels else []
+        rivals = self._measure_peers(peers) if kernels else []
         return [self._measure_kernel(kernel, rivals) for kernel in kernels]
 
     def _applies(self, kernel: str | None) -> bool:
@@ -120,13 +120,13 @@ class AttentionBench:
             notes=self.notes,
         )
 
-    def _measure_peers(self) -> list[PeerResult]:
+    def _measure_peers(self, names: Collection[str]) -> list[PeerResult]:
         results = []
         for peer in attention_peers.PEERS:
-            if not peer.applies(self.work, self.device, self.dtype):
+            if peer.name not in names or not peer.applies(self.work, self.device, self.dtype):
                 continue
             if not is_installed(peer.module):
-                self.notes.append(f"{peer.name} was not timed: it is not installed.")
+                self.notes.append(f"{peer.name} was not timed: {peer.module} is not installed.")
                 continue
             variants = peer.variants(self.work, self.copies)
             if best := fastest(

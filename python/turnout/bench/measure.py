@@ -2,20 +2,32 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from turnout import _reference
 from turnout._explain import Plan, explain
-from turnout._ops import moe_from_logits
+from turnout._ops import moe, moe_from_logits
 from turnout.bench.machine import Machine, free_bytes
-from turnout.bench.peers.contest import PeerResult
+from turnout.bench.peers import moe as gpu_peers
+from turnout.bench.peers.contest import PeerResult, fastest, is_installed, outcome_of, version_of
 from turnout.bench.peers.transformers import TransformersPeer
-from turnout.bench.timing import MOST_COPIES, Step, Timing, copies_needed, round_up, steps_needed, time_steps
+from turnout.bench.timing import (
+    MOST_COPIES,
+    Step,
+    Timing,
+    copies_needed,
+    host_seconds,
+    round_up,
+    steps_needed,
+    time_steps,
+)
 from turnout.bench.workload import Call, Layer, random_calls
 
 _MOST_OF_MEMORY = 0.8
@@ -37,6 +49,10 @@ class Result:
     error: float
     tolerance: float
     peers: list[PeerResult]
+    host_microseconds: float | None
+    """What an eager `moe` on a GPU costs the host, launches included, given `out` and `workspace`."""
+    allocating_host_microseconds: float | None
+    """The same, given neither."""
 
     @property
     def accurate(self) -> bool:
@@ -47,20 +63,40 @@ class Bench:
     """A layer's rotating copies and its peers, set up once for every batch size."""
 
     def __init__(
-        self, layer: Layer, machine: Machine, dtype: torch.dtype, batch_invariant: bool, peers: bool
+        self,
+        layer: Layer,
+        machine: Machine,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+        peers: Collection[str],
     ) -> None:
         self.layer, self.machine, self.dtype, self.batch_invariant = layer, machine, dtype, batch_invariant
         self.device = layer.experts.device
         self.notes: list[str] = []
         self._outclassed_from: dict[str, int] = {}
-        count = copies_needed(layer.top_k * layer.expert_bytes, machine.cache_bytes)
+        count = copies_needed(layer.slots_held(1) * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
         if count == MOST_COPIES:
             self.notes.append("The layer is so small that the cache may serve its weights.")
-        self.peers = self._installed_peers() if peers else []
+        self.transformers = self._prepare_transformers() if TransformersPeer.name in peers else []
+        self.gpu_peers = self._prepare_gpu_peers(peers)
 
-    def _installed_peers(self) -> list[TransformersPeer]:
-        """The peer, in each dtype that it may be fastest in."""
+    def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, gpu_peers.Contestant]:
+        prepared: dict[gpu_peers.Peer, gpu_peers.Contestant] = {}
+        for peer in gpu_peers.applicable(self.layer, self.dtype):
+            if peer.name not in names:
+                continue
+            if missing := [module for module in peer.modules if not is_installed(module)]:
+                self.notes.append(f"{peer.name} was not timed: {missing[0]} is not installed.")
+                continue
+            try:
+                prepared[peer] = peer.prepare(self.copies)
+            except Exception as failure:
+                self.notes.append(f"{peer.name} {outcome_of(failure)}")
+        return prepared
+
+    def _prepare_transformers(self) -> list[TransformersPeer]:
+        """In each dtype that it may be fastest in."""
         experts, name, peers = self.layer.experts, TransformersPeer.name, []
         if obstacle := TransformersPeer.obstacle(experts):
             self.notes.append(f"{name} was not timed: {obstacle}.")
@@ -83,8 +119,8 @@ class Bench:
         if not kernels:
             return []
         calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
-        touched = [len(call.choices[0].unique()) for call in calls]
-        peers = self._measure_peer(calls)
+        touched = [len(_reference.touched(self.layer.experts, call.choices[0])) for call in calls]
+        peers = self._measure_transformers(calls) + self._measure_gpu_peers(calls)
         return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
 
     def _applies(self, tokens: int, kernel: str | None) -> bool:
@@ -114,7 +150,7 @@ class Bench:
         return self.machine.floor_seconds(weight_bytes, layer.flops(tokens), layer.experts.input_precision)
 
     def _call_count(self, tokens: int) -> int:
-        floor = self._floor(tokens, min(tokens * self.layer.top_k, self.layer.experts.count))
+        floor = self._floor(tokens, min(self.layer.slots_held(tokens), self.layer.experts.count))
         return steps_needed(floor, len(self.copies), self.device)
 
     def _measure_kernel(
@@ -152,12 +188,34 @@ class Bench:
             error=_error(calls, timing, layer.experts.input_precision),
             tolerance=_reference.tolerance(layer.experts, self.dtype),
             peers=peers,
+            host_microseconds=self._host_microseconds(
+                calls[0], kernel=kernel, out=outs[0], workspace=workspace
+            ),
+            allocating_host_microseconds=self._host_microseconds(calls[0], kernel=kernel),
         )
 
-    def _measure_peer(self, calls: list[Call]) -> list[PeerResult]:
+    def _host_microseconds(self, call: Call, **options: Any) -> float | None:
+        if self.device.type == "cpu":
+            return None
+        arguments = call.x, self.layer.experts, *call.choices
+        return 1e6 * host_seconds(
+            functools.partial(moe, *arguments, batch_invariant=self.batch_invariant, **options)
+        )
+
+    def _measure_gpu_peers(self, calls: list[Call]) -> list[PeerResult]:
+        error_of = functools.partial(_error, calls, input_precision="native")
+        where, size, results = f"At {len(calls[0].x)} tokens", self.layer.experts.nbytes, []
+        for peer, variants in self.gpu_peers.items():
+            if best := fastest(
+                peer.name, variants(calls), len(calls), self.device, error_of, where, self.notes
+            ):
+                results.append(PeerResult(peer.name, version_of(peer.modules[0]), *best, size, peer.routes))
+        return results
+
+    def _measure_transformers(self, calls: list[Call]) -> list[PeerResult]:
         """In its best configuration, or nothing if none runs."""
         tokens, timings = len(calls[0].x), {}
-        for peer in self.peers:
+        for peer in self.transformers:
             inputs = [
                 (call.x.to(peer.dtype), call.choices[0].long(), call.choices[1].to(peer.dtype))
                 for call in calls
@@ -175,7 +233,7 @@ class Bench:
         if not timings:
             return []
         best, timing = min(timings.items(), key=lambda item: item[1].median)
-        peer = self.peers[0]
+        peer = self.transformers[0]
         for label, other in timings.items():
             if self.device.type == "cpu" and (ratio := other.median / timing.median) > _OUTCLASSED:
                 self._outclassed_from[label] = tokens + 1

@@ -32,12 +32,15 @@ class Shape:
     """Biases, interleaved rows and OpenAI's clamped SwiGLU, instead of plain SwiGLU."""
     routing: dict[str, Any] = dataclasses.field(default_factory=dict)
     selection_bias: bool = False
+    expert_ranks: int = 1
+    """The layer is the first of this many expert-parallel ranks, each with `experts`."""
+    int4_group: int = 128
 
     def layer(self, name: str, device: torch.device, dtype: torch.dtype, scales: str = "narrow") -> Layer:
         """On meta it has the tensors' shapes and no values."""
         draw = _Draw(device)
         gate_up, down = (
-            _random_weight(self.format, (self.experts, rows, columns), dtype, scales, draw)
+            _random_weight(self.format, (self.experts, rows, columns), dtype, scales, self.int4_group, draw)
             for rows, columns in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
         )
         options: dict[str, Any] = {"input_precision": self.input_precision.removesuffix("-static")}
@@ -47,8 +50,12 @@ class Shape:
             options |= {"activation": "swiglu_oai", "gate_layout": "interleaved"}
             for bias, weight in (("gate_up_bias", gate_up), ("down_bias", down)):
                 options[bias] = draw.normal(weight.shape[:2], dtype, 0.1)
+        total = self.experts * self.expert_ranks
+        if self.expert_ranks > 1:
+            ids = torch.arange(total, dtype=torch.int32, device=device)
+            options["expert_map"] = ids.where(ids < self.experts, -1)
         # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
-        selection = {"bias": torch.zeros(self.experts, device=device)} if self.selection_bias else {}
+        selection = {"bias": torch.zeros(total, device=device)} if self.selection_bias else {}
         experts = Experts(gate_up, down, **options)
         return Layer(
             name,
@@ -60,14 +67,27 @@ class Shape:
 
 
 _DEEPSEEK_ROUTING = {"score": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5, "epsilon": 1e-20}
+_ONE_GROUP_ROUTING = _DEEPSEEK_ROUTING | {"groups": 1, "top_groups": 1}
 
-# A name ending in -tp8 is the widest of eight tensor-parallel ranks.
+# A name ending in -tp8 is the widest of eight tensor-parallel ranks, and one in -ep8 an expert-parallel one.
 SHAPES = {
     "gpt-oss-120b": Shape(128, 4, 2880, 2880, "mxfp4", gpt_oss=True),
     "gpt-oss-20b": Shape(32, 4, 2880, 2880, "mxfp4", gpt_oss=True),
     "gpt-oss-120b-tp8": Shape(128, 4, 2880, 384, "mxfp4", gpt_oss=True),
     "qwen3-30b": Shape(128, 8, 2048, 768),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256, "fp8", "fp8", routing=_DEEPSEEK_ROUTING, selection_bias=True),
+    "glm-5-tp8": Shape(256, 8, 6144, 256, "fp8", "fp8", routing=_ONE_GROUP_ROUTING, selection_bias=True),
+    "kimi-k2-ep8": Shape(
+        48,
+        8,
+        7168,
+        2048,
+        "int4",
+        routing=_ONE_GROUP_ROUTING | {"scale": 2.827},
+        selection_bias=True,
+        expert_ranks=8,
+        int4_group=32,
+    ),
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),
     "olmoe-1b-7b": Shape(64, 8, 2048, 1024, routing={"normalize": False}),
     "granite-1b": Shape(32, 8, 1024, 512),
@@ -92,7 +112,7 @@ class _Draw:
 
 
 def _random_weight(
-    format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, draw: _Draw
+    format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, group: int, draw: _Draw
 ) -> Weight:
     """Drawn in the format's own codes, which is far quicker than quantising."""
     experts, rows, columns = shape
@@ -106,7 +126,7 @@ def _random_weight(
         return Weight.fp8(values, draw.around(_WEIGHT_RMS / 64, experts, *grid))
     words = draw.integers(-(2**63), 2**63 - 1, (experts, rows, columns // 16), torch.int64)
     if format == "int4":
-        group_scales = draw.around(_WEIGHT_RMS / 4.6, experts, rows, columns // math.gcd(columns, 128))
+        group_scales = draw.around(_WEIGHT_RMS / 4.6, experts, rows, columns // math.gcd(columns, group))
         return Weight.int4(words.view(torch.int32), group_scales.to(dtype))
     if format == "nvfp4":
         block_scales = draw.around(128, experts, rows, columns // 16).to(torch.float8_e4m3fn)

@@ -21,6 +21,8 @@ MOST_COPIES = 64
 # A rival whose every replay so far is this much slower than the best is not replayed further.
 _HOPELESS, _TRIAL_REPLAYS = 1.1, 2
 _UNWRITTEN_INDEX = -2
+# Too few to fill the queue of launches, which would make the host wait for the GPU.
+_HOST_CALLS = 24
 
 Step = Callable[[int], Tensor]
 """Makes the call of this number, and returns its output."""
@@ -70,6 +72,17 @@ def time_steps(
         return _time_calls(step, replays)
     with torch.cuda.device(device):
         return _time_graph(step, steps, replays, give_up_above)
+
+
+def host_seconds(launch: Callable[[], Tensor]) -> float:
+    """The median time in which `launch` returns, while the GPU is left to catch up."""
+    seconds = []
+    for _ in range(_HOST_CALLS):
+        start = time.perf_counter()
+        out = launch()
+        seconds.append(time.perf_counter() - start)
+    torch.cuda.synchronize(out.device)
+    return statistics.median(seconds)
 
 
 def _time_calls(step: Step, replays: int) -> Timing:

@@ -33,9 +33,15 @@ class Layer:
     def expert_bytes(self) -> float:
         return self.experts.nbytes / self.experts.count
 
-    def flops(self, tokens: int) -> int:
+    def slots_held(self, tokens: int) -> float:
+        """An expert-parallel rank's share, under uniform routing."""
+        return tokens * self.top_k * self.experts.count / self.experts.global_count
+
+    def flops(self, tokens: int) -> float:
         experts = self.experts
-        return 2 * tokens * self.top_k * experts.hidden * (experts.gate_up.shape[1] + experts.intermediate)
+        return (
+            2 * self.slots_held(tokens) * experts.hidden * (experts.gate_up.shape[1] + experts.intermediate)
+        )
 
 
 def checkpoint_layer(
@@ -69,11 +75,19 @@ class Call:
         experts = self.layer.experts
         if input_precision != experts.input_precision:
             experts = dataclasses.replace(experts, input_precision=input_precision, input_scales=None)
-        rows = checked_rows(len(out))
+        rows = self._checked_rows
         if input_precision not in self._expected:
             choices = _reference.route(self.logits[rows], self.layer.top_k, **self.layer.routing)
             self._expected[input_precision] = _reference.moe(self.x[rows], experts, *choices)
         return _reference.row_error(out[rows], self._expected[input_precision])
+
+    @functools.cached_property
+    def _checked_rows(self) -> list[int]:
+        """Of the tokens that reach an expert held here, if any does: the others' zeros prove little."""
+        held = self.layer.experts.expert_map
+        reached = [] if held is None else (held[self.choices[0]] >= 0).any(1).nonzero().flatten().tolist()
+        tokens = reached or range(len(self.x))
+        return [tokens[row] for row in checked_rows(len(tokens))]
 
     @functools.cached_property
     def _expected(self) -> dict[str, Tensor]:
@@ -85,11 +99,11 @@ def random_calls(layer: Layer, tokens: int, count: int, dtype: torch.dtype, rout
     experts = layer.experts
     generator = torch.Generator(experts.device).manual_seed(tokens)
     x = torch.empty(count, tokens, experts.hidden, dtype=dtype, device=experts.device)
-    logits = torch.empty(count, tokens, experts.count, dtype=torch.float32, device=experts.device)
+    logits = torch.empty(count, tokens, experts.global_count, dtype=torch.float32, device=experts.device)
     x.normal_(generator=generator)
     if routing == "zipf":
         # The top k of log(weight) plus Gumbel noise are k draws by weight, without replacement.
-        ranks = torch.randperm(experts.count, device=experts.device, generator=generator) + 1
+        ranks = torch.randperm(experts.global_count, device=experts.device, generator=generator) + 1
         logits = -(logits.exponential_(generator=generator) * ranks).log()
     else:
         logits.normal_(generator=generator)

@@ -63,7 +63,7 @@ def _flash_mla_applies(work: Work, device: torch.device, dtype: torch.dtype) -> 
 
 def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
     """Its schedule is made once, outside the timed calls, as an engine makes it once for all layers."""
-    flash_mla = importlib.import_module("flash_mla")
+    flash_mla = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
     sparse = work.operation == "sparse_mla"
     padding = -work.heads % _SPARSE_HEADS if sparse else 0
     queries = [
@@ -95,5 +95,5 @@ def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
 
 PEERS = [
     Peer("SDPA", "torch", _sdpa_applies, _sdpa),
-    Peer("FlashMLA", "flash_mla", _flash_mla_applies, _flash_mla),
+    Peer("FlashMLA", "vllm", _flash_mla_applies, _flash_mla),
 ]

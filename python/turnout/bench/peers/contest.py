@@ -36,7 +36,14 @@ def is_installed(module: str) -> bool:
 
 
 def version_of(module: str) -> str:
-    return str(getattr(importlib.import_module(module), "__version__", "of unknown version"))
+    return f"from {module} {importlib.import_module(module).__version__}"
+
+
+def outcome_of(failure: Exception) -> str:
+    if isinstance(failure, torch.OutOfMemoryError):
+        return "ran out of memory."
+    first_line = str(failure).strip().partition("\n")[0]
+    return f"failed: {type(failure).__name__}: {first_line[:200]}"
 
 
 def fastest(
@@ -50,18 +57,12 @@ def fastest(
 ) -> tuple[str, float, float] | None:
     """The name, microseconds and error of the fastest that is right. A failure becomes a note."""
     best: tuple[str, float, float] | None = None
-
-    def note(what: str, failure: Exception) -> None:
-        reason = f"failed: {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"
-        outcome = "ran out of memory." if isinstance(failure, torch.OutOfMemoryError) else reason
-        notes.append(f"{where}, {what} {outcome}")
-
     try:
         for label, step in variants:
             try:
                 timing = time_steps(step, steps, device, give_up_above=best[1] / 1e6 if best else math.inf)
             except Exception as failure:
-                note(f"{label} of {name}", failure)
+                notes.append(f"{where}, {label} of {name} {outcome_of(failure)}")
                 continue
             if best is None or timing.median * 1e6 < best[1]:
                 if (error := error_of(timing)) <= _WRONG:
@@ -69,5 +70,5 @@ def fastest(
                 else:
                     notes.append(f"{where}, {label} of {name} was left out: its error is {error:.1e}.")
     except Exception as failure:
-        note(name, failure)
+        notes.append(f"{where}, {name} {outcome_of(failure)}")
     return best

@@ -24,7 +24,9 @@ class TransformersPeer:
     def obstacle(experts: Experts) -> str | None:
         if importlib.util.find_spec("transformers") is None:
             return "it is not installed"
-        if not (_is_gpt_oss(experts) or _is_plain_swiglu(experts)):
+        if experts.expert_map is not None:
+            return "the adapter takes no expert-parallel rank"
+        if not (is_gpt_oss(experts) or is_plain_swiglu(experts)):
             return "the adapter takes only plain SwiGLU and gpt-oss's experts"
         return None
 
@@ -60,12 +62,12 @@ class TransformersPeer:
         return result
 
 
-def _is_gpt_oss(experts: Experts) -> bool:
+def is_gpt_oss(experts: Experts) -> bool:
     has_biases = experts.gate_up_bias is not None and experts.down_bias is not None
     return has_biases and (experts.activation, experts.gate_layout) == ("swiglu_oai", "interleaved")
 
 
-def _is_plain_swiglu(experts: Experts) -> bool:
+def is_plain_swiglu(experts: Experts) -> bool:
     extras = (experts.gate_up_bias, experts.down_bias, experts.limit)
     return all(each is None for each in extras) and (experts.activation, experts.gate_layout) == (
         "silu",
@@ -91,7 +93,7 @@ def _experts_module(experts: Experts, dtype: torch.dtype) -> Any:
     }
     module: Any
     with torch.device("meta"):
-        if _is_gpt_oss(experts):
+        if is_gpt_oss(experts):
             module = gpt_oss.GptOssExperts(transformers.GptOssConfig(**sizes))
         else:
             module = mixtral.MixtralExperts(transformers.MixtralConfig(**sizes))
