@@ -17,10 +17,14 @@ class ShareSearch {
     const int first = min(thread * each, shares.request_count);
     const int end = min(first + each, shares.request_count);
     int64_t own = 0;
-    for (int request = first; request < end; ++request) own += shares.total_of(shares.cost_of(request));
+    RequestCost cost;
+    for (int request = end - 1; request >= first; --request) {
+      cost = shares.cost_of(request);
+      own += shares.total_of(cost);
+    }
     int64_t through = sum_up_to_lane(own);
     if (lane_index() == warp_size - 1) warp_totals_[thread / warp_size] = through;
-    if (thread == 0) request_ = shares.request_count;
+    if (thread == 0) start_.request = shares.request_count;
     __syncthreads();
     if (own > 0) {
       int64_t total = 0;
@@ -31,31 +35,26 @@ class ShareSearch {
       }
       const int64_t share = shares.share_of(total);
       const int64_t offset = share * (blockIdx.x / shares.team) - (through - own);
-      if (offset >= 0 && offset < own) settle(shares, first, end, offset, share);
+      if (offset >= 0 && offset < own) start_ = settled(shares, {first, offset, share, cost});
     }
     __syncthreads();
   }
 
-  [[nodiscard]] __device__ ShareStart start() const { return {request_, offset_, share_}; }
+  [[nodiscard]] __device__ const ShareStart& start() const { return start_; }
 
  private:
   static constexpr int warps = Threads / warp_size;
 
-  __device__ void settle(const Shares& shares, int request, int end, int64_t offset, int64_t share) {
-    for (; request + 1 < end; ++request) {
-      const int64_t total = shares.total_of(shares.cost_of(request));
-      if (offset < total) break;
-      offset -= total;
+  static __device__ ShareStart settled(const Shares& shares, ShareStart start) {
+    while (start.offset >= shares.total_of(start.cost)) {
+      start.offset -= shares.total_of(start.cost);
+      start.cost = shares.cost_of(++start.request);
     }
-    request_ = request;
-    offset_ = offset;
-    share_ = share;
+    return start;
   }
 
   int64_t warp_totals_[warps];
-  int64_t offset_;
-  int64_t share_;
-  int request_;
+  ShareStart start_;
 };
 
 }  // namespace turnout::gpu

@@ -10,10 +10,10 @@ namespace turnout::gpu {
 namespace {
 
 constexpr int threads = 256;
-constexpr int blocks_per_cut = 4;
+constexpr int blocks_per_cut = 2;
 constexpr int item_values = 8;
-/// The parts that a thread has in flight.
-constexpr int batch = 4;
+/// The items of partial results that a thread has in flight.
+constexpr int in_flight = 12;
 constexpr float ln2 = 0.69314718F;
 /// Below any real log-sum-exp, and finite, so that differences from it are never NaN.
 constexpr float lowest = -3e38F;
@@ -24,6 +24,7 @@ struct Merge {
   AttentionRows out;
   FastDivisor row_items;
   int heads;
+  Array2d sinks;
 };
 
 struct WeightedSum {
@@ -32,7 +33,7 @@ struct WeightedSum {
   float values[item_values] = {};
 
   __device__ void raise(float to) {
-    const float factor = exp2f(largest - to);
+    const float factor = fast_exp2(largest - to);
     largest = to;
     weight *= factor;
 #pragma unroll
@@ -41,7 +42,7 @@ struct WeightedSum {
 
   template <DType Type>
   __device__ void add(float lse, uint4 item) {
-    const float factor = exp2f(lse - largest);
+    const float factor = fast_exp2(lse - largest);
     const uint32_t pairs[4] = {item.x, item.y, item.z, item.w};
     weight += factor;
 #pragma unroll
@@ -66,42 +67,56 @@ struct WeightedSum {
   }
 };
 
-template <DType Type>
-__device__ WeightedSum sum_parts(const Merge& merge, const Cut& cut, int row, int column, int first,
-                                 int step) {
-  WeightedSum sum;
-  for (; first < cut.parts; first += batch * step) {
-    float lses[batch];
-    uint4 items[batch];
-    float largest = sum.largest;
+/// An item of every `step`-th part from `first` on.
+template <int Count>
+struct Batch {
+  float lses[Count];
+  uint4 items[Count];
+
+  __device__ void load(const Merge& merge, const Cut& cut, int item, int first, int step) {
+    const int row = merge.row_items.divide(item);
+    const int column = item - row * merge.row_items.value();
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
+    for (int i = 0; i < Count; ++i) {
       const int part = first + i * step;
       const int partial = 2 * (cut.first_block + part * merge.shares.team) + (part == 0 ? 1 : 0);
-      const bool there = part < cut.parts;
+      const bool there = part < cut.parts && row < cut.rows.count;
       lses[i] = there ? load_fresh(&merge.partials.lse(partial, row)) : -INFINITY;
-      items[i] =
-          there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column) : uint4{};
-      largest = fmaxf(largest, lses[i]);
+      items[i] = there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column) : uint4{};
     }
+  }
+
+  template <DType Type>
+  __device__ void add_to(WeightedSum& sum) const {
+    float largest = sum.largest;
+#pragma unroll
+    for (const float lse : lses) largest = fmaxf(largest, lse);
     sum.raise(largest);
 #pragma unroll
-    for (int i = 0; i < batch; ++i) sum.add<Type>(lses[i], items[i]);
+    for (int i = 0; i < Count; ++i) sum.add<Type>(lses[i], items[i]);
   }
-  return sum;
-}
+};
 
 template <DType Type>
-__device__ void store(const Merge& merge, const TileRows& rows, int row, int column, const WeightedSum& sum) {
+__device__ void store(const Merge& merge, const TileRows& rows, int item, const WeightedSum& sum) {
+  const int row = merge.row_items.divide(item);
+  const int column = item - row * merge.row_items.value();
+  if (row >= rows.count) return;
   const int group = merge.shares.group.value();
   const int query = merge.shares.group.divide(rows.first_row + row);
   const int token = rows.first_token + query;
   const int head = (rows.kv_head - query) * group + rows.first_row + row;
-  const float inverse = sum.weight == 0 ? 0 : __frcp_rn(sum.weight);
+  const float inverse = sum.weight == 0 ? 0 : fast_reciprocal(sum.weight);
   const auto pair = [&](int i) {
     return Pair<Type>::pack(sum.values[2 * i] * inverse, sum.values[2 * i + 1] * inverse);
   };
-  reinterpret_cast<uint4*>(merge.out.values.row(token, head))[column] = {pair(0), pair(1), pair(2), pair(3)};
+  uint8_t* to = merge.out.values.row(token, head);
+  if (merge.partials.transposed) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) reinterpret_cast<uint32_t*>(to)[column / 4 * 16 + column % 4 + 4 * i] = pair(i);
+  } else {
+    reinterpret_cast<uint4*>(to)[column] = {pair(0), pair(1), pair(2), pair(3)};
+  }
   if (column == 0 && merge.out.lse != nullptr)
     merge.out.lse_of(token, head) = (sum.largest + log2f(sum.weight)) * ln2;
 }
@@ -112,7 +127,7 @@ __device__ void clear_tokens(const Merge& merge, int first, int end) {
     for (int item = static_cast<int>(threadIdx.x); item < merge.heads * row_items; item += threads) {
       const int head = merge.row_items.divide(item);
       reinterpret_cast<uint4*>(merge.out.values.row(token, head))[item - head * row_items] = {};
-      if (item == head * row_items && merge.out.lse != nullptr) merge.out.lse_of(token, head) = -INFINITY;
+      if (item == head * row_items && merge.out.lse != nullptr) merge.out.lse_of(token, head) = merge.sinks.data != nullptr ? float_of(merge.sinks, 0, head) : -INFINITY;
     }
   }
 }
@@ -127,38 +142,74 @@ __device__ void clear_unclaimed_tokens(const Merge& merge) {
   clear_tokens(merge, end, shares.tokens);
 }
 
+/// This warp's place among those that merge a cut.
+struct Slice {
+  int index;
+  int count;
+};
+
+template <DType Type, int Parts>
+__device__ void merge_few_parts(const Merge& merge, const Cut& cut, Slice slice) {
+  constexpr int at_once = in_flight / Parts;
+  const int items = cut.rows.count * merge.row_items.value();
+  const int step = slice.count * warp_size;
+  for (int first = slice.index * warp_size + lane_index(); first < items; first += at_once * step) {
+    Batch<Parts> batches[at_once];
+#pragma unroll
+    for (int i = 0; i < at_once; ++i) batches[i].load(merge, cut, first + i * step, 0, 1);
+#pragma unroll
+    for (int i = 0; i < at_once; ++i) {
+      WeightedSum sum;
+      batches[i].template add_to<Type>(sum);
+      store<Type>(merge, cut.rows, first + i * step, sum);
+    }
+  }
+}
+
+template <DType Type>
+__device__ void merge_many_parts(const Merge& merge, const Cut& cut, Slice slice) {
+  const int items = cut.rows.count * merge.row_items.value();
+  // Each sharer reads another line, and an SM asks for only one line every other cycle.
+  const int most_sharers = items > 2048 ? 4 : 8;
+  int sharers = 1;
+  int warp_items = warp_size;
+  for (; sharers < most_sharers && sharers * in_flight < cut.parts; sharers *= 2) warp_items /= 2;
+  const int sharer = lane_index() * sharers / warp_size;
+  for (int first = slice.index * warp_items; first < items; first += slice.count * warp_items) {
+    const int item = first + lane_index() - sharer * warp_items;
+    WeightedSum sum;
+    for (int part = sharer; part < cut.parts; part += in_flight * sharers) {
+      Batch<in_flight> batch;
+      batch.load(merge, cut, item, part, sharers);
+      batch.add_to<Type>(sum);
+    }
+    sum.join_lanes(warp_items);
+    if (sharer == 0) store<Type>(merge, cut.rows, item, sum);
+  }
+}
+
 template <DType Type>
 __global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __grid_constant__ Merge merge) {
-  clear_unclaimed_tokens(merge);
+  constexpr int few_parts = 3;
   const int block = static_cast<int>(blockIdx.x / blocks_per_cut);
-  wait_for_previous_kernel();
   const Cut cut = merge.partials.cuts[block];
+  clear_unclaimed_tokens(merge);
+  const int blocks = (cut.parts - 1) * blocks_per_cut;
+  const Slice slice{warp_index() * blocks + ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
+                        static_cast<int>(blockIdx.x % blocks_per_cut),
+                    threads / warp_size * blocks};
+  wait_for_previous_kernel();
   if (cut.rows.count == 0) return;
-  // Two lanes side by side read a whole sector.
-  int sharers = 1;
-  while (sharers < warp_size / 2 && sharers * batch < cut.parts) sharers *= 2;
-  const int warp_items = warp_size / sharers;
-  constexpr int warps = threads / warp_size;
-  const int slices = (cut.parts - 1) * blocks_per_cut;
-  const int slice = ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
-                    static_cast<int>(blockIdx.x % blocks_per_cut);
-  const int items = cut.rows.count * merge.row_items.value();
-  for (int first = (warp_index() * slices + slice) * warp_items; first < items;
-       first += warps * slices * warp_items) {
-    const int item = first + lane_index() % warp_items;
-    const int row = merge.row_items.divide(min(item, items - 1));
-    const int column = min(item, items - 1) - row * merge.row_items.value();
-    WeightedSum sum = sum_parts<Type>(merge, cut, row, column, lane_index() / warp_items, sharers);
-    sum.join_lanes(warp_items);
-    if (item < items && lane_index() < warp_items) store<Type>(merge, cut.rows, row, column, sum);
-  }
+  if (cut.parts <= few_parts) return merge_few_parts<Type, few_parts>(merge, cut, slice);
+  merge_many_parts<Type>(merge, cut, slice);
 }
 
 }  // namespace
 
-void launch_merge_partials(const AttentionCall& call, const Shares& shares) {
-  const Merge merge{shares, Partials::of(call, shares.tile), call.out,
-                    FastDivisor(call.problem.value_dim / item_values), call.problem.heads};
+void launch_merge_partials(const AttentionCall& call, const Shares& shares, bool transposed) {
+  Merge merge{shares, Partials::of(call, shares.tile), call.out,
+                    FastDivisor(call.problem.value_dim / item_values), call.problem.heads, call.sinks};
+  merge.partials.transposed = transposed;
   const Launch shape{shares.blocks() * blocks_per_cut, threads, 0, call.stream, Start::early};
   with_dtype(call.problem.dtype, [&](auto type) {
     launch<merge_kernel<type.value>>("launching the merge of partial results", shape, merge);

@@ -14,6 +14,9 @@ struct Partials {
   /// Of each partial.
   int rows = 0;
   int value_dim = 0;
+  /// Each 32 values of a row lie as a matrix tile's threads hold them: pair i of their j-th eight is pair j of
+  /// their i-th.
+  bool transposed = false;
 
   static void lay_out(const AttentionProblem& problem, AttentionTile tile, int blocks,
                       WorkspaceLayout& layout) {
@@ -42,7 +45,7 @@ struct Partials {
 };
 
 /// Merges the cut tiles into `call.out`, and gives the tokens of no request their empty result. It may start
-/// early, so the kernel before it must be the call's first.
-void launch_merge_partials(const AttentionCall& call, const Shares& shares);
+/// early, so the kernel before it must be the call's first, and fence its cuts before it lets the next start.
+void launch_merge_partials(const AttentionCall& call, const Shares& shares, bool transposed = false);
 
 }  // namespace turnout::gpu

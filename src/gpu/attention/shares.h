@@ -1,14 +1,16 @@
 // How the work of attention is cut into equal shares, from lengths that only the device knows.
 //
-// A request's query rows (tokens x grouped heads) of one KV head are cut into tiles, and `team` tiles in a
-// row make a band. The blocks of a team take one tile each, and read the same keys at the same time, so that
-// L2 serves all but one of them. Every band has an estimated cost. The bands of all requests lie end to end,
-// and each team takes an equal stretch. Only a share's first and last band can be cut, so a block has at most
-// two partial results.
+// A request's query rows (tokens x grouped heads) of one KV head are cut into tiles. A team of blocks works on
+// one band of tiles at a time, each block on one of them. A band is either tiles of one KV head, whose keys
+// memory then serves once, or the same tile of neighbouring heads, whose keys lie side by side. Every band has
+// an estimated cost. The bands of all requests lie end to end, and each team takes an equal stretch. Only a
+// share's first and last band can be cut, so a block has at most two partial results.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
+
+#include <numeric>
 
 #include "common/attention_call.h"
 
@@ -96,7 +98,8 @@ struct Shares {
   /// Only these tokens are worked on.
   int first_token = 0;
   int end_token = 0;
-  int kv_heads = 0;
+  /// The KV heads, over those that a band spans.
+  int head_steps = 0;
   FastDivisor group;
   int window = 0;
   int max_keys = 0;
@@ -105,27 +108,29 @@ struct Shares {
   AttentionTile tile;
   FastDivisor tile_keys;
   FastDivisor band_rows;
+  /// A power of two.
   int team = 1;
+  bool across_heads = false;
   int teams = 0;
 
   /// For at most `blocks` blocks, which should all be resident.
   static Shares of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
                    int blocks) {
-    const int team = team_for(problem, tile, blocks);
+    const int row_team = row_team_for(problem, tile, blocks);
+    const int head_team = row_team > 1 ? 1 : std::gcd(problem.kv_heads, largest_team(blocks));
+    const int team = row_team * head_team;
     return {requests,
             problem.requests,
             problem.tokens,
             0,
             problem.tokens,
-            problem.kv_heads,
-            FastDivisor(problem.group()),
+            problem.kv_heads / head_team, FastDivisor(problem.group()),
             problem.window,
             problem.max_keys,
             problem.kind == AttentionKind::sparse_mla,
             tile,
             FastDivisor(tile.keys),
-            FastDivisor(team * tile.rows),
-            team,
+            FastDivisor(row_team * tile.rows), team, head_team > 1,
             blocks / team};
   }
 
@@ -168,20 +173,20 @@ struct Shares {
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int64_t total_of(const RequestCost& cost) const {
-    return cost.before(cost.bands) * kv_heads;
+    return cost.before(cost.bands) * head_steps;
   }
 
  private:
+  static int largest_team(int blocks) { return static_cast<int>(std::bit_floor(std::min<unsigned>(blocks, 4))); }
+
   /// A member with no tile idles, so a team is as large as one token fills, unless the requests are long.
-  static int team_for(const AttentionProblem& problem, AttentionTile tile, int blocks) {
-    constexpr int largest = 4;
+  static int row_team_for(const AttentionProblem& problem, AttentionTile tile, int blocks) {
+    
     constexpr int long_request_tiles = 32;
     const int64_t rows = int64_t{problem.tokens} * problem.group();
     const bool long_requests = problem.kind != AttentionKind::sparse_mla &&
                                rows >= int64_t{problem.requests} * long_request_tiles * tile.rows;
-    int team = largest;
-    while (team > blocks || (!long_requests && ceil_div(problem.group(), tile.rows) % team != 0)) team /= 2;
-    return team;
+    return long_requests ? largest_team(blocks) : std::gcd(ceil_div(problem.group(), tile.rows), largest_team(blocks));
   }
 };
 
@@ -192,18 +197,18 @@ struct ShareStart {
   /// The cost of that request that earlier shares cover.
   int64_t offset = 0;
   int64_t share = 0;
+  RequestCost cost;
 };
 
 /// One block's pieces, in order.
 class ShareWalk {
  public:
   TURNOUT_HOST_DEVICE ShareWalk(const Shares& shares, int block, const ShareStart& start)
-      : block_(block), request_(start.request), left_(start.share) {
+      : block_(block), request_(start.request), left_(start.share), cost_(start.cost) {
     if (request_ >= shares.request_count) return;
-    cost_ = shares.cost_of(request_);
     const int64_t head_cost = cost_.before(cost_.bands);
-    kv_head_ = start.offset < head_cost ? 0 : static_cast<int>(start.offset / head_cost);
-    const int64_t offset = start.offset - kv_head_ * head_cost;
+    head_step_ = start.offset < head_cost ? 0 : static_cast<int>(start.offset / head_cost);
+    const int64_t offset = start.offset - head_step_ * head_cost;
     for (int end = cost_.bands; end - band_ > 1;) {
       const int middle = (band_ + end) / 2;
       if (cost_.before(middle) <= offset) {
@@ -253,16 +258,17 @@ class ShareWalk {
 
  private:
   [[nodiscard]] TURNOUT_HOST_DEVICE TileRows rows(const Shares& shares) const {
-    // A team's size is a power of two.
-    const int first_row = band_ * shares.band_rows.value() + (block_ & (shares.team - 1)) * shares.tile.rows;
+    const int member = block_ & (shares.team - 1);
+    const int first_row = band_ * shares.band_rows.value() + (shares.across_heads ? 0 : member * shares.tile.rows);
     return {cost_.request.first_token, first_row,
-            clamped(cost_.request.queries * shares.group.value() - first_row, 0, shares.tile.rows), kv_head_};
+            clamped(cost_.request.queries * shares.group.value() - first_row, 0, shares.tile.rows),
+ shares.across_heads ? head_step_ * shares.team + member : head_step_};
   }
 
   TURNOUT_HOST_DEVICE void next_head(const Shares& shares) {
     band_ = 0;
-    if (cost_.bands > 0 && ++kv_head_ < shares.kv_heads) return;
-    kv_head_ = 0;
+    if (cost_.bands > 0 && ++head_step_ < shares.head_steps) return;
+    head_step_ = 0;
     if (++request_ < shares.request_count) cost_ = shares.cost_of(request_);
   }
 
@@ -272,7 +278,8 @@ class ShareWalk {
     if (spent <= shares.tile.overhead) return keys.begin;
     const float part =
         static_cast<float>(spent - shares.tile.overhead) / static_cast<float>(cost - shares.tile.overhead);
-    const int tiles = static_cast<int>(rintf(part * static_cast<float>(shares.key_tiles(keys))));
+    // Just short of a half, since even shares often fall on halves, and must all round alike.
+    const int tiles = static_cast<int>(part * static_cast<float>(shares.key_tiles(keys)) + 0.49F);
     return clamped(keys.begin + tiles * shares.tile.keys, keys.begin, keys.end);
   }
 
@@ -280,7 +287,7 @@ class ShareWalk {
   int request_;
   int64_t left_;
   RequestCost cost_;
-  int kv_head_ = 0;
+  int head_step_ = 0;
   int band_ = 0;
   /// The cost of the current band that earlier shares cover.
   int skipped_ = 0;

@@ -12,7 +12,10 @@ namespace turnout::gpu {
 /// The two codes in half `half` of `word`, as fp16.
 __device__ inline uint32_t e4m3_fp16_pair(uint32_t word, int half) {
 #if __CUDA_ARCH__ >= 890
-  return Pair<DType::fp16>::bits(__nv_cvt_fp8x2_to_halfraw2(word >> 16 * half, __NV_E4M3));
+  // Split by a move, which the conversion absorbs; a shift would cost an instruction.
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return Pair<DType::fp16>::bits(__nv_cvt_fp8x2_to_halfraw2(halves[half], __NV_E4M3));
 #else
   // sm_80 has no such instruction, and gfx942's reads e4m3fnuz. Laid on fp16's bits a code is its value /
   // 256, and only NaN's carries into the top bit of the exponent.

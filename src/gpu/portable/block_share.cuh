@@ -15,6 +15,7 @@ class BlockShare {
     if (thread_index() != 0) return;
     walk_ = ShareWalk(shares, static_cast<int>(blockIdx.x), search_.start());
     if (cuts != nullptr) cuts[blockIdx.x] = walk_.cut(shares);
+    __threadfence();
   }
 
   /// False once the share is done.

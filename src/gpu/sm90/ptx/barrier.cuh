@@ -59,6 +59,11 @@ __device__ inline void meet(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+/// Counts towards a `meet`, without waiting.
+__device__ inline void pass_by(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 /// `meet`, which also tells whether every thread's `vote` is true.
 __device__ inline bool all_agree(int name, int threads, bool vote) {
   uint32_t all = 0;

@@ -46,6 +46,30 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from)
   }
 }
 
+/// Copies 16 bytes past L1 if `wanted`; else writes zeros, and reads nothing.
+__device__ inline void copy_or_clear(bool wanted, uint32_t to, const void* from, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; "
+ "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(to), "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Returns once all but this thread's newest `Pending` committed groups have landed.
+template <int Pending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Shows this thread's ordinary stores in shared memory to the tensor cores.
+__device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// `bytes` is a multiple of 16.
+__device__ inline void prefetch_bytes_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 /// `base` plus `count` steps, in one instruction.
 __device__ inline const uint8_t* stepped(const void* base, uint32_t count, uint32_t step) {
   const uint8_t* address = nullptr;

@@ -1,7 +1,8 @@
-// A warpgroup's asynchronous matrix product, with A in registers.
+// A warpgroup's asynchronous matrix products.
 #pragma once
 
 #include "common/base.h"
+#include "gpu/sm90/ptx/wgmma_operands.cuh"
 #include "turnout/tensor.h"
 
 namespace turnout::gpu::sm90 {
@@ -32,6 +33,12 @@ __device__ inline void wgmma_wait() {
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+template <class T, int Count>
+__device__ inline void pin(T (&values)[Count]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
 /// Describes B: columns of 128 bytes each under the 128-byte swizzle, eight to an aligned 1024 bytes.
 /// `address` is that of the first column, plus 32 for each product already taken along it.
 __device__ inline uint64_t swizzled_operand(uint32_t address) {
@@ -40,28 +47,18 @@ __device__ inline uint64_t swizzled_operand(uint32_t address) {
   return swizzle_128 | group_stride | address / 16;
 }
 
-// PTX wants every accumulator named, so each width is spelled out.
+/// Describes the B of `wgmma_transposed`: rows of 128 bytes under the same swizzle, a row for each step along
+/// K. The next 64 columns are `block_bytes` further on.
+__device__ inline uint64_t transposed_operand(uint32_t address, int block_bytes) {
+  return swizzled_operand(address) | static_cast<uint32_t>(block_bytes) / 16 << 16;
+}
+
+/// The operand `bytes` further on in shared memory.
+__device__ inline uint64_t advanced(uint64_t operand, int bytes) {
+  return (operand & 0xFFFFFFFF00000000U) | (static_cast<uint32_t>(operand) + bytes / 16);
+}
+
 // clang-format off
-#define TURNOUT_EIGHT(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
-                         "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
-#define TURNOUT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define TURNOUT_NAMES_32 TURNOUT_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define TURNOUT_NAMES_48 TURNOUT_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define TURNOUT_NAMES_64 TURNOUT_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define TURNOUT_NAMES_80 TURNOUT_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define TURNOUT_NAMES_96 TURNOUT_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define TURNOUT_NAMES_112 TURNOUT_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define TURNOUT_NAMES_128 TURNOUT_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define TURNOUT_NAMES_144 TURNOUT_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define TURNOUT_SUMS_16 TURNOUT_EIGHT(0)
-#define TURNOUT_SUMS_32 TURNOUT_SUMS_16, TURNOUT_EIGHT(8)
-#define TURNOUT_SUMS_48 TURNOUT_SUMS_32, TURNOUT_EIGHT(16)
-#define TURNOUT_SUMS_64 TURNOUT_SUMS_48, TURNOUT_EIGHT(24)
-#define TURNOUT_SUMS_80 TURNOUT_SUMS_64, TURNOUT_EIGHT(32)
-#define TURNOUT_SUMS_96 TURNOUT_SUMS_80, TURNOUT_EIGHT(40)
-#define TURNOUT_SUMS_112 TURNOUT_SUMS_96, TURNOUT_EIGHT(48)
-#define TURNOUT_SUMS_128 TURNOUT_SUMS_112, TURNOUT_EIGHT(56)
-#define TURNOUT_SUMS_144 TURNOUT_SUMS_128, TURNOUT_EIGHT(64)
 #define TURNOUT_WGMMA_OF(width, types, options, operands, flag)                                       \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
                types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                 \
@@ -89,6 +86,43 @@ __device__ inline void wgmma(float (&sums)[Capacity], const uint32_t (&a)[4], ui
   TURNOUT_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
   TURNOUT_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
   TURNOUT_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
+}
+
+#define TURNOUT_WGMMA_TRANSPOSED(width, operands, flag)                                               \
+  if constexpr (Width == (width) && Type == DType::bf16)                                              \
+    TURNOUT_WGMMA_OF(width, "k16.f32.bf16.bf16", "1, 1, 1", operands, flag);                          \
+  if constexpr (Width == (width) && Type == DType::fp16)                                              \
+    TURNOUT_WGMMA_OF(width, "k16.f32.f16.f16", "1, 1, 1", operands, flag);
+
+/// `wgmma` of 16-bit values that always adds, where `b` is a `transposed_operand`.
+template <DType Type, int Capacity, int Width = 2 * Capacity>
+__device__ inline void wgmma_transposed(float (&sums)[Capacity], const uint32_t (&a)[4], uint64_t b) {
+  static_assert((Width == 64 || Width == 128 || Width == 256) && Type != DType::e4m3);
+  constexpr bool add = true;
+  TURNOUT_WGMMA_TRANSPOSED(64, "{%32, %33, %34, %35}, %36", "%37")
+  TURNOUT_WGMMA_TRANSPOSED(128, "{%64, %65, %66, %67}, %68", "%69")
+  TURNOUT_WGMMA_TRANSPOSED(256, "{%128, %129, %130, %131}, %132", "%133")
+}
+
+#define TURNOUT_WGMMA_SHARED_OF(width, types, options, operands, flag)                                \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
+               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                 \
+               : TURNOUT_SUMS_##width                                                                 \
+               : "l"(a), "l"(b), "r"(static_cast<int>(add)))
+#define TURNOUT_WGMMA_SHARED(width, operands, flag)                                                   \
+  if constexpr (Width == (width) && Type == DType::bf16)                                              \
+    TURNOUT_WGMMA_SHARED_OF(width, "k16.f32.bf16.bf16", "1, 1, 0, 0", operands, flag);                \
+  if constexpr (Width == (width) && Type == DType::fp16)                                              \
+    TURNOUT_WGMMA_SHARED_OF(width, "k16.f32.f16.f16", "1, 1, 0, 0", operands, flag);                  \
+  if constexpr (Width == (width) && Type == DType::e4m3)                                              \
+    TURNOUT_WGMMA_SHARED_OF(width, "k32.f32.e4m3.e4m3", "1, 1", operands, flag);
+
+/// `wgmma` where `a` is a `swizzled_operand` too.
+template <DType Type, int Capacity, int Width = 2 * Capacity>
+__device__ inline void wgmma_shared(float (&sums)[Capacity], uint64_t a, uint64_t b, bool add) {
+  static_assert(Width == 64 || Width == 128);
+  TURNOUT_WGMMA_SHARED(64, "%32, %33", "%34")
+  TURNOUT_WGMMA_SHARED(128, "%64, %65", "%66")
 }
 // clang-format on
 

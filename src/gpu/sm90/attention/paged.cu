@@ -1,0 +1,288 @@
+// Paged attention, for prefill and decode alike.
+//
+// Tile: 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256.
+// Roles: one warpgroup gathers by cp.async, and widens an FP8 cache in place. Two multiply, 64 rows each. Each
+// scores a tile while the last one's weights meet its values, and they take turns on the tensor cores, so that
+// one's exponentials run under the other's products.
+// Shared memory: the queries, and as many stages of keys and values as fit.
+// Bound: prefill by the tensor cores, and at head size 64 equally by the exponentials; decode by memory.
+#include "gpu/runtime/launch.h"
+#include "gpu/sm90/attention/epilogue.cuh"
+
+namespace turnout::gpu::sm90::paged {
+namespace {
+
+constexpr int producer_registers = 72;
+constexpr int consumer_registers = 216;
+constexpr int consumer_rows = 64;
+
+template <DType Type, size_t Size>
+struct Config {
+  static constexpr DType type = Type;
+  static constexpr int key_dim = head_sizes[Size].key_dim;
+  static constexpr int value_dim = head_sizes[Size].value_dim;
+  static constexpr int rows = tile_of(head_sizes[Size]).rows;
+  static constexpr int keys = tile_of(head_sizes[Size]).keys;
+  using Queries = Tile<rows, key_dim / 64>;
+  using Keys = Tile<keys, key_dim / 64>;
+  using Values = Tile<keys, value_dim / 64>;
+  static constexpr int stages = (hopper_shared_bytes - 1024 - sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
+};
+
+template <class C>
+struct SharedStorage {
+  typename C::Queries queries;
+  typename C::Keys keys[C::stages];
+  typename C::Values values[C::stages];
+  KeyMask<C::keys> masks[C::stages];
+  FullBarrier keys_full[C::stages];
+  FullBarrier values_full[C::stages];
+  EmptyBarrier keys_empty[C::stages];
+  EmptyBarrier values_empty[C::stages];
+  PieceChannel channel;
+  ShareSearch<attention_threads> search;
+
+  __device__ void initialize() {
+    for (int stage = 0; stage < C::stages; ++stage) {
+      keys_full[stage].initialize();
+      values_full[stage].initialize();
+      keys_empty[stage].initialize(consumer_warp_count);
+      values_empty[stage].initialize(consumer_warp_count);
+    }
+    channel.initialize(consumer_warp_count);
+  }
+};
+
+template <class C, bool Fp8>
+struct Loader {
+  static constexpr bool widens = Fp8;
+  static constexpr bool prefetches = false;
+  /// The consumers free a tile's values only once they have the next tile's keys.
+  static constexpr int lag = Fp8 ? std::min(C::stages - 2, 3) : 0;
+
+  const Attention& attention;
+  SharedStorage<C>& shared;
+  RingCursor<C::stages> started = {};
+  RingCursor<C::stages> finished = {};
+
+  static __device__ int own_key_row() { return C::Keys::own_row(); }
+
+  __device__ void load_queries(const Piece& piece) {
+    shared.queries.copy(own_query(attention.gather, piece.rows, C::Queries::own_row()), 2 * attention.key_dim);
+  }
+
+  __device__ void start(const Piece& piece, const OwnKey& key) {
+    const int stage = started.index;
+    shared.keys_empty[stage].wait(started.parity ^ 1);
+    shared.masks[stage].set(key.present);
+    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.key_dim, key, piece.rows.kv_head, shared.keys_full[stage]);
+    shared.values_empty[stage].wait(started.parity ^ 1);
+    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.value_dim, key, piece.rows.kv_head,
+          shared.values_full[stage]);
+    started.advance();
+  }
+
+  __device__ void finish() {
+    widen(shared.keys[finished.index], shared.keys_full[finished.index]);
+    widen(shared.values[finished.index], shared.values_full[finished.index]);
+    finished.advance();
+  }
+
+  template <class Rows>
+  __device__ __forceinline__ void fetch(Rows& tile, const BoxedCache& boxes, const PagedRows& rows, int dim, const OwnKey& key, int head,
+                        FullBarrier& full) const {
+    if constexpr (Fp8) {
+      tile.stage(key.in(rows, head), dim, attention.policy());
+      full.arrive_after_stores();
+    } else {
+      boxes.fetch(tile, rows, dim, key, head, full, attention.policy());
+    }
+  }
+
+  template <class Rows>
+  static __device__ void widen(Rows& tile, Barrier& full) {
+    tile.template widen<C::type>();
+    publish_stores();
+    full.arrive();
+  }
+};
+
+/// Two warpgroups' turns to start products. It does nothing while only one has rows.
+class Turns {
+ public:
+  __device__ Turns(int consumer, bool shared) : own_(1 + consumer), shared_(shared) {}
+
+  static __device__ void open() { pass_by(1, threads); }
+
+  __device__ void take() const {
+    if (shared_) meet(own_, threads);
+  }
+  __device__ void give() const {
+    if (shared_) pass_by(own_ ^ 3, threads);
+  }
+
+ private:
+  static constexpr int threads = 2 * warpgroup_size;
+  int own_;
+  bool shared_;
+};
+
+template <class C>
+class Consumer {
+ public:
+  __device__ Consumer(const Attention& attention, SharedStorage<C>& shared, int index)
+      : attention_(attention), shared_(shared), index_(index) {}
+
+  __device__ __forceinline__ void run(const Piece& piece) {
+    const int tiles = uniform(attention_.gather.shares.key_tiles(piece.keys));
+    const int rows = uniform(piece.rows.count);
+    const int first_row = index_ * consumer_rows;
+    if (rows <= first_row) return pass(tiles);
+    Softmax<C::keys> softmax(attention_, piece, first_row);
+    const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
+    Sums sums = {};
+    if (tiles > 0) {
+      attend(softmax, sums, tiles, Turns(index_, rows > consumer_rows ));
+    } else {
+      shared_.channel.release();
+    }
+    float lses[2];
+    const RowFactors factors = softmax.finish(value_scale, lses);
+    store_piece<C::type>(attention_, piece, first_row, 0, sums, factors, lses);
+  }
+
+ private:
+  static constexpr int steps = C::keys / 16;
+  using Sums = float[C::value_dim / 2];
+  using Scores = typename Softmax<C::keys>::Scores;
+  using Weights = uint32_t[steps][4];
+
+  __device__ void pass(int tiles) {
+    shared_.channel.release();
+    for (int tile = 0; tile < tiles; ++tile, at_.advance()) {
+      shared_.keys_full[at_.index].wait(at_.parity);
+      shared_.keys_empty[at_.index].release();
+      shared_.values_full[at_.index].wait(at_.parity);
+      shared_.values_empty[at_.index].release();
+    }
+  }
+
+  __device__ __forceinline__ KeyMask<C::keys> start_scores(Scores& scores, const Turns& turns) {
+    shared_.keys_full[at_.index].wait(at_.parity);
+    const KeyMask<C::keys> mask = shared_.masks[at_.index];
+ turns.take(); multiply_rows<C::type>(scores, shared_.queries, index_ * consumer_rows, shared_.keys[at_.index]);
+ return mask;
+  }
+
+  __device__ __forceinline__ void start_sums(Sums& sums, const Weights& weights, int stage) {
+    const uint64_t values = shared_.values[stage].columns_operand();
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < steps; ++step)
+      wgmma_transposed<C::type>(sums, weights[step], advanced(values, step * 16 * block_row_bytes));
+    wgmma_commit();
+  }
+
+  __device__ __forceinline__ RowFactors weigh(Softmax<C::keys>& softmax, Scores& scores, KeyMask<C::keys> mask, bool last) {
+ pin(scores);
+    shared_.keys_empty[at_.index].release();
+    if (last) shared_.channel.release();
+    const RowFactors factors = softmax.template prepare<true>(attention_, scores, mask);
+#pragma unroll
+    for (int step = 0; step < steps; ++step) softmax.exponentiate(scores, step);
+    pin(scores);
+    // Its branch also keeps ptxas from moving the wait for the last tile's sums above the exponentials.
+    shared_.values_full[at_.index].wait(at_.parity);
+    return factors;
+  }
+
+  static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int step = 0; step < steps; ++step) Softmax<C::keys>::template pack<C::type>(scores, step, weights[step]);
+    pin(weights);
+  }
+
+  __device__ __forceinline__ void attend(Softmax<C::keys>& softmax, Sums& sums, int tiles, Turns turns) {
+    Scores scores = {};
+    Weights weights;
+    const KeyMask<C::keys> first_mask = start_scores(scores, turns);
+ turns.give();
+    wgmma_wait<0>();
+    weigh(softmax, scores, first_mask, tiles == 1);
+    pack(scores, weights);
+    for (int left = tiles - 1; left > 0; --left) {
+      const int previous = at_.index;
+      at_.advance();
+      pin(sums);
+      const KeyMask<C::keys> mask = start_scores(scores, turns);
+ start_sums(sums, weights, previous);
+      turns.give();
+      wgmma_wait<1>();
+      const RowFactors factors = weigh(softmax, scores, mask, left == 1);
+      wgmma_wait<0>();
+      pin(sums);
+      shared_.values_empty[previous].release();
+      factors.apply(sums);
+      pack(scores, weights);
+    }
+    pin(sums);
+    start_sums(sums, weights, at_.index);
+    wgmma_wait<0>();
+    pin(sums);
+    shared_.values_empty[at_.index].release();
+    at_.advance();
+  }
+
+  const Attention& attention_;
+  SharedStorage<C>& shared_;
+  int index_;
+  RingCursor<C::stages> at_;
+};
+
+template <class C>
+__global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __grid_constant__ Attention attention) {
+  extern __shared__ __align__(1024) uint8_t paged_bytes[];
+  auto& shared = *reinterpret_cast<SharedStorage<C>*>(paged_bytes);
+  if (threadIdx.x == attention_threads - 1) shared.initialize();
+  shared.search.run(attention.gather.shares);
+  const int warpgroup = warp_index() / warpgroup_warps;
+  if (warpgroup == 0) {
+    shrink_registers<producer_registers>();
+    let_next_kernel_start();
+    if (attention.format == CacheFormat::plain) {
+      produce(attention.gather, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
+    } else {
+      produce(attention.gather, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
+    }
+  } else {
+    grow_registers<consumer_registers>();
+    if (warpgroup == 2) Turns::open();
+    if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
+    let_next_kernel_start();
+    Consumer<C> consumer(attention, shared, warpgroup - 1);
+    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+  }
+}
+
+template <DType Type, size_t Size = 0>
+void launch_for_head_size(const AttentionCall& call) {
+  if constexpr (Size + 1 < head_sizes.size()) {
+    if (head_size_of(call.problem) > Size) return launch_for_head_size<Type, Size + 1>(call);
+  }
+  using C = Config<Type, Size>;
+  static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
+  const Attention attention = Attention::of(call, tile_of(head_sizes[Size]));
+  const Shares& shares = attention.gather.shares;
+  launch<paged_kernel<C>>("launching the attention kernel",
+                          {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
+                          attention);
+  launch_merge_partials(call, shares, attention.partials.transposed);
+}
+
+}  // namespace
+
+void run(const AttentionCall& call) {
+  with_dtype(call.problem.dtype, [&](auto type) { launch_for_head_size<type.value>(call); });
+}
+
+}  // namespace turnout::gpu::sm90::paged

@@ -1,0 +1,196 @@
+// The first warpgroup of every attention kernel: it walks the block's share, and gathers queries and keys.
+#pragma once
+
+#include "gpu/attention/find_share.cuh"
+#include "gpu/sm90/attention/tile.cuh"
+
+namespace turnout::gpu::sm90 {
+
+inline constexpr int attention_threads = 3 * warpgroup_size;
+inline constexpr int consumer_warp_count = 2 * warpgroup_warps;
+inline constexpr size_t hopper_shared_bytes = size_t{227} * 1024;
+
+/// What every kernel's producer reads.
+struct Gather {
+  Shares shares;
+  int pages;
+  FastDivisor page_size;
+  HeadRows q;
+};
+
+/// The cache row that a lane stands for.
+struct OwnKey {
+  int page;
+  int offset;
+  /// By lane: the key is in the piece, and its page in the cache.
+  uint32_t present;
+
+  [[nodiscard]] __device__ OwnRow in(const PagedRows& rows, int head = 0) const {
+    return {rows.row(page, offset, head), present};
+  }
+
+  /// Whether `copy_boxes` can take this warp's keys, given that their positions follow each other.
+  [[nodiscard]] __device__ bool in_boxes() const {
+    return present == whole_warp && __all_sync(whole_warp, offset >= lane_index() % box_rows);
+  }
+};
+
+/// Looks up a piece's keys two tiles ahead of their use, since a table is seldom in L2.
+class KeyLookup {
+ public:
+  __device__ KeyLookup(const Gather& gather, const Piece& piece, int own_row)
+      : table_(gather.shares.requests.pages_of(piece.request)),
+        position_(piece.keys.begin + own_row),
+        end_(piece.keys.end),
+ entry_(load(gather, position_)), next_entry_(load(gather, position_ + gather.shares.tile.keys)) {}
+
+  [[nodiscard]] __device__ OwnKey current(const Gather& gather) const {
+    const bool sparse = gather.shares.sparse;
+    const int slot = sparse ? entry_ : position_;
+    const int quotient = gather.page_size.divide(slot);
+    const int page = sparse ? quotient : entry_;
+    return {page, slot - quotient * gather.page_size.value(),
+            __ballot_sync(whole_warp, entry_ >= 0 && page < gather.pages)};
+  }
+
+  __device__ void advance(const Gather& gather) {
+    position_ += gather.shares.tile.keys;
+    entry_ = next_entry_;
+    next_entry_ = load(gather, position_ + gather.shares.tile.keys);
+  }
+
+ private:
+  [[nodiscard]] __device__ int load(const Gather& gather, int position) const {
+    const int column = gather.shares.sparse ? position : gather.page_size.divide(position);
+    return position < end_ ? __ldg(table_ + column) : -1;
+  }
+
+  const int32_t* table_;
+  int position_;
+  int end_;
+  int entry_;
+  int next_entry_;
+};
+
+/// Counts a stage's copies, and one more arrival a warp for the ordinary stores that go with them.
+class FullBarrier : public Barrier {
+ public:
+  __device__ void initialize() { Barrier::initialize(warpgroup_size + warpgroup_warps); }
+
+  __device__ void arrive_after_stores() {
+    __syncwarp();
+    if (lane_index() == 0) arrive();
+  }
+};
+
+/// Counts the warps that are done with a buffer.
+class EmptyBarrier : public Barrier {
+ public:
+  __device__ void release() {
+    __syncwarp();
+    if (lane_index() == 0) arrive();
+  }
+};
+
+/// Bit i tells whether key i of a tile is present.
+template <int Keys>
+struct alignas(Keys / 8) KeyMask {
+  uint32_t words[Keys / 32];
+
+  __device__ void set(uint32_t present) {
+    using Part = std::conditional_t<Keys == 64, uint16_t, uint32_t>;
+    const auto part = static_cast<Part>(present);
+    reinterpret_cast<Part*>(words)[threadIdx.x / warp_size] = part;
+  }
+};
+
+/// Hands pieces to the consumers, each with its queries. A piece stays readable until the next but one, so
+/// that the queries can be released before the epilogue. One with no rows ends the share.
+class PieceChannel {
+ public:
+  __device__ void initialize(int releasing_warps) {
+    full_.initialize();
+    empty_.initialize(releasing_warps);
+  }
+
+  /// `load` starts the copies of the queries.
+  template <class Load>
+  __device__ void send(uint32_t parity, const Piece& piece, Load load) {
+    empty_.wait(parity ^ 1);
+    if (threadIdx.x == 0) pieces_[parity] = piece;
+    load();
+    full_.arrive_after_copies();
+    full_.arrive_after_stores();
+  }
+
+  /// Calls `body` with each piece. It must call `release` once.
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body body) {
+    for (uint32_t parity = 0;; parity ^= 1) {
+      full_.wait(parity);
+      if (uniform(pieces_[parity].rows.count) == 0) return;
+      body(pieces_[parity]);
+    }
+  }
+
+  __device__ void release() { empty_.release(); }
+
+ private:
+  FullBarrier full_;
+  EmptyBarrier empty_;
+  Piece pieces_[2];
+};
+
+/// Row `row` of a piece's queries.
+struct QueryRow {
+  /// Counted in its request.
+  int query;
+  int head;
+
+  __device__ QueryRow(const Shares& shares, const TileRows& rows, int row)
+      : query(shares.group.divide(rows.first_row + row)),
+        head((rows.kv_head - query) * shares.group.value() + rows.first_row + row) {}
+};
+
+__device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, int row) {
+  const QueryRow at(gather.shares, rows, row);
+  return {gather.q.row(rows.first_token + at.query, at.head), __ballot_sync(whole_warp, row < rows.count)};
+}
+
+/// A `Loader` has
+/// - `own_key_row()`, and `load_queries(piece)`;
+/// - `start(piece, key)`, which waits for a free stage and starts a tile's copies;
+/// - `finish()`, called for each tile `lag` tiles later;
+/// - `expect(key)`, a hint that this is the next tile.
+template <class Loader>
+__device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
+                                        Loader loader) {
+  ShareWalk walk(gather.shares, static_cast<int>(blockIdx.x), start);
+  uint32_t parity = 0;
+  Piece piece;
+  for (bool first = true; walk.next(gather.shares, piece); first = false, parity ^= 1) {
+    KeyLookup lookup(gather, piece, loader.own_key_row());
+    const int tiles = gather.shares.key_tiles(piece.keys);
+    // A stage comes free before the queries' buffer does.
+    const int queries_step = first || tiles < 2 ? 0 : 1;
+    for (int step = 0; step < max(tiles + Loader::lag, 1); ++step) {
+      if (step == queries_step) channel.send(parity, piece, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
+      if (step < tiles) {
+        const OwnKey key = lookup.current(gather);
+        lookup.advance(gather);
+        loader.start(piece, key);
+        if constexpr (Loader::prefetches) loader.expect(lookup.current(gather));
+      }
+      if constexpr (Loader::widens) {
+        commit_copies();
+        wait_for_copies<Loader::lag>();
+        if (step >= Loader::lag && step - Loader::lag < tiles) loader.finish();
+      }
+    }
+  }
+  piece.rows.count = 0;
+  channel.send(parity, piece, [] {});
+  wait_all_copies();
+}
+
+}  // namespace turnout::gpu::sm90

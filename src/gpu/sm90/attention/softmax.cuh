@@ -1,0 +1,154 @@
+// The running softmax of the two rows that a thread has in a warpgroup's tile of scores.
+#pragma once
+
+#include "gpu/sm90/attention/arguments.cuh"
+
+
+namespace turnout::gpu::sm90 {
+
+inline constexpr float log2_e = 1.44269504F;
+
+/// Which of a thread's two rows a sum belongs to.
+constexpr __device__ int half_of(int index) { return index / 2 % 2; }
+
+/// The row of a warpgroup's 64 that holds this thread's `half`.
+__device__ inline int row_of(int half) {
+  return static_cast<int>(threadIdx.x / warp_size % warpgroup_warps) * 16 + lane_index() / 4 + 8 * half;
+}
+
+/// What a row's sums must be multiplied by.
+struct alignas(8) RowFactors {
+  float of[2];
+
+  template <int Count>
+  __device__ __forceinline__ void apply(float (&sums)[Count]) const {
+    if (__all_sync(whole_warp, of[0] == 1 && of[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] *= of[half_of(i)];
+  }
+};
+
+/// Works in base 2. A row's reference moves only when a score passes it by `headroom`, which after the first
+/// tiles is rare, and so is the rescaling of the output.
+template <int Keys>
+class Softmax {
+ public:
+  using Scores = float[Keys / 2];
+
+  /// For the 64 rows from `first_row` on.
+  __device__ Softmax(const Attention& attention, const Piece& piece, int first_row)
+      : first_key_(piece.keys.begin) {
+    const Shares& shares = attention.gather.shares;
+    scale_ = attention.scale * attention.key_scale.of(piece.rows.kv_head) * log2_e;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow row(shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1));
+      ends_[half] = piece.first_position + row.query + 1;
+      const float sink = attention.sinks.data != nullptr && piece.leads
+                             ? float_of(attention.sinks, 0, row.head) * log2_e
+                             : -INFINITY;
+      references_[half] = fmaxf(sink, lowest);
+      totals_[half] = lane_index() % 4 == 0 ? fast_exp2(sink - references_[half]) : 0;
+    }
+  }
+
+  /// Caps and masks the next tile's scores, and moves the references.
+  template <bool MayCap>
+  __device__ __forceinline__ RowFactors prepare(const Attention& attention, Scores& scores,
+                                                const KeyMask<Keys>& mask) {
+    if (MayCap && attention.softcap > 0) cap(scores, attention.softcap);
+    hide(scores, mask, attention.gather.shares.window);
+    first_key_ += Keys;
+    float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < Keys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
+    RowFactors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = scale_ * max_over_lanes<1, 4>(fmaxf(largest[2 * half], largest[2 * half + 1]));
+      const bool moves = top > references_[half] + headroom;
+      factors.of[half] = moves ? fast_exp2(references_[half] - top) : 1;
+      references_[half] = moves ? top : references_[half];
+      totals_[half] *= factors.of[half];
+    }
+    return factors;
+  }
+
+  /// Turns the prepared scores of 16 keys into weights.
+  __device__ __forceinline__ void exponentiate(Scores& scores, int step) {
+#pragma unroll
+    for (int i = 8 * step; i < 8 * step + 8; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale_, -references_[half_of(i)]));
+      totals_[half_of(i)] += scores[i];
+    }
+  }
+
+  /// The weights of 16 keys as an A operand.
+  template <DType Type>
+  static __device__ __forceinline__ void pack(const Scores& weights, int step, uint32_t (&operand)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) operand[i] = Pair<Type>::pack(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+  }
+
+  /// The factors that normalise the output, and each row's log-sum-exp.
+  __device__ RowFactors finish(float value_scale, float (&lses)[2]) const {
+    RowFactors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float total = totals_[half] + __shfl_xor_sync(whole_warp, totals_[half], 1);
+      total += __shfl_xor_sync(whole_warp, total, 2);
+      factors.of[half] = total == 0 ? 0 : __fdividef(value_scale, total);
+      lses[half] = references_[half] + __log2f(total);
+    }
+    return factors;
+  }
+
+ private:
+  /// Weights stay below 2^8, which fp16 holds.
+  static constexpr float headroom = 8;
+  /// Below any real score, and finite, so that differences from it are never NaN.
+  static constexpr float lowest = -3e38F;
+
+  /// Leaves the scores unscaled. The tanh instruction's 11 bits would not do under a cap of 50.
+  __device__ __forceinline__ void cap(Scores& scores, float softcap) const {
+    const float inner = __fdividef(2 * scale_, softcap);
+    const float outer = __fdividef(softcap * log2_e, scale_);
+#pragma unroll
+    for (float& score : scores) score = fmaf(fast_reciprocal(fast_exp2(score * inner) + 1), -2 * outer, outer);
+  }
+
+  /// The bits below `count`, which may be out of range either way.
+  static __device__ uint32_t low_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
+
+  __device__ __forceinline__ void hide(Scores& scores, KeyMask<Keys> mask, int window) const {
+    const int reach = window > 0 ? window : 2 * max_positions;
+    uint32_t all = ~0U;
+#pragma unroll
+    for (const uint32_t word : mask.words) all &= word;
+    if (__all_sync(whole_warp, all == ~0U && first_key_ + Keys <= ends_[0] && first_key_ >= ends_[1] - reach))
+      return;
+#pragma unroll
+    for (int word = 0; word < Keys / 32; ++word) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int end = ends_[half] - first_key_ - 32 * word;
+        const uint32_t seen = (mask.words[word] & low_bits(end) & ~low_bits(end - reach)) >> lane_index() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          float& score = scores[16 * word + i / 2 * 4 + 2 * half + i % 2];
+          score = (seen >> (i / 2 * 8 + i % 2) & 1) != 0 ? score : -INFINITY;
+        }
+      }
+    }
+  }
+
+  float scale_;
+  int first_key_;
+  /// The position after each row's own.
+  int ends_[2];
+  float references_[2];
+  /// Over this thread's keys only.
+  float totals_[2];
+};
+
+}  // namespace turnout::gpu::sm90

@@ -1,0 +1,178 @@
+// Rows in shared memory as wgmma reads them, and how a warpgroup gathers them there.
+#pragma once
+
+
+
+#include "gpu/common/e4m3_pairs.cuh"
+#include "gpu/runtime/device.cuh"
+#include "gpu/sm90/ptx/copy.cuh"
+#include "gpu/sm90/ptx/wgmma.cuh"
+
+namespace turnout::gpu::sm90 {
+
+inline constexpr int warpgroup_warps = warpgroup_size / warp_size;
+inline constexpr int chunk_bytes = 16;
+inline constexpr int block_row_bytes = 128;
+
+/// The row that a lane stands for, and which of its warp's rows exist.
+struct OwnRow {
+  const uint8_t* data;
+  uint32_t present;
+
+  [[nodiscard]] __device__ const uint8_t* of_lane(int lane) const {
+    return reinterpret_cast<const uint8_t*>(__shfl_sync(whole_warp, reinterpret_cast<uint64_t>(data), lane));
+  }
+};
+
+/// Four e4m3 codes as two pairs. `Scaled` multiplies them by `scale` before they are rounded.
+template <DType Type, bool Scaled>
+__device__ inline uint2 widened(uint32_t codes, float scale) {
+  const auto pair = [codes, scale](int half) {
+    const float2 values = e4m3_values(codes, half);
+    return Scaled ? Pair<Type>::pack(values.x * scale, values.y * scale) : e4m3_pair<Type>(codes, half);
+  };
+  return {pair(0), pair(1)};
+}
+
+/// The tensor copy engine takes this many rows of a page at once.
+inline constexpr int box_rows = 16;
+
+/// `Rows` rows, cut into blocks 128 bytes wide, each under the 128-byte swizzle. The block's first warpgroup
+/// fills it, each warp a quarter of the rows, lane i standing for the i-th of them. Absent rows, and columns
+/// past a row's end, become zeros: so nothing unused is ever read.
+template <int Rows, int Blocks>
+struct alignas(1024) Tile {
+  static constexpr int warp_rows = Rows / warpgroup_warps;
+  static constexpr int block_bytes = Rows * block_row_bytes;
+  /// A warp stages FP8 codes for this many rows at a time.
+  static constexpr int staged_rows = 8;
+
+  uint4 chunks[Blocks][Rows * block_row_bytes / chunk_bytes];
+
+  static __device__ int own_row() {
+    return static_cast<int>(threadIdx.x / warp_size) * warp_rows + lane_index() % warp_rows;
+  }
+
+  /// Starts to copy `bytes` of each row into the blocks from `First` on. Those before `Sure` are known to be
+  /// full.
+  template <int First = 0, int Sure = 0, int End = Blocks>
+  __device__ void copy(OwnRow own, int bytes, uint64_t policy = ordinary_policy()) {
+    const int row = lane_index() / 8;
+    const int chunk = lane_index() % 8;
+    const uint32_t present = own.present >> row;
+    const uint32_t to = shared_address(chunks) + chunk_bytes * place(row, chunk);
+#pragma unroll
+    for (int first = 0; first < warp_rows; first += 4) {
+      const uint8_t* from = own.of_lane(first + row) + chunk * chunk_bytes;
+#pragma unroll
+      for (int block = First; block < End; ++block) {
+        const int column = (block - First) * block_row_bytes;
+        copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < bytes),
+                      (to ^ first % 8 * chunk_bytes) + first * block_row_bytes + block * block_bytes, from + column, policy);
+      }
+    }
+  }
+
+  /// `copy` by the tensor copy engine, for a warp whose rows are all present and whose boxes each lie in one
+  /// page. It arrives on `full` once.
+  __device__ void copy_boxes(const CUtensorMap& map, int page, int offset, int head, Barrier& full, uint64_t policy) {
+    constexpr int boxes = warp_rows / box_rows;
+    int2 starts[boxes];
+#pragma unroll
+    for (int box = 0; box < boxes; ++box) starts[box] = {shuffle(offset, box * box_rows), shuffle(page, box * box_rows)};
+    const uint32_t to = shared_address(chunks) + warp_index() * warp_rows * block_row_bytes;
+    if (!elect_one()) return;
+    full.arrive_expecting(Blocks * warp_rows * block_row_bytes);
+#pragma unroll
+    for (int box = 0; box < boxes; ++box) {
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+        copy_box(to + box * box_rows * block_row_bytes + block * block_bytes, map,
+                 {block * block_row_bytes, starts[box].x, head, starts[box].y}, full, policy);
+      }
+    }
+  }
+
+  /// Starts to copy `count` e4m3 codes of each row. A thread's 16 codes land in the first half of the room
+  /// that their values will take, so `widen` needs no other buffer and no other thread.
+  template <int Sure = 0, int End = Blocks>
+  __device__ void stage(OwnRow own, int count, uint64_t policy = ordinary_policy()) {
+    const int row = lane_index() / 4;
+    const int chunk = lane_index() % 4;
+    const uint32_t present = own.present >> row;
+    const uint32_t to = shared_address(chunks) + chunk_bytes * place(row, 2 * chunk);
+#pragma unroll
+    for (int first = 0; first < warp_rows; first += staged_rows) {
+      const uint8_t* from = own.of_lane(first + row) + chunk * chunk_bytes;
+#pragma unroll
+      for (int block = 0; block < End; ++block) {
+        const int column = block * block_row_bytes / 2;
+        copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < count),
+                      to + first * block_row_bytes + block * block_bytes, from + column, policy);
+      }
+    }
+  }
+
+  /// Turns this thread's staged codes of two blocks and `staged_rows` rows into 16-bit values.
+  template <DType Type, bool Scaled = false, int Count = 2>
+  __device__ void widen_part(int first_row, int first_block, float scale = 1) {
+    const int at = place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
+    uint4 codes[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) codes[i] = chunks[first_block + i][at];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const uint2 x = widened<Type, Scaled>(codes[i].x, scale);
+      const uint2 y = widened<Type, Scaled>(codes[i].y, scale);
+      const uint2 z = widened<Type, Scaled>(codes[i].z, scale);
+      const uint2 w = widened<Type, Scaled>(codes[i].w, scale);
+      chunks[first_block + i][at] = {x.x, x.y, y.x, y.y};
+      chunks[first_block + i][at ^ 1] = {z.x, z.y, w.x, w.y};
+    }
+  }
+
+  /// Turns all this thread's staged codes into 16-bit values.
+  template <DType Type>
+  __device__ void widen() {
+    constexpr int at_once = Blocks % 3 == 0 ? 3 : (Blocks % 2 == 0 ? 2 : 1);
+#pragma unroll
+    for (int first = 0; first < warp_rows; first += staged_rows) {
+#pragma unroll
+      for (int block = 0; block < Blocks; block += at_once) widen_part<Type, false, at_once>(first, block);
+    }
+  }
+
+  /// The rows from `first_row` on, as an operand that is summed along each row.
+  [[nodiscard]] __device__ uint64_t rows_operand(int first_row = 0) const {
+    return swizzled_operand(shared_address(chunks) + first_row * block_row_bytes);
+  }
+
+  /// From a `rows_operand` to its `step`-th 32 bytes.
+  static constexpr __device__ int step_bytes(int step) { return step / 4 * block_bytes + step % 4 * 32; }
+
+  /// The blocks from `first_block` on, as an operand that is summed down each column.
+  [[nodiscard]] __device__ uint64_t columns_operand(int first_block = 0) const {
+    return transposed_operand(shared_address(chunks[first_block]), block_bytes);
+  }
+
+ private:
+  /// Of one of the first eight of this warp's rows.
+  static __device__ int place(int row, int chunk) {
+    return (static_cast<int>(threadIdx.x / warp_size) * warp_rows + row) * 8 + (chunk ^ row);
+  }
+};
+
+/// Starts `sums` = 64 rows of `a` times the rows of `b`, over all their blocks.
+template <DType Type, int Count, int ARows, int BRows, int Blocks>
+__device__ __forceinline__ void multiply_rows(float (&sums)[Count], const Tile<ARows, Blocks>& a, int a_row,
+                                              const Tile<BRows, Blocks>& b, int b_row = 0) {
+  const uint64_t left = a.rows_operand(a_row);
+  const uint64_t right = b.rows_operand(b_row);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 4 * Blocks; ++step)
+    wgmma_shared<Type>(sums, advanced(left, a.step_bytes(step)), advanced(right, b.step_bytes(step)), step > 0);
+  wgmma_commit();
+}
+
+}  // namespace turnout::gpu::sm90
