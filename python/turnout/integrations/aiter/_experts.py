@@ -1,0 +1,109 @@
+"""The `Experts` behind a `fused_moe` call, which brings all its weights anew each time.
+
+They are cached by address, and own no memory. An entry is used only by a call that brings live tensors at
+those very addresses, so it never goes stale, and it keeps no unloaded model alive.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turnout import Experts, Weight
+from turnout.integrations.aiter._enums import QuantType
+
+# Layers that one process can run without building any twice.
+CACHED_LAYERS = 4096
+
+
+class Place(NamedTuple):
+    """Where a tensor lies."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Place":
+        return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    def alias(self) -> Tensor:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        nbytes = span * self.dtype.itemsize if all(self.shape) else 0
+        storage = torch._C._construct_storage_from_data_pointer(self.address, self.device, nbytes)
+        dtype = torch.uint8 if self.dtype == torch.float4_e2m1fn_x2 else self.dtype
+        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, self.shape, self.strides)
+
+
+def _scale_grid(name: str, scales: Tensor, *shapes: tuple[int, int, int]) -> Tensor:
+    """AITER reads scales as flat memory, so engines pass them in any shape."""
+    for shape in shapes:
+        if scales.numel() == math.prod(shape):
+            return scales.view(shape)
+    expected = " or ".join(str(list(shape)) for shape in shapes)
+    raise ValueError(f"fused_moe: {name} has shape {list(scales.shape)}; expected the size of {expected}.")
+
+
+def _weight(name: str, place: Place, scale_place: Place | None, quant_type: QuantType) -> Weight:
+    values, scale_name = place.alias(), f"{name}_scale"
+    if values.dim() != 3:
+        raise ValueError(
+            f"fused_moe: {name} has shape {list(values.shape)}; expected [experts, rows, columns]."
+        )
+    if (scale_place is None) != (quant_type == QuantType.No):
+        state, expected = ("None", "scales") if scale_place is None else ("given", "None")
+        raise ValueError(f"fused_moe: {scale_name} is {state}; expected {expected} with {quant_type.name}.")
+    if scale_place is None:
+        return Weight.dense(values)
+    scales, (experts, rows, columns) = scale_place.alias(), values.shape
+    if quant_type == QuantType.per_1x32 and values.dtype == torch.uint8:
+        return Weight.mxfp4(values, _scale_grid(scale_name, scales, (experts, rows, columns // 16)))
+    if values.dtype != torch.float8_e4m3fn:
+        also = " or MXFP4" if quant_type == QuantType.per_1x32 else ""
+        raise TypeError(f"fused_moe: {name} is {values.dtype}; expected torch.float8_e4m3fn{also}.")
+    if quant_type == QuantType.per_Tensor:
+        # Engines may also give the gate and the up half a scale each.
+        scales = _scale_grid(scale_name, scales, (experts, 1, 1), (experts, 2, 1))
+        return Weight.fp8(values, scales, (rows // scales.shape[1], columns))
+    block = {QuantType.per_Token: (1, columns), QuantType.per_1x32: (1, 32)}.get(quant_type, (128, 128))
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    grid = experts, math.ceil(rows / block[0]), math.ceil(columns / block[1])
+    return Weight.fp8(values, _scale_grid(scale_name, scales, grid), block)
+
+
+@functools.lru_cache(maxsize=CACHED_LAYERS)
+def experts_at(
+    w1: Place,
+    w2: Place,
+    w1_scale: Place | None,
+    w2_scale: Place | None,
+    a1_scale: Place | None,
+    a2_scale: Place | None,
+    bias1: Place | None,
+    bias2: Place | None,
+    quant_type: QuantType,
+    activation: str,
+    limit: float | None,
+) -> Experts:
+    gate_up, down = _weight("w1", w1, w1_scale, quant_type), _weight("w2", w2, w2_scale, quant_type)
+    input_scales = None
+    if a1_scale is not None and a2_scale is not None:
+        input_scales = a1_scale.alias().view(-1), a2_scale.alias().view(-1)
+    # With per_1x32 AITER picks the activations' precision by the batch size. Turnout never lowers it so.
+    is_native = quant_type in (QuantType.No, QuantType.per_1x32)
+    return Experts(
+        gate_up,
+        down,
+        activation=activation,
+        gate_layout="none" if gate_up.shape[1] == down.shape[2] else "separated",
+        limit=limit,
+        gate_up_bias=None if bias1 is None else bias1.alias(),
+        down_bias=None if bias2 is None else bias2.alias(),
+        input_precision="native" if is_native else "fp8",
+        input_scales=input_scales,
+    )

@@ -1,0 +1,116 @@
+"""Makes Turnout's calls importable as `aiter`, in front of an installed AITER if there is one."""
+
+import functools
+import importlib
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROUTERS = ("grouped_topk", "biased_grouped_topk", "top_k_per_row_prefill", "top_k_per_row_decode")
+_GATES = ("topk_softmax", "topk_sigmoid")
+_CACHE = ("concat_and_cache_mla",)
+_PLANNER = ("get_mla_metadata_info_v1", "get_mla_metadata_v1")
+_ENUMS = ("ActivationType", "QuantType")
+_TRITON = {
+    "unified_attention": ("unified_attention",),
+    "fp8_mqa_logits": ("fp8_mqa_logits",),
+    "pa_mqa_logits": ("deepgemm_fp8_paged_mqa_logits",),
+}
+# Parents come before their children.
+_MODULES: dict[str, tuple[str, ...]] = {
+    "aiter": (*_ENUMS, *_ROUTERS, *_GATES, *_CACHE, *_PLANNER),
+    "aiter.fused_moe": ("fused_moe", "fused_topk", "moe_sorting"),
+    "aiter.fused_moe_bf16_asm": ("asm_moe_tkw1",),
+    "aiter.mla": ("mla_decode_fwd", "mla_prefill_fwd"),
+    "aiter.ops": (),
+    "aiter.ops.attention": _PLANNER,
+    "aiter.ops.cache": _CACHE,
+    "aiter.ops.enum": _ENUMS,
+    "aiter.ops.flydsl": (),
+    "aiter.ops.flydsl.moe_common": ("GateMode",),
+    "aiter.ops.moe_op": _GATES,
+    "aiter.ops.shuffle": ("shuffle_weight", "shuffle_weight_a16w4", "shuffle_scale", "shuffle_scale_a16w4"),
+    "aiter.ops.topk": _ROUTERS,
+    "aiter.ops.triton": (),
+    "aiter.ops.triton.attention": (),
+    **{f"aiter.ops.triton.attention.{module}": names for module, names in _TRITON.items()},
+    **{f"aiter.ops.triton.{module}": names for module, names in _TRITON.items()},
+    "aiter.utility": (),
+    "aiter.utility.fp4_utils": ("e8m0_shuffle",),
+}
+_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e8m0": torch.float8_e8m0fnu,
+    "fp4x2": torch.float4_e2m1fn_x2,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "i32": torch.int32,
+}
+
+
+class _Front(types.ModuleType):
+    """One of AITER's modules: Turnout's names, then those of the installed module."""
+
+    def __init__(self, name: str, ours: dict[str, Any], installed: types.ModuleType | None) -> None:
+        super().__init__(name)
+        self._ours, self._installed = ours, installed
+        self.__path__ = getattr(installed, "__path__", [])
+        self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        self.__spec__.submodule_search_locations = list(self.__path__)
+
+    def __getattr__(self, name: str) -> Any:
+        # AITER imports its shuffles late, for kernels that need them to be real.
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        if name in self._ours and asker.partition(".")[0] != "aiter":
+            return self._ours[name]
+        if self._installed is None:
+            raise AttributeError(f"Turnout has no {self.__name__}.{name}, and AITER is not installed.")
+        return getattr(self._installed, name)
+
+
+def _installed_module(name: str) -> types.ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return None
+
+
+def _for_experts_only(ours: Callable[..., Tensor], installed: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A lone matrix is for one of AITER's own GEMMs."""
+
+    @functools.wraps(ours)
+    def shuffle_weight(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return (installed if x.dim() == 2 else ours)(x, *args, **kwargs)
+
+    return shuffle_weight
+
+
+def install() -> None:
+    """From now on, `import aiter` in this process gives Turnout's calls. Call it before the engine imports.
+
+    Names that Turnout lacks, and the enums, come from an installed AITER if there is one.
+    """
+    if isinstance(sys.modules.get("aiter"), _Front):
+        return
+    calls = sys.modules[__package__]
+    installed = {name: _installed_module(name) for name in _MODULES}
+    for name, module in installed.items():
+        ours = {each: getattr(calls, each) for each in _MODULES[name]}
+        if module is not None:
+            ours = {each: value for each, value in ours.items() if not isinstance(value, type)}
+            if "shuffle_weight" in ours:
+                ours["shuffle_weight"] = _for_experts_only(ours["shuffle_weight"], module.shuffle_weight)
+        elif name == "aiter":
+            ours["dtypes"] = types.SimpleNamespace(**_DTYPES, d_dtypes=_DTYPES)
+        sys.modules[name] = _Front(name, ours, module)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, sys.modules[name])

@@ -1,0 +1,65 @@
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from models.conftest import quantized, saved  # noqa: F401
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def no_aiter():
+    """Undoes `install`."""
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def vllm(tmp_path_factory):
+    """vLLM with the plugin selected, here and in child processes. Import from vLLM only after this."""
+    if find_spec("vllm") is None:
+        pytest.skip("needs vLLM, which `make test-vllm` installs")
+    site = tmp_path_factory.mktemp("site")
+    if not torch.cuda.is_available():
+        package = site / "cpu_host-0.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_host\nVersion: 0\n")
+        (package / "entry_points.txt").write_text(
+            "[vllm.platform_plugins]\ncpu_host = engines.cpu_host:select\n"
+        )
+    settings = {
+        "VLLM_PLUGINS": "turnout,cpu_host",
+        "PYTHONPATH": os.pathsep.join([str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm")),
+        # Nothing leaves this machine.
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    if not torch.cuda.is_available():
+        # vLLM's sampler compiles its helpers, which takes a minute on a CPU.
+        settings["TORCHDYNAMO_DISABLE"] = "1"
+        # Its CPU platform otherwise starts the worker in a third process.
+        settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        import vllm.plugins
+
+        vllm.plugins.load_general_plugins()
+        yield vllm
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def platform(request):
+    """The device of vLLM's platform, of which a process has one."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("vLLM takes the GPU where there is one")
+    request.getfixturevalue("vllm")
+    return request.param

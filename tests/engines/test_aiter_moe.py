@@ -1,0 +1,273 @@
+"""AITER's MoE calls. Arguments go by position or by name as vLLM passes them."""
+
+import dataclasses
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+
+import oracle
+from engines.calls import DEVICES, as_served
+from ops.cases import Case, Draw
+from ops.harness import assert_accurate
+from turnout import Weight
+from turnout.integrations import aiter
+from turnout.integrations.aiter import ActivationType, QuantType
+from turnout.integrations.aiter._experts import experts_at
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+SIZES = {"hidden": 256, "intermediate": 128}
+QUANT_TYPES = {
+    "dense": QuantType.No,
+    "mxfp4": QuantType.per_1x32,
+    "fp8": QuantType.per_128x128,
+    "fp8_row": QuantType.per_Token,
+    "fp8_tensor": QuantType.per_Tensor,
+}
+ACTIVATIONS = {"silu": ActivationType.Silu, "gelu": ActivationType.Gelu, "swiglu_oai": ActivationType.Swiglu}
+
+
+def build(device, format="dense", **options):
+    precision = "fp8" if format.startswith("fp8") else "native"
+    return Case(format, input_precision=precision, **SIZES | options).build(device)
+
+
+def arguments(problem, format="dense"):
+    experts = problem.experts
+    named = {"hidden_states": problem.x, "topk_weight": problem.gates, "topk_ids": problem.ids}
+    for name, weight in (("w1", experts.gate_up), ("w2", experts.down)):
+        values, scales = weight.values, weight.scales
+        if weight.format == "mxfp4":
+            values = values.flatten(2).view(torch.float4_e2m1fn_x2)
+            scales = aiter.shuffle_scale_a16w4(scales.flatten(0, 1), experts.count, name == "w1")
+        named[name] = aiter.shuffle_weight(values)
+        named[name].is_shuffled = True
+        named[f"{name}_scale"] = scales.flatten() if format == "fp8_tensor" else scales
+    return named | {
+        "activation": ACTIVATIONS[experts.activation],
+        "quant_type": QUANT_TYPES[format],
+        "bias1": None if experts.gate_up_bias is None else experts.gate_up_bias.float(),
+        "bias2": None if experts.down_bias is None else experts.down_bias.float(),
+        "swiglu_limit": experts.limit or 0.0,
+    }
+
+
+def check(problem, named, expected=None):
+    actual = as_served(lambda: aiter.fused_moe(**named), problem.x.device.type)
+    assert_accurate(
+        actual, oracle.moe(*problem) if expected is None else expected, problem.experts, problem.x.dtype
+    )
+    return actual
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("format", QUANT_TYPES)
+def test_each_quant_type_and_activation(device, format, activation):
+    problem = build(device, format, activation=activation)
+    check(problem, arguments(problem, format))
+
+
+@pytest.mark.parametrize("activation", ["silu", "swiglu_oai"])
+def test_the_limit_clamps(device, activation):
+    problem = build(device, activation=activation, limit=0.5)
+    check(problem, arguments(problem))
+
+
+def test_no_gate(device):
+    problem = build(device, gate_layout="none", activation="gelu")
+    check(problem, arguments(problem))
+
+
+def test_hints_pads_and_gate_modes_keep_the_bits(device):
+    problem = build(device, "mxfp4", activation="swiglu_oai")
+    named = arguments(problem, "mxfp4")
+    hints = {"block_size_M": 64, "splitk": 4, "moe_sorting_dispatch_policy": 2, "gate_mode": "interleave"}
+    padded = aiter.fused_moe(**named, **hints, hidden_pad=128, intermediate_pad=384)
+    assert torch.equal(padded, check(problem, named))
+
+
+def test_mxfp8_weights(device):
+    problem, draw = build(device), Draw(device)
+    weights = {
+        name: Weight.fp8(
+            draw.normal(*shape).to(torch.float8_e4m3fn),
+            draw.e8m0(1 / 16, *shape[:2], shape[2] // 32).view(torch.float8_e8m0fnu),
+            (1, 32),
+        )
+        for name, shape in (("gate_up", problem.experts.gate_up.shape), ("down", problem.experts.down.shape))
+    }
+    problem = problem.with_experts(**weights)
+    named = arguments(problem) | {"quant_type": QuantType.per_1x32}
+    check(problem, named | {name: named[name].view(torch.uint8) for name in ("w1_scale", "w2_scale")})
+
+
+def test_static_input_scales(device):
+    # So small that most inputs saturate: dynamic scales would not pass for them.
+    scales = tuple(torch.tensor(each, device=device) for each in (1 / 448, 0.5 / 448))
+    problem = build(device, "fp8_tensor").with_experts(input_scales=scales)
+    check(problem, arguments(problem, "fp8_tensor") | {"a1_scale": scales[0], "a2_scale": scales[1]})
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_rows_that_arrive_quantised(device, groups):
+    problem = build(device, "fp8")
+    codes = (problem.x * 64).to(torch.float8_e4m3fn)
+    scales = 2.0 ** Draw(device).bytes(len(codes), groups, high=3) / 128
+    problem = problem._replace(x=(codes.float() * scales.repeat_interleave(256 // groups, 1)).bfloat16())
+    sent = {"hidden_states": codes, "a1_scale": scales, "dtype": torch.bfloat16}
+    check(problem, arguments(problem, "fp8") | sent)
+
+
+def test_another_output_dtype(device):
+    problem = build(device)
+    assert check(problem, arguments(problem) | {"dtype": torch.float16}).dtype == torch.float16
+
+
+def test_the_routing_weight_on_the_input(device):
+    problem = build(device, "fp8_row", top_k=1, bias=False)
+    named = arguments(problem, "fp8_row")
+    actual = check(problem, named | {"doweight_stage1": True}, oracle.moe(*problem, gate_input=True))
+    routed = (named[name] for name in ("hidden_states", "w1", "w2", "topk_weight", "topk_ids"))
+    scales = {"fc1_scale": named["w1_scale"], "fc2_scale": named["w2_scale"]}
+    assert torch.equal(aiter.asm_moe_tkw1(*routed, **scales, a16=False), actual)
+
+
+def test_expert_mask_and_spare_rows(device):
+    problem = build(device, experts=3, tokens=24)
+    mask = torch.tensor([0, 1, 0, 0, 1, 1, 0], dtype=torch.int32, device=device)
+    places = torch.tensor([-1, 0, -1, -1, 1, 2, -1], dtype=torch.int32, device=device)
+    problem = problem.with_experts(expert_map=places)._replace(ids=Draw(device).ids(24, 7, 2))
+    expected = oracle.moe(*problem)
+    expected[20:], problem.x[20:] = 0, math.nan
+    count = torch.tensor([20], dtype=torch.int32, device=device)
+    check(problem, arguments(problem) | {"expert_mask": mask, "num_local_tokens": count}, expected)
+
+
+def test_experts_are_built_once_follow_new_values_and_hold_no_memory(device):
+    problem = build(device, "mxfp4")
+    named = arguments(problem, "mxfp4")
+    check(problem, named)
+    built = experts_at.cache_info().misses
+    problem.experts.down.scales.add_(2)
+    check(
+        problem, named | {"w1": named["w1"].data, "w2": named["w2"].view(torch.uint8).view(named["w2"].dtype)}
+    )
+    assert experts_at.cache_info().misses == built
+
+    storage = weakref.ref(named["w1"].untyped_storage())
+    del problem, named
+    gc.collect()
+    assert storage() is None
+
+
+def test_a_weight_that_aiter_shuffled_is_refused(device):
+    named = arguments(build(device))
+    named["w2"] = named["w2"].clone()
+    named["w2"].is_shuffled = True
+    with pytest.raises(ValueError, match="w2 is marked is_shuffled"):
+        aiter.fused_moe(**named)
+    with pytest.raises(ValueError, match="x is marked is_shuffled"):
+        aiter.shuffle_weight(named["w2"])
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "words"),
+    [
+        ("dense", {"activation": ActivationType.No}, "activation is"),
+        ("dense", {"gate_mode": "gate_only"}, "gate_mode is"),
+        ("dense", {"dtype": torch.float32}, "dtype is torch.float32"),
+        ("dense", {"w1_scale": "w1"}, "w1_scale is given"),
+        ("dense", {"a1_scale": "topk_weight"}, "a1_scale or a2_scale is given"),
+        ("fp8", {"quant_type": QuantType.per_256x128}, "quant_type is"),
+        ("fp8", {"quant_type": QuantType.per_Token}, "w1_scale has shape"),
+        ("fp8", {"w2_scale": None}, "w2_scale is None"),
+        ("fp8_tensor", {"a2_scale": "w2_scale"}, "expected both or neither"),
+        ("mxfp4", {"quant_type": QuantType.per_Token}, "expected torch.float8_e4m3fn"),
+    ],
+)
+def test_what_is_not_applied_raises(device, format, changes, words):
+    named = arguments(build(device, format), format)
+    changes = {name: named.get(value, value) for name, value in changes.items()}
+    with pytest.raises((ValueError, TypeError), match=words):
+        aiter.fused_moe(**named | changes)
+
+
+@pytest.mark.parametrize(("masked", "real_tokens"), [(False, None), (True, None), (True, 30)])
+def test_sorting(device, masked, real_tokens):
+    draw, (tokens, experts, top_k, block) = Draw(device), (41, 9, 3, 16)
+    ids, weights = draw.ids(tokens, experts - 1, top_k), draw.uniform(0.1, 1, tokens, top_k)
+    mask = (torch.arange(experts, device=device) % 3 != 1).int() if masked else None
+    count = None if real_tokens is None else torch.tensor([real_tokens], dtype=torch.int32, device=device)
+    sorted_ids, sorted_weights, blocks, counts, moe_buf = as_served(
+        lambda: aiter.moe_sorting(ids, weights, experts, 64, torch.float16, block, mask, count), device
+    )
+
+    entries, owners = [], []
+    for local, expert in enumerate(each for each in range(experts) if mask is None or mask[each]):
+        slots = [place << 24 | token for token, place in (ids[:real_tokens] == expert).nonzero().tolist()]
+        entries += slots + [top_k << 24 | tokens] * (-len(slots) % block)
+        owners += [local] * math.ceil(len(slots) / block)
+    assert len(sorted_ids) == len(sorted_weights) == tokens * top_k + experts * block - top_k
+    assert sorted_ids[: len(entries)].tolist() == entries
+    assert blocks[: len(owners)].tolist() == owners
+    assert counts.tolist() == [len(entries), real_tokens or tokens]
+    real = sorted_ids % 2**24 < tokens
+    assert torch.equal(sorted_weights[real], weights[sorted_ids[real] % 2**24, sorted_ids[real] >> 24])
+    assert torch.equal(moe_buf, torch.zeros(tokens, 64, dtype=torch.float16, device=device))
+    assert {each.dtype for each in (sorted_ids, blocks, counts)} == {torch.int32}
+
+
+@dataclasses.dataclass
+class Routed:
+    """Outputs that are the first columns of wider buffers, as where vLLM appends shared experts."""
+
+    device: str
+
+    def __post_init__(self):
+        self.logits = Draw(self.device).normal(33, 32)
+        self.bias = Draw(self.device, 1).normal(32).bfloat16() / 4
+        self.all_weights = torch.full((33, 6), 7.0, device=self.device)
+        self.all_ids = torch.full((33, 6), 32, dtype=torch.int32, device=self.device)
+        self.weights, self.ids = self.all_weights[:, :4], self.all_ids[:, :4]
+
+    def check(self, call, logits=None, **options):
+        as_served(lambda: (call(), self.weights, self.ids), self.device)
+        ids, weights, clear = oracle.route(self.logits if logits is None else logits, 4, **options)
+        assert clear.sum() > 30
+        assert torch.equal(self.ids[clear].long(), ids[clear])
+        torch.testing.assert_close(self.weights[clear].double(), weights[clear], rtol=1e-5, atol=0)
+        assert (self.all_ids[:, 4:] == 32).all()
+        assert (self.all_weights[:, 5] == 7).all()
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_routers(device, renormalize):
+    r, groups = Routed(device), {"groups": 8, "top_groups": 3, "scale": 2.5, "normalize": renormalize}
+    rows = torch.empty(33, 4, dtype=torch.int32, device=device)
+    r.check(
+        lambda: aiter.topk_softmax(r.weights, r.ids, rows, r.logits, renormalize, 0, ""),
+        normalize=renormalize,
+    )
+    assert rows[5].tolist() == [5, 38, 71, 104]
+    r.check(lambda: aiter.topk_sigmoid(r.weights, r.ids, r.logits), score="sigmoid", normalize=False)
+    chosen = r.weights, r.ids, 8, 3, renormalize
+    r.check(lambda: aiter.grouped_topk(r.logits, *chosen, True, 2.5), **groups)
+    r.check(lambda: aiter.grouped_topk(r.logits, *chosen, False, 2.5), score="sigmoid", **groups)
+    biased = groups | {"score": "sigmoid", "bias": r.bias}
+    r.check(lambda: aiter.biased_grouped_topk(r.logits, r.bias, *chosen, 2.5), **biased)
+
+    weights, ids = as_served(lambda: aiter.fused_topk(r.logits, r.logits, 4, renormalize), device)
+    expected_ids, expected_weights, _ = oracle.route(r.logits, 4, normalize=renormalize)
+    assert torch.equal(ids.long(), expected_ids)
+    torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
+
+
+def test_softmax_with_a_shared_expert_scored_last(device):
+    r, rows = Routed(device), torch.empty(33, 4, dtype=torch.int32, device=device)
+    r.check(
+        lambda: aiter.topk_softmax(r.all_weights, r.ids, rows, r.logits, True, 1, "sigmoid"), r.logits[:, :-1]
+    )
+    torch.testing.assert_close(r.all_weights[:, 4], r.logits[:, -1].sigmoid())
