@@ -27,7 +27,7 @@ CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(wildcard tests/cpp/*))
 # The stamp's name holds the options, so that changing one rebuilds.
 BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 
-.PHONY: run build test test-cpp test-python test-gpu lint format
+.PHONY: run build test test-cpp test-python test-gpu test-vllm lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -48,6 +48,10 @@ test-python: build .venv/test.stamp
 test-gpu: build .venv/test.stamp
 	@.venv/bin/turnout explain granite-1b --device cuda >/dev/null  # fails where every test would be skipped
 	.venv/bin/python -m pytest -q -m gpu
+
+# `make test` skips these. vLLM lives in a folder of its own, since importing it changes PyTorch's settings.
+test-vllm: build .venv/test.stamp .venv/vllm.stamp
+	PYTHONPATH=$(CURDIR)/.venv/vllm .venv/bin/python -m pytest -q tests/engines/test_vllm_*.py
 
 lint: .venv/lint.stamp
 	.venv/bin/ruff format --check
@@ -70,6 +74,10 @@ format: .venv/lint.stamp
 
 .venv/test.stamp: .venv/run.stamp
 	$(INSTALL) --requirements pyproject.toml --extra test
+	@touch $@
+
+.venv/vllm.stamp: tests/engines/requirements.txt | .venv/bin/uv
+	.venv/bin/uv pip install --python .venv/bin/python --target .venv/vllm --no-deps --requirements $<
 	@touch $@
 
 .venv/lint.stamp: .venv/test.stamp

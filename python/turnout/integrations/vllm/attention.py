@@ -1,0 +1,183 @@
+"""vLLM's back end for paged attention, and what it shares with those for MLA."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadata,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+import turnout
+
+
+@dataclasses.dataclass
+class Batch(AttentionMetadata):
+    """vLLM's own buffers, which a captured graph goes on reading. Turnout plans from them on the device."""
+
+    block_table: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    slot_mapping: Tensor
+    num_actual_tokens: int
+
+    @property
+    def requests(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.block_table, self.query_start_loc, self.seq_lens
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    batch_type: ClassVar[type[Batch]] = Batch
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Batch:
+        common = common_attn_metadata
+        if common.causal is not True:
+            raise ValueError("This batch is not causal; Turnout's attention is. Use another back end.")
+        requests = common.num_reqs
+        return self.batch_type(
+            common.block_table_tensor[:requests],
+            common.query_start_loc[: requests + 1],
+            common.seq_lens[:requests],
+            common.slot_mapping,
+            common.num_actual_tokens,
+        )
+
+
+class Backend(AttentionBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+
+    @staticmethod
+    def get_name() -> str:
+        """vLLM looks this up among its own names."""
+        return "CUSTOM"
+
+    @staticmethod
+    def get_builder_cls() -> type[BatchBuilder]:
+        return BatchBuilder
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+
+class PagedImpl(AttentionImpl):
+    supports_dcp = False
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise ValueError("This model uses ALiBi; Turnout's attention has none. Use another back end.")
+        if attn_type != AttentionType.DECODER:
+            raise ValueError(f"This layer's attention is {attn_type}; Turnout's is decoder attention.")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype, self.sinks = scale, kv_cache_dtype, sinks
+        self._window, self._softcap = sliding_window, logits_soft_cap or None
+
+    def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The keys and the values as Turnout takes them, and their scales."""
+        scales = {}
+        if self.kv_cache_dtype.startswith("fp8"):
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
+            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)
+        return keys, values, scales
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        keys, values, scales = self._caches(layer, kv_cache)
+        # A graph's padding may lengthen either side.
+        tokens = min(len(key), len(slot_mapping))
+        turnout.write_kv_cache(key[:tokens], value[:tokens], keys, values, slot_mapping[:tokens], **scales)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Batch | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise ValueError("output_scale is given; Turnout's attention does not quantise its output.")
+        if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
+            return output.zero_()
+        keys, values, scales = self._caches(layer, kv_cache)
+        turnout.attention(
+            query,
+            keys,
+            values,
+            *attn_metadata.requests,
+            scale=self.scale,
+            window=self._window,
+            sinks=self.sinks,
+            softcap=self._softcap,
+            out=output,
+            **scales,
+        )
+        return output
+
+
+class PagedBackend(Backend):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_impl_cls() -> type[PagedImpl]:
+        return PagedImpl
+
+    @staticmethod
+    def get_supported_kernel_block_sizes() -> list[MultipleOf]:
+        # Any size would run, but vLLM gives sliding-window layers the smallest one named here.
+        return [MultipleOf(16)]
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        """As in vLLM's own back ends, whose form its cache connectors know."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        if get_kv_cache_layout() == "HND":
+            return (1, 2, 0, 3, 4) if include_num_layers_dimension else (0, 1, 2, 3)
+        return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True

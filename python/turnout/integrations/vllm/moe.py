@@ -1,0 +1,241 @@
+"""vLLM's MoE layers on Turnout. Importing this replaces `RoutedExperts` and `MoERunner`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.utils import set_weight_attrs
+
+import turnout
+from turnout.integrations.vllm.parameters import Layout
+from turnout.integrations.vllm.schemes import UnsupportedError, scheme_of
+
+# vLLM shows only the loggers under its own.
+logger = init_logger("vllm.turnout")
+
+_ACTIVATIONS = {
+    "silu": ("silu", "separated"),
+    "gelu": ("gelu", "separated"),
+    "gelu_tanh": ("gelu_tanh", "separated"),
+    "relu2": ("relu2", "separated"),
+    "swigluoai": ("swiglu_oai", "interleaved"),
+    "swigluoai_uninterleave": ("swiglu_oai", "separated"),
+    "silu_no_mul": ("silu", "none"),
+    "gelu_no_mul": ("gelu", "none"),
+    "gelu_tanh_no_mul": ("gelu_tanh", "none"),
+    "relu2_no_mul": ("relu2", "none"),
+}
+
+
+def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
+    name = config.activation.value
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"its activation is {name}")
+    activation, gate_layout = _ACTIVATIONS[name]
+    alpha, beta = config.swiglu_alpha, config.swiglu_beta
+    if activation == "swiglu_oai":
+        # Without a beta, vLLM adds 1 to the up projection in gpt-oss's form and nothing in the other.
+        is_known = beta == 1 or (beta is None and gate_layout == "interleaved")
+        if alpha is None and gate_layout == "separated":
+            alpha = 1.0
+    else:
+        is_known, alpha = alpha in (None, 1) and not beta, None
+    if not is_known:
+        raise UnsupportedError(f"its {name} has alpha {config.swiglu_alpha} and beta {beta}")
+    limit = config.swiglu_limit or None
+    return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
+
+
+def _check_deployment(config: FusedMoEConfig) -> None:
+    parallel = config.moe_parallel_config
+    if config.moe_backend != "auto":
+        raise UnsupportedError(f"--moe-backend is {config.moe_backend}")
+    if config.in_dtype not in (torch.bfloat16, torch.float16):
+        raise UnsupportedError(f"its activations are {config.in_dtype}")
+    if config.is_lora_enabled:
+        raise UnsupportedError("LoRA is enabled")
+    if parallel.enable_eplb:
+        raise UnsupportedError("expert load balancing is enabled")
+    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+        raise UnsupportedError(f"--all2all-backend is {parallel.all2all_backend}")
+
+
+def _input_precision() -> str:
+    settings = get_current_vllm_config().additional_config.get("turnout", {})
+    if settings not in ({}, {"input_precision": "native"}, {"input_precision": "fp8"}):
+        raise ValueError(
+            f'"turnout" in --additional-config is {settings!r}; '
+            'expected {"input_precision": "native"} or {"input_precision": "fp8"}.'
+        )
+    return str(settings.get("input_precision", "native"))
+
+
+class TurnoutMethod(FusedMoEMethodBase):
+    """Keeps the experts as the checkpoint has them, and runs them where vLLM's loaders put them."""
+
+    def __init__(self, layer: RoutedExperts) -> None:
+        config = layer.moe_config
+        super().__init__(config)
+        _check_deployment(config)
+        scheme = scheme_of(layer)
+        self._options = _activation_options(config)
+        self._options["input_precision"] = "native" if scheme.format == "dense" else _input_precision()
+        self.layout = Layout.of(
+            scheme,
+            config.hidden_dim,
+            config.intermediate_size_per_partition,
+            config.tp_size,
+            self._options["gate_layout"],
+        )
+        # gpt-oss's Quark loader cuts by this name.
+        self.weight_dtype = scheme.format
+        # The keywords of `turnout.route`, if it routes as the layer's router does.
+        self.routing: dict[str, Any] | None = None
+        self._call_options = {
+            "gate_input": layer.apply_router_weight_on_input,
+            "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        }
+        self._experts: turnout.Experts | None = None
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self.routing is not None
+
+    def maybe_roundup_sizes(self, hidden_size: int, *_: object) -> tuple[int, int]:
+        return hidden_size, self.layout.intermediate
+
+    def create_weights(
+        self, layer: RoutedExperts, num_experts: int, params_dtype: torch.dtype, weight_loader: Any, **_: Any
+    ) -> None:
+        for name, tensor in self.layout.allocate(num_experts, params_dtype, self.moe.has_bias).items():
+            parameter = torch.nn.Parameter(tensor, requires_grad=False)
+            set_weight_attrs(
+                parameter, {"weight_loader": weight_loader, "quant_method": self.layout.scheme.scaling}
+            )
+            layer.register_parameter(name, parameter)
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        # Borrowing waits for the first call: during a reload these parameters are temporary.
+        self._experts = None
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        """That describes a layer to vLLM's own kernels."""
+
+    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
+        """Without one, the runner itself gathers and scatters across data-parallel ranks."""
+
+    def experts(self, layer: RoutedExperts) -> turnout.Experts:
+        # Offloading moves a layer's parameters between calls.
+        if self._experts is None or self._experts.down.values.data_ptr() != layer.w2_weight.data_ptr():
+            is_static = self.layout.scheme.static_inputs and self._options["input_precision"] == "fp8"
+            self._experts = turnout.Experts(
+                self.layout.borrow(layer, self.layout.gate_up),
+                self.layout.borrow(layer, self.layout.down),
+                gate_up_bias=getattr(layer, "w13_bias", None),
+                down_bias=getattr(layer, "w2_bias", None),
+                input_scales=(layer.w13_input_scale, layer.w2_input_scale) if is_static else None,
+                expert_map=layer.expert_map,
+                **self._options,
+            )
+        return self._experts
+
+    def apply(
+        self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_shared: Any
+    ) -> Tensor:
+        """The runner computes the shared experts itself."""
+        return turnout.moe(x, self.experts(layer), topk_ids, topk_weights, **self._call_options)
+
+    def apply_monolithic(
+        self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        assert self.routing is not None
+        bias = layer.e_score_correction_bias
+        return turnout.moe_from_logits(
+            x,
+            self.experts(layer),
+            router_logits,
+            layer.top_k,
+            bias=None if bias is None else bias.float(),
+            **self.routing,
+            **self._call_options,
+        )
+
+
+@RoutedExperts.register_oot
+class TurnoutRoutedExperts(RoutedExperts):
+    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig) -> Any:
+        try:
+            method = TurnoutMethod(self)
+        except UnsupportedError as reason:
+            logger.warning_once("A MoE layer stays on vLLM's kernels, not Turnout's: %s.", str(reason))
+            return super()._get_quant_method(prefix, quant_config, moe_config)
+        logger.info_once("Turnout runs the %s experts.", method.layout.scheme.format)
+        return method
+
+    def weight_loader(
+        self,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> Any:
+        method = self.quant_method
+        if (
+            isinstance(method, TurnoutMethod)
+            and method.weight_dtype == "fp8"
+            and "weight_scale" in weight_name
+        ):
+            whole = self.moe_config.intermediate_size
+            loaded_weight = method.layout.fit_scales(loaded_weight, shard_id == "w2", whole)
+        return super().weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
+
+
+def _route_options(router: Any) -> dict[str, Any] | None:
+    """None for a router that does something `turnout.route` does not, or whose choices vLLM records."""
+    kind = type(router)
+    model = get_current_vllm_config().model_config
+    if (
+        kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
+        or getattr(router, "_hash_indices_table", None) is not None
+        or getattr(router, "num_fused_shared_experts", 0) > 0
+        or (model is not None and model.enable_return_routed_experts)
+    ):
+        return None
+    options = {
+        "score": router.scoring_func.replace("sqrtsoftplus", "sqrt_softplus"),
+        "normalize": router.renormalize,
+        "scale": getattr(router, "routed_scaling_factor", 1.0),
+    }
+    if kind is GroupedTopKRouter:
+        experts, groups = router.global_num_experts, router.num_expert_group
+        if experts <= groups or experts % groups:
+            return None
+        # As in DeepSeek's own router.
+        options |= {"groups": groups, "top_groups": router.topk_group, "epsilon": 1e-20}
+    return options
+
+
+@MoERunner.register_oot
+class TurnoutRunner(MoERunner):
+    """Only the runner sees both the router and the experts, which Turnout can run in one launch."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        method = self.routed_experts.quant_method
+        bias = getattr(self.router, "e_score_correction_bias", None)
+        if isinstance(method, TurnoutMethod) and bias is self.routed_experts.e_score_correction_bias:
+            method.routing = _route_options(self.router)

@@ -1,0 +1,127 @@
+"""A layer's expert parameters, as vLLM's loaders expect to find them, and as Turnout borrows them."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from turnout import Weight
+from turnout.integrations.vllm.schemes import Scheme, UnsupportedError
+
+# MXFP4's block, and the multiple that the tuned kernels want of every format.
+CHANNEL_UNIT = 32
+E8M0_ONE = 127
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """One of a layer's two matrices, for each expert."""
+
+    prefix: str
+    rows: int
+    columns: int
+    # The rows and columns that share a scale.
+    block: tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The sizes of one rank's parameters. `intermediate` includes any channels of zeros."""
+
+    scheme: Scheme
+    intermediate: int
+    gate_up: Projection
+    down: Projection
+
+    @classmethod
+    def of(cls, scheme: Scheme, hidden: int, channels: int, ranks: int, gate_layout: str) -> "Layout":
+        """`channels` is a tensor-parallel rank's even share of the intermediate."""
+        intermediate = _held_channels(scheme, channels, gate_layout)
+        rows = intermediate if gate_layout == "none" else 2 * intermediate
+        if scheme.scaling == "tensor":
+            # The gate and the up projection each come with a scale, unless they come as one matrix.
+            blocks = (rows if gate_layout == "interleaved" else intermediate, hidden), (hidden, intermediate)
+        elif scheme.scaling == "channel":
+            blocks = (1, hidden), (1, intermediate)
+        elif scheme.format == "fp8":
+            # A rank, or the up half, that starts inside a block takes smaller blocks with repeated scales.
+            block_rows, block_columns = scheme.block
+            blocks = (
+                (math.gcd(block_rows, channels), block_columns),
+                (block_rows, block_columns if ranks == 1 else math.gcd(block_columns, channels)),
+            )
+        else:
+            blocks = scheme.block, scheme.block
+        gate_up = Projection("w13", rows, hidden, blocks[0])
+        return cls(scheme, intermediate, gate_up, Projection("w2", hidden, intermediate, blocks[1]))
+
+    def allocate(self, experts: int, dtype: torch.dtype, has_bias: bool) -> dict[str, Tensor]:
+        """Every parameter by name. Channels that no loader writes add nothing."""
+        tensors = {}
+        for part in (self.gate_up, self.down):
+            values, scales = self._weight_tensors(part, experts, dtype)
+            tensors[f"{part.prefix}_weight"] = values
+            if scales is not None:
+                tensors[f"{part.prefix}_{self.scheme.scale_name}"] = scales
+            if has_bias:
+                tensors[f"{part.prefix}_bias"] = torch.zeros(experts, part.rows, dtype=dtype)
+            if self.scheme.static_inputs:
+                tensors[f"{part.prefix}_input_scale"] = torch.ones(experts, dtype=torch.float32)
+        return tensors
+
+    def _weight_tensors(
+        self, part: Projection, experts: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.scheme.format == "dense":
+            return torch.zeros(experts, part.rows, part.columns, dtype=dtype), None
+        grid = math.ceil(part.rows / part.block[0]), math.ceil(part.columns / part.block[1])
+        if self.scheme.format == "mxfp4":
+            values = torch.zeros(experts, part.rows, part.columns // 2, dtype=torch.uint8)
+            return values, torch.full((experts, *grid), E8M0_ONE, dtype=torch.uint8)
+        values = torch.zeros(experts, part.rows, part.columns, dtype=torch.float8_e4m3fn)
+        if self.scheme.scaling == "block":
+            return values, torch.ones(experts, *grid, dtype=torch.float32)
+        if self.scheme.scaling == "tensor" and part is self.down:
+            return values, torch.ones(experts, dtype=torch.float32)
+        return values, torch.ones(experts, grid[0], dtype=torch.float32)
+
+    def fit_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
+        """A checkpoint's FP8 weight scales in the form that vLLM's loader cuts into these parameters."""
+        if self.scheme.scaling == "channel":
+            return scales.reshape(-1)
+        if self.scheme.scaling == "tensor":
+            return scales
+        axis = 1 if is_down else 0
+        block = (self.down if is_down else self.gate_up).block[axis]
+        repeated = scales.float().repeat_interleave(self.scheme.block[axis] // block, dim=axis - 2)
+        return repeated.narrow(axis - 2, 0, math.ceil(whole_intermediate / block))
+
+    def borrow(self, layer: RoutedExperts, part: Projection) -> Weight:
+        values = getattr(layer, f"{part.prefix}_weight")
+        if self.scheme.format == "dense":
+            return Weight.dense(values)
+        scales = getattr(layer, f"{part.prefix}_{self.scheme.scale_name}")
+        if self.scheme.format == "mxfp4":
+            return Weight.mxfp4(values, scales)
+        while scales.dim() < 3:
+            scales = scales.unsqueeze(-1)
+        return Weight.fp8(values, scales, part.block)
+
+
+def _held_channels(scheme: Scheme, channels: int, gate_layout: str) -> int:
+    if channels % CHANNEL_UNIT == 0:
+        return channels
+    padded = math.ceil(channels / CHANNEL_UNIT) * CHANNEL_UNIT
+    if gate_layout == "interleaved":
+        # gpt-oss has loaders of its own. They deal MXFP4 in whole blocks, and leave no room in other formats.
+        if scheme.format == "mxfp4":
+            return padded
+        if scheme.format == "dense" and channels % 8 == 0:
+            return channels
+    elif scheme.format == "dense" or scheme.scaling != "block":
+        return padded
+    raise UnsupportedError(
+        f"a rank's {channels} channels of {scheme.format} are no multiple of {CHANNEL_UNIT}"
+    )

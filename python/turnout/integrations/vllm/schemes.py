@@ -1,0 +1,97 @@
+"""How a vLLM layer's experts are stored, read from vLLM's own quantisation configs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+
+
+class UnsupportedError(Exception):
+    """Why a layer stays on vLLM's own kernels."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    format: Literal["dense", "mxfp4", "fp8"]
+    # What one weight scale covers, in the words of vLLM's loader.
+    scaling: Literal["block", "channel", "tensor"] = "block"
+    block: tuple[int, int] = (1, 32)
+    scale_name: str = "weight_scale"
+    static_inputs: bool = False
+
+
+DENSE = Scheme("dense")
+MXFP4 = Scheme("mxfp4")
+
+
+def _fp8(layer: RoutedExperts, config: Any) -> Scheme:
+    if is_layer_skipped(layer.layer_name, config.ignored_layers, config.packed_modules_mapping):
+        return DENSE
+    if config.store_dtype is not None:
+        raise UnsupportedError(f"its experts are stored as {config.store_dtype}")
+    if not config.is_checkpoint_fp8_serialized:
+        raise UnsupportedError("its weights are quantised while they load")
+    if config.weight_block_size is None:
+        return Scheme("fp8", "tensor", static_inputs=config.activation_scheme == "static")
+    return Scheme("fp8", "block", tuple(config.weight_block_size), "weight_scale_inv")
+
+
+def _quark(layer: RoutedExperts, config: Any) -> Scheme:
+    excluded = config.quant_config.get("exclude")
+    if should_ignore_layer(layer.layer_name, excluded, config.packed_modules_mapping, check_children=True):
+        return DENSE
+    spec = config._find_matched_config(layer.layer_name, layer)
+    weight, inputs = spec.get("weight"), spec.get("input_tensors")
+    if not isinstance(weight, dict) or isinstance(inputs, list):
+        raise UnsupportedError("Quark quantised it in several stages")
+    if spec.get("output_tensors") or spec.get("bias"):
+        raise UnsupportedError("Quark quantised its outputs or biases")
+    static = inputs is not None and not inputs.get("is_dynamic")
+    if static and inputs is not None and (inputs["dtype"], inputs["qscheme"]) != ("fp8_e4m3", "per_tensor"):
+        raise UnsupportedError(f"its static input scales are {inputs['dtype']} {inputs['qscheme']}")
+    match weight["dtype"], weight["qscheme"], weight.get("group_size"), weight.get("scale_format"):
+        case "fp4", "per_group", 32, "e8m0":
+            return Scheme("mxfp4", static_inputs=static)
+        case "fp8_e4m3", "per_tensor", _, _:
+            return Scheme("fp8", "tensor", static_inputs=static)
+        case "fp8_e4m3", "per_channel", _, _:
+            return Scheme("fp8", "channel", static_inputs=static)
+    raise UnsupportedError(f"its weights are {weight['dtype']} {weight['qscheme']}")
+
+
+def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
+    config._add_fused_moe_to_target_scheme_map()
+    names = (f"{layer.layer_name}.0.{part}_proj" for part in ("gate", "up", "down"))
+    spec, *others = (config.get_scheme_dict(layer, name) for name in names)
+    if any(other != spec for other in others):
+        raise UnsupportedError("its projections are quantised differently")
+    if spec is None:
+        return DENSE
+    weights, inputs = spec["weights"], spec.get("input_activations")
+    strategy = weights.strategy
+    if (weights.type, weights.num_bits) != ("float", 8) or strategy not in ("block", "channel", "tensor"):
+        raise UnsupportedError(f"its weights are {weights.num_bits}-bit {weights.type} by {strategy}")
+    static = inputs is not None and not inputs.dynamic
+    if strategy == "block":
+        return Scheme("fp8", "block", tuple(weights.block_structure), static_inputs=static)
+    return Scheme("fp8", "channel" if strategy == "channel" else "tensor", static_inputs=static)
+
+
+_READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gpt_oss_mxfp4": lambda layer, config: MXFP4,
+    "quark": _quark,
+}
+
+
+def scheme_of(layer: RoutedExperts) -> Scheme:
+    if layer.quant_config is None:
+        return DENSE
+    name = layer.quant_config.get_name()
+    if name not in _READERS:
+        raise UnsupportedError(f"its quantisation is {name}")
+    return _READERS[name](layer, layer.quant_config)

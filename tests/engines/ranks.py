@@ -1,0 +1,100 @@
+"""vLLM's own models, built and loaded by its own loader as one rank of several, all in this process."""
+
+import contextlib
+import importlib
+import json
+import tempfile
+from unittest import mock
+
+import torch
+
+from engines.calls import as_served
+from models.support import edited
+
+ARCHITECTURES = {
+    "DeepseekV3ForCausalLM": "deepseek_v2",
+    "GlmMoeDsaForCausalLM": "deepseek_v2",
+    "GptOssForCausalLM": "gpt_oss",
+    "MixtralForCausalLM": "mixtral",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+}
+
+
+def as_released(folder, copy):
+    """vLLM reads keys that DeepSeek's and GLM's own configs have, and transformers' leave out."""
+    keys = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "indexer_rope_interleave": True}
+    return edited(folder, copy, keys)
+
+
+def engine_options(folder, device, **options):
+    """Also names the model's class to vLLM, which would otherwise start a process to inspect it."""
+    from vllm import ModelRegistry
+
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    module = importlib.import_module(f"vllm.model_executor.models.{ARCHITECTURES[name]}")
+    ModelRegistry.register_model(name, getattr(module, name))
+    defaults = {
+        "model": str(folder),
+        "skip_tokenizer_init": True,
+        "attention_backend": "CUSTOM",
+        "max_model_len": 256,
+        "enforce_eager": True,
+    }
+    if device == "cpu":
+        defaults["compilation_config"] = {"custom_ops": ["none"]}
+    return defaults | options
+
+
+@contextlib.contextmanager
+def one_process(config):
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel()
+        try:
+            yield
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+@contextlib.contextmanager
+def _as_rank(rank, size):
+    """The groups claim to have `size` ranks, and their all-reduce leaves this one's part as it is."""
+    from vllm import distributed
+
+    claims = {"world_size": size, "rank_in_group": rank, "all_reduce": lambda part: part}
+    with (
+        mock.patch.multiple(distributed.get_tp_group(), **claims),
+        mock.patch.multiple(distributed.get_ep_group(), **claims),
+    ):
+        yield
+
+
+def each_rank(folder, device, size=1, **options):
+    """Yields (model, config) for each rank in turn."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader import get_model
+
+    config = EngineArgs(**engine_options(folder, device, **options)).create_engine_config()
+    with one_process(config), torch.no_grad():
+        config.parallel_config.tensor_parallel_size = size
+        for rank in range(size):
+            config.compilation_config.static_forward_context.clear()
+            config.compilation_config.static_all_moe_layers.clear()
+            with _as_rank(rank, size):
+                yield get_model(vllm_config=config), config
+
+
+def forward(module, config, *arguments, batches=None):
+    """On a GPU, both eagerly and from a captured graph."""
+    from vllm.forward_context import set_forward_context
+
+    def call():
+        slots = {name: batch.slot_mapping for name, batch in (batches or {}).items()}
+        with set_forward_context(batches, config, slot_mapping=slots):
+            return module(*arguments)
+
+    return as_served(call, arguments[0].device.type)

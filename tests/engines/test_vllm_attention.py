@@ -1,0 +1,161 @@
+"""vLLM's attention modules on Turnout's back ends, rank by rank, against transformers' in float64."""
+
+import copy
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+from engines.calls import assert_rows_close
+from engines.ranks import as_released, each_rank, forward
+from ops.attention_cases import Pages, poisoned
+from ops.cases import Draw
+
+LENGTHS = (70, 45)
+# The tokens that each request has after each step: a prefill, a second chunk beside a decode, two decodes.
+STEPS = ((30, 43), (69, 44), (70, 45))
+# vLLM's own projections, norms and RoPE round to bf16 around the back end.
+TOLERANCE = 2e-2
+
+GLM_5 = {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 32,
+    "q_lora_rank": 128,
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 0,
+    "moe_intermediate_size": 256,
+}
+
+
+def give_caches(config, pages, device):
+    """As vLLM's model runner does, but full of NaN. Returns a builder of batches for each layer."""
+    builders = {}
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if hasattr(layer, "get_kv_cache_spec"):
+            spec, backend = layer.get_kv_cache_spec(config), layer.get_attn_backend()
+            assert backend.__module__.startswith("turnout.")
+            size = pages, config.cache_config.block_size, spec.num_kv_heads, spec.head_size
+            shape = backend.get_kv_cache_shape(*size, getattr(spec, "cache_dtype_str", None) or "auto")
+            layer.kv_cache = poisoned(shape, spec.dtype, device)
+            builders[name] = backend.get_builder_cls()(spec, [name], config, device)
+    return builders
+
+
+def each_step(config, device):
+    """Yields a step's rows of the joined requests, their positions, its batches and its table."""
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    block = config.cache_config.block_size
+    pages = Pages([(each, each) for each in LENGTHS], block, device)
+    builders, table = give_caches(config, pages.count, device), pages.batch["block_table"]
+    for before, after in itertools.pairwise(((0, 0), *STEPS)):
+        spans = [torch.arange(*span, device=device) for span in zip(before, after, strict=True)]
+        starts = torch.tensor([0, len(spans[0]), len(spans[0]) + len(spans[1])], dtype=torch.int32)
+        slots = [row[span // block] * block + span % block for row, span in zip(table, spans, strict=True)]
+        common = CommonAttentionMetadata(
+            query_start_loc=starts.to(device),
+            query_start_loc_cpu=starts,
+            seq_lens=torch.tensor(after, dtype=torch.int32, device=device),
+            num_reqs=2,
+            num_actual_tokens=int(starts[-1]),
+            max_query_len=int(starts.diff().max()),
+            max_seq_len=max(after),
+            block_table_tensor=table,
+            slot_mapping=torch.cat(slots),
+        )
+        batches = {name: builder.build(0, common) for name, builder in builders.items()}
+        yield torch.cat((spans[0], spans[1] + LENGTHS[0])), torch.cat(spans), batches, table
+
+
+@torch.no_grad()
+def stock_attention(model, x, window=math.inf):
+    """transformers' first attention module in float64, over each request whole."""
+    model, outputs = copy.deepcopy(model).double(), []
+    for rows in x.double().cpu().split(LENGTHS):
+        positions = torch.arange(len(rows))
+        behind = positions[:, None] - positions
+        mask = torch.zeros_like(behind).double().masked_fill((behind < 0) | (behind >= window), -math.inf)
+        angles = model.model.rotary_emb(rows, positions[None])
+        module = model.model.layers[0].self_attn
+        outputs.append(module(rows[None], position_embeddings=angles, attention_mask=mask[None, None])[0][0])
+    return torch.cat(outputs)
+
+
+def inputs(model, device):
+    return Draw(device).normal(sum(LENGTHS), model.config.hidden_size).bfloat16()
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_gpt_oss_with_its_window_and_sinks(platform, saved, cache_dtype):
+    sizes = {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20}
+    folder, stock = saved("gpt_oss", attentive=True, **sizes)
+    x = inputs(stock, platform)
+    total = torch.zeros_like(x, dtype=torch.float64)
+    for model, config in each_rank(folder, platform, 2, block_size=16, kv_cache_dtype=cache_dtype):
+        module = model.model.layers[0].attn
+        if cache_dtype == "fp8":
+            module.attn._k_scale.fill_(0.02)
+            module.attn._v_scale.fill_(0.05)
+        for rows, positions, batches, _ in each_step(config, platform):
+            total[rows] += forward(module, config, x[rows], positions, batches=batches)
+    assert_rows_close(total, stock_attention(stock, x, 20), TOLERANCE if cache_dtype == "auto" else 0.12)
+
+
+@pytest.mark.parametrize(
+    ("block", "cache_dtype"), [(1, "auto"), (64, "auto"), (16, "fp8"), (64, "fp8_ds_mla")]
+)
+def test_deepseek_v3(platform, saved, tmp_path, block, cache_dtype):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    folder, stock = saved("deepseek_v3", attentive=True, qk_nope_head_dim=128, v_head_dim=128, **sizes)
+    x = inputs(stock, platform)
+    total = torch.zeros_like(x, dtype=torch.float64)
+    options = {"block_size": block, "kv_cache_dtype": cache_dtype}
+    for model, config in each_rank(as_released(folder, tmp_path), platform, 2, **options):
+        module = model.model.layers[0].self_attn
+        module.mla_attn.mla_attn._k_scale.fill_(0.02)
+        for rows, positions, batches, _ in each_step(config, platform):
+            total[rows] += forward(module, config, positions, x[rows], None, batches=batches)
+    assert_rows_close(total, stock_attention(stock, x), TOLERANCE if cache_dtype == "auto" else 0.1)
+
+
+@pytest.mark.parametrize("block", [1, 64])
+def test_glm_5_at_tp8(platform, saved, tmp_path, block):
+    folder, stock = saved("glm_moe_dsa", attentive=True, **GLM_5)
+    x = inputs(stock, platform)
+    total = torch.zeros_like(x, dtype=torch.float64)
+    chosen = torch.empty(8, len(x), GLM_5["index_topk"], dtype=torch.int64, device=platform)
+    ranks = each_rank(as_released(folder, tmp_path), platform, 8, block_size=block)
+    for rank, (model, config) in enumerate(ranks):
+        layer = model.model.layers[0]
+        for rows, positions, batches, table in each_step(config, platform):
+            out = forward(layer.self_attn, config, positions, x[rows], None, batches=batches)
+            assert forward(layer.mlp, config, out).shape == out.shape == x[rows].shape
+            total[rows] += out
+            slots = layer.self_attn.indexer.topk_indices_buffer[: len(rows)].long()
+            pages = (
+                (table[(rows >= LENGTHS[0]).long()][:, None] == (slots // block)[..., None]).int().argmax(2)
+            )
+            chosen[rank, rows] = (pages * block + slots % block).where(slots >= 0, positions[:, None])
+    assert (chosen == chosen[0]).all()
+
+    # vLLM's indexer works in FP8, and so may choose otherwise among near ties.
+    indexer, choices = type(stock.model.layers[0].self_attn.indexer), iter(chosen[0].cpu().split(LENGTHS))
+    choose, shares = indexer.forward, []
+
+    def choose_as_turnout(*arguments, **options):
+        theirs, ours = choose(*arguments, **options)[0], next(choices)
+        shares.append((ours[:, :, None] == theirs[:, None]).any(2)[GLM_5["index_topk"] :].double().mean())
+        return ours[None]
+
+    with mock.patch.object(indexer, "forward", choose_as_turnout):
+        assert_rows_close(total, stock_attention(stock, x), TOLERANCE)
+    assert min(shares) > 0.96

@@ -1,0 +1,147 @@
+"""vLLM's whole engine on Turnout, on models with random weights. On a GPU it compiles and captures graphs."""
+
+import contextlib
+import copy
+import gc
+import importlib.metadata
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from engines.ranks import as_released, engine_options
+from models.support import edited
+from ops.cases import Draw
+from turnout.integrations.vllm import register
+
+_MLA = {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
+MODELS = {
+    "gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20},
+    "deepseek_v3": _MLA,
+    # Its second layer has no indexer, and reads what the first chose.
+    "glm_moe_dsa": _MLA
+    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 64, "index_topk_pattern": "FS"},
+}
+
+
+def test_the_plugin_is_idle_until_selected(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", None)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.27.1")
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    register()
+    monkeypatch.setenv("VLLM_PLUGINS", "other,turnout")
+    with pytest.raises(RuntimeError, match=r"vLLM is 0\.27\.1; Turnout's plugin needs 0\.26"):
+        register()
+
+
+@torch.no_grad()
+def errors(model, tokens, logprobs):
+    """Of each generated token's log-probabilities against transformers' in fp32, over their spread."""
+    expected = model(torch.tensor([tokens])).logits[0, -len(logprobs) - 1 : -1].log_softmax(1)
+    actual = torch.tensor([[row[token].logprob for token in range(len(row))] for row in logprobs])
+    return (actual - expected).std(1) / expected.std(1)
+
+
+@pytest.mark.parametrize(
+    ("family", "block"), [("gpt_oss", 16), ("deepseek_v3", 16), ("glm_moe_dsa", 1), ("glm_moe_dsa", 64)]
+)
+def test_generates_as_transformers_does(platform, saved, tmp_path, monkeypatch, family, block):
+    from vllm import LLM, SamplingParams
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    folder, stock = saved(family, attentive=True, **MODELS[family])
+    options = {
+        "block_size": block,
+        # Long prompts come in chunks, beside other requests' decodes.
+        "max_num_batched_tokens": 48,
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 2**24,
+        "gpu_memory_utilization": 0.05,
+        "max_logprobs": 64,
+        "enforce_eager": platform == "cpu",
+    }
+    llm = LLM(**engine_options(as_released(folder, tmp_path), platform, **options))
+    try:
+        kinds = llm.apply_model(
+            lambda model: {
+                type(getattr(module, name)).__name__
+                for module in model.modules()
+                for name in ("impl", "quant_method")
+                if hasattr(module, name)
+            }
+        )[0]
+        prompts = [Draw("cpu", length).bytes(length, low=2, high=64).tolist() for length in (70, 3, 33)]
+        sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=64, detokenize=False)
+        answers = llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+        cleanup_dist_env_and_memory()
+    assert "TurnoutMethod" in kinds
+    assert kinds & {"PagedImpl", "MlaImpl", "SparseMlaImpl"}
+    stock = copy.deepcopy(stock).float()
+    for prompt, answer in zip(prompts, answers, strict=True):
+        (output,) = answer.outputs
+        assert len(output.logprobs) == 12
+        # By the median: a near tie may send a token to other experts or keys.
+        assert errors(stock, prompt + list(output.token_ids), output.logprobs).median() < 0.05
+
+
+@contextlib.contextmanager
+def served(folder, log, *flags):
+    """`vllm serve` on a free port of the loopback interface. Yields an `openai` client."""
+    import openai
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
+    with log.open("w") as output:
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        server = subprocess.Popen([*command, *address], stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 600
+        while "Application startup complete" not in log.read_text():
+            assert server.poll() is None, log.read_text()[-8000:]
+            assert time.monotonic() < deadline, log.read_text()[-8000:]
+            time.sleep(0.5)
+        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_vllm_serve(platform, saved, tmp_path):
+    source, stock = saved("qwen3_moe", attentive=True, head_dim=64)
+    folder, log = edited(source, tmp_path / "model"), tmp_path / "log"
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    flags = "--attention-backend CUSTOM --max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 16M"
+    flags += " --gpu-memory-utilization 0.05 --max-num-batched-tokens 128"
+    if platform == "cpu":
+        flags += ' --enforce-eager --compilation-config {"custom_ops":["none"]}'
+    prompt = list(range(5, 45))
+    with served(folder, log, *flags.split()) as client:
+        words = " ".join(f"w{token}" for token in prompt)
+        answer = client.completions.create(
+            model=str(folder), prompt=words, max_tokens=12, temperature=0, logprobs=0
+        )
+    assert "Turnout runs the dense experts" in log.read_text()
+    tokens = [int(word[1:]) for word in answer.choices[0].text.split()]
+    assert len(tokens) == 12
+    with torch.no_grad():
+        logits = copy.deepcopy(stock).float()(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(1)[range(12), tokens]
+    actual = torch.tensor(answer.choices[0].logprobs.token_logprobs)
+    assert (actual - expected).abs().median() < 0.05 * logits.std()

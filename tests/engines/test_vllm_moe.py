@@ -1,0 +1,291 @@
+"""vLLM's MoE blocks on Turnout, loaded by vLLM's loaders rank by rank, with random weights."""
+
+import copy
+import dataclasses
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import oracle
+import turnout
+from engines.calls import assert_rows_close
+from engines.ranks import as_released, each_rank, forward
+from models.quantized import FIXTURES
+from models.support import LAYER, block_of, edited, stock_case
+from ops.cases import Case, Draw, random_weight
+
+# Each rank's output is rounded to bf16, and so is the shared expert's in vLLM's own linear layers.
+TOLERANCE = 8e-3
+
+
+def method_of(block):
+    return block.experts.routed_experts.quant_method
+
+
+def summed(folder, device, x, size, layer=LAYER, inspect=None, **options):
+    total = 0
+    for model, config in each_rank(folder, device, size, **options):
+        block = block_of(model, layer)
+        assert type(method_of(block)).__name__ == "TurnoutMethod"
+        if inspect is not None:
+            inspect(block)
+        total += forward(block, config, x.to(device)).double().cpu()
+    return total
+
+
+class GptOss:
+    """One layer with gpt-oss's 2880 channels, whose 90 blocks divide by neither 4 nor 8."""
+
+    def __init__(self, saved, folder, hidden):
+        sizes = {"hidden_size": hidden, "intermediate_size": 2880, "num_local_experts": 8}
+        heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
+        source, _ = saved("gpt_oss", **sizes | heads | {"num_hidden_layers": 1, "intermediate_size": 32})
+        draw, self.prefix = Draw("cpu"), "model.layers.0.mlp."
+        self.experts = turnout.Experts(
+            random_weight(draw, "mxfp4", (8, 2 * 2880, hidden)),
+            random_weight(draw, "mxfp4", (8, hidden, 2880)),
+            activation="swiglu_oai",
+            gate_layout="interleaved",
+            gate_up_bias=draw.normal(8, 2 * 2880).bfloat16(),
+            down_bias=draw.normal(8, hidden).bfloat16(),
+        )
+        self.input_scales = draw.uniform(4, 8, 8) / 448, draw.uniform(16, 32, 8) / 448
+        quark = json.loads((FIXTURES / "quark-gpt-oss-a-fp8/config.json").read_text())["quantization_config"]
+        quark["exclude"] += [f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"]
+        forms = {"mxfp4": ({"quant_method": "mxfp4"}, self._as_openai), "quark": (quark, self._as_quark)}
+        self.folders = {
+            form: edited(source, folder / form, sizes | {"quantization_config": config}, pack)
+            for form, (config, pack) in forms.items()
+        }
+        tensors = load_file(source / "model.safetensors")
+        x = (draw.normal(200, hidden) * 2).bfloat16()
+        router = (tensors[f"{self.prefix}router.{name}"].double() for name in ("weight", "bias"))
+        logits = torch.nn.functional.linear(x.double(), *router)
+        best = logits.topk(3).values
+        clear = (best[:, 1] - best[:, 2] > 0.2).nonzero()[:24, 0]
+        self.x, self.logits = x[clear], logits[clear]
+
+    def _parts(self, tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        yield "gate_up_proj", self.experts.gate_up, self.experts.gate_up_bias, self.input_scales[0]
+        yield "down_proj", self.experts.down, self.experts.down_bias, self.input_scales[1]
+
+    def _as_openai(self, tensors):
+        for name, weight, bias, _ in self._parts(tensors):
+            stored = {"blocks": weight.values, "scales": weight.scales, "bias": bias}
+            tensors |= {f"{self.prefix}experts.{name}_{key}": value for key, value in stored.items()}
+
+    def _as_quark(self, tensors):
+        for name, weight, bias, input_scale in self._parts(tensors):
+            stored = {"weight": weight.values.flatten(2), "weight_scale": weight.scales}
+            for key, value in (stored | {"bias": bias, "input_scale": input_scale}).items():
+                tensors |= {f"{self.prefix}experts.{e}.{name}.{key}": value[e].clone() for e in range(8)}
+
+    def answer(self, device, experts):
+        ids, gates, _ = oracle.route(self.logits.bfloat16().to(device), 2)
+        return oracle.moe(self.x.to(device), experts.to(device), ids, gates).cpu()
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(vllm, saved, tmp_path_factory):
+    layer = GptOss(saved, tmp_path_factory.mktemp("gpt-oss"), 2880 if torch.cuda.is_available() else 128)
+    layer.expected = layer.answer("cuda" if torch.cuda.is_available() else "cpu", layer.experts)
+    return layer
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+@pytest.mark.parametrize("form", ["mxfp4", "quark"])
+def test_gpt_oss_ranks_sum_to_the_layer(platform, gpt_oss, form, size):
+    def borrows(block):
+        layer = block.experts.routed_experts
+        assert method_of(block).is_monolithic
+        assert method_of(block).experts(layer).gate_up.values.data_ptr() == layer.w13_weight.data_ptr()
+
+    actual = summed(gpt_oss.folders[form], platform, gpt_oss.x, size, 0, borrows)
+    assert_rows_close(actual, gpt_oss.expected, TOLERANCE)
+
+
+def test_gpt_oss_by_expert(platform, gpt_oss):
+    actual = summed(gpt_oss.folders["mxfp4"], platform, gpt_oss.x, 4, 0, enable_expert_parallel=True)
+    assert_rows_close(actual, gpt_oss.expected, TOLERANCE)
+
+
+def test_quarks_input_scales_apply_when_asked_for(platform, gpt_oss):
+    experts = dataclasses.replace(gpt_oss.experts, input_precision="fp8", input_scales=gpt_oss.input_scales)
+    expected, asked = gpt_oss.answer(platform, experts), {"turnout": {"input_precision": "fp8"}}
+    actual = summed(gpt_oss.folders["quark"], platform, gpt_oss.x, 4, 0, additional_config=asked)
+    assert_rows_close(actual, expected, 2e-2)
+    assert oracle.row_errors(gpt_oss.expected, expected).max() > 4e-2
+
+
+FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
+
+
+@pytest.mark.parametrize(("size", "by_expert"), [(1, False), (4, False), (2, True)])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt_oss", {"intermediate_size": 160}),
+        ("mixtral", {"intermediate_size": 144}),
+        ("qwen3_moe", {}),
+        ("deepseek_v3", {}),
+    ],
+)
+def test_unquantised_ranks_sum_to_transformers_block(
+    platform, saved, tmp_path, family, sizes, size, by_expert
+):
+    folder, model = saved(family, **FOUR_HEADS, **sizes)
+    x, expected = stock_case(block_of(model))
+    actual = summed(as_released(folder, tmp_path), platform, x, size, enable_expert_parallel=by_expert)
+    assert_rows_close(actual, expected, TOLERANCE)
+
+
+def _quark(**weight):
+    config = json.loads((FIXTURES / "quark-deepseek-fp8/config.json").read_text())["quantization_config"]
+    config["global_quant_config"]["weight"] |= weight
+    config["global_quant_config"]["input_tensors"]["is_dynamic"] = True
+    return config | {"exclude": ["re:.*self_attn.*", "re:.*gate$", "lm_head"]}
+
+
+def _compressed(strategy, **weights):
+    weights |= {"num_bits": 8, "type": "float", "strategy": strategy}
+    group = {"targets": ["Linear"], "weights": weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["re:.*self_attn.*", "re:.*gate$", "lm_head"],
+    }
+
+
+_LINEARS = [*(f"self_attn.{part}_proj" for part in "qkvo"), "mlp.gate"]
+_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "ignored_layers": [f"model.layers.0.{name}" for name in _LINEARS],
+}
+# name: (the format of `random_weight`, its config, the name of its scales, their stored shape)
+QUANTISED = {
+    "fp8-block": ("fp8", _FP8 | {"weight_block_size": [128, 128]}, "weight_scale_inv", None),
+    "fp8-tensor": ("fp8_tensor", _FP8, "weight_scale", ()),
+    "quark-tensor": ("fp8_tensor", _quark(qscheme="per_tensor"), "weight_scale", ()),
+    "quark-channel": ("fp8_row", _quark(qscheme="per_channel"), "weight_scale", (-1,)),
+    "quark-mxfp4": (
+        "mxfp4",
+        _quark(dtype="fp4", qscheme="per_group", group_size=32, scale_format="e8m0"),
+        "weight_scale",
+        None,
+    ),
+    "compressed-block": ("fp8", _compressed("block", block_structure=[128, 128]), "weight_scale", None),
+    "compressed-channel": ("fp8_row", _compressed("channel"), "weight_scale", None),
+    "compressed-tensor": ("fp8_tensor", _compressed("tensor"), "weight_scale", (1,)),
+}
+
+
+def quantised_qwen(saved, folder, name):
+    """A checkpoint whose experts alone are quantised, and transformers' block with their exact values."""
+    format, config, scale_name, scale_shape = QUANTISED[name]
+    sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 384, "hidden_size": 256}
+    source, model = saved("qwen3_moe", **FOUR_HEADS, **sizes, mlp_only_layers=None)
+    block, draw = copy.deepcopy(block_of(model, 0)).double(), Draw("cpu")
+    gate, up = block.experts.gate_up_proj.data.chunk(2, 1)
+    values = {"gate": gate, "up": up, "down": block.experts.down_proj.data}
+
+    def pack(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            expert, part = re.search(r"experts\.(\d+)\.(\w+)_proj", key).groups()
+            weight = random_weight(draw, format, (1, *tensors[key].shape))
+            values[part][int(expert)] = oracle.matrix(weight, 0)
+            scales = weight.scales[0] if scale_shape is None else weight.scales.reshape(scale_shape)
+            tensors[key], tensors[key.replace("weight", scale_name)] = weight.values[0].flatten(1), scales
+
+    return edited(source, folder, {"quantization_config": config}, pack), block
+
+
+# At TP 4 a rank's 96 channels start inside a block of 128, which vLLM's own kernels refuse.
+@pytest.mark.parametrize(("size", "by_expert"), [(1, False), (4, False), (2, True)])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, name, size, by_expert):
+    folder, block = quantised_qwen(saved, tmp_path, name)
+    x, expected = stock_case(block)
+    actual = summed(folder, platform, x, size, 0, enable_expert_parallel=by_expert)
+    assert_rows_close(actual, expected, TOLERANCE)
+
+
+def test_reloaded_weights_are_used(platform, saved):
+    from vllm.model_executor.model_loader.reload import (
+        finalize_layerwise_reload,
+        initialize_layerwise_reload,
+    )
+
+    folder, stock = saved("mixtral")
+    doubled = {
+        name: tensor * (1 + name.endswith("w2.weight"))
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    x, expected = stock_case(block_of(stock))
+    for model, config in each_rank(folder, platform):
+        assert_rows_close(forward(block_of(model), config, x.to(platform)), expected, TOLERANCE)
+        initialize_layerwise_reload(model)
+        model.load_weights(doubled.items())
+        finalize_layerwise_reload(model, config.model_config)
+        assert_rows_close(forward(block_of(model), config, x.to(platform)), 2 * expected, TOLERANCE)
+
+
+def bare_layer(problem, **options):
+    """vLLM's layer with a model's own routing function, which Turnout cannot fuse."""
+    from vllm.model_executor.layers.fused_moe import FusedMoE
+
+    experts = problem.experts
+    with torch.device(experts.device):
+        return FusedMoE(
+            experts.count,
+            problem.ids.shape[1],
+            experts.hidden,
+            experts.intermediate,
+            params_dtype=torch.bfloat16,
+            prefix="bare",
+            custom_routing_function=lambda **_: (problem.gates, problem.ids),
+            **options,
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "ours"),
+    [
+        ({"activation": "gelu"}, {"activation": "gelu"}),
+        ({"activation": "gelu_pytorch_tanh"}, {"activation": "gelu_tanh"}),
+        ({"swiglu_limit": 0.5}, {"limit": 0.5}),
+        ({"apply_router_weight_on_input": True}, {"top_k": 1}),
+        (
+            {
+                "activation": "swigluoai_uninterleave",
+                "swiglu_alpha": 1.702,
+                "swiglu_beta": 1,
+                "swiglu_limit": 2,
+            },
+            {"activation": "swiglu_oai", "limit": 2},
+        ),
+    ],
+    ids=str,
+)
+def test_a_layers_options_apply(platform, saved, options, ours):
+    problem = Case("dense", bias=False, **ours).build(platform)
+    expected = oracle.moe(*problem, gate_input="top_k" in ours)
+    for _, config in each_rank(saved("mixtral")[0], platform):
+        layer = bare_layer(problem, **options)
+        layer.routed_experts.w13_weight.copy_(problem.experts.gate_up.values)
+        layer.routed_experts.w2_weight.copy_(problem.experts.down.values)
+        assert not layer.is_monolithic
+        assert_rows_close(forward(layer, config, problem.x, problem.gates), expected, TOLERANCE)
+
+
+def test_a_layer_that_turnout_cannot_run_stays_with_vllm(platform, saved, caplog):
+    for _ in each_rank(saved("mixtral")[0], platform):
+        layer = bare_layer(Case("dense").build(platform), activation="swiglustep")
+        assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert "stays on vLLM's kernels, not Turnout's: its activation is swiglustep" in caplog.text
