@@ -36,10 +36,12 @@ def vllm(tmp_path_factory):
         "VLLM_PLUGINS": "turnout,cpu_host",
         "PYTHONPATH": os.pathsep.join([str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm")),
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
         # Nothing leaves this machine.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
     if not torch.cuda.is_available():
         # vLLM's sampler compiles its helpers, which takes a minute on a CPU.

@@ -109,8 +109,9 @@ def test_gpt_oss_ranks_sum_to_the_layer(platform, gpt_oss, form, size):
     assert_rows_close(actual, gpt_oss.expected, TOLERANCE)
 
 
-def test_gpt_oss_by_expert(platform, gpt_oss):
-    actual = summed(gpt_oss.folders["mxfp4"], platform, gpt_oss.x, 4, 0, enable_expert_parallel=True)
+@pytest.mark.parametrize("form", ["mxfp4", "quark"])
+def test_gpt_oss_by_expert(platform, gpt_oss, form):
+    actual = summed(gpt_oss.folders[form], platform, gpt_oss.x, 4, 0, enable_expert_parallel=True)
     assert_rows_close(actual, gpt_oss.expected, TOLERANCE)
 
 
@@ -120,6 +121,17 @@ def test_quarks_input_scales_apply_when_asked_for(platform, gpt_oss):
     actual = summed(gpt_oss.folders["quark"], platform, gpt_oss.x, 4, 0, additional_config=asked)
     assert_rows_close(actual, expected, 2e-2)
     assert oracle.row_errors(gpt_oss.expected, expected).max() > 4e-2
+
+
+def test_a_misspelt_setting_is_refused(platform, gpt_oss):
+    with pytest.raises(ValueError, match=r"in --additional-config is \{'precision': 'fp8'\}; expected"):
+        summed(
+            gpt_oss.folders["quark"],
+            platform,
+            gpt_oss.x,
+            1,
+            additional_config={"turnout": {"precision": "fp8"}},
+        )
 
 
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}

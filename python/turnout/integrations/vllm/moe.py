@@ -89,7 +89,8 @@ class TurnoutMethod(FusedMoEMethodBase):
         _check_deployment(config)
         scheme = scheme_of(layer)
         self._options = _activation_options(config)
-        self._options["input_precision"] = "native" if scheme.format == "dense" else _input_precision()
+        precision = _input_precision()
+        self._options["input_precision"] = "native" if scheme.format == "dense" else precision
         self.layout = Layout.of(
             scheme,
             config.hidden_dim,
@@ -179,6 +180,12 @@ class TurnoutRoutedExperts(RoutedExperts):
         except UnsupportedError as reason:
             logger.warning_once("A MoE layer stays on vLLM's kernels, not Turnout's: %s.", str(reason))
             return super()._get_quant_method(prefix, quant_config, moe_config)
+        is_quark = quant_config is not None and quant_config.get_name() == "quark"
+        if is_quark and moe_config.use_ep and moe_config.activation.value == "swigluoai":
+            # Imported late, to spare every other model the import of gpt-oss.
+            from turnout.integrations.vllm import quark_gpt_oss
+
+            quark_gpt_oss.mend_loader()
         logger.info_once("Turnout runs the %s experts.", method.layout.scheme.format)
         return method
 
