@@ -23,11 +23,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 BUILD := build/make
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --constraints constraints.txt
 NATIVE := $(shell find cmake include src python/bindings -type f)
-CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(wildcard tests/cpp/*))
+CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(shell find tests/cpp tests/emulated -type f))
 # The stamp's name holds the options, so that changing one rebuilds.
 BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 
-.PHONY: run build test test-cpp test-python test-gpu test-vllm lint format
+.PHONY: run build test test-cpp test-python test-gpu test-vllm test-targets lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -52,6 +52,10 @@ test-gpu: build .venv/test.stamp
 # `make test` skips these. vLLM lives in a folder of its own, since importing it changes PyTorch's settings.
 test-vllm: build .venv/test.stamp .venv/vllm.stamp
 	PYTHONPATH=$(CURDIR)/.venv/vllm .venv/bin/python -m pytest -q tests/engines/test_vllm_*.py
+
+# Compiles for the other cards. It takes nvcc and clang++-22.
+test-targets: .venv/run.stamp
+	.ci/targets $(JOBS)
 
 lint: .venv/lint.stamp
 	.venv/bin/ruff format --check

@@ -6,9 +6,15 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
   GIT_SHALLOW ON FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
+add_library(turnout_test_support STATIC buffer.cpp layer.cpp paged.cpp)
+target_include_directories(turnout_test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
+# Tests spend their time in the library, so optimising them would only slow the build.
+target_compile_options(turnout_test_support PUBLIC -O0 -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+  $<$<BOOL:${TURNOUT_WERROR}>:-Werror>)
+target_link_libraries(turnout_test_support PUBLIC turnout GTest::gtest_main OpenMP::OpenMP_CXX)
+
 add_executable(turnout_tests
   allocation_test.cpp
-  buffer.cpp
   codes_test.cpp
   cpu_attention_test.cpp
   cpu_bits_test.cpp
@@ -19,14 +25,12 @@ add_executable(turnout_tests
   cpu_values_test.cpp
   errors_test.cpp
   gpu_index_test.cpp
-  layer.cpp
-  paged.cpp
   paged_errors_test.cpp
   paged_plan_test.cpp
   plan_test.cpp
-  reference_test.cpp)
-target_include_directories(turnout_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-# Tests spend their time in the library, so optimising them would only slow the build.
-target_compile_options(turnout_tests PRIVATE -O0 -Wall -Wextra -Wshadow $<$<BOOL:${TURNOUT_WERROR}>:-Werror>)
-target_link_libraries(turnout_tests PRIVATE turnout GTest::gtest_main OpenMP::OpenMP_CXX)
+  reference_test.cpp
+  targets_test.cpp)
+target_link_libraries(turnout_tests PRIVATE turnout_test_support)
 add_test(NAME turnout_tests COMMAND turnout_tests)
+
+add_subdirectory(../emulated emulated)

@@ -63,8 +63,9 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
 template <DType Type, int Columns = tile_side>
 __device__ inline void multiply(Sums& sums, const Operand& left, const Operand& right) {
   using Floats = float __attribute__((vector_size(16)));
-  using Value = std::conditional_t<Type == DType::bf16, short, _Float16>;
-  using Values = Value __attribute__((vector_size(8)));
+  using Shorts = short __attribute__((vector_size(8)));
+  using Halves = _Float16 __attribute__((vector_size(8)));
+  using Values = std::conditional_t<Type == DType::bf16, Shorts, Halves>;
   const auto first = __builtin_bit_cast(Values, right);
   const auto second = __builtin_bit_cast(Values, left);
   auto floats = __builtin_bit_cast(Floats, sums);
