@@ -24,7 +24,10 @@ _CHECKED_ROWS = 8
 
 
 def check(
-    model: options.Model,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A checkpoint: a folder or a Hub id.", show_default=False),
+    ] = None,
     layer: Annotated[
         list[int] | None, typer.Option(help="A layer to check; may be repeated.", show_default="all")
     ] = None,
@@ -42,7 +45,15 @@ def check(
     """Compare each MoE layer with float64, on random activations. Exits with 1 if one is out of tolerance.
 
     With --tp or --ep, each rank is loaded and run in turn on the one device, and their sum is compared.
+
+    Without MODEL, test every kernel of --device on small random problems instead.
     """
+    if model is None:
+        if layer or tokens or revision or (tp, ep, dtype, input_precision) != (1, 1, "bf16", "native"):
+            raise ValueError("MODEL is missing; expected one, since the self-test takes only --device.")
+        from turnout.cli import self_test
+
+        raise typer.Exit(0 if self_test.run(options.real_device(device)) else 1)
     sizes = options.batch_sizes(tokens or []) or _DEFAULT_TOKENS
     chosen = options.real_device(device)
 

@@ -1,0 +1,190 @@
+"""`turnout check` without a model: every kernel of a device on small random problems, against float64."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+import turnout
+from turnout import _explain, _native, _reference
+from turnout.bench.attention_workload import Work
+from turnout.bench.shapes import SHAPES, Shape
+
+_DTYPES = (torch.bfloat16, torch.float16)
+# For a route's gates, in fp32.
+_GATE_TOLERANCE = 1e-5
+# What the merge's output loses by its own rounding.
+_MERGE_TOLERANCE = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
+
+# Neither size is a multiple of a tile's.
+_shape = functools.partial(Shape, 4, 2, 352, 160, int4_group=32)
+_SHAPES = {
+    "dense": _shape(),
+    "MXFP4": _shape("mxfp4", gpt_oss=True),
+    "FP8": _shape("fp8"),
+    "NVFP4": _shape("nvfp4"),
+    "int4": _shape("int4"),
+    "FP8, FP8 inputs": _shape("fp8", "fp8"),
+    "MXFP4, FP8 inputs": _shape("mxfp4", "fp8-static"),
+}
+_DENSE_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "dense, transposed": lambda values: values.mT.contiguous().mT,
+    "dense, fp32": Tensor.float,
+}
+_WORKS = {
+    "decode, d 64": Work("attention", 3, 1, 1500, 16, 2, 64, 64),
+    "prefill, d 128, FP8": Work("attention", 2, 90, 200, 8, 2, 128, 128, "e4m3"),
+    "d 192 and 128": Work("attention", 2, 3, 300, 4, 2, 192, 128),
+    "d 256": Work("attention", 1, 40, 100, 4, 1, 256, 256),
+    "d 576 and 512": Work("attention", 1, 2, 100, 4),
+    "20 heads": Work("mla", 2, 2, 700, 20),
+    "128 heads, FP8": Work("mla", 1, 1, 300, 128, cache="e4m3"),
+    "64 heads": Work("sparse_mla", 1, 3, 600, 64, top_k=200),
+    "8 heads, 656-byte rows": Work("sparse_mla", 3, 1, 600, 8, cache="grouped", top_k=200),
+    "20,000 keys": Work("index_top_k", 1, 2, 20000, 64, 1, 128, 0, "e4m3", 2048),
+    "prefill": Work("index_top_k", 2, 30, 200, 32, 1, 128, 0, "e4m3", 64),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    operation: str
+    kernel: str
+    case: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def badness(self) -> tuple[bool, float]:
+        return not self.passed, self.error / self.tolerance if self.tolerance else self.error
+
+
+def run(device: torch.device) -> bool:
+    """Prints the worst case of each kernel, and every case that fails. True if none does."""
+    by_kernel: dict[tuple[str, str], list[Result]] = {}
+    for dtype in _DTYPES:
+        for checks in (_route, _moe, _attention, _merge, _cache_write):
+            for result in checks(device, dtype):
+                named = dataclasses.replace(
+                    result, case=f"{result.case}, {str(dtype).removeprefix('torch.')}"
+                )
+                by_kernel.setdefault((result.operation, result.kernel), []).append(named)
+
+    table = Table("operation", "kernel", "cases", "worst case", "error", "limit", "", box=box.SIMPLE)
+    for results in by_kernel.values():
+        failures = [each for each in results if not each.passed]
+        for each in failures or [max(results, key=lambda result: result.badness)]:
+            figures = (f"{figure:.1e}" for figure in (each.error, each.tolerance))
+            verdict = "ok" if each.passed else "[red]FAILED"
+            table.add_row(each.operation, each.kernel, str(len(results)), each.case, *figures, verdict)
+    passes = [each.passed for results in by_kernel.values() for each in results]
+    console = Console(highlight=False)
+    console.print(_header(device), markup=False, soft_wrap=True)
+    console.print(table)
+    console.print(f"{sum(passes)} of {len(passes)} cases are within tolerance.")
+    return all(passes)
+
+
+def _header(device: torch.device) -> str:
+    versions = f"Turnout {turnout.__version__}, PyTorch {torch.__version__}"
+    if device.type == "cpu":
+        return f"{versions}, on the CPU"
+    card = torch.cuda.get_device_properties(device)
+    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return f"{versions}, on {card.name} ({architecture})"
+
+
+def _applicable(
+    names: Callable[[_native.DeviceFacts], list[str]], device: torch.device, plan: Callable[..., object]
+) -> Iterator[str]:
+    # Every GPU has the same table.
+    for kernel in names(_explain.CPU if device.type == "cpu" else _explain.H100):
+        try:
+            plan(kernel=kernel)
+        except ValueError as error:
+            if "does not apply" not in str(error):
+                raise
+        else:
+            yield kernel
+
+
+def _normal(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(math.prod(shape))).to(device, dtype)
+
+
+def _route(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    for name in ("qwen3-30b", "deepseek-v3-tp8"):
+        shape = SHAPES[name]
+        logits = _normal(device, dtype, 70, shape.experts)
+        ids, gates = turnout.route(logits, shape.top_k, **shape.routing)
+        expected_ids, expected = _reference.route(logits, shape.top_k, **shape.routing)
+        error = _reference.row_error(gates, expected.double()) if ids.cpu().equal(expected_ids) else math.inf
+        yield Result("route", "", f"{shape.experts} experts", error, _GATE_TOLERANCE)
+
+
+def _layers(device: torch.device, dtype: torch.dtype) -> dict[str, turnout.Experts]:
+    layers = {name: shape.layer(name, device, dtype).experts for name, shape in _SHAPES.items()}
+    dense = layers["dense"].gate_up.values, layers["dense"].down.values
+    for name, view in _DENSE_VIEWS.items():
+        layers[name] = turnout.Experts(
+            turnout.Weight.dense(view(dense[0])), turnout.Weight.dense(view(dense[1]))
+        )
+    return layers
+
+
+def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    for name, experts in _layers(device, dtype).items():
+        for tokens in (3, 70):
+            x, logits = (_normal(device, dtype, tokens, size) for size in (experts.hidden, experts.count))
+            expected = _reference.moe(x, experts, *_reference.route(logits, 2))
+            plan = functools.partial(turnout.explain, experts, tokens, 2, dtype=dtype)
+            for kernel in _applicable(_native.kernel_names, device, plan):
+                out = turnout.moe_from_logits(
+                    x, experts, logits, 2, out=torch.full_like(x, math.nan), kernel=kernel
+                )
+                error = _reference.row_error(out, expected)
+                yield Result(
+                    "moe", kernel, f"{name}, T={tokens}", error, _reference.tolerance(experts, dtype)
+                )
+
+
+def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    for name, work in _WORKS.items():
+        call = work.random_call(device, dtype, seed=0)
+        names = _native.indexer_kernel_names if work.is_indexer else _native.attention_kernel_names
+        for kernel in _applicable(names, device, functools.partial(work.plan, call)):
+            out = work.function(
+                **call, out=work.new_output(call).fill_(-2 if work.is_indexer else math.nan), kernel=kernel
+            )
+            yield Result(work.operation, kernel, name, work.error(call, out), work.tolerance(dtype))
+
+
+def _merge(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    values, lses = _normal(device, dtype, 2, 5, 3, 72), _normal(device, torch.float32, 2, 5, 3)
+    out, lse = turnout.merge_attention((values[0], lses[0]), (values[1], lses[1]))
+    expected = (values.double() * lses.double().softmax(0)[..., None]).sum(0)
+    error = max(_reference.row_error(out, expected), _reference.row_error(lse, lses.double().logsumexp(0)))
+    yield Result("merge_attention", "", "d 72", error, _MERGE_TOLERANCE[dtype])
+
+
+def _cache_write(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    """The error is the share of bytes that differ from PyTorch's rounding."""
+    rows = _normal(device, dtype, 2, 12, 2, 48)
+    slots = torch.arange(11, -1, -1, device=device)
+    for name, stored in (("plain", dtype), ("FP8", torch.float8_e4m3fn)):
+        caches = torch.zeros(2, 3, 4, 2, 48, device=device).to(stored)
+        turnout.write_kv_cache(rows[0], rows[1], caches[0], caches[1], slots)
+        differing = caches.cpu().view(torch.uint8).flatten(1, 2) != rows.cpu().flip(1).to(stored).view(
+            torch.uint8
+        )
+        yield Result("write_kv_cache", "", name, float(differing.double().mean()), 0.0)
