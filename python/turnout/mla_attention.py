@@ -217,7 +217,7 @@ class MlaAttention(torch.nn.Module):
             index_keys = layer_norm(
                 index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _NORM_EPSILON
             )
-            index_keys = rotate_start(index_keys[:, None])[:, 0]
+            index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
         return Projections(
             torch.cat((absorbed, rotate(q_rope, cos, signed_sin)), -1),
             _norm(latent, self.latent_norm),
@@ -306,4 +306,5 @@ class MlaAttention(torch.nn.Module):
 
 
 def _norm(x: Tensor, weight: Tensor) -> Tensor:
-    return rms_norm(x, weight.shape, weight, _NORM_EPSILON)
+    """In x's dtype, under autocast too."""
+    return rms_norm(x, weight.shape, weight, _NORM_EPSILON).to(x.dtype)

@@ -93,6 +93,8 @@ def test_a_model_around_a_text_config_is_named(saved, tmp_path):
     [
         ({"hidden_size": 256}, "from config.json"),
         ({"kv_lora_rank": 64}, "from config.json"),
+        ({"vocab_size": 10**11}, "from config.json"),
+        ({"intermediate_size": 256}, "from config.json"),
         ({"n_routed_experts": 8}, "config.json does not account for"),
         ({"num_hidden_layers": 3}, "which its config.json calls for"),
     ],

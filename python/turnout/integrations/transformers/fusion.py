@@ -10,11 +10,17 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_
 from turnout.mla_attention import rotate, rotation
 
 
+class FusedNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Autocast widens a norm's result, and the model's own norms keep x's dtype.
+        return super().forward(x).to(x.dtype)
+
+
 def fuse_norms(model: Any) -> None:
     """One launch each, in place of eight. Those that transformers keeps in fp32 stay as they are."""
     for name, stock in list(model.named_modules()):
         if type(stock).__name__.endswith("RMSNorm") and stock.weight.dtype == model.dtype:
-            norm = nn.RMSNorm(stock.weight.shape, stock.variance_epsilon, device="meta")
+            norm = FusedNorm(stock.weight.shape, stock.variance_epsilon, device="meta")
             norm.weight = stock.weight
             model.set_submodule(name, norm)
 

@@ -22,6 +22,7 @@ from turnout import _devices
 from turnout._attention import explain_attention
 from turnout.checkpoint.attention import read_attention, read_shape
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
+from turnout.checkpoint.files import CONFIG
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
 from turnout.integrations.transformers import attention, batching, fusion
@@ -116,6 +117,12 @@ def load_model(
     )
     if report["missing_keys"]:
         raise ValueError(f"{files.name} has no tensor {min(report['missing_keys'])}, which its model needs.")
+    for name, tensor in model.state_dict().items():
+        if tensor.shape != (expected := model.hf_quantizer.shapes[name]):
+            raise ValueError(
+                f"{files.name}: {name} has shape {list(tensor.shape)}; "
+                f"expected {list(expected)} from {CONFIG}."
+            )
 
     if obstacle is None:
         fusion.fuse_norms(model)
@@ -299,6 +306,8 @@ class _TurnoutConfig(QuantizationConfigMixin):
 @register_quantizer(_METHOD)
 class _TurnoutQuantizer(HfQuantizer):
     quantization_config: _TurnoutConfig
+    shapes: dict[str, torch.Size]
+    """Those that the config calls for. Under a quantizer, transformers does not check them."""
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
@@ -316,6 +325,7 @@ class _TurnoutQuantizer(HfQuantizer):
         ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears, *config.latent))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, KV_SCALES}
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def is_serializable(self) -> bool:
         return False
