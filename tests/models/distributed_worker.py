@@ -45,13 +45,16 @@ def main(folder, device):
             rows = own_rows(groups["ep_group"].rank()) if "ep_group" in groups else slice(0, len(x))
             out = layer(x[rows], out=torch.full_like(x[rows], torch.nan))
             results[name, mode] = (rows.start, rows.stop, out.cpu())
+    attention = turnout.load_attention(folder / "latent", 1, device=device, tp_group=world)
+    batch = (torch.tensor(each, device=device).int() for each in ([[0]], [0, len(x)], [len(x)]))
+    attended = attention(x, attention.new_cache(1, len(x)), *batch).cpu()
     errors = {
         "capacity": error_of(lambda: turnout.load_layer(checkpoint, 1, device=device, **modes["ep"])(x)),
         "no capacity": error_of(lambda: turnout.load_layer(checkpoint, 1, ep_group=world)),
         "place": error_of(lambda: turnout.load_layer(checkpoint, 1, tp=(0, 9), tp_group=world)),
         "one group": error_of(lambda: turnout.load_layer(checkpoint, 1, ep=(0, 2), tp_group=world)),
     }
-    torch.save((results, errors), folder / f"rank{dist.get_rank()}.pt")
+    torch.save((results, errors, attended), folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 
 

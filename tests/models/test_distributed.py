@@ -11,6 +11,7 @@ import torch
 
 import turnout
 from models.support import LAYER, assert_close, block_of, stock_case
+from models.test_attention import assert_near, stock
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 
@@ -40,12 +41,15 @@ def test_processes_match_one(saved, quantized, tmp_path, device, processes):
     }
     cases = {name: (str(folder), *stock_case(block_of(model))) for name, (folder, model) in sources.items()}
     torch.save({name: case[:2] for name, case in cases.items()}, tmp_path / "cases.pt")
+    latent, model = saved("deepseek_v3", attentive=True, num_attention_heads=4, num_key_value_heads=4)
+    (tmp_path / "latent").symlink_to(latent)
     torchrun(processes, tmp_path, device)
 
     alone = {name: turnout.load_layer(folder, LAYER)(x).double() for name, (folder, x, _) in cases.items()}
     first = torch.load(tmp_path / "rank0.pt")[0]
     for rank in range(processes):
-        results, errors = torch.load(tmp_path / f"rank{rank}.pt")
+        results, errors, attended = torch.load(tmp_path / f"rank{rank}.pt")
+        assert_near(attended, stock(model, cases["second call"][1]))
         assert len(results) == len(cases) * (3 if processes == 4 else 2)
         for (name, mode), (start, stop, out) in results.items():
             assert (out.dtype, len(out)) == (torch.bfloat16, stop - start)

@@ -150,17 +150,27 @@ def test_the_cache_holds_the_latent_and_follows_beams_and_crops(load, family):
     assert_same_logits(actual, exact(TOKENS[order]).logits[:, 30:])
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", [*KINDS, "mixtral"])
-def test_continuous_batching(load, family, device):
+@pytest.mark.parametrize(
+    ("family", "device", "options"),
+    [
+        ("gpt_oss", "cpu", {}),
+        ("granitemoe", "cpu", {"max_blocks_per_request": 0}),
+        ("deepseek_v3", "cpu", {}),
+        # This pads each step, as CUDA graphs do.
+        ("glm_moe_dsa", "cpu", {"default_compile_level": 1}),
+        *(pytest.param(family, "cuda", {}, marks=pytest.mark.gpu) for family in (*KINDS, "mixtral")),
+    ],
+)
+def test_continuous_batching(load, monkeypatch, family, device, options):
     """Prompts come in chunks and share pages. On a GPU each step is a CUDA graph."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     model, exact = load(family, device)
     prompts = [*PROMPTS, PROMPTS[0][:33], PROMPTS[0]]
     results = model.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(
-            block_size=8, num_blocks=64, max_batch_tokens=24, max_requests_per_batch=4
+            block_size=8, num_blocks=64, max_batch_tokens=24, max_requests_per_batch=4, **options
         ),
     )
     assert [result.error for result in results.values()] == [None] * len(prompts)
@@ -208,6 +218,15 @@ def test_one_cuda_graph_decodes_every_step(load, family):
         graph.replay()
         actual.append(logits.clone())
     assert_same_logits(torch.cat(actual, 1), exact(TOKENS).logits[:, 30:])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm_moe_dsa"])
+def test_under_autocast(load, family, device):
+    model, exact = load(family, device)
+    with torch.autocast(device, torch.bfloat16):
+        actual = model(TOKENS[:2].to(device)).logits
+    assert_same_logits(actual, exact(TOKENS[:2]).logits)
 
 
 def test_says_once_what_runs_where(load, capsys):

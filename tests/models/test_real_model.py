@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
 
 import oracle
 import turnout
@@ -35,17 +36,37 @@ def model(stock_bf16):
 def test_logits_are_as_near_fp32_as_stock_bf16s(stock_bf16, model):
     ids = recording.token_ids()
     exact = load_stock(recording.MODEL, torch.float32)(ids).logits
-    stock, ours = (
-        float((logits - exact).square().mean().sqrt()) for logits in (stock_bf16[0], model(ids).logits)
-    )
+    cache = transformers.DynamicCache(config=model.config)
+    chunks = ids.split([ids.shape[1] - 8] + [1] * 8, 1)
+    results = stock_bf16[0], torch.cat([model(chunk, past_key_values=cache).logits for chunk in chunks], 1)
+    stock, ours = (float((logits - exact).square().mean().sqrt()) for logits in results)
     print(f"RMS error over {ids.shape[1]} tokens: Turnout {ours:.4f}, stock bf16 {stock:.4f}")
     assert ours <= 1.25 * stock
+    stock, ours = (float(cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp()) for logits in results)
+    print(f"Perplexity: Turnout {ours:.3f}, stock bf16 {stock:.3f}")
+    assert ours == pytest.approx(stock, rel=0.01)
 
 
 def test_answers_a_question(model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(recording.MODEL)
     inputs = tokenizer("The capital of France is", return_tensors="pt")
     assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0])
+
+
+def test_the_openai_client_gets_an_answer_and_a_stream(model):
+    from models.test_serve import chat, serving
+
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    with serving(model, transformers.AutoTokenizer.from_pretrained(recording.MODEL)) as site:
+        whole, streamed = (
+            chat(site.client, stream, messages=messages, max_tokens=20) for stream in (False, True)
+        )
+    assert whole == streamed
+    assert "Paris" in whole[1]
+    assert whole[3] == "stop"
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -172,8 +172,8 @@ def serving(model, tokenizer):
                 site.tokens = iter(tokenizer.encode(site.script))
             output.logits[..., next(site.tokens, tokenizer.eos_token_id)] = 1000
 
-    model.register_forward_hook(follow_script, with_kwargs=True)
     with (
+        model.register_forward_hook(follow_script, with_kwargs=True),
         socket.create_server(("127.0.0.1", 0)) as listener,
         contextlib.closing(Engine(model, tokenizer, CONTEXT)) as site.engine,
     ):
