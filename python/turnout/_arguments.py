@@ -32,6 +32,7 @@ DTYPES = {
 _META_ADDRESS = 1 << 20
 
 _read = _native.Reader(Tensor).read
+_DEFAULT_MOE_OPTIONS = _native.MoeOptions(False, False, "")
 
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
@@ -134,6 +135,8 @@ def tensor_pair(name: str, value: object, meaning: str) -> tuple[Tensor, Tensor]
 
 
 def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> _native.MoeOptions:
+    if gate_input is False and batch_invariant is False and kernel is None:
+        return _DEFAULT_MOE_OPTIONS
     return _native.MoeOptions(
         flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel_name(kernel)
     )
