@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 
-from turnout import Experts, Weight, _explain, _native, quantize
+from turnout import Experts, Weight, _attention_launch, _explain, _native, quantize
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 KERNELS = _native.kernel_names(_explain.H100)
 HIDDEN, INTERMEDIATE = 1024, 512
+HALVES, E4M3 = (torch.bfloat16, torch.float16), torch.float8_e4m3fn
+PAGE_SIZES = (1, 16, 24, 64)
 
 
 def _dense(shape, dtype):
@@ -47,16 +49,93 @@ def _experts(make, dtype=torch.bfloat16, hidden=HIDDEN, gate_layout="separated",
     return Experts(gate_up, down, gate_layout=gate_layout, **options)
 
 
-def _refusal(kernel, experts, tokens=16, **options):
+def _moe(experts, tokens=16, **options):
+    """A problem, as a function that explains it on the kernel that it is given."""
+    return functools.partial(_explain.explain_on_h100, experts, tokens, 2, **options)
+
+
+def _batch():
+    return [torch.zeros(shape, dtype=torch.int32) for shape in ((1, 4), 2, 1)]
+
+
+def _cache(dtype, format, *shape):
+    if format == "grouped":
+        return torch.empty(*shape[:2], 528 + 2 * (shape[2] - 512), dtype=torch.uint8)
+    return torch.empty(shape, dtype=E4M3 if format == "e4m3" else dtype)
+
+
+def _attention(key_dim, value_dim):
+    def explain(dtype, format, page_size, window, softcap, kernel):
+        q = torch.empty(2, 6, key_dim, dtype=dtype)
+        caches = (_cache(dtype, format, 4, page_size, 2, dim) for dim in (key_dim, value_dim))
+        options = 1.0, window, torch.empty(6), softcap, None, None, None, kernel
+        return _attention_launch.paged_inputs(q, *caches, *_batch(), *options, []).explain_on(_explain.H100)
+
+    mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))
+    return [functools.partial(explain, *mix) for mix in mixes]
+
+
+def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
+    def explain(latent, rope, format, dtype, page_size, heads, sparse, kernel):
+        q, cache = (
+            torch.empty(1, heads, latent + rope, dtype=dtype),
+            _cache(dtype, format, 4, page_size, latent + rope),
+        )
+        options = 1.0, latent, torch.empty(heads), None
+        if sparse:
+            inputs = _attention_launch.sparse_mla_inputs(q, cache, _batch()[0], *options, kernel, [])
+        else:
+            inputs = _attention_launch.mla_inputs(q, cache, *_batch(), *options, None, kernel, [])
+        return inputs.explain_on(_explain.H100)
+
+    mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), (False, True))
+    return [functools.partial(explain, *mix) for mix in mixes]
+
+
+def _indexer(head_counts, dims):
+    def explain(heads, dim, dtypes, page_size, kernel):
+        q, cache = (
+            torch.empty(1, heads, dim, dtype=dtypes[0]),
+            torch.empty(4, page_size, dim, dtype=dtypes[1]),
+        )
+        scales = torch.empty(4, page_size) if cache.dtype == E4M3 else None
+        inputs = _attention_launch.indexer_inputs(
+            q, torch.empty(1, heads), cache, *_batch(), scales, False, kernel, []
+        )
+        return inputs.explain_on(_explain.H100, 2048)
+
+    dtypes = [(E4M3, E4M3), *((half, key) for half in HALVES for key in (half, E4M3))]
+    return [
+        functools.partial(explain, *mix) for mix in itertools.product(head_counts, dims, dtypes, PAGE_SIZES)
+    ]
+
+
+def _attention_rows():
+    sizes = ((64, 64), (128, 128), (192, 128), (256, 256), (80, 80), (512, 512))
+    return {
+        f"`attention`, keys of {key} and values of {value}": _attention(key, value) for key, value in sizes
+    } | {
+        "MLA, latent 512 or 256, rope 64 or 0": _mla((512, 256), (64, 0)),
+        "MLA, rows with four scales, bf16": _mla((512,), (64, 0), ("grouped",), (torch.bfloat16,)),
+        "MLA, rows with four scales, fp16": _mla((512,), (64, 0), ("grouped",), (torch.float16,)),
+        "MLA, latent 128": _mla((128,), (64,)),
+        "MLA, rope 128": _mla((256,), (128,)),
+        "the indexer, 32 or 64 heads of 128": _indexer((32, 64), (128,)),
+        "the indexer, 16 heads": _indexer((16,), (128,)),
+        "the indexer, heads of 256": _indexer((64,), (256,)),
+    }
+
+
+def _refusal(explain):
     try:
-        _explain.explain_on_h100(experts, tokens, 2, kernel=kernel, **options)
+        explain()
     except ValueError as error:
         return str(error).split("does not apply: ")[1]
     return None
 
 
 def _every_mix(make, **options):
-    """(experts, the call's options) for each activation, gate layout, dtype and bias."""
+    """A problem for each activation, gate layout, dtype and bias."""
     for layout, dtype in itertools.product(_native.GateLayout.__members__, (torch.bfloat16, torch.float16)):
         plain = _experts(make, dtype, gate_layout=layout, **options)
         biases = {
@@ -64,20 +143,20 @@ def _every_mix(make, **options):
             for name, weight in (("gate_up_bias", plain.gate_up), ("down_bias", plain.down))
         }
         for activation, extra in itertools.product(_native.Activation.__members__, ({}, biases)):
-            yield dataclasses.replace(plain, activation=activation, **extra), {"dtype": dtype}
+            yield _moe(dataclasses.replace(plain, activation=activation, **extra), dtype=dtype)
 
 
 def _cell(kernel, problems, reasons):
-    refusals = [_refusal(kernel, experts, **options) for experts, options in problems]
+    refusals = [_refusal(functools.partial(problem, kernel=kernel)) for problem in problems]
     numbers = {reasons.setdefault(each, len(reasons) + 1) for each in refusals if each}
     verdict = "no" if all(refusals) else "in part" if numbers else "yes"
     return verdict + "".join(f" ({number})" for number in sorted(numbers))
 
 
-def _table(heading, rows, reasons):
-    lines = [[heading, *(f"`{kernel}`" for kernel in KERNELS)], ["---"] * (len(KERNELS) + 1)]
+def _table(heading, rows, reasons, kernels=KERNELS):
+    lines = [[heading, *(f"`{kernel}`" for kernel in kernels)], ["---"] * (len(kernels) + 1)]
     lines += [
-        [name, *(_cell(kernel, problems, reasons) for kernel in KERNELS)] for name, problems in rows.items()
+        [name, *(_cell(kernel, problems, reasons) for kernel in kernels)] for name, problems in rows.items()
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -95,20 +174,23 @@ def page():
         for name in ("MXFP4", "FP8, a scale per matrix")
     }
     others = {
-        "8192 tokens": [(mxfp4, {"tokens": 8192})],
-        "`gate_input=True`": [(mxfp4, {"gate_input": True})],
-        "H or I not a multiple of 32": [(_experts(_dense, hidden=1000), {})],
+        "8192 tokens": [_moe(mxfp4, tokens=8192)],
+        "`gate_input=True`": [_moe(mxfp4, gate_input=True)],
+        "H or I not a multiple of 32": [_moe(_experts(_dense, hidden=1000))],
         "`gate_up` and `down` in different formats": [
-            (dataclasses.replace(mxfp4, down=_experts(_dense).down), {})
+            _moe(dataclasses.replace(mxfp4, down=_experts(_dense).down))
         ],
         "an FP8 shard cut inside a scale block": [
-            (_experts(WEIGHTS["FP8, 128 x 128 scales"]).shard(tp=(1, 8)), {})
+            _moe(_experts(WEIGHTS["FP8, 128 x 128 scales"]).shard(tp=(1, 8)))
         ],
-        "an empty rank": [(mxfp4.shard(ep=(8, 9)), {})],
+        "an empty rank": [_moe(mxfp4.shard(ep=(8, 9)))],
     }
     tables = [
         _table(*parts, reasons) for parts in (("Weights", native), ("Weights", fp8), ("Problem", others))
     ]
+    tables.append(
+        _table("Problem", _attention_rows(), reasons, _native.attention_kernel_names(_explain.H100))
+    )
     notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
     cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(_explain.CPU))
     return f"""# Which kernel runs what
@@ -116,23 +198,33 @@ def page():
 Every valid problem runs on both back ends. This page says which GPU kernels take it on an H100. A plan
 picks the first that applies and suits the batch size; `explain` says which, and `kernel=` forces one. A
 "yes" beside a weight format holds for every activation, gate layout and bias, in bf16 and fp16.
+Other cards run `portable`, which is compiled for them but has never run there: see [targets.md](targets.md).
 
 The CPU's kernels are {cpu}. Each takes every problem, and a plan picks the first
-whose instructions the processor has.
+whose instructions the processor has. `input_precision="int8"` is for the CPU only: it takes every format
+there, and a GPU refuses it.
 
 `python tests/support_table.py` writes this page from the kernel table, and a test keeps it current.
 
-## Native inputs
+## MoE, native inputs
 
 {tables[0]}
 
-## FP8 inputs
+## MoE, FP8 inputs
 
 {tables[1]}
 
-## Other cases
+## MoE, other cases
 
 {tables[2]}
+
+## Attention
+
+A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a
+window and a soft cap where the operation has them. For MLA it holds dense and sparse, for any head count.
+Cache writes and `merge_attention` have one kernel on each back end.
+
+{tables[3]}
 
 ## Why a kernel refuses
 
