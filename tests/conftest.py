@@ -14,8 +14,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=100, help="random cases for each back end")
+    parser.addoption("--replays", type=int, default=1000, help="graph replays on each of two streams")
+
+
 def pytest_collection_modifyitems(items):
-    obstacle = _devices.gpu_obstacle(0) if torch.cuda.is_available() else "needs an NVIDIA GPU"
+    obstacle = _devices.gpu_obstacle(0) if torch.cuda.is_available() else "needs a GPU"
     if obstacle is not None:
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -60,3 +60,9 @@ def indexer_target(request):
 @pytest.fixture(params=_params(GPU_ATTENTION))
 def gpu_attention_target(request):
     return request.param
+
+
+@pytest.fixture
+def attention_targets(auto):
+    """Each of one back end's rows."""
+    return [each for each in ATTENTION + GPU_ATTENTION if each.device == auto.device]

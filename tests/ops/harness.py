@@ -122,7 +122,7 @@ def assert_accurate(actual, expected, experts, dtype=None):
     """The accuracy promise. It fails on NaN, and on an answer of all zeros, which would prove nothing."""
     assert actual.shape == expected.shape
     errors = oracle.row_errors(actual, expected)
-    if experts.input_precision == "fp8":
+    if experts.input_precision != "native":
         limit = 6e-2
         whole = float((actual.double() - expected).norm() / expected.norm())
         assert whole <= 2e-2, f"the error of the whole output is {whole:.3g}"
@@ -169,3 +169,22 @@ def deep_in_a_pool(cache):
         pool.view(torch.uint8).fill_(POISON)
     pool[skipped:] = cache
     return pool, skipped
+
+
+def swapped(values, first, second):
+    """The same values, with two axes the other way round in memory."""
+    return values.transpose(first, second).contiguous().transpose(first, second)
+
+
+def _every_other(values):
+    spaced = Guarded((len(values), 2, *values.shape[1:]), values.dtype, values.device).tensor[:, 1]
+    return spaced.copy_(values)
+
+
+LAYOUTS = {
+    "padded": lambda values: inside_poison(values, 16, 48)[0],
+    "misaligned": lambda values: inside_poison(values, 1, 2)[0],
+    "every_other": _every_other,
+    "swapped": lambda values: swapped(values, 0, min(1, values.dim() - 1)),
+    "transposed": lambda values: swapped(values, 0, -1),
+}

@@ -12,7 +12,7 @@ import turnout
 from attention_oracle import raw
 from ops.attention_cases import ATTENTION, MLA, OPERATIONS, SPARSE_MLA, poisoned, solved
 from ops.attention_harness import assert_attends, output_shape
-from ops.harness import POISON, captured, deep_in_a_pool, inside_poison, same_bits
+from ops.harness import LAYOUTS, POISON, captured, deep_in_a_pool, same_bits, swapped
 
 CACHES = ("k_cache", "v_cache", "cache")
 every_operation = pytest.mark.parametrize("case", OPERATIONS, ids=lambda case: case.operation)
@@ -57,25 +57,6 @@ def test_tokens_four_gigabytes_apart(attention_target, case):
     assert_attends((out, None), expected, call)
 
 
-def _swapped(values, first, second):
-    """The same values, with two axes the other way round in memory."""
-    return raw(values).transpose(first, second).contiguous().transpose(first, second).view(values.dtype)
-
-
-def _every_other(values):
-    spaced = poisoned((len(values), 2, *values.shape[1:]), values.dtype, values.device)[:, 1]
-    return spaced.copy_(values)
-
-
-LAYOUTS = {
-    "padded": lambda values: inside_poison(values, 16, 48)[0],
-    "misaligned": lambda values: inside_poison(values, 1, 2)[0],
-    "every_other": _every_other,
-    "swapped": lambda values: _swapped(values, 0, min(1, values.dim() - 1)),
-    "transposed": lambda values: _swapped(values, 0, -1),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @every_operation
 def test_strided_arguments(attention_target, case, layout):
@@ -95,7 +76,7 @@ def test_strided_arguments(attention_target, case, layout):
 
 
 CACHE_LAYOUTS = {name: LAYOUTS[name] for name in ("padded", "every_other", "swapped")}
-CACHE_LAYOUTS["heads_before_rows"] = lambda cache: _swapped(cache, 1, -2)
+CACHE_LAYOUTS["heads_before_rows"] = lambda cache: swapped(cache, 1, -2)
 
 
 @pytest.mark.parametrize("layout", CACHE_LAYOUTS)

@@ -1,0 +1,83 @@
+"""Many graph replays on two streams, beside a competing kernel: no hang, and no changed bit."""
+
+import pytest
+import torch
+
+import turnout
+from ops.attention_cases import ATTENTION, MLA, poisoned
+from ops.attention_harness import AttentionTarget, output_shape
+from ops.cases import Case, Draw
+from ops.harness import Target, captured
+
+pytestmark = pytest.mark.gpu
+SETTINGS = 16
+REPLAYS_PER_RIVAL = 50
+
+
+class Round:
+    """One graph, which moves on to the next of some settings, runs, and counts the values that changed."""
+
+    def __init__(self, changing, settings, run):
+        self.expected = torch.stack([(changing.copy_(each), run())[1].clone() for each in settings])
+        self.settings, self.stream = settings, torch.cuda.Stream()
+        self.count, self.changed = (torch.zeros(1, dtype=torch.int64, device="cuda") for _ in range(2))
+        assert self.expected.any()
+
+        def step():
+            index = self.count.add_(1) % len(settings)
+            changing.copy_(settings[index][0])
+            self.changed += (run().view(torch.int16) != self.expected[index][0].view(torch.int16)).sum()
+
+        self.graph = captured(step)
+
+
+def _moe_round(tokens):
+    problem = Case(tokens=tokens, experts=32, top_k=4, hidden=512, intermediate=256).build("cuda")
+    Target("cuda").check(problem)
+    workspace = poisoned((Target("cuda").plan(problem).workspace_bytes,), torch.uint8, "cuda")
+    logits, out = torch.empty(tokens, 32, device="cuda"), torch.empty_like(problem.x)
+    skews = torch.arange(SETTINGS, device="cuda")[:, None, None] * torch.linspace(0, 1, 32, device="cuda")
+    options = {"out": out, "workspace": workspace}
+    return Round(
+        logits,
+        Draw("cuda").normal(SETTINGS, tokens, 32) + skews,
+        lambda: turnout.moe_from_logits(problem.x, problem.experts, logits, 4, **options),
+    )
+
+
+def _attention_round(case):
+    call = case.but(requests="decode").build("cuda")
+    AttentionTarget("cuda").check(call)
+    workspace = poisoned((AttentionTarget("cuda").plan(call).workspace_bytes,), torch.uint8, "cuda")
+    options = {"out": call["q"].new_empty(output_shape(call)), "workspace": workspace}
+    lengths = (call["kv_lens"] * Draw("cuda").uniform(0, 1, SETTINGS, len(call["kv_lens"]))).int()
+    return Round(call["kv_lens"], lengths, lambda: getattr(turnout, case.operation)(**call, **options))
+
+
+PAIRS = {
+    "moe": lambda: [_moe_round(3), _moe_round(700)],
+    "attention": lambda: [_attention_round(ATTENTION), _attention_round(MLA)],
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_replays(pair, request):
+    rounds, rival, replays = PAIRS[pair](), torch.cuda.Stream(), request.config.getoption("replays")
+    # About 100 tiles with a long K: they leave a few SMs free, for about a third of a millisecond.
+    left, right = (torch.ones(rows, 1 << 15, dtype=torch.bfloat16, device="cuda") for rows in (1280, 2560))
+
+    def replay(count):
+        for number in range(count):
+            if number % REPLAYS_PER_RIVAL == 0:
+                with torch.cuda.stream(rival):
+                    left @ right.T
+            for each in rounds:
+                with torch.cuda.stream(each.stream):
+                    each.graph.replay()
+        torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    torch.cuda.synchronize()
+    assert replay(1) == replay(replays - 1)
+    for each in rounds:
+        assert (int(each.count), int(each.changed)) == (replays, 0)
