@@ -74,15 +74,16 @@ def nearest_e4m3(values):
     return (values / step).round() * step
 
 
-def _through_fp8(values, static_scale):
-    """The rule is in fp32: one scale per token and 128 channels, which maps their largest to 448."""
+def _through_8_bits(values, precision, static_scale):
+    """The rule is in fp32: one scale per token and 128 channels, which maps their largest to the top code."""
+    nearest, top = (nearest_e4m3, 448) if precision == "fp8" else (torch.round, 127)
     values = values.float()
     if static_scale is not None:
-        return nearest_e4m3(values / static_scale) * static_scale.double()
+        return nearest(values / static_scale) * static_scale.double()
     width = values.shape[1]
     groups = torch.nn.functional.pad(values, (0, -width % 128)).unflatten(1, (-1, 128))
-    scales = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-30).double() / 448).float()
-    return (nearest_e4m3(groups / scales) * scales.double()).flatten(1)[:, :width]
+    scales = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-30).double() / top).float()
+    return (nearest(groups / scales) * scales.double()).flatten(1)[:, :width]
 
 
 def _activate(experts, projected):
@@ -111,9 +112,10 @@ def _activate(experts, projected):
 
 def _project(experts, stage, expert, inputs, factor=1.0):
     weight, bias = ((experts.gate_up, experts.gate_up_bias), (experts.down, experts.down_bias))[stage]
-    if experts.input_precision == "fp8" and inputs.numel() > 0:
+    if experts.input_precision != "native" and inputs.numel() > 0:
         scales = experts.input_scales and experts.input_scales[stage]
-        inputs = _through_fp8(inputs, None if scales is None else scales[expert % len(scales)])
+        scale = None if scales is None else scales[expert % len(scales)]
+        inputs = _through_8_bits(inputs, experts.input_precision, scale)
     projected = inputs @ matrix(weight, expert).T * factor
     return projected if bias is None else projected + bias[expert].double()
 

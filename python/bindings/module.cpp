@@ -46,7 +46,8 @@ void bind_enums(nb::module_& module) {
       .value("none", GateLayout::none);
   nb::enum_<InputPrecision>(module, "InputPrecision")
       .value("native", InputPrecision::native)
-      .value("fp8", InputPrecision::fp8);
+      .value("fp8", InputPrecision::fp8)
+      .value("int8", InputPrecision::int8);
   nb::enum_<Score>(module, "Score")
       .value("softmax", Score::softmax)
       .value("sigmoid", Score::sigmoid)

@@ -35,7 +35,7 @@ class Experts:
             "swiglu_oai" defaults to 7.
         alpha: the slope inside the sigmoid of "swiglu_oai". Defaults to 1.702.
         gate_up_bias, down_bias: [E, rows of that weight].
-        input_precision: "fp8" quantises the inputs of both products.
+        input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both products.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].
             Without them, each token has a scale for every 128 channels.
         expert_map: int32 [global experts], the local index of each global id, or -1 if it is held elsewhere.

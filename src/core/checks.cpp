@@ -55,6 +55,11 @@ const char* name_of(Format format) {
   return names.at(static_cast<size_t>(format));
 }
 
+const char* name_of(InputPrecision precision) {
+  constexpr std::array names{"native", "fp8", "int8"};
+  return names.at(static_cast<size_t>(precision));
+}
+
 std::string name_of(Device device) { return device.is_cpu() ? "cpu" : join("cuda:", device.ordinal); }
 
 std::string list_of(std::span<const int64_t> sizes) {
@@ -66,6 +71,12 @@ std::string list_of(std::span<const int64_t> sizes) {
 void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
   if (value < least || value > most)
     fail(function, name, " is ", value, "; expected ", least, " to ", most, '.');
+}
+
+void check_input_precision(const char* function, InputPrecision precision, bool on_gpu) {
+  if (on_gpu && precision == InputPrecision::int8) {
+    fail(function, "input_precision is int8, which is for the CPU only; expected native or fp8 on a GPU.");
+  }
 }
 
 void check_apart(const char* function, std::initializer_list<NamedView> written,

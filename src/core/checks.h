@@ -9,6 +9,7 @@
 
 #include "common/weight_data.h"
 #include "turnout/error.h"
+#include "turnout/experts.h"
 #include "turnout/tensor.h"
 
 namespace turnout {
@@ -17,6 +18,7 @@ inline constexpr int vector_bytes = 16;
 
 const char* name_of(DType dtype);
 const char* name_of(Format format);
+const char* name_of(InputPrecision precision);
 std::string name_of(Device device);
 std::string list_of(std::span<const int64_t> sizes);
 
@@ -81,6 +83,8 @@ class Argument {
 };
 
 void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most);
+
+void check_input_precision(const char* function, InputPrecision precision, bool on_gpu);
 
 /// A tensor that a call reads or writes, or null for one that was not given.
 struct NamedView {

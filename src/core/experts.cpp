@@ -73,11 +73,13 @@ Array2d input_scale_of(const char* name, const TensorView& scale, const WeightDa
 
 void add_input_precision(ExpertsData& data, const ExpertsOptions& options) {
   check_range(function, "input_precision", static_cast<int>(options.input_precision), 0,
-              static_cast<int>(InputPrecision::fp8));
+              static_cast<int>(InputPrecision::int8));
   data.input_precision = options.input_precision;
+  check_input_precision(function, data.input_precision, !data.gate_up.device.is_cpu());
   if (!options.gate_up_input_scale && !options.down_input_scale) return;
   if (options.input_precision != InputPrecision::fp8) {
-    fail(function, "input_scales were given with input_precision native; expected fp8.");
+    fail(function, "input_scales were given with input_precision ", name_of(options.input_precision),
+         "; expected fp8.");
   }
   if (!options.gate_up_input_scale || !options.down_input_scale) {
     fail(function, "input_scales holds one scale; expected one for gate_up and one for down.");

@@ -33,10 +33,12 @@ std::string name_of(const WeightData& weight) {
 
 std::string problem_text(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
-  return join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype), ", top-",
-              problem.top_k, " of ", experts.map.global_count, " experts, hidden ", experts.hidden,
-              ", intermediate ", experts.intermediate, "\nweights:   gate_up ", name_of(experts.gate_up),
-              ", down ", name_of(experts.down), experts.fp8_inputs() ? ", with fp8 inputs\n" : "\n");
+  return join(
+      "problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype), ", top-",
+      problem.top_k, " of ", experts.map.global_count, " experts, hidden ", experts.hidden, ", intermediate ",
+      experts.intermediate, "\nweights:   gate_up ", name_of(experts.gate_up), ", down ",
+      name_of(experts.down),
+      experts.rounds_inputs() ? join(", with ", name_of(experts.input_precision), " inputs\n") : "\n");
 }
 
 template <class Problem>

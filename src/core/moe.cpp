@@ -105,6 +105,7 @@ void moe_from_logits(const TensorView& x, const Experts& experts, const TensorVi
 
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
                 const MoeOptions& options) {
+  check_input_precision("explain", Access::data(experts).input_precision, device.is_gpu);
   return explain_problem("explain", make_problem("explain", experts, tokens, top_k, dtype, options), device,
                          options.kernel);
 }

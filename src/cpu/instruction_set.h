@@ -29,6 +29,19 @@ inline bool is_transposed(const WeightData& weight) {
   return weight.column_stride != 1 && weight.values.row_stride == size_of(weight.values.dtype);
 }
 
+/// A packed input takes this many floats for each 256 columns or fewer.
+inline constexpr int int8_chunk_floats = 80;
+
+inline bool has_integer_codes(Format format) { return format == Format::mxfp4 || format == Format::int4; }
+
+/// Products of int8 inputs with a weight that `has_integer_codes`.
+struct IntegerProducts {
+  int (*position)(int column);
+  /// Rounds an input to int8, and packs it in place as `multiply` reads it.
+  void (*pack)(Format format, float* input, int columns);
+  void (*multiply)(const Product& product);
+};
+
 struct InstructionSet {
   /// Where the decoder of this format puts a column of its block. Ordering the inputs alike is far cheaper
   /// than ordering the weights.
@@ -38,10 +51,13 @@ struct InstructionSet {
   /// Writes the intermediate over `up`. `gate` is null if there is none. Both are padded to whole vectors.
   void (*activate)(const ActivationData& activation, const float* gate, float* up, int count);
   TileSteps tiles;
+  /// Null if there are none: int8 inputs are then multiplied in fp32.
+  const IntegerProducts* integers;
 };
 
 extern const InstructionSet generic_set;
 #ifdef __x86_64__
+extern const IntegerProducts avx2_integer_products;
 extern const InstructionSet avx2_set;
 extern const InstructionSet avx512_set;
 #endif

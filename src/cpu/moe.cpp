@@ -22,12 +22,19 @@ constexpr int max_transposed_task_rows = 2048;
 constexpr int tasks_per_thread = 4;
 constexpr int combined_channels = 1024;
 
-/// Where a weight's decoder wants each channel of its input.
-class ChannelOrder {
+/// The form in which a weight's kernel wants its input: the order of the channels, and their rounding.
+class InputForm {
  public:
-  ChannelOrder(const InstructionSet& instructions, const WeightData& weight) : channels_(weight.columns) {
+  InputForm(const InstructionSet& instructions, const WeightData& weight, InputPrecision precision)
+      : instructions_(instructions),
+        weight_(weight),
+        precision_(precision),
+        integers_(precision == InputPrecision::int8 && has_integer_codes(weight.format)
+                      ? instructions.integers
+                      : nullptr) {
     for (int column = 0; column < block_columns; ++column) {
-      positions_[column] = instructions.position(weight.format, column);
+      positions_[column] =
+          integers_ != nullptr ? integers_->position(column) : instructions.position(weight.format, column);
     }
   }
 
@@ -42,20 +49,42 @@ class ChannelOrder {
     }
   }
 
-  /// Rounds a stored input as FP8 would hold it. Groups are whole blocks, so their order does not matter.
-  void round_to_fp8(float* input, const Array2d& static_scale, int expert) const {
-    const int padded = round_up(channels_, block_columns);
+  /// Rounds a stored input to 8 bits. Groups are whole blocks, so their order does not matter.
+  void round(float* input, const Array2d& static_scale, int expert) const {
+    if (integers_ != nullptr) return integers_->pack(weight_.format, input, weight_.columns);
+    const TileSteps& steps = instructions_.tiles;
+    const int padded = round_up(weight_.columns, block_columns);
     for (int first = 0; first < padded; first += fp8_input_group) {
-      const int end = std::min(padded, first + fp8_input_group);
-      float largest = 0;
-      for (int i = first; i < end; ++i) largest = std::max(largest, std::fabs(input[i]));
-      const float scale = static_scale.at_or(expert, 0, fp8_input_scale(largest));
-      for (int i = first; i < end; ++i) input[i] = e4m3_value(e4m3_code(input[i] / scale)) * scale;
+      float* values = input + first;
+      const int count = std::min(fp8_input_group, padded - first);
+      const float largest = steps.largest_magnitude(values, count);
+      const bool fp8 = precision_ == InputPrecision::fp8;
+      const float scale =
+          fp8 ? static_scale.at_or(expert, 0, fp8_input_scale(largest)) : int8_input_scale(largest);
+      if (fp8) {
+        std::array<uint8_t, fp8_input_group> codes;
+        const uint8_t* row = codes.data();
+        steps.narrow(values, {DType::e4m3, count, scale}, codes.data());
+        steps.widen(&row, 1, {DType::e4m3, count}, values);
+      } else {
+        constexpr float rounder = 0x1.8p23F;  // whose last place is 1
+        for (int i = 0; i < count; ++i) values[i] = values[i] / scale + rounder - rounder;
+      }
+      for (int i = 0; i < count; ++i) values[i] *= scale;
     }
   }
 
+  void multiply(const Group& group, int first_row, int rows, const float* const* inputs, float* sums,
+                int64_t stride) const {
+    const Product product{&weight_, group.expert, first_row, rows, inputs, group.count, sums, stride};
+    integers_ != nullptr ? integers_->multiply(product) : instructions_.multiply(product);
+  }
+
  private:
-  int channels_;
+  const InstructionSet& instructions_;
+  const WeightData& weight_;
+  InputPrecision precision_;
+  const IntegerProducts* integers_;
   std::array<int, block_columns> positions_{};
 };
 
@@ -78,8 +107,8 @@ class Pass {
         instructions_(instructions),
         shape_(shape),
         buffers_(call),
-        input_order_(instructions, experts_.gate_up),
-        intermediate_order_(instructions, experts_.down),
+        input_form_(instructions, experts_.gate_up, experts_.input_precision),
+        intermediate_form_(instructions, experts_.down, experts_.input_precision),
         top_k_(call.problem.top_k),
         first_token_(first_token),
         tokens_(std::min(shape.tokens, call.problem.tokens - first_token)) {
@@ -98,10 +127,10 @@ class Pass {
     share_product(
         member, experts_.gate_up, experts_.intermediate,
         [&](const Group& group, int first, int count) { gate_up_task(group, first, count, scratch); });
-    if (experts_.fp8_inputs()) {
+    if (experts_.rounds_inputs()) {
       member.share(sorted_slots_, [&](int place) {
         const int slot = buffers_.order[place];
-        intermediate_order_.round_to_fp8(intermediate(slot), experts_.down_input_scale, expert_of(slot));
+        intermediate_form_.round(intermediate(slot), experts_.down_input_scale, expert_of(slot));
       });
     }
     share_product(member, experts_.down, experts_.hidden,
@@ -160,11 +189,11 @@ class Pass {
       const int expert = experts_.gate_up_input_scale.row_stride != 0 ? expert_of(slot) : 0;
       if (expert < 0) continue;
       if (call_.problem.dtype == DType::bf16) {
-        input_order_.store(input(slot), 0, experts_.hidden, [&](int i) { return bf16_value(codes[i]); });
+        input_form_.store(input(slot), 0, experts_.hidden, [&](int i) { return bf16_value(codes[i]); });
       } else {
-        input_order_.store(input(slot), 0, experts_.hidden, [&](int i) { return fp16_value(codes[i]); });
+        input_form_.store(input(slot), 0, experts_.hidden, [&](int i) { return fp16_value(codes[i]); });
       }
-      if (experts_.fp8_inputs()) input_order_.round_to_fp8(input(slot), experts_.gate_up_input_scale, expert);
+      if (experts_.rounds_inputs()) input_form_.round(input(slot), experts_.gate_up_input_scale, expert);
     }
   }
 
@@ -187,12 +216,6 @@ class Pass {
     });
   }
 
-  void multiply(const WeightData& weight, const Group& group, int first_row, int rows,
-                const TaskScratch& scratch, float* sums, int64_t stride) const {
-    instructions_.multiply(
-        {&weight, group.expert, first_row, rows, scratch.inputs.data(), group.count, sums, stride});
-  }
-
   void gate_up_task(const Group& group, int first, int count, TaskScratch& scratch) const {
     const int32_t* slots = buffers_.order + group.first;
     for (int i = 0; i < group.count; ++i) scratch.inputs[i] = input(slots[i]);
@@ -203,10 +226,11 @@ class Pass {
     const int step = experts_.gate_layout == GateLayout::interleaved ? 2 : 1;
     int up_offset = step - 1;
     float* sums = scratch.sums.data();
-    multiply(experts_.gate_up, group, experts_.gate_row(first), count * step, scratch, sums, stride);
+    input_form_.multiply(group, experts_.gate_row(first), count * step, scratch.inputs.data(), sums, stride);
     if (experts_.gate_layout == GateLayout::separated) {
       up_offset = padded;
-      multiply(experts_.gate_up, group, experts_.up_row(first), count, scratch, sums + padded, stride);
+      input_form_.multiply(group, experts_.up_row(first), count, scratch.inputs.data(), sums + padded,
+                           stride);
     }
 
     for (int c = 0; c < count; ++c) {
@@ -223,7 +247,7 @@ class Pass {
       }
       instructions_.activate(experts_.activation, experts_.gated() ? scratch.gate.data() : nullptr,
                              scratch.up.data(), count);
-      intermediate_order_.store(intermediate(slots[i]), first, count, [&](int c) { return scratch.up[c]; });
+      intermediate_form_.store(intermediate(slots[i]), first, count, [&](int c) { return scratch.up[c]; });
     }
   }
 
@@ -231,7 +255,7 @@ class Pass {
     const int32_t* slots = buffers_.order + group.first;
     for (int i = 0; i < group.count; ++i) scratch.inputs[i] = intermediate(slots[i]);
     const int64_t stride = round_up(count, sum_row_multiple);
-    multiply(experts_.down, group, first, count, scratch, scratch.sums.data(), stride);
+    intermediate_form_.multiply(group, first, count, scratch.inputs.data(), scratch.sums.data(), stride);
 
     for (int row = 0; row < count; ++row) {
       scratch.bias[row] = experts_.down_bias.at_or(group.expert, first + row, 0.0F);
@@ -264,8 +288,8 @@ class Pass {
   const InstructionSet& instructions_;
   PassShape shape_;
   PassBuffers buffers_;
-  ChannelOrder input_order_;
-  ChannelOrder intermediate_order_;
+  InputForm input_form_;
+  InputForm intermediate_form_;
   int top_k_;
   int first_token_;
   int tokens_;
@@ -273,6 +297,12 @@ class Pass {
   int largest_group_ = 1;
   int sorted_slots_ = 0;
 };
+
+const char* describe_products(InputPrecision precision) {
+  if (precision == InputPrecision::native) return "Products are fp32";
+  if (precision == InputPrecision::fp8) return "Products are fp32, on inputs rounded to FP8";
+  return "Inputs are rounded to int8. Products are integer for MXFP4 and int4 on AVX2 or AVX-512, else fp32";
+}
 
 std::string describe_reading(const WeightData& weight) {
   if (is_transposed(weight)) return "vectors along its rows, since it is transposed";
@@ -283,11 +313,10 @@ std::string describe_reading(const WeightData& weight) {
 }  // namespace
 
 std::string describe(const MoeProblem& problem) {
-  const bool fp8 = problem.experts->fp8_inputs();
   return "in passes of at most " + std::to_string(PassShape(problem).tokens) +
          " tokens: sort slots by expert; gate_up (" + describe_reading(problem.experts->gate_up) +
-         ") and activation; down (" + describe_reading(problem.experts->down) +
-         "); combine. Products are fp32" + (fp8 ? ", on inputs rounded to FP8" : "");
+         ") and activation; down (" + describe_reading(problem.experts->down) + "); combine. " +
+         describe_products(problem.experts->input_precision);
 }
 
 void run(const MoeCall& call, const InstructionSet& instructions) {

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t min_pass_slots = 1024;
 constexpr int64_t max_pass_bytes = int64_t{256} << 20;
 
+int row_floats(int channels) { return std::max(stride_of(channels), int8_chunk_floats); }
+
 int tokens_per_pass(const MoeProblem& problem, int64_t token_floats) {
   const int64_t slots =
       std::max(min_pass_slots, int64_t{problem.experts->map.global_count} * max_group_slots);
@@ -22,8 +24,8 @@ int tokens_per_pass(const MoeProblem& problem, int64_t token_floats) {
 
 PassShape::PassShape(const MoeProblem& problem)
     : inputs_per_token(problem.experts->gate_up_input_scale.row_stride != 0 ? problem.top_k : 1),
-      hidden_stride(stride_of(problem.experts->hidden)),
-      intermediate_stride(stride_of(problem.experts->intermediate)),
+      hidden_stride(row_floats(problem.experts->hidden)),
+      intermediate_stride(row_floats(problem.experts->intermediate)),
       tokens(tokens_per_pass(problem, inputs_per_token * hidden_stride +
                                           problem.top_k * (intermediate_stride + hidden_stride))) {}
 

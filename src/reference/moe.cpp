@@ -14,16 +14,21 @@ struct Slot {
   double gate;
 };
 
-/// Rounds an input as FP8 would hold it. The rule itself is in fp32, so every back end finds the same codes.
-void round_to_fp8(Vector& input, const Array2d& static_scale, int expert) {
+/// Rounds an input as FP8 or int8 would hold it. The rule itself is in fp32, so every back end finds the same
+/// codes.
+void round_input(Vector& input, InputPrecision precision, const Array2d& static_scale, int expert) {
+  if (precision == InputPrecision::native) return;
+  const bool fp8 = precision == InputPrecision::fp8;
   for (size_t first = 0; first < input.size(); first += fp8_input_group) {
     const size_t end = std::min(input.size(), first + fp8_input_group);
     float largest = 0;
     for (size_t i = first; i < end; ++i)
       largest = std::fmax(largest, std::fabs(static_cast<float>(input[i])));
-    const float scale = static_scale.at_or(expert, 0, fp8_input_scale(largest));
+    const float scale =
+        static_scale.at_or(expert, 0, fp8 ? fp8_input_scale(largest) : int8_input_scale(largest));
     for (size_t i = first; i < end; ++i) {
-      input[i] = static_cast<double>(e4m3_value(e4m3_code(static_cast<float>(input[i]) / scale))) * scale;
+      const float scaled = static_cast<float>(input[i]) / scale;
+      input[i] = static_cast<double>(fp8 ? e4m3_value(e4m3_code(scaled)) : std::nearbyint(scaled)) * scale;
     }
   }
 }
@@ -52,12 +57,11 @@ std::vector<Vector> multiply(const WeightData& weight, int expert, const std::ve
 void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::vector<Slot>& slots,
                 double* out) {
   const ExpertsData& experts = *problem.experts;
-  const bool fp8 = experts.fp8_inputs();
   std::vector<Vector> inputs(slots.size(), Vector(experts.hidden));
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     for (int i = 0; i < experts.hidden; ++i)
       inputs[slot][i] = load_float(x.row(slots[slot].token), problem.dtype, i);
-    if (fp8) round_to_fp8(inputs[slot], experts.gate_up_input_scale, expert);
+    round_input(inputs[slot], experts.input_precision, experts.gate_up_input_scale, expert);
   }
 
   const std::vector<Vector> gate_up = multiply(experts.gate_up, expert, inputs);
@@ -68,7 +72,7 @@ void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::v
       intermediate[slot][i] = experts.activate(expert, i, gate * gate_up[slot][experts.gate_row(i)],
                                                gate * gate_up[slot][experts.up_row(i)]);
     }
-    if (fp8) round_to_fp8(intermediate[slot], experts.down_input_scale, expert);
+    round_input(intermediate[slot], experts.input_precision, experts.down_input_scale, expert);
   }
 
   const std::vector<Vector> down = multiply(experts.down, expert, intermediate);

@@ -7,7 +7,7 @@
 
 namespace turnout::reference {
 
-/// Writes [tokens, hidden] contiguous values to `out`. Nothing is rounded, but FP8 inputs by their rule.
+/// Writes [tokens, hidden] contiguous values to `out`. Nothing is rounded, but 8-bit inputs by their rule.
 void moe(const MoeProblem& problem, TokenRows x, const Choices& choices, double* out);
 
 void route(const RouteCall& call);

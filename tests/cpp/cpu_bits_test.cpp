@@ -72,13 +72,17 @@ TEST_P(CpuBits, TheRestOfTheBatch) {
 }
 
 TEST_P(CpuBits, NanInOtherRows) {
-  for (const InputPrecision precision : {InputPrecision::native, InputPrecision::fp8}) {
-    LayerSpec spec{.gate_up = Storage::nvfp4, .experts = 2, .hidden = 48, .intermediate = 48};
+  for (const auto& [storage, precision] : {std::pair{Storage::nvfp4, InputPrecision::native},
+                                           {Storage::nvfp4, InputPrecision::fp8},
+                                           {Storage::nvfp4, InputPrecision::int8},
+                                           {Storage::mxfp4, InputPrecision::int8}}) {
+    const int size = 3 * size_multiple(storage);
+    LayerSpec spec{.gate_up = storage, .experts = 2, .hidden = size, .intermediate = size};
     spec.options.input_precision = precision;
     const Experts experts = random.experts(spec);
     const Batch batch = cancelling(random.batch(experts, 8, 1));
     const Buffer before = run(experts, batch);
-    for (int64_t token = 5; token < 8; ++token) batch.x.set(token * 48 + token, NAN);
+    for (int64_t token = 5; token < 8; ++token) batch.x.set(token * size + token, NAN);
     const Buffer after = run(experts, batch);
     EXPECT_TRUE(rows_agree(after.rows(0, 5), before.rows(0, 5), 0));
     for (const double value : after.rows(5, 3).values()) EXPECT_TRUE(std::isnan(value));

@@ -3,7 +3,6 @@
 #include <functional>
 
 #include "core/access.h"
-#include "cpu/instruction_set.h"
 #include "layer.h"
 
 namespace turnout::test {
@@ -11,14 +10,6 @@ namespace {
 
 using CpuDecoders = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuDecoders);
-
-const cpu::InstructionSet& instructions_of([[maybe_unused]] const std::string& kernel) {
-#ifdef __x86_64__
-  if (kernel == "avx512") return cpu::avx512_set;
-  if (kernel == "avx2") return cpu::avx2_set;
-#endif
-  return cpu::generic_set;
-}
 
 /// Multiplies by `input` at one column and 0 at the others, which must hold finite weights wherever this one
 /// does. Each sum must be the weight's value times `input`, exactly.
@@ -67,6 +58,37 @@ TEST_P(CpuDecoders, EveryBf16AndFp16Code) {
       }
       expect_column(options.kernel, Weight::dense(values.view()), 21, 1);
     }
+  }
+}
+
+/// Integer products with 32 equal inputs, whose code is then 127 or -127. Each sum must be the row's,
+/// exactly.
+void expect_integer_sums(const cpu::IntegerProducts& integers, const Weight& weight, float input) {
+  const WeightData& data = Access::data(weight);
+  alignas(cpu::cache_line) std::array<float, cpu::int8_chunk_floats> packed{};
+  packed.fill(input);
+  integers.pack(data.format, packed.data(), cpu::block_columns);
+  const float* inputs = packed.data();
+  std::vector<float> sums(round_up(data.rows, cpu::sum_row_multiple));
+  integers.multiply({&data, 0, 0, data.rows, &inputs, 1, sums.data(), 0});
+  for (int row = 0; row < data.rows; ++row) {
+    const auto expected = static_cast<float>(data.value<double>(0, row, 0) * cpu::block_columns * input);
+    ASSERT_TRUE(sums[row] == expected || (std::isnan(sums[row]) && std::isnan(expected)))
+        << sums[row] << " for " << expected << " at row " << row;
+  }
+}
+
+TEST_P(CpuDecoders, TheLargestIntegerSumsOfEveryCodeUnderEveryScale) {
+  const cpu::IntegerProducts* integers = instructions_of(options.kernel).integers;
+  if (integers == nullptr) GTEST_SKIP() << "this kernel multiplies int8 inputs in fp32";
+  const auto one_code = [](int row, int) { return row % 16 * 0x11; };
+  const Buffer blocks = bytes_of(DType::uint8, 4096, 16, one_code);
+  const Buffer scales = bytes_of(DType::uint8, 4096, 1, [](int row, int) { return row / 16; });
+  const Buffer packed = bytes_of(DType::int32, 16, 16, one_code);
+  const Buffer halves = Buffer::of(DType::bf16, {1, 16, 1}, std::vector(16, -0.5));
+  for (const float input : {127.0F / 256, -127.0F / 256}) {
+    expect_integer_sums(*integers, Weight::mxfp4(blocks.view(), scales.view()), input);
+    expect_integer_sums(*integers, Weight::int4(packed.view(), halves.view()), input);
   }
 }
 

@@ -129,6 +129,25 @@ TEST_P(CpuValues, Fp8Inputs) {
   }
 }
 
+TEST_P(CpuValues, Int8Inputs) {
+  for (const Storage storage : {Storage::mxfp4, Storage::int4_groups_of_32, Storage::int4_two_groups,
+                                Storage::nvfp4, Storage::fp8_blocks, Storage::bf16_transposed}) {
+    // One block, chunks that are whole or not, and more than one span.
+    for (const auto& [hidden, intermediate] : {std::pair{1, 1}, {8, 15}, {131, 2}}) {
+      const int step = std::max(32, size_multiple(storage));
+      LayerSpec spec{
+          .gate_up = storage, .experts = 2, .hidden = hidden * step, .intermediate = intermediate * step};
+      if (hidden > 100 && storage != Storage::mxfp4 && storage != Storage::int4_groups_of_32) continue;
+      spec.row_gap = hidden == 8 ? 16 : 0;
+      spec.options.input_precision = InputPrecision::int8;
+      const Experts experts = random.experts(spec);
+      const Batch batch = random.batch_with_counts(experts, {1, 5});
+      EXPECT_TRUE(matches_reference(experts, batch)) << name_of(storage) << ", " << spec.hidden;
+      EXPECT_TRUE(rows_agree(run(experts, batch.rows(3, 1)), run(experts, batch).rows(3, 1), 0));
+    }
+  }
+}
+
 TEST_P(CpuValues, AnIdOutOfRangeAddsNothingWhateverItsGate) {
   const Experts experts = random.experts({});
   Batch batch = random.batch(experts, 3, 2);

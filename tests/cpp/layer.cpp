@@ -200,6 +200,14 @@ void OnEachCpuKernel::SetUp() {
   if (const char* reason = kernel->refuses({&Access::data(experts), 1, 1}, {})) GTEST_SKIP() << reason;
 }
 
+const cpu::InstructionSet& instructions_of([[maybe_unused]] const std::string& kernel) {
+#ifdef __x86_64__
+  if (kernel == "avx512") return cpu::avx512_set;
+  if (kernel == "avx2") return cpu::avx2_set;
+#endif
+  return cpu::generic_set;
+}
+
 std::vector<std::string> cpu_kernel_names() {
   std::vector<std::string> names;
   for (const MoeKernel& kernel : cpu::moe_kernels()) names.emplace_back(kernel.name);

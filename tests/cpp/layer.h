@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "cpu/instruction_set.h"
 #include "turnout/turnout.h"
 
 namespace turnout::test {
@@ -112,6 +113,7 @@ class OnEachCpuKernel : public testing::TestWithParam<std::string> {
 };
 
 std::vector<std::string> cpu_kernel_names();
+const cpu::InstructionSet& instructions_of(const std::string& kernel);
 
 #define TURNOUT_ON_EACH_CPU_KERNEL(Suite)                                  \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(cpu_kernel_names()), \

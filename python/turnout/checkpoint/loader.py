@@ -51,6 +51,7 @@ def load_layer(
         ep_group: ranks that hold their own tokens. The layer dispatches and combines over them. It sets `ep`.
         capacity: with `ep_group`, the most tokens that one rank passes in one call; the same on every rank.
         input_precision: "fp8" quantises the experts' inputs, by the checkpoint's static scales if it has any.
+            So does "int8", on the CPU and by dynamic scales.
         revision: a branch, tag or commit on the Hub.
     """
     groups = Groups(tp_group, ep_group, capacity)
@@ -229,7 +230,7 @@ class _Builder:
         notes = []
         encoding = self.reader.encoding(example.gate_up[0].matrix)
         if encoding.inputs and not (self.input_precision == "fp8" and encoding.inputs.endswith(" FP8")):
-            used = "FP8" if self.input_precision == "fp8" else "x's own dtype"
+            used = {"fp8": "FP8", "int8": "int8"}.get(self.input_precision, "x's own dtype")
             notes.append(
                 f"The checkpoint asks for {encoding.inputs} activations. They run in {used} instead, "
                 "so any activation scales go unused."

@@ -73,7 +73,7 @@ def bench(
         typer.Option(help="The format of a shape's weights.", show_default="the model's"),
     ] = None,
     input_precision: Annotated[
-        Literal["native", "fp8", "fp8-static"] | None,
+        Literal["native", "fp8", "fp8-static", "int8"] | None,
         typer.Option(
             help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
         ),

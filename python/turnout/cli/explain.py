@@ -33,7 +33,7 @@ def explain(
     ] = None,
     dtype: options.DType = "bf16",
     input_precision: Annotated[
-        Literal["native", "fp8"] | None,
+        Literal["native", "fp8", "int8"] | None,
         typer.Option(
             help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
         ),

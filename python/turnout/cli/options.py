@@ -27,7 +27,8 @@ ModelDType = Annotated[
     Literal["bf16", "fp16"] | None, typer.Option(help="The activations' dtype.", show_default="the model's")
 ]
 InputPrecision = Annotated[
-    Literal["native", "fp8"], typer.Option(help="fp8 quantises the inputs of the experts' products.")
+    Literal["native", "fp8", "int8"],
+    typer.Option(help="fp8, or int8 on the CPU, quantises the inputs of the experts' products."),
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 _MAX_TOKENS = 65536

@@ -90,9 +90,12 @@ constexpr int nibble_position(int column) {
 
 #include "cpu/simd/kernels-inl.h"
 
+#include "cpu/simd/int8-inl.h"
+
 }  // namespace
 
-const InstructionSet avx2_set{position, multiply, activate, tile_steps};
+const IntegerProducts avx2_integer_products{int8_position, pack_int8, multiply_int8};
+const InstructionSet avx2_set{position, multiply, activate, tile_steps, &avx2_integer_products};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -73,7 +73,8 @@ constexpr int nibble_position(int column) { return column / 16 * 16 + column % 8
 
 }  // namespace
 
-const InstructionSet avx512_set{position, multiply, activate, tile_steps};
+// AVX-512F has no products of bytes.
+const InstructionSet avx512_set{position, multiply, activate, tile_steps, &avx2_integer_products};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

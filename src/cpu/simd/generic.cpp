@@ -97,6 +97,6 @@ constexpr int nibble_position(int column) { return column; }
 
 }  // namespace
 
-const InstructionSet generic_set{position, multiply, activate, tile_steps};
+const InstructionSet generic_set{position, multiply, activate, tile_steps, nullptr};
 
 }  // namespace turnout::cpu

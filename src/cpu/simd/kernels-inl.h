@@ -44,10 +44,14 @@ void multiply_dense(const Product& product) {
   multiply_row_major<Dense<Type>>(product);
 }
 
-inline void multiply(const Product& product) {
+inline void clear_sums(const Product& product) {
   for (int token = 0; token < product.tokens; ++token) {
     std::fill_n(product.sums + token * product.sums_stride, round_up(product.rows, sum_row_multiple), 0.0F);
   }
+}
+
+inline void multiply(const Product& product) {
+  clear_sums(product);
   const WeightData& weight = *product.weight;
   if (weight.columns == 0) return;
   switch (weight.format) {
