@@ -131,6 +131,26 @@ def test_which_peers_take_which_shapes():
     assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM"]
 
 
+VERSION_1_KEYS = [
+    "format_version turnout torch machine layers",
+    "name cache_bytes ceilings bytes_per_second flops_per_second fp8_flops_per_second",
+    "name weights experts top_k hidden intermediate format dtype input_precision batch_invariant "
+    "weight_bytes copies notes results",
+    "tokens routing kernel microseconds replays calls_per_replay floor_microseconds experts_touched error "
+    "tolerance peers",
+    "name version variant microseconds error weight_bytes",
+]
+
+
+def test_a_reader_of_version_1_finds_all_its_keys(run):
+    _, document = run(["tiny-dense", "-t", "1"])
+    layer = document["layers"][0]
+    parts = document, document["machine"], layer, layer["results"][0], layer["results"][0]["peers"][0]
+    assert document["format_version"] == 1
+    for keys, part in zip(VERSION_1_KEYS, parts, strict=True):
+        assert set(keys.split()) <= part.keys()
+
+
 def test_skewed_routing_and_wide_scales(run):
     arguments = "tiny-oss -t 4 --no-peers --routing uniform --routing zipf --scales narrow --scales wide"
     result, document = run(arguments.split())
