@@ -108,8 +108,8 @@ class BlockWork {
     // Not minus infinity, so that a masked score minus this is never NaN.
     std::fill_n(scratch_.largest.begin(), block_.kv_heads * span_, -FLT_MAX);
     std::fill_n(scratch_.totals.begin(), block_.kv_heads * span_, 0.0F);
-    KeyWalk walk(block_.tokens.table, is_sparse(), problem_.pages, problem_.page_size,
-                 {chunk_start(chunk), chunk_start(chunk + 1)}, tile_keys());
+    KeyWalk walk({call_.keys, call_.values, problem_.pages, problem_.page_size}, block_.tokens.table,
+                 is_sparse(), {chunk_start(chunk), chunk_start(chunk + 1)}, tile_keys());
     if (block_.keys.end > block_.keys.begin) load_queries();
     while (walk.advance()) {
       for (int kv = 0; kv < block_.kv_heads; ++kv)
@@ -143,7 +143,13 @@ class BlockWork {
   [[nodiscard]] float* queries(int kv) const {
     return scratch_.queries.data() + kv * width_ * stride_of(problem_.key_dim);
   }
-  [[nodiscard]] int tile_keys() const { return is_wide(problem_) ? max_tile_keys / 2 : max_tile_keys; }
+
+  /// This tile and the next must stay in the L2 cache: with 8 heads of 128, 16 keys ran 1.5 times as fast
+  /// as 64.
+  [[nodiscard]] int tile_keys() const {
+    const int columns = block_.kv_heads * std::max(problem_.key_dim, problem_.value_dim);
+    return max_tile_keys / (columns <= max_narrow_dim ? 1 : (columns <= max_key_dim ? 2 : 4));
+  }
 
   [[nodiscard]] int chunk_start(int chunk) const {
     const int keys = block_.keys.end - block_.keys.begin;
@@ -161,13 +167,26 @@ class BlockWork {
     return GroupedRow::rope_offset + (format.dim - GroupedRow::latent) * size_of(DType::bf16);
   }
 
+  /// What to prefetch of the next tile while KV head `kv` runs. Heads that lie side by side are fetched
+  /// together, in the order of their addresses.
+  [[nodiscard]] Lookahead share_of(RowList next, const PagedRows& cache, const RowFormat& format,
+                                   int kv) const {
+    const int bytes = bytes_of(format);
+    const int heads = block_.kv_heads;
+    next.offset = block_.first_kv_head * cache.head_stride;
+    if (cache.head_stride == bytes)
+      return {next.part(next.count * kv / heads, next.count * (kv + 1) / heads), heads * bytes};
+    next.offset += kv * cache.head_stride;
+    return {next, bytes};
+  }
+
   void load_queries() const {
     float* values = scratch_.tile.data();
     for (int kv = 0; kv < block_.kv_heads; ++kv) {
       if (width_ > block_.rows()) std::fill(queries(kv), queries(kv + 1), 0.0F);
       for (int row = 0; row < block_.rows(); ++row) {
         const uint8_t* codes = call_.q.row(token_of(row), head_of(kv, row));
-        steps_.widen(&codes, 1, {problem_.dtype, problem_.key_dim}, values);
+        steps_.widen({&codes, 1}, {problem_.dtype, problem_.key_dim}, values);
         place_query(values, problem_.key_dim, call_.scale * log2_e, row, width_, steps_.lanes, queries(kv));
       }
     }
@@ -193,30 +212,36 @@ class BlockWork {
     }
   }
 
-  void add_tile(KeyWalk& walk, int kv, float* sums) const {
+  void add_tile(const KeyWalk& walk, int kv, float* sums) const {
     const KeyTile& keys = walk.tile();
     const int head = block_.first_kv_head + kv;
     float* tile = scratch_.tile.data();
     float* scores = scratch_.scores.data();
-    const auto widen = [&](const PagedRows& cache, const RowFormat& format) {
-      steps_.widen(walk.rows(cache, head), keys.count, format, tile);
-      return walk.ahead(cache, bytes_of(format), block_.first_kv_head, block_.kv_heads, kv);
-    };
-
+    const KeyTile& next = walk.next();
     const bool paged = problem_.kind == AttentionKind::paged;
-    Lookahead ahead = widen(call_.keys, cached(problem_.key_dim, call_.key_scale.of(head)));
+    const RowFormat key_format = cached(problem_.key_dim, call_.key_scale.of(head));
+    Lookahead early = share_of({next.keys.data(), next.count}, call_.keys, key_format, kv);
+    Lookahead late = early;
     // MLA's values are its keys, so both products share their prefetching.
-    const int early = paged ? ahead.count : ahead.count / 2;
+    if (!paged) {
+      early.rows = late.rows.part(0, next.count / 2);
+      late.rows = late.rows.part(next.count / 2, next.count);
+    }
+
+    steps_.widen({keys.keys.data(), keys.count, head * call_.keys.head_stride}, key_format, tile);
     steps_.score({queries(kv), width_, problem_.key_dim, tile, keys.count, scores, problem_.softcap * log2_e},
-                 {ahead.rows, early, ahead.bytes});
+                 early);
     const bool at_edge =
         seen_by(0, keys).end < keys.count || seen_by(block_.tokens.queries - 1, keys).begin > 0;
     if (at_edge) mask(keys);
     steps_.soften({scores, width_, keys.count, &scratch_.largest[kv * span_], &scratch_.totals[kv * span_],
                    scratch_.factors.data()});
 
-    ahead = paged ? widen(call_.values, cached(problem_.value_dim, call_.value_scale.of(head)))
-                  : Lookahead{ahead.rows + early, ahead.count - early, ahead.bytes};
+    if (paged) {
+      const RowFormat format = cached(problem_.value_dim, call_.value_scale.of(head));
+      late = share_of({next.values.data(), next.count}, call_.values, format, kv);
+      steps_.widen({keys.values.data(), keys.count, head * call_.values.head_stride}, format, tile);
+    }
     const int stride = stride_of(paged ? problem_.value_dim : problem_.key_dim);
     // At an edge each token takes only its own values, since a weight of 0 would not stop a NaN.
     const int rows = at_edge ? block_.heads : block_.rows();
@@ -226,7 +251,7 @@ class BlockWork {
       steps_.weigh({scores + seen.begin * width_ + row, width_, rows, &scratch_.factors[row],
                     tile + seen.begin * stride, stride, seen.end - seen.begin, problem_.value_dim,
                     sums + row * row_.stride},
-                   std::exchange(ahead, {}));
+                   std::exchange(late, {}));
     }
   }
 

@@ -17,7 +17,7 @@ void write_row(const TileSteps& steps, const CachePart& part, DType dtype, int t
     return;
   }
   alignas(cache_line) std::array<float, max_key_dim> values;
-  steps.widen(&from, 1, {dtype, part.dim}, values.data());
+  steps.widen({&from, 1}, {dtype, part.dim}, values.data());
   switch (part.rounding) {
     case CacheRounding::to_bf16:
       return steps.narrow(values.data(), {DType::bf16, part.dim}, to);

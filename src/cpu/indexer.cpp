@@ -92,7 +92,7 @@ class Passes {
       const int token = tokens.first_token + row / heads_;
       const int head = first_head + row % heads_;
       const uint8_t* codes = call_.q.row(token, std::min(head, problem_.heads - 1));
-      steps_.widen(&codes, 1, {problem_.q_dtype, problem_.dim}, values);
+      steps_.widen({&codes, 1}, {problem_.q_dtype, problem_.dim}, values);
       place_query(values, problem_.dim, 1, row, width, steps_.lanes, scratch.queries.data());
       scratch.weights[row] = head < problem_.heads ? call_.weights.at(token, head) : 0;
     }
@@ -108,24 +108,24 @@ class Passes {
     const KeyRange range{first, std::min(first + count, keys_of(tokens, tokens.queries - 1))};
     for (int head = 0; head < problem_.heads && range.begin < range.end; head += heads_) {
       load_queries(tokens, head, scratch);
-      KeyWalk walk(tokens.table, false, problem_.pages, problem_.page_size, range, max_tile_keys);
+      KeyWalk walk({call_.keys, call_.keys, problem_.pages, problem_.page_size}, tokens.table, false, range,
+                   max_tile_keys);
       while (walk.advance()) score_tile(block, walk, head > 0, scratch);
     }
   }
 
   /// `adds`: the scores hold the sums of earlier heads.
-  void score_tile(const Block& block, KeyWalk& walk, bool adds, TaskScratch& scratch) const {
+  void score_tile(const Block& block, const KeyWalk& walk, bool adds, TaskScratch& scratch) const {
     const KeyTile& keys = walk.tile();
     const int width = block.tokens.queries * heads_;
-    steps_.widen(walk.rows(call_.keys, 0), keys.count, {problem_.key_dtype, problem_.dim},
-                 scratch.tile.data());
+    steps_.widen({keys.keys.data(), keys.count}, {problem_.key_dtype, problem_.dim}, scratch.tile.data());
     std::array<float, max_tile_keys> scales;
     for (int key = 0; key < keys.count; ++key) {
       scales[key] = call_.scales.data != nullptr ? call_.scales.at(keys.pages[key], keys.offsets[key]) : 1;
     }
     steps_.score({scratch.queries.data(), width, problem_.dim, scratch.tile.data(), keys.count,
                   scratch.products.data()},
-                 walk.ahead(call_.keys, problem_.dim * size_of(problem_.key_dtype)));
+                 {{walk.next().keys.data(), walk.next().count}, problem_.dim * size_of(problem_.key_dtype)});
     for (int query = 0; query < block.tokens.queries; ++query) {
       const int seen = keys.before(keys_of(block.tokens, query));
       steps_.sum_heads(&scratch.products[query * heads_], width, seen, &scratch.weights[query * heads_],

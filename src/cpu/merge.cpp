@@ -24,7 +24,7 @@ void merge_row(const TileSteps& steps, const MergeCall& call, int token, int hea
     if (part->lse_of(token, head) == -INFINITY) continue;
     const float weight = std::exp(part->lse_of(token, head) - largest) / total;
     const uint8_t* codes = part->values.row(token, head);
-    steps.widen(&codes, 1, format, values.data());
+    steps.widen({&codes, 1}, format, values.data());
     for (int i = 0; i < padded; ++i) sums[i] += weight * values[i];
   }
   steps.narrow(sums.data(), format, call.out.values.row(token, head));

@@ -65,7 +65,7 @@ class InputForm {
         std::array<uint8_t, fp8_input_group> codes;
         const uint8_t* row = codes.data();
         steps.narrow(values, {DType::e4m3, count, scale}, codes.data());
-        steps.widen(&row, 1, {DType::e4m3, count}, values);
+        steps.widen({&row, 1}, {DType::e4m3, count}, values);
       } else {
         constexpr float rounder = 0x1.8p23F;  // whose last place is 1
         for (int i = 0; i < count; ++i) values[i] = values[i] / scale + rounder - rounder;

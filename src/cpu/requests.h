@@ -46,6 +46,9 @@ struct KeyTile {
   std::array<int, max_tile_keys> positions;
   std::array<int, max_tile_keys> pages;
   std::array<int, max_tile_keys> offsets;
+  /// Where head 0 of each key starts in each cache.
+  std::array<const uint8_t*, max_tile_keys> keys;
+  std::array<const uint8_t*, max_tile_keys> values;
 
   /// How many lie before `position`.
   [[nodiscard]] int before(int position) const {
@@ -57,14 +60,16 @@ struct KeyTile {
 /// The keys of a range, a tile at a time, and one tile ahead so that it can be prefetched.
 class KeyWalk {
  public:
+  struct Cache {
+    PagedRows keys;
+    PagedRows values;
+    int pages;
+    int page_size;
+  };
+
   /// If `sparse`, the table holds a slot for each position, and not a page for each `page_size`.
-  KeyWalk(const int32_t* table, bool sparse, int pages, int page_size, KeyRange range, int tile_keys)
-      : table_(table),
-        sparse_(sparse),
-        pages_(pages),
-        page_size_(page_size),
-        range_(range),
-        tile_keys_(tile_keys) {
+  KeyWalk(const Cache& cache, const int32_t* table, bool sparse, KeyRange range, int tile_keys)
+      : cache_(cache), table_(table), sparse_(sparse), range_(range), tile_keys_(tile_keys) {
     fill(tiles_[1]);
   }
 
@@ -76,59 +81,39 @@ class KeyWalk {
   }
 
   [[nodiscard]] const KeyTile& tile() const { return tiles_[current_]; }
-
-  /// This tile's rows of one head. They last until the next call of this or of `ahead`.
-  const uint8_t* const* rows(const PagedRows& cache, int head) {
-    const KeyTile& keys = tile();
-    for (int key = 0; key < keys.count; ++key)
-      rows_[key] = cache.row(keys.pages[key], keys.offsets[key], head);
-    return rows_.data();
-  }
-
-  /// Share number `share` of the next tile's rows of `heads` heads. Shares follow the order of the keys, so
-  /// that a cache whose heads lie side by side is read in the order of its addresses.
-  Lookahead ahead(const PagedRows& cache, int bytes, int first_head = 0, int heads = 1, int share = 0) {
-    const KeyTile& next = tiles_[current_ ^ 1];
-    int key = share * next.count / heads;
-    int head = share * next.count % heads;
-    for (int i = 0; i < next.count; ++i) {
-      rows_[i] = cache.row(next.pages[key], next.offsets[key], first_head + head);
-      if (++head == heads) {
-        head = 0;
-        ++key;
-      }
-    }
-    return {rows_.data(), next.count, bytes};
-  }
+  [[nodiscard]] const KeyTile& next() const { return tiles_[current_ ^ 1]; }
 
  private:
-  void fill(KeyTile& keys) {
+  void fill(KeyTile& tile) {
+    const Cache cache = cache_;
     int count = 0;
-    while (range_.begin < range_.end && count < tile_keys_) {
-      const int slot = sparse_ ? table_[range_.begin] : range_.begin;
-      const int page = slot < 0 ? -1 : (sparse_ ? slot / page_size_ : table_[slot / page_size_]);
-      const int offset = slot % page_size_;
+    int position = range_.begin;
+    while (position < range_.end && count < tile_keys_) {
+      const int slot = sparse_ ? table_[position] : position;
+      const int page = slot < 0 ? -1 : (sparse_ ? slot / cache.page_size : table_[slot / cache.page_size]);
+      const int offset = slot % cache.page_size;
       const int run =
-          sparse_ ? 1 : std::min({page_size_ - offset, range_.end - range_.begin, tile_keys_ - count});
-      for (int i = 0; i < run && page >= 0 && page < pages_; ++i, ++count) {
-        keys.positions[count] = range_.begin + i;
-        keys.pages[count] = page;
-        keys.offsets[count] = offset + i;
+          sparse_ ? 1 : std::min({cache.page_size - offset, range_.end - position, tile_keys_ - count});
+      for (int i = 0; i < run && page >= 0 && page < cache.pages; ++i, ++count) {
+        tile.positions[count] = position + i;
+        tile.pages[count] = page;
+        tile.offsets[count] = offset + i;
+        tile.keys[count] = cache.keys.row(page, offset + i);
+        tile.values[count] = cache.values.row(page, offset + i);
       }
-      range_.begin += run;
+      position += run;
     }
-    keys.count = count;
+    range_.begin = position;
+    tile.count = count;
   }
 
+  Cache cache_;
   const int32_t* table_;
   bool sparse_;
-  int pages_;
-  int page_size_;
   KeyRange range_;
   int tile_keys_;
   std::array<KeyTile, 2> tiles_;
   int current_ = 0;
-  std::array<const uint8_t*, max_tile_keys> rows_;
 };
 
 /// The blocks of one pass. Each is cut into `Block::tasks` tasks, and may hold some of a region of floats.

@@ -28,10 +28,19 @@ struct RowFormat {
   float scale = 1;
 };
 
-/// Rows to prefetch, a few at a time, while a step computes.
-struct Lookahead {
-  const uint8_t* const* rows = nullptr;
+/// Rows of codes. Row i starts `offset` bytes after `starts[i]`.
+struct RowList {
+  const uint8_t* const* starts = nullptr;
   int count = 0;
+  int64_t offset = 0;
+
+  [[nodiscard]] const uint8_t* operator[](int row) const { return starts[row] + offset; }
+  [[nodiscard]] RowList part(int first, int end) const { return {starts + first, end - first, offset}; }
+};
+
+/// What to prefetch, a little at a time, while a step computes.
+struct Lookahead {
+  RowList rows;
   int bytes = 0;
 };
 
@@ -79,7 +88,7 @@ struct Weighing {
 struct TileSteps {
   int lanes;
   /// Into rows of `stride_of(format.dim)`. It reads no byte past a row's end.
-  void (*widen)(const uint8_t* const* rows, int count, const RowFormat& format, float* tile);
+  void (*widen)(RowList rows, const RowFormat& format, float* tile);
   /// Stores the nearest code of each value, or for e4m3 of value / `format.scale`. It reads whole vectors.
   void (*narrow)(const float* values, const RowFormat& format, uint8_t* row);
   /// Of whole blocks. NaN is passed over.

@@ -4,23 +4,35 @@
 // one kernel, which broadcasts its left operand: keys times transposed queries, and weights times values.
 // Rows too few to fill a vector are scored by dot products, into the same layout.
 
-/// Asks for the rows of a `Lookahead` in `steps` equal shares.
+/// Asks for the cache lines of a `Lookahead` in `steps` equal shares.
 class Fetcher {
  public:
-  Fetcher(const Lookahead& ahead, int steps) : ahead_(ahead), steps_(steps) {}
+  Fetcher(const Lookahead& ahead, int steps)
+      : ahead_(ahead), step_bytes_(ceil_div(ahead.rows.count * (ahead.bytes + cache_line), steps)) {}
 
   TURNOUT_INLINE void advance(int steps) {
-    for (owed_ += steps * ahead_.count; owed_ >= steps_; owed_ -= steps_) {
-      const uint8_t* row = *ahead_.rows++;
-      const int64_t start = -static_cast<int64_t>(std::bit_cast<uintptr_t>(row) % cache_line);
-      for (int64_t offset = start; offset < ahead_.bytes; offset += cache_line) prefetch(row, offset);
+    int owed = owed_ + steps * step_bytes_;
+    while (owed > 0) {
+      if (line_ >= end_) {
+        if (row_ == ahead_.rows.count) break;
+        const auto start = std::bit_cast<uintptr_t>(ahead_.rows[row_++]);
+        line_ = start - start % cache_line;
+        end_ = start + ahead_.bytes;
+      }
+      for (; line_ < end_ && owed > 0; line_ += cache_line, owed -= cache_line) {
+        __builtin_prefetch(std::bit_cast<const void*>(line_), 0, 2);  // into the L2 cache
+      }
     }
+    owed_ = owed;
   }
 
  private:
   Lookahead ahead_;
-  int steps_;
+  int step_bytes_;
   int owed_ = 0;
+  int row_ = 0;
+  uintptr_t line_ = 0;
+  uintptr_t end_ = 0;
 };
 
 /// out[m] = the sum over k of left(m, k) * right[k]. If `Adds`, left(m, k) is left[k * left_stride + m] and

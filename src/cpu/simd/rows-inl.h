@@ -27,9 +27,9 @@ TURNOUT_INLINE void widen_row(const uint8_t* bytes, int dim, float scale, float*
 }
 
 template <DType Type>
-void widen_rows(const uint8_t* const* rows, int count, RowFormat format, float* tile) {
+void widen_rows(RowList rows, RowFormat format, float* tile) {
   const int stride = stride_of(format.dim);
-  for (int row = 0; row < count; ++row, tile += stride) {
+  for (int row = 0; row < rows.count; ++row, tile += stride) {
     if constexpr (Type == DType::uint8) {
       const auto* scales = as<float>(rows[row] + GroupedRow::scales_offset);
       for (int first = 0; first < GroupedRow::latent; first += GroupedRow::group) {
@@ -43,16 +43,16 @@ void widen_rows(const uint8_t* const* rows, int count, RowFormat format, float* 
   }
 }
 
-inline void widen(const uint8_t* const* rows, int count, const RowFormat& format, float* tile) {
+inline void widen(RowList rows, const RowFormat& format, float* tile) {
   switch (format.dtype) {
     case DType::bf16:
-      return widen_rows<DType::bf16>(rows, count, format, tile);
+      return widen_rows<DType::bf16>(rows, format, tile);
     case DType::fp16:
-      return widen_rows<DType::fp16>(rows, count, format, tile);
+      return widen_rows<DType::fp16>(rows, format, tile);
     case DType::e4m3:
-      return widen_rows<DType::e4m3>(rows, count, format, tile);
+      return widen_rows<DType::e4m3>(rows, format, tile);
     default:
-      return widen_rows<DType::uint8>(rows, count, format, tile);
+      return widen_rows<DType::uint8>(rows, format, tile);
   }
 }
 
