@@ -41,13 +41,6 @@ def _operators():
     return library
 
 
-class NoPrefill:
-    """vLLM builds FlashAttention's MLA prefill, which Turnout's back ends never call."""
-
-    def __init__(self, **_):
-        pass
-
-
 class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
@@ -66,7 +59,9 @@ class Platform(CpuPlatform):
             from vllm.model_executor.models import deepseek_v2
 
             deepseek_v2.per_token_group_quant_fp8 = _quantise_index_queries
-            register_mla_prefill_backend(MLAPrefillBackendEnum.FLASH_ATTN, f"{__name__}.NoPrefill")
+            # Without a GPU, vLLM takes this one whatever its config asks for.
+            stand_in = "turnout.integrations.vllm.mla.NoPrefill"
+            register_mla_prefill_backend(MLAPrefillBackendEnum.FLASH_ATTN, stand_in)
         backend = selected_backend.get_class()
         if reasons := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()

@@ -56,6 +56,8 @@ def one_process(config):
         try:
             yield
         finally:
+            # vLLM's loader leaves the model's dtype as the default if it fails.
+            torch.set_default_dtype(torch.float32)
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
 

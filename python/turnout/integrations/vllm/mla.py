@@ -1,10 +1,16 @@
 """vLLM's back ends for MLA and sparse MLA. Prefill and decode both run in the absorbed form."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import MLAAttentionImpl
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+from vllm.v1.attention.backends.mla.prefill.registry import (
+    MLAPrefillBackendEnum,
+    register_mla_prefill_backend,
+)
 
 import turnout
 from turnout.integrations.vllm import indexer as sparse_indexer
@@ -36,6 +42,20 @@ class MlaBatchBuilder(BatchBuilder):
     batch_type = MlaBatch
 
 
+@register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM)
+class NoPrefill(MLAPrefillBackend):
+    """vLLM's layer insists on a back end for expanded prefill, and its own take only a few head sizes."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    def run_prefill_new_tokens(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Turnout's MLA back ends have no expanded prefill.")
+
+    run_prefill_context_chunk = run_prefill_new_tokens
+
+
 class MlaImpl(MLAAttentionImpl):
     supports_dcp = False
     supports_pcp = False
@@ -54,6 +74,8 @@ class MlaImpl(MLAAttentionImpl):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype, self.kv_lora_rank, self.sinks = kv_cache_dtype, kv_lora_rank, sinks
         self._has_one_scale = kv_cache_dtype in ("fp8", "fp8_e4m3")
+        # The layer looks this up next.
+        get_current_vllm_config().attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
 
     def do_kv_cache_update(
         self,
