@@ -81,10 +81,37 @@ def test_every_kind_of_batch(attention_target, case, requests):
     attention_target.check_case(case.but(requests=requests))
 
 
+def _with_idle_requests(call, rows_each):
+    """Adds requests with no tokens, until the batch has on average at most this many query rows for each."""
+    spare = max(0, math.ceil(call["q"].shape[:2].numel() / rows_each) - len(call["kv_lens"]))
+    starts, pad = call["query_starts"], torch.nn.functional.pad
+    return call | {
+        "block_table": pad(call["block_table"], (0, 0, 0, spare)),
+        "query_starts": torch.cat((starts, starts[-1:].expand(spare))),
+        "kv_lens": pad(call["kv_lens"], (0, spare)),
+    }
+
+
+@pytest.mark.parametrize("requests", BATCHES)
+@pytest.mark.parametrize(("format", "dtype"), [("grouped", "bf16"), ("e4m3", "bf16"), ("e4m3", "fp16")])
+@both_latent
+def test_fp8_rows_on_the_narrow_and_the_wide_kernel(gpu_attention_target, case, format, dtype, requests):
+    """Hopper has a kernel apart for up to 16 query rows a request."""
+    for heads, product in ((5, "by mma"), (40, "by wgmma")):
+        sized = case.but(requests=requests, format=format, dtype=dtype, heads=heads, sinks=True, top_k=600)
+        call, expected = solved(sized, "cuda")
+        if case is MLA and heads == 5:
+            call = _with_idle_requests(call, 16)
+        assert gpu_attention_target.kernel != "hopper" or product in str(gpu_attention_target.plan(call))
+        gpu_attention_target.check(call, expected, str(sized))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "case",
     [
+        MLA.but(heads=1, format="e4m3", dtype="fp16"),
+        SPARSE_MLA.but(heads=8, top_k=130, format="grouped"),
         ATTENTION.but(page_size=64, sinks=True),
         ATTENTION.but(page_size=1, window=37, key_dim=128, value_dim=128, dtype="fp16"),
         ATTENTION.but(key_dim=192, value_dim=128, softcap=2.0, format="e4m3_heads"),
@@ -175,6 +202,23 @@ def test_sinks_far_from_the_scores(attention_target, case, dtype):
 @every_operation
 def test_scores_over_a_wide_range(attention_target, case, spread, format):
     attention_target.check_case(case.but(spread=spread, format=format))
+
+
+@pytest.mark.parametrize("heads", [4, 40])
+@pytest.mark.parametrize("format", ["e4m3", "grouped"])
+@both_dense
+def test_a_nan_code_that_is_seen_gives_nan(attention_target, case, format, heads):
+    """And only in its own request. A fast decoder would read it as 480."""
+    format = "e4m3_heads" if case is ATTENTION and format == "grouped" else format
+    call = case.but(requests=((1, 70), (1, 70), (1, 70)), format=format, heads=heads).build(
+        attention_target.device
+    )
+    expected = case.answer(call)
+    for request, (name, code) in enumerate((("k_cache", 0x7F), ("v_cache", 0xFF))):
+        raw(call.get(name, call.get("cache")))[call["block_table"][request, 2], 5, ..., 33] = code
+    out, lse = attention_target.run(call)
+    assert out[:2, :, 33].isnan().all()
+    assert_attends((out[2:], lse[2:]), [each[2:] for each in expected], {})
 
 
 def test_a_soft_cap_far_from_the_scores(attention_target):
