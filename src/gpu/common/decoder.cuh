@@ -91,10 +91,4 @@ concept Rescales = requires(const Span& span) {
   span.needs_rescale();
 };
 
-/// A span that can trade its four scales a row for one, where they lie close enough.
-template <class Span>
-concept Merges = requires(const Span& span) {
-  span.merged();
-};
-
 }  // namespace turnout::gpu

@@ -91,40 +91,6 @@ template <DType Type>
 struct Mxfp4ToFp8 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks, DType::e4m3> {
   static constexpr float output_factor = 0x1p-6F;
 
-  /// Keeps a row's largest scale for the sums, and folds how far each block's falls short of it into the
-  /// codes.
-  template <int Rows>
-  class Merged {
-   public:
-    __device__ explicit Merged(const uint32_t (&bytes)[Rows]) {
-#pragma unroll
-      for (int row = 0; row < Rows; ++row) {
-        const uint32_t pair = __vmaxu2(bytes[row] & 0x00FF00FFU, __byte_perm(bytes[row], 0, 0x4341));
-        largest_[row] = max(pair & 0xFFFFU, pair >> 16);
-        drops_[row] = largest_[row] * 0x01010101U - bytes[row];
-      }
-    }
-
-    [[nodiscard]] __device__ bool is_exact() const {
-      uint32_t all = 0;
-#pragma unroll
-      for (const uint32_t drops : drops_) all |= drops | (drops + (127 - max_fp8_drop) * 0x01010101U);
-      return (all & 0x80808080U) == 0;
-    }
-
-    __device__ void decode(const BlockWords (&words)[Rows], int block, uint32_t (&out)[Rows][4]) const {
-#pragma unroll
-      for (int row = 0; row < Rows; ++row)
-        e2m1_to_fp8(words[row].x, __byte_perm(drops_[row], 0, 0x4440 + block), out[row]);
-    }
-
-    [[nodiscard]] __device__ float factor(int row, int /*block*/) const { return e8m0_value(largest_[row]); }
-
-   private:
-    uint32_t largest_[Rows];
-    uint32_t drops_[Rows];
-  };
-
   template <int Rows>
   struct Span : E8m0Span<Rows> {
     using E8m0Span<Rows>::E8m0Span;
@@ -133,8 +99,6 @@ struct Mxfp4ToFp8 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks, DType
 #pragma unroll
       for (int row = 0; row < Rows; ++row) e2m1_to_fp8(words[row].x, 0, out[row]);
     }
-
-    [[nodiscard]] __device__ Merged<Rows> merged() const { return Merged<Rows>(this->bytes_); }
   };
 };
 

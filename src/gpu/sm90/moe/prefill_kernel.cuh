@@ -20,6 +20,13 @@ inline constexpr size_t max_shared_bytes = size_t{227} * 1024;
 inline constexpr int producer_registers = 40;
 inline constexpr int consumer_registers = 232;
 
+/// A format's own file may name another.
+template <class Decoder>
+struct MainloopOf {
+  using Type = std::conditional_t<Decoder::scaling == Scaling::promoted, PromotedMainloop<Decoder>,
+                                  OverlappedMainloop<Decoder>>;
+};
+
 /// Calls `body` with the narrowest width that holds `count` slots, as an integral constant.
 template <int MaxWidth, int Width = width_step, class Body>
 __device__ __forceinline__ void with_width(int count, Body body) {
@@ -36,9 +43,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Job& job = ticket;
     const Product& product = arguments.products[job.product];
-    std::conditional_t<Decoder::scaling == Scaling::promoted, PromotedMainloop<Decoder>,
-                       OverlappedMainloop<Decoder>>
-        mainloop(shared, at, product, job, warp);
+    typename MainloopOf<Decoder>::Type mainloop(shared, at, product, job, warp);
     const int first_row =
         product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp / 4 * 4, 0, 0));
     // Rounding the intermediate to FP8 takes every warp.

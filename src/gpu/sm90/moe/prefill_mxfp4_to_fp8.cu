@@ -1,6 +1,12 @@
 #include "gpu/sm90/moe/prefill_kernel.cuh"
+#include "gpu/sm90/moe/prefill_referenced.cuh"
 
 namespace turnout::gpu::sm90::prefill {
+
+template <DType X>
+struct MainloopOf<Mxfp4ToFp8<X>> {
+  using Type = ReferencedMainloop<Mxfp4ToFp8<X>>;
+};
 
 template void launch_products<Mxfp4ToFp8<DType::bf16>>(const MoeCall&, const Arguments&);
 template void launch_products<Mxfp4ToFp8<DType::fp16>>(const MoeCall&, const Arguments&);

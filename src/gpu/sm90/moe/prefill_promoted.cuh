@@ -18,13 +18,11 @@ class PromotedMainloop : public StageReader<Decoder> {
                                               const Product& product, const Job& job, int warp)
       : StageReader<Decoder>(shared, at, product),
         scales_(product.block_scales),
-        static_inputs_(product.in.static_scales),
-        warpgroup_(1 + warp / 4) {
+        static_inputs_(product.in.static_scales) {
     const int lane = lane_index();
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
       matrices_[m] = operand_matrices<Decoder>(job, warp, m);
-      inside_[m] = product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp, 0, 2 * m)) >= 0;
     }
     if constexpr (Decoder::direct_scales) expert_scales_ = scales_.row(uniform(job.expert), 0);
 #pragma unroll
@@ -47,17 +45,17 @@ class PromotedMainloop : public StageReader<Decoder> {
       const Span spans[2] = {span_of(stage, 0), span_of(stage, 1)};
       fetch_scales((first + span_blocks) * block_columns);
       const int blocks = min(this->blocks() - first, span_blocks);
-      if (blocks < span_blocks || !promote_once<Width>(stage, spans, sums)) {
+      if (blocks == span_blocks && spans_share_scales()) {
+        if constexpr (Decoder::direct_scales) promote<Width, span_blocks>(stage, spans, 0, sums);
+      } else {
 #pragma unroll 1
-        for (int block = 0; block < blocks; ++block) {
-          promote<Width, 1>(stage, spans, block, sums);
-        }
+        for (int block = 0; block < blocks; ++block) promote<Width, 1>(stage, spans, block, sums);
       }
       this->release(this->advance());
     }
   }
 
- private:
+ protected:
   __device__ __forceinline__ void fetch_scales(int column) {
     if constexpr (Decoder::direct_scales) {
       const uint32_t offset = scales_.own_offset(column);
@@ -75,31 +73,13 @@ class PromotedMainloop : public StageReader<Decoder> {
     }
   }
 
-  /// Takes a whole span with one scale a row, or returns false if its scales do not allow that.
-  template <int Width>
-  __device__ __forceinline__ bool promote_once(const Stage<Decoder>& stage, const Span (&spans)[2],
-                                               Sums<Width>& sums) const {
-    if constexpr (Decoder::direct_scales) {
-      if (!scales_.span_wide) return false;
-      promote<Width, span_blocks>(stage, spans, 0, sums);
-      return true;
-    } else if constexpr (Merges<Span>) {
-      const decltype(spans[0].merged()) merged[2] = {spans[0].merged(), spans[1].merged()};
-      // The warps of a warpgroup must issue the same wgmmas. Rows past the weight's end have stale scales,
-      // and no vote: the choice sets the order of the sums, and so the result's bits.
-      const bool vote = (!inside_[0] || merged[0].is_exact()) && (!inside_[1] || merged[1].is_exact());
-      const bool exact = all_agree(1 + warpgroup_, warpgroup_size, vote);
-      if (uniform(static_cast<int>(exact)) == 0) return false;
-      promote<Width, span_blocks>(stage, merged, 0, sums);
-      return true;
-    } else {
-      return false;
-    }
+  [[nodiscard]] __device__ bool spans_share_scales() const {
+    return Decoder::direct_scales && scales_.span_wide;
   }
 
   /// Adds `Blocks` blocks that share their scales to the sums.
-  template <int Width, int Blocks, class AnySpan>
-  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const AnySpan (&spans)[2], int first,
+  template <int Width, int Blocks>
+  __device__ __forceinline__ void promote(const Stage<Decoder>& stage, const Span (&spans)[2], int first,
                                           Sums<Width>& sums) const {
     // Where registers allow, the second wgmma's operands are decoded while the first runs.
     constexpr bool decodes_ahead = Blocks * steps <= 4;
@@ -120,8 +100,8 @@ class PromotedMainloop : public StageReader<Decoder> {
     }
   }
 
-  template <int Blocks, class AnySpan>
-  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, const AnySpan& span, int m, int first,
+  template <int Blocks>
+  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, const Span& span, int m, int first,
                                          uint32_t (&operands)[Blocks * steps][4]) const {
     constexpr int block_vectors = Decoder::bits / 4;
     uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
@@ -170,15 +150,12 @@ class PromotedMainloop : public StageReader<Decoder> {
   const BlockScales& scales_;
   /// All of a job's slots then have one scale, which spares a multiply for each sum.
   bool static_inputs_;
-  /// 1 or 2: the producers are warpgroup 0.
-  int warpgroup_;
+
   const uint8_t* expert_scales_ = nullptr;
   /// Byte offsets: of this lane's part in each wgmma's ldmatrix, and of the scales of this thread's four
   /// rows.
   uint32_t matrices_[2];
   uint32_t scale_offsets_[4];
-  /// Whether this warp's rows of each wgmma lie within the weight.
-  bool inside_[2];
   /// The next span's, read ahead.
   uint32_t scale_bits_[2][2] = {};
 };

@@ -115,7 +115,7 @@ struct alignas(1024) Stage {
   uint8_t inputs[C::panels][C::width][panel_bytes];
   /// Two aligned pieces around each row's.
   uint32_t scales[Decoder::windowed ? tile_rows : 1][Decoder::windowed ? Decoder::window_bytes / 2 : 2];
-  float input_scales[Decoder::fp8_inputs ? C::width : 1];
+  alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
 template <class Decoder>
