@@ -25,6 +25,7 @@ set(hopper_sources
   sm90/moe/prefill_dense.cu
   sm90/attention/paged.cu
   sm90/attention/mla.cu
+  sm90/attention/narrow_mla.cu
   sm90/attention/indexer.cu
   sm90/moe/inputs.cu
   sm90/moe/prefill.cu
@@ -65,6 +66,11 @@ endforeach()
 if(sm_90a IN_LIST TURNOUT_BUILT_TARGETS)
   target_sources(turnout PRIVATE ${hopper_sources})
   compile_for(sm_90a ${hopper_sources})
+  if(TURNOUT_WERROR)
+    find_program(TURNOUT_PYTHON3 python3 REQUIRED)
+    set_property(TARGET turnout PROPERTY CUDA_COMPILER_LAUNCHER
+      ${TURNOUT_PYTHON3} ${PROJECT_SOURCE_DIR}/cmake/check_spills.py ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endif()
 endif()
 set_target_properties(turnout PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(turnout PRIVATE

@@ -11,6 +11,7 @@ namespace {
 
 namespace paged = sm90::paged;
 namespace mla = sm90::mla;
+namespace narrow_mla = sm90::narrow_mla;
 
 const char* never(const AttentionProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
 
@@ -31,13 +32,17 @@ AttentionTile hopper_tile(const AttentionProblem& problem) {
 }
 
 void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
-  Partials::lay_out(problem, hopper_tile(problem), device.multiprocessors, layout);
+  // Fewer tokens may take the narrow kernel, which has more blocks and smaller tiles.
+  const int blocks_per_sm = narrow_mla::can_run(problem) ? narrow_mla::blocks_per_sm : 1;
+  Partials::lay_out(problem, hopper_tile(problem), blocks_per_sm * device.multiprocessors, layout);
 }
 
 std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {
-  const Shares shares = Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
+  const bool narrow = narrow_mla::is_faster(problem);
+  const Shares shares = narrow ? Shares::of(problem, {}, narrow_mla::tile, narrow_mla::blocks_per_sm * device.multiprocessors)
+                               : Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
   std::ostringstream text;
-  text << "both products by wgmma, in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
+  text << "both products by " << (narrow ? "mma, widening the codes in registers" : "wgmma") << ", in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
        << " keys, cut on the device into " << shares.teams << " equal shares";
   if (shares.team > 1) text << " for " << shares.team << " blocks each";
   text << "; merge the tiles that were cut";
@@ -46,6 +51,7 @@ std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& 
 
 void run_hopper(const AttentionCall& call) {
   if (call.problem.kind == AttentionKind::paged) return paged::run(call);
+  if (narrow_mla::is_faster(call.problem)) return narrow_mla::run(call);
   mla::run(call);
 }
 

@@ -34,8 +34,9 @@ class ShareSearch {
         if (warp < thread / warp_size) through += warp_totals_[warp];
       }
       const int64_t share = shares.share_of(total);
-      const int64_t offset = share * (blockIdx.x / shares.team) - (through - own);
-      if (offset >= 0 && offset < own) start_ = settled(shares, {first, offset, share, cost});
+      const int64_t begin = share * (blockIdx.x / shares.team);
+      const int64_t offset = begin - (through - own);
+      if (offset >= 0 && offset < own) start_ = settled(shares, {first, offset, share, total - begin < share ? total - begin : share, cost});
     }
     __syncthreads();
   }

@@ -67,7 +67,7 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-/// Once every thread has called this or ended, the next kernel may start, if it was launched early.
+/// Once a thread of every block has called this, the next kernel may start, if it was launched early.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();

@@ -60,12 +60,13 @@ struct Attention {
   Partials partials;
   /// No key is read again later, so each should leave L2 first.
   bool reads_once = false;
+  
 
-  static Attention of(const AttentionCall& call, AttentionTile tile) {
+  static Attention of(const AttentionCall& call, AttentionTile tile, int blocks_per_sm = 1) {
     const AttentionProblem& problem = call.problem;
     Attention attention{BoxedCache::of(problem, call.keys, problem.key_dim),
  problem.kind == AttentionKind::paged ? BoxedCache::of(problem, call.values, problem.value_dim) : BoxedCache{},
- {Shares::of(problem, call.requests, tile, call.device.multiprocessors), problem.pages,
+ {Shares::of(problem, call.requests, tile, blocks_per_sm * call.device.multiprocessors), problem.pages,
              FastDivisor(problem.page_size), call.q},
             call.keys,
             call.values,
@@ -80,18 +81,18 @@ struct Attention {
             call.out,
             Partials::of(call, tile)};
     attention.partials.transposed = problem.value_dim % 32 == 0;
-    attention.reads_once = problem.kind != AttentionKind::sparse_mla &&
-                           int64_t{problem.tokens} * problem.group() <= int64_t{problem.requests} * attention.gather.shares.band_rows.value();
+    attention.reads_once = (problem.kind != AttentionKind::sparse_mla || problem.tokens <= 2 * call.device.multiprocessors) && int64_t{problem.tokens} * problem.group() <= int64_t{problem.requests} * attention.gather.shares.band_rows.value();
     return attention;
   }
 
   [[nodiscard]] __device__ uint64_t policy() const { return reads_once ? read_once_policy() : ordinary_policy(); }
 
-  /// Tells the merge what it needs of this block. One thread calls it, before `let_next_kernel_start`.
+  /// Tells the merge what it needs of this block. One thread calls it, and no other lets the merge start.
   __device__ void record_cut(const ShareStart& start) const {
     const int block = static_cast<int>(blockIdx.x);
     partials.cuts[block] = ShareWalk(gather.shares, block, start).cut(gather.shares);
     __threadfence();
+    let_next_kernel_start();
   }
 };
 

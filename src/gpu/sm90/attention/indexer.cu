@@ -12,8 +12,8 @@
 namespace turnout::gpu::sm90::indexer {
 namespace {
 
-constexpr int producer_registers = 72;
-constexpr int consumer_registers = 216;
+constexpr int producer_registers = 56;
+constexpr int consumer_registers = 224;
 constexpr int keys = tile.keys;
 /// The query rows of one product.
 constexpr int pass_rows = 128;
@@ -60,8 +60,7 @@ struct SharedStorage {
 
 template <class C, bool Widens>
 struct Loader {
-  static constexpr bool widens = Widens;
-  static constexpr bool prefetches = false;
+  
   static constexpr int lag = Widens ? C::stages - 2 : 0;
 
   const Scoring& scoring;
@@ -81,7 +80,16 @@ struct Loader {
     }
   }
 
-  __device__ void start(const Piece& /*piece*/, const OwnKey& key) {
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool starts, bool finishes) {
+    if (starts) start(key);
+    if constexpr (Widens) {
+      commit_copies();
+      wait_for_copies<lag>();
+      if (finishes) finish();
+    }
+  }
+
+  __device__ void start( const OwnKey& key) {
     const int stage = started.index;
     shared.empty[stage].wait(started.parity ^ 1);
     if (scoring.scales.data != nullptr) {
@@ -190,10 +198,9 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
 
 template <class C>
 __global__ void __launch_bounds__(attention_threads, 1) scores_kernel(const __grid_constant__ Scoring scoring) {
-  extern __shared__ __align__(1024) uint8_t scores_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<C>*>(scores_bytes);
+  auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
-  let_next_kernel_start();
+  
   shared.search.run(scoring.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {

@@ -1,7 +1,7 @@
 // Latent attention, dense and sparse: they differ only in where a key's row is looked up.
 //
 // Tile: 64 query rows (tokens x heads) by 64 keys.
-// Roles: one warpgroup gathers by cp.async, and widens an FP8 cache in place. A 64 x 512 output takes half the
+// Roles: one warpgroup gathers, and widens an FP8 cache. A 64 x 512 output takes half the
 // registers, so two warpgroups hold half the columns each. The first also scores, and hands its weights to the
 // second thread by thread, as they lie in its registers.
 // Shared memory: the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the hand-over.
@@ -12,8 +12,10 @@
 namespace turnout::gpu::sm90::mla {
 namespace {
 
-constexpr int producer_registers = 88;
-constexpr int consumer_registers = 208;
+constexpr int producer_registers = 120;
+constexpr int scorer_registers = 208;
+constexpr int summer_registers = 176;
+
 constexpr int keys = tile.keys;
 constexpr int steps = keys / 16;
 
@@ -55,21 +57,18 @@ struct SharedStorage {
     handover.full.initialize(warpgroup_size);
     handover.empty.initialize(warpgroup_size);
     channel.initialize(consumer_warp_count);
+    publish_barriers();
   }
 };
 
-template <class C, CacheFormat Format>
+template <class C>
 struct Loader {
   using Rows = typename C::Rows;
-  static constexpr bool widens = Format != CacheFormat::plain;
-  static constexpr bool prefetches = true;
   static constexpr int lag = 0;
-  static constexpr int row_groups = Rows::warp_rows / Rows::staged_rows;
 
   const Attention& attention;
   SharedStorage<C>& shared;
   RingCursor<C::stages> at = {};
-  float4 scales[row_groups] = {};
 
   static __device__ int own_key_row() { return Rows::own_row(); }
 
@@ -78,62 +77,77 @@ struct Loader {
                                                       2 * attention.key_dim);
   }
 
-  __device__ void start(const Piece& /*piece*/, const OwnKey& key) {
-    const OwnRow own = key.in(attention.keys);
-    if constexpr (Format == CacheFormat::e4m3_groups) load_scales(own);
-    Rows& rows = shared.keys[at.index];
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/, bool /*finishes*/) {
     shared.empty[at.index].wait(at.parity ^ 1);
     shared.masks[at.index].set(key.present);
-    if constexpr (Format == CacheFormat::plain) {
-      attention.key_boxes.fetch<C::latent_blocks>(rows, attention.keys, attention.key_dim, key, 0, shared.full[at.index], attention.policy());
-      at.advance();
-    } else if constexpr (Format == CacheFormat::e4m3) {
-      rows.template stage<C::latent_blocks>(own, attention.key_dim, attention.policy());
-    } else {
-      rows.template stage<C::latent_blocks, C::latent_blocks>(own, C::latent, attention.policy());
-      rows.template copy<C::latent_blocks>({own.data + GroupedRow::rope_offset, own.present},
-                                           2 * (attention.key_dim - C::latent));
-    }
-    if constexpr (widens) shared.full[at.index].arrive_after_stores();
-  }
-
-  __device__ void expect(const OwnKey& key) const {
-    const int rope = attention.key_dim - C::latent;
-    const int bytes = Format == CacheFormat::e4m3_groups ? GroupedRow::rope_offset + 2 * rope
-                                                         : attention.key_dim * (widens ? 1 : 2);
-    const bool present = (key.present >> lane_index() & 1) != 0;
-    const uint8_t* row = key.in(attention.keys).data;
-#pragma unroll
-    for (int line = 0; line < (widens ? 6 : 10); line += 2) {
-      const int offset = min((line + lane_index() / 16) * 128, bytes - 1);
-      if (present) prefetch_to_l2(row + offset);
-    }
-  }
-
-  __device__ void finish() {
-    Rows& rows = shared.keys[at.index];
-    if constexpr (Format == CacheFormat::e4m3_groups) {
-#pragma unroll
-      for (int group = 0; group < row_groups; ++group) {
-        const float each[4] = {scales[group].x, scales[group].y, scales[group].z, scales[group].w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) rows.template widen_part<C::type, true>(group * Rows::staged_rows, 2 * i, each[i]);
-      }
-    } else {
-      rows.template widen<C::type>();
-    }
-    publish_stores();
-    shared.full[at.index].arrive();
+    attention.key_boxes.fetch<C::latent_blocks>(shared.keys[at.index], attention.keys, attention.key_dim, key, 0,
+                                                shared.full[at.index], attention.policy());
     at.advance();
   }
+};
 
-  __device__ void load_scales(OwnRow own) {
+/// Shared memory has no room for a third tile, so the next one's FP8 codes wait in registers.
+template <class C, bool Grouped>
+struct Fp8Loader : Loader<C> {
+  using Rows = typename C::Rows;
+  static constexpr int lag = 1;
+  static constexpr int row_groups = Rows::warp_rows / Rows::staged_rows;
+  static constexpr int last = C::latent_blocks;
+
+  /// By block. The last is the rope's codes, or the latent's scales if `Grouped`.
+  uint4 held[row_groups][last + 1] = {};
+  OwnRow held_row = {};
+
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/, bool finishes) {
+    const OwnRow next = key.in(this->attention.keys);
+    if (finishes) prefetch(next);
+    if (finishes) finish();
+    held_row = next;
+    const int column = lane_index() % 4 * chunk_bytes;
+    const uint64_t policy = this->attention.policy();
 #pragma unroll
     for (int group = 0; group < row_groups; ++group) {
       const int row = group * Rows::staged_rows + lane_index() / 4;
-      const auto* from = reinterpret_cast<const float4*>(own.of_lane(row) + GroupedRow::scales_offset);
-      scales[group] = (own.present >> row & 1) != 0 ? __ldg(from) : float4{};
+      const uint8_t* from = held_row.of_lane(row);
+      const bool present = (held_row.present >> row & 1) != 0;
+#pragma unroll
+      for (int block = 0; block < last; ++block) held[group][block] = load_or_zero(present, from + 64 * block + column, policy);
+      held[group][last] = Grouped ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
+                                  : load_or_zero(present && C::latent + column < this->attention.key_dim, from + C::latent + column, policy);
     }
+  }
+
+  /// So that the loads, which can start only once the registers are free, find their bytes in L2.
+  __device__ __forceinline__ void prefetch(OwnRow next) const {
+    const int bytes = Grouped ? GroupedRow::rope_offset + 2 * (this->attention.key_dim - C::latent) : this->attention.key_dim;
+    if ((next.present >> lane_index() & 1) == 0) return;
+#pragma unroll
+    for (int line = 0; line < last / 2 + 2; line += 2)
+      prefetch_to_l2(next.data + min((line + lane_index() / Rows::warp_rows) * block_row_bytes, bytes - 1));
+  }
+
+  __device__ __forceinline__ void finish() {
+    auto& shared = this->shared;
+    const int stage = this->at.index;
+    shared.empty[stage].wait(this->at.parity ^ 1);
+    if constexpr (Grouped) {
+      shared.keys[stage].template copy<last>({held_row.data + GroupedRow::rope_offset, held_row.present},
+                                             2 * (this->attention.key_dim - C::latent), this->attention.policy());
+    }
+    shared.full[stage].arrive_after_copies();
+    shared.masks[stage].set(held_row.present);
+#pragma unroll
+    for (int group = 0; group < row_groups; ++group) {
+      const uint32_t scales[4] = {held[group][last].x, held[group][last].y, held[group][last].z, held[group][last].w};
+#pragma unroll
+      for (int block = 0; block < (Grouped ? last : last + 1); ++block) {
+        shared.keys[stage].template store_widened<C::type, Grouped>(group * Rows::staged_rows, block, held[group][block],
+                                                                    __uint_as_float(scales[block / 2 % 4]));
+      }
+    }
+    publish_stores();
+    shared.full[stage].arrive_after_stores();
+    this->at.advance();
   }
 };
 
@@ -145,12 +159,13 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
   uint32_t handed = 0;
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
     const int tiles = uniform(attention.gather.shares.key_tiles(piece.keys));
-    Softmax<keys> softmax(attention, piece, 0);
+    Softmax<keys> softmax(attention, piece, warp_row());
     typename C::Sums sums = {};
     if (tiles == 0) shared.channel.release();
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
       typename Softmax<keys>::Scores scores = {};
       shared.full[at.index].wait(at.parity);
+      
       multiply_rows<C::type>(scores, shared.queries, 0, shared.keys[at.index]);
       const KeyMask<keys> mask = shared.masks[at.index];
       handover.empty.wait(handed ^ 1);
@@ -187,7 +202,7 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
     handover.factors[thread] = factors;
     handover.full.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, 0, 0, sums, factors, lses);
+    store_piece<C::type>(attention, piece, warp_row(), 0, sums, factors, lses);
   });
 }
 
@@ -203,6 +218,7 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
     typename C::Sums sums = {};
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
       shared.full[at.index].wait(at.parity);
+      
       handover.full.wait(handed);
       uint32_t weights[steps][4];
 #pragma unroll
@@ -229,7 +245,7 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
     const RowFactors factors = handover.factors[thread];
     handover.empty.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, 0, C::latent / 2, sums, factors, nullptr);
+    store_piece<C::type>(attention, piece, warp_row(), C::latent / 2, sums, factors, nullptr);
   });
 }
 
@@ -239,34 +255,31 @@ __device__ __forceinline__ void gather_rows(const Attention& attention, SharedSt
     produce(attention.gather, shared.search.start(), shared.channel, loader);
   };
   if (attention.format == CacheFormat::plain) {
-    produce_with(Loader<C, CacheFormat::plain>{attention, shared});
+    produce_with(Loader<C>{attention, shared});
   } else if (attention.format == CacheFormat::e4m3) {
-    produce_with(Loader<C, CacheFormat::e4m3>{attention, shared});
+    produce_with(Fp8Loader<C, false>{{attention, shared}});
   } else if constexpr (C::latent == GroupedRow::latent && C::type == DType::bf16) {
-    produce_with(Loader<C, CacheFormat::e4m3_groups>{attention, shared});
+    produce_with(Fp8Loader<C, true>{{attention, shared}});
   }
 }
 
 template <class C>
 __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_constant__ Attention attention) {
-  extern __shared__ __align__(1024) uint8_t mla_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<C>*>(mla_bytes);
+  auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   
   shared.search.run(attention.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
     shrink_registers<producer_registers>();
-    let_next_kernel_start();
     gather_rows(attention, shared);
   } else if (warpgroup == 1) {
-    grow_registers<consumer_registers + 24>();
-    let_next_kernel_start();
+    grow_registers<scorer_registers>();
     score_and_sum(attention, shared);
   } else {
-    grow_registers<consumer_registers - 24>();
+    
+    grow_registers<summer_registers>();
     if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
-    let_next_kernel_start();
     sum_second_half(attention, shared);
   }
 }

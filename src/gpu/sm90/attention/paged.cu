@@ -1,7 +1,7 @@
 // Paged attention, for prefill and decode alike.
 //
 // Tile: 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256.
-// Roles: one warpgroup gathers by cp.async, and widens an FP8 cache in place. Two multiply, 64 rows each. Each
+// Roles: one warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and widens an FP8 cache in place. Two multiply, 64 rows each. Each
 // scores a tile while the last one's weights meet its values, and they take turns on the tensor cores, so that
 // one's exponentials run under the other's products.
 // Shared memory: the queries, and as many stages of keys and values as fit.
@@ -50,15 +50,15 @@ struct SharedStorage {
       values_empty[stage].initialize(consumer_warp_count);
     }
     channel.initialize(consumer_warp_count);
+    publish_barriers();
   }
 };
 
 template <class C, bool Fp8>
 struct Loader {
-  static constexpr bool widens = Fp8;
-  static constexpr bool prefetches = false;
-  /// The consumers free a tile's values only once they have the next tile's keys.
-  static constexpr int lag = Fp8 ? std::min(C::stages - 2, 3) : 0;
+  
+  /// The consumers free a tile's values only once they have scored the next tile.
+  static constexpr int lag = Fp8 ? std::max(C::stages - 3, 0) : 0;
 
   const Attention& attention;
   SharedStorage<C>& shared;
@@ -69,6 +69,15 @@ struct Loader {
 
   __device__ void load_queries(const Piece& piece) {
     shared.queries.copy(own_query(attention.gather, piece.rows, C::Queries::own_row()), 2 * attention.key_dim);
+  }
+
+  __device__ __forceinline__ void step(const Piece& piece, const OwnKey& key, bool starts, bool finishes) {
+    if (starts) start(piece, key);
+    if constexpr (Fp8) {
+      commit_copies();
+      wait_for_copies<lag>();
+      if (finishes) finish();
+    }
   }
 
   __device__ void start(const Piece& piece, const OwnKey& key) {
@@ -138,7 +147,7 @@ class Consumer {
     const int rows = uniform(piece.rows.count);
     const int first_row = index_ * consumer_rows;
     if (rows <= first_row) return pass(tiles);
-    Softmax<C::keys> softmax(attention_, piece, first_row);
+    Softmax<C::keys> softmax(attention_, piece, first_row + warp_row());
     const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
     Sums sums = {};
     if (tiles > 0) {
@@ -148,7 +157,7 @@ class Consumer {
     }
     float lses[2];
     const RowFactors factors = softmax.finish(value_scale, lses);
-    store_piece<C::type>(attention_, piece, first_row, 0, sums, factors, lses);
+    store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses);
   }
 
  private:
@@ -241,14 +250,12 @@ class Consumer {
 
 template <class C>
 __global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __grid_constant__ Attention attention) {
-  extern __shared__ __align__(1024) uint8_t paged_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<C>*>(paged_bytes);
+  auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   shared.search.run(attention.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
     shrink_registers<producer_registers>();
-    let_next_kernel_start();
     if (attention.format == CacheFormat::plain) {
       produce(attention.gather, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
     } else {
@@ -258,7 +265,6 @@ __global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __gri
     grow_registers<consumer_registers>();
     if (warpgroup == 2) Turns::open();
     if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
-    let_next_kernel_start();
     Consumer<C> consumer(attention, shared, warpgroup - 1);
     shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
   }

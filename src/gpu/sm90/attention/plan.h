@@ -47,6 +47,25 @@ void run(const AttentionCall& call);
 
 }  // namespace mla
 
+namespace narrow_mla {
+
+inline constexpr AttentionTile tile{16, 32, 48, 64};
+inline constexpr int blocks_per_sm = 2;
+
+constexpr bool can_run(const AttentionProblem& problem) {
+  return problem.kind != AttentionKind::paged && problem.format != CacheFormat::plain && problem.value_dim == GroupedRow::latent;
+}
+
+/// It widens the keys again for each tile of rows.
+constexpr bool is_faster(const AttentionProblem& problem) {
+  constexpr int64_t most_rows = tile.rows;
+  return can_run(problem) && int64_t{problem.tokens} * problem.heads <= most_rows * problem.requests;
+}
+
+void run(const AttentionCall& call);
+
+}  // namespace narrow_mla
+
 namespace indexer {
 
 inline constexpr int dim = 128;

@@ -98,7 +98,7 @@ struct alignas(Keys / 8) KeyMask {
   uint32_t words[Keys / 32];
 
   __device__ void set(uint32_t present) {
-    using Part = std::conditional_t<Keys == 64, uint16_t, uint32_t>;
+    using Part = std::conditional_t<Keys == 32, uint8_t, std::conditional_t<Keys == 64, uint16_t, uint32_t>>;
     const auto part = static_cast<Part>(present);
     reinterpret_cast<Part*>(words)[threadIdx.x / warp_size] = part;
   }
@@ -157,11 +157,8 @@ __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, i
   return {gather.q.row(rows.first_token + at.query, at.head), __ballot_sync(whole_warp, row < rows.count)};
 }
 
-/// A `Loader` has
-/// - `own_key_row()`, and `load_queries(piece)`;
-/// - `start(piece, key)`, which waits for a free stage and starts a tile's copies;
-/// - `finish()`, called for each tile `lag` tiles later;
-/// - `expect(key)`, a hint that this is the next tile.
+/// A `Loader` has `own_key_row()`, `load_queries(piece)`, and `step(piece, key, starts, finishes)`. A step
+/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before.
 template <class Loader>
 __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
                                         Loader loader) {
@@ -172,20 +169,13 @@ __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& 
     KeyLookup lookup(gather, piece, loader.own_key_row());
     const int tiles = gather.shares.key_tiles(piece.keys);
     // A stage comes free before the queries' buffer does.
-    const int queries_step = first || tiles < 2 ? 0 : 1;
-    for (int step = 0; step < max(tiles + Loader::lag, 1); ++step) {
+    const int queries_step = first || tiles < 2 ? 0 : 1 + Loader::lag;
+    for (int step = 0; step == 0 || step < tiles + Loader::lag; ++step) {
       if (step == queries_step) channel.send(parity, piece, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
-      if (step < tiles) {
-        const OwnKey key = lookup.current(gather);
-        lookup.advance(gather);
-        loader.start(piece, key);
-        if constexpr (Loader::prefetches) loader.expect(lookup.current(gather));
-      }
-      if constexpr (Loader::widens) {
-        commit_copies();
-        wait_for_copies<Loader::lag>();
-        if (step >= Loader::lag && step - Loader::lag < tiles) loader.finish();
-      }
+      if (tiles == 0) break;
+      const OwnKey key = lookup.current(gather);
+      lookup.advance(gather);
+      loader.step(piece, key, step < tiles, step >= Loader::lag);
     }
   }
   piece.rows.count = 0;

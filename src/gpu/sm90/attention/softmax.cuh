@@ -1,4 +1,4 @@
-// The running softmax of the two rows that a thread has in a warpgroup's tile of scores.
+// The running softmax of the two rows that a thread has in a warp's tile of scores.
 #pragma once
 
 #include "gpu/sm90/attention/arguments.cuh"
@@ -11,10 +11,11 @@ inline constexpr float log2_e = 1.44269504F;
 /// Which of a thread's two rows a sum belongs to.
 constexpr __device__ int half_of(int index) { return index / 2 % 2; }
 
-/// The row of a warpgroup's 64 that holds this thread's `half`.
-__device__ inline int row_of(int half) {
-  return static_cast<int>(threadIdx.x / warp_size % warpgroup_warps) * 16 + lane_index() / 4 + 8 * half;
-}
+/// The row of a warp's 16 that holds this thread's `half`.
+__device__ inline int row_of(int half) { return lane_index() / 4 + 8 * half; }
+
+/// This warp's first row of a warpgroup's 64.
+__device__ inline int warp_row() { return thread_index() / warp_size % warpgroup_warps * 16; }
 
 /// What a row's sums must be multiplied by.
 struct alignas(8) RowFactors {
@@ -35,7 +36,7 @@ class Softmax {
  public:
   using Scores = float[Keys / 2];
 
-  /// For the 64 rows from `first_row` on.
+  /// For the 16 rows from `first_row` on.
   __device__ Softmax(const Attention& attention, const Piece& piece, int first_row)
       : first_key_(piece.keys.begin) {
     const Shares& shares = attention.gather.shares;
@@ -45,7 +46,7 @@ class Softmax {
       const QueryRow row(shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1));
       ends_[half] = piece.first_position + row.query + 1;
       const float sink = attention.sinks.data != nullptr && piece.leads
-                             ? float_of(attention.sinks, 0, row.head) * log2_e
+                             ? at_most(float_of(attention.sinks, 0, row.head) * log2_e, -lowest)
                              : -INFINITY;
       references_[half] = fmaxf(sink, lowest);
       totals_[half] = lane_index() % 4 == 0 ? fast_exp2(sink - references_[half]) : 0;

@@ -24,16 +24,6 @@ struct OwnRow {
   }
 };
 
-/// Four e4m3 codes as two pairs. `Scaled` multiplies them by `scale` before they are rounded.
-template <DType Type, bool Scaled>
-__device__ inline uint2 widened(uint32_t codes, float scale) {
-  const auto pair = [codes, scale](int half) {
-    const float2 values = e4m3_values(codes, half);
-    return Scaled ? Pair<Type>::pack(values.x * scale, values.y * scale) : e4m3_pair<Type>(codes, half);
-  };
-  return {pair(0), pair(1)};
-}
-
 /// The tensor copy engine takes this many rows of a page at once.
 inline constexpr int box_rows = 16;
 
@@ -55,7 +45,7 @@ struct alignas(1024) Tile {
 
   /// Starts to copy `bytes` of each row into the blocks from `First` on. Those before `Sure` are known to be
   /// full.
-  template <int First = 0, int Sure = 0, int End = Blocks>
+  template <int First = 0, int Sure = 0>
   __device__ void copy(OwnRow own, int bytes, uint64_t policy = ordinary_policy()) {
     const int row = lane_index() / 8;
     const int chunk = lane_index() % 8;
@@ -65,7 +55,7 @@ struct alignas(1024) Tile {
     for (int first = 0; first < warp_rows; first += 4) {
       const uint8_t* from = own.of_lane(first + row) + chunk * chunk_bytes;
 #pragma unroll
-      for (int block = First; block < End; ++block) {
+      for (int block = First; block < Blocks; ++block) {
         const int column = (block - First) * block_row_bytes;
         copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < bytes),
                       (to ^ first % 8 * chunk_bytes) + first * block_row_bytes + block * block_bytes, from + column, policy);
@@ -95,7 +85,6 @@ struct alignas(1024) Tile {
 
   /// Starts to copy `count` e4m3 codes of each row. A thread's 16 codes land in the first half of the room
   /// that their values will take, so `widen` needs no other buffer and no other thread.
-  template <int Sure = 0, int End = Blocks>
   __device__ void stage(OwnRow own, int count, uint64_t policy = ordinary_policy()) {
     const int row = lane_index() / 4;
     const int chunk = lane_index() % 4;
@@ -105,41 +94,45 @@ struct alignas(1024) Tile {
     for (int first = 0; first < warp_rows; first += staged_rows) {
       const uint8_t* from = own.of_lane(first + row) + chunk * chunk_bytes;
 #pragma unroll
-      for (int block = 0; block < End; ++block) {
+      for (int block = 0; block < Blocks; ++block) {
         const int column = block * block_row_bytes / 2;
-        copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < count),
+        copy_or_clear((present >> first & 1) != 0 && chunk * chunk_bytes + column < count,
                       to + first * block_row_bytes + block * block_bytes, from + column, policy);
       }
     }
   }
 
-  /// Turns this thread's staged codes of two blocks and `staged_rows` rows into 16-bit values.
-  template <DType Type, bool Scaled = false, int Count = 2>
-  __device__ void widen_part(int first_row, int first_block, float scale = 1) {
-    const int at = place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
-    uint4 codes[Count];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) codes[i] = chunks[first_block + i][at];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const uint2 x = widened<Type, Scaled>(codes[i].x, scale);
-      const uint2 y = widened<Type, Scaled>(codes[i].y, scale);
-      const uint2 z = widened<Type, Scaled>(codes[i].z, scale);
-      const uint2 w = widened<Type, Scaled>(codes[i].w, scale);
-      chunks[first_block + i][at] = {x.x, x.y, y.x, y.y};
-      chunks[first_block + i][at ^ 1] = {z.x, z.y, w.x, w.y};
-    }
+  /// Where `stage` puts a thread's codes of block 0, for the `staged_rows` rows from `first_row` on.
+  static __device__ int staged_place(int first_row) { return place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8; }
+
+  /// Stores the values of 16 codes that belong there. `Scaled` multiplies them by `scale` before they are rounded.
+  template <DType Type, bool Scaled = false>
+  __device__ void store_widened(int first_row, int block, uint4 codes, float scale = 1) {
+    const auto pair = [scale](uint32_t word, int half) {
+      const float2 values = e4m3_values(word, half);
+      return Scaled ? Pair<Type>::pack(values.x * scale, values.y * scale) : e4m3_pair<Type>(word, half);
+    };
+    const int at = staged_place(first_row);
+    chunks[block][at] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
+    chunks[block][at ^ 1] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
   }
 
   /// Turns all this thread's staged codes into 16-bit values.
   template <DType Type>
   __device__ void widen() {
-    constexpr int at_once = Blocks % 3 == 0 ? 3 : (Blocks % 2 == 0 ? 2 : 1);
+    constexpr int count = warp_rows / staged_rows * Blocks;
+    constexpr int at_once = 4;
+    static_assert(count % at_once == 0);
+    
 #pragma unroll
-    for (int first = 0; first < warp_rows; first += staged_rows) {
+    for (int first = 0; first < count; first += at_once) {
+      uint4 codes[at_once];
 #pragma unroll
-      for (int block = 0; block < Blocks; block += at_once) widen_part<Type, false, at_once>(first, block);
+      for (int i = first; i < first + at_once; ++i) codes[i - first] = chunks[i % Blocks][staged_place(i / Blocks * staged_rows)];
+#pragma unroll
+      for (int i = first; i < first + at_once; ++i) store_widened<Type>(i / Blocks * staged_rows, i % Blocks, codes[i - first]);
     }
+    
   }
 
   /// The rows from `first_row` on, as an operand that is summed along each row.
@@ -161,6 +154,13 @@ struct alignas(1024) Tile {
     return (static_cast<int>(threadIdx.x / warp_size) * warp_rows + row) * 8 + (chunk ^ row);
   }
 };
+
+/// The launch's shared memory, aligned for tiles.
+template <class Storage>
+__device__ inline Storage& tile_storage() {
+  extern __shared__ __align__(1024) uint8_t tile_bytes[];
+  return *reinterpret_cast<Storage*>(tile_bytes);
+}
 
 /// Starts `sums` = 64 rows of `a` times the rows of `b`, over all their blocks.
 template <DType Type, int Count, int ARows, int BRows, int Blocks>

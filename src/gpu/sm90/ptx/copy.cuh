@@ -50,7 +50,8 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from)
 __device__ inline void copy_or_clear(bool wanted, uint32_t to, const void* from, uint64_t policy) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; "
- "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(to), "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
       : "memory");
 }
 
@@ -65,9 +66,16 @@ __device__ inline void wait_for_copies() {
 /// Shows this thread's ordinary stores in shared memory to the tensor cores.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// `bytes` is a multiple of 16.
-__device__ inline void prefetch_bytes_to_l2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+/// 16 bytes that no kernel is writing, or zeros if not `wanted`.
+__device__ inline uint4 load_or_zero(bool wanted, const void* from, uint64_t policy) {
+  uint4 words = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; "
+      "@p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
+      : "memory");
+  return words;
 }
 
 /// `base` plus `count` steps, in one instruction.
@@ -101,6 +109,14 @@ __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
 /// 4r + w gets word w of row r of each.
 __device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+/// The same, but lane 4c + r gets the 16 bits at column c of rows 2r and 2r + 1.
+__device__ inline void load_matrices_transposed(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");
