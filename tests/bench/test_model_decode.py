@@ -50,6 +50,7 @@ def test_reports_speed_floor_and_stock(run, device):
     assert 4 < three["experts_touched"] <= 8
     assert three["tokens_per_second"] == pytest.approx(3e6 / three["microseconds"])
     assert all(0 < each["stock"]["difference"] < 0.03 for each in (one, three))
+    assert all(each["stock"]["agreement"] > 0.9 for each in (one, three))
 
 
 def test_logits_unlike_stocks_fail(run, monkeypatch):

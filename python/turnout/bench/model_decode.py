@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +24,9 @@ _STEPS = 2
 _REPLAYS = 7
 # batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
 _BATCHED_MM_SLOTS = 64
-# Rounding sends some tokens to other experts in some layers, and random weights then carry them far apart.
-# Unrelated logits differ by 1.4.
-_MAX_DIFFERENCE = 0.5
+# Rounding to bf16 through 24 random layers of width 576 gave 0.06 and 0.975. Unrelated logits differ by 1.4.
+_MAX_DIFFERENCE = 0.2
+_LEAST_AGREEMENT = 0.85
 _SPARE_BYTES = 4 << 30
 
 
@@ -35,7 +36,13 @@ class StockResult:
     variant: str
     microseconds: float
     difference: float
-    """Of the median token's logits from Turnout's, relative to their norm."""
+    """Of the worst token's timed logits, relative to transformers' with the same experts chosen."""
+    agreement: float
+    """The share of those experts that transformers would have chosen itself."""
+
+    @property
+    def matches(self) -> bool:
+        return self.difference < _MAX_DIFFERENCE and self.agreement > _LEAST_AGREEMENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +145,9 @@ class _Decode:
 
     def measure(self, facts: machine.Machine, stock: Any) -> DecodeResult:
         timed = timing.time_steps(self.step, _STEPS, self._device, _REPLAYS)
-        touched, untimed = self._experts_touched(timed.steps)
-        rival = None if stock is None else self._time_stock(stock)
+        untimed, choices = zip(*map(self._routed_step, timed.steps[:_STEPS]), strict=True)
+        touched = statistics.mean(len(ids.unique()) for layers in choices for ids in layers)
+        rival = None if stock is None else self._time_stock(stock, timed, choices[0])
         experts = self._model.model.layers[0].mlp.layer.experts
         others = (each for name, each in self._model.named_parameters() if "embed" not in name)
         read = (
@@ -147,7 +155,7 @@ class _Decode:
             + sum(parameter.nbytes for parameter in others)
             + self._batch * sum(self._visible) * self._pools[:, 0, 0].nbytes
         )
-        repeats = timed.all_finite and _difference(timed.first_output, untimed) < 1e-2
+        repeats = timed.all_finite and _difference(timed.first_output, untimed[0]) < 1e-2
         return DecodeResult(
             batch=self._batch,
             microseconds=timed.median * 1e6,
@@ -155,24 +163,23 @@ class _Decode:
             floor_microseconds=read / facts.bytes_per_second * 1e6,
             bytes_read=read,
             experts_touched=touched,
-            accurate=repeats and (rival is None or rival.difference < _MAX_DIFFERENCE),
+            accurate=repeats and (rival is None or rival.matches),
             stock=rival,
         )
 
-    def _experts_touched(self, steps: range) -> tuple[float, Tensor]:
-        """The mean over these steps' layers, and the first step's logits."""
-        counts = []
+    def _routed_step(self, number: int) -> tuple[Tensor, list[Tensor]]:
+        """The step's logits, and each layer's expert ids."""
+        choices = []
 
-        def count(block: Any, arguments: tuple[Tensor]) -> None:
-            counts.append(len(block.layer._route(arguments[0][0])[0].unique()))
+        def record(block: Any, arguments: tuple[Tensor]) -> None:
+            choices.append(block.layer._route(arguments[0][0])[0].long())
 
         with contextlib.ExitStack() as hooks:
             for layer in self._model.model.layers:
-                hooks.enter_context(layer.mlp.register_forward_pre_hook(count))
-            logits = [self.step(number) for number in steps[:_STEPS]]
-        return sum(counts) / len(counts), logits[0]
+                hooks.enter_context(layer.mlp.register_forward_pre_hook(record))
+            return self.step(number), choices
 
-    def _time_stock(self, stock: Any) -> StockResult:
+    def _time_stock(self, stock: Any, ours: timing.Timing, choices: list[Tensor]) -> StockResult:
         """At its best of the ways to run the experts that a CUDA graph can hold, and spared its masks."""
         slots = (
             self._requests.block_table[..., None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE).to(self._device)
@@ -194,13 +201,36 @@ class _Decode:
             return logits[:, 0]
 
         is_small = self._batch * stock.config.num_experts_per_tok <= _BATCHED_MM_SLOTS
-        results = []
+        seconds = {}
         for variant in ["grouped_mm", *["batched_mm"] * is_small]:
             stock.set_experts_implementation(variant)
-            timed = timing.time_steps(step, _STEPS, self._device, _REPLAYS)
-            difference = _difference(timed.first_output, self.step(timed.steps[0]))
-            results.append(StockResult(transformers.__version__, variant, timed.median * 1e6, difference))
-        return min(results, key=lambda result: result.microseconds)
+            seconds[variant] = timing.time_steps(step, _STEPS, self._device, _REPLAYS).median
+        best = min(seconds, key=seconds.__getitem__)
+        stock.set_experts_implementation(best)
+        with _choosing(stock, choices) as agreements:
+            difference = _difference(ours.first_output, step(ours.steps[0]))
+        return StockResult(
+            transformers.__version__, best, seconds[best] * 1e6, difference, statistics.mean(agreements)
+        )
+
+
+@contextlib.contextmanager
+def _choosing(stock: Any, choices: list[Tensor]) -> Iterator[list[float]]:
+    """Imposes each layer's ids, and gives the share of them that the layer's router had chosen too.
+
+    Rounding decides near ties, and with random weights one other expert carries a token far away.
+    """
+    agreements: list[float] = []
+
+    def impose(router: Any, arguments: Any, routed: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+        (logits, _, own), ids = routed, choices[len(agreements)]
+        agreements.append(float((ids[..., None] == own[:, None]).any(-1).float().mean()))
+        return logits, logits.gather(1, ids).softmax(1), ids
+
+    with contextlib.ExitStack() as hooks:
+        for layer in stock.model.layers:
+            hooks.enter_context(layer.mlp.router.register_forward_hook(impose))
+        yield agreements
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,4 +248,4 @@ class _FixedCache:
 
 def _difference(logits: Tensor, others: Tensor) -> float:
     differences = (logits - others).float().norm(dim=-1) / others.float().norm(dim=-1)
-    return float(differences.nan_to_num(math.inf, math.inf).median())
+    return float(differences.nan_to_num(math.inf, math.inf).max())

@@ -25,7 +25,7 @@ def print_model(console: Console, model: ModelReport) -> None:
         row += f"{result.tokens_per_second:.1f}", f"{floor:.0f}", f"{floor / time:.0%}"
         row.append(f"{result.experts_touched:.1f}")
         if (stock := result.stock) is not None:
-            row += f"{stock.microseconds:.0f}", f"{stock.microseconds / time:.2f}x", f"{stock.difference:.2f}"
+            row += f"{stock.microseconds:.0f}", f"{stock.microseconds / time:.2f}x", f"{stock.difference:.3f}"
         rows.append(row)
     stocks = [result.stock for result in model.results if result.stock is not None]
     results: Any = model.results
@@ -34,9 +34,10 @@ def print_model(console: Console, model: ModelReport) -> None:
     )
     if stocks:
         variants = " or ".join(dict.fromkeys(stock.variant for stock in stocks))
+        agreement = min(stock.agreement for stock in stocks)
         console.print(
             f"transformers {stocks[0].version}: experts expanded to bf16 ({variants}), eager attention, "
-            "not compiled"
+            f"not compiled; chooses at least {agreement:.1%} of the same experts"
         )
     for note in model.notes:
         console.print(note)
