@@ -249,7 +249,9 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("name", "stream"), [*((name, True) for name in FORMATS), ("glm-5", False)])
+@pytest.mark.parametrize(
+    ("name", "stream"), [*((name, True) for name in FORMATS), ("gpt-oss-recipient-first", False)]
+)
 def test_a_scripted_models_tool_calls(sites, name, stream):
     family, ending, script, content, calls = FORMATS[name]
     found = chat(sites(family, script, ending).client, stream, tools=TOOLS)

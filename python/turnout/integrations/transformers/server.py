@@ -233,8 +233,9 @@ class _Chat(ChatCompletionHandler):
         )
         sampling = served.sampling(request, prompt, request.max_completion_tokens or request.max_tokens)
         template = responses.template_for(tokenizer, served.engine.model)
-        parser = template and responses.Parser(template, tokenizer.decode(prompt), tools)
-        generation = served.start(prompt, sampling, parser or None, False)
+        text = tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+        parser = responses.Parser(template, text, tools) if template else None
+        generation = served.start(prompt, sampling, parser, False)
         if request.stream:
             return served.stream(self, request_id, generation)
 
