@@ -131,6 +131,9 @@ def test_vllm_serve(platform, saved, tmp_path):
     flags += " --gpu-memory-utilization 0.05 --max-num-batched-tokens 128"
     if platform == "cpu":
         flags += ' --enforce-eager --compilation-config {"custom_ops":["none"]}'
+    else:
+        # Whole graphs for prefill too, which the default of the test above does not capture.
+        flags += ' --compilation-config {"mode":0,"cudagraph_mode":"FULL"}'
     prompt = list(range(5, 45))
     with served(folder, log, *flags.split()) as client:
         words = " ".join(f"w{token}" for token in prompt)
