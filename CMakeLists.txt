@@ -43,7 +43,7 @@ add_library(turnout STATIC
   src/reference/moe.cpp
   src/reference/route.cpp)
 add_library(turnout::turnout ALIAS turnout)
-target_include_directories(turnout PUBLIC include PRIVATE src)
+target_include_directories(turnout PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(turnout PUBLIC cxx_std_20)
 target_compile_options(turnout PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow $<$<BOOL:${TURNOUT_WERROR}>:-Werror>>)
@@ -51,6 +51,7 @@ target_link_libraries(turnout PRIVATE OpenMP::OpenMP_CXX)
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/gpu)
+include(cmake/install.cmake)
 
 if(TURNOUT_PYTHON)
   add_subdirectory(python/bindings)

@@ -11,6 +11,8 @@ HIP ?= OFF
 # native, all, or one target such as sm_80.
 TARGETS ?= native
 WERROR ?= OFF
+# A GoogleTest filter for test-sanitized.
+SANITIZED ?= *
 JOBS ?= $(shell nproc)
 
 # They reach the command through the environment, so neither make nor the shell reads anything into them.
@@ -23,11 +25,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 BUILD := build/make
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --constraints constraints.txt
 NATIVE := $(shell find cmake include src python/bindings -type f)
-CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(shell find tests/cpp tests/emulated -type f))
+CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(shell find examples/cpp tests/cpp tests/emulated -type f))
 # The stamp's name holds the options, so that changing one rebuilds.
 BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 
-.PHONY: run build test test-cpp test-python test-gpu test-vllm test-targets lint format
+.PHONY: run build test test-cpp test-sanitized test-install test-python test-gpu test-vllm test-targets lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -41,6 +43,16 @@ test-cpp: build
 	.venv/bin/cmake -S . -B $(BUILD) -DTURNOUT_TESTS=ON
 	.venv/bin/cmake --build $(BUILD) --target turnout_tests
 	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure
+
+test-sanitized: test-cpp
+	.venv/bin/cmake --build $(BUILD) --target turnout_sanitized_tests
+	$(BUILD)/tests/cpp/turnout_sanitized_tests --gtest_brief=1 --gtest_filter='$(SANITIZED)'
+
+test-install: build
+	.venv/bin/cmake --install $(BUILD) --component cpp --prefix $(BUILD)/installed
+	.venv/bin/cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/installed
+	.venv/bin/cmake --build $(BUILD)/example
+	$(BUILD)/example/layer
 
 test-python: build .venv/test.stamp
 	.venv/bin/python -m pytest -q

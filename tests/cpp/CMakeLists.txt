@@ -13,8 +13,7 @@ target_compile_options(turnout_test_support PUBLIC -O0 -Wall -Wextra -Wshadow -W
   $<$<BOOL:${TURNOUT_WERROR}>:-Werror>)
 target_link_libraries(turnout_test_support PUBLIC turnout GTest::gtest_main OpenMP::OpenMP_CXX)
 
-add_executable(turnout_tests
-  allocation_test.cpp
+add_library(turnout_test_cases OBJECT
   codes_test.cpp
   cpu_attention_test.cpp
   cpu_bits_test.cpp
@@ -29,8 +28,22 @@ add_executable(turnout_tests
   paged_plan_test.cpp
   plan_test.cpp
   reference_test.cpp
+  shares_test.cpp
   targets_test.cpp)
-target_link_libraries(turnout_tests PRIVATE turnout_test_support)
+target_link_libraries(turnout_test_cases PUBLIC turnout_test_support)
+
+add_executable(turnout_tests allocation_test.cpp)
+target_link_libraries(turnout_tests PRIVATE turnout_test_cases)
 add_test(NAME turnout_tests COMMAND turnout_tests)
+
+# The same cases on a sanitized copy of the host code, which the linker takes before the library's own.
+get_target_property(host_sources turnout SOURCES)
+list(TRANSFORM host_sources PREPEND ${PROJECT_SOURCE_DIR}/ REGEX ^src/)
+list(FILTER host_sources INCLUDE REGEX "/src/(core|reference|cpu)/")
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+add_executable(turnout_sanitized_tests EXCLUDE_FROM_ALL ${host_sources})
+target_compile_options(turnout_sanitized_tests PRIVATE ${sanitizers} -g1 -ffp-contract=off -D_GLIBCXX_ASSERTIONS)
+target_link_options(turnout_sanitized_tests PRIVATE ${sanitizers})
+target_link_libraries(turnout_sanitized_tests PRIVATE turnout_test_cases)
 
 add_subdirectory(../emulated emulated)
