@@ -23,6 +23,8 @@ import transformers
 
 import turnout
 from models.support import edited
+from turnout.checkpoint.loader import Checkpoint
+from turnout.cli import options as cli_options
 
 openai = pytest.importorskip("openai")
 uvicorn = pytest.importorskip("uvicorn")
@@ -380,12 +382,15 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(sites):
     assert complete(site.client).text == "fine"
 
 
-def test_the_command_serves_on_loopback_and_runs_no_code_of_the_checkpoints(saved, tmp_path):
+def test_the_command_serves_on_loopback_and_runs_remote_code_only_when_asked(saved, tmp_path, monkeypatch):
     folder = edited(saved("granitemoe", **SIZES)[0], tmp_path, {"auto_map": {"AutoConfig": "theirs.Config"}})
     tokenizer = byte_tokenizer()
     tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": [None, "theirs.Tokenizer"]}
     tokenizer.save_pretrained(folder)
-    (folder / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "theirs.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Tokenizer(transformers.PreTrainedTokenizerFast): pass"
+    )
     command = [sys.executable, "-m", "turnout", "serve", folder, "--cache-tokens", "512", "--port"]
     with subprocess.Popen([*command, "0"], stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -400,3 +405,8 @@ def test_the_command_serves_on_loopback_and_runs_no_code_of_the_checkpoints(save
             process.terminate()
         assert process.wait(30) == 128 + signal.SIGTERM
     assert not (tmp_path / "ran").exists()
+
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    assert type(cli_options.tokenizer(Checkpoint(folder), trust_remote_code=True)).__name__ == "Tokenizer"
+    assert (tmp_path / "ran").exists()
