@@ -28,7 +28,8 @@ class Round:
             changing.copy_(settings[index][0])
             self.changed += (run().view(torch.int16) != self.expected[index][0].view(torch.int16)).sum()
 
-        self.graph = captured(step)
+        # A graph keeps no tensor alive, and `step` keeps them all.
+        self.step, self.graph = step, captured(step)
 
 
 def _moe_round(tokens):
