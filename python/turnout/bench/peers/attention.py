@@ -75,17 +75,16 @@ def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
     def step(number: int) -> Tensor:
         q, call = queries[number % len(calls)], calls[number % len(calls)]
         cache = call["cache"][:, :, None]
-        out: Tensor
         if sparse and work.cache == "plain":
-            out = flash_mla.flash_mla_sparse_fwd(
+            prefilled: Tensor = flash_mla.flash_mla_sparse_fwd(
                 q, cache.flatten(0, 1), call["indices"][:, None], call["scale"]
             )[0]
-            return out[:, : work.heads]
+            return prefilled[:, : work.heads]
         options = (
             {"is_fp8_kvcache": True, "indices": by_request(call["indices"])} if sparse else {"causal": True}
         )
         batch = call.get("block_table"), call.get("kv_lens")
-        out = flash_mla.flash_mla_with_kvcache(
+        out: Tensor = flash_mla.flash_mla_with_kvcache(
             by_request(q), cache, *batch, LATENT, schedule, softmax_scale=call["scale"], **options
         )[0]
         return out.flatten(0, 1)[:, : work.heads]
