@@ -32,17 +32,20 @@ AttentionTile hopper_tile(const AttentionProblem& problem) {
 }
 
 void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
-  // Fewer tokens may take the narrow kernel, which has more blocks and smaller tiles.
-  const int blocks_per_sm = narrow_mla::can_run(problem) ? narrow_mla::blocks_per_sm : 1;
-  Partials::lay_out(problem, hopper_tile(problem), blocks_per_sm * device.multiprocessors, layout);
+  // With other counts of tokens and requests the choice may change, so there is room for either kernel.
+  int blocks = device.multiprocessors;
+  if (narrow_mla::can_run(problem)) blocks *= narrow_mla::blocks_per_sm;
+  Partials::lay_out(problem, hopper_tile(problem), blocks, layout);
 }
 
 std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {
   const bool narrow = narrow_mla::is_faster(problem);
-  const Shares shares = narrow ? Shares::of(problem, {}, narrow_mla::tile, narrow_mla::blocks_per_sm * device.multiprocessors)
-                               : Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
+  const Shares shares =
+      narrow ? Shares::of(problem, {}, narrow_mla::tile, narrow_mla::blocks_per_sm * device.multiprocessors)
+             : Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
   std::ostringstream text;
-  text << "both products by " << (narrow ? "mma, widening the codes in registers" : "wgmma") << ", in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
+  text << "both products by " << (narrow ? "mma, widening the codes in registers" : "wgmma")
+       << ", in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
        << " keys, cut on the device into " << shares.teams << " equal shares";
   if (shares.team > 1) text << " for " << shares.team << " blocks each";
   text << "; merge the tiles that were cut";

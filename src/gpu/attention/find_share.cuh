@@ -36,7 +36,8 @@ class ShareSearch {
       const int64_t share = shares.share_of(total);
       const int64_t begin = share * (blockIdx.x / shares.team);
       const int64_t offset = begin - (through - own);
-      if (offset >= 0 && offset < own) start_ = settled(shares, {first, offset, share, total - begin < share ? total - begin : share, cost});
+      if (offset >= 0 && offset < own)
+        start_ = settled(shares, {first, offset, share, total - begin < share ? total - begin : share, cost});
     }
     __syncthreads();
   }

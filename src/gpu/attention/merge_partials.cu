@@ -56,8 +56,7 @@ struct WeightedSum {
   /// With the lanes a multiple of `apart` away.
   __device__ void join_lanes(int apart) {
     float to = largest;
-    for (int distance = apart; distance < warp_size; distance *= 2)
-      to = fmaxf(to, shuffle_xor(to, distance));
+    for (int distance = apart; distance < warp_size; distance *= 2) to = fmaxf(to, shuffle_xor(to, distance));
     raise(to);
     for (int distance = apart; distance < warp_size; distance *= 2) {
       weight += shuffle_xor(weight, distance);
@@ -82,7 +81,8 @@ struct Batch {
       const int partial = 2 * (cut.first_block + part * merge.shares.team) + (part == 0 ? 1 : 0);
       const bool there = part < cut.parts && row < cut.rows.count;
       lses[i] = there ? load_fresh(&merge.partials.lse(partial, row)) : -INFINITY;
-      items[i] = there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column) : uint4{};
+      items[i] = there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column)
+                       : uint4{};
     }
   }
 
@@ -113,7 +113,8 @@ __device__ void store(const Merge& merge, const TileRows& rows, int item, const 
   uint8_t* to = merge.out.values.row(token, head);
   if (merge.partials.transposed) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) reinterpret_cast<uint32_t*>(to)[column / 4 * 16 + column % 4 + 4 * i] = pair(i);
+    for (int i = 0; i < 4; ++i)
+      reinterpret_cast<uint32_t*>(to)[column / 4 * 16 + column % 4 + 4 * i] = pair(i);
   } else {
     reinterpret_cast<uint4*>(to)[column] = {pair(0), pair(1), pair(2), pair(3)};
   }
@@ -127,7 +128,9 @@ __device__ void clear_tokens(const Merge& merge, int first, int end) {
     for (int item = static_cast<int>(threadIdx.x); item < merge.heads * row_items; item += threads) {
       const int head = merge.row_items.divide(item);
       reinterpret_cast<uint4*>(merge.out.values.row(token, head))[item - head * row_items] = {};
-      if (item == head * row_items && merge.out.lse != nullptr) merge.out.lse_of(token, head) = merge.sinks.data != nullptr ? float_of(merge.sinks, 0, head) : -INFINITY;
+      if (item == head * row_items && merge.out.lse != nullptr)
+        merge.out.lse_of(token, head) =
+            merge.sinks.data != nullptr ? float_of(merge.sinks, 0, head) : -INFINITY;
     }
   }
 }
@@ -195,7 +198,8 @@ __global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __
   const Cut cut = merge.partials.cuts[block];
   clear_unclaimed_tokens(merge);
   const int blocks = (cut.parts - 1) * blocks_per_cut;
-  const Slice slice{warp_index() * blocks + ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
+  const Slice slice{warp_index() * blocks +
+                        ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
                         static_cast<int>(blockIdx.x % blocks_per_cut),
                     threads / warp_size * blocks};
   wait_for_previous_kernel();
@@ -207,8 +211,12 @@ __global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __
 }  // namespace
 
 void launch_merge_partials(const AttentionCall& call, const Shares& shares, bool transposed) {
-  Merge merge{shares, Partials::of(call, shares.tile), call.out,
-                    FastDivisor(call.problem.value_dim / item_values), call.problem.heads, call.sinks};
+  Merge merge{shares,
+              Partials::of(call, shares.tile),
+              call.out,
+              FastDivisor(call.problem.value_dim / item_values),
+              call.problem.heads,
+              call.sinks};
   merge.partials.transposed = transposed;
   const Launch shape{shares.blocks() * blocks_per_cut, threads, 0, call.stream, Start::early};
   with_dtype(call.problem.dtype, [&](auto type) {

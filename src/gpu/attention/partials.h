@@ -14,8 +14,8 @@ struct Partials {
   /// Of each partial.
   int rows = 0;
   int value_dim = 0;
-  /// Each 32 values of a row lie as a matrix tile's threads hold them: pair i of their j-th eight is pair j of
-  /// their i-th.
+  /// Each 32 values of a row lie as a matrix tile's threads hold them: pair i of their j-th eight is pair j
+  /// of their i-th.
   bool transposed = false;
 
   static void lay_out(const AttentionProblem& problem, AttentionTile tile, int blocks,

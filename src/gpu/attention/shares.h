@@ -1,10 +1,10 @@
 // How the work of attention is cut into equal shares, from lengths that only the device knows.
 //
-// A request's query rows (tokens x grouped heads) of one KV head are cut into tiles. A team of blocks works on
-// one band of tiles at a time, each block on one of them. A band is either tiles of one KV head, whose keys
-// memory then serves once, or the same tile of neighbouring heads, whose keys lie side by side. Every band has
-// an estimated cost. The bands of all requests lie end to end, and each team takes an equal stretch. Only a
-// share's first and last band can be cut, so a block has at most two partial results.
+// A request's query rows (tokens x grouped heads) of one KV head are cut into tiles. A team of blocks works
+// on one band of tiles at a time, each block on one of them. A band is either tiles of one KV head, whose
+// keys memory then serves once, or the same tile of neighbouring heads, whose keys lie side by side. Every
+// band has an estimated cost. The bands of all requests lie end to end, and each team takes an equal stretch.
+// Only a share's first and last band can be cut, so a block has at most two partial results.
 #pragma once
 
 #include <algorithm>
@@ -119,20 +119,24 @@ struct Shares {
                    int blocks) {
     const int row_team = row_team_for(problem, tile, blocks);
     // On an H100, heads of 64 are read 4.5% faster by teams of 8 than of 4, though four SMs then idle.
-    const int head_team = row_team > 1 ? 1 : std::gcd(problem.kv_heads, team_of(problem.key_dim > 64 ? 4 : 8, blocks));
+    const int head_team =
+        row_team > 1 ? 1 : std::gcd(problem.kv_heads, team_of(problem.key_dim > 64 ? 4 : 8, blocks));
     const int team = row_team * head_team;
     return {requests,
             problem.requests,
             problem.tokens,
             0,
             problem.tokens,
-            problem.kv_heads / head_team, FastDivisor(problem.group()),
+            problem.kv_heads / head_team,
+            FastDivisor(problem.group()),
             problem.window,
             problem.max_keys,
             problem.kind == AttentionKind::sparse_mla,
             tile,
             FastDivisor(tile.keys),
-            FastDivisor(row_team * tile.rows), team, head_team > 1,
+            FastDivisor(row_team * tile.rows),
+            team,
+            head_team > 1,
             blocks / team};
   }
 
@@ -180,16 +184,18 @@ struct Shares {
 
  private:
   /// A size for a team.
-  static int team_of(int team, int blocks) { return static_cast<int>(std::bit_floor<unsigned>(std::min(team, blocks))); }
+  static int team_of(int team, int blocks) {
+    return static_cast<int>(std::bit_floor<unsigned>(std::min(team, blocks)));
+  }
 
   /// A member with no tile idles, so a team is as large as one token fills, unless the requests are long.
   static int row_team_for(const AttentionProblem& problem, AttentionTile tile, int blocks) {
-    
     constexpr int long_request_tiles = 32;
     const int64_t rows = int64_t{problem.tokens} * problem.group();
     const bool long_requests = problem.kind != AttentionKind::sparse_mla &&
                                rows >= int64_t{problem.requests} * long_request_tiles * tile.rows;
-    return long_requests ? team_of(4, blocks) : std::gcd(ceil_div(problem.group(), tile.rows), team_of(4, blocks));
+    return long_requests ? team_of(4, blocks)
+                         : std::gcd(ceil_div(problem.group(), tile.rows), team_of(4, blocks));
   }
 };
 
@@ -209,7 +215,11 @@ struct ShareStart {
 class ShareWalk {
  public:
   TURNOUT_HOST_DEVICE ShareWalk(const Shares& shares, int block, const ShareStart& start)
-      : block_(block), request_(start.request), left_(start.length), share_(static_cast<int>(start.share < 2 * max_positions ? start.share : 2 * max_positions)), cost_(start.cost) {
+      : block_(block),
+        request_(start.request),
+        left_(start.length),
+        share_(static_cast<int>(start.share < 2 * max_positions ? start.share : 2 * max_positions)),
+        cost_(start.cost) {
     if (request_ >= shares.request_count) return;
     const int64_t head_cost = cost_.before(cost_.bands);
     head_step_ = start.offset < head_cost ? 0 : static_cast<int>(start.offset / head_cost);
@@ -263,10 +273,11 @@ class ShareWalk {
  private:
   [[nodiscard]] TURNOUT_HOST_DEVICE TileRows rows(const Shares& shares) const {
     const int member = block_ & (shares.team - 1);
-    const int first_row = band_ * shares.band_rows.value() + (shares.across_heads ? 0 : member * shares.tile.rows);
+    const int first_row =
+        band_ * shares.band_rows.value() + (shares.across_heads ? 0 : member * shares.tile.rows);
     return {cost_.request.first_token, first_row,
             clamped(cost_.request.queries * shares.group.value() - first_row, 0, shares.tile.rows),
- shares.across_heads ? head_step_ * shares.team + member : head_step_};
+            shares.across_heads ? head_step_ * shares.team + member : head_step_};
   }
 
   TURNOUT_HOST_DEVICE void next_head(const Shares& shares) {

@@ -26,7 +26,8 @@ __device__ __forceinline__ uint16_t* output_row(const Attention& attention, cons
   return reinterpret_cast<uint16_t*>(attention.out.values.row(piece.rows.first_token + at.query, at.head));
 }
 
-__device__ __forceinline__ void store_lse(const Attention& attention, const Piece& piece, int row, float lse) {
+__device__ __forceinline__ void store_lse(const Attention& attention, const Piece& piece, int row,
+                                          float lse) {
   constexpr float ln_2 = 0.69314718F;
   if (lane_index() % 4 != 0) return;
   if (piece.partial >= 0) {

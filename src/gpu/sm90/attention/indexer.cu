@@ -60,7 +60,6 @@ struct SharedStorage {
 
 template <class C, bool Widens>
 struct Loader {
-  
   static constexpr int lag = Widens ? C::stages - 2 : 0;
 
   const Scoring& scoring;
@@ -80,7 +79,8 @@ struct Loader {
     }
   }
 
-  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool starts, bool finishes) {
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool starts,
+                                       bool finishes) {
     if (starts) start(key);
     if constexpr (Widens) {
       commit_copies();
@@ -89,11 +89,12 @@ struct Loader {
     }
   }
 
-  __device__ void start( const OwnKey& key) {
+  __device__ void start(const OwnKey& key) {
     const int stage = started.index;
     shared.empty[stage].wait(started.parity ^ 1);
     if (scoring.scales.data != nullptr) {
-      copy_async_if<4>((key.present >> lane_index() & 1) != 0, shared_address(&shared.scales[stage][threadIdx.x]),
+      copy_async_if<4>((key.present >> lane_index() & 1) != 0,
+                       shared_address(&shared.scales[stage][threadIdx.x]),
                        &scoring.scales.at(key.page, key.offset));
     }
     if constexpr (Widens) {
@@ -126,7 +127,8 @@ class Pass {
     const int row = first_row + lane_index() % 4 * least_heads;
     const QueryRow at(scoring.gather.shares, piece.rows, row);
     token_ = piece.rows.first_token + at.query;
-    end_ = row < piece.rows.count && at.head == 0 ? min(piece.first_position + at.query + 1, piece.keys.end) : 0;
+    end_ =
+        row < piece.rows.count && at.head == 0 ? min(piece.first_position + at.query + 1, piece.keys.end) : 0;
   }
 
   /// This thread's keys are at `position` and eight further on. A skipped key's `offset` is minus infinity.
@@ -146,7 +148,8 @@ class Pass {
       }
       float total = exchange(exchange(totals[0], totals[1], 1), exchange(totals[2], totals[3], 1), 2);
       if (scoring.gather.shares.group.value() > least_heads) total += __shfl_xor_sync(whole_warp, total, 1);
-      if (position + 8 * half < end_) out[8 * half] = offsets[half] < 0 ? offsets[half] : total * scales[half];
+      if (position + 8 * half < end_)
+        out[8 * half] = offsets[half] < 0 ? offsets[half] : total * scales[half];
     }
   }
 
@@ -174,7 +177,8 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
     Pass::Sums second_sums;
     shared.full[at.index].wait(at.parity);
     multiply_rows<C::type>(first_sums, shared.keys[at.index], first_key, shared.queries[0]);
-    if constexpr (BothPasses) multiply_rows<C::type>(second_sums, shared.keys[at.index], first_key, shared.queries[1]);
+    if constexpr (BothPasses)
+      multiply_rows<C::type>(second_sums, shared.keys[at.index], first_key, shared.queries[1]);
     float scales[2];
     float offsets[2];
 #pragma unroll
@@ -197,10 +201,11 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
 }
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1) scores_kernel(const __grid_constant__ Scoring scoring) {
+__global__ void __launch_bounds__(attention_threads, 1)
+    scores_kernel(const __grid_constant__ Scoring scoring) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
-  
+
   shared.search.run(scoring.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
@@ -229,22 +234,30 @@ template <DType Type>
 void launch_for(const Scoring& scoring, Stream stream) {
   using C = Config<Type>;
   static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
-  launch<scores_kernel<C>>(
-      "launching the indexer's scores",
-      {scoring.gather.shares.blocks(), attention_threads, sizeof(SharedStorage<C>), stream, Start::after_previous}, scoring);
+  launch<scores_kernel<C>>("launching the indexer's scores",
+                           {scoring.gather.shares.blocks(), attention_threads, sizeof(SharedStorage<C>),
+                            stream, Start::after_previous},
+                           scoring);
 }
 
 }  // namespace
 
 void launch_scores(const IndexerCall& call, const ScoreRows& rows) {
   const IndexerProblem& problem = call.problem;
-  Shares shares = Shares::of({.tokens = problem.tokens, .requests = problem.requests, .heads = problem.heads, .kv_heads = 1,
+  Shares shares = Shares::of({.tokens = problem.tokens,
+                              .requests = problem.requests,
+                              .heads = problem.heads,
+                              .kv_heads = 1,
                               .max_keys = std::min(problem.max_keys, rows.columns)},
                              call.requests, tile, call.device.multiprocessors);
   shares.first_token = rows.first_token;
   shares.end_token = rows.end_token;
   const Scoring scoring{{shares, problem.pages, FastDivisor(problem.page_size), call.q},
-                        call.weights, call.keys, call.scales, rows, problem.dim};
+                        call.weights,
+                        call.keys,
+                        call.scales,
+                        rows,
+                        problem.dim};
   if (problem.q_dtype == DType::e4m3) return launch_for<DType::e4m3>(scoring, call.stream);
   with_dtype(problem.q_dtype, [&](auto type) { launch_for<type.value>(scoring, call.stream); });
 }

@@ -2,10 +2,10 @@
 //
 // Tile: 64 query rows (tokens x heads) by 64 keys.
 // Roles: one warpgroup gathers, and widens an FP8 cache. A 64 x 512 output takes half the
-// registers, so two warpgroups hold half the columns each. The first also scores, and hands its weights to the
-// second thread by thread, as they lie in its registers.
-// Shared memory: the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the hand-over.
-// Bound: by memory up to 64 rows a request, and from there by the tensor cores.
+// registers, so two warpgroups hold half the columns each. The first also scores, and hands its weights to
+// the second thread by thread, as they lie in its registers. Shared memory: the queries and two stages of
+// keys, 72 KiB each at latent 512, and 9 KiB for the hand-over. Bound: by memory up to 64 rows a request, and
+// from there by the tensor cores.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 
@@ -73,15 +73,16 @@ struct Loader {
   static __device__ int own_key_row() { return Rows::own_row(); }
 
   __device__ void load_queries(const Piece& piece) {
-    shared.queries.template copy<0, C::latent_blocks>(own_query(attention.gather, piece.rows, Rows::own_row()),
-                                                      2 * attention.key_dim);
+    shared.queries.template copy<0, C::latent_blocks>(
+        own_query(attention.gather, piece.rows, Rows::own_row()), 2 * attention.key_dim);
   }
 
-  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/, bool /*finishes*/) {
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
+                                       bool /*finishes*/) {
     shared.empty[at.index].wait(at.parity ^ 1);
     shared.masks[at.index].set(key.present);
-    attention.key_boxes.fetch<C::latent_blocks>(shared.keys[at.index], attention.keys, attention.key_dim, key, 0,
-                                                shared.full[at.index], attention.policy());
+    attention.key_boxes.fetch<C::latent_blocks>(shared.keys[at.index], attention.keys, attention.key_dim, key,
+                                                0, shared.full[at.index], attention.policy());
     at.advance();
   }
 };
@@ -98,7 +99,8 @@ struct Fp8Loader : Loader<C> {
   uint4 held[row_groups][last + 1] = {};
   OwnRow held_row = {};
 
-  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/, bool finishes) {
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
+                                       bool finishes) {
     const OwnRow next = key.in(this->attention.keys);
     if (finishes) prefetch(next);
     if (finishes) finish();
@@ -111,15 +113,18 @@ struct Fp8Loader : Loader<C> {
       const uint8_t* from = held_row.of_lane(row);
       const bool present = (held_row.present >> row & 1) != 0;
 #pragma unroll
-      for (int block = 0; block < last; ++block) held[group][block] = load_or_zero(present, from + 64 * block + column, policy);
+      for (int block = 0; block < last; ++block)
+        held[group][block] = load_or_zero(present, from + 64 * block + column, policy);
       held[group][last] = Grouped ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
-                                  : load_or_zero(present && C::latent + column < this->attention.key_dim, from + C::latent + column, policy);
+                                  : load_or_zero(present && C::latent + column < this->attention.key_dim,
+                                                 from + C::latent + column, policy);
     }
   }
 
   /// So that the loads, which can start only once the registers are free, find their bytes in L2.
   __device__ __forceinline__ void prefetch(OwnRow next) const {
-    const int bytes = Grouped ? GroupedRow::rope_offset + 2 * (this->attention.key_dim - C::latent) : this->attention.key_dim;
+    const int bytes = Grouped ? GroupedRow::rope_offset + 2 * (this->attention.key_dim - C::latent)
+                              : this->attention.key_dim;
     if ((next.present >> lane_index() & 1) == 0) return;
 #pragma unroll
     for (int line = 0; line < last / 2 + 2; line += 2)
@@ -132,17 +137,19 @@ struct Fp8Loader : Loader<C> {
     shared.empty[stage].wait(this->at.parity ^ 1);
     if constexpr (Grouped) {
       shared.keys[stage].template copy<last>({held_row.data + GroupedRow::rope_offset, held_row.present},
-                                             2 * (this->attention.key_dim - C::latent), this->attention.policy());
+                                             2 * (this->attention.key_dim - C::latent),
+                                             this->attention.policy());
     }
     shared.full[stage].arrive_after_copies();
     shared.masks[stage].set(held_row.present);
 #pragma unroll
     for (int group = 0; group < row_groups; ++group) {
-      const uint32_t scales[4] = {held[group][last].x, held[group][last].y, held[group][last].z, held[group][last].w};
+      const uint32_t scales[4] = {held[group][last].x, held[group][last].y, held[group][last].z,
+                                  held[group][last].w};
 #pragma unroll
       for (int block = 0; block < (Grouped ? last : last + 1); ++block) {
-        shared.keys[stage].template store_widened<C::type, Grouped>(group * Rows::staged_rows, block, held[group][block],
-                                                                    __uint_as_float(scales[block / 2 % 4]));
+        shared.keys[stage].template store_widened<C::type, Grouped>(
+            group * Rows::staged_rows, block, held[group][block], __uint_as_float(scales[block / 2 % 4]));
       }
     }
     publish_stores();
@@ -165,7 +172,7 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
       typename Softmax<keys>::Scores scores = {};
       shared.full[at.index].wait(at.parity);
-      
+
       multiply_rows<C::type>(scores, shared.queries, 0, shared.keys[at.index]);
       const KeyMask<keys> mask = shared.masks[at.index];
       handover.empty.wait(handed ^ 1);
@@ -181,7 +188,8 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
       for (int step = 0; step < steps; ++step) {
         softmax.exponentiate(scores, step);
         softmax.template pack<C::type>(scores, step, weights[step]);
-        handover.weights[step][thread] = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
+        handover.weights[step][thread] = {weights[step][0], weights[step][1], weights[step][2],
+                                          weights[step][3]};
         if (step == steps - 1) {
           handover.factors[thread] = factors;
           handover.full.arrive();
@@ -218,7 +226,7 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
     typename C::Sums sums = {};
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
       shared.full[at.index].wait(at.parity);
-      
+
       handover.full.wait(handed);
       uint32_t weights[steps][4];
 #pragma unroll
@@ -264,10 +272,11 @@ __device__ __forceinline__ void gather_rows(const Attention& attention, SharedSt
 }
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_constant__ Attention attention) {
+__global__ void __launch_bounds__(attention_threads, 1)
+    mla_kernel(const __grid_constant__ Attention attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
-  
+
   shared.search.run(attention.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
@@ -277,7 +286,6 @@ __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_
     grow_registers<scorer_registers>();
     score_and_sum(attention, shared);
   } else {
-    
     grow_registers<summer_registers>();
     if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
     sum_second_half(attention, shared);
@@ -289,9 +297,10 @@ void launch_for(const AttentionCall& call) {
   static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
   const Attention attention = Attention::of(call, tile);
   const Shares& shares = attention.gather.shares;
-  launch<mla_kernel<C>>("launching the MLA kernel",
-                        {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
-                        attention);
+  launch<mla_kernel<C>>(
+      "launching the MLA kernel",
+      {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
+      attention);
   launch_merge_partials(call, shares, attention.partials.transposed);
 }
 

@@ -1,5 +1,5 @@
-// Latent attention over an FP8 cache for few query rows, as on a tensor-parallel rank. The codes stay as they are
-// in shared memory and are widened in registers, which leaves room for enough of them to be in flight.
+// Latent attention over an FP8 cache for few query rows, as on a tensor-parallel rank. The codes stay as they
+// are in shared memory and are widened in registers, which leaves room for enough of them to be in flight.
 //
 // Tile: 16 query rows by 32 keys. Two blocks share an SM.
 // Roles: one warpgroup gathers by cp.async. Each warp of the other has 128 of the latent's channels, which is
@@ -15,10 +15,11 @@ namespace turnout::gpu::sm90::narrow_mla {
 namespace {
 
 constexpr int threads = 2 * warpgroup_size;
-constexpr int producer_registers = 80;
-constexpr int consumer_registers = 176;
+constexpr int producer_registers = 72;
+constexpr int consumer_registers = 184;
 constexpr int stages = 4;
 constexpr int keys = tile.keys;
+constexpr int half_rows = tile.rows / 2;
 constexpr int latent = GroupedRow::latent;
 constexpr int group = GroupedRow::group;
 /// An odd number of chunks, so that neighbouring rows meet no bank conflict.
@@ -53,14 +54,18 @@ struct Loader {
   SharedStorage& shared;
   RingCursor<stages> at = {};
 
-  static __device__ int own_key_row() { return thread_index() / warp_size * warp_rows + lane_index() % warp_rows; }
+  static __device__ int own_key_row() {
+    return thread_index() / warp_size * warp_rows + lane_index() % warp_rows;
+  }
 
   /// The consumers keep them in registers.
   static __device__ void load_queries(const Piece& /*piece*/) {}
 
-  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/, bool /*finishes*/) {
+  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
+                                       bool /*finishes*/) {
     const int rope = attention.key_dim - latent;
-    const int bytes = attention.format == CacheFormat::e4m3 ? attention.key_dim : GroupedRow::rope_offset + 2 * rope;
+    const int bytes =
+        attention.format == CacheFormat::e4m3 ? attention.key_dim : GroupedRow::rope_offset + 2 * rope;
     const int column = lane_index() % 8 * chunk_bytes;
     const OwnRow own = key.in(attention.keys);
     const uint64_t policy = attention.policy();
@@ -69,12 +74,14 @@ struct Loader {
     for (int first = 0; first < warp_rows; first += 4) {
       const int row = first + lane_index() / 8;
       const uint8_t* from = own.of_lane(row) + column;
-      const uint32_t to = shared_address(&shared.rows[at.index][thread_index() / warp_size * warp_rows + row][column]);
+      const uint32_t to =
+          shared_address(&shared.rows[at.index][thread_index() / warp_size * warp_rows + row][column]);
       const bool present = (own.present >> row & 1) != 0;
 #pragma unroll
       for (int offset = 0; offset < row_bytes; offset += block_row_bytes) {
         if (offset + block_row_bytes <= row_bytes || offset + column < row_bytes)
-          copy_or_clear(present && (offset < latent || offset + column < bytes), to + offset, from + offset, policy);
+          copy_or_clear(present && (offset < latent || offset + column < bytes), to + offset, from + offset,
+                        policy);
       }
     }
     shared.masks[at.index].set(key.present);
@@ -84,8 +91,8 @@ struct Loader {
   }
 };
 
-/// Bytes `First` and `Second` of `codes` as a pair. In bf16 they are only laid on its bits, which is twice as fast
-/// as converting: each reads as its value over `2^shrinkage`, and a NaN code as a number.
+/// Bytes `First` and `Second` of `codes` as a pair. In bf16 they are only laid on its bits, which is twice as
+/// fast as converting: each reads as its value over `2^shrinkage`, and a NaN code as a number.
 template <DType Type, uint32_t First, uint32_t Second>
 __device__ uint32_t pair_of(uint32_t codes) {
   if constexpr (Type == DType::bf16) {
@@ -113,17 +120,20 @@ class Consumer {
   __device__ Consumer(const Attention& attention, SharedStorage& shared)
       : attention_(attention), shared_(shared), warp_(warp_index() % warpgroup_warps) {}
 
+  /// A piece of up to eight rows has one of a thread's two `Halves`, and the other's scores are left at zero.
+  template <int Halves>
   __device__ __forceinline__ void run(const Piece& piece) {
     load_queries(piece.rows);
     shared_.channel.release();
     Softmax<keys> softmax(attention_, piece, 0);
     Sums sums = {};
-    for (int left = uniform(attention_.gather.shares.key_tiles(piece.keys)); left > 0; --left, at_.advance()) {
+    for (int left = uniform(attention_.gather.shares.key_tiles(piece.keys)); left > 0;
+         --left, at_.advance()) {
       shared_.full[at_.index].wait(at_.parity);
       Scores scores;
       Scores scales;
       score(scores, scales);
-      add_other_warps(scores);
+      add_other_warps<Halves>(scores);
       softmax.template prepare<false>(attention_, scores, shared_.masks[at_.index]).apply(sums);
       uint32_t weights[keys / 16][4];
 #pragma unroll
@@ -132,6 +142,7 @@ class Consumer {
 #pragma unroll
         for (int i = 8 * step; Grouped && i < 8 * step + 8; ++i) scores[i] *= scales[i];
         softmax.template pack<Type>(scores, step, weights[step]);
+        if (Halves == 1) weights[step][1] = weights[step][3] = 0;
       }
       sum(weights, sums);
       shared_.empty[at_.index].release();
@@ -156,11 +167,13 @@ class Consumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow at(attention_.gather.shares, rows, min(row_of(half), rows.count - 1));
-      const auto* from = reinterpret_cast<const uint2*>(attention_.gather.q.row(rows.first_token + at.query, at.head));
+      const auto* from =
+          reinterpret_cast<const uint2*>(attention_.gather.q.row(rows.first_token + at.query, at.head));
 #pragma unroll
       for (int step = 0; step <= group_chunks; ++step) {
         const int column = step < group_chunks ? warp_ * group + 32 * own + 4 * step : rope_column;
-        const uint2 four = step < group_chunks || column < attention_.key_dim ? __ldg(from + column / 4) : uint2{};
+        const uint2 four =
+            step < group_chunks || column < attention_.key_dim ? __ldg(from + column / 4) : uint2{};
         queries_[step][half] = four.x;
         queries_[step][2 + half] = four.y;
       }
@@ -168,15 +181,18 @@ class Consumer {
     if constexpr (Type == DType::bf16) undo_shrinkage();
   }
 
-  /// Raises each row of the queries as far towards `2^shrinkage` as it fits, and leaves the rest to its scores.
+  /// Raises each row of the queries as far towards `2^shrinkage` as it fits, and leaves the rest to its
+  /// scores.
   __device__ __forceinline__ void undo_shrinkage() {
     constexpr int coded_steps = Grouped ? group_chunks : group_chunks + 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t exponents = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * coded_steps; ++i) exponents = __vmaxu2(exponents, queries_[i / 2][i % 2 * 2 + half] & 0x7F807F80U);
-      const float largest = max_over_lanes<1, 4>(__uint_as_float(max(exponents << 16, exponents & 0xFFFF0000U)));
+      for (int i = 0; i < 2 * coded_steps; ++i)
+        exponents = __vmaxu2(exponents, queries_[i / 2][i % 2 * 2 + half] & 0x7F807F80U);
+      const float largest =
+          max_over_lanes<1, 4>(__uint_as_float(max(exponents << 16, exponents & 0xFFFF0000U)));
       const int raise = clamped(254 - static_cast<int>(bits_of(largest) >> 23), 0, shrinkage);
       rest_[half] = __uint_as_float((127 + shrinkage - raise) << 23);
 #pragma unroll
@@ -197,9 +213,10 @@ class Consumer {
       const auto* chunks = reinterpret_cast<const uint4*>(row + warp_ * group) + 2 * own;
       const uint4 first = chunks[0];
       const uint4 second = chunks[1];
-      const uint32_t words[group_chunks] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+      const uint32_t words[group_chunks] = {first.x,  first.y,  first.z,  first.w,
+                                            second.x, second.y, second.z, second.w};
       float four[4] = {};
-uint32_t flags = 0;
+      uint32_t flags = 0;
 #pragma unroll
       for (int i = 0; i < group_chunks; ++i) {
         mma<Type>(four, queries_[i], pair_of<Type, 0, 1>(words[i]), pair_of<Type, 2, 3>(words[i]));
@@ -209,7 +226,8 @@ uint32_t flags = 0;
       if constexpr (Grouped) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          scales[4 * step + i] = reinterpret_cast<const float*>(rows[8 * step + 2 * own + i % 2] + GroupedRow::scales_offset)[warp_];
+          scales[4 * step + i] = reinterpret_cast<const float*>(rows[8 * step + 2 * own + i % 2] +
+                                                                GroupedRow::scales_offset)[warp_];
           four[i] = four[i] * rest_[half_of(i)] * scales[4 * step + i];
         }
         rope = reinterpret_cast<const uint2*>(row + GroupedRow::rope_offset)[4 * warp_ + own];
@@ -221,32 +239,44 @@ uint32_t flags = 0;
       if (Type == DType::bf16 && (flags & 0x80808080U) != 0) rope.x = ~0U;
       mma<Type>(four, queries_[group_chunks], rope.x, rope.y);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scores[4 * step + i] = Grouped || Type == DType::fp16 ? four[i] : four[i] * rest_[half_of(i)];
+      for (int i = 0; i < 4; ++i)
+        scores[4 * step + i] = Grouped || Type == DType::fp16 ? four[i] : four[i] * rest_[half_of(i)];
     }
   }
 
   /// In one order for all warps, which must agree on every bit of the softmax.
+  template <int Halves>
   __device__ __forceinline__ void add_other_warps(Scores& scores) const {
     static_assert(stages % 2 == 0);
     auto& parts = shared_.scores[at_.index % 2];
+    // Vector v holds half v % 2 of two steps.
+    const auto score = [&](int vector, int i) -> float& {
+      return scores[vector / 2 * 8 + i / 2 * 4 + vector % 2 * 2 + i % 2];
+    };
 #pragma unroll
-    for (int step = 0; step < key_steps; ++step)
-      parts[warp_][step][lane_index()] = {scores[4 * step], scores[4 * step + 1], scores[4 * step + 2], scores[4 * step + 3]};
+    for (int vector = 0; vector < key_steps; vector += 2 / Halves)
+      parts[warp_][vector][lane_index()] = {score(vector, 0), score(vector, 1), score(vector, 2),
+                                            score(vector, 3)};
     meet(1, warpgroup_size);
 #pragma unroll
-    for (int i = 0; i < warpgroup_warps * key_steps; ++i) {
-      const float4 part = parts[i / key_steps][i % key_steps][lane_index()];
-      const float four[4] = {part.x, part.y, part.z, part.w};
+    for (int vector = 0; vector < key_steps; ++vector) {
+      float4 sum = vector % 2 < Halves ? parts[0][vector][lane_index()] : float4{};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        float& score = scores[i % key_steps * 4 + j];
-        score = i < key_steps ? four[j] : score + four[j];
+      for (int warp = 1; vector % 2 < Halves && warp < warpgroup_warps; ++warp) {
+        const float4 part = parts[warp][vector][lane_index()];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
+      score(vector, 0) = sum.x;
+      score(vector, 1) = sum.y;
+      score(vector, 2) = sum.z;
+      score(vector, 3) = sum.w;
     }
   }
 
   __device__ __forceinline__ void sum(const uint32_t (&weights)[keys / 16][4], Sums& sums) const {
-    const auto whole = [](uint32_t pair) { return Type == DType::bf16 ? Pair<Type>::multiply(pair, power_pair(shrinkage)) : pair; };
+    const auto whole = [](uint32_t pair) {
+      return Type == DType::bf16 ? Pair<Type>::multiply(pair, power_pair(shrinkage)) : pair;
+    };
     const uint32_t address = shared_address(&shared_.rows[at_.index][lane_index()][warp_ * group]);
 #pragma unroll
     for (int chunk = 0; chunk < group_chunks; ++chunk) {
@@ -257,13 +287,16 @@ uint32_t flags = 0;
       for (int step = 0; step < keys / 16; ++step) {
         const uint32_t first = words[2 * step];
         const uint32_t second = words[2 * step + 1];
-        mma<Type>(four_of(sums, 2 * chunk), weights[step], whole(pair_of<Type, 0, 2>(first)), whole(pair_of<Type, 0, 2>(second)));
-        mma<Type>(four_of(sums, 2 * chunk + 1), weights[step], whole(pair_of<Type, 1, 3>(first)), whole(pair_of<Type, 1, 3>(second)));
+        mma<Type>(four_of(sums, 2 * chunk), weights[step], whole(pair_of<Type, 0, 2>(first)),
+                  whole(pair_of<Type, 0, 2>(second)));
+        mma<Type>(four_of(sums, 2 * chunk + 1), weights[step], whole(pair_of<Type, 1, 3>(first)),
+                  whole(pair_of<Type, 1, 3>(second)));
       }
     }
   }
 
-  __device__ __forceinline__ void store(const Piece& piece, const Sums& sums, RowFactors factors, const float (&lses)[2]) const {
+  __device__ __forceinline__ void store(const Piece& piece, const Sums& sums, RowFactors factors,
+                                        const float (&lses)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row_of(half) >= piece.rows.count) return;
@@ -290,7 +323,8 @@ uint32_t flags = 0;
 };
 
 template <DType Type, bool Grouped>
-__global__ void __launch_bounds__(threads, blocks_per_sm) narrow_kernel(const __grid_constant__ Attention attention) {
+__global__ void __launch_bounds__(threads, blocks_per_sm)
+    narrow_kernel(const __grid_constant__ Attention attention) {
   auto& shared = shared_storage<SharedStorage>();
   if (threadIdx.x == threads - 1) shared.initialize();
   shared.search.run(attention.gather.shares);
@@ -301,7 +335,10 @@ __global__ void __launch_bounds__(threads, blocks_per_sm) narrow_kernel(const __
     grow_registers<consumer_registers>();
     if (threadIdx.x == threads - 1) attention.record_cut(shared.search.start());
     Consumer<Type, Grouped> consumer(attention, shared);
-    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
+      if (uniform(piece.rows.count) > half_rows) return consumer.template run<2>(piece);
+      consumer.template run<1>(piece);
+    });
   }
 }
 
@@ -317,7 +354,8 @@ void run(const AttentionCall& call) {
   if (call.problem.format == CacheFormat::e4m3_groups) {
     launch<narrow_kernel<DType::bf16, true>>(what, shape, attention);
   } else {
-    with_dtype(call.problem.dtype, [&](auto type) { launch<narrow_kernel<type.value, false>>(what, shape, attention); });
+    with_dtype(call.problem.dtype,
+               [&](auto type) { launch<narrow_kernel<type.value, false>>(what, shape, attention); });
   }
   launch_merge_partials(call, shares);
 }

@@ -1,11 +1,11 @@
 // Paged attention, for prefill and decode alike.
 //
 // Tile: 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256.
-// Roles: one warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and widens an FP8 cache in place. Two multiply, 64 rows each. Each
-// scores a tile while the last one's weights meet its values, and they take turns on the tensor cores, so that
-// one's exponentials run under the other's products.
-// Shared memory: the queries, and as many stages of keys and values as fit.
-// Bound: prefill by the tensor cores, and at head size 64 equally by the exponentials; decode by memory.
+// Roles: one warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and
+// widens an FP8 cache in place. Two multiply, 64 rows each. Each scores a tile while the last one's weights
+// meet its values, and they take turns on the tensor cores, so that one's exponentials run under the other's
+// products. Shared memory: the queries, and as many stages of keys and values as fit. Bound: prefill by the
+// tensor cores, and at head size 64 equally by the exponentials; decode by memory.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 
@@ -26,7 +26,8 @@ struct Config {
   using Queries = Tile<rows, key_dim / 64>;
   using Keys = Tile<keys, key_dim / 64>;
   using Values = Tile<keys, value_dim / 64>;
-  static constexpr int stages = (hopper_shared_bytes - 1024 - sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
+  static constexpr int stages =
+      (hopper_shared_bytes - 1024 - sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
 };
 
 template <class C>
@@ -56,7 +57,6 @@ struct SharedStorage {
 
 template <class C, bool Fp8>
 struct Loader {
-  
   /// The consumers free a tile's values only once they have scored the next tile.
   static constexpr int lag = Fp8 ? std::max(C::stages - 3, 0) : 0;
 
@@ -68,7 +68,8 @@ struct Loader {
   static __device__ int own_key_row() { return C::Keys::own_row(); }
 
   __device__ void load_queries(const Piece& piece) {
-    shared.queries.copy(own_query(attention.gather, piece.rows, C::Queries::own_row()), 2 * attention.key_dim);
+    shared.queries.copy(own_query(attention.gather, piece.rows, C::Queries::own_row()),
+                        2 * attention.key_dim);
   }
 
   __device__ __forceinline__ void step(const Piece& piece, const OwnKey& key, bool starts, bool finishes) {
@@ -80,14 +81,27 @@ struct Loader {
     }
   }
 
+  /// Without a lag the loader waits for each tile, so it has the next one brought to L2.
+  __device__ __forceinline__ void expect(const Piece& piece, const OwnKey& key) const
+      requires(Fp8&& lag == 0) {
+    if ((key.present >> lane_index() & 1) == 0) return;
+    const uint8_t* keys = key.in(attention.keys, piece.rows.kv_head).data;
+    const uint8_t* values = key.in(attention.values, piece.rows.kv_head).data;
+    prefetch_to_l2(keys);
+    prefetch_to_l2(values);
+    if (C::key_dim > block_row_bytes) prefetch_to_l2(keys + attention.key_dim - 1);
+    if (C::value_dim > block_row_bytes) prefetch_to_l2(values + attention.value_dim - 1);
+  }
+
   __device__ void start(const Piece& piece, const OwnKey& key) {
     const int stage = started.index;
     shared.keys_empty[stage].wait(started.parity ^ 1);
     shared.masks[stage].set(key.present);
-    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.key_dim, key, piece.rows.kv_head, shared.keys_full[stage]);
+    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.key_dim, key, piece.rows.kv_head,
+          shared.keys_full[stage]);
     shared.values_empty[stage].wait(started.parity ^ 1);
-    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.value_dim, key, piece.rows.kv_head,
-          shared.values_full[stage]);
+    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.value_dim, key,
+          piece.rows.kv_head, shared.values_full[stage]);
     started.advance();
   }
 
@@ -98,8 +112,8 @@ struct Loader {
   }
 
   template <class Rows>
-  __device__ __forceinline__ void fetch(Rows& tile, const BoxedCache& boxes, const PagedRows& rows, int dim, const OwnKey& key, int head,
-                        FullBarrier& full) const {
+  __device__ __forceinline__ void fetch(Rows& tile, const BoxedCache& boxes, const PagedRows& rows, int dim,
+                                        const OwnKey& key, int head, FullBarrier& full) const {
     if constexpr (Fp8) {
       tile.stage(key.in(rows, head), dim, attention.policy());
       full.arrive_after_stores();
@@ -151,7 +165,7 @@ class Consumer {
     const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
     Sums sums = {};
     if (tiles > 0) {
-      attend(softmax, sums, tiles, Turns(index_, rows > consumer_rows ));
+      attend(softmax, sums, tiles, Turns(index_, rows > consumer_rows));
     } else {
       shared_.channel.release();
     }
@@ -179,8 +193,9 @@ class Consumer {
   __device__ __forceinline__ KeyMask<C::keys> start_scores(Scores& scores, const Turns& turns) {
     shared_.keys_full[at_.index].wait(at_.parity);
     const KeyMask<C::keys> mask = shared_.masks[at_.index];
- turns.take(); multiply_rows<C::type>(scores, shared_.queries, index_ * consumer_rows, shared_.keys[at_.index]);
- return mask;
+    turns.take();
+    multiply_rows<C::type>(scores, shared_.queries, index_ * consumer_rows, shared_.keys[at_.index]);
+    return mask;
   }
 
   __device__ __forceinline__ void start_sums(Sums& sums, const Weights& weights, int stage) {
@@ -192,8 +207,9 @@ class Consumer {
     wgmma_commit();
   }
 
-  __device__ __forceinline__ RowFactors weigh(Softmax<C::keys>& softmax, Scores& scores, KeyMask<C::keys> mask, bool last) {
- pin(scores);
+  __device__ __forceinline__ RowFactors weigh(Softmax<C::keys>& softmax, Scores& scores,
+                                              KeyMask<C::keys> mask, bool last) {
+    pin(scores);
     shared_.keys_empty[at_.index].release();
     if (last) shared_.channel.release();
     const RowFactors factors = softmax.template prepare<true>(attention_, scores, mask);
@@ -207,7 +223,8 @@ class Consumer {
 
   static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
 #pragma unroll
-    for (int step = 0; step < steps; ++step) Softmax<C::keys>::template pack<C::type>(scores, step, weights[step]);
+    for (int step = 0; step < steps; ++step)
+      Softmax<C::keys>::template pack<C::type>(scores, step, weights[step]);
     pin(weights);
   }
 
@@ -215,7 +232,7 @@ class Consumer {
     Scores scores = {};
     Weights weights;
     const KeyMask<C::keys> first_mask = start_scores(scores, turns);
- turns.give();
+    turns.give();
     wgmma_wait<0>();
     weigh(softmax, scores, first_mask, tiles == 1);
     pack(scores, weights);
@@ -224,7 +241,7 @@ class Consumer {
       at_.advance();
       pin(sums);
       const KeyMask<C::keys> mask = start_scores(scores, turns);
- start_sums(sums, weights, previous);
+      start_sums(sums, weights, previous);
       turns.give();
       wgmma_wait<1>();
       const RowFactors factors = weigh(softmax, scores, mask, left == 1);
@@ -249,7 +266,8 @@ class Consumer {
 };
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __grid_constant__ Attention attention) {
+__global__ void __launch_bounds__(attention_threads, 1)
+    paged_kernel(const __grid_constant__ Attention attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   shared.search.run(attention.gather.shares);
@@ -279,9 +297,10 @@ void launch_for_head_size(const AttentionCall& call) {
   static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
   const Attention attention = Attention::of(call, tile_of(head_sizes[Size]));
   const Shares& shares = attention.gather.shares;
-  launch<paged_kernel<C>>("launching the attention kernel",
-                          {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
-                          attention);
+  launch<paged_kernel<C>>(
+      "launching the attention kernel",
+      {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
+      attention);
   launch_merge_partials(call, shares, attention.partials.transposed);
 }
 

@@ -53,7 +53,8 @@ inline constexpr AttentionTile tile{16, 32, 48, 64};
 inline constexpr int blocks_per_sm = 2;
 
 constexpr bool can_run(const AttentionProblem& problem) {
-  return problem.kind != AttentionKind::paged && problem.format != CacheFormat::plain && problem.value_dim == GroupedRow::latent;
+  return problem.kind != AttentionKind::paged && problem.format != CacheFormat::plain &&
+         problem.value_dim == GroupedRow::latent;
 }
 
 /// It widens the keys again for each tile of rows.

@@ -42,7 +42,8 @@ class KeyLookup {
       : table_(gather.shares.requests.pages_of(piece.request)),
         position_(piece.keys.begin + own_row),
         end_(piece.keys.end),
- entry_(load(gather, position_)), next_entry_(load(gather, position_ + gather.shares.tile.keys)) {}
+        entry_(load(gather, position_)),
+        next_entry_(load(gather, position_ + gather.shares.tile.keys)) {}
 
   [[nodiscard]] __device__ OwnKey current(const Gather& gather) const {
     const bool sparse = gather.shares.sparse;
@@ -158,7 +159,8 @@ __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, i
 }
 
 /// A `Loader` has `own_key_row()`, `load_queries(piece)`, and `step(piece, key, starts, finishes)`. A step
-/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before.
+/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before. If it has
+/// `expect(piece, key)`, that is told of the tile after.
 template <class Loader>
 __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
                                         Loader loader) {
@@ -171,10 +173,12 @@ __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& 
     // A stage comes free before the queries' buffer does.
     const int queries_step = first || tiles < 2 ? 0 : 1 + Loader::lag;
     for (int step = 0; step == 0 || step < tiles + Loader::lag; ++step) {
-      if (step == queries_step) channel.send(parity, piece, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
+      if (step == queries_step)
+        channel.send(parity, piece, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
       if (tiles == 0) break;
       const OwnKey key = lookup.current(gather);
       lookup.advance(gather);
+      if constexpr (requires { loader.expect(piece, key); }) loader.expect(piece, lookup.current(gather));
       loader.step(piece, key, step < tiles, step >= Loader::lag);
     }
   }

@@ -3,7 +3,6 @@
 
 #include "gpu/sm90/attention/arguments.cuh"
 
-
 namespace turnout::gpu::sm90 {
 
 inline constexpr float log2_e = 1.44269504F;
@@ -88,7 +87,8 @@ class Softmax {
   template <DType Type>
   static __device__ __forceinline__ void pack(const Scores& weights, int step, uint32_t (&operand)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) operand[i] = Pair<Type>::pack(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+    for (int i = 0; i < 4; ++i)
+      operand[i] = Pair<Type>::pack(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
   }
 
   /// The factors that normalise the output, and each row's log-sum-exp.
@@ -115,7 +115,8 @@ class Softmax {
     const float inner = __fdividef(2 * scale_, softcap);
     const float outer = __fdividef(softcap * log2_e, scale_);
 #pragma unroll
-    for (float& score : scores) score = fmaf(fast_reciprocal(fast_exp2(score * inner) + 1), -2 * outer, outer);
+    for (float& score : scores)
+      score = fmaf(fast_reciprocal(fast_exp2(score * inner) + 1), -2 * outer, outer);
   }
 
   /// The bits below `count`, which may be out of range either way.
@@ -133,7 +134,8 @@ class Softmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int end = ends_[half] - first_key_ - 32 * word;
-        const uint32_t seen = (mask.words[word] & low_bits(end) & ~low_bits(end - reach)) >> lane_index() % 4 * 2;
+        const uint32_t seen =
+            (mask.words[word] & low_bits(end) & ~low_bits(end - reach)) >> lane_index() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& score = scores[16 * word + i / 2 * 4 + 2 * half + i % 2];

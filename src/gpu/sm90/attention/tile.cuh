@@ -1,8 +1,6 @@
 // Rows in shared memory as wgmma reads them, and how a warpgroup gathers them there.
 #pragma once
 
-
-
 #include "gpu/common/e4m3_pairs.cuh"
 #include "gpu/runtime/device.cuh"
 #include "gpu/sm90/ptx/copy.cuh"
@@ -58,18 +56,21 @@ struct alignas(1024) Tile {
       for (int block = First; block < Blocks; ++block) {
         const int column = (block - First) * block_row_bytes;
         copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < bytes),
-                      (to ^ first % 8 * chunk_bytes) + first * block_row_bytes + block * block_bytes, from + column, policy);
+                      (to ^ first % 8 * chunk_bytes) + first * block_row_bytes + block * block_bytes,
+                      from + column, policy);
       }
     }
   }
 
   /// `copy` by the tensor copy engine, for a warp whose rows are all present and whose boxes each lie in one
   /// page. It arrives on `full` once.
-  __device__ void copy_boxes(const CUtensorMap& map, int page, int offset, int head, Barrier& full, uint64_t policy) {
+  __device__ void copy_boxes(const CUtensorMap& map, int page, int offset, int head, Barrier& full,
+                             uint64_t policy) {
     constexpr int boxes = warp_rows / box_rows;
     int2 starts[boxes];
 #pragma unroll
-    for (int box = 0; box < boxes; ++box) starts[box] = {shuffle(offset, box * box_rows), shuffle(page, box * box_rows)};
+    for (int box = 0; box < boxes; ++box)
+      starts[box] = {shuffle(offset, box * box_rows), shuffle(page, box * box_rows)};
     const uint32_t to = shared_address(chunks) + warp_index() * warp_rows * block_row_bytes;
     if (!elect_one()) return;
     full.arrive_expecting(Blocks * warp_rows * block_row_bytes);
@@ -103,9 +104,12 @@ struct alignas(1024) Tile {
   }
 
   /// Where `stage` puts a thread's codes of block 0, for the `staged_rows` rows from `first_row` on.
-  static __device__ int staged_place(int first_row) { return place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8; }
+  static __device__ int staged_place(int first_row) {
+    return place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
+  }
 
-  /// Stores the values of 16 codes that belong there. `Scaled` multiplies them by `scale` before they are rounded.
+  /// Stores the values of 16 codes that belong there. `Scaled` multiplies them by `scale` before they are
+  /// rounded.
   template <DType Type, bool Scaled = false>
   __device__ void store_widened(int first_row, int block, uint4 codes, float scale = 1) {
     const auto pair = [scale](uint32_t word, int half) {
@@ -123,16 +127,17 @@ struct alignas(1024) Tile {
     constexpr int count = warp_rows / staged_rows * Blocks;
     constexpr int at_once = 4;
     static_assert(count % at_once == 0);
-    
+
 #pragma unroll
     for (int first = 0; first < count; first += at_once) {
       uint4 codes[at_once];
 #pragma unroll
-      for (int i = first; i < first + at_once; ++i) codes[i - first] = chunks[i % Blocks][staged_place(i / Blocks * staged_rows)];
+      for (int i = first; i < first + at_once; ++i)
+        codes[i - first] = chunks[i % Blocks][staged_place(i / Blocks * staged_rows)];
 #pragma unroll
-      for (int i = first; i < first + at_once; ++i) store_widened<Type>(i / Blocks * staged_rows, i % Blocks, codes[i - first]);
+      for (int i = first; i < first + at_once; ++i)
+        store_widened<Type>(i / Blocks * staged_rows, i % Blocks, codes[i - first]);
     }
-    
   }
 
   /// The rows from `first_row` on, as an operand that is summed along each row.
@@ -171,7 +176,8 @@ __device__ __forceinline__ void multiply_rows(float (&sums)[Count], const Tile<A
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4 * Blocks; ++step)
-    wgmma_shared<Type>(sums, advanced(left, a.step_bytes(step)), advanced(right, b.step_bytes(step)), step > 0);
+    wgmma_shared<Type>(sums, advanced(left, a.step_bytes(step)), advanced(right, b.step_bytes(step)),
+                       step > 0);
   wgmma_commit();
 }
 

@@ -3,6 +3,7 @@
 
 #include "gpu/sm90/moe/prefill_storage.cuh"
 #include "gpu/sm90/tensor_map.h"
+#include "turnout/error.h"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -65,6 +66,8 @@ void run_with(const MoeCall& call) {
   gate_up.out = down.in = rows_in(Region::intermediate, Region::intermediate_scales, experts.intermediate);
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
 
+  if (tile_shape(problem).width != Config<Decoder>::width)
+    throw Error(Error::Kind::device, "prefill's plan and its kernel disagree on the tile, which is a bug.");
   launch_sort(call, tile_shape(problem));
   if constexpr (Decoder::bits < 16) {
     launch_inputs(call, Config<Decoder>::order);

@@ -50,7 +50,7 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from)
 __device__ inline void copy_or_clear(bool wanted, uint32_t to, const void* from, uint64_t policy) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0; "
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(to),
       "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
       : "memory");
 }
