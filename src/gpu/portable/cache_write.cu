@@ -43,13 +43,6 @@ class Eight {
   float values_[8];
 };
 
-/// A row with a scale of its own is at most one warp wide.
-__device__ float row_scale(const Eight& own, CacheRounding rounding) {
-  const float scale = fmaxf(max_over_lanes<1, warp_size>(own.largest_magnitude()), 1e-4F) / e4m3_max;
-  if (rounding == CacheRounding::row_scale) return scale;
-  return float_from_bits((bits_of(scale) + 0x007FFFFFU) & infinity_bits);
-}
-
 __device__ void write_row(const CachePart& part, DType dtype, int token, int head, int page, int offset) {
   constexpr int group_lanes = GroupedRow::group / 8;
   const auto* from = reinterpret_cast<const uint4*>(part.from.row(token, head));
@@ -70,7 +63,9 @@ __device__ void write_row(const CachePart& part, DType dtype, int token, int hea
       if (inside && vector % group_lanes == 0)
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[vector / group_lanes] = scale;
     } else if (part.rounding != CacheRounding::given_scale) {
-      scale = row_scale(own, part.rounding);
+      // Such a row is at most one warp wide.
+      scale = index_key_scale(max_over_lanes<1, warp_size>(own.largest_magnitude()),
+                              part.rounding == CacheRounding::row_scale_pow2);
       if (vector == 0) part.row_scales.at(page, offset) = scale;
     }
     if (inside) reinterpret_cast<uint2*>(to)[vector] = own.as_e4m3(scale);
@@ -81,13 +76,10 @@ __global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_co
   for (int64_t item = int64_t{blockIdx.x} * warps + warp_index();
        item < int64_t{2} * call.tokens * call.heads; item += int64_t{gridDim.x} * warps) {
     const int token = static_cast<int>(item / 2 / call.heads);
-    const int64_t index = call.slots.index(0, token);
-    const int64_t slot = call.slots.dtype == DType::int64
-                             ? static_cast<const int64_t*>(call.slots.data)[index]
-                             : static_cast<const int32_t*>(call.slots.data)[index];
-    if (slot < 0 || slot >= int64_t{call.pages} * call.page_size) continue;
+    const int slot = call.slot(token);
+    if (slot < 0) continue;
     write_row(call.parts[item % 2], call.dtype, token, static_cast<int>(item / 2 % call.heads),
-              static_cast<int>(slot) / call.page_size, static_cast<int>(slot) % call.page_size);
+              slot / call.page_size, slot % call.page_size);
   }
 }
 

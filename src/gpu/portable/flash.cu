@@ -193,7 +193,8 @@ class WaveRows {
         const uint16_t* keys =
             &shared.key_rows[tile * tile_side][(share_ * Config::key_steps + step) * tile_side];
         matrix::multiply<Config::dtype>(scores[tile], queries_[step],
-                                        matrix::load(keys, Config::key_columns + FlashShape::row_padding));
+                                        matrix::load<matrix::Side::right>(matrix::rows_at(
+                                            keys, Config::key_columns + FlashShape::row_padding)));
       }
     }
   }
@@ -274,9 +275,9 @@ class WaveRows {
       const matrix::Operand weights = matrix::rounded<Config::dtype>(scores[tile]);
 #pragma unroll
       for (int step = 0; step < Config::value_steps; ++step) {
-        matrix::multiply<Config::dtype>(
-            outputs_[step], weights,
-            matrix::load_transposed(values + (tile * stride + step) * tile_side, stride));
+        matrix::multiply<Config::dtype>(outputs_[step], weights,
+                                        matrix::load_transposed<matrix::Side::right>(matrix::rows_at(
+                                            values + (tile * stride + step) * tile_side, stride)));
       }
     }
   }

@@ -18,11 +18,15 @@ struct Traits {
   static constexpr DType dtype = Type;
   static constexpr int bits = sizeof(Codes);
   static constexpr bool transposed = false;
-  static constexpr bool scaled = true;
   static constexpr bool always_promoted = true;
+  /// Then `must_promote` says which scales cannot be folded.
+  static constexpr bool may_be_unfoldable = false;
   /// Undoes a power of two that decoding leaves in every weight.
   static constexpr float output_factor = 1.0F;
 
+  static __device__ uint32_t scale_offset(const BlockScales& scales, int column) {
+    return scales.offset(column);
+  }
   static __device__ uint32_t load_scale(const BlockScales& scales, const uint8_t* address) {
     return scales.load(address);
   }
@@ -42,11 +46,7 @@ __device__ inline uint4 times(const uint32_t (&pairs)[4], uint32_t factors) {
 template <DType Type, bool Transposed>
 struct Dense : Traits<Type, uint4> {
   static constexpr bool transposed = Transposed;
-  static constexpr bool scaled = false;
   static constexpr bool always_promoted = false;
-
-  static __device__ uint4 decode(uint4 codes, uint32_t /*prepared*/, bool /*promoted*/) { return codes; }
-  static __device__ float factor(uint32_t /*prepared*/) { return 1.0F; }
 };
 
 template <DType Type>
@@ -70,8 +70,12 @@ struct Int4 : Traits<Type, uint32_t> {
 template <DType Type>
 struct Mxfp4 : Traits<Type, uint32_t> {
   static constexpr bool always_promoted = Type == DType::fp16;
+  static constexpr bool may_be_unfoldable = !always_promoted;
   static constexpr float output_factor = Type == DType::fp16 ? 0x1p14F : 1.0F;
 
+  static __device__ uint32_t scale_offset(const BlockScales& /*scales*/, uint32_t column) {
+    return column / 32;
+  }
   static __device__ uint32_t load_scale(const BlockScales& /*scales*/, const uint8_t* address) {
     return __ldg(address);
   }
@@ -95,8 +99,11 @@ struct Nvfp4 : Traits<Type, uint32_t> {
   static constexpr bool always_promoted = false;
   static constexpr float output_factor = Type == DType::bf16 ? 0x1p8F : 0x1p7F;
 
+  static __device__ uint32_t scale_offset(const BlockScales& /*scales*/, uint32_t column) {
+    return column / 16;
+  }
   static __device__ uint32_t load_scale(const BlockScales& /*scales*/, const uint8_t* address) {
-    return __ldg(address) | uint32_t{__ldg(address + 1)} << 8;
+    return __ldg(reinterpret_cast<const uint16_t*>(address));
   }
   static __device__ uint32_t prepare(const BlockScales& /*scales*/, uint32_t scale, bool /*promoted*/) {
     constexpr float lift = Type == DType::bf16 ? 0x1p118F : 0x1p7F;

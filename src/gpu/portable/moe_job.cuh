@@ -37,6 +37,10 @@ struct ProductCall {
   bool fp32_out;
 };
 
+__device__ inline int input_row(const ProductCall& call, int position) {
+  return call.inputs_by_token ? call.sorted.order[position] / call.top_k : position;
+}
+
 struct Job {
   SlotTile tile;
   int first_row;
@@ -46,9 +50,9 @@ template <class WeightFormat, bool Narrow>
 struct Config {
   using Format = WeightFormat;
   static constexpr JobShape shape = Narrow ? narrow_job : wide_job;
-  static constexpr ValueOrder order{Format::bits, Format::transposed};
   static constexpr int threads = shape.waves * wave_size;
   static constexpr int resident = shape.resident;
+  static constexpr int waves = shape.waves;
   static constexpr int rows = shape.rows();
   static constexpr int wave_rows = shape.wave_rows;
   static constexpr int slots = shape.slots;
@@ -56,31 +60,53 @@ struct Config {
   static constexpr int row_tiles = wave_rows / tile_side;
   static constexpr int slot_tiles = ceil_div(slots, tile_side);
   static constexpr int tile_slots = slots < tile_side ? slots : tile_side;
-  static constexpr int columns = shape.stage_columns(order);
+  static constexpr int columns = shape.stage_columns(Format::bits);
   static constexpr int blocks = columns / block_values;
+  static constexpr int block_vectors = Format::bits / 4;
   static constexpr int groups = ceil_div(columns, fp8_input_group);
-  static constexpr int weight_block_bytes = shape.weight_block_bytes(order);
-  static constexpr int input_block_bytes = shape.input_block_bytes();
+  static constexpr bool dense = Format::bits == 16;
+  /// A line is what is contiguous in a weight: a row, or a column if it is transposed.
+  static constexpr int lines = Format::transposed ? columns : rows;
+  static constexpr int line_vectors = Format::transposed ? rows / 8 : blocks * block_vectors;
+  static constexpr int input_vectors = columns / 8;
 
-  struct alignas(16) Stage {
-    uint8_t weights[blocks][weight_block_bytes];
-    uint4 inputs[blocks][input_block_bytes / 64][4];
+  /// Dense tiles are read a vector of each row at a time, and the others a block.
+  struct alignas(128) Stage {
+    uint4 weights[lines * line_vectors];
+    uint4 inputs[slots * input_vectors];
     float input_scales[groups][slots];
+
+    /// Vector `vector + more`, whose parts share no bit. `more` is the same for all lanes, and costs less.
+    __device__ uint4* weight(int line, int vector, int more = 0) {
+      return find(weights, swizzled(line, vector, line_vectors, dense ? 1 : block_vectors), more);
+    }
+    __device__ uint4* input(int slot, int vector, int more = 0) {
+      return find(inputs, swizzled(slot, vector, input_vectors, dense ? 1 : 4), more);
+    }
+
+   private:
+    static __device__ uint4* find(uint4* tile, unsigned place, unsigned more) {
+      return reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(tile + more / 8 * 8) +
+                                      (16 * place ^ more % 8 * 16));
+    }
   };
-  static_assert(sizeof(Stage) == shape.stage_bytes(order));
+  static_assert(sizeof(Stage) == shape.stage_bytes(Format::bits));
 
   /// A tile of one wave's sums, by slot. It is padded for the banks' sake, and lies over the stages.
   using Spill = float[tile_slots][wave_rows + 4];
   static_assert(shape.waves * sizeof(Spill) <= sizeof(Stage));
 
   struct SharedStorage {
-    int input_rows[slots];
+    /// Where each slot's row of `ProductCall::inputs` starts.
+    int64_t input_offsets[slots];
     /// As many as `ProductCall::stages`.
     Stage first_stage;
 
     __device__ Stage& stage(int index) { return (&first_stage)[index]; }
     __device__ Spill& spill(int wave) { return reinterpret_cast<Spill*>(&first_stage)[wave]; }
   };
+
+  static_assert(sizeof(SharedStorage) == shape.header_bytes() + sizeof(Stage));
 
   using Sums = matrix::Sums[slot_tiles][row_tiles];
 };

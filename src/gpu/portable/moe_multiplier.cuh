@@ -13,7 +13,7 @@ class Multiplier {
 
   __device__ __forceinline__ Multiplier(const ProductCall& call, const Job& job)
       : call_(call), first_row_(wave_index() * Config::wave_rows), slots_(job.tile.count) {
-    if constexpr (Format::scaled) {
+    if constexpr (!Config::dense) {
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
         const int row = min(job.first_row + own_row(i), call.weight.rows - 1);
@@ -23,22 +23,31 @@ class Multiplier {
     }
   }
 
-  __device__ __forceinline__ void add(const Stage& stage, int first_column, Sums& sums) {
-    Scales scales = {};
-    bool promoted = false;
-    if constexpr (Format::scaled) {
+  /// Readies this stage's scales, and loads the next one's. Call it before starting copies: loads return in
+  /// order, and these are needed sooner.
+  __device__ __forceinline__ void begin_stage(int first_column) {
+    promoted_ = call_.input_scales != nullptr;
+    if constexpr (!Config::dense) {
+      bool unfoldable = false;
 #pragma unroll
-      for (int i = 0; i < spans * own_rows; ++i) {
-        scales[i / own_rows][i % own_rows] = next_scales_[i / own_rows][i % own_rows];
-        promoted |= Format::must_promote(scales[i / own_rows][i % own_rows]);
+      for (int i = 0; i < spans * own_rows; ++i)
+        unfoldable |= Format::must_promote(next_scales_[i / own_rows][i % own_rows]);
+      if constexpr (Format::may_be_unfoldable) promoted_ = any_in_wave(promoted_ || unfoldable);
+      if (Format::always_promoted || promoted_) {
+        prepare<true>();
+      } else {
+        prepare<false>();
       }
       load_scales(first_column + Config::columns);
-      promoted = !Format::always_promoted && any_in_wave(promoted);
     }
-    if (promoted || call_.input_scales != nullptr) {
-      add_blocks<true, true>(stage, scales, sums);
+  }
+
+  __device__ __forceinline__ void add(Stage& stage, int first_column, Sums& sums) const {
+    // AMD's compiler gives each branch sums of its own, and two that promote would fill the registers.
+    if (promoted_ || (wave_size == 64 && Format::always_promoted)) {
+      add_blocks<true, true>(stage, call_.weight.columns - first_column, sums);
     } else {
-      add_blocks<Format::always_promoted, false>(stage, scales, sums);
+      add_blocks<Format::always_promoted, false>(stage, call_.weight.columns - first_column, sums);
     }
   }
 
@@ -51,6 +60,8 @@ class Multiplier {
   /// 4-bit codes decode out of order. Whichever operand has fewer values is put in the other's order.
   static constexpr bool reorders_inputs = Format::bits == 4 && Config::slot_tiles == 1;
   static constexpr bool reorders_weights = Format::bits == 4 && !reorders_inputs;
+  /// A wide job's block is long enough by itself, and has one span.
+  static constexpr int unrolled_blocks = Config::slot_tiles == 1 ? Config::blocks : 1;
   using Scales = uint32_t[spans][own_rows];
 
   struct Block {
@@ -66,38 +77,73 @@ class Multiplier {
 #pragma unroll
     for (int span = 0; span < spans; ++span) {
       const int block = 4 * span + matrix::own_quarter() % Config::blocks;
-      const uint32_t offset =
-          call_.scales.offset(min(first_column + block * block_values, call_.weight.columns - block_values));
+      const uint32_t offset = Format::scale_offset(
+          call_.scales, min(first_column + block * block_values, call_.weight.columns - block_values));
 #pragma unroll
       for (int i = 0; i < own_rows; ++i)
         next_scales_[span][i] = Format::load_scale(call_.scales, scale_rows_[i] + offset);
     }
   }
 
-  template <bool Promoted, bool ScalesInputs>
-  __device__ __forceinline__ void add_blocks(const Stage& stage, Scales& scales, Sums& sums) const {
-    if constexpr (Format::scaled) {
+  template <bool Promoted>
+  __device__ __forceinline__ void prepare() {
 #pragma unroll
-      for (int i = 0; i < spans * own_rows; ++i) {
-        uint32_t& scale = scales[i / own_rows][i % own_rows];
-        scale = Format::prepare(call_.scales, scale, Promoted);
-      }
+    for (int i = 0; i < spans * own_rows; ++i) {
+      scales_[i / own_rows][i % own_rows] =
+          Format::prepare(call_.scales, next_scales_[i / own_rows][i % own_rows], Promoted);
     }
-    // A wide job's block is long enough by itself, and has one span.
-#pragma unroll(Config::slot_tiles == 1 ? Config::blocks : 1)
+  }
+
+  template <bool Promoted, bool ScalesInputs>
+  __device__ __forceinline__ void add_blocks(Stage& stage, int columns_left, Sums& sums) const {
+#pragma unroll unrolled_blocks
     for (int index = 0; index < Config::blocks; ++index) {
-      const Block block = decode<Promoted>(stage, index, scales[spans == 1 ? 0 : index / 4]);
+      if ((Config::slot_tiles > 1 || index == 4) && index * block_values >= columns_left) break;
+      const Block block = decode<Promoted>(stage, index, scales_[spans == 1 ? 0 : index / 4]);
 #pragma unroll
-      for (int tile = 0; tile < Config::slot_tiles; ++tile) {
-        if (tile > 0 && tile * tile_side % Config::slot_step == 0 && tile * tile_side >= slots_) break;
-        add_tile<Promoted, ScalesInputs>(stage, index, block, tile * tile_side, sums[tile]);
+      for (int first = 0; first < Config::slots; first += Config::slot_step) {
+        // Each compiler spills with the other's way out.
+        const bool unused = first > 0 && first >= slots_;
+        if (unused && wave_size == 32) break;
+        if (unused) continue;
+#pragma unroll
+        for (int slot = first; slot < first + Config::slot_step; slot += tile_side)
+          add_tile<Promoted, ScalesInputs>(stage, index, block, slot, sums[slot / tile_side]);
       }
     }
   }
 
+  static __device__ const uint16_t* value_in(const uint4* vector, int index) {
+    return reinterpret_cast<const uint16_t*>(vector) + index % 8;
+  }
+
+  /// Rows that are a multiple of eight apart are swizzled alike, so a lane finds one place for them all.
+  static __device__ __forceinline__ matrix::Operand load_dense(Stage& stage, int first_row,
+                                                               int first_column) {
+    if constexpr (Format::transposed) {
+      return matrix::load_transposed<matrix::Side::left>([&](int column, int row) {
+        return value_in(stage.weight(column, row / 8, first_row / 8) + first_column * Config::line_vectors,
+                        row);
+      });
+    } else {
+      return matrix::load<matrix::Side::left>([&](int row, int column) {
+        return value_in(stage.weight(row, column / 8, first_column / 8) + first_row * Config::line_vectors,
+                        column);
+      });
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ typename Format::Codes load_codes(Stage& stage, int index,
+                                                                             int i) const {
+    constexpr int vector_lanes = 4 / Config::block_vectors;
+    const int quarter = matrix::own_quarter();
+    const uint4* vector = stage.weight(own_row(0), quarter / vector_lanes, index * Config::block_vectors) +
+                          i * (tile_side / lane_rows) * Config::line_vectors;
+    return reinterpret_cast<const typename Format::Codes*>(vector)[quarter % vector_lanes];
+  }
+
   template <bool Promoted>
-  __device__ __forceinline__ Block decode(const Stage& stage, int index,
-                                          const uint32_t (&scales)[own_rows]) const {
+  __device__ __forceinline__ Block decode(Stage& stage, int index, const uint32_t (&scales)[own_rows]) const {
     Block block;
 #pragma unroll
     for (int tile = 0; tile < Config::row_tiles; ++tile) {
@@ -105,21 +151,19 @@ class Multiplier {
 #pragma unroll
       for (int r = 0; r < lane_rows; ++r) {
         const int i = tile * lane_rows + r;
-        const uint32_t scale = Format::scaled ? matrix::from_quarter(scales[i], index % 4) : 0;
-        block.factors[i] = Format::factor(scale);
-        if constexpr (!Format::transposed) {
-          const auto* codes = reinterpret_cast<const typename Format::Codes*>(stage.weights[index]);
-          rows[r] = Format::decode(codes[4 * own_row(i) + matrix::own_quarter()], scale, Promoted);
+        block.factors[i] = 1.0F;
+        if constexpr (!Config::dense) {
+          const uint32_t scale = matrix::from_quarter(scales[i], index % 4);
+          block.factors[i] = Format::factor(scale);
+          rows[r] = Format::decode(load_codes(stage, index, i), scale, Promoted);
           if constexpr (reorders_weights) rows[r] = from_nibble_order(rows[r]);
         }
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if constexpr (Format::transposed) {
-          constexpr int stride = Config::weight_block_bytes / block_values / 2;
-          const auto* columns = reinterpret_cast<const uint16_t*>(stage.weights[index]);
+        if constexpr (Config::dense) {
           block.halves[tile][half] =
-              matrix::load_transposed(columns + (half * stride + tile) * tile_side + first_row_, stride);
+              load_dense(stage, first_row_ + tile * tile_side, index * block_values + half * tile_side);
         } else {
           block.halves[tile][half] = matrix::operand_of(rows, half);
         }
@@ -128,16 +172,34 @@ class Multiplier {
     return block;
   }
 
-  template <bool Promoted, bool ScalesInputs>
-  __device__ __forceinline__ void add_tile(const Stage& stage, int index, const Block& block, int first_slot,
-                                           matrix::Sums (&sums)[Config::row_tiles]) const {
-    uint4 inputs[lane_rows];
+  static __device__ __forceinline__ void load_inputs(Stage& stage, int index, int first_slot,
+                                                     matrix::Operand (&halves)[2]) {
+    const auto vector_at = [&](int row, int vector) {
+      return stage.input(row % Config::tile_slots, vector, 4 * index) + first_slot * Config::input_vectors;
+    };
+    if constexpr (Config::dense) {
 #pragma unroll
-    for (int r = 0; r < lane_rows; ++r) {
-      inputs[r] =
-          stage.inputs[index][first_slot + matrix::own_row(r) % Config::tile_slots][matrix::own_quarter()];
-      if constexpr (reorders_inputs) inputs[r] = in_nibble_order(inputs[r]);
+      for (int half = 0; half < 2; ++half) {
+        halves[half] = matrix::load<matrix::Side::right>(
+            [&](int row, int column) { return value_in(vector_at(row, 2 * half + column / 8), column); });
+      }
+    } else {
+      uint4 rows[lane_rows];
+#pragma unroll
+      for (int r = 0; r < lane_rows; ++r) {
+        rows[r] = *vector_at(matrix::own_row(r), matrix::own_quarter());
+        if constexpr (reorders_inputs) rows[r] = in_nibble_order(rows[r]);
+      }
+      halves[0] = matrix::operand_of(rows, 0);
+      halves[1] = matrix::operand_of(rows, 1);
     }
+  }
+
+  template <bool Promoted, bool ScalesInputs>
+  __device__ __forceinline__ void add_tile(Stage& stage, int index, const Block& block, int first_slot,
+                                           matrix::Sums (&sums)[Config::row_tiles]) const {
+    matrix::Operand inputs[2];
+    load_inputs(stage, index, first_slot, inputs);
     float input_scales[4];
 #pragma unroll
     for (int element = 0; element < 4; ++element) {
@@ -150,8 +212,7 @@ class Multiplier {
       matrix::Sums products = Promoted ? matrix::Sums{} : sums[tile];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        matrix::multiply<Format::dtype, Config::tile_slots>(products, block.halves[tile][half],
-                                                            matrix::operand_of(inputs, half));
+        matrix::multiply<Format::dtype, Config::tile_slots>(products, block.halves[tile][half], inputs[half]);
       }
 #pragma unroll
       for (int i = 0; i < 4 * lane_rows; ++i) {
@@ -167,6 +228,8 @@ class Multiplier {
   int first_row_;
   int slots_;
   const uint8_t* scale_rows_[own_rows];
+  bool promoted_;
+  Scales scales_ = {};
   Scales next_scales_;
 };
 

@@ -14,14 +14,19 @@ const char* why_scalar(const WeightData& weight, DType dtype) {
   if (weight.format == Format::dense && weight.values.dtype != dtype)
     return "dense weights are not in x's dtype";
   const ByteRows& values = weight.values;
-  const bool transposed = value_order(weight).transposed;
+  const bool transposed = weight.column_stride != 1;
   if (transposed && values.row_stride != 2) return "neither a weight's rows nor its columns are contiguous";
   const int64_t stride = transposed ? 2 * weight.column_stride : values.row_stride;
   if (reinterpret_cast<uintptr_t>(values.data) % 16 != 0 || stride % 16 != 0 ||
       values.expert_stride % 16 != 0 || weight.row_bytes() % 16 != 0) {
     return "a weight's rows are not whole, aligned runs of 16 bytes";
   }
-  return weight.scales.row_stride >= int64_t{1} << 31 ? "a weight's scales lie 2 GiB apart" : nullptr;
+  const ByteRows& scales = weight.scales;
+  if (weight.format == Format::nvfp4 &&
+      (reinterpret_cast<intptr_t>(scales.data) | scales.row_stride | scales.expert_stride) % 2 != 0) {
+    return "a weight's rows of scales start at odd addresses";
+  }
+  return scales.row_stride >= int64_t{1} << 31 ? "a weight's scales lie 2 GiB apart" : nullptr;
 }
 
 JobShape job_shape(const MoeProblem& problem) { return is_narrow(problem) ? narrow_job : wide_job; }
@@ -45,8 +50,8 @@ bool is_narrow(const MoeProblem& problem) {
 int moe_shared_bytes(const MoeProblem& problem, const DeviceFacts& device) {
   if (why_scalar(problem) != nullptr) return scalar_shared_bytes;
   const JobShape shape = job_shape(problem);
-  return std::max(shape.shared_bytes(value_order(problem.experts->gate_up), device),
-                  shape.shared_bytes(value_order(problem.experts->down), device));
+  return std::max(shape.shared_bytes(weight_bits(problem.experts->gate_up.format), device),
+                  shape.shared_bytes(weight_bits(problem.experts->down.format), device));
 }
 
 void lay_out_moe(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {

@@ -7,17 +7,20 @@
 
 namespace turnout::gpu::portable {
 
-/// How a weight's values lie.
-struct ValueOrder {
-  int bits;
-  /// Dense, with contiguous columns.
-  bool transposed;
-};
-
 inline constexpr int block_values = 32;
 
+/// Where a tile's 16-byte vectors lie in shared memory. Eight rows' vectors are read at once, `unit`
+/// neighbours of each, so rows shuffle their units to use different banks. No vector leaves its line of 128
+/// bytes: with each one copied to a line of its own, an H100 took 575 us over qwen3-30b at T = 32, against
+/// 390.
+TURNOUT_HOST_DEVICE constexpr unsigned swizzled(unsigned row, unsigned vector, unsigned row_vectors,
+                                                unsigned unit) {
+  const unsigned line_vectors = row_vectors < 8 ? row_vectors : 8;
+  return row * row_vectors + (vector ^ row / (8 / line_vectors) % (line_vectors / unit) * unit);
+}
+
 /// A job of the tensor-core kernel is `rows` rows of a weight by up to `slots` slots. Its columns pass
-/// through shared memory in stages, each laid out block by block of 32 columns.
+/// through shared memory in stages, and are multiplied in blocks of 32. `bits` are those of one weight.
 struct JobShape {
   int waves;
   int wave_rows;
@@ -31,34 +34,29 @@ struct JobShape {
   [[nodiscard]] constexpr TileShape tile_shape() const { return {slots, slot_step}; }
 
   /// 128 bytes of each row, or 64 where two stages would not fit in 99 KB.
-  [[nodiscard]] constexpr int stage_columns(ValueOrder order) const {
-    const bool halved = resident == 1 && (order.bits < 16 || order.transposed);
-    return (halved ? 512 : 1024) / order.bits;
+  [[nodiscard]] constexpr int stage_columns(int bits) const {
+    return (slots > 8 && bits < 16 ? 512 : 1024) / bits;
   }
 
-  /// The padding spreads each 128 bytes that are copied together over all banks.
-  [[nodiscard]] constexpr int weight_block_bytes(ValueOrder order) const {
-    if (order.transposed) return block_values * (2 * rows() + 16);
-    return (rows() + 1024 / (stage_columns(order) * order.bits)) * 4 * order.bits;
+  /// Weights, inputs, and FP8 inputs' scales.
+  [[nodiscard]] constexpr int stage_bytes(int bits) const {
+    const int columns = stage_columns(bits);
+    return round_up(
+        columns * (rows() * bits / 8 + 2 * slots) + ceil_div(columns, fp8_input_group) * slots * 4, 128);
   }
-  [[nodiscard]] constexpr int input_block_bytes() const { return (slots + 1) * 2 * block_values; }
 
-  [[nodiscard]] constexpr int stage_bytes(ValueOrder order) const {
-    const int columns = stage_columns(order);
-    return columns / block_values * (weight_block_bytes(order) + input_block_bytes()) +
-           ceil_div(columns, fp8_input_group) * slots * 4;
-  }
+  /// Before the stages: where each slot's input lies.
+  [[nodiscard]] constexpr int header_bytes() const { return round_up(8 * slots, 128); }
 
   /// AMD's cards keep the next stage in registers.
-  [[nodiscard]] int stages(ValueOrder order, const DeviceFacts& device) const {
+  [[nodiscard]] int stages(int bits, const DeviceFacts& device) const {
     return device.is_amd
                ? 1
-               : std::clamp((device.shared_bytes / resident - 8 * slots) / stage_bytes(order), 2, 4);
+               : std::clamp((device.shared_bytes / resident - header_bytes()) / stage_bytes(bits), 2, 4);
   }
 
-  /// A row number for each slot, then the stages.
-  [[nodiscard]] int shared_bytes(ValueOrder order, const DeviceFacts& device) const {
-    return 4 * slots + stages(order, device) * stage_bytes(order);
+  [[nodiscard]] int shared_bytes(int bits, const DeviceFacts& device) const {
+    return header_bytes() + stages(bits, device) * stage_bytes(bits);
   }
 };
 
@@ -77,9 +75,8 @@ struct RowOrder {
   }
 };
 
-inline ValueOrder value_order(const WeightData& weight) {
-  if (weight.format == Format::dense) return {16, weight.column_stride != 1};
-  return {weight.format == Format::fp8 ? 8 : 4, false};
+inline int weight_bits(Format format) {
+  return format == Format::dense ? 16 : (format == Format::fp8 ? 8 : 4);
 }
 
 /// Why both products are done one weight at a time, or null if they are done on the tensor cores.

@@ -27,16 +27,18 @@ template <class Config>
 __device__ __forceinline__ void run_job(const ProductCall& call, const Job& job) {
   auto& shared = shared_storage<typename Config::SharedStorage>();
   Multiplier<Config> multiplier(call, job);
-  if (thread_index() < job.tile.count) {
-    const int position = job.tile.first + thread_index();
-    shared.input_rows[thread_index()] =
-        call.inputs_by_token ? call.sorted.order[position] / call.top_k : position;
+  if (thread_index() < Config::slots) {
+    shared.input_offsets[thread_index()] =
+        input_row(call, job.tile.first + min(thread_index(), job.tile.count - 1)) * call.inputs.stride;
   }
   __syncthreads();
-  StageLoader<Config> loader(call, job, shared.input_rows);
+  StageLoader<Config> loader(call, job, shared.input_offsets);
   typename Config::Sums sums = {};
   const bool has_rows = job.first_row + wave_index() * Config::wave_rows < call.weight.rows;
   const int ahead = copies_land_by_themselves ? call.stages - 1 : 1;
+  // Where a block is alone on its multiprocessor, half its waves copy while the other half keep the tensor
+  // cores busy.
+  const bool copies_late = Config::resident == 1 && ahead > 1 && wave_index() >= Config::waves / 2;
   int filled = 0;
   for (int column = -ahead * Config::columns; column < call.weight.columns; column += Config::columns) {
     if (column >= 0) {
@@ -44,11 +46,17 @@ __device__ __forceinline__ void run_job(const ProductCall& call, const Job& job)
       __syncthreads();
     }
     const int next_column = column + ahead * Config::columns;
-    if (next_column < call.weight.columns) loader.start(next_column, shared.stage(filled));
-    close_copy_group();
+    const auto copy = [&, to = filled]() TURNOUT_INLINE {
+      if (next_column < call.weight.columns) loader.start(next_column, shared.stage(to));
+      close_copy_group();
+    };
+    const bool multiplies = column >= 0 && has_rows;
     // The stage after the one being filled is the oldest.
     if (copies_land_by_themselves) filled = filled == ahead ? 0 : filled + 1;
-    if (column >= 0 && has_rows) multiplier.add(shared.stage(filled), column, sums);
+    if (multiplies) multiplier.begin_stage(column);
+    if (!copies_late) copy();
+    if (multiplies) multiplier.add(shared.stage(filled), column, sums);
+    if (copies_late) copy();
     if (!copies_land_by_themselves && next_column < call.weight.columns) {
       __syncthreads();
       loader.land();
@@ -105,9 +113,9 @@ ProductCall product_call(const MoeCall& call, Product which) {
 template <class Config>
 void launch_jobs(const MoeCall& call, ProductCall product) {
   product.row_tiles = ceil_div(product.weight.rows, Config::rows);
-  product.stages = Config::shape.stages(Config::order, call.device);
+  product.stages = Config::shape.stages(Config::Format::bits, call.device);
   const int64_t items = int64_t{max_slot_tiles(call.problem, Config::shape.tile_shape())} * product.row_tiles;
-  const size_t shared_bytes = Config::shape.shared_bytes(Config::order, call.device);
+  const size_t shared_bytes = Config::shape.shared_bytes(Config::Format::bits, call.device);
   launch<product_kernel<Config>>(
       "launching the portable kernel",
       {grid_blocks(items), Config::threads, shared_bytes, call.stream, Start::early}, product);

@@ -2,6 +2,8 @@
 // cards.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/runtime/device.cuh"
 
 namespace turnout::gpu {
@@ -14,16 +16,21 @@ template <class T, int Count>
 class Copies {
  public:
   __device__ __forceinline__ void start(int index, T* to, const void* from, bool exists) {
-    to_[index] = to;
-    values_[index] = T{};
-    if (exists) values_[index] = *static_cast<const T*>(from);
+    to_[index] = reinterpret_cast<Bits*>(to);
+    Bits bits{};
+    if (exists) bits = *static_cast<const Bits*>(from);
+    values_[index] = bits;
   }
 
   __device__ __forceinline__ void land(int index) const { *to_[index] = values_[index]; }
 
  private:
-  T* to_[Count];
-  T values_[Count];
+  /// Copies of HIP's own vector types are left in scratch memory.
+  using Vector = uint32_t __attribute__((vector_size(16)));
+  using Bits = std::conditional_t<sizeof(T) == 16, Vector, T>;
+
+  Bits* to_[Count];
+  Bits values_[Count];
 };
 
 __device__ inline void close_copy_group() {}

@@ -54,6 +54,9 @@ __device__ inline Operand operand_of(const uint4 (&rows)[lane_rows], int half) {
   return operand;
 }
 
+/// Which operand a tile is loaded for. The two lie alike, but mma wants their registers in different orders.
+enum class Side : uint8_t { left, right };
+
 #ifdef TURNOUT_HIP
 
 __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
@@ -77,13 +80,15 @@ __device__ inline void multiply(Sums& sums, const Operand& left, const Operand& 
   sums = __builtin_bit_cast(Sums, floats);
 }
 
-__device__ inline Operand load(const uint16_t* tile, int stride) {
-  const uint2 pairs = *reinterpret_cast<const uint2*>(tile + own_row(0) * stride + own_column(0));
+template <Side For, class Address>
+__device__ inline Operand load(Address address) {
+  const uint2 pairs = *reinterpret_cast<const uint2*>(address(own_row(0), own_column(0)));
   return {{{pairs.x, pairs.y}}};
 }
 
-__device__ inline Operand load_transposed(const uint16_t* tile, int stride) {
-  const auto at = [&](int element) -> uint32_t { return tile[own_column(element) * stride + own_row(0)]; };
+template <Side For, class Address>
+__device__ inline Operand load_transposed(Address address) {
+  const auto at = [&](int element) -> uint32_t { return *address(own_column(element), own_row(0)); };
   return {{{at(0) | at(1) << 16, at(2) | at(3) << 16}}};
 }
 
@@ -114,30 +119,45 @@ __device__ inline void multiply(Sums& sums, const Operand& left, const Operand& 
 
 #undef TURNOUT_MMA
 
-#define TURNOUT_LDMATRIX(modifier, address)                                                       \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"     \
-               : "=r"(operand.pairs[0][0]), "=r"(operand.pairs[0][1]), "=r"(operand.pairs[1][0]), \
-                 "=r"(operand.pairs[1][1])                                                        \
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(address)))                    \
+#define TURNOUT_LDMATRIX(modifier)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(operand.pairs[0][0]), "=r"(operand.pairs[left ? 1 : 0][left ? 0 : 1]),  \
+                 "=r"(operand.pairs[left ? 0 : 1][left ? 1 : 0]), "=r"(operand.pairs[1][1])   \
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from)))                   \
                : "memory")
 
-/// From shared memory, whose rows are 16-byte aligned and `stride` values apart.
-__device__ inline Operand load(const uint16_t* tile, int stride) {
+/// Each eight lanes name the rows of one 8 x 8 quarter of the tile.
+template <Side For, bool Transposed, class Address>
+__device__ inline Operand load_quarters(Address address) {
+  constexpr bool left = For == Side::left;
   const int lane = wave_lane();
+  const uint16_t* from = left != Transposed ? address(lane % 16, lane / 16 * 8)
+                                            : address(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
   Operand operand;
-  TURNOUT_LDMATRIX("", tile + (lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * 8);
-  return operand;
-}
-
-__device__ inline Operand load_transposed(const uint16_t* tile, int stride) {
-  const int lane = wave_lane();
-  Operand operand;
-  TURNOUT_LDMATRIX(".trans", tile + lane % 16 * stride + lane / 16 * 8);
+  if constexpr (Transposed) TURNOUT_LDMATRIX(".trans");
+  if constexpr (!Transposed) TURNOUT_LDMATRIX("");
   return operand;
 }
 
 #undef TURNOUT_LDMATRIX
 
+/// From shared memory. `address(row, column)` is that of a stored value; each eight of a row are an aligned
+/// vector.
+template <Side For, class Address>
+__device__ inline Operand load(Address address) {
+  return load_quarters<For, false>(address);
+}
+
+template <Side For, class Address>
+__device__ inline Operand load_transposed(Address address) {
+  return load_quarters<For, true>(address);
+}
+
 #endif
+
+/// The addresses of a tile whose rows are `stride` values apart.
+__device__ inline auto rows_at(const uint16_t* tile, int stride) {
+  return [=](int row, int column) { return tile + row * stride + column; };
+}
 
 }  // namespace turnout::gpu::matrix
