@@ -116,7 +116,7 @@ TURNOUT_HOST_DEVICE inline uint16_t half_code(float value, DType dtype) {
   return dtype == DType::bf16 ? bf16_code(value) : fp16_code(value);
 }
 
-/// FP8 and int8 inputs share one dynamic scale per token and this many channels; the last group may be shorter.
+/// 8-bit inputs share one dynamic scale per token and this many channels; the last group may be shorter.
 inline constexpr int fp8_input_group = 128;
 
 /// An input is stored as e4m3_code(value / scale). The floor keeps an all-zero group from dividing by zero.
