@@ -18,10 +18,10 @@ namespace prefill = sm90::prefill;
 /// Decode reads a weight again for every 8 of an expert's slots. On an H100, gpt-oss-120b takes 599 us by
 /// decode and 686 by prefill at 4 slots an expert, and 691 and 697 at 6.
 constexpr double max_decode_slots_per_expert = 5;
-/// Where prefill has nothing to decode, it catches up sooner. By decode and by prefill, qwen3-30b takes 172
+/// With dense weights or FP8 inputs prefill catches up sooner. By decode and by prefill, qwen3-30b takes 172
 /// and 175 us at half a slot an expert, and 413 and 369 at 2; deepseek-v3-tp8 132 and 142 at a quarter, 380
-/// and 356 at 1.
-constexpr double max_undecoded_slots_per_expert = 0.5;
+/// and 356 at 1; gpt-oss-120b with FP8 inputs 490 and 446 at 1.
+constexpr double max_slots_per_expert_if_cheap = 0.5;
 /// Bounds decode's workspace, which every larger batch's must cover.
 constexpr int max_decode_slots = 4096;
 
@@ -94,9 +94,8 @@ const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device)
 const char* decode_defers(const MoeProblem& problem, const DeviceFacts& /*device*/) {
   if (problem.batch_invariant) return "batch_invariant needs one order of summing for every batch size";
   if (problem.tokens <= decode::tile_shape.width) return nullptr;
-  const Format format = problem.experts->down.format;
-  const bool undecoded = format == Format::dense || (format == Format::fp8 && problem.experts->fp8_inputs());
-  const double most = undecoded ? max_undecoded_slots_per_expert : max_decode_slots_per_expert;
+  const bool cheap = problem.experts->down.format == Format::dense || problem.experts->fp8_inputs();
+  const double most = cheap ? max_slots_per_expert_if_cheap : max_decode_slots_per_expert;
   return problem.slots() > most * problem.experts->map.global_count
              ? "with this many slots an expert, prefill is faster"
              : nullptr;

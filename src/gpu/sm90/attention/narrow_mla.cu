@@ -46,6 +46,8 @@ struct SharedStorage {
   }
 };
 
+/// The rest of a sparse row's first and last line is of no use.
+template <bool Sparse>
 struct Loader {
   static constexpr int lag = 0;
   static constexpr int warp_rows = keys / warpgroup_warps;
@@ -80,8 +82,8 @@ struct Loader {
 #pragma unroll
       for (int offset = 0; offset < row_bytes; offset += block_row_bytes) {
         if (offset + block_row_bytes <= row_bytes || offset + column < row_bytes)
-          copy_or_clear(present && (offset < latent || offset + column < bytes), to + offset, from + offset,
-                        policy);
+          copy_or_clear<!Sparse>(present && (offset < latent || offset + column < bytes), to + offset,
+                                 from + offset, policy);
       }
     }
     shared.masks[at.index].set(key.present);
@@ -330,7 +332,11 @@ __global__ void __launch_bounds__(threads, blocks_per_sm)
   shared.search.run(attention.gather.shares);
   if (warp_index() < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    produce(attention.gather, shared.search.start(), shared.channel, Loader{attention, shared});
+    if (attention.gather.shares.sparse) {
+      produce(attention.gather, shared.search.start(), shared.channel, Loader<true>{attention, shared});
+    } else {
+      produce(attention.gather, shared.search.start(), shared.channel, Loader<false>{attention, shared});
+    }
   } else {
     grow_registers<consumer_registers>();
     if (threadIdx.x == threads - 1) attention.record_cut(shared.search.start());

@@ -81,18 +81,6 @@ struct Loader {
     }
   }
 
-  /// Without a lag the loader waits for each tile, so it has the next one brought to L2.
-  __device__ __forceinline__ void expect(const Piece& piece, const OwnKey& key) const
-      requires(Fp8&& lag == 0) {
-    if ((key.present >> lane_index() & 1) == 0) return;
-    const uint8_t* keys = key.in(attention.keys, piece.rows.kv_head).data;
-    const uint8_t* values = key.in(attention.values, piece.rows.kv_head).data;
-    prefetch_to_l2(keys);
-    prefetch_to_l2(values);
-    if (C::key_dim > block_row_bytes) prefetch_to_l2(keys + attention.key_dim - 1);
-    if (C::value_dim > block_row_bytes) prefetch_to_l2(values + attention.value_dim - 1);
-  }
-
   __device__ void start(const Piece& piece, const OwnKey& key) {
     const int stage = started.index;
     shared.keys_empty[stage].wait(started.parity ^ 1);

@@ -159,8 +159,7 @@ __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, i
 }
 
 /// A `Loader` has `own_key_row()`, `load_queries(piece)`, and `step(piece, key, starts, finishes)`. A step
-/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before. If it has
-/// `expect(piece, key)`, that is told of the tile after.
+/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before.
 template <class Loader>
 __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
                                         Loader loader) {
@@ -178,7 +177,6 @@ __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& 
       if (tiles == 0) break;
       const OwnKey key = lookup.current(gather);
       lookup.advance(gather);
-      if constexpr (requires { loader.expect(piece, key); }) loader.expect(piece, lookup.current(gather));
       loader.step(piece, key, step < tiles, step >= Loader::lag);
     }
   }
