@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import statistics
+import sys
 import time
 import types
 
@@ -149,6 +150,18 @@ def test_a_reader_of_version_1_finds_all_its_keys(run):
     assert document["format_version"] == 1
     for keys, part in zip(VERSION_1_KEYS, parts, strict=True):
         assert set(keys.split()) <= part.keys()
+
+
+def test_a_run_that_is_stopped_keeps_what_it_measured(run, monkeypatch):
+    real = measure.Bench.measure
+    monkeypatch.setattr(
+        measure.Bench,
+        "measure",
+        lambda bench, tokens, *rest: sys.exit(143) if tokens > 2 else real(bench, tokens, *rest),
+    )
+    result, document = run(["tiny-oss", "-t", "1,2,3", "--no-peers"])
+    assert (result.exit_code, result.stdout.count("uniform")) == (143, 2)
+    assert [row["tokens"] for row in document["layers"][0]["results"]] == [1, 2]
 
 
 def test_skewed_routing_and_wide_scales(run):

@@ -128,7 +128,7 @@ def bench(
     from turnout.bench import machine, report
     from turnout.bench.attention_measure import AttentionBench
     from turnout.bench.attention_workload import WORKS, works_named
-    from turnout.bench.measure import Bench
+    from turnout.bench.measure import Bench, Result
 
     if plot is not None:
         report.check_plot(plot)
@@ -157,23 +157,24 @@ def bench(
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     facts = machine.describe(chosen)
     report.print_machine(console, facts)
-    reports = []
+    reports: list[report.LayerReport] = []
     for make in makers:
         with Console(stderr=True).status("Preparing weights"):
             prepared = Bench(make(), facts, choice.dtype, batch_invariant, rivals)
-        results = [
-            result
-            for skew, size in options.progress(cells, "Timing")
-            for result in prepared.measure(size, skew.value, kernels)
-        ]
+        results: list[Result] = []
+        # A peer may compile for minutes, so a run that is stopped keeps what it has measured.
+        try:
+            for skew, size in options.progress(cells, "Timing"):
+                results += prepared.measure(size, skew.value, kernels)
+                if json is not None and results:
+                    report.write_json(json, facts, [*reports, report.LayerReport.of(prepared, results)], [])
+        finally:
+            if results:
+                reports.append(report.LayerReport.of(prepared, results))
+                report.print_layer(console, reports[-1])
         if not results:
             raise ValueError(prepared.notes[-1])
-        reports.append(report.LayerReport.of(prepared, results))
         del prepared
-        report.print_layer(console, reports[-1])
-        # After every layer, so that a later failure loses nothing.
-        if json is not None:
-            report.write_json(json, facts, reports, [])
     attention, notes = [], []
     for name in options.progress(list(dict.fromkeys(itertools.chain(*found.values()))), "Timing"):
         timed = AttentionBench(name, WORKS[name], facts, chosen, choice.dtype)
