@@ -136,6 +136,18 @@ def test_scales_apart_under_fp8_inputs(target, projection, spread):
     target.check(problem)
 
 
+@pytest.mark.parametrize("step", [-100, -9, 3, 5, 8])
+@pytest.mark.parametrize("blocks", [slice(0, 4), slice(9, 10), slice(12, None), slice(24, None)], ids=str)
+def test_scales_that_step_along_a_row_under_fp8_inputs(target, blocks, step):
+    """Six spans and a half, so that a kernel which follows a row's scale must leave its range and return."""
+    case = Case(experts=2, top_k=1, hidden=64, intermediate=832, bias=False, input_precision="fp8")
+    problem = case.build(target.device)
+    scales = problem.experts.down.scales[:, 3:50, blocks]
+    scales.copy_(scales.int() + step)
+    problem.experts.down.refresh()
+    target.check(problem)
+
+
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**20])
 @pytest.mark.parametrize("format", ["dense", "other_half", "mxfp4", "fp8", "nvfp4", "int4"])
 def test_bf16_never_passes_through_fp16(target, format, size):
