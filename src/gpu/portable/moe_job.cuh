@@ -51,7 +51,8 @@ struct Config {
   using Format = WeightFormat;
   static constexpr JobShape shape = Narrow ? narrow_job : wide_job;
   static constexpr int threads = shape.waves * wave_size;
-  static constexpr int resident = shape.resident;
+  /// AMD's waves hold a stage in registers too, and would spill if as many had to fit.
+  static constexpr int resident = wave_size == 64 ? ceil_div(shape.resident, 3) : shape.resident;
   static constexpr int waves = shape.waves;
   static constexpr int rows = shape.rows();
   static constexpr int wave_rows = shape.wave_rows;
