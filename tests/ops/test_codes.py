@@ -123,7 +123,7 @@ def test_scales_far_apart_within_a_row(target, projection):
     target.check(problem)
 
 
-@pytest.mark.parametrize("spread", [1, 11, 12, 13, 70])
+@pytest.mark.parametrize("spread", [1, 7, 8, 12, 70])
 @pytest.mark.parametrize("projection", ["gate_up", "down"])
 def test_scales_apart_under_fp8_inputs(target, projection, spread):
     """As above, on each side of the spread that e4m3 codes can absorb, and in some rows only."""
@@ -134,6 +134,22 @@ def test_scales_apart_under_fp8_inputs(target, projection, spread):
     weight.values[:, 5:40, 1:4:2] = 0
     weight.refresh()
     target.check(problem)
+
+
+@pytest.mark.parametrize("byte", [0, 15, 255])
+@pytest.mark.parametrize("block", [0, 5])
+def test_the_ends_of_the_scale_bytes_under_fp8_inputs(target, block, byte):
+    case = Case(experts=2, top_k=1, hidden=64, intermediate=384, bias=False, input_precision="fp8")
+    problem = case.build(target.device)
+    weight = problem.experts.down
+    weight.scales[:, 7, block] = byte % 255
+    weight.refresh()
+    expected = target.check(problem).clone()
+    if byte == 255:
+        weight.scales[:, 7, block] = byte
+        weight.refresh()
+        expected[:, 7] = math.nan
+        torch.testing.assert_close(target.run(problem), expected, rtol=2e-2, atol=2e-2, equal_nan=True)
 
 
 @pytest.mark.parametrize("step", [-100, -9, 3, 5, 8])

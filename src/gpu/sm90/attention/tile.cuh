@@ -18,7 +18,8 @@ struct OwnRow {
   uint32_t present;
 
   [[nodiscard]] __device__ const uint8_t* of_lane(int lane) const {
-    return reinterpret_cast<const uint8_t*>(__shfl_sync(whole_warp, reinterpret_cast<uint64_t>(data), lane));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointers
+    return reinterpret_cast<const uint8_t*>(shuffle(reinterpret_cast<uint64_t>(data), lane));
   }
 };
 
