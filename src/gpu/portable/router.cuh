@@ -13,6 +13,15 @@ struct Choice {
 
 namespace routing {
 
+/// `lane_index`. AMD's compiler would keep all that follows from it across a loop over tokens, and spill.
+__device__ inline int own_lane() {
+  int lane = lane_index();
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(lane));
+#endif
+  return lane;
+}
+
 /// The inverse of `rank_key`.
 __device__ inline float key_value(uint32_t key) {
   return float_from_bits(key >= 0x80000000U ? key & 0x7FFFFFFFU : ~key);
@@ -30,7 +39,7 @@ __device__ inline Best best_of(const uint32_t (&keys)[PerLane], Filter counts) {
   int expert = 0;
 #pragma unroll
   for (int i = 0; i < PerLane; ++i) {
-    const int candidate = i * warp_size + lane_index();
+    const int candidate = i * warp_size + own_lane();
     if (keys[i] > key && counts(candidate)) {
       key = keys[i];
       expert = candidate;
@@ -49,7 +58,7 @@ __device__ inline void close_groups(const Router& router, uint32_t (&keys)[PerLa
   const auto set_group = [&](int first, uint32_t key) {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
-      if (within(first, i * warp_size + lane_index())) group_keys[i] = key;
+      if (within(first, i * warp_size + own_lane())) group_keys[i] = key;
     }
   };
   for (int first = 0; first < router.experts; first += size) {
@@ -84,12 +93,12 @@ __device__ inline void close_warp_wide_groups(const Router& router, uint32_t (&k
     const uint32_t second = warp_max(keys[group] == best && !tied ? 0 : keys[group]);
     const uint32_t key = router.ranks_by_logit() ? best : rank_key(key_value(best) + key_value(second));
     group_keys[group] = group < router.groups ? key : 0;
-    if (lane_index() == group) own_key = group_keys[group];
+    if (own_lane() == group) own_key = group_keys[group];
   }
   int ahead = 0;
 #pragma unroll
   for (int group = 0; group < PerLane; ++group) {
-    ahead += group_keys[group] > own_key || (group_keys[group] == own_key && group < lane_index()) ? 1 : 0;
+    ahead += group_keys[group] > own_key || (group_keys[group] == own_key && group < own_lane()) ? 1 : 0;
   }
   const uint32_t open = ballot(ahead < router.top_groups);
 #pragma unroll
@@ -105,7 +114,7 @@ __device__ inline void load_logits(const Router& router, int64_t token, float (&
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       logits[i] =
-          convert(data[router.logits.index(token, min(i * warp_size + lane_index(), router.experts - 1))]);
+          convert(data[router.logits.index(token, min(i * warp_size + own_lane(), router.experts - 1))]);
     }
   };
   const void* data = router.logits.data;
@@ -122,8 +131,8 @@ __device__ inline void load_logits(const Router& router, int64_t token, float (&
 
 /// Lane j < top_k returns the token's j-th choice. `PerLane` * 32 covers the experts.
 template <int PerLane>
-__device__ inline Choice route_token(const Router& router, int64_t token) {
-  const int lane = lane_index();
+__device__ __forceinline__ Choice route_token(const Router& router, int64_t token) {
+  const int lane = routing::own_lane();
   const auto exists = [&](int i) { return i * warp_size + lane < router.experts; };
   float logits[PerLane];
   routing::load_logits(router, token, logits);

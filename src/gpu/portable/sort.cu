@@ -3,6 +3,7 @@
 // Each block owns a run of tokens. It counts their slots per expert, learns from all blocks' counts where its
 // own begin, and places them. One block does both in one launch; several need two. The order within an expert
 // varies from run to run, but no result depends on it: each slot is a column of its own in every product.
+#include "gpu/gpu.h"
 #include "gpu/portable/router.cuh"
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
@@ -28,7 +29,7 @@ struct Sort {
 
 /// Calls `body(token)` with each of this block's tokens, a warp at a time.
 template <class Body>
-__device__ void for_each_token(const Sort& sort, Body body) {
+__device__ __forceinline__ void for_each_token(const Sort& sort, Body body) {
   const int first = static_cast<int>(blockIdx.x) * sort.block_tokens;
   const int end = min(first + sort.block_tokens, sort.tokens);
   for (int token = first + warp_index(); token < end; token += static_cast<int>(blockDim.x) / warp_size)
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(max_threads) count_kernel(const __grid_constan
   const int lane = lane_index();
   counts[thread] = 0;
   __syncthreads();
-  for_each_token(sort, [&](int token) {
+  for_each_token(sort, [&](int token) TURNOUT_INLINE {
     int64_t id = 0;
     if constexpr (PerLane > 0) {
       const Choice choice = route_token<PerLane>(sort.router, token);
@@ -168,7 +169,10 @@ void launch_sort(const MoeCall& call, TileShape shape) {
   const int warps =
       std::max(std::min(problem.tokens, sort_warps), ceil_div(problem.experts->count, warp_size));
   const auto count = [&](auto per_lane) {
-    launch<count_kernel<per_lane.value>>(
+    // AMD's cards have too few registers to route among more than 512 experts in a block this large.
+    constexpr bool routes_apart = wave_size == 64 && decltype(per_lane)::value > 16;
+    if constexpr (routes_apart) route(call.route_call());
+    launch<count_kernel<routes_apart ? 0 : decltype(per_lane)::value>>(
         "launching the sort", {blocks, warps * warp_size, 0, call.stream, Start::after_previous}, sort);
   };
   if (call.router != nullptr) {

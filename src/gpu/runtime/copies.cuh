@@ -38,6 +38,8 @@ __device__ inline void wait_for_copy_groups(int /*newest_left*/) {}
 
 #else
 
+// NOLINTBEGIN(bugprone-branch-clone): it takes all assembly statements for the same
+
 /// Otherwise the bytes reach shared memory in `land`, and no sooner.
 inline constexpr bool copies_land_by_themselves = true;
 
@@ -74,6 +76,8 @@ __device__ inline void wait_for_copy_groups(int newest_left) {
     asm volatile("cp.async.wait_group 0;" ::: "memory");
   }
 }
+
+// NOLINTEND(bugprone-branch-clone)
 
 #endif
 
