@@ -53,6 +53,9 @@ class MlaShape:
     index_heads: int = 0
     """0 for a dense layer, and for a sparse one that reuses an earlier layer's choice."""
     index_dim: int = 0
+    in_pairs: bool = False
+    """Whether RoPE turns neighbouring rows together, and not one from each half."""
+    index_in_pairs: bool = False
 
 
 class Projections(NamedTuple):
@@ -66,8 +69,12 @@ class Projections(NamedTuple):
     index_weights: Tensor
 
 
-def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """RoPE on the two halves of x's last dimension. The first half of `signed_sin` is negated."""
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, in_pairs: bool = False) -> Tensor:
+    """RoPE on x's last dimension, by halves or by neighbours. The first half of `signed_sin` is negated."""
+    if in_pairs:
+        pairs = x.unflatten(-1, (-1, 2))
+        cos, signed_sin = (each.unflatten(-1, (2, -1)).mT for each in (cos, signed_sin))
+        return torch.addcmul(pairs * cos, pairs.flip(-1), signed_sin).flatten(-2).to(x.dtype)
     swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
     return torch.addcmul(x * cos, swapped, signed_sin).to(x.dtype)
 
@@ -109,7 +116,7 @@ class MlaAttention(torch.nn.Module):
         rope_magnitude: float = 1.0,
         groups: Groups | None = None,
     ) -> None:
-        """Private. The rows that RoPE turns are ordered as `rotate` takes them."""
+        """Private. The rows that RoPE turns are ordered as `shape` says."""
         super().__init__()
         self._shape = shape
         self._rope_magnitude = rope_magnitude
@@ -210,7 +217,7 @@ class MlaAttention(torch.nn.Module):
 
         def rotate_start(heads: Tensor) -> Tensor:
             start, rest = heads.tensor_split((shape.rope,), -1)
-            return torch.cat((rotate(start, cos, signed_sin), rest), -1)
+            return torch.cat((rotate(start, cos, signed_sin, shape.index_in_pairs), rest), -1)
 
         if shape.index_heads:
             index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
@@ -219,9 +226,9 @@ class MlaAttention(torch.nn.Module):
             )
             index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
         return Projections(
-            torch.cat((absorbed, rotate(q_rope, cos, signed_sin)), -1),
+            torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
             _norm(latent, self.latent_norm),
-            rotate(rope[:, None], cos, signed_sin)[:, 0],
+            rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
             index_q,
             index_keys,
             # The model scales these by a positive constant, which changes no choice.

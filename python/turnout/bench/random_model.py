@@ -122,10 +122,6 @@ def stock_twin(model: Any, config: Any) -> Any:
     tensors = model.state_dict()
     for number, layer in enumerate(model.model.layers):
         prefix, experts = f"model.layers.{number}.", layer.mlp.layer.experts
-        rows = [getattr(stock.model.layers[number].self_attn, f"{part}_proj").out_features for part in "qkv"]
-        for suffix in ("weight", "bias"):
-            parts = tensors.pop(f"{prefix}self_attn.qkv_proj.{suffix}").split(rows)
-            tensors |= {f"{prefix}self_attn.{a}_proj.{suffix}": b for a, b in zip("qkv", parts, strict=True)}
         for name in ("gate_up", "down"):
             weight = getattr(experts, name)
             count, height, width = weight.shape

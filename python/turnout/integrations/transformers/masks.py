@@ -80,10 +80,7 @@ def table_mask(mask: object, queries: int, cache: Tensor) -> TableMask:
             )
         return mask
     if not isinstance(mask, Tensor):
-        raise ValueError(
-            "Attention was given no mask, as happens while the model is set for continuous batching; "
-            "expected its manager to be stopped first."
-        )
+        raise ValueError(_NO_MASK)
     if mask.dim() != 4 or mask.shape[1] != 1:
         raise ValueError(
             f"attention_mask has shape {list(mask.shape)}; expected [batch, 1, queries, keys]. "
@@ -101,6 +98,26 @@ def table_mask(mask: object, queries: int, cache: Tensor) -> TableMask:
     return _table_for_each_query(visible, heads)
 
 
+def additive_mask(mask: object, rows: torch.Size, dtype: torch.dtype) -> Tensor:
+    """What a layer was handed, as transformers' eager attention takes it. `rows` is [batch, queries]."""
+    if isinstance(mask, TableMask):
+        table, _, kv_lens = mask.batch
+        queries = rows[0] * rows[1] // len(table)
+        positions = kv_lens[:, None] + torch.arange(-queries, 0, device=table.device)
+        ages = positions[..., None] - torch.arange(table.shape[1], device=table.device)
+        visible = (table[:, None] >= 0) & (ages >= 0) & (ages < (mask.window or table.shape[1]))
+        mask = visible.view(rows[0], 1, rows[1], -1)
+    if not isinstance(mask, Tensor):
+        raise ValueError(_NO_MASK)
+    if mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
+
+
+_NO_MASK = (
+    "Attention was given no mask, as happens while the model is set for continuous batching; "
+    "expected its manager to be stopped first."
+)
 # The mildest value in common use for hiding a key.
 _HIDDEN = -1e4
 

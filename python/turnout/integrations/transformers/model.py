@@ -1,7 +1,7 @@
 """Loads a transformers model with Turnout's layers in it.
 
-Turnout's loader reads the MoE blocks and any latent attention, and transformers reads the rest. A quantizer
-takes the stock modules out while the model is still on meta, so they never hold memory and can never run.
+Turnout's loader reads the MoE blocks, and transformers reads the rest. A quantizer takes the stock blocks out
+while the model is still on meta, so they never hold memory and can never run.
 """
 
 import os
@@ -20,12 +20,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout import _devices
 from turnout._attention import explain_attention
-from turnout.checkpoint.attention import read_attention, read_shape
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import attention, batching, fusion
+from turnout.integrations.transformers import attention, batching, fusion, latent
 from turnout.layer import MoeLayer, input_dtype
 
 _METHOD = "turnout"
@@ -86,14 +85,8 @@ def load_model(
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
 
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
-    latent = {}
     if obstacle is None:
         passed_on["attn_implementation"] = passed_on.get("attn_implementation") or attention.NAME
-        if architecture.family.latent_attention:
-            latent = {
-                f"model.layers.{layer}.self_attn": read_attention(source, layer, device, dtype)
-                for layer in tqdm(range(architecture.layers), desc="Loading attention")
-            }
     layers = {
         f"model.layers.{layer}.{architecture.family.block}": source.layer(
             layer, device, input_precision=input_precision, dtype=dtype
@@ -101,9 +94,8 @@ def load_model(
         for layer in tqdm(architecture.moe_layers, desc="Loading experts")
     }
     stored_blocks = [source.block(layer).prefix for layer in architecture.moe_layers]
-    quantized = _quantized_linears(source, stored_blocks)
-    linears = [name for name in quantized if not name.startswith(tuple(f"{each}." for each in latent))]
-    config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears, latent=list(latent))
+    linears = _quantized_linears(source, stored_blocks)
+    config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
@@ -124,22 +116,22 @@ def load_model(
                 f"expected {list(expected)} from {CONFIG}."
             )
 
-    if obstacle is None:
-        fusion.fuse_norms(model)
-        batching.install(model)
-        # Still on the host, so that the device never holds the parts as well as the whole.
-        if architecture.model_type == "gpt_oss" and not linears:
-            fusion.fuse_gpt_oss_attention(model)
-    model.to(device)
     reader = Reader(files, source.scheme, device, dtype)
     for name in linears:
         _dequantize_into(model.get_submodule(name), name, reader)
     files.unmap()
+    if obstacle is None:
+        fusion.fuse_norms(model)
+        batching.install(model)
+        # From the host, so that the device does not hold the parts as well as the whole.
+        if architecture.model_type == "gpt_oss":
+            fusion.fuse_gpt_oss_attention(model, device)
+        elif architecture.family.latent_attention:
+            latent.install(model, latent.shapes(source), device)
+    model.to(device)
     for name, layer in layers.items():
         model.get_submodule(name).attach(layer, model.config, architecture.family.returns_scores)
-    for name, module in latent.items():
-        model.get_submodule(name).layer = module
-    print(_summary(source, list(layers.values()), obstacle, len(quantized)), file=sys.stderr)
+    print(_summary(source, list(layers.values()), obstacle, len(linears)), file=sys.stderr)
     loaded: transformers.PreTrainedModel = model.eval()
     return loaded
 
@@ -180,9 +172,11 @@ def _attention_obstacle(source: Checkpoint, config: Any, dtype: torch.dtype, ask
     """Why attention stays with transformers."""
     if asked is not None and asked not in attention.NAMES:
         return f"attn_implementation is {asked!r}"
+    if config.output_attentions and asked is None:
+        return "the config sets output_attentions"
     try:
         if source.architecture.family.latent_attention:
-            read_shape(source, 0)
+            latent.shapes(source)
         else:
             dim = batching.head_dim(config)
             q = torch.empty(1, config.num_attention_heads, dim, dtype=dtype)
@@ -292,11 +286,10 @@ class TurnoutBlock(nn.Module):
 
 @register_quantization_config(_METHOD)
 class _TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self, blocks: list[str], linears: list[str], latent: list[str], **_: Any) -> None:
+    def __init__(self, blocks: list[str], linears: list[str], **_: Any) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.blocks = blocks
         self.linears = linears
-        self.latent = latent
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers reads a model's own quantisation config as a dict."""
@@ -313,8 +306,6 @@ class _TurnoutQuantizer(HfQuantizer):
         config = self.quantization_config
         for name in config.blocks:
             model.set_submodule(name, TurnoutBlock(model.get_submodule(name)))
-        for name in config.latent:
-            model.set_submodule(name, attention.TurnoutLatentAttention(model.get_submodule(name)))
         modules = dict(model.named_modules())
         for name in config.linears:
             if not isinstance(modules.get(name), nn.Linear):
@@ -322,7 +313,7 @@ class _TurnoutQuantizer(HfQuantizer):
                     f"{name} is quantised; Turnout reads quantised experts and linear layers only."
                 )
             modules[name].weight = None
-        ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears, *config.latent))
+        ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, KV_SCALES}
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}

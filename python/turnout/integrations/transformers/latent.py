@@ -1,0 +1,195 @@
+"""transformers' latent attention modules, running on Turnout unless a call needs their own forward."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
+from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
+
+from turnout.checkpoint.attention import read_shape
+from turnout.checkpoint.loader import Checkpoint
+from turnout.integrations.transformers.attention import NAMES
+from turnout.integrations.transformers.batching import PagedStep
+from turnout.integrations.transformers.fusion import FusedAttention, join
+from turnout.integrations.transformers.masks import additive_mask, table_mask
+from turnout.mla_attention import MlaAttention, MlaCache, MlaShape, rotation
+
+_NEEDS_STOCK = (
+    "output_attentions, another attn_implementation, or a hook or adapter inside latent attention needs "
+    "transformers' own forward, which cannot {}; "
+    'expected the model to be loaded with attn_implementation="eager".'
+)
+
+
+def shapes(source: Checkpoint) -> list[MlaShape]:
+    """Each layer's, with RoPE's rows in the order in which transformers keeps them."""
+    family = source.architecture.family
+    orders = {
+        "in_pairs": source.config.choice("rope_interleave", family.rope_interleave, True),
+        "index_in_pairs": family.indexer is not None and family.indexer.interleaved,
+    }
+    layers = range(source.architecture.layers)
+    return [dataclasses.replace(read_shape(source, layer)[0], **orders) for layer in layers]
+
+
+def install(model: Any, layer_shapes: list[MlaShape], device: torch.device) -> None:
+    for layer, shape in zip(model.model.layers, layer_shapes, strict=True):
+        module = layer.self_attn
+        module.__class__ = next(each for each in _CLASSES if issubclass(each, type(module)))
+        module._shape = shape
+        module.fuse(device)
+    model.base_model.register_forward_pre_hook(_choose_forward, with_kwargs=True)
+
+
+def _choose_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Once for all layers, since the two forwards differ in their caches and their indices."""
+    modules = [layer.self_attn for layer in model.layers if isinstance(layer.self_attn, LatentAttention)]
+    on_turnout = (
+        len(modules) == len(model.layers)
+        and model.config._attn_implementation in NAMES
+        and not kwargs.get("output_attentions")
+        and all(module.can_bypass() for module in modules)
+    )
+    return args, {**kwargs, "on_turnout": on_turnout}
+
+
+class LatentAttention(FusedAttention):
+    """A transformers cache holds each token's latent and rotary key as its one key, and the indexer's key as
+    its value, so that beam search, cropping and offloading work as they are.
+    """
+
+    config: Any
+    layer_idx: int
+    _shape: MlaShape
+    _layer: MlaAttention
+
+    def _bypassed(self) -> list[nn.Module]:
+        layers = dict(self._modules)
+        if (indexer := layers.pop("indexer", None)) is not None:
+            layers |= indexer._modules
+        return [layer for layer in layers.values() if layer is not None]
+
+    def _join(self, device: torch.device) -> None:
+        stock: Any = self
+        shape = self._shape
+        down = [stock.q_a_proj, stock.kv_a_proj_with_mqa] if shape.query_rank else [stock.kv_a_proj_with_mqa]
+        up = [stock.q_b_proj if shape.query_rank else stock.q_proj]
+        if shape.index_heads:
+            down += [stock.indexer.wk, stock.indexer.weights_proj]
+            up.append(stock.indexer.wq_b)
+        tensors: dict[str, Tensor | None] = dict(zip(("down", "down_bias"), join(down, device), strict=True))
+        tensors["up"], _ = join(up, device)
+        for layer in self._bypassed():
+            layer.to(device)
+        expand = stock.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
+        tensors |= {
+            "query_norm": stock.q_a_layernorm.weight if shape.query_rank else None,
+            "latent_norm": stock.kv_a_layernorm.weight,
+            "key_up": expand[:, : shape.nope],
+            "value_up": expand[:, shape.nope :],
+            "output": stock.o_proj.weight,
+            "output_bias": stock.o_proj.bias,
+            "index_norm": stock.indexer.k_norm.weight if shape.index_heads else None,
+            "index_norm_bias": stock.indexer.k_norm.bias if shape.index_heads else None,
+        }
+        views = {name: None if tensor is None else tensor.detach() for name, tensor in tensors.items()}
+        # As a submodule, its views would be moved and counted beside the weights.
+        self.__dict__["_layer"] = MlaAttention(shape, views)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Tensor | tuple[Tensor, Tensor],
+        attention_mask: object = None,
+        past_key_values: transformers.Cache | None = None,
+        paged_step: PagedStep | None = None,
+        on_turnout: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        written_here = self._wrote(past_key_values)
+        if on_turnout and written_here is not False:
+            indices = kwargs.get("prev_topk_indices")
+            return self._run(
+                hidden_states, position_embeddings, attention_mask, past_key_values, paged_step, indices
+            )
+        if paged_step is not None:
+            raise ValueError(_NEEDS_STOCK.format("use Turnout's pages"))
+        if written_here:
+            raise ValueError(_NEEDS_STOCK.format("continue a cache that Turnout began"))
+        if self.config._attn_implementation in NAMES:
+            attention_mask = additive_mask(attention_mask, hidden_states.shape[:2], hidden_states.dtype)
+        return super().forward(
+            hidden_states=hidden_states,
+            position_embeddings=position_embeddings,
+            attention_mask=attention_mask,
+            past_key_values=past_key_values,
+            **kwargs,
+        )
+
+    def _wrote(self, cache: Any) -> bool | None:
+        """Whether this layer's cache has Turnout's layout or transformers', or None while it has neither."""
+        if cache is None or self.layer_idx >= len(cache.layers):
+            return None
+        layer, shape = cache.layers[self.layer_idx], self._shape
+        if layer.keys is None or layer.keys.dim() != 4:
+            return None
+        found = layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]
+        return found == (1, shape.latent + shape.rope, shape.index_dim)
+
+    def _run(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Tensor | tuple[Tensor, Tensor],
+        attention_mask: object,
+        past_key_values: transformers.Cache | None,
+        paged_step: PagedStep | None,
+        indices: Tensor | None,
+    ) -> tuple[Tensor, None] | tuple[Tensor, None, Tensor | None]:
+        layer, shape, rows = self._layer, self._shape, hidden_states.shape[:2]
+        turns = (each.expand(*rows, -1).flatten(0, 1) for each in _cos_and_sin(position_embeddings))
+        new = layer._project(hidden_states.detach().flatten(0, 1), *rotation(*turns))
+        if paged_step is None:
+            keys, index_keys = (
+                each.unflatten(0, rows)[:, None].contiguous()
+                for each in (torch.cat((new.latent, new.rope), -1), new.index_keys)
+            )
+            if past_key_values is not None:
+                keys, index_keys = past_key_values.update(keys, index_keys, self.layer_idx)
+            batch = table_mask(attention_mask, rows[1], keys).batch
+            cache = MlaCache(keys.flatten(0, 2)[:, None], None, index_keys.flatten(0, 2)[:, None])
+        else:
+            batch = paged_step.batch
+            cache = paged_step.latent_cache(self.layer_idx, shape.latent + shape.rope)
+            layer._write(new, cache, paged_step.slots)
+        if shape.index_heads:
+            indices = layer._choose(new, cache, batch) if layer._must_choose(cache, batch) else None
+        out = layer._attend(new.q, cache, batch, indices).unflatten(0, rows)
+        return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
+
+
+class TurnoutDeepseekV2Attention(LatentAttention, DeepseekV2Attention): ...  # type: ignore[misc]
+
+
+class TurnoutDeepseekV3Attention(LatentAttention, DeepseekV3Attention): ...
+
+
+class TurnoutDeepseekV32Attention(LatentAttention, DeepseekV32Attention): ...  # type: ignore[misc]
+
+
+class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...  # type: ignore[misc]
+
+
+_CLASSES = LatentAttention.__subclasses__()
+
+
+def _cos_and_sin(embeddings: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """One of each for every pair. DeepSeek-V2 gives complex numbers, and the others each value twice."""
+    if isinstance(embeddings, Tensor):
+        return embeddings.real, embeddings.imag
+    cos, sin = embeddings
+    return cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]

@@ -1,0 +1,122 @@
+"""What a program may do with transformers' own attention modules still works with attention on Turnout."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+import turnout
+from models.support import load_stock
+from models.test_generation import OPTIONS, TOKENS, assert_same_logits, prefill_then_decode
+from turnout.integrations.transformers import latent
+
+FUSED = ["gpt_oss", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
+IDS = TOKENS[:2]
+
+
+@pytest.fixture
+def models(saved, family):
+    """The model on Turnout, and the stock one in fp32."""
+    folder, _ = saved(family, attentive=True, **OPTIONS.get(family, {}))
+    with torch.no_grad():
+        exact = load_stock(folder, torch.float32, attn_implementation="eager")
+        yield turnout.from_pretrained(folder, device="cpu"), exact
+
+
+def attention_tensors(model):
+    return {name: tensor for name, tensor in model.state_dict().items() if ".self_attn." in name}
+
+
+def value_projection(model, layer=0):
+    module = model.model.layers[layer].self_attn
+    return module.v_proj if hasattr(module, "v_proj") else module.kv_a_proj_with_mqa
+
+
+def assert_one_copy(model):
+    for layer in model.model.layers:
+        module = layer.self_attn
+        read = module._layer.buffers() if isinstance(module, latent.LatentAttention) else module._qkv
+        held = {each.untyped_storage().data_ptr() for each in module.parameters()}
+        assert {each.untyped_storage().data_ptr() for each in read} <= held
+
+
+@pytest.mark.parametrize("family", [*FUSED, "mixtral"])
+def test_attention_weights(models):
+    mask = torch.arange(40) >= torch.tensor([[0], [7]])
+    ours, theirs = (each(IDS, attention_mask=mask, output_attentions=True) for each in models)
+    assert len(ours.attentions) == len(theirs.attentions) > 0
+    for actual, expected in zip(ours.attentions, theirs.attentions, strict=True):
+        assert_same_logits(actual.transpose(1, 2)[mask], expected.transpose(1, 2)[mask])
+    assert_same_logits(ours.logits[mask], theirs.logits[mask])
+
+    options = {"output_attentions": True, "return_dict_in_generate": True, "do_sample": False}
+    result = models[0].generate(IDS, max_new_tokens=2, **options)
+    expected = models[1](result.sequences[:, :-1], output_attentions=True).attentions[-1][:, :, -1:]
+    actual = result.attentions[1][-1]
+    assert (actual - expected[..., -actual.shape[-1] :]).abs().sum(-1).median() < 0.1
+
+
+@pytest.mark.parametrize("family", ["gpt_oss"])
+def test_attention_weights_by_the_config(saved, family):
+    model = turnout.from_pretrained(saved(family)[0], device="cpu", output_attentions=True)
+    assert [each.shape for each in model(IDS).attentions] == [(2, 2, 40, 40)] * 2
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_the_implementation_can_be_changed_and_changed_back(models):
+    model, exact = models
+    expected, first = exact(IDS).logits, model(IDS).logits
+    model.set_attn_implementation("eager")
+    assert_same_logits(prefill_then_decode(model, IDS), expected)
+    cache = model(IDS[:, :20]).past_key_values
+    model.set_attn_implementation("turnout")
+    assert_same_logits(model(IDS[:, 20:], past_key_values=cache).logits, expected[:, 20:])
+    with mock.patch.object(type(value_projection(model)), "forward", autospec=True) as forward:
+        forward.side_effect = lambda layer, x: torch.nn.functional.linear(x, layer.weight, layer.bias)
+        assert torch.equal(model(IDS).logits, first)
+    assert value_projection(model) not in [call.args[0] for call in forward.call_args_list]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
+def test_a_latent_cache_cannot_pass_to_the_stock_forward(models):
+    model, _ = models
+    cache = model(IDS).past_key_values
+    with pytest.raises(ValueError, match='attn_implementation="eager"'):
+        model(IDS, past_key_values=cache, output_attentions=True)
+    assert cache.get_seq_length() == 40
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_the_weights_keep_their_names_and_are_held_once(models):
+    model, exact = models
+    expected = attention_tensors(exact)
+    torch.testing.assert_close(attention_tensors(model), expected, rtol=0, atol=0, check_dtype=False)
+    assert_one_copy(model)
+    assert_one_copy(copy.deepcopy(model))
+    for layer in model.model.layers:
+        layer.self_attn.float().bfloat16()
+    assert_one_copy(model)
+
+    for assign in (False, True):
+        for each in models:
+            changed = {name: tensor.roll(1, 0) for name, tensor in attention_tensors(each).items()}
+            each.load_state_dict(changed, strict=False, assign=assign)
+        assert_same_logits(model(IDS).logits, exact(IDS).logits)
+        assert_one_copy(model)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "glm_moe_dsa"])
+def test_hooks_and_adapters_on_a_projection_apply(models):
+    model, exact = models
+    before = model(IDS).logits
+    hooks = [value_projection(each).register_forward_hook(lambda _, __, out: -out) for each in models]
+    assert_same_logits(prefill_then_decode(model, IDS), exact(IDS).logits)
+    for hook in hooks:
+        hook.remove()
+    assert torch.equal(model(IDS).logits, before)
+
+    for each in models:
+        name = next(name for name, module in each.named_modules() if module is value_projection(each, 1))
+        each.set_submodule(name, torch.nn.Sequential(each.get_submodule(name), torch.nn.Tanh()))
+    assert_same_logits(prefill_then_decode(model, IDS), exact(IDS).logits)
