@@ -266,7 +266,43 @@ def test_a_call_that_is_cut_short_or_broken_is_no_call(sites):
     client = sites("granitemoe", '<|tool_call|>[{"name": "now", "arguments": {}}]', "<|end_of_role|>").client
     assert chat(client, False, tools=TOOLS) == ("", "", CALLS[1:], "tool_calls")
     client = sites("granitemoe", '<|tool_call|>[{"name": ', "<|end_of_role|>").client
-    assert chat(client, False, tools=TOOLS) == ("", '[{"name": ', [], "stop")
+    assert chat(client, False, tools=TOOLS) == ("", '<|tool_call|>[{"name": ', [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "ending", "thought", "text"),
+    [
+        ("glm_moe_dsa", "<|assistant|><think>", "Hm</think>", "Write <think> and then </think> so."),
+        ("deepseek_v3", wide("<¦Assistant¦></think>"), "", "Write <think> and then </think> so."),
+        ("qwen3_moe", "<|im_start|>assistant\n\n", "<think>Hm</think>", "Write <think> or <tool_call>"),
+        ("granitemoe", "<|end_of_role|>", "", "Write <tool_call> and then <tool_call> again."),
+        ("gpt_oss", "<|start|>assistant", "", "Mail to=me, with no header."),
+        # The prompt is in another format, and its tag is no part of the answer.
+        ("deepseek_v3", "What is <think>?<|im_assistant|>", "", "A tag."),
+    ],
+)
+def test_text_that_only_looks_like_markup_is_kept(sites, family, ending, thought, text):
+    client = sites(family, thought + text, ending).client
+    assert chat(client, True) == ("Hm" if thought else "", text, [], "stop")
+
+
+def test_a_call_that_is_not_json_can_be_sent_back(sites):
+    script = wide("<¦tool~call~begin¦>now<¦tool~sep¦>{oops<¦tool~call~end¦>")
+    site = sites("deepseek_v3", script, wide("<¦Assistant¦>"))
+    message = site.client.chat.completions.create(model="tiny", messages=USER, tools=TOOLS).choices[0].message
+    assert message.tool_calls[0].function.arguments == "{oops"
+    site.tokenizer.chat_template = "{{ '>' + messages[1].tool_calls[0].function.arguments }}"
+    answer = site.client.chat.completions.create(model="tiny", messages=[*USER, message], max_tokens=1)
+    assert answer.usage.prompt_tokens == len(">{oops")
+
+
+def test_values_that_change_nothing_pass(sites):
+    client = sites("granitemoe", "fine").client
+    neutral = {"repetition_penalty": 1.0, "top_logprobs": 0, "metadata": {}, "top_k": -1, "min_p": 0}
+    assert chat(client, False, extra_body=neutral) == ("", "fine", [], "stop")
+    for name, value in {"repetition_penalty": 1.1, "top_logprobs": 1, "top_k": 5, "min_p": 0.1}.items():
+        with pytest.raises(openai.BadRequestError, match=f"{name}: "):
+            chat(client, False, extra_body={name: value})
 
 
 def test_a_tools_answer_goes_back_into_the_prompt(sites):
@@ -341,7 +377,7 @@ def test_a_dropped_client_frees_its_work(sites, stream):
 def test_bad_requests_get_a_reason_and_the_server_stays_up(sites):
     site, text, talk = sites("granitemoe", "fine"), "/v1/completions", "/v1/chat/completions"
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": "{"}}]}
+    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": 7}}]}
     for path, body, status, words in [
         (text, b"{", 400, "not a JSON object"),
         (text, b"[]", 400, "not a JSON object"),
@@ -366,7 +402,7 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(sites):
         (talk, {"messages": []}, 400, "messages: "),
         (talk, {"messages": [{"role": "user"}]}, 400, "messages.0: .*content is missing"),
         (talk, {"messages": image}, 400, "messages.0.content.0.type: "),
-        (talk, {"messages": [broken_call]}, 400, "arguments: Invalid JSON"),
+        (talk, {"messages": [broken_call]}, 400, "arguments: .*valid string"),
         (talk, {"messages": USER, "tools": [{"type": "function"}]}, 400, "tools.0.function: "),
         (talk, {"messages": USER, "tool_choice": "required"}, 400, "tool_choice: "),
         (talk, {"messages": USER, "chat_template_kwargs": {"chat_template": ""}}, 400, "not a variable"),

@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests. A field is applied, or taken only at the value that changes nothing."""
 
+import contextlib
 import json
 from typing import Annotated, Any, Literal
 
@@ -36,11 +37,16 @@ class Request(pydantic.BaseModel):
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
     user: str | None = None
+    metadata: dict[str, Any] = {}
     n: Literal[1] = 1
     frequency_penalty: _Zero = 0
     presence_penalty: _Zero = 0
+    repetition_penalty: Annotated[float, Field(ge=1, le=1)] = 1
+    top_k: Literal[-1, 0] = -1
+    min_p: _Zero = 0
     logit_bias: _Empty = {}
     logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -75,9 +81,17 @@ class _Arguments(dict[str, Any]):
         return text + json.dumps(self, ensure_ascii=False)
 
 
+def _read_arguments(text: str) -> _Arguments | str:
+    """Any but a JSON object stay as they are: the server itself passes on whatever the model wrote."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return _Arguments(arguments)
+    return text
+
+
 class _Called(_Part):
     name: str
-    arguments: pydantic.Json[dict[str, Any]]
+    arguments: str
 
 
 class _ToolCall(_Part):
@@ -118,7 +132,7 @@ class _Message(_Part):
         if self.tool_calls:
             message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
             for call in message["tool_calls"]:
-                call["function"]["arguments"] = _Arguments(call["function"]["arguments"])
+                call["function"]["arguments"] = _read_arguments(call["function"]["arguments"])
         if self.reasoning_content and not message["content"]:
             message["thinking"] = self.reasoning_content
         return message

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall, get_response_template
 from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 Piece = str | ReasoningText | ToolCall
 
@@ -18,7 +19,9 @@ _JSON_CALL = {
     "content_args": {"allow_non_json": True},
     "transform": _CALL,
 }
-_THINKING = {"open_pattern": r"\s*<think>", "close_pattern": r"</think>\s*"}
+# These tags count only at the start of an answer. Later they are its text.
+_THINKING = {"open_pattern": r"\A\s*<think>", "close_pattern": r"</think>\s*"}
+_NO_THINKING = r"\A\s*</think>\s*"
 
 
 def _tagged_call(opening: str, closing: str, argument: str) -> dict[str, Any]:
@@ -58,7 +61,7 @@ _GLM = {
             "</tool_call>",
             r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
         ),
-        "content": {"close_pattern": r"</think>\s*"},
+        "content": {"close_pattern": _NO_THINKING},
     },
 }
 
@@ -81,7 +84,7 @@ _DEEPSEEK_V3 = {
             "close_pattern": _wide(r"(?:\s*```)?\s*<¦tool~call~end¦>"),
             **_JSON_CALL,
         },
-        "content": {"close_pattern": _wide(r"</think>\s*|\s*<¦tool~calls~(?:begin|end)¦>")},
+        "content": {"close_pattern": _NO_THINKING + _wide(r"|\s*<¦tool~calls~(?:begin|end)¦>")},
     },
 }
 
@@ -94,7 +97,7 @@ _DEEPSEEK_V32 = {
             _wide("</¦DSML¦invoke>"),
             _wide(r'<¦DSML¦parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</¦DSML¦parameter>'),
         ),
-        "content": {"close_pattern": _wide(r"</think>\s*|\s*</?¦DSML¦function_calls>")},
+        "content": {"close_pattern": _NO_THINKING + _wide(r"|\s*</?¦DSML¦function_calls>")},
     },
 }
 
@@ -121,52 +124,77 @@ _TEMPLATES = {
 }
 
 
-def template_for(tokenizer: Any, model: Any) -> dict[str, Any] | None:
-    """The tokenizer's own, else transformers', else Turnout's."""
-    return get_response_template(tokenizer, model) or _TEMPLATES.get(model.config.model_type)
+def parser_for(tokenizer: Any, model: Any, prompt: str, tools: list[dict[str, Any]]) -> "Parser | None":
+    """By the tokenizer's own template, else transformers', else Turnout's, if the prompt is in its format."""
+    template: Any = get_response_template(tokenizer, model) or _TEMPLATES.get(model.config.model_type)
+    if template is None:
+        return None
+    thinking = dict(template["fields"].get("thinking", {}))
+    if thinking.pop("open", None) == "<think>":
+        thinking["open_pattern"] = _THINKING["open_pattern"]
+        template = {**template, "fields": {**template["fields"], "thinking": thinking}}
+    loaded = load_response_template(template)
+    return Parser(loaded, prompt, tools) if loaded.start_anchor_re.search(prompt) else None
 
 
 class Parser:
     """Splits one answer as it streams. From a tool call that cannot be read onwards, all is plain text."""
 
-    def __init__(self, template: dict[str, Any], prompt: str, tools: list[dict[str, Any]]) -> None:
+    def __init__(self, template: ResponseTemplate, prompt: str, tools: list[dict[str, Any]]) -> None:
         self._parser: ResponseParser | None = ResponseParser(template, prefix=prompt, tools=list(tools))
-        self._tagged = template["fields"].get("tool_calls", {}).get("content") == "xml-inline"
+        self._calls = template.fields.get("tool_calls")
+        self._tagged = self._calls is not None and self._calls.content == "xml-inline"
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-        self._unread = ""
+        self._written = ""
+        self._call_start: int | None = None
+        # Such a template drops whatever lies outside its fields.
+        self._awaits_header = template.implicit is None
 
     def feed(self, text: str) -> list[Piece]:
         if self._parser is None:
             return [text]
+        self._written += text
         try:
             return list(self._pieces(self._parser.feed(text)))
         except (ValueError, KeyError, TypeError):
             self._parser = None
-            return [self._unread + text]
+            return [self._broken_call()]
 
     def finish(self, whole: bool) -> list[Piece]:
-        """Unless the answer is `whole`, a call that is still open was cut short, and is left out."""
+        """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
         if self._parser is None:
             return []
         try:
             pieces = list(self._pieces(self._parser.finalize()[1]))
         except (ValueError, KeyError, TypeError):
-            return [self._unread]
+            return [self._broken_call()]
+        if self._awaits_header and (whole or not self._written.lstrip().startswith(("<|", "to="))):
+            return [self._written]
         return [piece for piece in pieces if whole or not isinstance(piece, ToolCall)]
+
+    def _last_opening(self) -> int:
+        opening = self._calls and self._calls.open_re
+        starts = [match.start() for match in opening.finditer(self._written)] if opening else []
+        return max(starts, default=len(self._written))
+
+    def _broken_call(self) -> str:
+        """As the model wrote it, with its marker, which may have been only a word of its prose."""
+        return self._written[self._last_opening() if self._call_start is None else self._call_start :]
 
     def _pieces(self, events: list[dict[str, Any]]) -> Iterator[Piece]:
         for event in events:
+            self._awaits_header = False
             match event["type"], event["field"]:
                 case "region_chunk", "content":
                     yield event["text"]
                 case "region_chunk", "thinking":
                     yield ReasoningText(event["text"])
-                case "region_chunk", "tool_calls":
-                    self._unread += event["text"]
+                case "region_open", "tool_calls":
+                    self._call_start = self._last_opening()
                 case "region_close", "tool_calls":
                     calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
                     yield from (self._call(**call["function"]) for call in calls)
-                    self._unread = ""
+                    self._call_start = None
 
     def _call(self, name: str, arguments: Any) -> ToolCall:
         if not isinstance(name, str):

@@ -232,9 +232,8 @@ class _Chat(ChatCompletionHandler):
             **request.template_variables(),
         )
         sampling = served.sampling(request, prompt, request.max_completion_tokens or request.max_tokens)
-        template = responses.template_for(tokenizer, served.engine.model)
         text = tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
-        parser = responses.Parser(template, text, tools) if template else None
+        parser = responses.parser_for(tokenizer, served.engine.model, text, tools)
         generation = served.start(prompt, sampling, parser, False)
         if request.stream:
             return served.stream(self, request_id, generation)
