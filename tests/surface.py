@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 import turnout
+import turnout.integrations.aiter
 from turnout.cli import app
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -35,11 +36,14 @@ def _members(name, cls):
         )
 
 
-def _python():
-    for name in sorted(turnout.__all__):
-        value = getattr(turnout, name)
-        describe = _members if inspect.isclass(value) else _parameters
-        yield from describe(f"turnout.{name}", value) if callable(value) else [f"turnout.{name}"]
+def _python(module):
+    for name in sorted(module.__all__):
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if isinstance(value, enum.EnumType):
+            yield from (f"{path}.{key} = {each.value!r}" for key, each in value.__members__.items())
+        else:
+            describe = _members if inspect.isclass(value) else _parameters
+            yield from describe(path, value) if callable(value) else [path]
 
 
 def _choices(annotation):
@@ -75,7 +79,7 @@ def _cpp():
 
 
 def lines():
-    return [*_python(), *_command_line(), *_cpp()]
+    return [*_python(turnout), *_python(turnout.integrations.aiter), *_command_line(), *_cpp()]
 
 
 def broken(pinned, current):
