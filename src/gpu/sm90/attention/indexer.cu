@@ -1,10 +1,11 @@
 // The indexer's scores.
 //
-// Tile: 128 keys by 256 query rows (tokens x heads). The keys are the products' rows, so that the sum over
-// heads stays within a thread and its three neighbours.
-// Roles: one warpgroup gathers by cp.async, and widens FP8 keys for 16-bit queries. Two score, 64 keys each.
-// Shared memory: the queries, their weights, and as many stages of keys as fit.
-// Bound: prefill by the tensor cores and the two instructions that each product costs; decode by memory.
+// A tile is 128 keys by 256 query rows (tokens x heads). The keys are the products' rows, so that the sum
+// over heads stays within a thread and its three neighbours. One warpgroup gathers by cp.async, and widens
+// FP8 keys for 16-bit queries. Two score, 64 keys each.
+//
+// Shared memory holds the queries, their weights, and as many stages of keys as fit. Memory bounds decode;
+// the tensor cores, and the two instructions that each product costs, bound prefill.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/plan.h"
 #include "gpu/sm90/attention/producer.cuh"

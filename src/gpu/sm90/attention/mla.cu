@@ -1,11 +1,11 @@
 // Latent attention, dense and sparse: they differ only in where a key's row is looked up.
 //
-// Tile: 64 query rows (tokens x heads) by 64 keys.
-// Roles: one warpgroup gathers, and widens an FP8 cache. A 64 x 512 output takes half the
-// registers, so two warpgroups hold half the columns each. The first also scores, and hands its weights to
-// the second thread by thread, as they lie in its registers. Shared memory: the queries and two stages of
-// keys, 72 KiB each at latent 512, and 9 KiB for the hand-over. Bound: by memory up to 64 rows a request, and
-// from there by the tensor cores.
+// A tile is 64 query rows (tokens x heads) by 64 keys. One warpgroup gathers, and widens an FP8 cache. A 64 x
+// 512 output takes half the registers, so two warpgroups hold half the columns each. The first also scores,
+// and hands its weights to the second thread by thread, as they lie in its registers.
+//
+// Shared memory holds the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the
+// hand-over. Memory bounds it up to 64 rows a request, and the tensor cores from there.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 

@@ -1,11 +1,11 @@
 // Latent attention over an FP8 cache for few query rows, as on a tensor-parallel rank. The codes stay as they
 // are in shared memory and are widened in registers, which leaves room for enough of them to be in flight.
 //
-// Tile: 16 query rows by 32 keys. Two blocks share an SM.
-// Roles: one warpgroup gathers by cp.async. Each warp of the other has 128 of the latent's channels, which is
-// one group of scales: it scores them, adds the other warps' scores, and sums the same channels as values.
-// Shared memory: four stages of 21 KiB, and 16 KiB for the scores.
-// Bound: by memory.
+// A tile is 16 query rows by 32 keys, and two blocks share an SM. One warpgroup gathers by cp.async. Each
+// warp of the other has 128 of the latent's channels, which is one group of scales: it scores them, adds the
+// other warps' scores, and sums the same channels as values.
+//
+// Shared memory holds four stages of 21 KiB, and 16 KiB for the scores. The instructions that widen bound it.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 #include "gpu/sm90/ptx/bytes.cuh"

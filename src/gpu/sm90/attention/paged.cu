@@ -1,11 +1,12 @@
 // Paged attention, for prefill and decode alike.
 //
-// Tile: 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256.
-// Roles: one warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and
-// widens an FP8 cache in place. Two multiply, 64 rows each. Each scores a tile while the last one's weights
-// meet its values, and they take turns on the tensor cores, so that one's exponentials run under the other's
-// products. Shared memory: the queries, and as many stages of keys and values as fit. Bound: prefill by the
-// tensor cores, and at head size 64 equally by the exponentials; decode by memory.
+// A tile is 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256. One warpgroup
+// gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and widens an FP8 cache in
+// place. Two multiply, 64 rows each. Each scores a tile while the last one's weights meet its values, and
+// they take turns on the tensor cores, so that one's exponentials run under the other's products.
+//
+// Shared memory holds the queries, and as many stages of keys and values as fit. Memory bounds decode, and
+// the tensor cores prefill; at head size 64 the exponentials take as long as they do.
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 
