@@ -23,4 +23,10 @@ struct KernelRow {
   void (*run)(const Call&);
 };
 
+/// The `refuses` or `defers` of a kernel that has no reason to.
+template <class Problem>
+const char* never(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
+  return nullptr;
+}
+
 }  // namespace turnout

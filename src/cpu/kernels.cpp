@@ -46,11 +46,6 @@ const char* refuses_avx2(const Problem& /*problem*/, const DeviceFacts& /*device
 }
 
 template <class Problem>
-const char* never(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
-  return nullptr;
-}
-
-template <class Problem>
 void lay_out_row(const Problem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   lay_out(problem, layout);
 }

@@ -13,8 +13,6 @@ namespace paged = sm90::paged;
 namespace mla = sm90::mla;
 namespace narrow_mla = sm90::narrow_mla;
 
-const char* never(const AttentionProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
-
 const char* hopper_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.kind == AttentionKind::paged)

@@ -8,8 +8,6 @@
 namespace turnout::gpu {
 namespace {
 
-const char* never(const IndexerProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
-
 const char* hopper_refuses(const IndexerProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.heads != 32 && problem.heads != 64) return "it takes 32 or 64 heads";

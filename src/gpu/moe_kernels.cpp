@@ -28,8 +28,6 @@ constexpr int max_decode_slots = 4096;
 /// Steps between rows are kept in 32 bits, and those between halves in a tensor map's 40.
 constexpr int64_t max_row_stride = int64_t{1} << 22;
 
-const char* never(const MoeProblem& /*problem*/, const DeviceFacts& /*device*/) { return nullptr; }
-
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
