@@ -7,7 +7,7 @@ if(NOT nanobind_ROOT AND NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS attention.cpp module.cpp views.cpp)
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS attention.cpp module.cpp tensors.cpp)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE TURNOUT_VERSION="${PROJECT_VERSION}")
 target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${TURNOUT_WERROR}>:-Werror>)

@@ -1,8 +1,7 @@
-// Attention, the indexer and the cache writes. A call's inputs cross once, to be sized, explained or run.
+// Attention, the indexer and the cache writes. A call's inputs cross once, to be explained or run.
 #include "turnout/attention.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <string>
 
 #include "binding.h"
@@ -17,6 +16,10 @@ namespace {
 /// For sizing an output before the call has checked its arguments: 0 if there is no such axis.
 std::int64_t size_at(View view, int axis) { return axis < view.rank ? view.shape[axis] : 0; }
 
+WorkspaceSource source_of(Workspace& workspace) {
+  return [&workspace](std::size_t bytes) { return workspace.of_size(bytes); };
+}
+
 struct PagedInputs {
   TensorView q;
   TensorView k_cache;
@@ -25,15 +28,12 @@ struct PagedInputs {
   AttentionOptions options;
 
   [[nodiscard]] std::int64_t value_dim() const { return size_at(v_cache, 3); }
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return attention_workspace_bytes(q, k_cache, v_cache, batch, options);
-  }
   [[nodiscard]] Plan explain() const { return explain_attention(q, k_cache, v_cache, batch, options); }
   [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
     return explain_attention_on(device, q, k_cache, v_cache, batch, options);
   }
-  void run(const AttentionOutput& out, View workspace, Stream stream) const {
-    attention(q, k_cache, v_cache, batch, out, workspace, options, stream);
+  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
+    run_attention(q, k_cache, v_cache, batch, out, workspace, options, stream);
   }
 };
 
@@ -48,13 +48,12 @@ struct MlaInputs {
   MlaOptions options;
 
   [[nodiscard]] std::int64_t value_dim() const { return latent_of(q, options); }
-  [[nodiscard]] std::size_t workspace_bytes() const { return mla_workspace_bytes(q, cache, batch, options); }
   [[nodiscard]] Plan explain() const { return explain_mla(q, cache, batch, options); }
   [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
     return explain_mla_on(device, q, cache, batch, options);
   }
-  void run(const AttentionOutput& out, View workspace, Stream stream) const {
-    mla(q, cache, batch, out, workspace, options, stream);
+  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
+    run_mla(q, cache, batch, out, workspace, options, stream);
   }
 };
 
@@ -65,15 +64,12 @@ struct SparseMlaInputs {
   MlaOptions options;
 
   [[nodiscard]] std::int64_t value_dim() const { return latent_of(q, options); }
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return sparse_mla_workspace_bytes(q, cache, indices, options);
-  }
   [[nodiscard]] Plan explain() const { return explain_sparse_mla(q, cache, indices, options); }
   [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
     return explain_sparse_mla_on(device, q, cache, indices, options);
   }
-  void run(const AttentionOutput& out, View workspace, Stream stream) const {
-    sparse_mla(q, cache, indices, out, workspace, options, stream);
+  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
+    run_sparse_mla(q, cache, indices, out, workspace, options, stream);
   }
 };
 
@@ -82,12 +78,15 @@ void bind_inputs(nb::module_& module, const char* name) {
   nb::class_<Inputs>(module, name)
       .def(nb::init<const Fields&...>())
       .def("value_dim", &Inputs::value_dim)
-      .def("workspace_bytes", &Inputs::workspace_bytes)
       .def("explain", &Inputs::explain)
       .def("explain_on", &Inputs::explain_on)
-      .def("run", [](const Inputs& in, View out, OptionalView lse, View workspace, std::uintptr_t stream) {
-        run_on(in.q.device, [&] { in.run({out, lse}, workspace, pointer(stream)); });
-      });
+      .def(
+          "run",
+          [](const Inputs& in, View out, OptionalView lse, nb::handle workspace) {
+            Workspace scratch(workspace, in.q.device);
+            run_on(in.q.device, [&](Stream stream) { in.run({out, lse}, source_of(scratch), stream); });
+          },
+          nb::arg(), nb::arg().none(), nb::arg().none());
 }
 
 struct IndexerInputs {
@@ -107,10 +106,6 @@ void bind_indexer(nb::module_& module) {
              new (self) IndexerInputs{q, weights, {keys, scales}, batch, {positions, kernel}};
            })
       .def("max_keys", [](In in) { return size_at(in.batch.block_table, 1) * size_at(in.cache.keys, 1); })
-      .def("workspace_bytes",
-           [](In in, int top_k) {
-             return index_top_k_workspace_bytes(in.q, in.weights, in.cache, in.batch, top_k, in.options);
-           })
       .def("explain",
            [](In in, int top_k) {
              return explain_index_top_k(in.q, in.weights, in.cache, in.batch, top_k, in.options);
@@ -120,36 +115,41 @@ void bind_indexer(nb::module_& module) {
              return explain_index_top_k_on(device, in.q, in.weights, in.cache, in.batch, top_k, in.options);
            })
       .def("scores",
-           [](In in, View out, std::uintptr_t stream) {
-             run_on(in.q.device, [&] {
-               index_scores(in.q, in.weights, in.cache, in.batch, out, in.options, pointer(stream));
+           [](In in, View out) {
+             run_on(in.q.device, [&](Stream stream) {
+               index_scores(in.q, in.weights, in.cache, in.batch, out, in.options, stream);
              });
            })
-      .def("top_k", [](In in, View out, View workspace, std::uintptr_t stream) {
-        run_on(in.q.device, [&] {
-          index_top_k(in.q, in.weights, in.cache, in.batch, out, workspace, in.options, pointer(stream));
-        });
-      });
+      .def(
+          "top_k",
+          [](In in, View out, nb::handle workspace) {
+            Workspace scratch(workspace, in.q.device);
+            run_on(in.q.device, [&](Stream stream) {
+              run_index_top_k(in.q, in.weights, in.cache, in.batch, out, source_of(scratch), in.options,
+                              stream);
+            });
+          },
+          nb::arg(), nb::arg().none());
   module.def("indexer_kernel_names",
              [](const DeviceFacts& device) { return names_in(indexer_kernel_table(device)); });
 }
 
 void bind_cache_writes(nb::module_& module) {
   module.def("write_kv_cache", [](View k, View v, View k_cache, View v_cache, View slots,
-                                  OptionalView k_scale, OptionalView v_scale, std::uintptr_t stream) {
+                                  OptionalView k_scale, OptionalView v_scale) {
     run_on(k.device,
-           [&] { write_kv_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale, pointer(stream)); });
+           [&](Stream stream) { write_kv_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale, stream); });
   });
-  module.def("write_mla_cache", [](View latent, View rope, View cache, View slots, OptionalView cache_scale,
-                                   std::uintptr_t stream) {
-    run_on(latent.device, [&] { write_mla_cache(latent, rope, cache, slots, cache_scale, pointer(stream)); });
+  module.def("write_mla_cache", [](View latent, View rope, View cache, View slots, OptionalView cache_scale) {
+    run_on(latent.device,
+           [&](Stream stream) { write_mla_cache(latent, rope, cache, slots, cache_scale, stream); });
   });
-  module.def("write_index_cache", [](View keys, View cache, OptionalView scales, View slots,
-                                     bool round_scales, std::uintptr_t stream) {
-    run_on(keys.device, [&] {
-      write_index_cache(keys, {cache, scales}, slots, round_scales, pointer(stream));
-    });
-  });
+  module.def("write_index_cache",
+             [](View keys, View cache, OptionalView scales, View slots, bool round_scales) {
+               run_on(keys.device, [&](Stream stream) {
+                 write_index_cache(keys, {cache, scales}, slots, round_scales, stream);
+               });
+             });
 }
 
 }  // namespace
@@ -166,12 +166,12 @@ void bind_attention(nb::module_& module) {
   bind_inputs<SparseMlaInputs, TensorView, TensorView, TensorView, MlaOptions>(module, "SparseMlaInputs");
   module.def("attention_kernel_names",
              [](const DeviceFacts& device) { return names_in(attention_kernel_table(device)); });
-  module.def("merge_attention", [](View first, View first_lse, View second, View second_lse, View out,
-                                   View lse, std::uintptr_t stream) {
-    run_on(first.device, [&] {
-      merge_attention({first, first_lse}, {second, second_lse}, {out, lse}, pointer(stream));
-    });
-  });
+  module.def("merge_attention",
+             [](View first, View first_lse, View second, View second_lse, View out, View lse) {
+               run_on(first.device, [&](Stream stream) {
+                 merge_attention({first, first_lse}, {second, second_lse}, {out, lse}, stream);
+               });
+             });
   bind_indexer(module);
   bind_cache_writes(module);
 }

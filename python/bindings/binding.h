@@ -5,28 +5,24 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <cstdint>
 #include <optional>
 
+#include "tensors.h"
 #include "turnout/tensor.h"
 
 namespace turnout::python {
 
-namespace nb = nanobind;
-
 using View = const TensorView&;
 using OptionalView = const std::optional<TensorView>&;
 
-inline void* pointer(std::uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-/// CPU work lets other Python threads run. A GPU launch is over sooner than the GIL could be won back.
+/// Calls `work` with the current stream. CPU work lets other Python threads run; a GPU launch is over sooner
+/// than the GIL could be won back.
 template <class Work>
 void run_on(Device device, const Work& work) {
+  Stream stream = current_stream(device);
   std::optional<nb::gil_scoped_release> released;
   if (device.is_cpu()) released.emplace();
-  work();
+  work(stream);
 }
 
 template <class Table>
@@ -36,7 +32,7 @@ nb::list names_in(const Table& table) {
   return names;
 }
 
-void bind_views(nb::module_& module);
+void bind_tensors(nb::module_& module);
 void bind_attention(nb::module_& module);
 
 }  // namespace turnout::python

@@ -1,4 +1,4 @@
-// turnout._native: the C++ API, one to one. It knows nothing of PyTorch, and keeps no tensor alive.
+// turnout._native: the C++ API, one to one. It links no PyTorch, and keeps no tensor alive.
 #include <cstdint>
 #include <exception>
 #include <optional>
@@ -6,6 +6,7 @@
 
 #include "binding.h"
 #include "core/access.h"
+#include "core/paged.h"
 #include "core/plan.h"
 #include "turnout/turnout.h"
 
@@ -80,7 +81,11 @@ void bind_options(nb::module_& module) {
   nb::class_<RouteOptions>(module, "RouteOptions")
       .def(nb::init<Score, bool, float, OptionalView, int, int, float>(), nb::arg("score"),
            nb::arg("normalize"), nb::arg("epsilon"), nb::arg("bias").none(), nb::arg("groups"),
-           nb::arg("top_groups"), nb::arg("scale"));
+           nb::arg("top_groups"), nb::arg("scale"))
+      .def("with_bias", [](RouteOptions options, nb::handle bias) {
+        options.bias = view_of("bias", bias);
+        return options;
+      });
   nb::class_<MoeOptions>(module, "MoeOptions").def(nb::init<bool, bool, const std::string&>());
 }
 
@@ -98,22 +103,54 @@ void bind_plans(nb::module_& module) {
   module.def("kernel_names", [](const DeviceFacts& device) { return names_in(kernel_table(device)); });
 }
 
+/// What the two calls of a layer share. Their tensors cross as they are, since a `View` object for each would
+/// cost more than all the rest.
+template <class Run>
+nb::object run_layer(nb::handle x, const Experts& experts, std::int64_t top_k, nb::handle out,
+                     nb::handle workspace, const MoeOptions& options, const Run& run) {
+  const Tensor rows = with_aligned_rows("x", x);
+  Workspace scratch(workspace, rows.view.device);
+  std::size_t bytes = 0;
+  if (!scratch.is_given() && rows.view.rank == 2) {
+    try {
+      bytes = workspace_bytes(experts, rows.view.shape[0], static_cast<int>(top_k), rows.view.dtype, options);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the call fails too, and names the argument.
+    }
+  }
+  const TensorView memory = scratch.of_size(bytes);
+  const Tensor result = out.is_none() ? empty_like("out", rows.object) : with_aligned_rows("out", out);
+  run_on(rows.view.device, [&](Stream stream) { run(rows.view, result.view, memory, stream); });
+  return out.is_none() || result.object.is(out) ? result.object : out.attr("copy_")(result.object);
+}
+
+nb::object run_moe(nb::handle x, const Experts& experts, nb::handle ids, nb::handle gates,
+                   const MoeOptions& options, nb::handle out, nb::handle workspace) {
+  const TensorView ids_view = view_of("ids", ids);
+  const TensorView gates_view = view_of("gates", gates);
+  return run_layer(x, experts, ids_view.shape[1], out, workspace, options,
+                   [&](View rows, View result, View memory, Stream stream) {
+                     moe(rows, experts, ids_view, gates_view, result, memory, options, stream);
+                   });
+}
+
+nb::object run_moe_from_logits(nb::handle x, const Experts& experts, nb::handle logits, int top_k,
+                               const RouteOptions& route_options, const MoeOptions& options, nb::handle out,
+                               nb::handle workspace) {
+  const TensorView logits_view = view_of("logits", logits);
+  return run_layer(
+      x, experts, top_k, out, workspace, options, [&](View rows, View result, View memory, Stream stream) {
+        moe_from_logits(rows, experts, logits_view, top_k, result, memory, route_options, options, stream);
+      });
+}
+
 void bind_operations(nb::module_& module) {
-  module.def("route", [](View logits, int top_k, View ids, View gates, const RouteOptions& options,
-                         std::uintptr_t stream) {
-    run_on(logits.device, [&] { route(logits, top_k, ids, gates, options, pointer(stream)); });
+  module.def("route", [](View logits, int top_k, View ids, View gates, const RouteOptions& options) {
+    run_on(logits.device, [&](Stream stream) { route(logits, top_k, ids, gates, options, stream); });
   });
-  module.def("moe", [](View x, const Experts& experts, View ids, View gates, View out, View workspace,
-                       const MoeOptions& options, std::uintptr_t stream) {
-    run_on(x.device, [&] { moe(x, experts, ids, gates, out, workspace, options, pointer(stream)); });
-  });
-  module.def("moe_from_logits", [](View x, const Experts& experts, View logits, int top_k, View out,
-                                   View workspace, const RouteOptions& route_options,
-                                   const MoeOptions& options, std::uintptr_t stream) {
-    run_on(x.device, [&] {
-      moe_from_logits(x, experts, logits, top_k, out, workspace, route_options, options, pointer(stream));
-    });
-  });
+  const auto any = nb::arg().none();
+  module.def("moe", &run_moe, any, nb::arg(), any, any, nb::arg(), any, any);
+  module.def("moe_from_logits", &run_moe_from_logits, any, nb::arg(), any, nb::arg(), nb::arg(), nb::arg(),
+             any, any);
   module.def("reference_moe", &reference_moe, nb::call_guard<nb::gil_scoped_release>());
   module.def("reference_route", &reference_route, nb::call_guard<nb::gil_scoped_release>());
 }
@@ -128,9 +165,10 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(translate);
   module.attr("__version__") = TURNOUT_VERSION;
   module.attr("max_rank") = turnout::TensorView::max_rank;
+  module.attr("max_positions") = turnout::max_positions;
   module.attr("max_top_k") = turnout::max_top_k;
   bind_enums(module);
-  bind_views(module);
+  bind_tensors(module);
   bind_weights(module);
   bind_options(module);
   bind_plans(module);

@@ -6,13 +6,16 @@ import enum
 import functools
 import numbers
 import operator
-from typing import SupportsIndex, TypeVar
+from typing import NoReturn, SupportsIndex, TypeVar
 
 import numpy
 import torch
 from torch import Tensor
 
 from turnout import _native
+from turnout._native import aligned_view as aligned_view
+from turnout._native import dense_view as dense_view
+from turnout._native import view as view
 
 _Enum = TypeVar("_Enum", bound=enum.Enum)
 
@@ -31,7 +34,6 @@ DTYPES = {
 # Stands for the memory of a meta tensor: not null, and aligned as a real allocation is.
 _META_ADDRESS = 1 << 20
 
-_read = _native.Reader(Tensor).read
 _DEFAULT_MOE_OPTIONS = _native.MoeOptions(False, False, "")
 
 
@@ -53,32 +55,53 @@ def dtype_code(name: str, dtype: torch.dtype) -> _native.DType:
     return code
 
 
-def view(name: str, value: Tensor, meta: bool = False) -> _native.View:
-    """`value` as a C++ TensorView. With `meta` it must be a meta tensor, and is described as if on GPU 0."""
-    return (None if meta else _read(value)) or _described(name, value, meta)
-
-
-def _described(name: str, value: Tensor, meta: bool) -> _native.View:
-    """A meta tensor's view, or else the reason that `_read` gave none."""
+def _check_describable(name: str, value: Tensor) -> None:
     shape = tensor(name, value).shape
     if len(shape) > _native.max_rank:
         raise ValueError(
             f"{name} has {len(shape)} dimensions {list(shape)}; expected at most {_native.max_rank}."
         )
-    dtype = dtype_code(name, value.dtype)
+    dtype_code(name, value.dtype)
     if value.layout is not torch.strided:
         raise ValueError(f"{name} has layout {value.layout}; expected torch.strided.")
-    if meta and value.is_meta:
-        address = _META_ADDRESS + int(value.storage_offset()) * value.itemsize
-        return _native.View.described(address, dtype, 0, shape, value.stride())
-    if meta or not (value.is_cuda or value.is_cpu):
-        expected = "meta, like the tensors it goes with" if meta else "the CPU or a CUDA device"
-        raise ValueError(f"{name} is on {value.device}; expected {expected}.")
+
+
+def _refuse(name: str, value: Tensor) -> NoReturn:
+    """Says why the binding could not read `value`."""
+    _check_describable(name, value)
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"{name} is on {value.device}; expected the CPU or a CUDA device.")
     raise wrong_type(name, value, "a tensor with memory of its own")
 
 
+def _contiguous_copy(rows: Tensor) -> Tensor:
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def _empty_like(rows: Tensor) -> Tensor:
+    return torch.empty_like(rows, memory_format=torch.contiguous_format)
+
+
+def _empty_bytes(size: int, ordinal: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu" if ordinal < 0 else f"cuda:{ordinal}")
+
+
+_native.use_tensors(
+    Tensor, torch.version.hip is not None, _refuse, _contiguous_copy, _empty_like, _empty_bytes
+)
+
+
+def meta_view(name: str, value: Tensor) -> _native.View:
+    """A meta tensor, described as if on GPU 0."""
+    _check_describable(name, value)
+    if not value.is_meta:
+        raise ValueError(f"{name} is on {value.device}; expected meta, like the tensors it goes with.")
+    address = _META_ADDRESS + int(value.storage_offset()) * value.itemsize
+    return _native.View.described(address, DTYPES[value.dtype], 0, value.shape, value.stride())
+
+
 def optional_view(name: str, value: Tensor | None, meta: bool = False) -> _native.View | None:
-    return None if value is None else view(name, value, meta)
+    return None if value is None else (meta_view if meta else view)(name, value)
 
 
 def integer(name: str, value: SupportsIndex) -> int:
@@ -110,13 +133,8 @@ def flag(name: str, value: bool) -> bool:
     return bool(value)
 
 
-@functools.cache
-def _members(choices: type[_Enum]) -> dict[str, _Enum]:
-    return dict(choices.__members__)
-
-
 def choice(name: str, value: str, choices: type[_Enum]) -> _Enum:
-    members: dict[str, _Enum] = _members(choices)
+    members = choices.__members__
     if not isinstance(value, str) or value not in members:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, members))}.")
     return members[value]
@@ -151,18 +169,26 @@ def route_options(
     top_groups: int = 1,
     scale: float = 1.0,
 ) -> _native.RouteOptions:
+    try:
+        options = _unbiased_route_options(score, normalize, epsilon, groups, top_groups, scale)
+    except TypeError:  # It may be the cache's, for what cannot be hashed, which names no argument.
+        options = None
+    options = options or _unbiased_route_options.__wrapped__(
+        score, normalize, epsilon, groups, top_groups, scale
+    )
+    return options if bias is None else options.with_bias(bias)
+
+
+@functools.lru_cache(typed=True)
+def _unbiased_route_options(
+    score: str, normalize: bool, epsilon: float, groups: int, top_groups: int, scale: float
+) -> _native.RouteOptions:
     return _native.RouteOptions(
         choice("score", score, _native.Score),
         flag("normalize", normalize),
         real("epsilon", epsilon),
-        optional_view("bias", bias),
+        None,
         integer("groups", groups),
         integer("top_groups", top_groups),
         real("scale", scale),
     )
-
-
-def current_stream(on: _native.View) -> int:
-    ordinal = on.ordinal
-    # What torch.compile's own launchers call; torch.cuda.current_stream builds an object on every call.
-    return 0 if ordinal < 0 else torch._C._cuda_getCurrentRawStream(ordinal)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from turnout import _native
 from turnout._arguments import (
-    current_stream,
+    aligned_view,
+    dense_view,
     flag,
     integer,
     kernel_name,
@@ -29,21 +30,6 @@ Partial = tuple[Tensor, Tensor]
 Inputs = _native.PagedInputs | _native.MlaInputs | _native.SparseMlaInputs
 
 
-def _copied(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
-    copies.append(rows.clone(memory_format=torch.contiguous_format))
-    return view(name, copies[-1])
-
-
-def _aligned(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
-    rows_view = view(name, rows)
-    return rows_view if rows_view.has_aligned_rows else _copied(name, rows, copies)
-
-
-def _dense(name: str, rows: Tensor, copies: list[Tensor]) -> _native.View:
-    rows_view = view(name, rows)
-    return rows_view if rows_view.has_dense_rows else _copied(name, rows, copies)
-
-
 def _batch(
     block_table: Tensor,
     query_starts: Tensor,
@@ -52,10 +38,10 @@ def _batch(
     copies: list[Tensor],
 ) -> _native.PagedBatch:
     return _native.PagedBatch(
-        _dense("block_table", block_table, copies),
-        _dense("query_starts", query_starts, copies),
-        _dense("kv_lens", kv_lens, copies),
-        None if page_starts is None else _dense("page_starts", page_starts, copies),
+        dense_view("block_table", block_table, copies),
+        dense_view("query_starts", query_starts, copies),
+        dense_view("kv_lens", kv_lens, copies),
+        None if page_starts is None else dense_view("page_starts", page_starts, copies),
     )
 
 
@@ -84,7 +70,7 @@ def paged_inputs(
     copies: list[Tensor],
 ) -> _native.PagedInputs:
     return _native.PagedInputs(
-        _aligned("q", q, copies),
+        aligned_view("q", q, copies),
         view("k_cache", k_cache),
         view("v_cache", v_cache),
         _batch(block_table, query_starts, kv_lens, page_starts, copies),
@@ -127,7 +113,7 @@ def mla_inputs(
     copies: list[Tensor],
 ) -> _native.MlaInputs:
     return _native.MlaInputs(
-        _aligned("q", q, copies),
+        aligned_view("q", q, copies),
         view("cache", cache),
         _batch(block_table, query_starts, kv_lens, page_starts, copies),
         _mla_options(scale, latent, sinks, cache_scale, kernel),
@@ -146,9 +132,9 @@ def sparse_mla_inputs(
     copies: list[Tensor],
 ) -> _native.SparseMlaInputs:
     return _native.SparseMlaInputs(
-        _aligned("q", q, copies),
+        aligned_view("q", q, copies),
         view("cache", cache),
-        _dense("indices", indices, copies),
+        dense_view("indices", indices, copies),
         _mla_options(scale, latent, sinks, cache_scale, kernel),
     )
 
@@ -161,15 +147,12 @@ def attend(
     workspace: Tensor | None,
     return_lse: bool,
 ) -> Tensor | Partial:
-    if workspace is None:
-        workspace = q.new_empty(inputs.workspace_bytes(), dtype=torch.uint8)
     if out is None:
         out = q.new_empty((*q.shape[:2], inputs.value_dim()))
     if lse is None and return_lse:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     copies: list[Tensor] = []
-    out_view = _aligned("out", out, copies)
-    inputs.run(out_view, optional_view("lse", lse), view("workspace", workspace), current_stream(out_view))
+    inputs.run(aligned_view("out", out, copies), optional_view("lse", lse), workspace)
     if copies:
         out.copy_(copies[0])
     return out if lse is None else (out, lse)
@@ -177,12 +160,12 @@ def attend(
 
 def merge(first: Partial, second: Partial, out: Partial | None) -> Partial:
     copies: list[Tensor] = []
-    first_views = _aligned("first[0]", first[0], copies), view("first[1]", first[1])
-    second_views = _aligned("second[0]", second[0], copies), view("second[1]", second[1])
+    first_views = aligned_view("first[0]", first[0], copies), view("first[1]", first[1])
+    second_views = aligned_view("second[0]", second[0], copies), view("second[1]", second[1])
     values, lse = out or (each.new_empty(each.shape) for each in first)
     result: list[Tensor] = []
-    out_views = _aligned("out[0]", values, result), view("out[1]", lse)
-    _native.merge_attention(*first_views, *second_views, *out_views, current_stream(first_views[0]))
+    out_views = aligned_view("out[0]", values, result), view("out[1]", lse)
+    _native.merge_attention(*first_views, *second_views, *out_views)
     if result:
         values.copy_(result[0])
     return values, lse
@@ -201,7 +184,7 @@ def indexer_inputs(
     copies: list[Tensor],
 ) -> _native.IndexerInputs:
     return _native.IndexerInputs(
-        _aligned("q", q, copies),
+        aligned_view("q", q, copies),
         view("weights", weights),
         view("cache", cache),
         optional_view("scales", scales),
@@ -215,8 +198,7 @@ def index_scores(inputs: _native.IndexerInputs, q: Tensor, out: Tensor | None) -
     if out is None:
         out = q.new_empty((*q.shape[:1], inputs.max_keys()), dtype=torch.float32)
     copies: list[Tensor] = []
-    out_view = _dense("out", out, copies)
-    inputs.scores(out_view, current_stream(out_view))
+    inputs.scores(dense_view("out", out, copies))
     return out.copy_(copies[0]) if copies else out
 
 
@@ -224,16 +206,15 @@ def index_top_k(
     inputs: _native.IndexerInputs, q: Tensor, top_k: int, out: Tensor | None, workspace: Tensor | None
 ) -> Tensor:
     top_k = integer("top_k", top_k)
-    if workspace is None or out is None:
-        # This also refuses a top_k out of range, before it is used as a size.
-        size = inputs.workspace_bytes(top_k)
-        workspace = q.new_empty(size, dtype=torch.uint8) if workspace is None else workspace
-        out = q.new_empty((len(q), top_k), dtype=torch.int32) if out is None else out
+    if not 1 <= top_k <= _native.max_positions:
+        raise ValueError(f"index_top_k: top_k is {top_k}; expected 1 to {_native.max_positions}.")
+    if out is None:
+        out = q.new_empty((*q.shape[:1], top_k), dtype=torch.int32)
     copies: list[Tensor] = []
-    out_view = _dense("out", out, copies)
+    out_view = dense_view("out", out, copies)
     if out.shape[-1:] != (top_k,):
         raise ValueError(f"index_top_k: out has shape {list(out.shape)}, but top_k is {top_k}.")
-    inputs.top_k(out_view, view("workspace", workspace), current_stream(out_view))
+    inputs.top_k(out_view, workspace)
     return out.copy_(copies[0]) if copies else out
 
 
@@ -247,16 +228,14 @@ def write_kv_cache(
     v_scale: Tensor | None,
 ) -> None:
     copies: list[Tensor] = []
-    k_view = _aligned("k", k, copies)
     _native.write_kv_cache(
-        k_view,
-        _aligned("v", v, copies),
+        aligned_view("k", k, copies),
+        aligned_view("v", v, copies),
         view("k_cache", k_cache),
         view("v_cache", v_cache),
         view("slots", slots),
         optional_view("k_scale", k_scale),
         optional_view("v_scale", v_scale),
-        current_stream(k_view),
     )
 
 
@@ -264,14 +243,12 @@ def write_mla_cache(
     latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, cache_scale: Tensor | None
 ) -> None:
     copies: list[Tensor] = []
-    latent_view = _aligned("latent", latent, copies)
     _native.write_mla_cache(
-        latent_view,
-        _aligned("rope", rope, copies),
+        aligned_view("latent", latent, copies),
+        aligned_view("rope", rope, copies),
         view("cache", cache),
         view("slots", slots),
         optional_view("cache_scale", cache_scale),
-        current_stream(latent_view),
     )
 
 
@@ -279,12 +256,10 @@ def write_index_cache(
     keys: Tensor, cache: Tensor, slots: Tensor, scales: Tensor | None, round_scales: bool
 ) -> None:
     copies: list[Tensor] = []
-    keys_view = _aligned("keys", keys, copies)
     _native.write_index_cache(
-        keys_view,
+        aligned_view("keys", keys, copies),
         view("cache", cache),
         optional_view("scales", scales),
         view("slots", slots),
         flag("round_scales", round_scales),
-        current_stream(keys_view),
     )

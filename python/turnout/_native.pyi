@@ -1,8 +1,12 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from torch import Tensor
 
 __version__: str
 max_rank: int
+max_positions: int
 max_top_k: int
 
 class DType(enum.Enum):
@@ -39,18 +43,23 @@ class Score(enum.Enum):
     sqrt_softplus = ...
 
 class View:
-    dtype: DType
-    ordinal: int
-    has_dense_rows: bool
-    has_aligned_rows: bool
     @staticmethod
     def described(
         address: int, dtype: DType, ordinal: int, shape: Sequence[int], strides: Sequence[int], /
     ) -> View: ...
 
-class Reader:
-    def __init__(self, tensor_type: type, /) -> None: ...
-    def read(self, tensor: object, /) -> View | None: ...
+def use_tensors(
+    tensor_type: type,
+    is_rocm: bool,
+    refuse: Callable[[str, Tensor], NoReturn],
+    copy: Callable[[Tensor], Tensor],
+    empty_like: Callable[[Tensor], Tensor],
+    empty_bytes: Callable[[int, int], Tensor],
+    /,
+) -> None: ...
+def view(name: str, tensor: Tensor, /) -> View: ...
+def dense_view(name: str, tensor: Tensor, copies: list[Tensor], /) -> View: ...
+def aligned_view(name: str, tensor: Tensor, copies: list[Tensor], /) -> View: ...
 
 class Weight:
     experts: int
@@ -96,6 +105,7 @@ class RouteOptions:
         top_groups: int,
         scale: float,
     ) -> None: ...
+    def with_bias(self, bias: Tensor, /) -> RouteOptions: ...
 
 class MoeOptions:
     def __init__(self, gate_input: bool, batch_invariant: bool, kernel: str, /) -> None: ...
@@ -118,32 +128,28 @@ def kernel_names(device: DeviceFacts, /) -> list[str]: ...
 def workspace_bytes(
     experts: Experts, tokens: int, top_k: int, dtype: DType, options: MoeOptions, /
 ) -> int: ...
-def route(
-    logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, stream: int, /
-) -> None: ...
+def route(logits: View, top_k: int, ids: View, gates: View, options: RouteOptions, /) -> None: ...
 def moe(
-    x: View,
+    x: Tensor,
     experts: Experts,
-    ids: View,
-    gates: View,
-    out: View,
-    workspace: View,
+    ids: Tensor,
+    gates: Tensor,
     options: MoeOptions,
-    stream: int,
+    out: Tensor | None,
+    workspace: Tensor | None,
     /,
-) -> None: ...
+) -> Tensor: ...
 def moe_from_logits(
-    x: View,
+    x: Tensor,
     experts: Experts,
-    logits: View,
+    logits: Tensor,
     top_k: int,
-    out: View,
-    workspace: View,
     route_options: RouteOptions,
     options: MoeOptions,
-    stream: int,
+    out: Tensor | None,
+    workspace: Tensor | None,
     /,
-) -> None: ...
+) -> Tensor: ...
 def reference_moe(
     x: View, experts: Experts, ids: View, gates: View, out: View, gate_input: bool, /
 ) -> None: ...
@@ -173,10 +179,9 @@ class MlaOptions:
 
 class _AttentionInputs:
     def value_dim(self) -> int: ...
-    def workspace_bytes(self) -> int: ...
     def explain(self) -> Plan: ...
     def explain_on(self, device: DeviceFacts, /) -> Plan: ...
-    def run(self, out: View, lse: View | None, workspace: View, stream: int) -> None: ...
+    def run(self, out: View, lse: View | None, workspace: Tensor | None, /) -> None: ...
 
 class PagedInputs(_AttentionInputs):
     def __init__(
@@ -201,16 +206,15 @@ class IndexerInputs:
         kernel: str,
     ) -> None: ...
     def max_keys(self) -> int: ...
-    def workspace_bytes(self, top_k: int, /) -> int: ...
     def explain(self, top_k: int, /) -> Plan: ...
     def explain_on(self, device: DeviceFacts, top_k: int, /) -> Plan: ...
-    def scores(self, out: View, stream: int, /) -> None: ...
-    def top_k(self, out: View, workspace: View, stream: int, /) -> None: ...
+    def scores(self, out: View, /) -> None: ...
+    def top_k(self, out: View, workspace: Tensor | None, /) -> None: ...
 
 def attention_kernel_names(device: DeviceFacts, /) -> list[str]: ...
 def indexer_kernel_names(device: DeviceFacts, /) -> list[str]: ...
 def merge_attention(
-    first: View, first_lse: View, second: View, second_lse: View, out: View, lse: View, stream: int, /
+    first: View, first_lse: View, second: View, second_lse: View, out: View, lse: View, /
 ) -> None: ...
 def write_kv_cache(
     k: View,
@@ -220,11 +224,8 @@ def write_kv_cache(
     slots: View,
     k_scale: View | None,
     v_scale: View | None,
-    stream: int,
 ) -> None: ...
-def write_mla_cache(
-    latent: View, rope: View, cache: View, slots: View, cache_scale: View | None, stream: int
-) -> None: ...
+def write_mla_cache(latent: View, rope: View, cache: View, slots: View, cache_scale: View | None) -> None: ...
 def write_index_cache(
-    keys: View, cache: View, scales: View | None, slots: View, round_scales: bool, stream: int
+    keys: View, cache: View, scales: View | None, slots: View, round_scales: bool
 ) -> None: ...

@@ -58,7 +58,7 @@ class Weight:
                 self._copies.append((held.contiguous(), held))
             held = self._copies[-1][0]
         self._tensors.append(held)
-        return _arguments.view(name, held, meta)
+        return (_arguments.meta_view if meta else _arguments.view)(name, held)
 
     @classmethod
     def dense(cls, values: Tensor) -> Weight:

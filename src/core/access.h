@@ -1,6 +1,8 @@
 // The library's own way into its public handles. The Python binding and the tests use it too.
 #pragma once
 
+#include <functional>
+
 #include "common/moe_call.h"
 #include "turnout/cache.h"
 #include "turnout/moe.h"
@@ -28,15 +30,26 @@ size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType 
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
                 const MoeOptions& options);
 
-/// The `workspace_bytes` of each `explain_...`, without the description. Errors name the operation itself.
-size_t attention_workspace_bytes(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-                                 const PagedBatch& batch, const AttentionOptions& options);
-size_t mla_workspace_bytes(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
-                           const MlaOptions& options);
-size_t sparse_mla_workspace_bytes(const TensorView& q, const TensorView& cache, const TensorView& indices,
-                                  const MlaOptions& options);
-size_t index_top_k_workspace_bytes(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                                   const PagedBatch& batch, int top_k, const IndexerOptions& options);
+/// Gives a workspace for a plan that needs this many bytes.
+using WorkspaceSource = std::function<TensorView(size_t bytes)>;
+
+inline WorkspaceSource always(const TensorView& workspace) {
+  return [&workspace](size_t /*bytes*/) { return workspace; };
+}
+
+/// Each operation for callers that allocate on every call, who would otherwise check and plan twice.
+void run_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                   const PagedBatch& batch, const AttentionOutput& out, const WorkspaceSource& workspace,
+                   const AttentionOptions& options, Stream stream);
+void run_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
+             const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
+             Stream stream);
+void run_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                    const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
+                    Stream stream);
+void run_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                     const PagedBatch& batch, const TensorView& out, const WorkspaceSource& workspace,
+                     const IndexerOptions& options, Stream stream);
 
 /// Each `explain_...` for a device that need not be present.
 Plan explain_attention_on(const DeviceFacts& device, const TensorView& q, const TensorView& k_cache,

@@ -92,13 +92,14 @@ class Inputs {
     note("indices", indices);
   }
 
-  void run(const char* explain_name, const AttentionOutput& out, const TensorView& workspace, Stream stream) {
+  void run(const char* explain_name, const AttentionOutput& out, const WorkspaceSource& workspace,
+           Stream stream) {
     const Device device = queries_.view.device;
     call_.out = output_rows(queries_, out, call_.problem.value_dim);
     call_.device = facts_of(device);
     const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel_);
-    const TensorView scratch =
-        workspace_of(queries_.function, workspace, plan.workspace_bytes, device, "q", explain_name);
+    const TensorView scratch = workspace_of(queries_.function, workspace(plan.workspace_bytes),
+                                            plan.workspace_bytes, device, "q", explain_name);
     if (call_.problem.tokens == 0) return;
     check_apart(queries_.function, {{"workspace", scratch}, {"out", out.values}, {"lse", out.lse}}, read_);
     call_.workspace = static_cast<uint8_t*>(scratch.data);
@@ -109,11 +110,6 @@ class Inputs {
 
   [[nodiscard]] Plan explain(const DeviceFacts& device) const {
     return explain_problem(queries_.function, call_.problem, device, kernel_);
-  }
-
-  [[nodiscard]] size_t workspace_bytes() const {
-    return plan_for(queries_.function, call_.problem, facts_of(queries_.view.device), kernel_)
-        .workspace_bytes;
   }
 
   void run_reference(const AttentionOutput& out) const {
@@ -224,21 +220,39 @@ void check_same_or_apart(const char* function, const NamedView& output, const Na
 
 }  // namespace
 
+void run_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
+                   const PagedBatch& batch, const AttentionOutput& out, const WorkspaceSource& workspace,
+                   const AttentionOptions& options, Stream stream) {
+  Inputs("attention", q, k_cache, v_cache, batch, options).run("explain_attention", out, workspace, stream);
+}
+
+void run_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
+             const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
+             Stream stream) {
+  Inputs("mla", q, cache, batch, options).run("explain_mla", out, workspace, stream);
+}
+
+void run_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
+                    const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
+                    Stream stream) {
+  Inputs("sparse_mla", q, cache, indices, options).run("explain_sparse_mla", out, workspace, stream);
+}
+
 void attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                const PagedBatch& batch, const AttentionOutput& out, const TensorView& workspace,
                const AttentionOptions& options, Stream stream) {
-  Inputs("attention", q, k_cache, v_cache, batch, options).run("explain_attention", out, workspace, stream);
+  run_attention(q, k_cache, v_cache, batch, out, always(workspace), options, stream);
 }
 
 void mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch, const AttentionOutput& out,
          const TensorView& workspace, const MlaOptions& options, Stream stream) {
-  Inputs("mla", q, cache, batch, options).run("explain_mla", out, workspace, stream);
+  run_mla(q, cache, batch, out, always(workspace), options, stream);
 }
 
 void sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
                 const AttentionOutput& out, const TensorView& workspace, const MlaOptions& options,
                 Stream stream) {
-  Inputs("sparse_mla", q, cache, indices, options).run("explain_sparse_mla", out, workspace, stream);
+  run_sparse_mla(q, cache, indices, out, always(workspace), options, stream);
 }
 
 void merge_attention(const AttentionOutput& first, const AttentionOutput& second, const AttentionOutput& out,
@@ -290,21 +304,6 @@ Plan explain_sparse_mla_on(const DeviceFacts& device, const TensorView& q, const
 Plan explain_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
                         const MlaOptions& options) {
   return explain_sparse_mla_on(facts_of(q.device), q, cache, indices, options);
-}
-
-size_t attention_workspace_bytes(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-                                 const PagedBatch& batch, const AttentionOptions& options) {
-  return Inputs("attention", q, k_cache, v_cache, batch, options).workspace_bytes();
-}
-
-size_t mla_workspace_bytes(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
-                           const MlaOptions& options) {
-  return Inputs("mla", q, cache, batch, options).workspace_bytes();
-}
-
-size_t sparse_mla_workspace_bytes(const TensorView& q, const TensorView& cache, const TensorView& indices,
-                                  const MlaOptions& options) {
-  return Inputs("sparse_mla", q, cache, indices, options).workspace_bytes();
 }
 
 void reference_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,

@@ -58,12 +58,12 @@ class Inputs {
     return choosing(out.shape[1]);
   }
 
-  void run(const TensorView& out, const TensorView& workspace, std::string_view kernel, Stream stream) {
+  void run(const TensorView& out, const WorkspaceSource& workspace, std::string_view kernel, Stream stream) {
     const Device device = queries_.view.device;
     call_.device = facts_of(device);
     const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel);
-    const TensorView scratch =
-        workspace_of(queries_.function, workspace, plan.workspace_bytes, device, "q", "explain_index_top_k");
+    const TensorView scratch = workspace_of(queries_.function, workspace(plan.workspace_bytes),
+                                            plan.workspace_bytes, device, "q", "explain_index_top_k");
     if (call_.problem.tokens == 0 || out.shape[1] == 0) return;
     check_apart(queries_.function, {{"workspace", scratch}, {"out", out}},
                 {{"q", queries_.view},
@@ -105,15 +105,23 @@ class Inputs {
 void index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
                   const PagedBatch& batch, const TensorView& out, const IndexerOptions& options,
                   Stream stream) {
-  Inputs("index_scores", q, weights, cache, batch).into_scores(out).run(out, {}, options.kernel, stream);
+  Inputs("index_scores", q, weights, cache, batch)
+      .into_scores(out)
+      .run(out, always({}), options.kernel, stream);
+}
+
+void run_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                     const PagedBatch& batch, const TensorView& out, const WorkspaceSource& workspace,
+                     const IndexerOptions& options, Stream stream) {
+  Inputs("index_top_k", q, weights, cache, batch)
+      .into_indices(out, options.positions)
+      .run(out, workspace, options.kernel, stream);
 }
 
 void index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
                  const PagedBatch& batch, const TensorView& out, const TensorView& workspace,
                  const IndexerOptions& options, Stream stream) {
-  Inputs("index_top_k", q, weights, cache, batch)
-      .into_indices(out, options.positions)
-      .run(out, workspace, options.kernel, stream);
+  run_index_top_k(q, weights, cache, batch, out, always(workspace), options, stream);
 }
 
 Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, const TensorView& weights,
@@ -127,13 +135,6 @@ Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, cons
 Plan explain_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
                          const PagedBatch& batch, int top_k, const IndexerOptions& options) {
   return explain_index_top_k_on(facts_of(q.device), q, weights, cache, batch, top_k, options);
-}
-
-size_t index_top_k_workspace_bytes(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                                   const PagedBatch& batch, int top_k, const IndexerOptions& options) {
-  constexpr const char* function = "index_top_k";
-  const IndexerProblem problem = Inputs(function, q, weights, cache, batch).choosing(top_k).call().problem;
-  return plan_for(function, problem, facts_of(q.device), options.kernel).workspace_bytes;
 }
 
 void reference_index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
