@@ -1,6 +1,10 @@
 import functools
+import signal
+import sys
 
 import pytest
+
+from turnout.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +33,20 @@ def quantized(saved, tmp_path_factory):
         return folder, load_stock(twin)
 
     return make
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """cli(*arguments) -> (status, output, errors), through `main` as the shell calls it."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["turnout", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    monkeypatch.setenv("COLUMNS", "120")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield call
+    signal.signal(signal.SIGTERM, handler)

@@ -7,6 +7,7 @@ import shutil
 from unittest import mock
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -166,3 +167,11 @@ def refused(error, words, *arguments, **options):
     with pytest.raises(error, match=".*".join(map(re.escape, words.split("...")))) as caught:
         turnout.load_layer(*arguments, **options)
     assert "\n" not in str(caught.value)
+
+
+def with_tokenizer(folder):
+    """Gives the model 64 words, each of which is rich markup: [/w0] and so on."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"[/w{n}]": n for n in range(64)}, "[/w0]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder

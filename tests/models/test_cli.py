@@ -2,43 +2,22 @@
 
 import io
 import re
-import signal
 import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import turnout
-from models.support import DEVICES, edited
-from turnout.cli import main
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["turnout", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    monkeypatch.setenv("COLUMNS", "120")
-    handler = signal.getsignal(signal.SIGTERM)
-    yield call
-    signal.signal(signal.SIGTERM, handler)
+from models.support import DEVICES, edited, with_tokenizer
 
 
 @pytest.fixture
 def talker(saved, tmp_path):
     """A model whose every word is rich markup, in a folder named likewise."""
-    folder = edited(saved("mixtral")[0], tmp_path / "[red]model", {"max_position_embeddings": 16})
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"[/w{n}]": n for n in range(64)}, "[/w0]"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return folder
+    return with_tokenizer(
+        edited(saved("mixtral")[0], tmp_path / "[red]model", {"max_position_embeddings": 16})
+    )
 
 
 def test_help_does_not_import_torch():

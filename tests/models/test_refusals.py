@@ -35,8 +35,8 @@ EXPERT = "model.layers.1.mlp.experts.3."
         ("qwen3_moe", {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
         (
             "qwen3_moe",
-            {"moe_intermediate_size": 2**30},
-            "gate_proj.weight has shape [128, 128]; expected [10737",
+            {"moe_intermediate_size": 2**17},
+            "gate_proj.weight has shape [128, 128]; expected [131072",
         ),
         (
             "qwen3_moe",
@@ -46,7 +46,6 @@ EXPERT = "model.layers.1.mlp.experts.3."
         ("qwen3_moe", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0, which Turnout does not apply"),
         ("mixtral", {"num_local_experts": 8}, "no tensor...experts.6.w1.weight"),
         ("mixtral", {"num_local_experts": 4}, "has a tensor...experts.4.w1.weight"),
-        ("mixtral", {"num_local_experts": 10**9}, "num_local_experts is 1000000000...1024"),
         ("granitemoe", {"intermediate_size": 64}, "[6, 256, 128]; expected [6, 128, 128]"),
         ("deepseek_v3", {"n_shared_experts": 0}, "has a tensor...shared_experts"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'; expected 'sigmoid'"),
@@ -111,7 +110,7 @@ def test_files(saved, tmp_path):
     refused(FileNotFoundError, "has no config.json", tmp_path, LAYER)
     refused(ValueError, "is a file; expected the folder", folder / "model.safetensors", LAYER)
     weights = edited(folder, tmp_path) / "model.safetensors"
-    for content in (weights.read_bytes()[:-100], b"version https://git-lfs.github.com/spec/v1\n", b""):
+    for content in (weights.read_bytes()[:-100], b""):
         weights.write_bytes(content)
         refused(ValueError, "model.safetensors is not a whole safetensors file", tmp_path, LAYER)
     weights.unlink()

@@ -8,6 +8,7 @@ from turnout.checkpoint.families import ACTIVATIONS, FAMILIES, Family
 from turnout.checkpoint.settings import Settings
 
 MAX_EXPERTS = 1024
+_MAX_CHANNELS = 1 << 17
 _MAX_LAYERS = 4096
 # transformers renames this key from one version to the next.
 _EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
@@ -45,9 +46,11 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
 
     experts_key = next((key for key in _EXPERT_KEYS if key in given), _EXPERT_KEYS[1])
     experts = given.integer(experts_key, most=MAX_EXPERTS)
-    intermediate = given.integer(family.intermediate)
+    intermediate = given.integer(family.intermediate, most=_MAX_CHANNELS)
     layers = given.integer("num_hidden_layers", most=_MAX_LAYERS)
-    shared = intermediate * optional.integer("n_shared_experts", 0, least=0)
+    shared = intermediate * optional.integer(
+        "n_shared_experts", 0, least=0, most=_MAX_CHANNELS // intermediate
+    )
     return Architecture(
         model_type=model_type,
         family=family,
@@ -55,9 +58,11 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
         moe_layers=_moe_layers(optional, layers),
         experts=experts,
         top_k=given.integer("num_experts_per_tok", most=min(experts, _native.max_top_k)),
-        hidden=given.integer("hidden_size"),
+        hidden=given.integer("hidden_size", most=_MAX_CHANNELS),
         intermediate=intermediate,
-        shared_intermediate=optional.integer("shared_expert_intermediate_size", shared, least=0),
+        shared_intermediate=optional.integer(
+            "shared_expert_intermediate_size", shared, least=0, most=_MAX_CHANNELS
+        ),
         activation=family.activation or ACTIVATIONS[given.choice("hidden_act", ACTIVATIONS, "silu")],
         limit=optional.number("swiglu_limit", 0) if "swiglu_limit" in optional else None,
         alpha=optional.number("swiglu_alpha", 0) if "swiglu_alpha" in optional else None,

@@ -25,6 +25,8 @@ from turnout.mla_attention import MlaAttention, MlaShape
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_MAX_HEADS = 1024
+
 
 def load_attention(
     checkpoint: str | os.PathLike[str],
@@ -71,7 +73,8 @@ def read_attention(
     heads = _sharding.head_range(shape.heads, tp)
     reader = Reader(source.files, source.scheme, device, dtype)
     try:
-        tensors = _Tensors(reader, f"model.layers.{layer}.self_attn.", dtype).read(source, shape, heads)
+        prefix = f"{source.text.layers}{layer}.self_attn."
+        tensors = _Tensors(reader, prefix, dtype).read(source, shape, heads)
     finally:
         source.files.unmap()
     tensors["frequency_bits"] = rope.frequencies.view(torch.int32).to(device)
@@ -84,7 +87,7 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     rope = read_rope(config, rotary)
     shape = MlaShape(
         hidden=model.hidden,
-        heads=config.integer("num_attention_heads"),
+        heads=config.integer("num_attention_heads", most=_MAX_HEADS),
         query_rank=config.integer("q_lora_rank", 0, least=0),
         latent=_width(config, "kv_lora_rank", 512),
         nope=nope,
@@ -97,8 +100,9 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     shape = dataclasses.replace(shape, top_k=config.integer("index_topk", 2048))
     if model.family.indexer.shared and _reuses_indices(config, layer, model.layers):
         return shape, rope
+    index_heads = config.integer("index_n_heads", most=_MAX_HEADS)
     index_dim = _width(config, "index_head_dim", 256, least=rotary)
-    return dataclasses.replace(shape, index_heads=config.integer("index_n_heads"), index_dim=index_dim), rope
+    return dataclasses.replace(shape, index_heads=index_heads, index_dim=index_dim), rope
 
 
 def _width(config: Settings, key: str, most: int, least: int = 8) -> int:

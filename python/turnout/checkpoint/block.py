@@ -23,12 +23,14 @@ class Expert:
 class Block:
     architecture: Architecture
     layout: Layout
+    layers: str
+    """What stands before the layer's number."""
     layer: int
 
     @classmethod
-    def find(cls, files: Files, architecture: Architecture, layer: int) -> "Block":
+    def find(cls, files: Files, architecture: Architecture, layers: str, layer: int) -> "Block":
         """In the first of its family's layouts that the checkpoint has tensors for."""
-        blocks = [cls(architecture, layout, layer) for layout in architecture.family.layouts]
+        blocks = [cls(architecture, layout, layers, layer) for layout in architecture.family.layouts]
         for block in blocks:
             down = block.matrices(0)[-1]
             if any(down.tensor(suffix) in files.shards for suffix in ("weight", "weight_packed", "blocks")):
@@ -40,7 +42,7 @@ class Block:
 
     @property
     def prefix(self) -> str:
-        return f"model.layers.{self.layer}.{self.layout.block}."
+        return f"{self.layers}{self.layer}.{self.layout.block}."
 
     @property
     def router(self) -> Matrix:

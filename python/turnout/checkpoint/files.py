@@ -25,6 +25,7 @@ from turnout import _arguments
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+_LFS_POINTER = b"version https://git-lfs."
 
 # Pages read through a mapping stay in the process until it is closed, and would be a second copy of the
 # weights. Opening a file again parses its header again, so the allowance grows with the header.
@@ -62,9 +63,11 @@ class Files:
             )
         config = self.json(CONFIG)
         if config is None:
-            raise FileNotFoundError(
-                f"{self.name} has no {CONFIG}; expected a model as transformers saves it."
+            in_cache = (self.folder / "snapshots").is_dir()
+            expected = (
+                "its Hub id, or a folder in its snapshots" if in_cache else "a model as transformers saves it"
             )
+            raise FileNotFoundError(f"{self.name} has no {CONFIG}; expected {expected}.")
         self.config = config
         self._shards: dict[str, str] | None = None
         self._headers: dict[str, dict[str, Header]] = {}
@@ -122,6 +125,7 @@ class Files:
         path = self.path(file)
         if path is None:
             return None
+        _refuse_pointer(path)
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
@@ -197,10 +201,15 @@ class Files:
         try:
             return safe_open(path, framework="pt")
         except SafetensorError as error:
+            _refuse_pointer(path)
             raise ValueError(
-                f"{path} is not a whole safetensors file ({error}); "
-                "it may be a download that was cut short, or a Git LFS pointer."
+                f"{path} is not a whole safetensors file ({error}); it may be a download that was cut short."
             ) from None
+
+    def check_shards(self) -> None:
+        """For a caller that needs every shard: finds a broken one before any is read."""
+        for file in sorted(set(self.shards.values())):
+            self._headers_of(file)
 
     def mapped(self, name: str, expert: int | None = None) -> Tensor:
         """A tensor, or one expert of it, still in its file: only what is copied from it is read."""
@@ -219,3 +228,9 @@ class Files:
     def unmap(self) -> None:
         self._mapped.clear()
         self._mapped_bytes = 0
+
+
+def _refuse_pointer(path: Path) -> None:
+    with path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer; expected the file itself, from `git lfs pull`.")

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from turnout import _arguments, _devices, _native, _sharding
 from turnout._experts import Experts
+from turnout._tuning import Tuning
 from turnout._weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
 from turnout.checkpoint.block import Block, Expert
-from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.files import Files
 from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
 from turnout.checkpoint.schemes import read_scheme
 from turnout.checkpoint.settings import Settings
+from turnout.checkpoint.text_model import TextModel
 from turnout.distributed import Groups
 from turnout.layer import MoeLayer, Router
 
@@ -39,6 +41,7 @@ def load_layer(
     capacity: int | None = None,
     input_precision: str = "native",
     revision: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> MoeLayer:
     """Loads one MoE layer, or one rank's part of it, and reads nothing else.
 
@@ -53,14 +56,19 @@ def load_layer(
         input_precision: "fp8" quantises the experts' inputs, by the checkpoint's static scales if it has any.
             So does "int8", on the CPU and by dynamic scales.
         revision: a branch, tag or commit on the Hub.
+        tuning: a file that `turnout tune` wrote for this checkpoint, device and split.
     """
     groups = Groups(tp_group, ep_group, capacity)
     tp, ep = groups.places(tp, ep)
     device = _devices.usable(device)
+    times = None if tuning is None else Tuning.read(tuning, device)
     source = Checkpoint(checkpoint, headers_only=device.type == "meta", revision=revision)
-    return source.layer(
+    loaded = source.layer(
         layer, device, tp=tp, ep=ep, expert_map=expert_map, groups=groups, input_precision=input_precision
     )
+    if times is not None:
+        loaded._tune(times)
+    return loaded
 
 
 class Checkpoint:
@@ -68,11 +76,12 @@ class Checkpoint:
 
     def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
         self.files = Files(source, **options)
-        self.configure(self.files.config)
-        self.scheme = read_scheme(self.files)
+        self.text = TextModel(self.files)
+        self.configure(self.text.config)
+        self.scheme = read_scheme(self.files, self.text.quantization)
 
     def configure(self, config: dict[str, Any]) -> None:
-        self.config = Settings(config, f"{self.files.name}: {CONFIG}: ")
+        self.config = Settings(config, self.text.where)
         self.architecture = read_architecture(config, self.config.where)
 
     def block(self, layer: int) -> Block:
@@ -80,7 +89,7 @@ class Checkpoint:
         if layer not in model.moe_layers:
             fault = "is dense" if 0 <= layer < model.layers else "does not exist"
             raise ValueError(f"{self.files.name}: layer {layer} {fault}; {_describe(model.moe_layers)}.")
-        return Block.find(self.files, model, layer)
+        return Block.find(self.files, model, self.text.layers, layer)
 
     def layer(
         self,

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from turnout.checkpoint import encodings
 from turnout.checkpoint.encodings import WHOLE, Encoding
-from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.files import Files
 from turnout.checkpoint.settings import Settings
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
@@ -28,8 +28,7 @@ class Scheme:
     quantizes_kv: bool = False
 
 
-def read_scheme(files: Files) -> Scheme:
-    config = Settings(files.config, f"{files.name}: {CONFIG}: ")
+def read_scheme(files: Files, config: Settings) -> Scheme:
     key = "compression_config" if "compression_config" in config else "quantization_config"
     if key in config:
         settings = config.section(key)

@@ -35,6 +35,8 @@ def write_quantized(
 ) -> int:
     """Returns the bytes of the tensors written. `destination` appears whole, or not at all."""
     model = source.architecture
+    if source.text.is_wrapped:
+        raise ValueError(f"{source.files.name}: {CONFIG} has a text_config; expected a model of text alone.")
     if source.scheme.method is not None:
         raise ValueError(
             f"{source.files.name} is quantised already ({source.scheme.method}); expected bf16, fp16 or fp32."
