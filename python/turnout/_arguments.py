@@ -34,7 +34,7 @@ DTYPES = {
 # Stands for the memory of a meta tensor: not null, and aligned as a real allocation is.
 _META_ADDRESS = 1 << 20
 
-_DEFAULT_MOE_OPTIONS = _native.MoeOptions(False, False, "")
+DEFAULT_MOE_OPTIONS = _native.MoeOptions(False, False, "")
 
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
@@ -154,10 +154,9 @@ def tensor_pair(name: str, value: object, meaning: str) -> tuple[Tensor, Tensor]
 
 def moe_options(gate_input: bool, batch_invariant: bool, kernel: str | None) -> _native.MoeOptions:
     if gate_input is False and batch_invariant is False and kernel is None:
-        return _DEFAULT_MOE_OPTIONS
-    return _native.MoeOptions(
-        flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel_name(kernel)
-    )
+        return DEFAULT_MOE_OPTIONS
+    fields = flag("gate_input", gate_input), flag("batch_invariant", batch_invariant), kernel_name(kernel)
+    return _native.MoeOptions(*fields) if any(fields) else DEFAULT_MOE_OPTIONS
 
 
 def route_options(

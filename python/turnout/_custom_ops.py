@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from turnout import _arguments, _launch, _native
+from turnout import _arguments, _launch
 from turnout._experts import BY_KEY
 
 
@@ -34,7 +34,7 @@ def moe(
     kernel: str | None,
 ) -> Tensor:
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _native.moe(x, BY_KEY[experts_key]._handle, ids, gates, options, None, None)
+    return _launch.moe(x, BY_KEY[experts_key], ids, gates, options)
 
 
 @torch.library.custom_op("turnout::moe_from_logits", mutates_args=())
@@ -56,10 +56,7 @@ def moe_from_logits(
 ) -> Tensor:
     route_options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    top_k = _arguments.integer("top_k", top_k)
-    return _native.moe_from_logits(
-        x, BY_KEY[experts_key]._handle, logits, top_k, route_options, options, None, None
-    )
+    return _launch.moe_from_logits(x, BY_KEY[experts_key], logits, top_k, route_options, options, None, None)
 
 
 @route.register_fake

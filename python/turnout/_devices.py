@@ -1,6 +1,9 @@
 """A `device` argument, and whether this build of Turnout can run there."""
 
+import platform
+import re
 import warnings
+from pathlib import Path
 
 import torch
 from torch.types import Device
@@ -35,6 +38,18 @@ def usable(device: Device) -> torch.device:
         raise ValueError(f"device is {device!r}, where Turnout cannot run: {obstacle}")
     warnings.warn(f"Using the CPU, since Turnout cannot run on {chosen}: {obstacle}", stacklevel=2)
     return torch.device("cpu")
+
+
+def model_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    found = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def kernel_names(device: torch.device) -> list[str]:
+    """The rows of its back end's MoE table, which depend on no other fact."""
+    return _native.kernel_names(_native.DeviceFacts(device.type != "cpu", 0, 0, 0))
 
 
 def gpu_obstacle(ordinal: int) -> str | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,8 @@ from torch.fx.experimental.sym_node import DynamicInt
 from torch.types import Device
 
 from turnout import _arguments, _devices, _native, _sharding
+from turnout._choices import Choices
+from turnout._tuning import Shape, Tuning
 from turnout._weight import Weight
 
 # A compiled graph cannot hold a Python object, so it names its Experts by key. Keys are dynamic, and skip
@@ -56,6 +60,7 @@ class Experts:
     _handle: _native.Experts = dataclasses.field(init=False)
     _key: int = dataclasses.field(init=False)
     _is_meta: bool = dataclasses.field(init=False)
+    _choices: Choices | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         for name in ("gate_up", "down"):
@@ -83,7 +88,7 @@ class Experts:
             expert_map=_arguments.optional_view("expert_map", self.expert_map, meta),
         )
         handle = _native.Experts(self.gate_up._handle, self.down._handle, options)
-        vars(self).update(_handle=handle, _key=next(_keys), _is_meta=meta)
+        vars(self).update(_handle=handle, _key=next(_keys), _is_meta=meta, _choices=None)
         BY_KEY[self._key] = self
 
     def _detach_tensors(self) -> None:
@@ -161,6 +166,31 @@ class Experts:
             expert_map=self.expert_map if ep[1] == 1 else self._map_to(held),
         )
 
+    def tuned(self, tuning: str | os.PathLike[str]) -> Experts:
+        """These experts, on the same tensors, with kernels chosen by a file that `turnout tune` wrote.
+
+        A file that is damaged, stale or for other shapes is refused. Its times hold for this device and
+        shape alone, so experts that are then moved or sharded are not tuned.
+        """
+        return self._tuned_by(Tuning.read(tuning, self.device))
+
+    def _tuned_by(self, tuning: Tuning) -> Experts:
+        twin = dataclasses.replace(self)
+        twin._adopt(tuning)
+        return twin
+
+    def _adopt(self, tuning: Tuning) -> None:
+        # An empty rank multiplies nothing, and has no times.
+        if self.count and self.intermediate:
+            vars(self)["_choices"] = Choices(tuning, self._shape(), self._handle)
+
+    def _shape(self) -> Shape:
+        inputs = self.input_precision + ("-static" if self.input_scales else "")
+        return Shape(self.count, self.global_count, self.hidden, self.intermediate, self._formats(), inputs)
+
+    def _formats(self) -> str:
+        return "/".join(dict.fromkeys((self.gate_up.format, self.down.format)))
+
     def _select(self, held: Sequence[int]) -> Experts:
         """A copy of these local experts alone, which still takes global ids."""
 
@@ -204,20 +234,28 @@ class Experts:
                 return tuple(map(change, part))
             return change(part) if isinstance(part, Tensor) else part
 
-        return Experts(**{name: changed(part) for name, part in self.__getstate__().items()})
+        return Experts(**{name: changed(part) for name, part in self._fields().items()})
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
+        return self._fields() | ({} if self._choices is None else {"tuning": self._choices.tuning})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
+        if tuning := vars(self).pop("tuning", None):
+            try:
+                tuning.check_current(self.device)
+                self._adopt(tuning)
+            except ValueError as error:  # The weights must still load.
+                warnings.warn(f"These experts are no longer tuned: {error}", stacklevel=2)
 
     def __repr__(self) -> str:
-        formats = "/".join(dict.fromkeys((self.gate_up.format, self.down.format)))
         return (
             f"Experts({self.count} of {self.global_count}, hidden={self.hidden}, "
-            f"intermediate={self.intermediate}, {formats}, {self.activation}, device={self.device})"
+            f"intermediate={self.intermediate}, {self._formats()}, {self.activation}, device={self.device})"
         )
 
 

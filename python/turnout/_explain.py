@@ -1,10 +1,12 @@
 """What a call will run, and why."""
 
 import dataclasses
+import operator
 
 import torch
 
 from turnout import _arguments, _experts, _native
+from turnout._choices import Choices
 from turnout._experts import Experts
 
 CPU = _native.DeviceFacts(is_gpu=False, compute_capability=0, multiprocessors=0, shared_bytes=0)
@@ -40,7 +42,25 @@ def explain(
 ) -> Plan:
     """The plan of `moe` for `tokens` rows of `dtype`, with the same options. Nothing runs."""
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _plan(None, _experts.checked(experts), tokens, top_k, dtype, options)
+    plan = _plan(None, _experts.checked(experts), tokens, top_k, dtype, options)
+    choices = experts._choices
+    if choices is None:
+        return plan
+    if options is not _arguments.DEFAULT_MOE_OPTIONS:
+        return _noted(plan, choices, "is not used with kernel, batch_invariant or gate_input")
+    tokens, top_k = operator.index(tokens), operator.index(top_k)
+    size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
+    note = f"has no times for {tokens} tokens at top-{top_k} in {dtype}"
+    if span := choices.span(tokens, top_k, dtype):
+        note = f"forces {span.kernel} from {span.first} to {span.last} tokens; untuned, it is {plan.kernel}"
+        plan = _plan(None, experts, tokens, top_k, dtype, choices.options(tokens, top_k, dtype))
+    if size > plan.workspace_bytes:
+        note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"
+    return _noted(dataclasses.replace(plan, workspace_bytes=size), choices, note)
+
+
+def _noted(plan: Plan, choices: Choices, note: str) -> Plan:
+    return dataclasses.replace(plan, description=f"{plan}\ntuning:    {choices.tuning.name} {note}")
 
 
 def explain_on_h100(

@@ -1,4 +1,4 @@
-"""The eager calls: allocate what the caller did not bring, then go straight to the binding."""
+"""The eager calls: they go straight to the binding."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import integer, view
+from turnout._arguments import DEFAULT_MOE_OPTIONS, integer, view
+from turnout._experts import Experts
 
 
 def route(
@@ -21,3 +22,38 @@ def route(
     ids, gates = out
     _native.route(logits_view, top_k, view("ids", ids), view("gates", gates), options)
     return ids, gates
+
+
+def moe(
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor,
+    gates: Tensor,
+    options: _native.MoeOptions,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    if experts._choices is not None and options is DEFAULT_MOE_OPTIONS and _is_matrix(x) and _is_matrix(ids):
+        options = experts._choices.options(x.shape[0], ids.shape[1], x.dtype)
+    return _native.moe(x, experts._handle, ids, gates, options, out, workspace)
+
+
+def moe_from_logits(
+    x: Tensor,
+    experts: Experts,
+    logits: Tensor,
+    top_k: int,
+    route_options: _native.RouteOptions,
+    options: _native.MoeOptions,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    top_k = integer("top_k", top_k)
+    if experts._choices is not None and options is DEFAULT_MOE_OPTIONS and _is_matrix(x):
+        options = experts._choices.options(x.shape[0], top_k, x.dtype)
+    return _native.moe_from_logits(x, experts._handle, logits, top_k, route_options, options, out, workspace)
+
+
+def _is_matrix(value: Tensor) -> bool:
+    """Anything else is the binding's to refuse."""
+    return isinstance(value, Tensor) and value.ndim == 2

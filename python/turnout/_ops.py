@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from turnout import _arguments, _custom_ops, _experts, _launch, _native
+from turnout import _arguments, _custom_ops, _experts, _launch
 from turnout._experts import Experts
 
 
@@ -79,7 +79,7 @@ def moe(
         )
         return _custom_ops.deliver(result, out)
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _native.moe(x, experts._handle, ids, gates, options, out, workspace)
+    return _launch.moe(x, experts, ids, gates, options, out, workspace)
 
 
 def moe_from_logits(
@@ -119,6 +119,4 @@ def moe_from_logits(
         return _custom_ops.deliver(result, out)
     route_options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _native.moe_from_logits(
-        x, experts._handle, logits, _arguments.integer("top_k", top_k), route_options, options, out, workspace
-    )
+    return _launch.moe_from_logits(x, experts, logits, top_k, route_options, options, out, workspace)

@@ -14,6 +14,7 @@ from turnout import _arguments
 from turnout._experts import Experts
 from turnout._explain import Plan, explain, explain_on_h100
 from turnout._ops import moe, moe_from_logits, route
+from turnout._tuning import Tuning
 from turnout.distributed import Groups
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16)
@@ -200,6 +201,13 @@ class MoeLayer(torch.nn.Module):
         if groups.tp:
             lines.append(f"One fp32 all-reduce sums over {groups.tp.size()} ranks.")
         return dataclasses.replace(plan, description="\n".join((plan.description.rstrip(), *lines)))
+
+    def _tune(self, tuning: Tuning, dtype: torch.dtype | None = None) -> None:
+        """Refuses a tuning that no call would use."""
+        experts = self.experts._tuned_by(tuning)
+        if experts._choices is not None:
+            experts._choices.require(self.router.top_k + self._folded, dtype)
+        self.experts = experts
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._slots).device

@@ -92,7 +92,9 @@ def test_any_format_and_input_precision(run, device, format):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_expert_parallel_rank(run, monkeypatch, device):
-    rank = dataclasses.replace(SHAPES["kimi-k2-ep8"], experts=4, hidden=128, intermediate=128)
+    rank = dataclasses.replace(
+        SHAPES["kimi-k2-ep8"], experts=4, global_experts=32, hidden=128, intermediate=128
+    )
     monkeypatch.setitem(TINY, "rank", rank)
     result, document = run(["rank", "-t", "1,64"], device)
     assert result.exit_code == 0, result.exception

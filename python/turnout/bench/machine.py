@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import math
-import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from turnout import _devices
 from turnout.bench import timing
 
 # Read bandwidth, and the rates of large bf16 and FP8 products, as measured on that card.
@@ -38,7 +38,12 @@ def describe(device: torch.device) -> Machine:
         bandwidth = _read_rate(device, max(8 * cache, 2**28))
         peak = max(_product_rate(device, 1024, dtype) for dtype in (torch.float32, torch.bfloat16))
         return Machine(
-            f"{_cpu_name()}, {torch.get_num_threads()} threads", cache, "measured", bandwidth, peak, peak
+            f"{_devices.model_name(device)}, {torch.get_num_threads()} threads",
+            cache,
+            "measured",
+            bandwidth,
+            peak,
+            peak,
         )
     facts = torch.cuda.get_device_properties(device)
     if facts.name in _STATED:
@@ -68,11 +73,6 @@ def _product_rate(device: torch.device, size: int, dtype: torch.dtype) -> float:
         one = torch.ones((), device=device)
         multiply = functools.partial(torch._scaled_mm, left, right.T, one, one, out_dtype=torch.bfloat16)
     return 2 * size**3 / _best_seconds(device, multiply)
-
-
-def _cpu_name() -> str:
-    found = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return found[1] if found else platform.machine()
 
 
 def _cpu_cache_bytes() -> int:

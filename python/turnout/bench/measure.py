@@ -125,7 +125,7 @@ class Bench:
 
     def _applies(self, tokens: int, kernel: str | None) -> bool:
         try:
-            self._plan(tokens, kernel)
+            self.plan(tokens, kernel)
         except ValueError as error:
             if "does not apply" not in str(error):
                 raise
@@ -133,7 +133,7 @@ class Bench:
             return False
         return True
 
-    def _plan(self, tokens: int, kernel: str | None) -> Plan:
+    def plan(self, tokens: int, kernel: str | None = None) -> Plan:
         layer = self.layer
         return explain(
             layer.experts,
@@ -157,7 +157,7 @@ class Bench:
         self, kernel: str | None, calls: list[Call], routing: str, touched: list[int], peers: list[PeerResult]
     ) -> Result:
         layer, tokens = self.layer, len(calls[0].x)
-        plan = self._plan(tokens, kernel)
+        plan = self.plan(tokens, kernel)
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=self.device)
         outs = [torch.full_like(call.x, torch.nan) for call in calls]
 

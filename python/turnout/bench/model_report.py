@@ -1,7 +1,5 @@
 """A whole model's results as a table."""
 
-from typing import Any
-
 from rich.console import Console
 
 from turnout.bench import report
@@ -28,10 +26,7 @@ def print_model(console: Console, model: ModelReport) -> None:
             row += f"{stock.microseconds:.0f}", f"{stock.microseconds / time:.2f}x", f"{stock.difference:.3f}"
         rows.append(row)
     stocks = [result.stock for result in model.results if result.stock is not None]
-    results: Any = model.results
-    report._print_table(
-        console, columns + ["transformers", "ratio", "difference"] * bool(stocks), rows, results
-    )
+    report.print_table(console, columns + ["transformers", "ratio", "difference"] * bool(stocks), rows)
     if stocks:
         variants = " or ".join(dict.fromkeys(stock.variant for stock in stocks))
         agreement = min(stock.agreement for stock in stocks)

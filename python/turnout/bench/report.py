@@ -15,12 +15,15 @@ from rich.console import Console
 from rich.table import Table
 
 from turnout import _native
+from turnout._tuning import Ladder
 from turnout.bench.attention_measure import AttentionResult
+from turnout.bench.files import write_whole
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Bench, Result, dtype_name
 
 FORMAT_VERSION = 1
-_TEXT_COLUMNS = ("routing", "kernel", "work", "peer")
+_FAILED = " FAILED"
+_TEXT_COLUMNS = ("routing", "kernel", "work", "peer", "untuned", "tuned")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +85,7 @@ def print_layer(console: Console, layer: LayerReport) -> None:
     rows = [
         [str(each.tokens), each.routing, *_cells(each), *_peer_cells(each, peers)] for each in layer.results
     ]
-    _print_table(console, columns, rows, layer.results)
+    print_table(console, columns, rows)
     for name, peer in peers.items():
         own = [each for result in layer.results for each in result.peers if each.name == name]
         variants = " or ".join(dict.fromkeys(each.variant for each in own))
@@ -110,7 +113,7 @@ def print_attention(console: Console, results: list[AttentionResult], notes: lis
         rival = ["", "", ""] if best is None else [best.name, *_peer_cells(result, [best.name])]
         rows.append([result.name, *_cells(result), *(f"{rate:.4g}" for rate in rates), *rival])
     columns = ["work", "kernel", "us", "floor", "share", "error", "GB/s", "TFLOP/s", "peer", "us", "ratio"]
-    _print_table(console, columns, rows, results)
+    print_table(console, columns, rows)
     peers = [peer for result in results for peer in result.peers]
     for name in dict.fromkeys(peer.name for peer in peers):
         own = [peer for peer in peers if peer.name == name]
@@ -122,14 +125,24 @@ def print_attention(console: Console, results: list[AttentionResult], notes: lis
         console.print(note)
 
 
-def _print_table(
-    console: Console, columns: list[str], rows: list[list[str]], results: Sequence[Result | AttentionResult]
-) -> None:
+def print_ladder(console: Console, name: str, ladder: Ladder, untuned: dict[int, str]) -> None:
+    console.print(f"\n{name}: top-{ladder.top_k} in {ladder.dtype}; {ladder.shape}; microseconds")
+    kernels = list(dict.fromkeys(itertools.chain(*ladder.microseconds.values())))
+    rows = []
+    for tokens, times in ladder.microseconds.items():
+        fastest = min(times, key=times.__getitem__)
+        cells = (_microseconds(times[kernel]) if kernel in times else "" for kernel in kernels)
+        gain = times[untuned[tokens]] / times[fastest]
+        rows.append([str(tokens), *cells, untuned[tokens], fastest, f"{gain:.2f}x"])
+    print_table(console, ["tokens", *kernels, "untuned", "tuned", "gain"], rows)
+
+
+def print_table(console: Console, columns: list[str], rows: list[list[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for column in columns:
         table.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right")
-    for row, result in zip(rows, results, strict=True):
-        table.add_row(*row, style=None if result.accurate else "red")
+    for row in rows:
+        table.add_row(*row, style="red" if any(cell.endswith(_FAILED) for cell in row) else None)
     # At its own width: a number that is folded or cut would be misread.
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
@@ -139,7 +152,7 @@ def _cells(result: Result | AttentionResult) -> list[str]:
     cells = [result.kernel]
     cells += map(_microseconds, (result.microseconds, result.floor_microseconds))
     cells.append(f"{result.floor_microseconds / result.microseconds:.0%}")
-    cells.append(f"{result.error:.1e}" + ("" if result.accurate else " FAILED"))
+    cells.append(f"{result.error:.1e}" + ("" if result.accurate else _FAILED))
     return cells
 
 
@@ -174,7 +187,7 @@ def write_json(
         "attention": [dataclasses.asdict(result, dict_factory=finite) for result in attention],
         "models": [dataclasses.asdict(model, dict_factory=finite) for model in models],
     }
-    _replace(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+    write_whole(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
 
 
 def check_plot(path: Path) -> None:
@@ -218,7 +231,7 @@ def write_plot(
         axes.legend()
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
-    _replace(path, image.getvalue())
+    write_whole(path, image.getvalue())
 
 
 def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) -> None:
@@ -233,17 +246,3 @@ def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) 
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     axes.legend()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)  # a pipe or a terminal
-        return
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

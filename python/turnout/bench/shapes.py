@@ -32,9 +32,14 @@ class Shape:
     """Biases, interleaved rows and OpenAI's clamped SwiGLU, instead of plain SwiGLU."""
     routing: dict[str, Any] = dataclasses.field(default_factory=dict)
     selection_bias: bool = False
-    expert_ranks: int = 1
-    """The layer is the first of this many expert-parallel ranks, each with `experts`."""
+    global_experts: int | None = None
+    """If given, the layer is an expert-parallel rank that holds the first `experts` of these."""
     int4_group: int = 128
+
+    def but(self, format: str | None = None, input_precision: str | None = None) -> "Shape":
+        return dataclasses.replace(
+            self, format=format or self.format, input_precision=input_precision or self.input_precision
+        )
 
     def layer(self, name: str, device: torch.device, dtype: torch.dtype, scales: str = "narrow") -> Layer:
         """On meta it has the tensors' shapes and no values."""
@@ -50,8 +55,8 @@ class Shape:
             options |= {"activation": "swiglu_oai", "gate_layout": "interleaved"}
             for bias, weight in (("gate_up_bias", gate_up), ("down_bias", down)):
                 options[bias] = draw.normal(weight.shape[:2], dtype, 0.1)
-        total = self.experts * self.expert_ranks
-        if self.expert_ranks > 1:
+        total = self.global_experts or self.experts
+        if total > self.experts:
             ids = torch.arange(total, dtype=torch.int32, device=device)
             options["expert_map"] = ids.where(ids < self.experts, -1)
         # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
@@ -85,7 +90,7 @@ SHAPES = {
         "int4",
         routing=_ONE_GROUP_ROUTING | {"scale": 2.827},
         selection_bias=True,
-        expert_ranks=8,
+        global_experts=384,
         int4_group=32,
     ),
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),

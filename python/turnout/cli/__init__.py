@@ -11,6 +11,7 @@ from turnout.cli.explain import explain
 from turnout.cli.generate import generate
 from turnout.cli.quantize import quantize
 from turnout.cli.serve import serve
+from turnout.cli.tune import tune
 
 app = typer.Typer(
     help="Run the mixture-of-experts and attention layers of language models from their checkpoints.",
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, serve, bench, check, explain, quantize):
+for _command in (generate, serve, bench, check, explain, quantize, tune):
     app.command()(_command)
 
 _BAD_INPUT = 2

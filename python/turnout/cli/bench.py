@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -68,16 +67,8 @@ def bench(
         list[Scales] | None,
         typer.Option(help="The spread of random MXFP4 scales; may be repeated.", show_default="narrow"),
     ] = None,
-    format: Annotated[
-        Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"] | None,
-        typer.Option(help="The format of a shape's weights.", show_default="the model's"),
-    ] = None,
-    input_precision: Annotated[
-        Literal["native", "fp8", "fp8-static", "int8"] | None,
-        typer.Option(
-            help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
-        ),
-    ] = None,
+    format: options.Format = None,
+    input_precision: options.ShapeInputPrecision = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time that option.")] = False,
     layer: Annotated[
         int | None, typer.Option(help="A checkpoint's layer.", show_default="the first MoE layer")
@@ -98,11 +89,8 @@ def bench(
 ) -> None:
     """Time MoE layers and attention, beside their floors. Exits with 1 if an output is wrong."""
     sizes = options.batch_sizes(tokens or [])
-    for name, path in (("--json", json), ("--plot", plot)):
-        if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise ValueError(
-                f"{name} is {str(path)!r}; expected a file in a folder that exists and is writable."
-            )
+    options.check_writable("--json", json)
+    options.check_writable("--plot", plot)
     chosen = options.real_device(device)
     if model:
         others: dict[str, object] = {
@@ -154,7 +142,7 @@ def bench(
     rivals = _peer_names(peers, peer)
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = options.plain_console()
     facts = machine.describe(chosen)
     report.print_machine(console, facts)
     reports: list[report.LayerReport] = []
@@ -202,7 +190,7 @@ def _bench_models(
     for name in names:
         if name not in random_model.MODELS:
             raise ValueError(f"--model is {name!r}; expected one of {', '.join(random_model.MODELS)}.")
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = options.plain_console()
     facts = machine.describe(device)
     report.print_machine(console, facts)
     models = []
@@ -266,15 +254,8 @@ class _Choice:
 
         from turnout.bench.shapes import SHAPES
 
-        for option, value in (("--layer", self.layer), ("--revision", self.revision)):
-            if value is not None:
-                raise ValueError(f"{option} was given with the shape {name}; expected a checkpoint.")
-        shape = SHAPES[name]
-        shape = dataclasses.replace(
-            shape,
-            format=self.format or shape.format,
-            input_precision=self.input_precision or shape.input_precision,
-        )
+        options.refuse_for_shape(name, layer=self.layer, revision=self.revision)
+        shape = SHAPES[name].but(self.format, self.input_precision)
         spreads = list(dict.fromkeys(self.scales or [Scales.narrow]))
         if Scales.wide in spreads and (shape.format != "mxfp4" or self.dtype != torch.bfloat16):
             raise ValueError(
@@ -285,15 +266,7 @@ class _Choice:
     def _checkpoint_maker(self, name: str) -> Callable[[], Layer]:
         from turnout.bench.workload import checkpoint_layer
 
-        for option, value in (("--format", self.format), ("--scales", self.scales)):
-            if value:
-                raise ValueError(
-                    f"{option} is for random weights, but {name} is a checkpoint, timed as it is stored."
-                )
-        if self.input_precision == "fp8-static":
-            raise ValueError(
-                "--input-precision fp8-static is for shapes; with fp8, a checkpoint uses its own scales."
-            )
+        options.refuse_for_checkpoint(name, self.input_precision, format=self.format, scales=self.scales)
         return partial(
             checkpoint_layer, name, self.revision, self.layer, self.device, self.input_precision or "native"
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -40,8 +39,11 @@ def explain(
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="Force this kernel.")] = None,
     revision: options.Revision = None,
+    tuning: options.Tuning = None,
 ) -> None:
     """Say which kernels a layer will run, and why. Reads the checkpoint's headers, and no weights."""
+    if device == "h100" and tuning is not None:
+        raise ValueError("--tuning was given with --device h100; expected a device that is here.")
     chosen = None if device == "h100" else options.real_device(device)
 
     import torch
@@ -63,6 +65,8 @@ def explain(
     if chosen is not None:
         # A plan depends on the tensors' device and shapes, and on none of their values.
         loaded._map(lambda held: torch.empty_like(held, device=chosen))
+    if tuning is not None:
+        loaded.experts = loaded.experts.tuned(tuning)
     plan = loaded.explain(tokens, dtype=options.torch_dtype(dtype), kernel=kernel)
     rank = f", rank 0 of TP {tp} x EP {ep}" if tp * ep > 1 else ""
     print(f"{model}: {what}{rank}; {loaded.nbytes / 1e6:,.1f} MB of experts")
@@ -76,7 +80,7 @@ def _layer_of(name: str, dtype: torch.dtype, tp: int, ep: int, input_precision: 
     from turnout.bench.shapes import SHAPES
     from turnout.layer import MoeLayer, Router
 
-    shape = dataclasses.replace(SHAPES[name], input_precision=input_precision or SHAPES[name].input_precision)
+    shape = SHAPES[name].but(input_precision=input_precision)
     layer = shape.layer(name, torch.device("meta"), dtype)
     weight = torch.empty(shape.experts, shape.hidden, dtype=dtype, device="meta")
     return MoeLayer(

@@ -21,6 +21,7 @@ def generate(
     dtype: options.ModelDType = None,
     input_precision: options.InputPrecision = "native",
     revision: options.Revision = None,
+    tuning: options.Tuning = None,
 ) -> None:
     """Stream text from a model on Turnout, then report tokens per second."""
     if not math.isfinite(temperature):
@@ -53,6 +54,7 @@ def generate(
         device=chosen,
         dtype=None if dtype is None else options.torch_dtype(dtype),
         input_precision=input_precision,
+        tuning=tuning,
         revision=revision,
     )
     sampling = {"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
@@ -30,6 +32,17 @@ InputPrecision = Annotated[
     Literal["native", "fp8", "int8"],
     typer.Option(help="fp8, or int8 on the CPU, quantises the inputs of the experts' products."),
 ]
+Format = Annotated[
+    Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"] | None,
+    typer.Option(help="The format of a shape's weights.", show_default="the model's"),
+]
+ShapeInputPrecision = Annotated[
+    Literal["native", "fp8", "fp8-static", "int8"] | None,
+    typer.Option(
+        help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
+    ),
+]
+Tuning = Annotated[Path | None, typer.Option(dir_okay=False, help="A file from `turnout tune`.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 _MAX_TOKENS = 65536
 MAX_RANKS = 1024
@@ -51,6 +64,37 @@ def batch_sizes(lists: list[str]) -> list[int]:
                 f"--tokens holds {word!r}; expected numbers from 1 to {_MAX_TOKENS}, such as 1,8,32."
             )
     return list(dict.fromkeys(map(int, words)))
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    """Before the work, so that none is lost."""
+    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(
+            f"{option} is {str(path)!r}; expected a file in a folder that exists and is writable."
+        )
+
+
+def refuse_for_shape(name: str, **given: object) -> None:
+    for option, value in given.items():
+        if value is not None:
+            raise ValueError(f"--{option} was given with the shape {name}; expected a checkpoint.")
+
+
+def refuse_for_checkpoint(name: str, input_precision: str | None, **given: object) -> None:
+    for option, value in given.items():
+        if value:
+            raise ValueError(
+                f"--{option} is for random weights, but {name} is a checkpoint, timed as it is stored."
+            )
+    if input_precision == "fp8-static":
+        raise ValueError(
+            "--input-precision fp8-static is for shapes; with fp8, a checkpoint uses its own scales."
+        )
+
+
+def plain_console() -> Console:
+    """For results, which hold the user's own text."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def real_device(name: str | None) -> torch.device:

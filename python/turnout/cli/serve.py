@@ -36,6 +36,7 @@ def serve(
     dtype: options.ModelDType = None,
     input_precision: options.InputPrecision = "native",
     revision: options.Revision = None,
+    tuning: options.Tuning = None,
 ) -> None:
     """Serve a model on Turnout through OpenAI's API: completions, chat, streams and tool calls."""
     template = None if chat_template is None else chat_template.read_text(encoding="utf-8-sig")
@@ -59,6 +60,7 @@ def serve(
             device=chosen,
             dtype=None if dtype is None else options.torch_dtype(dtype),
             input_precision=input_precision,
+            tuning=tuning,
             revision=revision,
         )
         with contextlib.closing(Engine(loaded, tokenizer, cache_tokens)) as engine:

@@ -20,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout import _devices
 from turnout._attention import explain_attention
+from turnout._tuning import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG
 from turnout.checkpoint.loader import Checkpoint
@@ -38,6 +39,7 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     input_precision: str = "native",
+    tuning: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> transformers.PreTrainedModel:
     """A causal language model from transformers, with its MoE blocks and attention on Turnout.
@@ -48,7 +50,7 @@ def from_pretrained(
         checkpoint: a folder or a Hub id. Quantised experts stay packed; other layers are dequantised.
         device: defaults to the GPU if Turnout can use it. `device_map` may name the one device instead.
         dtype: bf16 or fp16. Defaults to the checkpoint's, or bf16 if that is neither.
-        input_precision: as in `load_layer`.
+        input_precision, tuning: as in `load_layer`.
         kwargs: `attn_implementation`, which leaves attention to transformers; `generation_config`; the Hub's
             `revision`, `cache_dir`, `token` and `local_files_only`; and values that override the config's.
             Any other is refused.
@@ -62,8 +64,9 @@ def from_pretrained(
         )
     if kwargs.get("use_safetensors"):
         del kwargs["use_safetensors"]
+    times = None if tuning is None else Tuning.read(tuning, device)
     return load_model(
-        Checkpoint(checkpoint, **hub), device, dtype or older_spelling, input_precision, hub, **kwargs
+        Checkpoint(checkpoint, **hub), device, dtype or older_spelling, input_precision, hub, times, **kwargs
     )
 
 
@@ -73,6 +76,7 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     input_precision: str = "native",
     hub: dict[str, Any] | None = None,
+    tuning: Tuning | None = None,
     /,
     **kwargs: Any,
 ) -> transformers.PreTrainedModel:
@@ -87,13 +91,13 @@ def load_model(
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
     if obstacle is None:
         passed_on["attn_implementation"] = passed_on.get("attn_implementation") or attention.NAME
-    layers = {
-        f"model.layers.{layer}.{architecture.family.block}": source.layer(
-            layer, device, input_precision=input_precision, dtype=dtype
-        )
-        for layer in tqdm(architecture.moe_layers, desc="Loading experts")
-    }
-    stored_blocks = [source.block(layer).prefix for layer in architecture.moe_layers]
+    layers = {}
+    for index in tqdm(architecture.moe_layers, desc="Loading experts"):
+        layer = source.layer(index, device, input_precision=input_precision, dtype=dtype)
+        if tuning is not None:
+            layer._tune(tuning, dtype)
+        layers[f"model.layers.{index}.{architecture.family.block}"] = layer
+    stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
     linears = _quantized_linears(source, stored_blocks)
     config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
@@ -147,7 +151,7 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
     )
     if refused := [name for name in overrides if name in unused or name == "experts_implementation"]:
         raise ValueError(
-            f"from_pretrained does not apply {refused[0]}; expected device, dtype, input_precision, "
+            f"from_pretrained does not apply {refused[0]}; expected device, dtype, input_precision, tuning, "
             f"{', '.join((*_PASSED_ON[:2], *_HUB_OPTIONS))} or a key of the model's config."
         )
     return config
