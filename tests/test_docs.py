@@ -1,31 +1,35 @@
-"""The docs say what the code does."""
+"""The docs say what the code does. models/test_examples.py runs their Python."""
 
 import re
+import shlex
 from pathlib import Path
 
-import pytest
+import typer
 
 import support_table
+from turnout.cli import app
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_the_support_table_is_current():
     assert support_table.PAGE.read_text() == support_table.page(), "run: python tests/support_table.py"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/attention.md"])
-def test_examples_run(page):
-    """Each page's examples, in order. Those that download a model have tests of their own."""
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    offline = [each for each in examples if not re.search("load_layer|from_pretrained", each)]
-    names = {}
-    exec("\n".join(offline), names)
-    assert len(names["out"]) == len(names["x" if "x" in names else "q"])
-    assert names["out"].float().norm() > 0
+def test_commands_have_the_options_that_are_shown():
+    commands = typer.main.get_command(app).commands
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    lines = re.findall(
+        r"^turnout (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE
+    )
+    assert len(lines) > len(commands)
+    for line in lines:
+        name, *arguments = shlex.split(line.partition(" < ")[0], comments=True)
+        commands[name].make_context(name, arguments)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
