@@ -1,0 +1,66 @@
+"""A command that is stopped in the middle of a write leaves no partial file, and an older one whole."""
+
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from turnout.bench import machine, random_model
+from turnout.checkpoint import writer
+
+
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def stop(request):
+    """Python keeps SIGINT ignored if it starts so, as in a shell's background job."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield request.param
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def made_up_ceilings(monkeypatch):
+    monkeypatch.setattr(machine, "describe", lambda _: machine.Machine("test", 1, "stated", 1e9, 1e11, 2e11))
+
+
+def signal_after(monkeypatch, owner, name, number):
+    real = getattr(owner, name)
+    monkeypatch.setattr(
+        owner, name, lambda *given, **options: (real(*given, **options), signal.raise_signal(number))
+    )
+
+
+def test_quantize(cli, saved, tmp_path, monkeypatch, stop):
+    source = saved("olmoe")[0]
+    signal_after(monkeypatch, writer, "save_file", stop)
+    status, out, err = cli("quantize", source, tmp_path / "out", "--device", "cpu")
+    assert (status, out) == (128 + stop, "")
+    assert "Traceback" not in err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "file"),
+    [
+        ("bench", "--json", "times.json"),
+        ("bench", "--plot", "times.svg"),
+        ("tune", "--output", "tuning.json"),
+    ],
+)
+def test_results(cli, saved, tmp_path, monkeypatch, stop, command, option, file):
+    source, path = saved("olmoe")[0], tmp_path / file
+    path.write_text("older")
+    signal_after(monkeypatch, Path, "write_bytes", stop)
+    alone = ["--no-peers"] if command == "bench" else []
+    assert cli(command, source, "-t", 1, "--device", "cpu", *alone, option, path)[0] == 128 + stop
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "older")]
+
+
+def test_the_files_of_a_random_model(cli, tmp_path, monkeypatch, stop):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setitem(
+        random_model.MODELS, "tiny", {"num_hidden_layers": 1, "hidden_size": 64, "vocab_size": 64}
+    )
+    signal_after(monkeypatch, random_model, "_write_hollow", stop)
+    assert cli("bench", "--model", "tiny", "--device", "cpu")[0] == 128 + stop
+    assert list(tmp_path.glob("tmp*")) == []
