@@ -120,9 +120,11 @@ def test_the_fastest_right_variant_of_a_chosen_peer_is_reported(run, monkeypatch
     peers = [gpu_peers.Peer(name, ("torch",), lambda _: True, prepare) for name in ("one", "other")]
     monkeypatch.setattr(gpu_peers, "PEERS", peers)
     monkeypatch.setattr(gpu_peers, "applicable", lambda *_: peers)
-    result, document = run(["tiny-oss", "-t", "2", "--peer", "other"])
-    (peer,) = document["layers"][0]["results"][0]["peers"]
-    assert (peer["name"], peer["variant"]) == ("other", "quick")
+    options = "--peer other --routing uniform --routing zipf"
+    result, document = run(["tiny-oss", "-t", "2", *options.split()])
+    rows = document["layers"][0]["results"]
+    timed = [(row["routing"], peer["name"], peer["variant"]) for row in rows for peer in row["peers"]]
+    assert timed == [("uniform", "other", "quick"), ("zipf", "other", "quick")]
     assert "wrong of other was left out" in result.stdout
 
 

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from turnout.bench import report
+from turnout.bench import tables
 from turnout.bench.model_decode import ModelReport
 
 
@@ -26,7 +26,7 @@ def print_model(console: Console, model: ModelReport) -> None:
             row += f"{stock.microseconds:.0f}", f"{stock.microseconds / time:.2f}x", f"{stock.difference:.3f}"
         rows.append(row)
     stocks = [result.stock for result in model.results if result.stock is not None]
-    report.print_table(console, columns + ["transformers", "ratio", "difference"] * bool(stocks), rows)
+    tables.print_table(console, columns + ["transformers", "ratio", "difference"] * bool(stocks), rows)
     if stocks:
         variants = " or ".join(dict.fromkeys(stock.variant for stock in stocks))
         agreement = min(stock.agreement for stock in stocks)

@@ -113,13 +113,14 @@ def bench(
             )
         return _bench_models(model, sizes or _DEFAULT_BATCHES, chosen, peers, json)
 
-    from turnout.bench import machine, report
+    from turnout.bench import machine, report, tables
     from turnout.bench.attention_measure import AttentionBench
     from turnout.bench.attention_workload import WORKS, works_named
     from turnout.bench.measure import Bench, Result
+    from turnout.bench.plot import check_plot, write_plot
 
     if plot is not None:
-        report.check_plot(plot)
+        check_plot(plot)
     choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
     names = layers or _DEFAULT_LAYERS[chosen.type]
     # A checkpoint comes before attention's rows of the same name.
@@ -144,7 +145,7 @@ def bench(
 
     console = options.plain_console()
     facts = machine.describe(chosen)
-    report.print_machine(console, facts)
+    tables.print_machine(console, facts)
     reports: list[report.LayerReport] = []
     for make in makers:
         with Console(stderr=True).status("Preparing weights"):
@@ -159,7 +160,7 @@ def bench(
         finally:
             if results:
                 reports.append(report.LayerReport.of(prepared, results))
-                report.print_layer(console, reports[-1])
+                tables.print_layer(console, reports[-1])
         if not results:
             raise ValueError(prepared.notes[-1])
         del prepared
@@ -172,11 +173,11 @@ def bench(
         if json is not None and attention:
             report.write_json(json, facts, reports, attention)
     if attention:
-        report.print_attention(console, attention, notes)
+        tables.print_attention(console, attention, notes)
     elif notes:
         raise ValueError(notes[-1])
     if plot is not None:
-        report.write_plot(plot, facts, reports, attention, by_kernel=bool(kernel))
+        write_plot(plot, facts, reports, attention, by_kernel=bool(kernel))
     layers_accurate = all(result.accurate for each in reports for result in each.results)
     if not (layers_accurate and all(result.accurate for result in attention)):
         raise typer.Exit(1)
@@ -185,14 +186,14 @@ def bench(
 def _bench_models(
     names: list[str], batches: list[int], device: torch.device, peers: bool, json: Path | None
 ) -> None:
-    from turnout.bench import machine, model_decode, model_report, random_model, report
+    from turnout.bench import machine, model_decode, model_report, random_model, report, tables
 
     for name in names:
         if name not in random_model.MODELS:
             raise ValueError(f"--model is {name!r}; expected one of {', '.join(random_model.MODELS)}.")
     console = options.plain_console()
     facts = machine.describe(device)
-    report.print_machine(console, facts)
+    tables.print_machine(console, facts)
     models = []
     for name in dict.fromkeys(names):
         models.append(model_decode.measure(name, batches, facts, device, peers))

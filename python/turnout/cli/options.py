@@ -121,6 +121,7 @@ def tokenizer(source: Checkpoint, trust_remote_code: bool = False) -> Any:
             model, config=config, revision=source.files.revision, trust_remote_code=trust_remote_code
         )
     except (OSError, ValueError, TypeError) as error:
+        source.files.json("tokenizer.json")  # Raises if that is cut off, or a Git LFS pointer.
         raise ValueError(f"{model} has no tokenizer that transformers can load: {error}") from None
     # With no files to read, transformers makes a tokenizer of special tokens alone.
     if len(loaded) <= len(loaded.all_special_tokens):

@@ -49,7 +49,7 @@ def tune(
     chosen = options.real_device(device)
 
     from turnout._tuning import Ladder, Setting, Tuning
-    from turnout.bench import machine, report
+    from turnout.bench import machine, tables
     from turnout.bench.files import write_whole
     from turnout.bench.measure import Bench, dtype_name
     from turnout.bench.tunable import Deployment
@@ -61,7 +61,7 @@ def tune(
         for maker in _makers(name, deployment, format, input_precision, revision)
     ]
     console, setting, facts = options.plain_console(), Setting.of(chosen), machine.describe(chosen)
-    report.print_machine(console, facts)
+    tables.print_machine(console, facts)
     ladders = []
     for make in makers:
         bench = Bench(make(), facts, deployment.dtype, batch_invariant=False, peers=())
@@ -71,7 +71,7 @@ def tune(
             _refuse_wrong(layer.name, rungs[size])
         times = {size: {each.kernel: round(each.microseconds, 2) for each in rungs[size]} for size in rungs}
         ladders.append(Ladder(layer.experts._shape(), layer.top_k, dtype_name(bench.dtype), times))
-        report.print_ladder(
+        tables.print_ladder(
             console, layer.name, ladders[-1], {size: bench.plan(size).kernel for size in times}
         )
         del bench, layer

@@ -1,0 +1,68 @@
+"""Results as a picture."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from turnout.bench.attention_measure import AttentionResult
+from turnout.bench.files import write_whole
+from turnout.bench.machine import Machine
+from turnout.bench.report import LayerReport
+
+
+def check_plot(path: Path) -> None:
+    """Before the work, so that none is lost."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise ImportError("--plot needs matplotlib: pip install 'turnout[plot]'") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--plot is {str(path)!r}; expected a name that ends in .png, .svg or .pdf.")
+
+
+def write_plot(
+    path: Path, machine: Machine, layers: list[LayerReport], attention: list[AttentionResult], by_kernel: bool
+) -> None:
+    """A panel for each layer, and one for attention. With `by_kernel`, each forced kernel is drawn apart."""
+    from matplotlib.figure import Figure
+
+    count = len(layers) + bool(attention)
+    figure = Figure(figsize=(5.5 * count, 4.5), layout="constrained")
+    figure.suptitle(machine.name)
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    if attention:
+        _plot_attention(panels[-1], attention, by_kernel)
+    for axes, layer in zip(panels, layers, strict=False):
+        lines: dict[tuple[str, str], dict[int, float]] = {}
+        for result in layer.results:
+            times = {f"Turnout {result.kernel}" if by_kernel else "Turnout": result.microseconds}
+            times |= {peer.name: peer.microseconds for peer in result.peers}
+            for name, value in (times | {"floor": result.floor_microseconds}).items():
+                lines.setdefault((name, result.routing), {})[result.tokens] = value
+        for (name, routing), points in lines.items():
+            style = ":" if name == "floor" else "o-"
+            axes.loglog(*zip(*sorted(points.items()), strict=True), style, label=f"{name}, {routing} routing")
+        ticks = sorted({result.tokens for result in layer.results})
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xticks([], minor=True)
+        axes.set_title(f"{layer.name} ({layer.format}; {layer.weights})", parse_math=False, fontsize="medium")
+        axes.set(xlabel="tokens", ylabel="microseconds per call")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
+    write_whole(path, image.getvalue())
+
+
+def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) -> None:
+    shares: dict[str, dict[str, float]] = {}
+    for result in results:
+        times = {f"Turnout {result.kernel}" if by_kernel else "Turnout": result.microseconds}
+        for name, time in (times | {peer.name: peer.microseconds for peer in result.peers}).items():
+            shares.setdefault(name, {})[result.name] = 100 * result.floor_microseconds / time
+    for name, points in shares.items():
+        axes.plot(list(points.values()), list(points), "o" if name.startswith("Turnout") else "x", label=name)
+    axes.set(xlabel="share of the floor, %", xlim=(0, None))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()

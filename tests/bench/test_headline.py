@@ -1,0 +1,59 @@
+"""benchmarks/headline.py: the arithmetic behind the README's ratios."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "headline.py"
+
+
+def _run(cells, machine="card", error=1e-3, **changes):
+    """Each cell is (tokens, Turnout's time, the floor, peers' times...)."""
+    results = [
+        {"tokens": tokens, "routing": "uniform", "microseconds": ours, "floor_microseconds": floor}
+        | {"error": error, "tolerance": 6e-3}
+        | {"peers": [{"name": f"peer{time}", "microseconds": time} for time in peers]}
+        for tokens, ours, floor, *peers in cells
+    ]
+    layer = dict.fromkeys(("weights", "format", "dtype", "input_precision", "batch_invariant"))
+    layer |= {"name": "layer", "results": results} | changes
+    return {"format_version": 1, "machine": {"name": machine}, "layers": [layer]}
+
+
+@pytest.fixture
+def headline(monkeypatch, tmp_path, capsys):
+    def call(*runs):
+        paths = [tmp_path / f"{number}.json" for number in range(len(runs))]
+        for path, run in zip(paths, runs, strict=True):
+            path.write_text(json.dumps(run))
+        monkeypatch.setattr(sys, "argv", ["", *map(str, paths), "--plot", str(tmp_path / "plot.svg")])
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+        return capsys.readouterr().out
+
+    return call
+
+
+def test_each_ratio_is_from_the_run_in_which_a_peer_did_best(headline, tmp_path):
+    alone = _run([(1, 5, 5), (8, 5, 5), (32, 40, 5)])
+    first, second = _run([(1, 10, 5, 90, 45), (8, 10, 5, 6)]), _run([(8, 20, 5, 10)])
+    text = headline(alone, first, second)
+    assert "25% of the floor over 3 cells" in text
+    assert "1.50 times as fast as the best peer over the 2 that have one; behind in 1" in text
+    assert "from 0.50 (layer at T = 8, peer10) to 4.50 (layer at T = 1, peer45)" in text
+    assert "the best peer in the same run" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"machine": "other"}, "one device"),
+        ({"format": "int4"}, "differ in format"),
+        ({"error": 1}, "wrong output"),
+    ],
+)
+def test_runs_that_do_not_compare_are_refused(headline, other, message):
+    with pytest.raises(SystemExit, match=message):
+        headline(_run([(1, 10, 5)]), _run([(8, 10, 5)], **other))
