@@ -5,18 +5,30 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import turnout
-from models.support import LAYER, assert_close, assert_same_model, block_of, edited, run, stock_case
+from models.support import (
+    LAYER,
+    assert_close,
+    assert_same_model,
+    block_of,
+    edited,
+    run,
+    stock_case,
+    with_tokenizer,
+)
 
 FAMILY = "deepseek_v3"
+EXPERT = f"model.layers.{LAYER}.mlp.experts.3.up_proj.weight"
+INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
-def sharded(model, folder):
-    """Saves it, and returns the shard of one expert."""
-    model.save_pretrained(folder, max_shard_size="300KB")
-    shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    return folder / shards[f"model.layers.{LAYER}.mlp.experts.3.up_proj.weight"]
+def sharded(model, folder, tensor=EXPERT):
+    """Saves it, and returns the shard of one tensor."""
+    model.save_pretrained(folder, max_shard_size="100KB")
+    return folder / json.loads((folder / INDEX).read_text())["weight_map"][tensor]
 
 
 def links_to_blobs(source, model, folder):
@@ -56,36 +68,70 @@ def test_loads(saved, tmp_path, make):
     assert_same_model(turnout.from_pretrained(folder), model)
 
 
-def model_is_refused(folder, words):
+def is_refused(cli, folder, words):
+    """By `from_pretrained`, and by the command line."""
     with pytest.raises((ValueError, FileNotFoundError), match=re.escape(words)) as caught:
         turnout.from_pretrained(folder)
     assert "\n" not in str(caught.value)
+    status, out, err = cli("generate", with_tokenizer(folder), "[/w5]")
+    assert (status, out, err.splitlines()[-1]) == (2, "", f"error: {caught.value}")
+    assert "Traceback" not in err
 
 
+@pytest.fixture
+def no_unpickling(monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a file was unpickled"))
+
+
+@pytest.mark.parametrize("tensor", [EXPERT, "lm_head.weight"])
 @pytest.mark.parametrize(
     ("content", "words"),
     [
         (None, ", which model.safetensors.index.json lists, is missing"),
         (lambda whole: whole[:-999], " is not a whole safetensors file"),
-        (lambda whole: b"version https://git-lfs.github.com/spec/v1\n", " is not a whole safetensors file"),
+        (lambda whole: LFS_POINTER, " is a Git LFS pointer"),
     ],
     ids=["dangling link", "cut short", "LFS pointer"],
 )
-def test_a_broken_shard_is_named(saved, tmp_path, content, words):
-    shard = sharded(saved(FAMILY)[1], tmp_path)
+def test_a_broken_shard_is_named(cli, saved, tmp_path, content, words, tensor):
+    """Turnout reads an expert's shard, and transformers the output layer's."""
+    shard = sharded(saved(FAMILY)[1], tmp_path, tensor)
     whole = shard.read_bytes()
     shard.unlink()
     if content is None:
         shard.symlink_to("absent")
     else:
         shard.write_bytes(content(whole))
-    model_is_refused(tmp_path, shard.name + words)
+    is_refused(cli, tmp_path, shard.name + words)
 
 
-def test_a_model_around_a_text_config_is_named(saved, tmp_path):
-    config = edited(saved(FAMILY)[0], tmp_path) / "config.json"
-    config.write_text(json.dumps({"model_type": "kimi_k25", "text_config": json.loads(config.read_text())}))
-    model_is_refused(tmp_path, "config.json: model_type is 'kimi_k25'")
+def test_an_index_that_is_an_lfs_pointer(cli, saved, tmp_path):
+    sharded(saved(FAMILY)[1], tmp_path)
+    (tmp_path / INDEX).write_bytes(LFS_POINTER)
+    is_refused(cli, tmp_path, f"{INDEX} is a Git LFS pointer")
+
+
+def test_the_folder_above_a_caches_snapshots(cli, saved, tmp_path):
+    edited(saved(FAMILY)[0], tmp_path / "snapshots" / "ab12")
+    is_refused(cli, tmp_path, "has no config.json; expected its Hub id, or a folder in its snapshots")
+
+
+def test_a_pickle_is_never_opened(cli, saved, tmp_path, no_unpickling):
+    source, model = saved(FAMILY)
+    alone = edited(source, tmp_path / "alone")
+    (alone / "model.safetensors").unlink()
+    torch.save(model.state_dict(), alone / "pytorch_model.bin")
+    is_refused(cli, alone, "Turnout reads safetensors only")
+
+    named = edited(source, tmp_path / "named", {"transformers_weights": "adapter_model.bin"})
+    torch.save(model.state_dict(), named / "adapter_model.bin")
+    is_refused(cli, named, "config.json: transformers_weights is 'adapter_model.bin'")
+
+    listed = tmp_path / "listed"
+    shard = sharded(model, listed, "lm_head.weight")
+    torch.save(load_file(shard), listed / "a.bin")
+    (listed / INDEX).write_text((listed / INDEX).read_text().replace(shard.name, "a.bin"))
+    is_refused(cli, listed, "a.bin is not a whole safetensors file")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +139,7 @@ def test_a_model_around_a_text_config_is_named(saved, tmp_path):
     [
         ({"hidden_size": 256}, "from config.json"),
         ({"kv_lora_rank": 64}, "from config.json"),
+        ({"q_lora_rank": 2**30}, "from config.json"),
         ({"vocab_size": 10**11}, "from config.json"),
         ({"intermediate_size": 256}, "from config.json"),
         ({"n_routed_experts": 8}, "config.json does not account for"),
@@ -100,5 +147,5 @@ def test_a_model_around_a_text_config_is_named(saved, tmp_path):
     ],
     ids=str,
 )
-def test_a_config_that_disagrees_with_the_tensors(saved, tmp_path, config, words):
-    model_is_refused(edited(saved(FAMILY)[0], tmp_path, config), words)
+def test_a_config_that_disagrees_with_the_tensors(cli, saved, tmp_path, config, words):
+    is_refused(cli, edited(saved(FAMILY)[0], tmp_path, config), words)

@@ -29,6 +29,7 @@ from turnout.integrations.transformers import attention, batching, fusion, laten
 from turnout.layer import MoeLayer, input_dtype
 
 _METHOD = "turnout"
+_OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
 _PASSED_ON = ("attn_implementation", "generation_config", "trust_remote_code", "low_cpu_mem_usage")
 
@@ -87,19 +88,24 @@ def load_model(
     architecture, files = source.architecture, source.files
     if not architecture.moe_layers:
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
+    files.check_shards()
+    if source.text.wrapper_ties_embeddings:
+        config.tie_word_embeddings = True
 
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
     if obstacle is None:
         passed_on["attn_implementation"] = passed_on.get("attn_implementation") or attention.NAME
     layers = {}
-    for index in tqdm(architecture.moe_layers, desc="Loading experts"):
-        layer = source.layer(index, device, input_precision=input_precision, dtype=dtype)
-        if tuning is not None:
-            layer._tune(tuning, dtype)
-        layers[f"model.layers.{index}.{architecture.family.block}"] = layer
+    # Closed on an error too, so that the message gets a line of its own.
+    with tqdm(architecture.moe_layers, desc="Loading experts") as indices:
+        for index in indices:
+            layer = source.layer(index, device, input_precision=input_precision, dtype=dtype)
+            if tuning is not None:
+                layer._tune(tuning, dtype)
+            layers[f"model.layers.{index}.{architecture.family.block}"] = layer
     stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
     linears = _quantized_linears(source, stored_blocks)
-    config.quantization_config = _TurnoutConfig(blocks=list(layers), linears=linears)
+    config.quantization_config = _TurnoutConfig(list(layers), list(linears), source.text.is_wrapped)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
@@ -107,6 +113,7 @@ def load_model(
         config=config,
         dtype=dtype,
         use_safetensors=True,
+        key_mapping=source.text.renamings or None,
         output_loading_info=True,
         **hub,
         **passed_on,
@@ -121,8 +128,8 @@ def load_model(
             )
 
     reader = Reader(files, source.scheme, device, dtype)
-    for name in linears:
-        _dequantize_into(model.get_submodule(name), name, reader)
+    for name, stored in linears.items():
+        _dequantize_into(model.get_submodule(name), stored, reader)
     files.unmap()
     if obstacle is None:
         fusion.fuse_norms(model)
@@ -144,7 +151,7 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
     """The config in transformers' own class, without its quantisation."""
     model_type = source.architecture.family.runs_as or source.architecture.model_type
     dropped = ("quantization_config", "compression_config", "auto_map")
-    stored = {key: value for key, value in source.files.config.items() if key not in dropped}
+    stored = {key: value for key, value in source.text.config.items() if key not in dropped}
     config_class: Any = transformers.CONFIG_MAPPING[model_type]
     config, unused = config_class.from_dict(
         {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
@@ -209,6 +216,8 @@ def _summary(source: Checkpoint, layers: Sequence[MoeLayer], obstacle: str | Non
         lines.append(f"Turnout runs the {kind}attention of {_named(range(model.layers))}.")
     else:
         lines.append(f"transformers runs the attention of every layer, since {obstacle}.")
+    if source.text.is_wrapped:
+        lines.append("Only the checkpoint's text model is loaded.")
     if linears:
         lines.append(f"{linears} quantised linear layers outside the experts are dequantised.")
     return "\n".join(lines)
@@ -220,16 +229,19 @@ def _named(layers: Sequence[int]) -> str:
     return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
 
 
-def _quantized_linears(source: Checkpoint, blocks: list[str]) -> list[str]:
-    """Those outside the MoE blocks, and outside any extra layer for speculative decoding."""
+def _quantized_linears(source: Checkpoint, blocks: list[str]) -> dict[str, str]:
+    """The stored name of each of the text model's, outside MoE blocks and layers for speculative decoding."""
     outside = tuple(blocks)
-    linears = []
+    linears = {}
     for name in source.files.shards:
         module, _, suffix = name.rpartition(".")
         if suffix in SCALE_SUFFIXES and not name.startswith(outside):
-            layer = re.match(r"model\.layers\.(\d+)\.", name)
+            plain = source.text.plain_name(name)
+            if source.text.is_wrapped and re.match(_OUTSIDE_TEXT, plain):
+                continue
+            layer = re.match(r"model\.layers\.(\d+)\.", plain)
             if layer is None or int(layer[1]) < source.architecture.layers:
-                linears.append(module)
+                linears[plain.rpartition(".")[0]] = module
     return linears
 
 
@@ -290,10 +302,11 @@ class TurnoutBlock(nn.Module):
 
 @register_quantization_config(_METHOD)
 class _TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self, blocks: list[str], linears: list[str], **_: Any) -> None:
+    def __init__(self, blocks: list[str], linears: list[str], wrapped: bool = False, **_: Any) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.blocks = blocks
         self.linears = linears
+        self.wrapped = wrapped
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers reads a model's own quantisation config as a dict."""
@@ -308,6 +321,8 @@ class _TurnoutQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
+        # Otherwise transformers leaves a tensor that it renames in its stored dtype.
+        self.pre_quantized = not config.wrapped
         for name in config.blocks:
             model.set_submodule(name, TurnoutBlock(model.get_submodule(name)))
         modules = dict(model.named_modules())
@@ -319,7 +334,8 @@ class _TurnoutQuantizer(HfQuantizer):
             modules[name].weight = None
         ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, KV_SCALES}
+        others = [_OUTSIDE_TEXT] if config.wrapped else []
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, *others, KV_SCALES}
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def is_serializable(self) -> bool:
