@@ -6,33 +6,15 @@ import enum
 import functools
 import numbers
 import operator
-from typing import NoReturn, SupportsIndex, TypeVar
+from typing import SupportsIndex, TypeVar
 
 import numpy
 import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._native import aligned_view as aligned_view
-from turnout._native import dense_view as dense_view
-from turnout._native import view as view
 
 _Enum = TypeVar("_Enum", bound=enum.Enum)
-
-DTYPES = {
-    torch.bfloat16: _native.DType.bf16,
-    torch.float16: _native.DType.fp16,
-    torch.float32: _native.DType.fp32,
-    torch.float64: _native.DType.fp64,
-    torch.float8_e4m3fn: _native.DType.e4m3,
-    torch.float8_e8m0fnu: _native.DType.e8m0,
-    torch.uint8: _native.DType.uint8,
-    torch.int32: _native.DType.int32,
-    torch.int64: _native.DType.int64,
-}
-
-# Stands for the memory of a meta tensor: not null, and aligned as a real allocation is.
-_META_ADDRESS = 1 << 20
 
 DEFAULT_MOE_OPTIONS = _native.MoeOptions(False, False, "")
 
@@ -47,61 +29,8 @@ def tensor(name: str, value: Tensor) -> Tensor:
     return value
 
 
-def dtype_code(name: str, dtype: torch.dtype) -> _native.DType:
-    code = DTYPES.get(dtype)
-    if code is None:
-        known = ", ".join(str(each).removeprefix("torch.") for each in DTYPES)
-        raise TypeError(f"{name} is {dtype!r}; expected one of the dtypes that Turnout reads: {known}.")
-    return code
-
-
-def _check_describable(name: str, value: Tensor) -> None:
-    shape = tensor(name, value).shape
-    if len(shape) > _native.max_rank:
-        raise ValueError(
-            f"{name} has {len(shape)} dimensions {list(shape)}; expected at most {_native.max_rank}."
-        )
-    dtype_code(name, value.dtype)
-    if value.layout is not torch.strided:
-        raise ValueError(f"{name} has layout {value.layout}; expected torch.strided.")
-
-
-def _refuse(name: str, value: Tensor) -> NoReturn:
-    """Says why the binding could not read `value`."""
-    _check_describable(name, value)
-    if not (value.is_cuda or value.is_cpu):
-        raise ValueError(f"{name} is on {value.device}; expected the CPU or a CUDA device.")
-    raise wrong_type(name, value, "a tensor with memory of its own")
-
-
-def _contiguous_copy(rows: Tensor) -> Tensor:
-    return rows.clone(memory_format=torch.contiguous_format)
-
-
-def _empty_like(rows: Tensor) -> Tensor:
-    return torch.empty_like(rows, memory_format=torch.contiguous_format)
-
-
-def _empty_bytes(size: int, ordinal: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu" if ordinal < 0 else f"cuda:{ordinal}")
-
-
-_native.use_tensors(
-    Tensor, torch.version.hip is not None, _refuse, _contiguous_copy, _empty_like, _empty_bytes
-)
-
-
-def meta_view(name: str, value: Tensor) -> _native.View:
-    """A meta tensor, described as if on GPU 0."""
-    _check_describable(name, value)
-    if not value.is_meta:
-        raise ValueError(f"{name} is on {value.device}; expected meta, like the tensors it goes with.")
-    address = _META_ADDRESS + int(value.storage_offset()) * value.itemsize
-    return _native.View.described(address, DTYPES[value.dtype], 0, value.shape, value.stride())
-
-
-def optional_view(name: str, value: Tensor | None, meta: bool = False) -> _native.View | None:
-    return None if value is None else (meta_view if meta else view)(name, value)
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def integer(name: str, value: SupportsIndex) -> int:

@@ -12,16 +12,8 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import (
-    aligned_view,
-    dense_view,
-    flag,
-    integer,
-    kernel_name,
-    optional_view,
-    real,
-    view,
-)
+from turnout._arguments import flag, integer, kernel_name, real
+from turnout._views import aligned_view, dense_view, optional_view, view
 
 _Number = TypeVar("_Number", int, float)
 _LEAST_FLOAT = torch.finfo(torch.float32).tiny

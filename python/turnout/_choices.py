@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from turnout import _arguments, _native
+from turnout import _arguments, _native, _views
 from turnout._tuning import DTYPES, Shape, Tuning
 
 Times = dict[str, float]
@@ -109,5 +109,5 @@ class Choices:
 
     def _workspace_bytes(self, span: Span, tokens: int, top_k: int, dtype: torch.dtype) -> int:
         return _native.workspace_bytes(
-            self._experts, tokens, top_k, _arguments.DTYPES[dtype], self._options[span.kernel]
+            self._experts, tokens, top_k, _views.DTYPES[dtype], self._options[span.kernel]
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.types import Device
 
-from turnout import _arguments, _devices, _native, _sharding
+from turnout import _arguments, _devices, _native, _sharding, _views
 from turnout._choices import Choices
 from turnout._tuning import Shape, Tuning
 from turnout._weight import Weight
@@ -78,14 +78,14 @@ class Experts:
             gate_layout=_arguments.choice("gate_layout", self.gate_layout, _native.GateLayout),
             limit=None if self.limit is None else _arguments.real("limit", self.limit),
             alpha=None if self.alpha is None else _arguments.real("alpha", self.alpha),
-            gate_up_bias=_arguments.optional_view("gate_up_bias", self.gate_up_bias, meta),
-            down_bias=_arguments.optional_view("down_bias", self.down_bias, meta),
+            gate_up_bias=_views.optional_view("gate_up_bias", self.gate_up_bias, meta),
+            down_bias=_views.optional_view("down_bias", self.down_bias, meta),
             input_precision=_arguments.choice(
                 "input_precision", self.input_precision, _native.InputPrecision
             ),
-            gate_up_input_scale=_arguments.optional_view("input_scales[0]", gate_up_scale, meta),
-            down_input_scale=_arguments.optional_view("input_scales[1]", down_scale, meta),
-            expert_map=_arguments.optional_view("expert_map", self.expert_map, meta),
+            gate_up_input_scale=_views.optional_view("input_scales[0]", gate_up_scale, meta),
+            down_input_scale=_views.optional_view("input_scales[1]", down_scale, meta),
+            expert_map=_views.optional_view("expert_map", self.expert_map, meta),
         )
         handle = _native.Experts(self.gate_up._handle, self.down._handle, options)
         vars(self).update(_handle=handle, _key=next(_keys), _is_meta=meta, _choices=None)
@@ -100,11 +100,10 @@ class Experts:
         if self.expert_map is not None:
             fields["expert_map"] = self.expert_map.contiguous()
         if self.input_scales is not None:
-            if not isinstance(self.input_scales, tuple | list) or len(self.input_scales) != 2:
-                raise _arguments.wrong_type("input_scales", self.input_scales, "two tensors (gate_up, down)")
+            scales = _arguments.tensor_pair("input_scales", self.input_scales, "(gate_up, down)")
             fields["input_scales"] = tuple(
                 torch.atleast_1d(_arguments.tensor(f"input_scales[{place}]", scale).detach())
-                for place, scale in enumerate(self.input_scales)
+                for place, scale in enumerate(scales)
             )
 
     @property

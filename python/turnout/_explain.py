@@ -2,10 +2,11 @@
 
 import dataclasses
 import operator
+from collections.abc import Callable
 
 import torch
 
-from turnout import _arguments, _experts, _native
+from turnout import _arguments, _experts, _native, _views
 from turnout._choices import Choices
 from turnout._experts import Experts
 
@@ -28,6 +29,17 @@ class Plan:
 
 def public(plan: _native.Plan) -> Plan:
     return Plan(plan.kernel, plan.workspace_bytes, plan.description)
+
+
+def refusal(plan_for: Callable[..., Plan], kernel: str | None) -> str | None:
+    """Why `plan_for(kernel=kernel)` cannot take that kernel, or None. Any other fault is raised."""
+    try:
+        plan_for(kernel=kernel)
+    except ValueError as error:
+        if "does not apply" not in str(error):
+            raise
+        return str(error).partition(": ")[2]
+    return None
 
 
 def explain(
@@ -92,7 +104,7 @@ def _plan(
         experts._handle,
         _arguments.integer("tokens", tokens),
         _arguments.integer("top_k", top_k),
-        _arguments.dtype_code("dtype", dtype),
+        _views.dtype_code("dtype", dtype),
         options,
     )
     return public(_native.explain(*problem) if device is None else _native.explain_on(device, *problem))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import DEFAULT_MOE_OPTIONS, integer, view
+from turnout._arguments import DEFAULT_MOE_OPTIONS, integer
 from turnout._experts import Experts
+from turnout._views import view
 
 
 def route(

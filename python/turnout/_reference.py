@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import route_options, view
+from turnout._arguments import route_options
 from turnout._experts import Experts
+from turnout._views import view
 
 _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
 _FP8_ROW_TOLERANCE = 6e-2

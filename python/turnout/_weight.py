@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from turnout import _arguments, _codes, _devices, _native
+from turnout import _arguments, _codes, _devices, _native, _views
 
 Format = Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"]
 
@@ -58,7 +58,7 @@ class Weight:
                 self._copies.append((held.contiguous(), held))
             held = self._copies[-1][0]
         self._tensors.append(held)
-        return (_arguments.meta_view if meta else _arguments.view)(name, held)
+        return (_views.meta_view if meta else _views.view)(name, held)
 
     @classmethod
     def dense(cls, values: Tensor) -> Weight:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import turnout
 from turnout.bench import machine, measure, shapes, timing, workload
 from turnout.bench.peers import moe as gpu_peers
+from turnout.bench.peers import transformers as stock
 from turnout.bench.shapes import SHAPES
 from turnout.cli import app
 
@@ -207,21 +208,21 @@ def test_a_row_left_unwritten_in_any_call_fails_the_run(run, monkeypatch, device
 
 
 def test_a_peer_out_of_memory_loses_only_its_own_figure(run, monkeypatch):
-    real = measure.TransformersPeer.__call__
+    real = stock.TransformersPeer.__call__
 
     def greedy(peer, variant, *arguments):
         if variant == "grouped_mm":
             raise torch.OutOfMemoryError
         return real(peer, variant, *arguments)
 
-    monkeypatch.setattr(measure.TransformersPeer, "__call__", greedy)
+    monkeypatch.setattr(stock.TransformersPeer, "__call__", greedy)
     result, document = run(["tiny-dense", "-t", "2"])
     assert "At 2 tokens, grouped_mm in bfloat16 of transformers ran out of memory." in result.stdout
     assert document["layers"][0]["results"][0]["peers"][0]["variant"].startswith("eager")
 
 
 def test_the_peer_is_reported_in_its_fastest_dtype(run, monkeypatch):
-    real, clock, slow_batches = measure.TransformersPeer.__call__, [0.0], set()
+    real, clock, slow_batches = stock.TransformersPeer.__call__, [0.0], set()
 
     def tick():
         clock[0] += 1e-3
@@ -234,7 +235,7 @@ def test_the_peer_is_reported_in_its_fastest_dtype(run, monkeypatch):
         return real(peer, variant, number, x, *choices)
 
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=tick))
-    monkeypatch.setattr(measure.TransformersPeer, "__call__", slow_in_bf16)
+    monkeypatch.setattr(stock.TransformersPeer, "__call__", slow_in_bf16)
     result, document = run(["tiny-oss", "-t", "2,8,1"])
     for row in document["layers"][0]["results"]:
         (peer,) = row["peers"]
@@ -246,7 +247,7 @@ def test_the_peer_is_reported_in_its_fastest_dtype(run, monkeypatch):
 
 
 def test_a_peer_too_large_for_the_host_is_not_built(run, monkeypatch):
-    monkeypatch.setattr(measure, "free_bytes", lambda _: 3e6)
+    monkeypatch.setattr(stock, "free_bytes", lambda _: 3e6)
     result, document = run(["tiny-dense", "-t", "2"])
     assert "transformers was not timed in float32: its weights do not fit" in result.stdout
     assert document["layers"][0]["results"][0]["peers"][0]["variant"].endswith("in bfloat16")

@@ -1,12 +1,15 @@
 """One call of attention or the indexer: Turnout's time, the floor, each peer's time, and everyone's error."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from turnout._arguments import dtype_name
+from turnout._explain import refusal
 from turnout.bench.attention_workload import Arguments, Work
 from turnout.bench.machine import Machine, free_bytes
 from turnout.bench.peers import attention as attention_peers
@@ -73,14 +76,9 @@ class AttentionBench:
         return [self._measure_kernel(kernel, rivals) for kernel in kernels]
 
     def _applies(self, kernel: str | None) -> bool:
-        try:
-            self.work.plan(self.copies[0], kernel)
-        except ValueError as error:
-            if "does not apply" not in str(error):
-                raise
-            self.notes.append(f"For {self.name}, {str(error).partition(': ')[2]}")
-            return False
-        return True
+        if reason := refusal(functools.partial(self.work.plan, self.copies[0]), kernel):
+            self.notes.append(f"For {self.name}, {reason}")
+        return reason is None
 
     def _call(self, number: int) -> Arguments:
         return self.copies[number % len(self.copies)]
@@ -105,7 +103,7 @@ class AttentionBench:
         return AttentionResult(
             name=self.name,
             work=work,
-            dtype=str(self.dtype).removeprefix("torch."),
+            dtype=dtype_name(self.dtype),
             kernel=plan.kernel,
             microseconds=timing.median * 1e6,
             replays=[seconds * 1e6 for seconds in timing.seconds],

@@ -1,9 +1,7 @@
 """One layer at one batch size: Turnout's time, the floor, each peer's time, and everyone's error."""
 
-import contextlib
 import dataclasses
 import functools
-import math
 import statistics
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,27 +10,20 @@ import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._explain import Plan, explain
+from turnout._explain import Plan, explain, refusal
 from turnout._ops import moe, moe_from_logits
-from turnout.bench.machine import Machine, free_bytes
+from turnout.bench.machine import Machine
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers.contest import PeerResult, fastest, is_installed, outcome_of, version_of
-from turnout.bench.peers.transformers import TransformersPeer
+from turnout.bench.peers.transformers import TransformersContest, TransformersPeer
 from turnout.bench.timing import (
     MOST_COPIES,
-    Step,
-    Timing,
     copies_needed,
     host_seconds,
-    round_up,
     steps_needed,
     time_steps,
 )
-from turnout.bench.workload import Call, Layer, random_calls
-
-_MOST_OF_MEMORY = 0.8
-# On the CPU, a peer's configuration that is this many times slower than its best would take minutes a call.
-_OUTCLASSED = 10
+from turnout.bench.workload import Call, Layer, random_calls, timed_error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +64,13 @@ class Bench:
         self.layer, self.machine, self.dtype, self.batch_invariant = layer, machine, dtype, batch_invariant
         self.device = layer.experts.device
         self.notes: list[str] = []
-        self._outclassed_from: dict[str, int] = {}
         count = copies_needed(layer.slots_held(1) * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
         if count == MOST_COPIES:
             self.notes.append("The layer is so small that the cache may serve its weights.")
-        self.transformers = self._prepare_transformers() if TransformersPeer.name in peers else []
+        self.transformers = (
+            TransformersContest(layer, machine, dtype, self.notes) if TransformersPeer.name in peers else None
+        )
         self.gpu_peers = self._prepare_gpu_peers(peers)
 
     def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, gpu_peers.Contestant]:
@@ -95,24 +87,6 @@ class Bench:
                 self.notes.append(f"{peer.name} {outcome_of(failure)}")
         return prepared
 
-    def _prepare_transformers(self) -> list[TransformersPeer]:
-        """In each dtype that it may be fastest in."""
-        experts, name, peers = self.layer.experts, TransformersPeer.name, []
-        if obstacle := TransformersPeer.obstacle(experts):
-            self.notes.append(f"{name} was not timed: {obstacle}.")
-            return []
-        for dtype in TransformersPeer.dtypes(self.device, self.dtype):
-            size = TransformersPeer.weight_bytes(experts, dtype)
-            copies = copies_needed(size / experts.count * self.layer.top_k, self.machine.cache_bytes)
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if copies * size < _MOST_OF_MEMORY * free_bytes(self.device):
-                    peers.append(TransformersPeer(experts, dtype, copies))
-                    continue
-            self.notes.append(
-                f"{name} was not timed in {dtype_name(dtype)}: its weights do not fit in memory."
-            )
-        return peers
-
     def measure(self, tokens: int, routing: str, kernels: Sequence[str | None]) -> list[Result]:
         """A result for each kernel that applies, all on the same inputs."""
         kernels = [kernel for kernel in kernels if self._applies(tokens, kernel)]
@@ -120,18 +94,15 @@ class Bench:
             return []
         calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
         touched = [len(_reference.touched(self.layer.experts, call.choices[0])) for call in calls]
-        peers = self._measure_transformers(calls) + self._measure_gpu_peers(calls)
+        peers = (self.transformers.measure(calls) if self.transformers else []) + self._measure_gpu_peers(
+            calls
+        )
         return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
 
     def _applies(self, tokens: int, kernel: str | None) -> bool:
-        try:
-            self.plan(tokens, kernel)
-        except ValueError as error:
-            if "does not apply" not in str(error):
-                raise
-            self.notes.append(f"At {tokens} tokens, {str(error).removeprefix('explain: ')}")
-            return False
-        return True
+        if reason := refusal(functools.partial(self.plan, tokens), kernel):
+            self.notes.append(f"At {tokens} tokens, {reason}")
+        return reason is None
 
     def plan(self, tokens: int, kernel: str | None = None) -> Plan:
         layer = self.layer
@@ -185,7 +156,7 @@ class Bench:
             calls_per_replay=1 if self.device.type == "cpu" else len(calls),
             floor_microseconds=statistics.mean(self._floor(tokens, count) for count in timed) * 1e6,
             experts_touched=statistics.fmean(timed),
-            error=_error(calls, timing, layer.experts.input_precision),
+            error=timed_error(calls, timing, layer.experts.input_precision),
             tolerance=_reference.tolerance(layer.experts, self.dtype),
             peers=peers,
             host_microseconds=self._host_microseconds(
@@ -203,7 +174,7 @@ class Bench:
         )
 
     def _measure_gpu_peers(self, calls: list[Call]) -> list[PeerResult]:
-        error_of = functools.partial(_error, calls, input_precision="native")
+        error_of = functools.partial(timed_error, calls)
         where, size, results = f"At {len(calls[0].x)} tokens", self.layer.experts.nbytes, []
         for peer, variants in self.gpu_peers.items():
             if best := fastest(
@@ -211,53 +182,3 @@ class Bench:
             ):
                 results.append(PeerResult(peer.name, version_of(peer.modules[0]), *best, size, peer.routes))
         return results
-
-    def _measure_transformers(self, calls: list[Call]) -> list[PeerResult]:
-        """In its best configuration, or nothing if none runs."""
-        tokens, timings = len(calls[0].x), {}
-        for peer in self.transformers:
-            inputs = [
-                (call.x.to(peer.dtype), call.choices[0].long(), call.choices[1].to(peer.dtype))
-                for call in calls
-            ]
-            for variant in peer.variants(calls[0].choices[0].numel()):
-                label = f"{variant} in {dtype_name(peer.dtype)}"
-                if tokens >= self._outclassed_from.get(label, math.inf):
-                    continue
-                try:
-                    timings[label] = time_steps(
-                        _peer_step(peer, variant, inputs), round_up(len(calls), peer.copies), self.device
-                    )
-                except torch.OutOfMemoryError:
-                    self.notes.append(f"At {tokens} tokens, {label} of {peer.name} ran out of memory.")
-        if not timings:
-            return []
-        best, timing = min(timings.items(), key=lambda item: item[1].median)
-        peer = self.transformers[0]
-        for label, other in timings.items():
-            if self.device.type == "cpu" and (ratio := other.median / timing.median) > _OUTCLASSED:
-                self._outclassed_from[label] = tokens + 1
-                self.notes.append(
-                    f"At {tokens} tokens, {label} took {ratio:.0f} times as long as {best}, "
-                    "so no larger batch tries it."
-                )
-        size = peer.weight_bytes(self.layer.experts, self.dtype)
-        return [
-            PeerResult(
-                peer.name, peer.version, best, timing.median * 1e6, _error(calls, timing, "native"), size
-            )
-        ]
-
-
-def _peer_step(peer: TransformersPeer, variant: str, inputs: list[tuple[Tensor, Tensor, Tensor]]) -> Step:
-    return lambda number: peer(variant, number, *inputs[number % len(inputs)])
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _error(calls: list[Call], timing: Timing, input_precision: str) -> float:
-    if not timing.all_finite:
-        return math.inf
-    return calls[timing.steps[0]].error(timing.first_output, input_precision)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from turnout._paged_batch import Batch
 from turnout.bench import machine, random_model, timing
+from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
 from turnout.integrations.transformers.batching import PagedStep
 
 CONTEXT = 1024
@@ -22,8 +23,6 @@ _PAGE_SIZE = 256
 # In one graph, each with tokens of its own.
 _STEPS = 2
 _REPLAYS = 7
-# batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
-_BATCHED_MM_SLOTS = 64
 # Rounding to bf16 through 24 random layers of width 576 gave 0.06 and 0.975. Unrelated logits differ by 1.4.
 _MAX_DIFFERENCE = 0.2
 _LEAST_AGREEMENT = 0.85
@@ -200,7 +199,7 @@ class _Decode:
             ).logits
             return logits[:, 0]
 
-        is_small = self._batch * stock.config.num_experts_per_tok <= _BATCHED_MM_SLOTS
+        is_small = self._batch * stock.config.num_experts_per_tok <= BATCHED_MM_SLOTS
         seconds = {}
         for variant in ["grouped_mm", *["batched_mm"] * is_small]:
             stock.set_experts_implementation(variant)

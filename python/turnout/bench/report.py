@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from turnout import _native
+from turnout._arguments import dtype_name
 from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.files import write_whole
 from turnout.bench.machine import Machine
-from turnout.bench.measure import Bench, Result, dtype_name
+from turnout.bench.measure import Bench, Result
 
 FORMAT_VERSION = 1
 
@@ -47,7 +48,7 @@ class LayerReport:
             intermediate=experts.intermediate,
             format=experts.gate_up.format,
             dtype=dtype_name(bench.dtype),
-            input_precision=experts.input_precision + ("-static" if experts.input_scales else ""),
+            input_precision=experts._shape().inputs,
             batch_invariant=bench.batch_invariant,
             weight_bytes=experts.nbytes,
             copies=len(bench.copies),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from torch import Tensor
 from turnout import _reference
 from turnout._experts import Experts
 from turnout._ops import route
+from turnout.bench.timing import Timing
 
 # The float64 reference is slow, so it follows this many rows of a batch, evenly spread.
 _CHECKED_ROWS = 4
 
 
-def checked_rows(tokens: int) -> list[int]:
-    return sorted({step * (tokens - 1) // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+def checked_rows(tokens: int, count: int = _CHECKED_ROWS) -> list[int]:
+    return sorted({step * (tokens - 1) // (count - 1) for step in range(count)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,12 @@ class Call:
     @functools.cached_property
     def _expected(self) -> dict[str, Tensor]:
         return {}
+
+
+def timed_error(calls: list[Call], timing: Timing, input_precision: str = "native") -> float:
+    if not timing.all_finite:
+        return math.inf
+    return calls[timing.steps[0]].error(timing.first_output, input_precision)
 
 
 def random_calls(layer: Layer, tokens: int, count: int, dtype: torch.dtype, routing: str) -> list[Call]:

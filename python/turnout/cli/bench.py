@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
 from turnout.cli import options
 
@@ -113,11 +112,9 @@ def bench(
             )
         return _bench_models(model, sizes or _DEFAULT_BATCHES, chosen, peers, json)
 
-    from turnout.bench import machine, report, tables
-    from turnout.bench.attention_measure import AttentionBench
-    from turnout.bench.attention_workload import WORKS, works_named
-    from turnout.bench.measure import Bench, Result
+    from turnout.bench.attention_workload import works_named
     from turnout.bench.plot import check_plot, write_plot
+    from turnout.cli.bench_run import Run
 
     if plot is not None:
         check_plot(plot)
@@ -137,49 +134,17 @@ def bench(
             layer=layer,
             revision=revision,
         )
-    cells = list(
-        itertools.product(dict.fromkeys(routing or [Routing.uniform]), sizes or _DEFAULT_TOKENS[chosen.type])
-    )
-    rivals = _peer_names(peers, peer)
+    routings = dict.fromkeys(each.value for each in routing or [Routing.uniform])
+    cells = list(itertools.product(routings, sizes or _DEFAULT_TOKENS[chosen.type]))
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
 
-    console = options.plain_console()
-    facts = machine.describe(chosen)
-    tables.print_machine(console, facts)
-    reports: list[report.LayerReport] = []
+    run = Run(chosen, choice.dtype, kernels, _peer_names(peers, peer), json)
     for make in makers:
-        with Console(stderr=True).status("Preparing weights"):
-            prepared = Bench(make(), facts, choice.dtype, batch_invariant, rivals)
-        results: list[Result] = []
-        # A peer may compile for minutes, so a run that is stopped keeps what it has measured.
-        try:
-            for skew, size in options.progress(cells, "Timing"):
-                results += prepared.measure(size, skew.value, kernels)
-                if json is not None and results:
-                    report.write_json(json, facts, [*reports, report.LayerReport.of(prepared, results)], [])
-        finally:
-            if results:
-                reports.append(report.LayerReport.of(prepared, results))
-                tables.print_layer(console, reports[-1])
-        if not results:
-            raise ValueError(prepared.notes[-1])
-        del prepared
-    attention, notes = [], []
-    for name in options.progress(list(dict.fromkeys(itertools.chain(*found.values()))), "Timing"):
-        timed = AttentionBench(name, WORKS[name], facts, chosen, choice.dtype)
-        attention += timed.measure(kernels, rivals)
-        notes += timed.notes
-        del timed
-        if json is not None and attention:
-            report.write_json(json, facts, reports, attention)
-    if attention:
-        tables.print_attention(console, attention, notes)
-    elif notes:
-        raise ValueError(notes[-1])
+        run.time_layer(make, cells, batch_invariant)
+    run.time_attention(list(dict.fromkeys(itertools.chain(*found.values()))))
     if plot is not None:
-        write_plot(plot, facts, reports, attention, by_kernel=bool(kernel))
-    layers_accurate = all(result.accurate for each in reports for result in each.results)
-    if not (layers_accurate and all(result.accurate for result in attention)):
+        write_plot(plot, run.machine, run.layers, run.attention, by_kernel=bool(kernel))
+    if not run.accurate:
         raise typer.Exit(1)
 
 

@@ -113,8 +113,9 @@ def check(
 
 
 def _rows(x: Tensor) -> list[int]:
-    last = len(x) - 1
-    return sorted({step * last // (_CHECKED_ROWS - 1) for step in range(_CHECKED_ROWS)})
+    from turnout.bench.workload import checked_rows
+
+    return checked_rows(len(x), _CHECKED_ROWS)
 
 
 def _expected(layer: MoeLayer, batches: list[Tensor]) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import turnout
 from turnout import _explain, _native, _reference
+from turnout._arguments import dtype_name
 from turnout.bench.attention_workload import Work
 from turnout.bench.shapes import SHAPES, Shape
 
@@ -75,9 +76,7 @@ def run(device: torch.device) -> bool:
     for dtype in _DTYPES:
         for checks in (_route, _moe, _attention, _merge, _cache_write):
             for result in checks(device, dtype):
-                named = dataclasses.replace(
-                    result, case=f"{result.case}, {str(dtype).removeprefix('torch.')}"
-                )
+                named = dataclasses.replace(result, case=f"{result.case}, {dtype_name(dtype)}")
                 by_kernel.setdefault((result.operation, result.kernel), []).append(named)
 
     table = Table("operation", "kernel", "cases", "worst case", "error", "limit", "", box=box.SIMPLE)
@@ -105,17 +104,11 @@ def _header(device: torch.device) -> str:
 
 
 def _applicable(
-    names: Callable[[_native.DeviceFacts], list[str]], device: torch.device, plan: Callable[..., object]
-) -> Iterator[str]:
+    names: Callable[[_native.DeviceFacts], list[str]], device: torch.device, plan: Callable[..., turnout.Plan]
+) -> list[str]:
     # Every GPU has the same table.
-    for kernel in names(_explain.CPU if device.type == "cpu" else _explain.H100):
-        try:
-            plan(kernel=kernel)
-        except ValueError as error:
-            if "does not apply" not in str(error):
-                raise
-        else:
-            yield kernel
+    kernels = names(_explain.CPU if device.type == "cpu" else _explain.H100)
+    return [kernel for kernel in kernels if _explain.refusal(plan, kernel) is None]
 
 
 def _normal(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:

@@ -48,10 +48,11 @@ def tune(
     options.check_writable("--output", output)
     chosen = options.real_device(device)
 
+    from turnout._arguments import dtype_name
     from turnout._tuning import Ladder, Setting, Tuning
     from turnout.bench import machine, tables
     from turnout.bench.files import write_whole
-    from turnout.bench.measure import Bench, dtype_name
+    from turnout.bench.measure import Bench
     from turnout.bench.tunable import Deployment
 
     deployment = Deployment(chosen, options.torch_dtype(dtype), tp, ep)

@@ -1,5 +1,6 @@
-"""Other libraries' experts, on the same weights. They are handed ids and gates: routing is not timed."""
+"""transformers' experts, on the same weights. They are handed ids and gates: routing is not timed."""
 
+import contextlib
 import copy
 import importlib.util
 import math
@@ -8,11 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._arguments import dtype_name
 from turnout._experts import Experts
 from turnout._weight import Weight
+from turnout.bench.machine import Machine, free_bytes
+from turnout.bench.peers.contest import PeerResult
+from turnout.bench.timing import Step, copies_needed, round_up, time_steps
+from turnout.bench.workload import Call, Layer, timed_error
 
 # batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
-_BATCHED_MM_SLOTS = 64
+BATCHED_MM_SLOTS = 64
+_MOST_OF_MEMORY = 0.8
+# On the CPU, a peer's configuration that is this many times slower than its best would take minutes a call.
+_OUTCLASSED = 10
 
 
 class TransformersPeer:
@@ -53,13 +62,79 @@ class TransformersPeer:
         if self._on_cpu:
             return ["grouped_mm", "eager"]
         # The others read sizes on the host, which a graph cannot capture; so does grouped_mm but in bf16.
-        return ["grouped_mm"] * (self.dtype == torch.bfloat16) + ["batched_mm"] * (slots <= _BATCHED_MM_SLOTS)
+        return ["grouped_mm"] * (self.dtype == torch.bfloat16) + ["batched_mm"] * (slots <= BATCHED_MM_SLOTS)
 
     def __call__(self, variant: str, number: int, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
         module = self._modules[number % self.copies]
         module.config._experts_implementation = variant
         result: Tensor = module(x, ids, gates)
         return result
+
+
+class TransformersContest:
+    """Its dtypes and implementations, timed one against another. What is left out becomes a note."""
+
+    def __init__(self, layer: Layer, machine: Machine, dtype: torch.dtype, notes: list[str]) -> None:
+        self.layer, self.machine, self.dtype, self.notes = layer, machine, dtype, notes
+        self.device = layer.experts.device
+        self._outclassed_from: dict[str, int] = {}
+        self._peers = self._prepare()
+
+    def _prepare(self) -> list[TransformersPeer]:
+        """In each dtype that it may be fastest in."""
+        experts, name, peers = self.layer.experts, TransformersPeer.name, []
+        if obstacle := TransformersPeer.obstacle(experts):
+            self.notes.append(f"{name} was not timed: {obstacle}.")
+            return []
+        for dtype in TransformersPeer.dtypes(self.device, self.dtype):
+            size = TransformersPeer.weight_bytes(experts, dtype)
+            copies = copies_needed(size / experts.count * self.layer.top_k, self.machine.cache_bytes)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if copies * size < _MOST_OF_MEMORY * free_bytes(self.device):
+                    peers.append(TransformersPeer(experts, dtype, copies))
+                    continue
+            self.notes.append(
+                f"{name} was not timed in {dtype_name(dtype)}: its weights do not fit in memory."
+            )
+        return peers
+
+    def measure(self, calls: list[Call]) -> list[PeerResult]:
+        """In its best configuration, or nothing if none runs."""
+        tokens, timings = len(calls[0].x), {}
+        for peer in self._peers:
+            inputs = [
+                (call.x.to(peer.dtype), call.choices[0].long(), call.choices[1].to(peer.dtype))
+                for call in calls
+            ]
+            for variant in peer.variants(calls[0].choices[0].numel()):
+                label = f"{variant} in {dtype_name(peer.dtype)}"
+                if tokens >= self._outclassed_from.get(label, math.inf):
+                    continue
+                try:
+                    timings[label] = time_steps(
+                        _peer_step(peer, variant, inputs), round_up(len(calls), peer.copies), self.device
+                    )
+                except torch.OutOfMemoryError:
+                    self.notes.append(f"At {tokens} tokens, {label} of {peer.name} ran out of memory.")
+        if not timings:
+            return []
+        best, timing = min(timings.items(), key=lambda item: item[1].median)
+        peer = self._peers[0]
+        for label, other in timings.items():
+            if self.device.type == "cpu" and (ratio := other.median / timing.median) > _OUTCLASSED:
+                self._outclassed_from[label] = tokens + 1
+                self.notes.append(
+                    f"At {tokens} tokens, {label} took {ratio:.0f} times as long as {best}, "
+                    "so no larger batch tries it."
+                )
+        size = peer.weight_bytes(self.layer.experts, self.dtype)
+        return [
+            PeerResult(peer.name, peer.version, best, timing.median * 1e6, timed_error(calls, timing), size)
+        ]
+
+
+def _peer_step(peer: TransformersPeer, variant: str, inputs: list[tuple[Tensor, Tensor, Tensor]]) -> Step:
+    return lambda number: peer(variant, number, *inputs[number % len(inputs)])
 
 
 def is_gpt_oss(experts: Experts) -> bool:

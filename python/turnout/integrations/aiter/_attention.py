@@ -9,7 +9,7 @@ import turnout
 from turnout.integrations.aiter._enums import refuse
 
 FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
+FP8_MAX = torch.finfo(FP8).max
 
 
 def _queries(q: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
