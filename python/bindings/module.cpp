@@ -8,6 +8,7 @@
 #include "core/access.h"
 #include "core/paged.h"
 #include "core/plan.h"
+#include "core/reference_calls.h"
 #include "turnout/turnout.h"
 
 namespace turnout::python {

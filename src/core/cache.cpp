@@ -1,8 +1,8 @@
 #include "turnout/cache.h"
 
-#include "core/access.h"
 #include "core/paged.h"
 #include "core/plan.h"
+#include "core/reference_calls.h"
 #include "cpu/cpu.h"
 #include "reference/reference.h"
 

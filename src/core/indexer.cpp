@@ -3,6 +3,7 @@
 #include "core/access.h"
 #include "core/paged.h"
 #include "core/plan.h"
+#include "core/reference_calls.h"
 #include "reference/reference.h"
 
 namespace turnout {

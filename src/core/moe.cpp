@@ -3,6 +3,7 @@
 #include "core/access.h"
 #include "core/checks.h"
 #include "core/plan.h"
+#include "core/reference_calls.h"
 #include "core/router.h"
 #include "reference/reference.h"
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "core/access.h"
 #include "core/checks.h"
+#include "core/reference_calls.h"
 #include "core/router.h"
 #include "cpu/cpu.h"
 #include "gpu/gpu.h"

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "core/access.h"
+#include "core/reference_calls.h"
 #include "paged.h"
 
 namespace turnout::test {

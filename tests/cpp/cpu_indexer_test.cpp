@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/access.h"
+#include "core/reference_calls.h"
 #include "cpu/top_k.h"
 #include "paged.h"
 

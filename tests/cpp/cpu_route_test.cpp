@@ -1,5 +1,5 @@
 // The CPU router against the float64 reference.
-#include "core/access.h"
+#include "core/reference_calls.h"
 #include "layer.h"
 
 namespace turnout::test {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/access.h"
+#include "core/reference_calls.h"
 #include "cpu/cpu.h"
 
 namespace turnout::test {

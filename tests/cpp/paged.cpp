@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/access.h"
+#include "core/reference_calls.h"
 
 namespace turnout::test {
 

@@ -1,5 +1,6 @@
 // The float64 reference against values worked out from the formulas, on layers small enough to follow.
 #include "core/access.h"
+#include "core/reference_calls.h"
 #include "layer.h"
 
 namespace turnout::test {

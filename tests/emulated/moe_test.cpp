@@ -1,6 +1,7 @@
 // The portable MoE kernel's HIP code against the reference.
 #include "../cpp/paged.h"
 #include "core/access.h"
+#include "core/reference_calls.h"
 
 namespace turnout::test {
 namespace {
