@@ -12,6 +12,7 @@ target_include_directories(turnout_test_support PUBLIC ${PROJECT_SOURCE_DIR}/src
 target_compile_options(turnout_test_support PUBLIC -O0 -Wall -Wextra -Wshadow -Wno-missing-field-initializers
   $<$<BOOL:${TURNOUT_WERROR}>:-Werror>)
 target_link_libraries(turnout_test_support PUBLIC turnout GTest::gtest_main OpenMP::OpenMP_CXX)
+target_precompile_headers(turnout_test_support PRIVATE <gtest/gtest.h> <algorithm> <cmath> <functional> <random>)
 
 add_library(turnout_test_cases OBJECT
   codes_test.cpp
@@ -31,6 +32,7 @@ add_library(turnout_test_cases OBJECT
   shares_test.cpp
   targets_test.cpp)
 target_link_libraries(turnout_test_cases PUBLIC turnout_test_support)
+target_precompile_headers(turnout_test_cases REUSE_FROM turnout_test_support)
 
 add_executable(turnout_tests allocation_test.cpp)
 target_link_libraries(turnout_tests PRIVATE turnout_test_cases)
@@ -39,10 +41,11 @@ add_test(NAME turnout_tests COMMAND turnout_tests)
 # The same cases on a sanitized copy of the host code, which the linker takes before the library's own.
 get_target_property(host_sources turnout SOURCES)
 list(TRANSFORM host_sources PREPEND ${PROJECT_SOURCE_DIR}/ REGEX ^src/)
-list(FILTER host_sources INCLUDE REGEX "/src/(core|reference|cpu)/")
+list(FILTER host_sources EXCLUDE REGEX "\\.cu$|/src/gpu/(runtime|sm90)/")
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 add_executable(turnout_sanitized_tests EXCLUDE_FROM_ALL ${host_sources})
-target_compile_options(turnout_sanitized_tests PRIVATE ${sanitizers} -g1 -ffp-contract=off -D_GLIBCXX_ASSERTIONS)
+target_compile_options(turnout_sanitized_tests PRIVATE ${sanitizers} -O1 -g1 -ffp-contract=off -D_GLIBCXX_ASSERTIONS)
+target_precompile_headers(turnout_sanitized_tests PRIVATE <algorithm> <cmath> <functional> <memory> <sstream>)
 target_link_options(turnout_sanitized_tests PRIVATE ${sanitizers})
 target_link_libraries(turnout_sanitized_tests PRIVATE turnout_test_cases)
 
