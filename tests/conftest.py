@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from turnout import _devices
+from turnout.bench import machine
 
 settings.register_profile(
     "seeded",
@@ -25,3 +26,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=obstacle))
+
+
+@pytest.fixture
+def made_up_ceilings(monkeypatch):
+    """Spares `turnout bench` and `turnout tune` their measurement of the machine."""
+    monkeypatch.setattr(
+        machine, "describe", lambda _: machine.Machine("test", 1000, "stated", 1e9, 1e11, 2e11)
+    )

@@ -111,6 +111,13 @@ def test_an_index_that_is_an_lfs_pointer(cli, saved, tmp_path):
     is_refused(cli, tmp_path, f"{INDEX} is a Git LFS pointer")
 
 
+def test_a_tokenizer_that_is_an_lfs_pointer(cli, saved, tmp_path):
+    (with_tokenizer(edited(saved(FAMILY)[0], tmp_path)) / "tokenizer.json").write_bytes(LFS_POINTER)
+    status, _, err = cli("generate", tmp_path, "[/w5]")
+    assert (status, err.count("\n")) == (2, 1)
+    assert "tokenizer.json is a Git LFS pointer" in err
+
+
 def test_the_folder_above_a_caches_snapshots(cli, saved, tmp_path):
     edited(saved(FAMILY)[0], tmp_path / "snapshots" / "ab12")
     is_refused(cli, tmp_path, "has no config.json; expected its Hub id, or a folder in its snapshots")

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 import turnout
 from models.support import edited, with_tokenizer
-from turnout.bench import machine
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -95,8 +94,7 @@ def test_serve(run, saved, monkeypatch):
         assert run("docs/serve.md", changes)["answer"].choices[0].message.content == "Paris."
 
 
-def test_tuning(run, cli, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "describe", lambda _: machine.Machine("test", 1, "stated", 1e9, 1e11, 2e11))
+def test_tuning(run, cli, saved, tmp_path, monkeypatch, made_up_ceilings):
     monkeypatch.chdir(tmp_path)
     gpt_oss, qwen = (saved(family, num_hidden_layers=4)[0] for family in ("gpt_oss", "qwen3_moe"))
     assert cli("tune", gpt_oss, qwen, "-t", 5, "-o", "h100.json", "--device", "cpu")[0] == 0

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from turnout.bench import machine, random_model
+from turnout.bench import random_model
 from turnout.checkpoint import writer
+
+pytestmark = pytest.mark.usefixtures("made_up_ceilings")
 
 
 @pytest.fixture(params=[signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
@@ -16,11 +18,6 @@ def stop(request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield request.param
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture(autouse=True)
-def made_up_ceilings(monkeypatch):
-    monkeypatch.setattr(machine, "describe", lambda _: machine.Machine("test", 1, "stated", 1e9, 1e11, 2e11))
 
 
 def signal_after(monkeypatch, owner, name, number):

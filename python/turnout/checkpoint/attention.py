@@ -13,7 +13,6 @@ from torch import Tensor
 from turnout import _arguments, _devices, _sharding
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.checkpoint.families import FAMILIES
-from turnout.checkpoint.files import CONFIG
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader, whole
 from turnout.checkpoint.rope import Rope, read_rope
@@ -209,10 +208,7 @@ class _Tensors:
         for name in files.shards:
             is_unknown = name.startswith(self.prefix) and name not in self.known
             if is_unknown and not name.startswith(self.prefix + unused) and not re.search(KV_SCALES, name):
-                raise ValueError(
-                    f"{files.name} has a tensor {name}, which Turnout does not apply "
-                    f"and {CONFIG} does not account for."
-                )
+                raise files.unaccounted(name)
 
 
 def _halves_for_pairs(rows: Tensor, width: int, start: int, count: int) -> Tensor:

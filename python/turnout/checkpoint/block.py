@@ -105,7 +105,4 @@ class Block:
         prefix = self.prefix
         for name in files.shards:
             if name.startswith(prefix) and name not in known:
-                raise ValueError(
-                    f"{files.name} has a tensor {name}, which Turnout does not apply "
-                    f"and {CONFIG} does not account for."
-                )
+                raise files.unaccounted(name)

@@ -159,6 +159,12 @@ class Files:
             raise ValueError(f"{self.name} has no tensor {name}, which its {CONFIG} calls for.")
         return self.shards[name]
 
+    def unaccounted(self, name: str) -> ValueError:
+        return ValueError(
+            f"{self.name} has a tensor {name}, which Turnout does not apply "
+            f"and {CONFIG} does not account for."
+        )
+
     def header(self, name: str) -> Header:
         file = self.shard_of(name)
         header = self._headers_of(file).get(name)

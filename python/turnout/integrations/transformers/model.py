@@ -30,6 +30,8 @@ from turnout.layer import MoeLayer, input_dtype
 
 _METHOD = "turnout"
 _OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
+# From this release of transformers on, Turnout's attention would give wrong logits with a cache.
+_NEW_CACHES = (5, 24)
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
 _PASSED_ON = ("attn_implementation", "generation_config", "trust_remote_code", "low_cpu_mem_usage")
 
@@ -186,6 +188,10 @@ def _attention_obstacle(source: Checkpoint, config: Any, dtype: torch.dtype, ask
     if config.output_attentions and asked is None:
         return "the config sets output_attentions"
     try:
+        if tuple(map(int, transformers.__version__.split(".")[:2])) >= _NEW_CACHES:
+            raise ValueError(
+                f"transformers is {transformers.__version__}; expected 5.17 for Turnout's attention."
+            )
         if source.architecture.family.latent_attention:
             latent.shapes(source)
         else:
@@ -251,7 +257,7 @@ def _dequantize_into(module: nn.Linear, name: str, reader: Reader) -> None:
     for tensor in reader.files.shards:
         is_unknown = tensor.startswith(f"{name}.") and tensor[len(name) + 1 :] not in known
         if is_unknown and not re.search(KV_SCALES, tensor):
-            raise ValueError(f"{reader.files.name} has a tensor {tensor}, which Turnout does not apply.")
+            raise reader.files.unaccounted(tensor)
     module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
 
 
