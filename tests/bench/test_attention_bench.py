@@ -118,3 +118,14 @@ def test_names_and_sizes_of_the_real_rows():
     assert works_named("mla-h1") == []
     assert WORKS["paged-decode-d64"].cache_bytes({}) == 32 * 4096 * 8 * 64 * 2 * 2
     assert WORKS["sparse-decode-h128"].flops == 256 * 128 * 2048 * 2 * (576 + 512)
+
+
+def test_which_peers_take_which_rows():
+    def takers(name, device="cuda"):
+        setting = WORKS[name], torch.device(device), torch.bfloat16
+        return [peer.name for peer in attention_peers.PEERS if peer.applies(*setting)]
+
+    assert takers("mla-h16-1x4k") == ["FlashMLA", "FlashAttention-3"]
+    assert takers("paged-prefill-d64") == ["SDPA", "FlashAttention-3"]
+    assert takers("sparse-decode-h8") == ["FlashMLA"]
+    assert takers("paged-decode-fp8") == takers("indexer-prefill") == takers("mla-h16-1x4k", "cpu") == []

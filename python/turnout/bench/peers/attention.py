@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from turnout.bench.attention_workload import LATENT, Arguments, Work
+from turnout.bench.attention_workload import LATENT, PAGE_SIZE, Arguments, Work
 from turnout.bench.peers.contest import Variants
 
 _SDPA_BACKENDS = {
@@ -18,6 +18,8 @@ _SDPA_BACKENDS = {
 }
 # FlashMLA's sparse kernels take no fewer, so engines pad a narrow rank's queries to this.
 _SPARSE_HEADS = 64
+# vLLM allows 32 in a CUDA graph.
+_FLASH_DECODE_SPLITS = {"its own splits": 0, "up to 32 splits": 32, "no splits": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,55 @@ def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
     yield f"heads padded to {_SPARSE_HEADS}" if padding else "its default", step
 
 
+def _flash_attention_applies(work: Work, device: torch.device, dtype: torch.dtype) -> bool:
+    return work.operation in ("attention", "mla") and work.cache == "plain" and device.type == "cuda"
+
+
+def _flash_attention(work: Work, calls: list[Arguments]) -> Variants:
+    """As vLLM calls it: on paged keys, with MLA's latent as a second query, and an untimed schedule."""
+    flash = importlib.import_module("vllm.vllm_flash_attn")
+
+    def tensors(call: Arguments) -> dict[str, Tensor]:
+        if work.operation == "attention":
+            return {"q": call["q"], "k": call["k_cache"], "v": call["v_cache"]}
+        parts = *call["q"].tensor_split([LATENT], -1), *call["cache"][:, :, None].tensor_split([LATENT], -1)
+        return dict(zip(("q_v", "q", "v", "k"), parts, strict=True))
+
+    inputs = [tensors(call) | {"block_table": call["block_table"]} for call in calls]
+    q, lengths = inputs[0]["q"], calls[0]["kv_lens"]
+    batch = {
+        "max_seqlen_q": work.queries,
+        "max_seqlen_k": work.keys,
+        "cu_seqlens_q": calls[0]["query_starts"],
+        "causal": True,
+    }
+    heads = {
+        "num_heads_q": work.heads,
+        "num_heads_kv": work.kv_heads,
+        "headdim": q.shape[-1],
+        "headdim_v": work.value_dim,
+    }
+
+    def step(options: Arguments, number: int) -> Tensor:
+        out: Tensor = flash.flash_attn_varlen_func(
+            **inputs[number % len(inputs)],
+            **options,
+            seqused_k=lengths,
+            softmax_scale=calls[0]["scale"],
+            fa_version=3,
+        )
+        return out
+
+    for label, splits in (_FLASH_DECODE_SPLITS if work.queries == 1 else {"no splits": 1}).items():
+        options = batch | {"num_splits": splits}
+        schedule = flash.get_scheduler_metadata(
+            work.requests, **options, **heads, cache_seqlens=lengths, qkv_dtype=q.dtype, page_size=PAGE_SIZE
+        )
+        yield label, functools.partial(step, options | {"scheduler_metadata": schedule})
+
+
 PEERS = [
     Peer("SDPA", "torch", _sdpa_applies, _sdpa),
     Peer("FlashMLA", "vllm", _flash_mla_applies, _flash_mla),
+    Peer("FlashAttention-3", "vllm", _flash_attention_applies, _flash_attention),
 ]
