@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import turnout
-from turnout.bench import attention_workload, machine
+from turnout.bench import attention_workload
 from turnout.bench.attention_workload import WORKS, Work, works_named
 from turnout.bench.peers import attention as attention_peers
 from turnout.cli import app
@@ -25,11 +25,8 @@ TINY = {
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
+def run(monkeypatch, made_up_ceilings, tmp_path):
     monkeypatch.setattr(attention_workload, "WORKS", TINY)
-    monkeypatch.setattr(
-        machine, "describe", lambda _: machine.Machine("test", 1000, "stated", 1e9, 1e11, 2e11)
-    )
 
     def invoke(arguments, device="cpu"):
         path = tmp_path / "bench.json"

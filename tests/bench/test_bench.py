@@ -28,12 +28,9 @@ TINY = {
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
+def run(monkeypatch, made_up_ceilings, tmp_path):
     """Runs the command on tiny shapes and made-up ceilings, and returns its result and its JSON."""
     monkeypatch.setattr(shapes, "SHAPES", TINY)
-    monkeypatch.setattr(
-        machine, "describe", lambda _: machine.Machine("test", 1000, "stated", 1e9, 1e11, 2e11)
-    )
 
     def invoke(arguments, device="cpu"):
         path = tmp_path / "bench.json"

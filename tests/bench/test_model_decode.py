@@ -7,7 +7,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from turnout.bench import machine, model_decode, random_model
+from turnout.bench import model_decode, random_model
 from turnout.cli import app
 
 TINY = {
@@ -22,9 +22,8 @@ TINY = {
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path):
+def run(monkeypatch, made_up_ceilings, tmp_path):
     monkeypatch.setitem(random_model.MODELS, "tiny", TINY)
-    monkeypatch.setattr(machine, "describe", lambda _: machine.Machine("test", 1, "stated", 1e9, 1e11, 2e11))
 
     def invoke(*arguments, device="cpu"):
         path = tmp_path / "bench.json"

@@ -19,7 +19,7 @@ from ops.cases import Case, Draw
 from ops.harness import assert_accurate
 from turnout import _choices, _devices, _native
 from turnout._tuning import Ladder, Setting, Tuning
-from turnout.bench import machine, measure
+from turnout.bench import measure
 from turnout.cli import app
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -28,11 +28,8 @@ CASE = Case(tokens=40)
 
 
 @pytest.fixture
-def tune(monkeypatch, tmp_path):
+def tune(made_up_ceilings, tmp_path):
     """Runs the command with made-up ceilings, and returns its result and its file's path."""
-    monkeypatch.setattr(
-        machine, "describe", lambda _: machine.Machine("test", 1000, "stated", 1e9, 1e11, 2e11)
-    )
 
     def invoke(*arguments, device="cpu"):
         path = tmp_path / "tuning.json"
