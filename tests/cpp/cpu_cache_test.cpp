@@ -50,6 +50,19 @@ TEST(CpuCacheWrites, KeysAndValuesInterleavedInOneBuffer) {
   }
 }
 
+TEST(CpuCacheWrites, TheWidestKeysAndValuesInFp8) {
+  const Buffer k = awkward(DType::bf16, {6, 1, 576}, 1);
+  const Buffer v = awkward(DType::bf16, {6, 1, 512}, 2);
+  const Buffer slots = some_slots(DType::int32);
+  const std::array keys{Buffer(DType::e4m3, {3, 4, 1, 576}), Buffer(DType::e4m3, {3, 4, 1, 576})};
+  const std::array values{Buffer(DType::e4m3, {3, 4, 1, 512}), Buffer(DType::e4m3, {3, 4, 1, 512})};
+  write_kv_cache(k.view(), v.view(), keys[0].view(), values[0].view(), slots.view());
+  reference_write_kv_cache(k.view(), v.view(), keys[1].view(), values[1].view(), slots.view());
+  EXPECT_TRUE(same_bytes(keys[0], keys[1]));
+  EXPECT_TRUE(same_bytes(values[0], values[1]));
+  EXPECT_NEAR(keys[0].get(2 * 576 + 575), k.get(3 * 576 + 575), 0.13);
+}
+
 TEST(CpuCacheWrites, MlaRows) {
   const Buffer slots = some_slots(DType::int64);
   const Buffer scale = Buffer::of(DType::fp32, {}, {0.02});

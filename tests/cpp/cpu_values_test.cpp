@@ -73,6 +73,13 @@ TEST_P(CpuValues, OneExpertTakesEveryToken) {
   }
 }
 
+TEST_P(CpuValues, FarMoreGroupsThanExperts) {
+  const Experts experts = random.experts({.experts = 64, .hidden = 16, .intermediate = 8});
+  std::vector counts(64, 1);
+  std::fill_n(counts.begin(), 60, cpu::max_group_slots + 1);
+  EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, counts)));
+}
+
 TEST_P(CpuValues, ABatchOfSeveralPassesInPlace) {
   const Experts experts = random.experts({.hidden = 16, .intermediate = 8});
   const Batch batch = random.batch(experts, 1001, 3);

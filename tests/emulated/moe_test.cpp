@@ -73,6 +73,25 @@ TEST(EmulatedMoe, Fp8InputsWithEachKindOfScale) {
   }
 }
 
+TEST(EmulatedMoe, Fp8InputsWithAnIntermediateWiderThanX) {
+  Random random;
+  LayerSpec spec{.gate_up = Storage::mxfp4, .experts = 2, .hidden = 128, .intermediate = 256};
+  spec.options.input_precision = InputPrecision::fp8;
+  const Experts experts = random.experts(spec);
+  EXPECT_TRUE(matches(experts, random.batch(experts, 6, 2)));
+}
+
+TEST(EmulatedMoe, AnIdOutOfRangeAddsNothingWhateverItsGate) {
+  Random random;
+  const Experts experts = random.experts({.gate_up = Storage::mxfp4, .experts = 2});
+  const Batch batch = random.batch(experts, 6, 2);
+  for (const auto& [slot, id] : {std::pair{0, -1}, {5, 2}}) {
+    batch.ids.set(slot, id);
+    batch.gates.set(slot, NAN);
+  }
+  EXPECT_TRUE(matches(experts, batch));
+}
+
 TEST(EmulatedMoe, Mxfp4ScalesTooLargeToFold) {
   Random random;
   const Buffer codes = random.fill(Buffer(DType::uint8, {1, 64, 32}), 0, 256);

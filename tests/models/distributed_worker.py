@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import turnout
+from turnout.distributed import Groups
 
 CAPACITY = 7
 
@@ -54,7 +55,9 @@ def main(folder, device):
         "place": error_of(lambda: turnout.load_layer(checkpoint, 1, tp=(0, 9), tp_group=world)),
         "one group": error_of(lambda: turnout.load_layer(checkpoint, 1, ep=(0, 2), tp_group=world)),
     }
-    torch.save((results, errors, attended), folder / f"rank{dist.get_rank()}.pt")
+    # bf16 cannot hold 257, or 259.
+    total = Groups(world).all_reduce(x.new_full((1,), 1 if dist.get_rank() else 256)).item()
+    torch.save((results, errors, attended, total), folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 
 

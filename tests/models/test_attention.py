@@ -270,6 +270,17 @@ def test_padding_rows_write_nothing(checkpoint):
     assert layer(x[:0], cache, table[:0], torch.zeros(1).int(), torch.zeros(0).int()).shape == (0, 128)
 
 
+def test_tokens_past_the_table_overwrite_nothing(checkpoint):
+    layer, x = turnout.load_attention(checkpoint("deepseek-v3")[0], LAYER), hidden_states()[0]
+
+    def cached(tokens):
+        cache, table = poisoned_cache(layer, 4)
+        layer(x[:tokens], cache, table[:1, :2], torch.tensor([0, tokens]).int(), torch.tensor([tokens]).int())
+        return cache.rows[table[0, :2]].flatten(0, 1)
+
+    assert_near(cached(11), cached(8).double())
+
+
 def test_compiles_to_one_graph(checkpoint):
     layer, x = turnout.load_attention(checkpoint("glm-5")[0], LAYER), hidden_states()[0]
     (cache, table), (eager_cache, _) = (poisoned_cache(layer, 16) for _ in range(2))

@@ -48,7 +48,8 @@ def test_processes_match_one(saved, quantized, tmp_path, device, processes):
     alone = {name: turnout.load_layer(folder, LAYER)(x).double() for name, (folder, x, _) in cases.items()}
     first = torch.load(tmp_path / "rank0.pt")[0]
     for rank in range(processes):
-        results, errors, attended = torch.load(tmp_path / f"rank{rank}.pt")
+        results, errors, attended, total = torch.load(tmp_path / f"rank{rank}.pt")
+        assert total == 255 + processes
         assert_near(attended, stock(model, cases["second call"][1]))
         assert len(results) == len(cases) * (3 if processes == 4 else 2)
         for (name, mode), (start, stop, out) in results.items():

@@ -97,6 +97,15 @@ def test_kimi_k2_is_deepseek_v3_with_384_experts(saved, tmp_path):
     assert_close(run(layer, x), expected, narrowest=32)
 
 
+@torch.no_grad()
+def test_deepseeks_gates_fade_when_every_score_is_tiny(tmp_path):
+    """Its router adds 1e-20 to the sum that it divides by. Here each logit is -50, and the bias chooses."""
+    model, x = make_model("deepseek_v3"), torch.ones(1, 128, dtype=torch.bfloat16)
+    block_of(model).gate.weight.fill_(-50 / 128)
+    model.save_pretrained(tmp_path)
+    assert_close(run(turnout.load_layer(tmp_path, LAYER), x), block_of(model).double()(x.double()[None])[0])
+
+
 def test_gpt_oss_rows_are_contiguous(saved):
     """The tuned GPU kernels do not take the checkpoint's transposed form."""
     experts = turnout.load_layer(saved("gpt_oss")[0], LAYER).experts

@@ -72,6 +72,15 @@ def test_fp8_inputs_use_the_checkpoints_scales(quantized, name, device):
     assert not torch.equal(layer(x), native(x))
 
 
+def test_gate_and_up_share_the_larger_of_their_input_scales(quantized, tmp_path):
+    name = "model.layers.0.mlp.experts.{}.{}_proj.input_scale"
+    raised = {name.format(0, "gate"): torch.tensor(3.0), name.format(1, "up"): torch.tensor(5.0)}
+    folder = edited(
+        quantized("modelopt-deepseek-fp8")[0], tmp_path, tensors=lambda tensors: tensors.update(raised)
+    )
+    assert turnout.load_layer(folder, 0, input_precision="fp8").experts.input_scales[0][:2].tolist() == [3, 5]
+
+
 def test_modelopt_settings_in_their_own_file(quantized, tmp_path):
     folder, twin = quantized("modelopt-deepseek-nvfp4")
     older = edited(folder, tmp_path, {"quantization_config": None})
