@@ -1,5 +1,6 @@
 # Plans for the GPU are host code, built and tested in any build.
-target_sources(turnout PRIVATE attention_kernels.cpp indexer_kernels.cpp moe_kernels.cpp portable/moe_plan.cpp)
+target_sources(turnout PRIVATE attention_kernels.cpp indexer_kernels.cpp moe_kernels.cpp portable/moe_plan.cpp
+  sm90/moe/cost.cpp)
 
 # The slowest to compile come first.
 set(portable_sources

@@ -6,6 +6,7 @@
 #include "gpu/gpu.h"
 #include "gpu/pieces.h"
 #include "gpu/portable/moe_plan.h"
+#include "gpu/sm90/moe/cost.h"
 #include "gpu/sm90/moe/decode_plan.h"
 #include "gpu/sm90/moe/prefill_plan.h"
 
@@ -15,13 +16,6 @@ namespace {
 namespace decode = sm90::decode;
 namespace prefill = sm90::prefill;
 
-/// Decode reads a weight again for every 8 of an expert's slots. On an H100, gpt-oss-120b takes 599 us by
-/// decode and 686 by prefill at 4 slots an expert, and 691 and 697 at 6.
-constexpr double max_decode_slots_per_expert = 5;
-/// With dense weights or FP8 inputs prefill catches up sooner. By decode and by prefill, qwen3-30b takes 172
-/// and 175 us at half a slot an expert, and 413 and 369 at 2; deepseek-v3-tp8 132 and 142 at a quarter, 380
-/// and 356 at 1; gpt-oss-120b with FP8 inputs 490 and 446 at 1.
-constexpr double max_slots_per_expert_if_cheap = 0.5;
 /// Bounds decode's workspace, which every larger batch's must cover.
 constexpr int max_decode_slots = 4096;
 
@@ -71,11 +65,11 @@ const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device)
   return reason != nullptr ? reason : hopper_refuses_weight(experts.down, problem.dtype);
 }
 
-/// Adds the regions that hold each slot's intermediate, of `value_bytes` a value, and its output.
-void lay_out_slots(const MoeProblem& problem, TileShape shape, int value_bytes, WorkspaceLayout& layout) {
+/// Adds the regions that hold the intermediate and each slot's output.
+void lay_out_slots(const MoeProblem& problem, TileShape shape, int64_t intermediate_bytes,
+                   WorkspaceLayout& layout) {
   lay_out_sort(problem, shape, layout);
-  layout.add<uint8_t>(Region::intermediate,
-                      int64_t{problem.slots()} * problem.experts->intermediate * value_bytes);
+  layout.add<uint8_t>(Region::intermediate, intermediate_bytes);
   layout.add<uint16_t>(Region::slot_outputs, int64_t{problem.slots()} * problem.experts->hidden);
 }
 
@@ -89,20 +83,16 @@ const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device)
   return problem.slots() > max_decode_slots ? "it takes at most 4096 slots (tokens x top_k)" : nullptr;
 }
 
-const char* decode_defers(const MoeProblem& problem, const DeviceFacts& /*device*/) {
+const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) {
   if (problem.batch_invariant) return "batch_invariant needs one order of summing for every batch size";
-  if (problem.tokens <= decode::tile_shape.width) return nullptr;
-  const bool cheap = problem.experts->down.format == Format::dense || problem.experts->fp8_inputs();
-  const double most = cheap ? max_slots_per_expert_if_cheap : max_decode_slots_per_expert;
-  return problem.slots() > most * problem.experts->map.global_count
-             ? "with this many slots an expert, prefill is faster"
-             : nullptr;
+  const sm90::Microseconds time = sm90::predict(problem, device);
+  return time.prefill < time.decode ? "with this many slots an expert, prefill is faster" : nullptr;
 }
 
-void lay_out_decode(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   MoeProblem bounded = problem;
   bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
-  lay_out_slots(bounded, decode::tile_shape, problem.experts->fp8_inputs() ? 4 : 2, layout);
+  lay_out_slots(bounded, decode::tile_shape, decode::blanked_bytes(bounded, device), layout);
   if (problem.experts->fp8_inputs()) sm90::lay_out_inputs(bounded, layout);
 }
 
@@ -119,7 +109,8 @@ void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& /*device*/, Wor
   const MoeProblem problem = first_piece(whole);
   const ExpertsData& experts = *problem.experts;
   const int value_bytes = problem.experts->fp8_inputs() ? 1 : 2;
-  lay_out_slots(problem, prefill::tile_shape(problem), value_bytes, layout);
+  lay_out_slots(problem, prefill::tile_shape(problem),
+                int64_t{problem.slots()} * experts.intermediate * value_bytes, layout);
   if (experts.down.format != Format::dense) sm90::lay_out_inputs(problem, layout);
   if (!experts.fp8_inputs()) return;
   layout.add<float>(Region::intermediate_scales,

@@ -11,9 +11,9 @@ template <class Decoder, int Rows>
 class DirectSpan {
  public:
   DirectSpan() = default;
-  __device__ DirectSpan(const BlockScales& scales, const uint32_t (&bits)[Rows]) {
+  __device__ DirectSpan(const FloatReader& reader, const uint32_t (&bits)[Rows]) {
 #pragma unroll
-    for (int row = 0; row < Rows; ++row) own_[row] = scales.value(bits[row]);
+    for (int row = 0; row < Rows; ++row) own_[row] = reader.scale(bits[row]);
   }
 
   __device__ void decode(const BlockWords (&words)[Rows], int /*block*/, uint32_t (&out)[Rows][4]) const {
@@ -24,6 +24,9 @@ class DirectSpan {
   [[nodiscard]] __device__ float factor(int row, int block) const {
     return __shfl_sync(whole_warp, own_[row], block, 4);
   }
+
+  /// Where one scale covers the span.
+  [[nodiscard]] __device__ float span_factor(int row) const { return own_[row]; }
 
  private:
   float own_[Rows];

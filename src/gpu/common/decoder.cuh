@@ -63,13 +63,17 @@ __device__ __forceinline__ BlockWords block_words(const uint32_t (&words)[Loads]
   }
 }
 
-/// A row's scales as they were copied: whole aligned words, the span's first scale `offset` bytes in.
+/// A row's scales as they were copied: whole aligned words, the span's first scale `shift` % 32 bits in.
 struct ScaleWindow {
   const uint32_t* words;
-  uint32_t offset;
+  uint32_t shift;
+
+  static __device__ ScaleWindow at(const uint32_t* words, uint32_t offset) {
+    return {words + offset / 4, 8 * offset};
+  }
 
   [[nodiscard]] __device__ uint32_t four_bytes(int word = 0) const {
-    return __funnelshift_r(words[offset / 4 + word], words[offset / 4 + word + 1], 8 * offset);
+    return __funnelshift_r(words[word], words[word + 1], shift);
   }
 };
 

@@ -9,7 +9,7 @@
 
 namespace turnout::gpu {
 
-/// Byte i of the result is the byte of {low, high} that nibble i of `selector` names. Each nibble is below 8.
+/// Byte i of the result is the byte of {low, high} that nibble i of `selector` names.
 __device__ inline uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
@@ -105,7 +105,7 @@ struct Mxfp4ToFp8 : DecoderTraits<Type, 4, Scaling::promoted, span_blocks, DType
 template <>
 struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_blocks> {
   /// For a scale byte below 128, one multiply by 2^126 * scale finishes a code. A warp that meets a larger
-  /// byte takes two multiplies for that span.
+  /// byte takes a second multiply for that span, by what each scale has above 1.
   template <int Rows>
   class Span : public FoldingSpan<dtype, Rows> {
    public:
@@ -120,9 +120,10 @@ struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_
       large_ = __any_sync(whole_warp, static_cast<int>((all & 0x80808080U) != 0)) != 0;
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
-        const uint32_t exponents = large_ ? 0xFDFDFDFDU : bytes_[row] + 0x7E7E7E7EU;
-        this->factors_[row][0] = exponents << 7 & 0x7F807F80U;
-        this->factors_[row][1] = exponents >> 1 & 0x7F807F80U;
+        // A selector of 8 or more fills a byte with its top bit. That caps each at 127.
+        const uint32_t capped = bytes_[row] | look_up_bytes(bytes_[row], 0, 0xBA98);
+        this->factors_[row][0] = (capped & 0x007F007FU) * 128 + 0x3F003F00U;
+        this->factors_[row][1] = (capped & 0x7F007F00U) / 2 + 0x3F003F00U;
       }
     }
 
@@ -132,7 +133,8 @@ struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_
     __device__ void rescale(int block, uint32_t (&pairs)[Rows][4]) const {
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
-        this->scale(pairs[row], Pair<dtype>::repeat(bits_of(e8m0_value(bytes_[row] >> 8 * block & 255U)), 1));
+        const uint32_t rest = max(pick_bytes(bytes_[row], 0, 0x4440 + block), 127U);
+        this->scale(pairs[row], rest == 255 ? 0x7FC07FC0U : rest * 0x00800080U);
       }
     }
 

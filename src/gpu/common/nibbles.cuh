@@ -34,7 +34,7 @@ __device__ inline void spread_int4(uint32_t word, uint32_t (&out)[4]) {
   constexpr uint32_t base = Type == DType::bf16 ? 0x43004300U : 0x64006400U;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    out[i] = Pair<Type>::subtract((word >> 4 * i & 0x000F000FU) | base, base + 0x00080008U);
+    out[i] = Pair<Type>::subtract(select_bits(0x000F000FU, word >> 4 * i, base), base + 0x00080008U);
 }
 
 }  // namespace turnout::gpu

@@ -27,6 +27,13 @@ __device__ inline float key_value(uint32_t key) {
   return float_from_bits(key >= 0x80000000U ? key & 0x7FFFFFFFU : ~key);
 }
 
+/// As exact as a division, but with no branch, so that a lane's experts overlap.
+__device__ inline float sigmoid(float logit) {
+  const float divisor = at_most(1 + expf(-logit), 0x1p126F);
+  const float guess = fast_reciprocal(divisor);
+  return fmaf(fmaf(-divisor, guess, 1), guess, guess);
+}
+
 struct Best {
   uint32_t key;
   int expert;
@@ -136,6 +143,13 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
   const auto exists = [&](int i) { return i * warp_size + lane < router.experts; };
   float logits[PerLane];
   routing::load_logits(router, token, logits);
+  float steers[PerLane] = {};
+  if (!router.ranks_by_logit()) {
+    const auto* bias = static_cast<const float*>(router.bias.data);
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i)
+      steers[i] = bias[router.bias.index(0, min(i * warp_size + lane, router.experts - 1))];
+  }
   uint32_t keys[PerLane];
   uint32_t top_key = 0;
 #pragma unroll
@@ -153,14 +167,16 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
     for (int i = 0; i < PerLane; ++i) exp_sum += exists(i) ? expf(logits[i] - largest) : 0.0F;
     exp_sum = warp_sum(exp_sum);
   }
-  if (!router.ranks_by_logit()) {
-    const auto* bias = static_cast<const float*>(router.bias.data);
+  const auto rank_by = [&](auto score_of) TURNOUT_INLINE {
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      const float steer = bias[router.bias.index(0, min(i * warp_size + lane, router.experts - 1))];
-      keys[i] = exists(i) ? rank_key(router.score_of(logits[i], largest, exp_sum) + steer) : 0;
-    }
+    for (int i = 0; i < PerLane; ++i) keys[i] = exists(i) ? rank_key(score_of(logits[i]) + steers[i]) : 0;
+  };
+  if (!router.ranks_by_logit() && router.score == Score::sigmoid) {
+    rank_by(routing::sigmoid);
+  } else if (!router.ranks_by_logit()) {
+    rank_by([&](float logit) { return router.score_of(logit, largest, exp_sum); });
   }
+
   if (router.top_groups < router.groups) {
     if (router.experts == router.groups * warp_size) {
       routing::close_warp_wide_groups(router, keys);
@@ -178,6 +194,7 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
       if (i * warp_size + lane == expert) keys[i] = 0;
     }
   }
+
   float logit = 0;
 #pragma unroll
   for (int i = 0; i < PerLane; ++i) {

@@ -14,6 +14,8 @@ namespace {
 constexpr int max_threads = sort_warps * warp_size;
 static_assert(max_threads >= max_experts, "a thread for each expert");
 
+constexpr int blanked_vectors_a_thread = 4;
+
 struct Sort {
   Router router;
   Choices choices;
@@ -25,6 +27,10 @@ struct Sort {
   int tokens;
   int top_k;
   int block_tokens;
+  /// The blocks after these do the blanking.
+  int blocks;
+  uint4* blanked;
+  int64_t blanked_vectors;
 };
 
 /// Calls `body(token)` with each of this block's tokens, a warp at a time.
@@ -63,7 +69,7 @@ __device__ void cut_tiles(const Sort& sort, int slots, int earlier_slots, int* c
     if (blockIdx.x == 0)
       sort.sorted.tiles()[starts.tile] = {starts.slot, slots, static_cast<int16_t>(expert), 0, 1, 0};
   } else {
-    for (int index = static_cast<int>(blockIdx.x); index < tiles; index += static_cast<int>(gridDim.x)) {
+    for (int index = static_cast<int>(blockIdx.x); index < tiles; index += sort.blocks) {
       sort.sorted.tiles()[starts.tile + index] = sort.shape.tile(expert, starts.slot, slots, index);
     }
   }
@@ -78,29 +84,58 @@ __device__ void place_slot(const Sort& sort, int slot, int expert, int* cursors)
   if (expert >= 0) sort.sorted.order[position] = slot;
 }
 
+__device__ void blank(const Sort& sort) {
+  const int64_t step = int64_t{gridDim.x - sort.blocks} * blockDim.x;
+  for (int64_t at = (blockIdx.x - sort.blocks) * blockDim.x + threadIdx.x; at < sort.blanked_vectors;
+       at += step)
+    sort.blanked[at] = {~0U, ~0U, ~0U, ~0U};
+}
+
+/// Lane j < top_k gets the local expert of a token's j-th choice, or -1, as the other lanes do.
+template <int PerLane>
+__device__ __forceinline__ int chosen_expert(const Sort& sort, int token) {
+  const int lane = lane_index();
+  if constexpr (PerLane > 0) {
+    const Choice choice = route_token<PerLane>(sort.router, token);
+    if (lane >= sort.top_k) return -1;
+    sort.choices.set(token, lane, choice.id, choice.gate);
+    return sort.map.local(choice.id);
+  } else {
+    return lane < sort.top_k ? sort.map.local(sort.choices.id(token, lane)) : -1;
+  }
+}
+
+/// One token's slots need no sorting: each is a tile.
+__device__ void place_lone_token(const Sort& sort, int expert) {
+  const int slot = lane_index();
+  const uint32_t real = ballot(expert >= 0);
+  const int position = expert >= 0 ? __popc(real & ((1U << slot) - 1)) : -1;
+  if (slot == 0) *sort.sorted.header = {0, static_cast<int32_t>(__popc(real)), 0, 0, 0, 0};
+  if (slot < sort.top_k) sort.sorted.positions[slot] = position;
+  if (expert < 0) return;
+  sort.sorted.order[position] = slot;
+  sort.sorted.tiles()[position] = {position, 1, static_cast<int16_t>(expert), 0, 1, 0};
+}
+
 /// `PerLane` is 0 where the ids are given.
 template <int PerLane>
 __global__ void __launch_bounds__(max_threads) count_kernel(const __grid_constant__ Sort sort) {
   __shared__ int counts[max_experts];
   __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
   let_next_kernel_start();
-  const bool alone = gridDim.x == 1;
+  if (static_cast<int>(blockIdx.x) >= sort.blocks) return blank(sort);
+  const bool alone = sort.blocks == 1;
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = lane_index();
-  counts[thread] = 0;
-  __syncthreads();
+  const bool lone = sort.tokens == 1;
+  if (!lone) {
+    counts[thread] = 0;
+    __syncthreads();
+  }
   for_each_token(sort, [&](int token) TURNOUT_INLINE {
-    int64_t id = 0;
-    if constexpr (PerLane > 0) {
-      const Choice choice = route_token<PerLane>(sort.router, token);
-      if (lane >= sort.top_k) return;
-      sort.choices.set(token, lane, choice.id, choice.gate);
-      id = choice.id;
-    } else {
-      if (lane >= sort.top_k) return;
-      id = sort.choices.id(token, lane);
-    }
-    const int expert = sort.map.local(id);
+    const int expert = chosen_expert<PerLane>(sort, token);
+    if (lone) return place_lone_token(sort, expert);
+    if (lane >= sort.top_k) return;
     if (expert >= 0) atomicAdd(counts + expert, 1);
     if (alone) {
       slot_experts[token * sort.top_k + lane] = static_cast<int16_t>(expert);
@@ -108,6 +143,7 @@ __global__ void __launch_bounds__(max_threads) count_kernel(const __grid_constan
       sort.sorted.positions[token * sort.top_k + lane] = expert;
     }
   });
+  if (lone) return;
   __syncthreads();
   if (!alone) {
     if (thread < sort.map.local_count)
@@ -154,7 +190,7 @@ __global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constan
 
 }  // namespace
 
-void launch_sort(const MoeCall& call, TileShape shape) {
+void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanked) {
   const MoeProblem& problem = call.problem;
   const int blocks = sort_blocks(problem.tokens);
   const Sort sort{call.router != nullptr ? *call.router : Router{},
@@ -165,15 +201,22 @@ void launch_sort(const MoeCall& call, TileShape shape) {
                   shape,
                   problem.tokens,
                   problem.top_k,
-                  ceil_div(problem.tokens, blocks)};
+                  ceil_div(problem.tokens, blocks),
+                  blocks,
+                  reinterpret_cast<uint4*>(blanked.data()),
+                  static_cast<int64_t>(blanked.size() / sizeof(uint4))};
   const int warps =
       std::max(std::min(problem.tokens, sort_warps), ceil_div(problem.experts->count, warp_size));
+  const int blanking_blocks = static_cast<int>(
+      std::min<int64_t>(ceil_div(sort.blanked_vectors, blanked_vectors_a_thread * warps * warp_size),
+                        call.device.multiprocessors / 2));
   const auto count = [&](auto per_lane) {
     // AMD's cards have too few registers to route among more than 512 experts in a block this large.
     constexpr bool routes_apart = wave_size == 64 && decltype(per_lane)::value > 16;
     if constexpr (routes_apart) route(call.route_call());
     launch<count_kernel<routes_apart ? 0 : decltype(per_lane)::value>>(
-        "launching the sort", {blocks, warps * warp_size, 0, call.stream, Start::after_previous}, sort);
+        "launching the sort",
+        {blocks + blanking_blocks, warps * warp_size, 0, call.stream, Start::after_previous}, sort);
   };
   if (call.router != nullptr) {
     with_keys_per_lane(call.router->experts, count);

@@ -73,9 +73,11 @@ inline int sort_blocks(int tokens) {
   return tokens <= max_one_block_tokens ? 1 : std::min(ceil_div(tokens, sort_warps), max_sort_blocks);
 }
 
-/// Each expert has at most one tile that its slots do not pay for in full.
+/// Each expert has at most one tile that its slots do not pay for in full. A lone token has one for each
+/// slot.
 inline int max_slot_tiles(const MoeProblem& problem, TileShape shape) {
-  return std::min(problem.slots(), problem.slots() / shape.width + problem.experts->count);
+  return std::min(problem.slots(),
+                  std::max(problem.top_k, problem.slots() / shape.width + problem.experts->count));
 }
 
 inline void lay_out_sort(const MoeProblem& problem, TileShape shape, WorkspaceLayout& layout) {

@@ -9,9 +9,8 @@ namespace turnout::gpu::sm90 {
 /// `Job::product` is negative in the job that ends the queue. Whole warps call each function but the first.
 template <class Job>
 class JobQueue {
-  static constexpr int depth = 4;
-
  public:
+  static constexpr int depth = 4;
   using Cursor = RingCursor<depth>;
 
   __device__ void initialize(int reading_warps) {
@@ -38,6 +37,11 @@ class JobQueue {
     if (lane_index() == 0) job.product = -1;
     publish(at);
   }
+
+  /// Whether every reader is through with a published job. It can be looked at until its place is reserved
+  /// again.
+  [[nodiscard]] __device__ bool is_done(const Cursor& at) { return empty_[at.index].has_ended(at.parity); }
+  [[nodiscard]] __device__ const Job& job(const Cursor& at) const { return jobs_[at.index]; }
 
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) {

@@ -7,6 +7,7 @@
 // weights while the intermediate is still being finished.
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
+#include "gpu/sm90/moe/decode_dealer.cuh"
 #include "gpu/sm90/moe/decode_finisher.cuh"
 #include "gpu/sm90/moe/decode_multiplier.cuh"
 #include "gpu/sm90/moe/decode_producer.cuh"
@@ -41,8 +42,6 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   }
   if (threadIdx.x < 2) prefetch_tensor_map(arguments.products[threadIdx.x].map);
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
   const int warp = warp_index();
   if (warp < warps) {
     multiply_slices<Decoder>(arguments, shared, warp);
@@ -72,14 +71,15 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
                           {slice_bytes, split.side_by_side * half_rows, 2}),
       weight,
       BlockScales::of(weight),
-      bias,
+      Biases(bias),
       in,
       out,
       layout != GateLayout::none,
       row_step,
       half_step,
       split,
-      weight.rows / tile_rows / split.side_by_side};
+      Divisor(split.side_by_side),
+      Divisor(weight.rows / tile_rows / split.side_by_side)};
 }
 
 }  // namespace
@@ -89,7 +89,9 @@ void run(const MoeCall& call) {
   const ExpertsData& experts = *problem.experts;
   const TokenRows inputs =
       experts.fp8_inputs() ? TokenRows{call.region<uint16_t>(Region::inputs), experts.hidden / 2} : call.x;
-  const TokenRows intermediate{call.region<uint16_t>(Region::intermediate), intermediate_stride(experts)};
+  const std::span blanked(call.region<uint8_t>(Region::intermediate), blanked_bytes(problem, call.device));
+  const TokenRows intermediate{reinterpret_cast<uint16_t*>(&blanked[block_words_bytes(call.device)]),
+                               intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
   const Arguments arguments{
       {describe_product(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate),
@@ -100,9 +102,12 @@ void run(const MoeCall& call) {
       call.region<float>(Region::input_scales),
       experts.down_input_scale,
       problem.top_k,
-      row_slots(problem),
-      max_slot_tiles(problem, tile_shape)};
-  launch_sort(call, tile_shape);
+      problem.slots(),
+      Divisor(row_slots(problem)),
+      max_slot_tiles(problem, tile_shape),
+      reinterpret_cast<uint32_t*>(blanked.data()),
+      Divisor(call.device.multiprocessors)};
+  launch_sort(call, tile_shape, blanked);
   with_decoder(problem, [&]<class Decoder>(Decoder) {
     if constexpr (Decoder::fp8_inputs) launch_inputs(call, input_order(Decoder::bits, true));
     launch<decode_kernel<Decoder>>("launching the decode kernel",

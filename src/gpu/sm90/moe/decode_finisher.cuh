@@ -33,32 +33,42 @@ class TileFinisher {
 
   /// Issued well before `finish` needs them.
   [[nodiscard]] __device__ __forceinline__ uint2 bias_bits(int tile) const {
-    if (product_.bias.data == nullptr) return {};
-    const int row = product_.weight_row(tile, lane_index() / 4);
-    return {float_bits(product_.bias, expert_, row),
-            float_bits(product_.bias, expert_, row + product_.half_step)};
+    uint32_t bits[2] = {};
+    product_.biases.load(bits, expert_, [&](int half) TURNOUT_INLINE {
+      return product_.weight_row(tile, lane_index() / 4) + half * product_.half_step;
+    });
+    return {bits[0], bits[1]};
   }
 
-  __device__ __forceinline__ void finish(const Stage<Decoder>& stage, int side, int tile,
-                                         uint2 bias_bits) const {
+  /// Before the last round, the sums only go to `carried`.
+  __device__ __forceinline__ void finish(const Stage<Decoder>& stage, int side, int tile, int round,
+                                         float2* carried, uint2 bias_bits) const {
     const int row = lane_index() / 4;
     const int splits = product_.split.splits;
 #pragma unroll 1
     for (int i = 0; lane_index() % 4 + 4 * i < count_; ++i) {
       const float2* shares = &stage.shares[side * splits][row][lane_index() % 4 + 4 * i];
-      float first = 0;
-      float second = 0;
+      float2& earlier = carried[row * tile_shape.width + lane_index() % 4 + 4 * i];
+      float first = round > 0 ? earlier.x : 0.0F;
+      float second = round > 0 ? earlier.y : 0.0F;
+      const auto add = [&](int from, int to) TURNOUT_INLINE {
 #pragma unroll
-      for (int part = 0; part < warps; ++part) {
-        if (part % 4 == 0 && part >= splits) break;
-        const float2 share = part < splits ? shares[part * half_rows * tile_shape.width] : float2{};
-        first += share.x;
-        second += share.y;
+        for (int part = from; part < to; ++part) {
+          const float2 share = part < splits ? shares[part * half_rows * tile_shape.width] : float2{};
+          first += share.x;
+          second += share.y;
+        }
+      };
+      add(0, 2);
+      if (splits > 2) add(2, warps);
+      if (round + 1 < product_.split.rounds) {
+        earlier = {first, second};
+        continue;
       }
       const float factor = i == 0 ? factors_[0] : factors_[1];
       store(out_ + 4 * i * product_.out.stride, tile * half_rows + row,
-            fmaf(first, factor * global_scales_.x, float_of(bias_bits.x, product_.bias.dtype)),
-            fmaf(second, factor * global_scales_.y, float_of(bias_bits.y, product_.bias.dtype)));
+            fmaf(first, factor * global_scales_.x, product_.biases.value(bias_bits.x)),
+            fmaf(second, factor * global_scales_.y, product_.biases.value(bias_bits.y)));
     }
   }
 
@@ -70,14 +80,15 @@ class TileFinisher {
     }
     if (Decoder::fp8_inputs && activates_) {
       if (product_.gated) {
-        reinterpret_cast<float*>(out)[index] = second;
+        store_live(reinterpret_cast<uint32_t*>(out) + index, bits_of(second));
       } else {
-        reinterpret_cast<float2*>(out)[index] = {first, second};
+        store_live(reinterpret_cast<uint32_t*>(out) + 2 * index, bits_of(first));
+        store_live(reinterpret_cast<uint32_t*>(out) + 2 * index + 1, bits_of(second));
       }
     } else if (product_.gated) {
-      out[index] = static_cast<uint16_t>(Halves::pack(second, 0.0F));
+      store_live(out + index, static_cast<uint16_t>(Halves::pack(second, 0.0F)));
     } else {
-      reinterpret_cast<uint32_t*>(out)[index] = Halves::pack(first, second);
+      store_live(reinterpret_cast<uint32_t*>(out) + index, Halves::pack(first, second));
     }
   }
 
@@ -101,27 +112,27 @@ __device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedS
     const TileFinisher<Decoder> finisher(arguments, product, job);
     const int first_tile = uniform(job.first_group) * split.side_by_side;
     const int end_tile = first_tile + uniform(job.groups) * split.side_by_side;
-    int tile = first_tile + warp;
-    uint2 bias_bits = tile < end_tile ? finisher.bias_bits(tile) : uint2{};
+    product.biases.prefetch(job.expert, product.weight_row(first_tile, warp % 2 * half_rows),
+                            (end_tile - first_tile) * half_rows * product.row_step);
 #pragma unroll 1
-    for (int group_tile = first_tile; group_tile < end_tile; group_tile += split.side_by_side) {
+    for (int round = 0; round < split.rounds; ++round) {
+      int tile = first_tile + warp;
+      uint2 bias_bits = tile < end_tile ? finisher.bias_bits(tile) : uint2{};
 #pragma unroll 1
-      for (int round = 1; round <= split.rounds; ++round, at.advance()) {
+      for (int group_tile = first_tile; group_tile < end_tile;
+           group_tile += split.side_by_side, at.advance()) {
         shared.multiplied[at.index].wait(at.parity);
 #pragma unroll 1
-        while (round == split.rounds && tile < group_tile + split.side_by_side) {
-          const int next_tile = tile + finisher_warps;
-          const uint2 next_bits = next_tile < end_tile ? finisher.bias_bits(next_tile) : uint2{};
-          finisher.finish(shared.ring[at.index], tile - group_tile, tile, bias_bits);
-          tile = next_tile;
-          bias_bits = next_bits;
+        while (tile < group_tile + split.side_by_side) {
+          finisher.finish(shared.ring[at.index], tile - group_tile, tile, round,
+                          shared.carried[(tile - first_tile) % max_carried_tiles][0], bias_bits);
+          tile += finisher_warps;
+          if (tile < end_tile) bias_bits = finisher.bias_bits(tile);
         }
         __syncwarp();
         if (lane_index() == 0) shared.finished[at.index].arrive();
       }
     }
-    if (job.product == 0 && lane_index() == 0)
-      add_release(&arguments.sorted.tiles()[job.slot_tile].progress, job.groups);
   });
 }
 

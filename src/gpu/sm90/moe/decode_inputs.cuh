@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/common/fp8_rounding.cuh"
+
 #include "gpu/sm90/moe/decode_storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
@@ -30,15 +31,53 @@ struct InputPlace {
 template <class Decoder>
 inline constexpr int run_gap = Decoder::bits == 8 ? 16 : 4;
 
-/// `fetch` starts the loads of a slice, and `take` finishes them.
+/// Finds whether any `Value` in some words is still blank.
+template <class Value>
+struct BlankFinder {
+  uint32_t largest = 0;
+
+  __device__ BlankFinder& add(uint4 words) {
+    const auto max3 = [](uint32_t a, uint32_t b, uint32_t c) {
+      return sizeof(Value) == 2 ? __vimax3_u16x2(a, b, c) : __vimax3_u32(a, b, c);
+    };
+    largest = max3(max3(largest, words.x, words.y), words.z, words.w);
+    return *this;
+  }
+
+  [[nodiscard]] __device__ bool found() const {
+    return sizeof(Value) == 2 ? largest >= blank << 16 || largest << 16 == blank << 16 : largest == blank;
+  }
+};
+
+/// Loads again, by `load(index)`, whatever is still blank, until nothing in the warp is.
+template <class Value, int Count, class Load>
+__device__ __forceinline__ void await_words(uint4 (&words)[Count], Load load) {
+  for (;;) {
+    BlankFinder<Value> finder;
+#pragma unroll
+    for (const uint4& each : words) finder.add(each);
+    if (!any_in_wave(finder.found())) return;
+    __nanosleep(200);
+    bool missing[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) missing[i] = BlankFinder<Value>().add(words[i]).found();
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (missing[i]) words[i] = load(i);
+    }
+  }
+}
+
+/// `fetch` starts the loads of a slice, and `take` finishes them. Down's wait there until they are written.
 template <class Decoder>
 class NativeInputReader {
   static constexpr int lane_step = Decoder::bits == 16 ? 16 : 32 / Decoder::bits;
   static constexpr int block_step = Decoder::bits == 16 ? 8 : block_columns;
 
  public:
-  __device__ NativeInputReader(const Arguments& /*arguments*/, const Product& product, const Job& /*job*/,
-                               const InputPlace& place) {
+  __device__ NativeInputReader(const Arguments& /*arguments*/, const Product& product, const Job& job,
+                               const InputPlace& place)
+      : down_(uniform(job.product) == 1) {
     const int own = place.first_column + lane_index() % 4 * lane_step;
     row_ = product.in.row(place.row) + own;
     columns_ = place.columns - own;
@@ -52,7 +91,10 @@ class NativeInputReader {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take() const {
+  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int column) {
+    if (down_)
+      await_words<uint16_t>(
+          fetched_, [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
     Inputs<Decoder> inputs;
 #pragma unroll
     for (int block = 0; block < slice_blocks<Decoder>; ++block) {
@@ -63,12 +105,13 @@ class NativeInputReader {
 
  private:
   static __device__ __forceinline__ uint4 load_runs(const uint16_t* from) {
-    if (run_gap<Decoder> == 4) return *reinterpret_cast<const uint4*>(from);
-    const uint2 first = *reinterpret_cast<const uint2*>(from);
-    const uint2 second = *reinterpret_cast<const uint2*>(from + run_gap<Decoder>);
+    if (run_gap<Decoder> == 4) return load_live<uint4>(from);
+    const auto first = load_live<uint2>(from);
+    const auto second = load_live<uint2>(from + run_gap<Decoder>);
     return {first.x, first.y, second.x, second.y};
   }
 
+  bool down_;
   /// This lane's first column of the first round, and the columns left from there.
   const uint16_t* row_;
   int columns_;
@@ -110,7 +153,7 @@ class Fp8InputReader {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take() const {
+  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int /*column*/) const {
     Inputs<Decoder> inputs;
 #pragma unroll
     for (int block = 0; block < slice_blocks<Decoder>; ++block)
@@ -137,13 +180,20 @@ class Fp8InputReader {
   }
 
   __device__ __forceinline__ void round_span(int span, int column) {
+    uint4 words[2 * span_blocks];
+    const auto load = [&](int i) TURNOUT_INLINE {
+      return load_live<uint4>(static_cast<const float*>(row_) + column + i / 2 * block_columns +
+                              i % 2 * run_gap<Decoder>);
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * span_blocks; ++i)
+      words[i] = column + i / 2 * block_columns < columns_ ? load(i) : uint4{};
+    await_words<float>(words, load);
     float4 runs[2 * span_blocks];
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < 2 * span_blocks; ++i) {
-      const int at = column + i / 2 * block_columns;
-      const float* from = static_cast<const float*>(row_) + at + i % 2 * run_gap<Decoder>;
-      runs[i] = at < columns_ ? *reinterpret_cast<const float4*>(from) : float4{};
+      runs[i] = __builtin_bit_cast(float4, words[i]);
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(runs[i].x), fabsf(runs[i].y)),
                                      fmaxf(fabsf(runs[i].z), fabsf(runs[i].w))));
     }

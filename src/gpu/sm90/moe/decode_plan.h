@@ -11,6 +11,10 @@ inline constexpr int tile_rows = 16;
 inline constexpr int slice_bytes = 128;
 inline constexpr TileShape tile_shape{8, 8};
 
+/// Long rows take several rounds. A job then holds this many tiles at most, and takes all through one round
+/// before the next, so that a round's inputs are loaded once.
+inline constexpr int max_carried_tiles = 8;
+
 /// `splits` warps share the columns of one tile of rows, in `rounds` slices each. With short rows, a block
 /// works on `side_by_side` tiles of rows at once.
 struct Split {
@@ -31,6 +35,15 @@ struct Split {
 /// In 16-bit elements. FP8 inputs are rounded from an fp32 intermediate.
 inline int64_t intermediate_stride(const ExpertsData& experts) {
   return int64_t{experts.intermediate} * (experts.fp8_inputs() ? 2 : 1);
+}
+
+/// The sort sets every bit of `Region::intermediate`: first a word for each block, then the values.
+inline int64_t block_words_bytes(const DeviceFacts& device) {
+  return round_up(4 * device.multiprocessors, 256);
+}
+
+inline int64_t blanked_bytes(const MoeProblem& problem, const DeviceFacts& device) {
+  return block_words_bytes(device) + 2 * intermediate_stride(*problem.experts) * problem.slots();
 }
 
 void run(const MoeCall& call);

@@ -1,77 +1,20 @@
-// The decode kernel's producer warps: one deals out jobs, one loads values, and one loads scales.
+// The decode kernel's loading warps: one loads values, and one scales.
 #pragma once
 
 #include "gpu/sm90/moe/decode_storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
-/// Cuts a product's groups, over all slot tiles, into one equal stretch for each block.
-class Dealer {
- public:
-  /// The list's start is read along with its header, which saves the usual small batch a trip to L2.
-  __device__ Dealer(const Arguments& arguments, JobQueue<Job>& jobs)
-      : arguments_(arguments),
-        jobs_(jobs),
-        own_entry_(arguments.sorted.header[min(lane_index(), arguments.max_slot_tiles)]) {}
-
-  __device__ __forceinline__ void deal(int product, unsigned stretch) {
-    const unsigned row_groups = arguments_.products[product].row_groups;
-    const unsigned all = uniform(own_entry_.count) * row_groups;
-    const unsigned longer = all % gridDim.x;
-    const unsigned begin = stretch * (all / gridDim.x) + min(stretch, longer);
-    int left = static_cast<int>(all / gridDim.x + (stretch < longer ? 1 : 0));
-    int first_group = static_cast<int>(begin % row_groups);
-    for (int slot_tile = static_cast<int>(begin / row_groups); left > 0; ++slot_tile, first_group = 0) {
-      const int groups = min(left, static_cast<int>(row_groups) - first_group);
-      left -= groups;
-      Job& job = jobs_.reserve(at_);
-      if (lane_index() == (slot_tile + 1) % warp_size) {
-        const SlotTile tile = slot_tile + 1 < warp_size ? own_entry_ : arguments_.sorted.tiles()[slot_tile];
-        job = {product, slot_tile, tile.expert, tile.first, tile.count, first_group, groups};
-      }
-      jobs_.publish(at_);
-    }
-  }
-
-  __device__ void close() { jobs_.close(at_); }
-
- private:
-  const Arguments& arguments_;
-  JobQueue<Job>& jobs_;
-  SlotTile own_entry_;
-  JobQueue<Job>::Cursor at_;
-};
-
-/// Down jobs wait for gate_up jobs of other blocks, which is safe only once running blocks hold all of those.
-/// So gate_up's stretches are claimed from a counter, and a block takes on those of blocks that fail to
-/// start.
-__device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<Job>& jobs) {
-  // Some 15 us. On an idle GPU all blocks start within two.
-  constexpr int patient_polls = 32;
-  int32_t* claimed = &arguments.sorted.header->progress;
-  const auto claim = [&] { return lane_index() == 0 ? atomicAdd(claimed, 1) : 0; };
-  const int blocks = static_cast<int>(gridDim.x);
-  const int first_claim = claim();
-  Dealer dealer(arguments, jobs);
-  int polls = 0;
-  for (int stretch = uniform(first_claim); stretch < blocks; stretch = uniform(claim())) {
-    dealer.deal(0, stretch);
-    while (polls < patient_polls && uniform(load_acquire(claimed)) < blocks) ++polls;
-    if (polls < patient_polls) break;
-  }
-  dealer.deal(1, blockIdx.x);
-  dealer.close();
-}
-
 /// Calls `body(stage, barrier, group, round)` for each stage of a job, once that stage is free.
 template <class Decoder, class Body>
 __device__ __forceinline__ void for_each_free_stage(SharedStorage<Decoder>& shared, RingCursor<stages>& at,
                                                     const Job& job, int rounds, Body body) {
-  const int end = uniform(job.first_group + job.groups);
+  const int first = uniform(job.first_group);
+  const int end = first + uniform(job.groups);
 #pragma unroll 1
-  for (int group = uniform(job.first_group); group < end; ++group) {
+  for (int round = 0; round < rounds; ++round) {
 #pragma unroll 1
-    for (int round = 0; round < rounds; ++round, at.advance()) {
+    for (int group = first; group < end; ++group, at.advance()) {
       shared.finished[at.index].wait(at.parity ^ 1);
       body(shared.ring[at.index], shared.loaded[at.index], group, round);
     }
@@ -82,6 +25,10 @@ template <class Decoder>
 __device__ __forceinline__ void load_values(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   RingCursor<stages> at;
   const uint64_t policy = read_once_policy();
+  // More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
+  // takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
+  constexpr int in_flight = Decoder::windowed ? 2 : 3;
+  RingCursor<stages> awaited{stages - in_flight, 1};
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];
     const Split split = product.split;
@@ -89,6 +36,8 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, SharedSt
     const int box_bytes = split.side_by_side * tile_rows * slice_bytes;
     for_each_free_stage(shared, at, job, split.rounds,
                         [&](Stage<Decoder>& stage, Barrier& loaded, int group, int round) TURNOUT_INLINE {
+                          shared.loaded[awaited.index].wait(awaited.parity);
+                          awaited.advance();
                           if (!elect_one()) return;
                           loaded.arrive_expecting(split.splits * box_bytes);
 #pragma unroll 1
@@ -146,7 +95,8 @@ __device__ __forceinline__ void prefetch_scales(const Arguments& arguments, Shar
           product.block_scales.offset(round * round_columns + lane_index() % 2 * (round_columns - 1));
       for (int side = 0; side < split.side_by_side; ++side) {
         const int row = product.weight_row(group * split.side_by_side + side, lane_index() / 2);
-        prefetch_to_l2(product.block_scales.row(job.expert, row) + offset);
+        prefetch_to_l2(product.block_scales.of_expert(job.expert) + product.block_scales.row_offset(row) +
+                       offset);
       }
       loaded.arrive();  // so that the ring cannot lap this warp
     };

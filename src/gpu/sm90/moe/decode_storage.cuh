@@ -4,11 +4,16 @@
 #include "gpu/common/decoders.cuh"
 #include "gpu/common/fast_activation.cuh"
 #include "gpu/sm90/job_queue.cuh"
+#include "gpu/sm90/moe/biases.cuh"
 #include "gpu/sm90/moe/decode_plan.h"
 #include "gpu/sm90/moe/inputs.h"
 #include "gpu/sm90/ptx/copy.cuh"
+#include "gpu/sm90/ptx/live.cuh"
 
 namespace turnout::gpu::sm90::decode {
+
+/// What the sort leaves in the intermediate. It is a NaN in every type, but not one that arithmetic gives.
+inline constexpr uint32_t blank = 0xFFFFFFFFU;
 
 inline constexpr int stages = 6;
 inline constexpr int finisher_warps = 4;
@@ -27,7 +32,7 @@ struct Product {
   CUtensorMap map;
   WeightData weight;
   BlockScales block_scales;
-  Array2d bias;
+  Biases biases;
 
   /// gate_up reads rows by token; down reads them by position. Both write by position.
   /// Under FP8 inputs gate_up's are e4m3 and down's fp32, but strides still count 16 bits.
@@ -39,8 +44,10 @@ struct Product {
   int row_step;
   int half_step;
   Split split;
+  /// By `split.side_by_side`.
+  Divisor sides;
   /// Groups of tiles side by side, in one expert.
-  int row_groups;
+  Divisor row_groups;
 
   /// The weight's row behind row `index` (0 to 15) of a tile.
   [[nodiscard]] __device__ int weight_row(int tile, int index) const {
@@ -67,15 +74,19 @@ struct Arguments {
   const float* input_scales;
   Array2d intermediate_scale;
   int top_k;
-  int row_slots;
+  int slots;
+  Divisor row_slots;
   int max_slot_tiles;
+  /// For each block's stretch of gate_up: `blank` until some block has taken it.
+  uint32_t* takers;
+  Divisor blocks;
 };
 
 /// A stretch of groups of row tiles, by one tile of slots.
-struct Job {
+struct Stretch {
   /// An index into `Arguments::products`.
   int product;
-  int slot_tile;
+
   int expert;
   int first;
   int count;
@@ -83,12 +94,17 @@ struct Job {
   int groups;
 };
 
+struct Job : Stretch {
+  /// Of each slot, or of the last past the count.
+  int input_rows[tile_shape.width];
+};
+
 /// One round of one group.
 template <class Decoder>
 struct alignas(1024) Stage {
   /// Runs of eight rows, by part, then half, then side. Vector v of row r lies at v ^ r.
   uint4 values[2 * warps][half_rows][slice_vectors];
-  /// By warp, as are the shares.
+  /// By side, then part, as are the shares.
   uint32_t scales[warps][tile_rows][Decoder::windowed ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
   /// After a last round: each warp's sums, by row within a half, then slot, then half.
   float2 shares[warps][half_rows][tile_shape.width];
@@ -97,6 +113,8 @@ struct alignas(1024) Stage {
 template <class Decoder>
 struct SharedStorage {
   Stage<Decoder> ring[stages];
+  /// The sums of earlier rounds, laid out as the shares are.
+  float2 carried[max_carried_tiles][half_rows][tile_shape.width];
   JobQueue<Job> jobs;
   Barrier loaded[stages];
   Barrier multiplied[stages];

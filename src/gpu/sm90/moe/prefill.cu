@@ -12,51 +12,60 @@ void launch_products(const MoeCall& call, const Arguments& arguments);
 
 namespace {
 
-Product describe_product(const WeightData& weight, GateLayout layout, int box_bytes) {
+template <class Decoder>
+Product describe_product(const WeightData& weight, GateLayout layout, const Array2d& bias) {
+  using C = Config<Decoder>;
   Product product{};
   product.weight = weight;
   product.block_scales = BlockScales::of(weight);
   product.gated = layout != GateLayout::none;
   product.rows = product.gated ? weight.rows / 2 : weight.rows;
   product.row_step = layout == GateLayout::interleaved ? 2 : 1;
+  product.half_step = half_rows;
   if (product.gated) product.half_step = layout == GateLayout::interleaved ? 1 : product.rows;
+  product.tile_step = layout == GateLayout::separated ? half_rows : tile_rows;
   product.row_tiles = ceil_div(weight.rows, tile_rows);
+  product.biases = Biases(bias);
+  product.steps = ceil_div(weight.columns, C::columns);
+  product.from_both_ends = Decoder::scaling != Scaling::promoted && weight.row_bytes() % 256 != 0;
+
+  product.coarse_scales = product.block_scales.span_wide && layout != GateLayout::interleaved &&
+                          (weight.block_rows >= weight.rows ||
+                           (weight.block_rows % half_rows == 0 && product.half_step % half_rows == 0));
   const int64_t stride = weight.values.row_stride;
   product.map = swizzled_tensor_map(
       weight.values.data, {weight.row_bytes(), product.rows, product.gated ? 2 : 1, weight.experts},
-      {stride * product.row_step, stride * std::max(product.half_step, 1), weight.values.expert_stride},
-      {box_bytes, half_rows, 1});
+      {stride * product.row_step, stride * product.half_step, weight.values.expert_stride},
+      {C::row_bytes, half_rows, 1});
   return product;
 }
 
-/// A claim takes several trips to L2, which is as long as a job of two or three stages lasts. So short jobs
-/// are claimed a few at a time, as far as that leaves every block many claims.
-void group_claims(const MoeCall& call, int stage_columns, Product& product) {
-  constexpr int stages_in_a_claim = 8;
-  constexpr int claims_a_block = 4;
-  const int64_t jobs = int64_t{max_slot_tiles(call.problem, tile_shape(call.problem))} * product.row_tiles;
-  const int wanted = ceil_div(stages_in_a_claim, ceil_div(product.weight.columns, stage_columns));
-  product.claim_tiles =
-      static_cast<int>(std::clamp<int64_t>(jobs / claims_a_block / call.device.multiprocessors, 1, wanted));
-  product.claims = ceil_div(product.row_tiles, product.claim_tiles);
+/// A claim takes several trips to L2, which is as long as two or three stages last. So a job takes a few
+/// short row tiles, as far as that leaves every block many jobs.
+void size_jobs(const MoeCall& call, Product& product) {
+  constexpr int stages_in_a_job = 8;
+  constexpr int jobs_a_block = 4;
+  const int64_t tiles = int64_t{max_slot_tiles(call.problem, tile_shape(call.problem))} * product.row_tiles;
+  product.job_tiles = static_cast<int>(std::clamp<int64_t>(tiles / jobs_a_block / call.device.multiprocessors,
+                                                           1, ceil_div(stages_in_a_job, product.steps)));
+  product.jobs = Divisor(ceil_div(product.row_tiles, product.job_tiles));
 }
 
 template <class Decoder>
 void run_with(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  Arguments arguments{{describe_product(experts.gate_up, experts.gate_layout, Config<Decoder>::row_bytes),
-                       describe_product(experts.down, GateLayout::none, Config<Decoder>::row_bytes)},
+  Arguments arguments{{describe_product<Decoder>(experts.gate_up, experts.gate_layout, experts.gate_up_bias),
+                       describe_product<Decoder>(experts.down, GateLayout::none, experts.down_bias)},
                       SortedSlots::of(call),
                       FastActivation(experts.activation),
                       problem.gate_input ? call.choices.gates : Array2d{},
                       experts.down_input_scale,
                       problem.top_k,
-                      row_slots(problem)};
-  for (Product& product : arguments.products) group_claims(call, Config<Decoder>::columns, product);
+                      Divisor(row_slots(problem))};
+  for (Product& product : arguments.products) size_jobs(call, product);
   auto& [gate_up, down] = arguments.products;
-  gate_up.bias = experts.gate_up_bias;
-  down.bias = experts.down_bias;
+
   const auto rows_in = [&](Region values, Region scales, int columns) {
     return Rows{call.region<uint8_t>(values), int64_t{columns} * Config<Decoder>::input_bytes,
                 call.region<float>(scales), ceil_div(columns, fp8_input_group),

@@ -13,8 +13,11 @@ using Sums = float[2][Width / 2];
 /// The tile's row behind result `index` (0 to 3) of a quad.
 template <class Decoder>
 __device__ __forceinline__ int tile_row(int product, int warp, int quad, int index) {
-  if (product == 1) return down_row(warp, quad, index);
-  return index / 2 * half_rows + gate_up_channel(warp, quad, index % 2, Config<Decoder>::order);
+  __builtin_assume(warp >= 0 && warp < consumer_warps);
+  const int of_down = down_row(warp, quad, index);
+  const int of_gate_up =
+      index / 2 * half_rows + gate_up_channel(warp, quad, index % 2, Config<Decoder>::order);
+  return product == 1 ? of_down : of_gate_up;
 }
 
 /// The offset of a row's first vector in a stage's weights. Vector v is at this offset ^ 16 v.
@@ -26,19 +29,21 @@ __device__ __forceinline__ uint32_t swizzled_row(int row) {
 
 /// This lane's part in an ldmatrix of two neighbouring vectors of the rows of wgmma `m`.
 template <class Decoder>
-__device__ __forceinline__ uint32_t operand_matrices(const Job& job, int warp, int m) {
+__device__ __forceinline__ uint32_t operand_matrices(int product, int warp, int m) {
   const int lane = lane_index();
-  return swizzled_row<Decoder>(tile_row<Decoder>(job.product, warp, lane % 8, 2 * m + lane / 8 % 2)) ^
+  return swizzled_row<Decoder>(tile_row<Decoder>(product, warp, lane % 8, 2 * m + lane / 8 % 2)) ^
          lane / 16 * 16;
 }
 
-/// The offset in a stage's scales of the first scale of this thread's row `index`.
+/// The offset in a stage's scales of the first scale of this thread's row `index`. Tiles and experts move on
+/// by whole pieces, so it is the same in each.
 template <class Decoder>
-__device__ __forceinline__ uint32_t window_offset(const Product& product, const Job& job, int warp,
+__device__ __forceinline__ uint32_t window_offset(const Product& product, int product_index, int warp,
                                                   int index) {
-  const int row = tile_row<Decoder>(job.product, warp, lane_index() / 4, index);
-  const uint8_t* scales = product.weight.scales.row(job.expert, product.weight_row(job.row_tile, row));
-  return row * 2 * Decoder::window_bytes + reinterpret_cast<uintptr_t>(scales) % Decoder::window_bytes;
+  const int row = tile_row<Decoder>(product_index, warp, lane_index() / 4, index);
+  const uint32_t weight_row = row % half_rows * product.row_step + row / half_rows * product.half_step;
+  return row * 2 * Decoder::window_bytes +
+         weight_row * static_cast<uint32_t>(product.weight.scales.row_stride) % Decoder::window_bytes;
 }
 
 /// The B operand of a stage's wgmma `step`, each of which takes 32 bytes of every slot.
@@ -57,6 +62,9 @@ class StageReader {
                                          const Product& product)
       : shared_(shared), at_(at), blocks_(uniform(product.weight.columns / block_columns)) {}
 
+  /// Comes before each row tile.
+  __device__ void aim(int /*row_tile*/) {}
+
   /// For a warpgroup whose rows all lie past the weight's end.
   __device__ __forceinline__ void skip() {
     for (int remaining = blocks_; remaining > 0; remaining -= C::blocks) {
@@ -66,7 +74,7 @@ class StageReader {
   }
 
  protected:
-  /// Of the whole job.
+  /// Of a row.
   [[nodiscard]] __device__ __forceinline__ int blocks() const { return blocks_; }
 
   [[nodiscard]] __device__ __forceinline__ const Stage<Decoder>& stage() const {

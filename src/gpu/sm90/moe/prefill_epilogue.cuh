@@ -19,13 +19,18 @@ class Epilogue {
   using Stash = float4[Config<Decoder>::width / 4];
 
   __device__ Epilogue(const Arguments& arguments, SharedStorage<Decoder>& shared, const Ticket& ticket,
-                      int warp)
+                      int row_tile, int warp)
       : arguments_(arguments),
         shared_(shared),
-        ticket_(ticket),
+
         job_(ticket),
-        product_(arguments.products[job_.product]),
+        product_(arguments.products[uniform(job_.product)]),
+        row_tile_(row_tile),
         warp_(warp) {
+    const int product_index = uniform(job_.product);
+    product_.biases.load(bias_bits_, job_.expert, [&](int i) TURNOUT_INLINE {
+      return product_.weight_row(row_tile, tile_row<Decoder>(product_index, warp, quad(), i));
+    });
     if constexpr (Decoder::has_global_scale)
       global_scales_ = {ticket.global_scales[0], ticket.global_scales[1]};
   }
@@ -51,7 +56,7 @@ class Epilogue {
     if constexpr (Decoder::fp8_inputs) {
       store_rounded(stash);
     } else {
-      const float4 biases = load_biases();
+      const float4 biases = own_biases();
 #pragma unroll 1
       for (int n = 0; slot_of(n) < job_.count; ++n) {
         const float4 values = activated(stash[n], n, biases);
@@ -91,12 +96,12 @@ class Epilogue {
   }
 
   [[nodiscard]] __device__ __forceinline__ IntermediateRounder<Decoder> make_rounder() const {
-    return {arguments_, shared_, job_, warp_, channel_pair(), quad() / 4 != 0};
+    return {arguments_, shared_, job_, row_tile_, warp_, channel_pair(), quad() / 4 != 0};
   }
 
   __device__ __forceinline__ void store_rounded(Stash& stash) const {
     const IntermediateRounder<Decoder> rounder = make_rounder();
-    const float4 biases = load_biases();
+    const float4 biases = own_biases();
 #pragma unroll 1
     for (int n = 0; n < ceil_div(job_.count, 8) * 2; ++n) {
       stash[n] = activated(stash[n], n, biases);
@@ -129,10 +134,8 @@ class Epilogue {
     return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
   }
 
-  [[nodiscard]] __device__ __forceinline__ float4 load_biases() const {
-    const auto bias = [&](int index) {
-      return ticket_.biases[tile_row<Decoder>(job_.product, warp_, quad(), index)];
-    };
+  [[nodiscard]] __device__ __forceinline__ float4 own_biases() const {
+    const auto bias = [&](int index) { return product_.biases.value(bias_bits_[index]); };
     return {bias(0), bias(1), bias(2), bias(3)};
   }
 
@@ -147,7 +150,7 @@ class Epilogue {
   template <int Width, class Convert>
   __device__ __forceinline__ void store_slots(const Sums<Width>& sums, int column, Convert convert) const {
     if (column >= product_.rows) return;
-    const float4 biases = load_biases();
+    const float4 biases = own_biases();
     const int stride = static_cast<int>(product_.out.row_bytes);
     const int slots = job_.count - first_slot();
     uint8_t* out = out_row(first_slot()) + 2 * column;
@@ -163,7 +166,7 @@ class Epilogue {
 
   template <int Width>
   __device__ __forceinline__ void store_down(const Sums<Width>& sums) const {
-    const int column = product_.first_row(job_.row_tile) + down_row(warp_, quad(), 0) / 4 * 4;
+    const int column = product_.first_row(row_tile_) + down_row(warp_, quad(), 0) / 4 * 4;
     const uint32_t twist = quad() / 2 * 0x2222U;
     store_slots<Width>(sums, column, [&](float4 values) {
       const uint32_t low = Halves::pack(values.x, values.y);
@@ -174,7 +177,7 @@ class Epilogue {
 
   /// Where this thread's two channels of the first half go.
   [[nodiscard]] __device__ __forceinline__ int channel_pair() const {
-    return product_.first_row(job_.row_tile) +
+    return product_.first_row(row_tile_) +
            stored_column(gate_up_channel(warp_, quad(), 0, Config<Decoder>::order), Config<Decoder>::order) /
                2 * 2;
   }
@@ -191,7 +194,7 @@ class Epilogue {
     };
     if constexpr (Decoder::fp8_inputs) {
       const IntermediateRounder<Decoder> rounder = make_rounder();
-      const float4 biases = load_biases();
+      const float4 biases = own_biases();
       float2 pairs[Width / 4];
 #pragma unroll
       for (int n = 0; n < Width / 4; ++n) pairs[n] = swish(biased(sums_of<Width>(sums, n), 1.0F, biases));
@@ -214,10 +217,13 @@ class Epilogue {
 
   const Arguments& arguments_;
   SharedStorage<Decoder>& shared_;
-  const Ticket& ticket_;
+
   const Job& job_;
   const Product& product_;
+  int row_tile_;
   int warp_;
+  /// Loaded before the products, so that they have come by the end.
+  uint32_t bias_bits_[4] = {};
   float2 global_scales_{1.0F, 1.0F};
 };
 

@@ -7,6 +7,8 @@
 #pragma once
 
 #include "gpu/runtime/launch.h"
+#include "gpu/sm90/moe/prefill_claimer.cuh"
+#include "gpu/sm90/moe/prefill_coarse.cuh"
 #include "gpu/sm90/moe/prefill_epilogue.cuh"
 #include "gpu/sm90/moe/prefill_overlapped.cuh"
 #include "gpu/sm90/moe/prefill_producer.cuh"
@@ -27,13 +29,34 @@ struct MainloopOf {
                                   OverlappedMainloop<Decoder>>;
 };
 
+template <DType X>
+struct MainloopOf<Fp8<X, DType::e4m3>> {
+  using Type = CoarseMainloop<Fp8<X, DType::e4m3>>;
+};
+
 /// Calls `body` with the narrowest width that holds `count` slots, as an integral constant.
-template <int MaxWidth, int Width = width_step, class Body>
+/// A switch makes one jump, where a chain of tests would miss the instruction cache at each.
+template <int Most, class Body>
 __device__ __forceinline__ void with_width(int count, Body body) {
-  if constexpr (Width < MaxWidth) {
-    if (count > Width) return with_width<MaxWidth, Width + width_step>(count, body);
+  const auto call = [&]<int Steps>() TURNOUT_INLINE {
+    if constexpr (Steps * width_step <= Most) return body(std::integral_constant<int, Steps * width_step>{});
+    __builtin_unreachable();
+  };
+  static_assert(Most <= 9 * width_step);
+  // clang-format off
+  switch (ceil_div(static_cast<unsigned>(count), width_step)) {
+    case 1: return call.template operator()<1>();
+    case 2: return call.template operator()<2>();
+    case 3: return call.template operator()<3>();
+    case 4: return call.template operator()<4>();
+    case 5: return call.template operator()<5>();
+    case 6: return call.template operator()<6>();
+    case 7: return call.template operator()<7>();
+    case 8: return call.template operator()<8>();
+    case 9: return call.template operator()<9>();
+    default: __builtin_unreachable();
   }
-  body(std::integral_constant<int, Width>{});
+  // clang-format on
 }
 
 template <class Decoder>
@@ -42,15 +65,19 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
   RingCursor<Config<Decoder>::stages> at;
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Job& job = ticket;
-    const Product& product = arguments.products[job.product];
+    const Product& product = arguments.products[uniform(job.product)];
     typename MainloopOf<Decoder>::Type mainloop(shared, at, product, job, warp);
-    const int first_row =
-        product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp / 4 * 4, 0, 0));
-    // Rounding the intermediate to FP8 takes every warp.
-    if (uniform(first_row) < 0 && !(Decoder::fp8_inputs && uniform(job.product) == 0)) {
-      mainloop.skip();
-    } else {
-      const Epilogue<Decoder> epilogue(arguments, shared, ticket, warp);
+#pragma unroll 1
+    for (int row_tile = uniform(job.first_tile); row_tile < uniform(job.end_tile); ++row_tile) {
+      const bool inside =
+          product.holds(row_tile, tile_row<Decoder>(uniform(job.product), warp / 4 * 4, 0, 0));
+      // Rounding the intermediate to FP8 takes every warp.
+      if (!inside && !(Decoder::fp8_inputs && uniform(job.product) == 0)) {
+        mainloop.skip();
+        continue;
+      }
+      mainloop.aim(row_tile);
+      const Epilogue<Decoder> epilogue(arguments, shared, ticket, row_tile, warp);
       typename Epilogue<Decoder>::Stash stash;
       bool stored = false;
       with_width<Config<Decoder>::width>(uniform(job.count), [&](auto width) TURNOUT_INLINE {
@@ -60,9 +87,6 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
       });
       if (!stored) epilogue.store_stashed(stash);
     }
-    __syncwarp();
-    if (job.product == 0 && lane_index() == 0)
-      add_release(&arguments.sorted.tiles()[job.slot_tile].progress, 1);
   });
 }
 

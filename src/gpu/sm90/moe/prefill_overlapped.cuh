@@ -1,5 +1,5 @@
-// A prefill consumer's products for formats that decode to finished weights. Each block is read while the
-// wgmmas of the one before it run.
+// A prefill consumer's products for formats that decode to finished weights. Each group of blocks is read
+// while the wgmmas of the one before it run, and the other warpgroup fills the gap between two stages.
 #pragma once
 
 #include "gpu/sm90/moe/prefill_consumer.cuh"
@@ -9,7 +9,7 @@ namespace turnout::gpu::sm90::prefill {
 /// A block of a thread's four rows, as A operands: indexed by wgmma, then by step of 16 columns.
 using Operands = uint32_t[2][2][4];
 
-/// Reads the blocks of a stage, in order, after `open`.
+/// Reads the blocks of a stage, after `open`.
 template <class Decoder>
 class OperandReader {
   using Span = typename Decoder::template Span<4>;
@@ -20,31 +20,40 @@ class OperandReader {
       : matrices_(
             swizzled_row<Decoder>(tile_row<Decoder>(job.product, warp, lane_index() % 8, lane_index() / 8))) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) windows_[i] = window_offset<Decoder>(product, job, warp, i);
+    for (int i = 0; i < 4; ++i) windows_[i] = window_offset<Decoder>(product, job.product, warp, i);
   }
 
   __device__ __forceinline__ void open(const Stage<Decoder>& stage) {
     address_ = shared_address(stage.weights) + matrices_;
-    load_matrices(words_, address_);
+
     ScaleWindow windows[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) windows[i] = {stage.scales[0], windows_[i]};
+    for (int i = 0; i < 4; ++i) windows[i] = ScaleWindow::at(stage.scales[0], windows_[i]);
     span_ = Span(windows);
   }
 
-  __device__ __forceinline__ void read(int block, Operands& operands) {
-    const BlockWords words[4] = {{words_[0], 0}, {words_[1], 0}, {words_[2], 0}, {words_[3], 0}};
-    if (block + 1 < span_blocks) load_matrices(words_, address_ ^ (block + 1) * 16);
-    uint32_t pairs[4][4];
-    span_.decode(words, block, pairs);
+  template <int Blocks>
+  __device__ __forceinline__ void read(int first, Operands (&operands)[Blocks]) const {
+    uint32_t words[Blocks][4];
+    uint32_t pairs[Blocks][4][4];
+#pragma unroll
+    for (int i = 0; i < Blocks; ++i) load_matrices(words[i], address_ ^ (first + i) * 16);
+#pragma unroll
+    for (int i = 0; i < Blocks; ++i)
+      span_.decode({{words[i][0], 0}, {words[i][1], 0}, {words[i][2], 0}, {words[i][3], 0}}, first + i,
+                   pairs[i]);
     if constexpr (Rescales<Span>) {
-      if (span_.needs_rescale()) span_.rescale(block, pairs);
+      if (span_.needs_rescale()) {
+#pragma unroll
+        for (int i = 0; i < Blocks; ++i) span_.rescale(first + i, pairs[i]);
+      }
     }
 #pragma unroll
-    for (int row = 0; row < 4; ++row) {
+    for (int i = 0; i < 4 * Blocks; ++i) {
+      const int row = i % 4;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
-        operands[row / 2][pair / 2][pair % 2 * 2 + row % 2] = pairs[row][pair];
+        operands[i / 4][row / 2][pair / 2][pair % 2 * 2 + row % 2] = pairs[i / 4][row][pair];
     }
   }
 
@@ -53,8 +62,7 @@ class OperandReader {
   uint32_t matrices_;
   uint32_t windows_[4];
   uint32_t address_;
-  /// The next block, read ahead.
-  uint32_t words_[4];
+
   Span span_;
 };
 
@@ -62,16 +70,17 @@ template <DType Type>
 class OperandReader<Dense<Type>> {
  public:
   __device__ __forceinline__ OperandReader(const Product& /*product*/, const Job& job, int warp)
-      : matrices_{operand_matrices<Dense<Type>>(job, warp, 0), operand_matrices<Dense<Type>>(job, warp, 1)} {}
+      : matrices_{operand_matrices<Dense<Type>>(job.product, warp, 0),
+                  operand_matrices<Dense<Type>>(job.product, warp, 1)} {}
 
   __device__ __forceinline__ void open(const Stage<Dense<Type>>& stage) {
     address_ = shared_address(stage.weights);
   }
 
-  __device__ __forceinline__ void read(int block, Operands& operands) const {
+  __device__ __forceinline__ void read(int block, Operands (&operands)[1]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      load_matrices(operands[i % 2][i / 2], address_ + (matrices_[i % 2] ^ (2 * block + i / 2) * 32));
+      load_matrices(operands[0][i % 2][i / 2], address_ + (matrices_[i % 2] ^ (2 * block + i / 2) * 32));
   }
 
  private:
@@ -92,11 +101,57 @@ class OverlappedMainloop : public StageReader<Decoder> {
   /// throughout the kernel, for every width.
   template <int Width>
   __device__ __forceinline__ void multiply(Sums<Width>& sums) {
-    Operands operands[2];
-    open_stage(operands[0]);
     int remaining = this->blocks();
+    // A row that ends within a stage is walked from both ends, so that stage comes first.
+    if (remaining % C::blocks != 0) {
+      reader_.open(this->await_stage());
 #pragma unroll 1
-    while (remaining >= C::blocks) {
+      for (int block = 0; remaining % C::blocks != 0; ++block, --remaining) {
+        Operands operands[1];
+        reader_.read(block, operands);
+        issue<Width>(this->stage(), block, operands, sums);
+        wgmma_wait<0>();
+      }
+      this->release(this->advance());
+    }
+    // As many blocks at once as the sums leave registers for.
+    if constexpr (Decoder::bits == 16 || Width > 112) {
+      multiply_singly<Width>(sums, remaining);
+    } else {
+      multiply_in_groups<Width, (Width > 32 ? 2 : 4)>(sums, remaining);
+    }
+    pin(sums);
+  }
+
+ private:
+  template <int Width, int Group>
+  __device__ __forceinline__ void multiply_in_groups(Sums<Width>& sums, int remaining) {
+#pragma unroll 1
+    for (; remaining > 0; remaining -= C::blocks) {
+      reader_.open(this->await_stage());
+      Operands operands[C::blocks / Group][Group];
+#pragma unroll
+      for (int i = 0; i < C::blocks / Group; ++i) {
+        reader_.read(i * Group, operands[i]);
+        issue<Width>(this->stage(), i * Group, operands[i], sums);
+      }
+      wgmma_wait<0>();
+      this->release(this->advance());
+    }
+  }
+
+  /// A stage's first block is read while the last of the stage before it runs.
+  template <int Width>
+  __device__ __forceinline__ void multiply_singly(Sums<Width>& sums, int remaining) {
+    Operands operands[2][1];
+    const auto open_stage = [&]() TURNOUT_INLINE {
+      reader_.open(this->await_stage());
+      reader_.read(0, operands[0]);
+    };
+    if (remaining == 0) return;
+    open_stage();
+#pragma unroll 1
+    while (remaining > 0) {
       const Stage<Decoder>& stage = this->stage();
       const int index = this->advance();
       remaining -= C::blocks;
@@ -106,39 +161,21 @@ class OverlappedMainloop : public StageReader<Decoder> {
         if (block > 0) wgmma_wait<1>();
         if (block + 1 < C::blocks) reader_.read(block + 1, operands[(block + 1) % 2]);
       }
-      if (remaining > 0) open_stage(operands[0]);
+      if (remaining > 0) open_stage();
       wgmma_wait<0>();
       this->release(index);
     }
-    if (remaining > 0) {
-#pragma unroll 1
-      for (int block = 0;; reader_.read(block, operands[0])) {
-        issue<Width>(this->stage(), block, operands[0], sums);
-        wgmma_wait<0>();
-        if (++block == remaining) break;
-      }
-      this->release(this->advance());
-    }
-#pragma unroll
-    for (int i = 0; i < Width; ++i) pin(sums[i % 2][i / 2]);
   }
 
- private:
-  __device__ __forceinline__ void open_stage(Operands& first_block) {
-    reader_.open(this->await_stage());
-    reader_.read(0, first_block);
-  }
-
-  template <int Width>
-  static __device__ __forceinline__ void issue(const Stage<Decoder>& stage, int block, Operands& operands,
-                                               Sums<Width>& sums) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) pin(operands[i / 8][i / 4 % 2][i % 4]);
+  template <int Width, int Blocks>
+  static __device__ __forceinline__ void issue(const Stage<Decoder>& stage, int first,
+                                               Operands (&operands)[Blocks], Sums<Width>& sums) {
+    pin(operands);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      wgmma<Decoder::dtype, Width>(sums[i % 2], operands[i % 2][i / 2], inputs_of(stage, 2 * block + i / 2),
-                                   true);
+    for (int i = 0; i < 4 * Blocks; ++i) {
+      wgmma<Decoder::dtype, Width>(sums[i % 2], operands[i / 4][i % 2][i / 2 % 2],
+                                   inputs_of(stage, 2 * first + i / 2), true);
     }
     wgmma_commit();
   }

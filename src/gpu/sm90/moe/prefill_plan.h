@@ -43,6 +43,22 @@ TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index) {
   return 32 * warp + 4 * quad + (index ^ quad / 2);
 }
 
+/// The order of a row tile's stages. Rows that are no multiple of 256 bytes share a piece of L2 with the next
+/// row's start, which a walk from start to end would read from memory twice. So it may start at both ends.
+class StageOrder {
+ public:
+  TURNOUT_HOST_DEVICE StageOrder(int stages, bool from_both_ends) : high_(stages), both_(from_both_ends) {}
+
+  /// From both ends, it takes two stages at each in turn, and the last stage comes first.
+  TURNOUT_HOST_DEVICE int next() { return both_ && (taken_++ & 2) == 0 ? --high_ : low_++; }
+
+ private:
+  int low_ = 0;
+  int high_;
+  int taken_ = 0;
+  bool both_;
+};
+
 void run(const MoeCall& call);
 
 }  // namespace turnout::gpu::sm90::prefill

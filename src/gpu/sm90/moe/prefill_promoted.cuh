@@ -17,22 +17,26 @@ class PromotedMainloop : public StageReader<Decoder> {
   __device__ __forceinline__ PromotedMainloop(SharedStorage<Decoder>& shared, RingCursor<C::stages>& at,
                                               const Product& product, const Job& job, int warp)
       : StageReader<Decoder>(shared, at, product),
+        product_(product),
         scales_(product.block_scales),
-        static_inputs_(product.in.static_scales) {
-    const int lane = lane_index();
+        product_index_(job.product),
+        warp_(warp),
+        static_inputs_(product.in.static_scales),
+        matrices_{operand_matrices<Decoder>(job.product, warp, 0),
+                  operand_matrices<Decoder>(job.product, warp, 1)} {
+    if constexpr (Decoder::windowed) {
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      matrices_[m] = operand_matrices<Decoder>(job, warp, m);
+      for (int i = 0; i < 4; ++i) scale_offsets_[i] = window_offset<Decoder>(product, job.product, warp, i);
+    } else {
+      expert_scales_ = scales_.of_expert(uniform(job.expert));
     }
-    if constexpr (Decoder::direct_scales) expert_scales_ = scales_.row(uniform(job.expert), 0);
+  }
+
+  __device__ __forceinline__ void aim(int row_tile) {
+    if constexpr (Decoder::direct_scales) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (Decoder::windowed) {
-        scale_offsets_[i] = window_offset<Decoder>(product, job, warp, i);
-      } else {
-        const int row = product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp, lane / 4, i));
-        scale_offsets_[i] = static_cast<uint32_t>(scales_.row(0, max(row, 0)) - scales_.scales.data);
-      }
+      for (int i = 0; i < 4; ++i)
+        scale_offsets_[i] = scales_.row_offset(product_.weight_row(row_tile, own_row(lane_index() / 4, i)));
     }
   }
 
@@ -56,20 +60,24 @@ class PromotedMainloop : public StageReader<Decoder> {
   }
 
  protected:
+  [[nodiscard]] __device__ __forceinline__ int own_row(int quad, int index) const {
+    return tile_row<Decoder>(product_index_, warp_, quad, index);
+  }
+
   __device__ __forceinline__ void fetch_scales(int column) {
     if constexpr (Decoder::direct_scales) {
       const uint32_t offset = scales_.own_offset(column);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        scale_bits_[i / 2][i % 2] = scales_.load(expert_scales_ + (scale_offsets_[i] + offset));
+      scales_.reader.load(
+          scale_bits_, [&](int i) TURNOUT_INLINE { return expert_scales_ + (scale_offsets_[i] + offset); });
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ Span span_of(const Stage<Decoder>& stage, int m) const {
     if constexpr (Decoder::windowed) {
-      return Span({{stage.scales[0], scale_offsets_[2 * m]}, {stage.scales[0], scale_offsets_[2 * m + 1]}});
+      return Span({ScaleWindow::at(stage.scales[0], scale_offsets_[2 * m]),
+                   ScaleWindow::at(stage.scales[0], scale_offsets_[2 * m + 1])});
     } else {
-      return Span(scales_, scale_bits_[m]);
+      return Span(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]});
     }
   }
 
@@ -147,7 +155,43 @@ class PromotedMainloop : public StageReader<Decoder> {
     }
   }
 
+  // The steps of the overlapped loops under FP8 inputs.
+
+  template <int Count>
+  static __device__ __forceinline__ void issue_span(const Stage<Decoder>& stage,
+                                                    const uint32_t (&operands)[span_blocks][4],
+                                                    float (&bare)[Count]) {
+    wgmma_fence();
+#pragma unroll
+    for (int block = 0; block < span_blocks; ++block)
+      wgmma<DType::e4m3, 2 * Count>(bare, operands[block], inputs_of(stage, block), block > 0);
+    wgmma_commit();
+  }
+
+  template <int Count>
+  static __device__ __forceinline__ void add_span(const float2 (&scales)[Count / 4], float (&bare)[Count],
+                                                  float (&sums)[Count]) {
+    wgmma_wait<0>();
+    pin(bare);
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      sums[i] = fmaf(bare[i], i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y, sums[i]);
+    pin(sums);
+  }
+
+  /// Of this thread's slots.
+  template <int Count>
+  static __device__ __forceinline__ void read_slot_scales(const Stage<Decoder>& stage,
+                                                          float2 (&scales)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      scales[i] = reinterpret_cast<const float2*>(stage.input_scales)[4 * i + lane_index() % 4];
+  }
+
+  const Product& product_;
   const BlockScales& scales_;
+  int product_index_;
+  int warp_;
   /// All of a job's slots then have one scale, which spares a multiply for each sum.
   bool static_inputs_;
 
@@ -157,7 +201,7 @@ class PromotedMainloop : public StageReader<Decoder> {
   uint32_t matrices_[2];
   uint32_t scale_offsets_[4];
   /// The next span's, read ahead.
-  uint32_t scale_bits_[2][2] = {};
+  uint32_t scale_bits_[4] = {};
 };
 
 }  // namespace turnout::gpu::sm90::prefill

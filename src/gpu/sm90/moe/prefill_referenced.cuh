@@ -17,10 +17,11 @@ class ReferencedMainloop : public PromotedMainloop<Decoder> {
   __device__ __forceinline__ ReferencedMainloop(SharedStorage<Decoder>& shared,
                                                 RingCursor<Config<Decoder>::stages>& at,
                                                 const Product& product, const Job& job, int warp)
-      : PromotedMainloop<Decoder>(shared, at, product, job, warp), meeting_(2 + warp / 4) {
+      : PromotedMainloop<Decoder>(shared, at, product, job, warp), meeting_(2 + warp / 4) {}
+
+  __device__ __forceinline__ void aim(int row_tile) {
 #pragma unroll
-    for (int m = 0; m < 2; ++m)
-      inside_[m] = product.weight_row(job.row_tile, tile_row<Decoder>(job.product, warp, 0, 2 * m)) >= 0;
+    for (int m = 0; m < 2; ++m) inside_[m] = this->product_.holds(row_tile, this->own_row(0, 2 * m));
   }
 
   template <int Width>
@@ -53,7 +54,7 @@ class ReferencedMainloop : public PromotedMainloop<Decoder> {
   static constexpr uint32_t headroom = 4;
 
   [[nodiscard]] __device__ __forceinline__ uint32_t scale_bytes(const Stage<Decoder>& stage, int row) const {
-    return ScaleWindow{stage.scales[0], this->scale_offsets_[row]}.four_bytes();
+    return ScaleWindow::at(stage.scales[0], this->scale_offsets_[row]).four_bytes();
   }
 
   /// `reference`, or a higher one that suits the current stage.
@@ -97,27 +98,6 @@ class ReferencedMainloop : public PromotedMainloop<Decoder> {
     pin(operands);
   }
 
-  template <int Count>
-  static __device__ __forceinline__ void issue(const Stage<Decoder>& stage, const Operands& operands,
-                                               float (&bare)[Count]) {
-    wgmma_fence();
-#pragma unroll
-    for (int block = 0; block < span_blocks; ++block)
-      wgmma<DType::e4m3, 2 * Count>(bare, operands[block], inputs_of(stage, block), block > 0);
-    wgmma_commit();
-  }
-
-  template <int Count>
-  static __device__ __forceinline__ void add(const float2 (&scales)[Count / 4], float (&bare)[Count],
-                                             float (&sums)[Count]) {
-    wgmma_wait<0>();
-    pin(bare);
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      sums[i] = fmaf(bare[i], i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y, sums[i]);
-    pin(sums);
-  }
-
   /// Takes the opened stage and those after it, as far as they are whole and in the window. Each wgmma's
   /// operands are decoded while the one before it runs. The branches between a decode and the next wait keep
   /// ptxas from moving the wait up.
@@ -131,17 +111,15 @@ class ReferencedMainloop : public PromotedMainloop<Decoder> {
       const int index = this->advance();
       remaining -= span_blocks;
       float bare[Width / 2];
-      issue(stage, operands[0], bare);
+      this->issue_span(stage, operands[0], bare);
       decode(stage, 1, operands[1]);
       float2 scales[Width / 8];
-#pragma unroll
-      for (int i = 0; i < Width / 8; ++i)
-        scales[i] = reinterpret_cast<const float2*>(stage.input_scales)[4 * i + lane_index() % 4];
+      this->read_slot_scales(stage, scales);
       goes_on = remaining >= span_blocks && open(this->await_stage());
-      add(scales, bare, sums[0]);
-      issue(stage, operands[1], bare);
+      this->add_span(scales, bare, sums[0]);
+      this->issue_span(stage, operands[1], bare);
       if (goes_on) decode(this->stage(), 0, operands[0]);
-      add(scales, bare, sums[1]);
+      this->add_span(scales, bare, sums[1]);
       this->release(index);
     }
     return remaining;

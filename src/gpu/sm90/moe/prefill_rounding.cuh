@@ -12,11 +12,13 @@ class IntermediateRounder {
   /// `column` is where this thread's two channels of the first half go; `twisted` says that they come
   /// swapped.
   __device__ __forceinline__ IntermediateRounder(const Arguments& arguments, SharedStorage<Decoder>& shared,
-                                                 const Job& job, int warp, int column, bool twisted)
+                                                 const Job& job, int row_tile, int warp, int column,
+                                                 bool twisted)
       : arguments_(arguments),
         product_(arguments.products[0]),
         shared_(shared),
         job_(job),
+        row_tile_(row_tile),
         warp_(warp),
         column_(column),
         twisted_(twisted) {}
@@ -32,7 +34,7 @@ class IntermediateRounder {
     meet(1, consumer_warps * warp_size);
     const int half = warp_ / 4;
     const int slot = warp_ % 4 * warp_size + lane_index();
-    const int first_channel = product_.first_row(job_.row_tile) + half * half_rows;
+    const int first_channel = product_.first_row(row_tile_) + half * half_rows;
     if (slot < job_.count && first_channel < product_.rows && (half == 0 || !product_.gated)) {
       float largest = 0;
 #pragma unroll
@@ -65,6 +67,7 @@ class IntermediateRounder {
   const Product& product_;
   SharedStorage<Decoder>& shared_;
   const Job& job_;
+  int row_tile_;
   int warp_;
   int column_;
   bool twisted_;

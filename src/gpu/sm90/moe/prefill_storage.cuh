@@ -5,6 +5,7 @@
 #include "gpu/common/fast_activation.cuh"
 #include "gpu/common/fp8_rounding.cuh"
 #include "gpu/sm90/job_queue.cuh"
+#include "gpu/sm90/moe/biases.cuh"
 #include "gpu/sm90/moe/prefill_plan.h"
 #include "gpu/sm90/ptx/copy.cuh"
 #include "gpu/sm90/ptx/wgmma.cuh"
@@ -47,28 +48,41 @@ struct Product {
   CUtensorMap map;
   WeightData weight;
   BlockScales block_scales;
-  Array2d bias;
+  Biases biases;
   Rows in;
   Rows out;
   bool gated;
   /// Of each half, if gated.
   int rows;
-  /// Row r of half h of a gated weight is its row r * row_step + h * half_step.
+  /// Row r of half h of tile t is the weight's row t * tile_step + r * row_step + h * half_step.
+  int tile_step;
   int row_step;
   int half_step;
   int row_tiles;
-  /// One claim takes `claim_tiles` row tiles in a run, and a tile of slots makes `claims` of those.
-  int claim_tiles;
-  int claims;
+  /// One job takes `job_tiles` row tiles in a run, and a tile of slots makes `jobs` of those.
+  int job_tiles;
+  Divisor jobs;
+  /// The stages of one row tile, and their order.
+  int steps;
+  bool from_both_ends;
+  /// One scale covers 128 columns of all the rows of each half of a tile.
+  bool coarse_scales;
+
+  [[nodiscard]] __device__ StageOrder stage_order() const { return {steps, from_both_ends}; }
 
   [[nodiscard]] __device__ int first_row(int row_tile) const {
     return row_tile * (gated ? half_rows : tile_rows);
   }
 
-  /// The weight's row behind row `index` of a tile, or -1 past the end.
-  [[nodiscard]] __device__ int weight_row(int row_tile, int index) const {
-    const int row = first_row(row_tile) + (gated ? index % half_rows : index);
-    return row < rows ? row * row_step + index / half_rows * half_step : -1;
+  /// The weight's row behind row `index` of a tile. Past the end, it is some row of the weight.
+  [[nodiscard]] __device__ int weight_row(int row_tile, unsigned index) const {
+    return min(
+        static_cast<int>(row_tile * tile_step + index % half_rows * row_step + index / half_rows * half_step),
+        weight.rows - 1);
+  }
+
+  [[nodiscard]] __device__ bool holds(int row_tile, int index) const {
+    return first_row(row_tile) + (gated ? index % half_rows : index) < rows;
   }
 };
 
@@ -83,15 +97,16 @@ struct Arguments {
   Array2d intermediate_scale;
   int top_k;
   /// The slots that share a row of gate_up's input: `top_k`, or 1.
-  int row_slots;
+  Divisor row_slots;
 };
 
-/// One tile of rows by one tile of slots.
+/// A run of tiles of rows by one tile of slots.
 struct Job {
   /// An index into `Arguments::products`.
   int product;
   int expert;
-  int row_tile;
+  int first_tile;
+  int end_tile;
   int slot_tile;
   int first;
   int count;
@@ -99,10 +114,9 @@ struct Job {
   bool sole_reader;
 };
 
-/// A job, and all that it needs from global memory besides the operands.
+/// A job, and what the claiming warp looks up for it.
 struct Ticket : Job {
-  int input_rows[max_width];
-  float biases[tile_rows];
+  int input_rows[round_up(max_width, warp_size)];
   /// NVFP4 only: of each half.
   float global_scales[2];
 };

@@ -47,6 +47,18 @@ class Barrier {
         : "memory");
   }
 
+  /// Whether `wait` would return at once. A whole warp calls this, and gets one answer.
+  [[nodiscard]] __device__ bool has_ended(uint32_t parity) {
+    uint32_t ended = 0;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; vote.sync.all.pred p, p, -1; "
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   [[nodiscard]] __device__ uint32_t address() const { return shared_address(&state_); }
 
  private:

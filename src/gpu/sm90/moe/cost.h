@@ -1,0 +1,16 @@
+// How long each Hopper kernel should take, which is how one is chosen.
+#pragma once
+
+#include "common/moe_call.h"
+
+namespace turnout::gpu::sm90 {
+
+struct Microseconds {
+  double decode;
+  double prefill;
+};
+
+/// For even routing and a few slots an expert. Once prefill is ahead, it stays so for every larger batch.
+Microseconds predict(const MoeProblem& problem, const DeviceFacts& device);
+
+}  // namespace turnout::gpu::sm90

@@ -1,0 +1,118 @@
+// The decode kernel's dealing warp: it turns the sort's tiles into this block's jobs.
+#pragma once
+
+#include "gpu/sm90/moe/decode_storage.cuh"
+
+namespace turnout::gpu::sm90::decode {
+
+/// Cuts a product's groups, over all slot tiles, into one equal stretch for each block.
+class Dealer {
+ public:
+  /// The starts of both lists are read along with the header, which saves a small batch two trips to L2.
+  __device__ Dealer(const Arguments& arguments, JobQueue<Job>& jobs)
+      : arguments_(arguments),
+        jobs_(jobs),
+        own_entry_(load_live<uint4>(arguments.sorted.header + min(lane_index(), arguments.max_slot_tiles))),
+        own_slot_(load_live<uint32_t>(arguments.sorted.order + min(lane_index(), arguments.slots - 1))) {}
+
+  __device__ __forceinline__ void deal(int index, int stretch) {
+    const Product& product = arguments_.products[index];
+    const int row_groups = product.row_groups.value();
+    const int all = uniform(as_tile(own_entry_).count) * row_groups;
+    const int even = arguments_.blocks.divide(all);
+    const int longer = all - even * arguments_.blocks.value();
+    int next = stretch * even + min(stretch, longer);
+    const int end = next + even + (stretch < longer ? 1 : 0);
+    const int most = product.split.rounds > 1 ? max_carried_tiles : row_groups;
+#pragma unroll 1
+    while (next < end) {
+      const int slot_tile = product.row_groups.divide(next);
+      const int first_group = next - slot_tile * row_groups;
+      const int groups = min(min(end - next, most), row_groups - first_group);
+      next += groups;
+      const SlotTile tile = tile_at(slot_tile);
+      const int position = tile.first + min(lane_index(), tile.count - 1);
+      const int row = index == 0 ? arguments_.row_slots.divide(slot_at(position)) : position;
+      Job& job = jobs_.reserve(at_);
+      if (lane_index() == 0)
+        static_cast<Stretch&>(job) = {index, tile.expert, tile.first, tile.count, first_group, groups};
+      if (lane_index() < tile_shape.width) job.input_rows[lane_index()] = row;
+      jobs_.publish(at_);
+    }
+  }
+
+  __device__ void close() { jobs_.close(at_); }
+
+ private:
+  static __device__ SlotTile as_tile(uint4 words) { return __builtin_bit_cast(SlotTile, words); }
+
+  [[nodiscard]] __device__ __forceinline__ SlotTile tile_at(int index) const {
+    if (index + 1 >= warp_size) return as_tile(load_live<uint4>(arguments_.sorted.tiles() + index));
+    return as_tile({shuffle(own_entry_.x, index + 1), shuffle(own_entry_.y, index + 1),
+                    shuffle(own_entry_.z, index + 1), 0});
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int slot_at(int position) const {
+    const uint32_t known = shuffle(own_slot_, position);
+    return static_cast<int>(position < warp_size ? known
+                                                 : load_live<uint32_t>(arguments_.sorted.order + position));
+  }
+
+  const Arguments& arguments_;
+  JobQueue<Job>& jobs_;
+  uint4 own_entry_;
+  uint32_t own_slot_;
+  JobQueue<Job>::Cursor at_;
+};
+
+/// The last stretch of gate_up that no block has taken, or -1.
+__device__ __forceinline__ int untaken_stretch(const Arguments& arguments) {
+  uint32_t end = 0;
+#pragma unroll 1
+  for (int first = 4 * lane_index(); first < arguments.blocks.value(); first += 4 * warp_size) {
+    const auto words = load_live<uint4>(arguments.takers + first);
+    const uint32_t takers[4] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      end = takers[i] == blank && first + i < arguments.blocks.value() ? first + i + 1 : end;
+  }
+  return static_cast<int>(warp_max(end)) - 1;
+}
+
+/// A stretch of gate_up that this block must do in another's stead, or -1 once running blocks hold them all.
+__device__ __forceinline__ int stretch_to_take_over(const Arguments& arguments, int& patience) {
+  for (;;) {
+    const int stretch = untaken_stretch(arguments);
+    if (stretch < 0) return -1;
+    if (--patience > 0) continue;
+    if (uniform(lane_index() == 0 && atomicExch(arguments.takers + stretch, blockIdx.x) == blank ? 1 : 0) !=
+        0)
+      return stretch;
+  }
+}
+
+/// Down jobs wait for gate_up jobs of other blocks, which is safe only once running blocks hold all of those.
+/// So a block takes on the stretches of blocks that fail to start. One that starts late after all writes the
+/// same bits again. Every other warp waits for a job, and so through this one for the sort.
+__device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<Job>& jobs) {
+  // Polls: some 15 us. On an idle GPU all blocks start within two.
+  int patience = 16;
+  const auto block = static_cast<int>(blockIdx.x);
+  wait_for_previous_kernel();
+  Dealer dealer(arguments, jobs);
+  if (lane_index() == 0) store_live(arguments.takers + block, blockIdx.x);
+  let_next_kernel_start();
+  // One call of `deal`, since a second copy would be cold in the instruction cache.
+  for (int product = 0, stretch = block;;) {
+    dealer.deal(product, stretch);
+    if (product == 1) break;
+    stretch = stretch_to_take_over(arguments, patience);
+    if (stretch < 0) {
+      product = 1;
+      stretch = block;
+    }
+  }
+  dealer.close();
+}
+
+}  // namespace turnout::gpu::sm90::decode
