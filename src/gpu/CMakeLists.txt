@@ -26,7 +26,7 @@ set(hopper_sources
   sm90/moe/prefill_dense.cu
   sm90/attention/paged.cu
   sm90/attention/mla.cu
-  sm90/attention/narrow_mla.cu
+  sm90/attention/narrow.cu
   sm90/attention/indexer.cu
   sm90/moe/inputs.cu
   sm90/moe/prefill.cu

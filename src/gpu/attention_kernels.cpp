@@ -11,7 +11,7 @@ namespace {
 
 namespace paged = sm90::paged;
 namespace mla = sm90::mla;
-namespace narrow_mla = sm90::narrow_mla;
+namespace narrow = sm90::narrow;
 
 const char* hopper_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
@@ -31,28 +31,32 @@ AttentionTile hopper_tile(const AttentionProblem& problem) {
 
 void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   // With other counts of tokens and requests the choice may change, so there is room for either kernel.
-  int blocks = device.multiprocessors;
-  if (narrow_mla::can_run(problem)) blocks *= narrow_mla::blocks_per_sm;
-  Partials::lay_out(problem, hopper_tile(problem), blocks, layout);
+  int rows = Partials::rows_of(problem, hopper_tile(problem));
+  if (narrow::has_sizes_for(problem))
+    rows = std::max(rows, narrow::span_of(problem) * Partials::rows_of(problem, narrow::tile_of(problem)));
+  Partials::lay_out(problem, rows, device.multiprocessors, layout);
 }
 
 std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {
-  const bool narrow = narrow_mla::is_faster(problem);
-  const Shares shares =
-      narrow ? Shares::of(problem, {}, narrow_mla::tile, narrow_mla::blocks_per_sm * device.multiprocessors)
-             : Shares::of(problem, {}, hopper_tile(problem), device.multiprocessors);
+  const bool is_narrow = narrow::is_faster(problem);
+  Shares shares = Shares::of(problem, {}, is_narrow ? narrow::tile_of(problem) : hopper_tile(problem),
+                             device.multiprocessors);
+  const int span = is_narrow ? narrow::span_of(problem) : 1;
+  const bool may_cut =
+      !is_narrow || FlatShares::adopt(shares, problem, span, device.multiprocessors).may_cut();
   std::ostringstream text;
-  text << "both products by " << (narrow ? "mma, widening the codes in registers" : "wgmma")
-       << ", in tiles of " << shares.tile.rows << " query rows by " << shares.tile.keys
-       << " keys, cut on the device into " << shares.teams << " equal shares";
+  text << "both products by " << (is_narrow ? "mma" : "wgmma") << ", in tiles of " << shares.tile.rows
+       << " query rows by " << shares.tile.keys << " keys";
+  if (span > 1) text << " of " << span << " KV heads (by wgmma if the cache keeps its heads apart)";
+  text << ", cut on the device into " << shares.teams << " equal shares";
   if (shares.team > 1) text << " for " << shares.team << " blocks each";
-  text << "; merge the tiles that were cut";
+  if (may_cut) text << "; merge the tiles that were cut";
   return text.str();
 }
 
 void run_hopper(const AttentionCall& call) {
+  if (narrow::is_faster(call.problem) && narrow::can_read(call)) return narrow::run(call);
   if (call.problem.kind == AttentionKind::paged) return paged::run(call);
-  if (narrow_mla::is_faster(call.problem)) return narrow_mla::run(call);
   mla::run(call);
 }
 

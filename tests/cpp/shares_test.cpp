@@ -46,7 +46,8 @@ ShareStart start_of(const Shares& shares, int block) {
   int64_t total = 0;
   for (int request = 0; request < shares.request_count; ++request)
     total += shares.total_of(shares.cost_of(request));
-  const int64_t share = shares.share_of(total);
+  const int64_t share =
+      shares.share_of(total, shares.request_count > 0 ? shares.total_of(shares.cost_of(0)) : 0);
   int64_t offset = share * (block / shares.team);
   const int64_t length = std::min(share, total - offset);
   for (int request = 0; request < shares.request_count; ++request) {
@@ -56,6 +57,23 @@ ShareStart start_of(const Shares& shares, int block) {
     offset -= shares.total_of(cost);
   }
   return {.request = shares.request_count};
+}
+
+FlatStart start_of(const Shares& shares, const FlatShares& flat, int block) {
+  int64_t total = 0;
+  for (int request = 0; request < shares.request_count; ++request)
+    total += flat.cost_of(shares, request).total();
+  EXPECT_LE(total, std::numeric_limits<int>::max() / 2);
+  const int share = flat.share_of(static_cast<int>(total));
+  int offset = share * block;
+  const int length = std::min(share, static_cast<int>(total) - offset);
+  for (int request = 0; request < shares.request_count; ++request) {
+    const FlatCost cost = flat.cost_of(shares, request);
+    if (offset < cost.total())
+      return {.request = request, .offset = offset, .share = share, .length = length, .cost = cost};
+    offset -= cost.total();
+  }
+  return {};
 }
 
 using TileName = std::tuple<int, int, int>;
@@ -69,16 +87,27 @@ struct Schedule {
   /// Each block's keys, in whole tiles, and its pieces' overheads.
   std::vector<int64_t> work;
 
+  /// The KV heads of each piece.
+  int span = 1;
+
   explicit Schedule(const Shares& shares) : work(shares.blocks()) {
-    for (int block = 0; block < shares.blocks(); ++block) {
-      ShareWalk walk(shares, block, start_of(shares, block));
-      const Cut cut = walk.cut(shares);
-      if (cut.rows.count > 0) cuts[name_of(cut.rows)].emplace_back(block, cut);
-      for (Piece piece; walk.next(shares, piece);) {
-        EXPECT_TRUE(piece.partial < 0 || piece.partial / 2 == block);
-        pieces[name_of(piece.rows)].push_back(piece);
-        work[block] += shares.tile.overhead + shares.key_tiles(piece.keys) * shares.tile.keys;
-      }
+    for (int block = 0; block < shares.blocks(); ++block)
+      add(block, ShareWalk(shares, block, start_of(shares, block)), shares);
+  }
+
+  Schedule(const Shares& shares, const FlatShares& flat) : work(shares.blocks()), span(flat.span()) {
+    for (int block = 0; block < shares.blocks(); ++block)
+      add(block, FlatWalk(block, start_of(shares, flat, block)), shares, flat);
+  }
+
+ private:
+  void add(int block, auto walk, const Shares& shares, const auto&... flat) {
+    const Cut cut = walk.cut(shares, flat...);
+    if (cut.rows.count > 0) cuts[name_of(cut.rows)].emplace_back(block, cut);
+    for (Piece piece; walk.next(shares, flat..., piece);) {
+      EXPECT_TRUE(piece.partial < 0 || piece.partial / 2 == block);
+      pieces[name_of(piece.rows)].push_back(piece);
+      work[block] += shares.tile.overhead + shares.key_tiles(piece.keys) * shares.tile.keys;
     }
   }
 };
@@ -132,15 +161,16 @@ void expect_rows_covered(const Batch& batch, const Shares& shares, const Schedul
   for (const auto& [name, pieces] : schedule.pieces) {
     const TileRows& rows = pieces.front().rows;
     ASSERT_LE(rows.count, shares.tile.rows);
-    for (int row = rows.first_row; row < rows.first_row + rows.count; ++row)
-      ++times.at((rows.first_token + row / group) * heads + rows.kv_head * group + row % group);
+    for (int row = rows.first_row; row < rows.first_row + rows.count; ++row) {
+      for (int kv_head = rows.kv_head; kv_head < rows.kv_head + schedule.span; ++kv_head)
+        ++times.at((rows.first_token + row / group) * heads + kv_head * group + row % group);
+    }
   }
   for (int row = 0; std::cmp_less(row, times.size()); ++row)
     ASSERT_EQ(times[row], row / heads >= shares.first_token && row / heads < shares.end_token ? 1 : 0) << row;
 }
 
-void expect_exact(const Batch& batch, const Shares& shares) {
-  Schedule schedule(shares);
+void expect_exact(const Batch& batch, const Shares& shares, Schedule schedule) {
   expect_rows_covered(batch, shares, schedule);
   std::set<int> partials;
   for (const auto& [name, pieces] : schedule.pieces) {
@@ -192,15 +222,45 @@ TEST(Shares, CoverEachRowAndKeyOnce) {
     Dice dice(seed);
     const Batch batch = random_batch(dice);
     const AttentionTile tile = dice.one_of({sm90::paged::tile_of({64, 64}), sm90::paged::tile_of({256, 256}),
-                                            sm90::mla::tile, sm90::narrow_mla::tile, sm90::indexer::tile});
+                                            sm90::mla::tile, sm90::indexer::tile});
     const int blocks = dice.one_of({1, 3, 7, 108, 132, 264});
     Shares shares = batch.shares(tile, blocks);
+    if (seed % 2 == 0) shares.align_equal_requests();
     ASSERT_TRUE(shares.blocks() >= 1 && shares.blocks() <= blocks);
     if (dice.up_to(3) == 0) {
       shares.first_token = dice.up_to(batch.problem.tokens);
       shares.end_token = shares.first_token + dice.up_to(batch.problem.tokens - shares.first_token);
     }
-    expect_exact(batch, shares);
+    expect_exact(batch, shares, Schedule(shares));
+  }
+}
+
+TEST(FlatShares, CoverEachRowAndKeyOnce) {
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Batch batch = random_batch(dice);
+    ASSERT_TRUE(FlatShares::can_count(batch.problem));
+    const int blocks = dice.one_of({1, 3, 7, 108, 132});
+    Shares shares = batch.shares(dice.one_of({sm90::narrow::paged_tile, sm90::narrow::latent_tile}), blocks);
+    const int span = std::gcd(batch.problem.kv_heads, dice.one_of({1, 2, 8}));
+    const FlatShares flat = FlatShares::adopt(shares, batch.problem, span, blocks);
+    ASSERT_TRUE(shares.blocks() >= blocks - blocks / 16 && shares.blocks() <= blocks);
+    const Schedule schedule(shares, flat);
+    ASSERT_TRUE(flat.may_cut() || schedule.cuts.empty());
+    expect_exact(batch, shares, schedule);
+  }
+}
+
+TEST(FlatShares, GiveEquallyLongRequestsWholeBlocks) {
+  for (const int requests : {8, 32, 128, 256}) {
+    Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
+    for (int request = 0; request < requests; ++request) batch.add(1, 4096);
+    Shares shares = batch.shares(sm90::narrow::latent_tile, 132);
+    const FlatShares flat = FlatShares::adopt(shares, batch.problem, 1, 132);
+    const Schedule schedule(shares, flat);
+    EXPECT_EQ(schedule.work, std::vector<int64_t>(128, int64_t{requests} * 4096 / 128));
+    for (const auto& [name, pieces] : schedule.pieces) EXPECT_EQ(pieces.size(), std::max(128 / requests, 1));
   }
 }
 
@@ -235,7 +295,17 @@ TEST(Shares, AreEven) {
   EXPECT_LT(imbalance(prefill, paged), 1.35);
 }
 
-TEST(FastDivisor, DividesAllValuesBelowTwoToThe31) {
+TEST(Shares, LeaveEqualRequestsWholeIfFewTeamsIdle) {
+  Batch batch{{.heads = 128, .kv_heads = 1, .key_dim = 576, .max_keys = max_positions}};
+  for (int request = 0; request < 128; ++request) batch.add(1, 4096);
+  Shares shares = batch.shares(sm90::mla::tile, 132);
+  shares.align_equal_requests();
+  EXPECT_TRUE(Schedule(shares).cuts.empty());
+  batch.lengths[5] = 2000;
+  EXPECT_GT(Schedule(shares).work.back(), 0);
+}
+
+TEST(Divisor, DividesAllValuesBelowTwoToThe31) {
   constexpr int most = std::numeric_limits<int>::max();
   Dice dice(0);
   std::vector<int> divisors{most, most - 1};
@@ -248,7 +318,7 @@ TEST(FastDivisor, DividesAllValuesBelowTwoToThe31) {
     const int last_multiple = most / divisor * divisor;
     for (const int value :
          {0, divisor - 1, divisor, last_multiple - 1, last_multiple, most, dice.up_to(most - 1)})
-      ASSERT_EQ(FastDivisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
+      ASSERT_EQ(Divisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
   }
 }
 

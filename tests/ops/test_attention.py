@@ -81,31 +81,6 @@ def test_every_kind_of_batch(attention_target, case, requests):
     attention_target.check_case(case.but(requests=requests))
 
 
-def _with_idle_requests(call, rows_each):
-    """Adds requests with no tokens, until the batch has on average at most this many query rows for each."""
-    spare = max(0, math.ceil(call["q"].shape[:2].numel() / rows_each) - len(call["kv_lens"]))
-    starts, pad = call["query_starts"], torch.nn.functional.pad
-    return call | {
-        "block_table": pad(call["block_table"], (0, 0, 0, spare)),
-        "query_starts": torch.cat((starts, starts[-1:].expand(spare))),
-        "kv_lens": pad(call["kv_lens"], (0, spare)),
-    }
-
-
-@pytest.mark.parametrize("requests", BATCHES)
-@pytest.mark.parametrize(("format", "dtype"), [("grouped", "bf16"), ("e4m3", "bf16"), ("e4m3", "fp16")])
-@both_latent
-def test_fp8_rows_on_the_narrow_and_the_wide_kernel(gpu_attention_target, case, format, dtype, requests):
-    """Hopper has a kernel apart for up to 16 query rows a request."""
-    for heads, product in ((5, "by mma"), (40, "by wgmma")):
-        sized = case.but(requests=requests, format=format, dtype=dtype, heads=heads, sinks=True, top_k=600)
-        call, expected = solved(sized, "cuda")
-        if case is MLA and heads == 5:
-            call = _with_idle_requests(call, 16)
-        assert gpu_attention_target.kernel != "hopper" or product in str(gpu_attention_target.plan(call))
-        gpu_attention_target.check(call, expected, str(sized))
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "case",

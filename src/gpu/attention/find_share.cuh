@@ -24,7 +24,10 @@ class ShareSearch {
     }
     int64_t through = sum_up_to_lane(own);
     if (lane_index() == warp_size - 1) warp_totals_[thread / warp_size] = through;
-    if (thread == 0) start_.request = shares.request_count;
+    if (thread == 0) {
+      start_.request = shares.request_count;
+      first_total_ = shares.total_of(cost);
+    }
     __syncthreads();
     if (own > 0) {
       int64_t total = 0;
@@ -33,7 +36,7 @@ class ShareSearch {
         total += warp_totals_[warp];
         if (warp < thread / warp_size) through += warp_totals_[warp];
       }
-      const int64_t share = shares.share_of(total);
+      const int64_t share = shares.share_of(total, first_total_);
       const int64_t begin = share * (blockIdx.x / shares.team);
       const int64_t offset = begin - (through - own);
       if (offset >= 0 && offset < own)
@@ -56,6 +59,7 @@ class ShareSearch {
   }
 
   int64_t warp_totals_[warps];
+  int64_t first_total_;
   ShareStart start_;
 };
 

@@ -9,26 +9,27 @@
 namespace turnout::gpu {
 namespace {
 
-constexpr int threads = 256;
-constexpr int blocks_per_cut = 2;
+constexpr int threads = 128;
+constexpr int blocks_per_cut = 4;
 constexpr int item_values = 8;
 /// The items of partial results that a thread has in flight.
 constexpr int in_flight = 12;
-constexpr float ln2 = 0.69314718F;
-/// Below any real log-sum-exp, and finite, so that differences from it are never NaN.
-constexpr float lowest = -3e38F;
 
 struct Merge {
   Shares shares;
   Partials partials;
   AttentionRows out;
-  FastDivisor row_items;
+  Divisor row_items;
   int heads;
   Array2d sinks;
+
+  [[nodiscard]] __device__ int items_of(const Cut& cut) const {
+    return (cut.rows.count << partials.span_bits) * row_items.value();
+  }
 };
 
 struct WeightedSum {
-  float largest = lowest;
+  float largest = lowest_score;
   float weight = 0;
   float values[item_values] = {};
 
@@ -73,16 +74,18 @@ struct Batch {
   uint4 items[Count];
 
   __device__ void load(const Merge& merge, const Cut& cut, int item, int first, int step) {
+    const Partials& partials = merge.partials;
     const int row = merge.row_items.divide(item);
-    const int column = item - row * merge.row_items.value();
+    const int parts = item < merge.items_of(cut) ? cut.parts : 0;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int part = first + i * step;
-      const int partial = 2 * (cut.first_block + part * merge.shares.team) + (part == 0 ? 1 : 0);
-      const bool there = part < cut.parts && row < cut.rows.count;
-      lses[i] = there ? load_fresh(&merge.partials.lse(partial, row)) : -INFINITY;
-      items[i] = there ? load_fresh(reinterpret_cast<const uint4*>(merge.partials.row(partial, row)) + column)
-                       : uint4{};
+      const int partial = 2 * (cut.first_block + part * merge.shares.team) + (i == 0 && part == 0 ? 1 : 0);
+      const int first_row = partials.index_of(partial, 0, 0);
+      const auto* from =
+          reinterpret_cast<const uint4*>(partials.values) + (first_row * merge.row_items.value() + item);
+      lses[i] = part < parts ? load_fresh(partials.lses + (first_row + row)) : -INFINITY;
+      items[i] = part < parts ? load_fresh(from) : uint4{};
     }
   }
 
@@ -98,14 +101,15 @@ struct Batch {
 };
 
 template <DType Type>
-__device__ void store(const Merge& merge, const TileRows& rows, int item, const WeightedSum& sum) {
-  const int row = merge.row_items.divide(item);
-  const int column = item - row * merge.row_items.value();
+__device__ void store(const Merge& merge, TileRows rows, int item, const WeightedSum& sum) {
+  const int spanned_row = merge.row_items.divide(item);
+  const int column = item - spanned_row * merge.row_items.value();
+  const int row = spanned_row >> merge.partials.span_bits;
   if (row >= rows.count) return;
-  const int group = merge.shares.group.value();
-  const int query = merge.shares.group.divide(rows.first_row + row);
-  const int token = rows.first_token + query;
-  const int head = (rows.kv_head - query) * group + rows.first_row + row;
+  rows.kv_head += spanned_row - (row << merge.partials.span_bits);
+  const QueryRow at(merge.shares, rows, row);
+  const int token = rows.first_token + at.query;
+  const int head = at.head;
   const float inverse = sum.weight == 0 ? 0 : fast_reciprocal(sum.weight);
   const auto pair = [&](int i) {
     return Pair<Type>::pack(sum.values[2 * i] * inverse, sum.values[2 * i + 1] * inverse);
@@ -119,7 +123,7 @@ __device__ void store(const Merge& merge, const TileRows& rows, int item, const 
     reinterpret_cast<uint4*>(to)[column] = {pair(0), pair(1), pair(2), pair(3)};
   }
   if (column == 0 && merge.out.lse != nullptr)
-    merge.out.lse_of(token, head) = (sum.largest + log2f(sum.weight)) * ln2;
+    merge.out.lse_of(token, head) = (sum.largest + log2f(sum.weight)) * ln_2;
 }
 
 __device__ void clear_tokens(const Merge& merge, int first, int end) {
@@ -151,17 +155,16 @@ struct Slice {
   int count;
 };
 
-template <DType Type, int Parts>
+template <DType Type, int Parts, int AtOnce>
 __device__ void merge_few_parts(const Merge& merge, const Cut& cut, Slice slice) {
-  constexpr int at_once = in_flight / Parts;
-  const int items = cut.rows.count * merge.row_items.value();
+  const int items = merge.items_of(cut);
   const int step = slice.count * warp_size;
-  for (int first = slice.index * warp_size + lane_index(); first < items; first += at_once * step) {
-    Batch<Parts> batches[at_once];
+  for (int first = slice.index * warp_size + lane_index(); first < items; first += AtOnce * step) {
+    Batch<Parts> batches[AtOnce];
 #pragma unroll
-    for (int i = 0; i < at_once; ++i) batches[i].load(merge, cut, first + i * step, 0, 1);
+    for (int i = 0; i < AtOnce; ++i) batches[i].load(merge, cut, first + i * step, 0, 1);
 #pragma unroll
-    for (int i = 0; i < at_once; ++i) {
+    for (int i = 0; i < AtOnce; ++i) {
       WeightedSum sum;
       batches[i].template add_to<Type>(sum);
       store<Type>(merge, cut.rows, first + i * step, sum);
@@ -171,7 +174,7 @@ __device__ void merge_few_parts(const Merge& merge, const Cut& cut, Slice slice)
 
 template <DType Type>
 __device__ void merge_many_parts(const Merge& merge, const Cut& cut, Slice slice) {
-  const int items = cut.rows.count * merge.row_items.value();
+  const int items = merge.items_of(cut);
   // Each sharer reads another line, and an SM asks for only one line every other cycle.
   const int most_sharers = items > 2048 ? 4 : 8;
   int sharers = 1;
@@ -193,7 +196,6 @@ __device__ void merge_many_parts(const Merge& merge, const Cut& cut, Slice slice
 
 template <DType Type>
 __global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __grid_constant__ Merge merge) {
-  constexpr int few_parts = 3;
   const int block = static_cast<int>(blockIdx.x / blocks_per_cut);
   const Cut cut = merge.partials.cuts[block];
   clear_unclaimed_tokens(merge);
@@ -202,22 +204,28 @@ __global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __
                         ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
                         static_cast<int>(blockIdx.x % blocks_per_cut),
                     threads / warp_size * blocks};
+  const bool item_each = merge.items_of(cut) <= slice.count * warp_size;
+  // The call ends only once this kernel has, so one block must wait in any case.
+  if (cut.rows.count == 0 && blockIdx.x > 0) return;
   wait_for_previous_kernel();
+
   if (cut.rows.count == 0) return;
-  if (cut.parts <= few_parts) return merge_few_parts<Type, few_parts>(merge, cut, slice);
-  merge_many_parts<Type>(merge, cut, slice);
+  if (item_each && cut.parts <= 5) {
+    merge_few_parts<Type, 5, 1>(merge, cut, slice);
+  } else if (cut.parts <= 3) {
+    merge_few_parts<Type, 3, in_flight / 3>(merge, cut, slice);
+  } else {
+    merge_many_parts<Type>(merge, cut, slice);
+  }
 }
 
 }  // namespace
 
-void launch_merge_partials(const AttentionCall& call, const Shares& shares, bool transposed) {
-  Merge merge{shares,
-              Partials::of(call, shares.tile),
-              call.out,
-              FastDivisor(call.problem.value_dim / item_values),
-              call.problem.heads,
-              call.sinks};
-  merge.partials.transposed = transposed;
+void launch_merge_partials(const AttentionCall& call, const Shares& shares, const Partials& partials) {
+  const Merge merge{
+      shares,    partials, call.out, Divisor(call.problem.value_dim / item_values), call.problem.heads,
+      call.sinks};
+
   const Launch shape{shares.blocks() * blocks_per_cut, threads, 0, call.stream, Start::early};
   with_dtype(call.problem.dtype, [&](auto type) {
     launch<merge_kernel<type.value>>("launching the merge of partial results", shape, merge);

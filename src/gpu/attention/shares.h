@@ -13,29 +13,9 @@
 #include <numeric>
 
 #include "common/attention_call.h"
+#include "gpu/divisor.h"
 
 namespace turnout::gpu {
-
-/// Divides a value below 2^31 by multiplying.
-class FastDivisor {
- public:
-  FastDivisor() = default;
-  explicit FastDivisor(int divisor) : divisor_(std::max(divisor, 1)) {
-    while ((int64_t{1} << shift_) < divisor_) ++shift_;
-    multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << (31 + shift_), divisor_));
-  }
-
-  [[nodiscard]] TURNOUT_HOST_DEVICE int value() const { return divisor_; }
-  [[nodiscard]] TURNOUT_HOST_DEVICE int divide(int dividend) const {
-    const uint32_t doubled = 2 * static_cast<uint32_t>(dividend);
-    return static_cast<int>(static_cast<uint32_t>(uint64_t{doubled} * multiplier_ >> 32) >> shift_);
-  }
-
- private:
-  int divisor_ = 1;
-  int shift_ = 0;
-  uint32_t multiplier_ = 0;
-};
 
 /// What a kernel tells the schedule of itself. `rows` and `keys` are powers of two or multiples of 64.
 struct AttentionTile {
@@ -90,6 +70,14 @@ struct RequestCost {
   }
 };
 
+/// Up to a sixteenth fewer than `workers`, so that equal bands get whole workers or workers whole bands.
+inline int aligned_count(int64_t bands, int workers) {
+  for (int count = workers; bands > 0 && count >= workers - workers / 16; --count) {
+    if (count % bands == 0 || bands % count == 0) return count;
+  }
+  return workers;
+}
+
 /// All that the host knows of a call's shares.
 struct Shares {
   Requests requests;
@@ -100,18 +88,20 @@ struct Shares {
   int end_token = 0;
   /// The KV heads, over those that a band spans.
   int head_steps = 0;
-  FastDivisor group;
+  Divisor group;
   int window = 0;
   int max_keys = 0;
   /// Each token is a request that sees `max_keys` keys.
   bool sparse = false;
   AttentionTile tile;
-  FastDivisor tile_keys;
-  FastDivisor band_rows;
+  Divisor tile_keys;
+  Divisor band_rows;
   /// A power of two.
   int team = 1;
   bool across_heads = false;
   int teams = 0;
+  /// The teams that work if all requests cost the same.
+  int equal_teams = 0;
 
   /// For at most `blocks` blocks, which should all be resident.
   static Shares of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
@@ -127,22 +117,39 @@ struct Shares {
             0,
             problem.tokens,
             problem.kv_heads / head_team,
-            FastDivisor(problem.group()),
+            Divisor(problem.group()),
             problem.window,
             problem.max_keys,
             problem.kind == AttentionKind::sparse_mla,
             tile,
-            FastDivisor(tile.keys),
-            FastDivisor(row_team * tile.rows),
+            Divisor(tile.keys),
+            Divisor(row_team * tile.rows),
             team,
             head_team > 1,
+            blocks / team,
             blocks / team};
+  }
+
+  /// Whether the requests average one band of each KV head, and so read each key once.
+  [[nodiscard]] bool is_decode() const {
+    return int64_t{tokens} * group.value() <= int64_t{request_count} * band_rows.value();
+  }
+
+  /// Lets a few teams idle where that spares equal requests their cuts, and the cuts would cost more.
+  void align_equal_requests() {
+    constexpr int most_bands_each = 4;
+    const int64_t bands = int64_t{request_count} * head_steps;
+    if (is_decode() && bands <= most_bands_each * teams) equal_teams = aligned_count(bands, teams);
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int blocks() const { return team * teams; }
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t share_of(int64_t total) const {
-    const int64_t even = ceil_div(total, teams);
+  /// From the cost of all requests, and of the first.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t share_of(int64_t total, int64_t first_total) const {
+    const int64_t even =
+        ceil_div(total, static_cast<uint64_t>(first_total) * request_count == static_cast<uint64_t>(total)
+                            ? equal_teams
+                            : teams);
     return even > tile.least_share ? even : tile.least_share;
   }
 
@@ -157,8 +164,12 @@ struct Shares {
             visible_keys(request.first_position + group.divide(end_row - 1), window, max_keys).end};
   }
 
+  [[nodiscard]] TURNOUT_HOST_DEVICE Request request_at(int index) const {
+    return sparse ? Request{index, 1, max_keys - 1} : requests.at(index, tokens);
+  }
+
   [[nodiscard]] TURNOUT_HOST_DEVICE RequestCost cost_of(int index) const {
-    const Request whole = sparse ? Request{index, 1, max_keys - 1} : requests.at(index, tokens);
+    const Request whole = request_at(index);
     const int first = clamped(whole.first_token, first_token, end_token);
     const Request request{first, clamped(whole.first_token + whole.queries, first, end_token) - first,
                           whole.first_position + first - whole.first_token};
@@ -196,6 +207,17 @@ struct Shares {
     return long_requests ? team_of(4, blocks)
                          : std::gcd(ceil_div(problem.group(), tile.rows), team_of(4, blocks));
   }
+};
+
+/// Row `row` of a tile.
+struct QueryRow {
+  /// Counted in its request.
+  int query;
+  int head;
+
+  TURNOUT_HOST_DEVICE QueryRow(const Shares& shares, const TileRows& rows, int row)
+      : query(shares.group.divide(rows.first_row + row)),
+        head((rows.kv_head - query) * shares.group.value() + rows.first_row + row) {}
 };
 
 /// Where a team's share starts.

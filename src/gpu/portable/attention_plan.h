@@ -12,7 +12,8 @@ namespace turnout::gpu::portable {
 
 inline void lay_out_attention(const AttentionProblem& problem, const DeviceFacts& device,
                               WorkspaceLayout& layout) {
-  Partials::lay_out(problem, flash_shape(problem).tile(), flash_blocks(problem, device), layout);
+  Partials::lay_out(problem, Partials::rows_of(problem, flash_shape(problem).tile()),
+                    flash_blocks(problem, device), layout);
 }
 
 void run_attention(const AttentionCall& call);

@@ -19,7 +19,6 @@ namespace {
 using matrix::lane_rows;
 
 constexpr float log2_e = 1.4426950409F;
-constexpr float ln_2 = 0.6931471806F;
 
 struct Flash {
   AttentionProblem problem;
@@ -399,7 +398,7 @@ void run_attention(const AttentionCall& call) {
   with_dtype(problem.dtype, [&](auto type) {
     launch_shape<type.value>(flash, call.stream, std::make_integer_sequence<int, flash_shapes.size()>{});
   });
-  launch_merge_partials(call, shares);
+  launch_merge_partials(call, shares, Partials::of(call, tile));
 }
 
 }  // namespace turnout::gpu::portable

@@ -16,7 +16,7 @@ namespace {
 
 void sm90::paged::run(const AttentionCall& /*call*/) { refuse(); }
 void sm90::mla::run(const AttentionCall& /*call*/) { refuse(); }
-void sm90::narrow_mla::run(const AttentionCall& /*call*/) { refuse(); }
+void sm90::narrow::run(const AttentionCall& /*call*/) { refuse(); }
 void sm90::indexer::launch_scores(const IndexerCall& /*call*/, const ScoreRows& /*rows*/) { refuse(); }
 void sm90::decode::run(const MoeCall& /*call*/) { refuse(); }
 void sm90::prefill::run(const MoeCall& /*call*/) { refuse(); }

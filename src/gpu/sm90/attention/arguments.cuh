@@ -1,6 +1,7 @@
-// What the paged and the latent kernel are launched with.
+// What the attention kernels are launched with.
 #pragma once
 
+#include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/plan.h"
 #include "gpu/sm90/attention/producer.cuh"
 #include "gpu/sm90/tensor_map.h"
@@ -26,24 +27,21 @@ struct BoxedCache {
             true};
   }
 
-  /// Starts the copies of this warp's keys into `tile`, by boxes if it can, and arrives on `full`. The first
-  /// `Sure` blocks of a row are known to be full.
-  template <int Sure = 0, class Rows>
+  /// `Tile::copy` of this warp's keys, by boxes if it can. It arrives on `full`.
+  template <int Sure, int First, int End, class Rows>
   __device__ __forceinline__ void fetch(Rows& tile, const PagedRows& rows, int dim, const OwnKey& key,
-                                        int head, FullBarrier& full, uint64_t policy) const {
+                                        int head, Barrier& full, uint64_t policy) const {
     if (usable && key.in_boxes()) {
-      tile.copy_boxes(map, key.page, key.offset, head, full, policy);
+      tile.template copy_boxes<First, End>(map, key.page, key.offset, head, full, policy);
     } else {
-      tile.template copy<0, Sure>(key.in(rows, head), 2 * dim, policy);
-      full.arrive_after_stores();
+      tile.template copy<Sure, First, End>(key.in(rows, head), 2 * dim, policy);
+      full.arrive();
     }
     full.arrive_after_copies();
   }
 };
 
 struct Attention {
-  BoxedCache key_boxes;
-  BoxedCache value_boxes;
   Gather gather;
   PagedRows keys;
   PagedRows values;
@@ -60,33 +58,26 @@ struct Attention {
   /// No key is read again later, so each should leave L2 first.
   bool reads_once = false;
 
-  static Attention of(const AttentionCall& call, AttentionTile tile, int blocks_per_sm = 1) {
+  static Attention of(const AttentionCall& call, const Shares& shares) {
     const AttentionProblem& problem = call.problem;
-    Attention attention{
-        BoxedCache::of(problem, call.keys, problem.key_dim),
-        problem.kind == AttentionKind::paged ? BoxedCache::of(problem, call.values, problem.value_dim)
-                                             : BoxedCache{},
-        {Shares::of(problem, call.requests, tile, blocks_per_sm * call.device.multiprocessors), problem.pages,
-         FastDivisor(problem.page_size), call.q},
-        call.keys,
-        call.values,
-        call.key_scale,
-        call.value_scale,
-        problem.format,
-        problem.key_dim,
-        problem.value_dim,
-        call.scale,
-        problem.softcap,
-        call.sinks,
-        call.out,
-        Partials::of(call, tile)};
+    Attention attention{{shares, problem.pages, Divisor(problem.page_size), call.q},
+                        call.keys,
+                        call.values,
+                        call.key_scale,
+                        call.value_scale,
+                        problem.format,
+                        problem.key_dim,
+                        problem.value_dim,
+                        call.scale,
+                        problem.softcap,
+                        call.sinks,
+                        call.out,
+                        Partials::of(call, shares.tile)};
     attention.partials.transposed = problem.value_dim % 32 == 0;
     // The tokens of a sparse prefill choose from the same keys; so few of them are a decode.
     const bool shares_keys =
         problem.kind == AttentionKind::sparse_mla && problem.tokens > 2 * call.device.multiprocessors;
-    const int64_t band_rows = attention.gather.shares.band_rows.value();
-    attention.reads_once =
-        !shares_keys && int64_t{problem.tokens} * problem.group() <= problem.requests * band_rows;
+    attention.reads_once = !shares_keys && shares.is_decode();
     return attention;
   }
 
@@ -95,12 +86,36 @@ struct Attention {
   }
 
   /// Tells the merge what it needs of this block. One thread calls it, and no other lets the merge start.
-  __device__ void record_cut(const ShareStart& start) const {
-    const int block = static_cast<int>(blockIdx.x);
-    partials.cuts[block] = ShareWalk(gather.shares, block, start).cut(gather.shares);
+  __device__ void record(const Cut& cut) const {
+    partials.cuts[blockIdx.x] = cut;
     __threadfence();
     let_next_kernel_start();
   }
 };
+
+/// For the kernels that multiply by wgmma.
+struct Wide : Attention {
+  BoxedCache key_boxes;
+  BoxedCache value_boxes;
+
+  __device__ void record_cut(const ShareStart& start) const {
+    record(ShareWalk(gather.shares, static_cast<int>(blockIdx.x), start).cut(gather.shares));
+  }
+};
+
+/// Launches one of those kernels, then the merge.
+template <auto Kernel, class Storage>
+void launch_wide(const char* name, const AttentionCall& call, AttentionTile tile) {
+  static_assert(sizeof(Storage) <= hopper_shared_bytes);
+  const AttentionProblem& problem = call.problem;
+  Shares shares = Shares::of(problem, call.requests, tile, call.device.multiprocessors);
+  shares.align_equal_requests();
+  Wide wide{Attention::of(call, shares), BoxedCache::of(problem, call.keys, problem.key_dim),
+            problem.kind == AttentionKind::paged ? BoxedCache::of(problem, call.values, problem.value_dim)
+                                                 : BoxedCache{}};
+  launch<Kernel>(
+      name, {shares.blocks(), attention_threads, sizeof(Storage), call.stream, Start::after_previous}, wide);
+  launch_merge_partials(call, shares, wide.partials);
+}
 
 }  // namespace turnout::gpu::sm90

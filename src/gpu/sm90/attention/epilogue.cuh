@@ -21,17 +21,16 @@ __device__ __forceinline__ void transpose_in_quads(uint32_t (&words)[4]) {
 }
 
 __device__ __forceinline__ uint16_t* output_row(const Attention& attention, const Piece& piece, int row) {
-  if (piece.partial >= 0) return attention.partials.row(piece.partial, row);
+  if (piece.partial >= 0) return attention.partials.row(piece.partial, row, piece.rows.kv_head);
   const QueryRow at(attention.gather.shares, piece.rows, row);
   return reinterpret_cast<uint16_t*>(attention.out.values.row(piece.rows.first_token + at.query, at.head));
 }
 
 __device__ __forceinline__ void store_lse(const Attention& attention, const Piece& piece, int row,
                                           float lse) {
-  constexpr float ln_2 = 0.69314718F;
   if (lane_index() % 4 != 0) return;
   if (piece.partial >= 0) {
-    attention.partials.lse(piece.partial, row) = lse;
+    attention.partials.lse(piece.partial, row, piece.rows.kv_head) = lse;
   } else if (attention.out.lse != nullptr) {
     const QueryRow at(attention.gather.shares, piece.rows, row);
     attention.out.lse_of(piece.rows.first_token + at.query, at.head) = lse * ln_2;

@@ -44,18 +44,13 @@ struct SharedStorage {
   typename C::Rows keys[C::stages];
   float2 weights[tile.rows / 2];
   float scales[C::stages][indexer::keys];
-  KeyMask<indexer::keys> masks[C::stages];
-  FullBarrier full[C::stages];
-  EmptyBarrier empty[C::stages];
+  KeyRing<C::stages, indexer::keys> ring;
   PieceChannel channel;
   ShareSearch<attention_threads> search;
 
   __device__ void initialize() {
-    for (int stage = 0; stage < C::stages; ++stage) {
-      full[stage].initialize();
-      empty[stage].initialize(consumer_warp_count);
-    }
-    channel.initialize(consumer_warp_count);
+    ring.initialize();
+    channel.initialize();
   }
 };
 
@@ -92,7 +87,7 @@ struct Loader {
 
   __device__ void start(const OwnKey& key) {
     const int stage = started.index;
-    shared.empty[stage].wait(started.parity ^ 1);
+    shared.ring.empty[stage].wait(started.parity ^ 1);
     if (scoring.scales.data != nullptr) {
       copy_async_if<4>((key.present >> lane_index() & 1) != 0,
                        shared_address(&shared.scales[stage][threadIdx.x]),
@@ -102,17 +97,17 @@ struct Loader {
       shared.keys[stage].stage(key.in(scoring.keys), scoring.dim);
     } else {
       shared.keys[stage].copy(key.in(scoring.keys), scoring.dim * C::value_bytes);
-      shared.full[stage].arrive_after_copies();
+      shared.ring.full[stage].arrive_after_copies();
     }
-    shared.masks[stage].set(key.present);
-    shared.full[stage].arrive_after_stores();
+    shared.ring.masks[stage].set(key.present);
+    shared.ring.full[stage].arrive();
     started.advance();
   }
 
   __device__ void finish() {
     shared.keys[finished.index].template widen<C::type>();
     publish_stores();
-    shared.full[finished.index].arrive();
+    shared.ring.full[finished.index].arrive();
     finished.advance();
   }
 };
@@ -176,7 +171,7 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
   for (int left = uniform(scoring.gather.shares.key_tiles(piece.keys)); left > 0; --left, position += keys) {
     Pass::Sums first_sums;
     Pass::Sums second_sums;
-    shared.full[at.index].wait(at.parity);
+    shared.ring.full[at.index].wait(at.parity);
     multiply_rows<C::type>(first_sums, shared.keys[at.index], first_key, shared.queries[0]);
     if constexpr (BothPasses)
       multiply_rows<C::type>(second_sums, shared.keys[at.index], first_key, shared.queries[1]);
@@ -186,7 +181,7 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
     for (int half = 0; half < 2; ++half) {
       const int key = own_key + 8 * half;
       scales[half] = scoring.scales.data != nullptr ? shared.scales[at.index][key] / 2 : 0.5F;
-      offsets[half] = (shared.masks[at.index].words[key / 32] >> key % 32 & 1) != 0 ? 0 : -INFINITY;
+      offsets[half] = (shared.ring.masks[at.index].words[key / 32] >> key % 32 & 1) != 0 ? 0 : -INFINITY;
     }
     wgmma_wait<BothPasses ? 1 : 0>();
     pin(first_sums);
@@ -196,7 +191,7 @@ __device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& 
       pin(second_sums);
       second.store(scoring, second_sums, position, scales, offsets);
     }
-    shared.empty[at.index].release();
+    shared.ring.empty[at.index].arrive();
     at.advance();
   }
 }
@@ -253,7 +248,7 @@ void launch_scores(const IndexerCall& call, const ScoreRows& rows) {
                              call.requests, tile, call.device.multiprocessors);
   shares.first_token = rows.first_token;
   shares.end_token = rows.end_token;
-  const Scoring scoring{{shares, problem.pages, FastDivisor(problem.page_size), call.q},
+  const Scoring scoring{{shares, problem.pages, Divisor(problem.page_size), call.q},
                         call.weights,
                         call.keys,
                         call.scales,

@@ -6,7 +6,6 @@
 //
 // Shared memory holds the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the
 // hand-over. Memory bounds it up to 64 rows a request, and the tensor cores from there.
-#include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 
 namespace turnout::gpu::sm90::mla {
@@ -25,6 +24,8 @@ struct Config {
   static constexpr int latent = Latent;
   static constexpr int latent_blocks = Latent / 64;
   static constexpr int stages = Latent == 512 ? 2 : 4;
+  /// The blocks that the second warpgroup sums. The scorer sums the rest of the latent's.
+  static constexpr int late_blocks = latent_blocks / 2;
   using Rows = Tile<keys, latent_blocks + max_rope / 64>;
   /// A warpgroup's half of the output.
   using Sums = float[Latent / 4];
@@ -43,20 +44,18 @@ struct SharedStorage {
   typename C::Rows queries;
   typename C::Rows keys[C::stages];
   Handover handover;
-  KeyMask<mla::keys> masks[C::stages];
-  FullBarrier full[C::stages];
-  EmptyBarrier empty[C::stages];
+  /// For the scorer's blocks and the rope's, which are filled again while the `late` ones are still in use.
+  KeyRing<C::stages, mla::keys> ring;
+  Ring<C::stages> late;
   PieceChannel channel;
   ShareSearch<attention_threads> search;
 
   __device__ void initialize() {
-    for (int stage = 0; stage < C::stages; ++stage) {
-      full[stage].initialize();
-      empty[stage].initialize(consumer_warp_count);
-    }
+    ring.initialize(warpgroup_size);
+    late.initialize(warpgroup_size);
     handover.full.initialize(warpgroup_size);
     handover.empty.initialize(warpgroup_size);
-    channel.initialize(consumer_warp_count);
+    channel.initialize();
     publish_barriers();
   }
 };
@@ -66,100 +65,143 @@ struct Loader {
   using Rows = typename C::Rows;
   static constexpr int lag = 0;
 
-  const Attention& attention;
+  const Wide& attention;
   SharedStorage<C>& shared;
   RingCursor<C::stages> at = {};
 
   static __device__ int own_key_row() { return Rows::own_row(); }
 
   __device__ void load_queries(const Piece& piece) {
-    shared.queries.template copy<0, C::latent_blocks>(
-        own_query(attention.gather, piece.rows, Rows::own_row()), 2 * attention.key_dim);
+    shared.queries.template copy<C::latent_blocks>(own_query(attention.gather, piece.rows, Rows::own_row()),
+                                                   2 * attention.key_dim);
   }
 
   __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
                                        bool /*finishes*/) {
-    shared.empty[at.index].wait(at.parity ^ 1);
-    shared.masks[at.index].set(key.present);
-    attention.key_boxes.fetch<C::latent_blocks>(shared.keys[at.index], attention.keys, attention.key_dim, key,
-                                                0, shared.full[at.index], attention.policy());
+    shared.ring.empty[at.index].wait(at.parity ^ 1);
+    shared.ring.masks[at.index].set(key.present);
+    fetch<C::late_blocks, Rows::blocks>(key, shared.ring.full[at.index]);
+    shared.late.empty[at.index].wait(at.parity ^ 1);
+    fetch<0, C::late_blocks>(key, shared.late.full[at.index]);
     at.advance();
+  }
+
+  template <int First, int End>
+  __device__ __forceinline__ void fetch(const OwnKey& key, Barrier& full) {
+    attention.key_boxes.fetch<C::latent_blocks, First, End>(
+        shared.keys[at.index], attention.keys, attention.key_dim, key, 0, full, attention.policy());
   }
 };
 
-/// Shared memory has no room for a third tile, so the next one's FP8 codes wait in registers.
+/// Shared memory has no room for a third tile, so FP8 codes wait in registers: half a tile's are on their way
+/// while the other half's are widened.
 template <class C, bool Grouped>
 struct Fp8Loader : Loader<C> {
   using Rows = typename C::Rows;
   static constexpr int lag = 1;
-  static constexpr int row_groups = Rows::warp_rows / Rows::staged_rows;
   static constexpr int last = C::latent_blocks;
+  static constexpr int coded_blocks = Grouped ? last : last + 1;
+  static_assert(Rows::warp_rows == 2 * Rows::staged_rows);
 
   /// By block. The last is the rope's codes, or the latent's scales if `Grouped`.
-  uint4 held[row_groups][last + 1] = {};
+  uint4 held[2][last + 1] = {};
   OwnRow held_row = {};
 
+  /// A wait for one load is a wait for all, so each half is used once before the other's loads start.
   __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
                                        bool finishes) {
     const OwnRow next = key.in(this->attention.keys);
-    if (finishes) prefetch(next);
-    if (finishes) finish();
+    if (!finishes) {
+      prefetch(next);
+      held_row = next;
+      return load(0);
+    }
+    load(1);
+    prefetch(next);
+    begin_stage();
+    widen(0, 0, coded_blocks);
+    widen(1, 0, 1);
+    // Each wait returns at once. Its branch keeps ptxas from moving the loads.
+    wait_for_stage();
     held_row = next;
+    load(0);
+    wait_for_stage();
+    widen(1, 1, coded_blocks);
+    publish_stores();
+    this->shared.ring.full[this->at.index].arrive();
+    this->shared.late.full[this->at.index].arrive();
+    this->at.advance();
+  }
+
+  __device__ __forceinline__ void load(int half) {
     const int column = lane_index() % 4 * chunk_bytes;
     const uint64_t policy = this->attention.policy();
+    const int row = half * Rows::staged_rows + lane_index() / 4;
+    const uint8_t* from = held_row.of_lane(row);
+    const bool present = (held_row.present >> row & 1) != 0;
 #pragma unroll
-    for (int group = 0; group < row_groups; ++group) {
-      const int row = group * Rows::staged_rows + lane_index() / 4;
-      const uint8_t* from = held_row.of_lane(row);
-      const bool present = (held_row.present >> row & 1) != 0;
-#pragma unroll
-      for (int block = 0; block < last; ++block)
-        held[group][block] = load_or_zero(present, from + 64 * block + column, policy);
-      held[group][last] = Grouped ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
-                                  : load_or_zero(present && C::latent + column < this->attention.key_dim,
-                                                 from + C::latent + column, policy);
-    }
+    for (int block = 0; block < last; ++block)
+      held[half][block] = load_or_zero(present, from + 64 * block + column, policy);
+    held[half][last] = Grouped ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
+                               : load_or_zero(present && C::latent + column < this->attention.key_dim,
+                                              from + C::latent + column, policy);
   }
 
   /// So that the loads, which can start only once the registers are free, find their bytes in L2.
   __device__ __forceinline__ void prefetch(OwnRow next) const {
-    const int bytes = Grouped ? GroupedRow::rope_offset + 2 * (this->attention.key_dim - C::latent)
-                              : this->attention.key_dim;
+    const int bytes = Grouped ? grouped_row_bytes(this->attention.key_dim) : this->attention.key_dim;
     if ((next.present >> lane_index() & 1) == 0) return;
 #pragma unroll
     for (int line = 0; line < last / 2 + 2; line += 2)
       prefetch_to_l2(next.data + min((line + lane_index() / Rows::warp_rows) * block_row_bytes, bytes - 1));
   }
 
-  __device__ __forceinline__ void finish() {
+  __device__ void wait_for_stage() { this->shared.late.empty[this->at.index].wait(this->at.parity ^ 1); }
+
+  __device__ __forceinline__ void begin_stage() {
     auto& shared = this->shared;
     const int stage = this->at.index;
-    shared.empty[stage].wait(this->at.parity ^ 1);
+    shared.ring.empty[stage].wait(this->at.parity ^ 1);
+    wait_for_stage();
     if constexpr (Grouped) {
-      shared.keys[stage].template copy<last>({held_row.data + GroupedRow::rope_offset, held_row.present},
-                                             2 * (this->attention.key_dim - C::latent),
-                                             this->attention.policy());
+      // As if the latent's values came before the rope's.
+      constexpr int shift = 2 * C::latent - GroupedRow::rope_offset;
+      shared.keys[stage].template copy<0, last>({held_row.data - shift, held_row.present},
+                                                2 * this->attention.key_dim, this->attention.policy());
     }
-    shared.full[stage].arrive_after_copies();
-    shared.masks[stage].set(held_row.present);
+    shared.ring.full[stage].arrive_after_copies();
+    shared.late.full[stage].arrive();
+    shared.ring.masks[stage].set(held_row.present);
+  }
+
+  __device__ __forceinline__ void widen(int half, int first_block, int end_block) {
+    const uint32_t scales[4] = {held[half][last].x, held[half][last].y, held[half][last].z,
+                                held[half][last].w};
 #pragma unroll
-    for (int group = 0; group < row_groups; ++group) {
-      const uint32_t scales[4] = {held[group][last].x, held[group][last].y, held[group][last].z,
-                                  held[group][last].w};
-#pragma unroll
-      for (int block = 0; block < (Grouped ? last : last + 1); ++block) {
-        shared.keys[stage].template store_widened<C::type, Grouped>(
-            group * Rows::staged_rows, block, held[group][block], __uint_as_float(scales[block / 2 % 4]));
-      }
+    for (int block = first_block; block < end_block; ++block) {
+      this->shared.keys[this->at.index].template store_widened<C::type, Grouped>(
+          half * Rows::staged_rows, block, held[half][block], __uint_as_float(scales[block / 2 % 4]));
     }
-    publish_stores();
-    shared.full[stage].arrive_after_stores();
-    this->at.advance();
   }
 };
 
+/// Over the blocks from `First` up to `End`. Those that end the row come first.
+template <class C, int First, int End>
+__device__ __forceinline__ void start_scores(Softmax<keys>::Scores& scores, SharedStorage<C>& shared,
+                                             int stage) {
+  const uint64_t left = shared.queries.rows_operand();
+  const uint64_t right = shared.keys[stage].rows_operand();
+  wgmma_fence();
+#pragma unroll
+  for (int step = 4 * First; step < 4 * End; ++step) {
+    const int bytes = C::Rows::step_bytes(step);
+    wgmma_shared<C::type>(scores, advanced(left, bytes), advanced(right, bytes),
+                          First == 0 || step > 4 * First);
+  }
+}
+
 template <class C>
-__device__ __forceinline__ void score_and_sum(const Attention& attention, SharedStorage<C>& shared) {
+__device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStorage<C>& shared) {
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
@@ -171,17 +213,20 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
     if (tiles == 0) shared.channel.release();
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
       typename Softmax<keys>::Scores scores = {};
-      shared.full[at.index].wait(at.parity);
+      shared.ring.full[at.index].wait(at.parity);
 
-      multiply_rows<C::type>(scores, shared.queries, 0, shared.keys[at.index]);
-      const KeyMask<keys> mask = shared.masks[at.index];
+      start_scores<C, C::late_blocks, C::Rows::blocks>(scores, shared, at.index);
+      shared.late.full[at.index].wait(at.parity);
+      start_scores<C, 0, C::late_blocks>(scores, shared, at.index);
+      wgmma_commit();
+      const KeyMask<keys> mask = shared.ring.masks[at.index];
       handover.empty.wait(handed ^ 1);
       wgmma_wait<0>();
       pin(scores);
       const RowFactors factors = softmax.template prepare<false>(attention, scores, mask);
       factors.apply(sums);
       pin(sums);
-      const uint64_t values = shared.keys[at.index].columns_operand();
+      const uint64_t values = shared.keys[at.index].columns_operand(C::late_blocks);
       uint32_t weights[steps][4];
       // Each product runs under the next one's exponentials.
 #pragma unroll
@@ -202,7 +247,7 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
       if (left == 1) shared.channel.release();
       wgmma_wait<0>();
       pin(sums);
-      shared.empty[at.index].release();
+      shared.ring.empty[at.index].arrive();
     }
     float lses[2];
     const RowFactors factors = softmax.finish(attention.value_scale.of(0), lses);
@@ -210,12 +255,12 @@ __device__ __forceinline__ void score_and_sum(const Attention& attention, Shared
     handover.factors[thread] = factors;
     handover.full.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, warp_row(), 0, sums, factors, lses);
+    store_piece<C::type>(attention, piece, warp_row(), C::latent / 2, sums, factors, lses);
   });
 }
 
 template <class C>
-__device__ __forceinline__ void sum_second_half(const Attention& attention, SharedStorage<C>& shared) {
+__device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStorage<C>& shared) {
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
@@ -225,7 +270,7 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
     shared.channel.release();
     typename C::Sums sums = {};
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
-      shared.full[at.index].wait(at.parity);
+      shared.late.full[at.index].wait(at.parity);
 
       handover.full.wait(handed);
       uint32_t weights[steps][4];
@@ -238,7 +283,7 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
       factors.apply(sums);
       pin(sums);
       pin(weights);
-      const uint64_t values = shared.keys[at.index].columns_operand(C::latent_blocks / 2);
+      const uint64_t values = shared.keys[at.index].columns_operand();
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < steps; ++step)
@@ -247,18 +292,18 @@ __device__ __forceinline__ void sum_second_half(const Attention& attention, Shar
       handover.empty.arrive();
       wgmma_wait<0>();
       pin(sums);
-      shared.empty[at.index].release();
+      shared.late.empty[at.index].arrive();
     }
     handover.full.wait(handed);
     const RowFactors factors = handover.factors[thread];
     handover.empty.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, warp_row(), C::latent / 2, sums, factors, nullptr);
+    store_piece<C::type>(attention, piece, warp_row(), 0, sums, factors, nullptr);
   });
 }
 
 template <class C>
-__device__ __forceinline__ void gather_rows(const Attention& attention, SharedStorage<C>& shared) {
+__device__ __forceinline__ void gather_rows(const Wide& attention, SharedStorage<C>& shared) {
   const auto produce_with = [&](auto loader) TURNOUT_INLINE {
     produce(attention.gather, shared.search.start(), shared.channel, loader);
   };
@@ -272,8 +317,7 @@ __device__ __forceinline__ void gather_rows(const Attention& attention, SharedSt
 }
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1)
-    mla_kernel(const __grid_constant__ Attention attention) {
+__global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
 
@@ -288,20 +332,13 @@ __global__ void __launch_bounds__(attention_threads, 1)
   } else {
     grow_registers<summer_registers>();
     if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
-    sum_second_half(attention, shared);
+    sum_late_half(attention, shared);
   }
 }
 
 template <class C>
 void launch_for(const AttentionCall& call) {
-  static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
-  const Attention attention = Attention::of(call, tile);
-  const Shares& shares = attention.gather.shares;
-  launch<mla_kernel<C>>(
-      "launching the MLA kernel",
-      {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
-      attention);
-  launch_merge_partials(call, shares, attention.partials.transposed);
+  launch_wide<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call, tile);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 //
 // Shared memory holds the queries, and as many stages of keys and values as fit. Memory bounds decode, and
 // the tensor cores prefill; at head size 64 the exponentials take as long as they do.
-#include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/epilogue.cuh"
 
 namespace turnout::gpu::sm90::paged {
@@ -36,22 +35,15 @@ struct SharedStorage {
   typename C::Queries queries;
   typename C::Keys keys[C::stages];
   typename C::Values values[C::stages];
-  KeyMask<C::keys> masks[C::stages];
-  FullBarrier keys_full[C::stages];
-  FullBarrier values_full[C::stages];
-  EmptyBarrier keys_empty[C::stages];
-  EmptyBarrier values_empty[C::stages];
+  KeyRing<C::stages, C::keys> ring;
+  Ring<C::stages> value_ring;
   PieceChannel channel;
   ShareSearch<attention_threads> search;
 
   __device__ void initialize() {
-    for (int stage = 0; stage < C::stages; ++stage) {
-      keys_full[stage].initialize();
-      values_full[stage].initialize();
-      keys_empty[stage].initialize(consumer_warp_count);
-      values_empty[stage].initialize(consumer_warp_count);
-    }
-    channel.initialize(consumer_warp_count);
+    ring.initialize();
+    value_ring.initialize();
+    channel.initialize();
     publish_barriers();
   }
 };
@@ -61,7 +53,7 @@ struct Loader {
   /// The consumers free a tile's values only once they have scored the next tile.
   static constexpr int lag = Fp8 ? std::max(C::stages - 3, 0) : 0;
 
-  const Attention& attention;
+  const Wide& attention;
   SharedStorage<C>& shared;
   RingCursor<C::stages> started = {};
   RingCursor<C::stages> finished = {};
@@ -84,30 +76,30 @@ struct Loader {
 
   __device__ void start(const Piece& piece, const OwnKey& key) {
     const int stage = started.index;
-    shared.keys_empty[stage].wait(started.parity ^ 1);
-    shared.masks[stage].set(key.present);
+    shared.ring.empty[stage].wait(started.parity ^ 1);
+    shared.ring.masks[stage].set(key.present);
     fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.key_dim, key, piece.rows.kv_head,
-          shared.keys_full[stage]);
-    shared.values_empty[stage].wait(started.parity ^ 1);
+          shared.ring.full[stage]);
+    shared.value_ring.empty[stage].wait(started.parity ^ 1);
     fetch(shared.values[stage], attention.value_boxes, attention.values, attention.value_dim, key,
-          piece.rows.kv_head, shared.values_full[stage]);
+          piece.rows.kv_head, shared.value_ring.full[stage]);
     started.advance();
   }
 
   __device__ void finish() {
-    widen(shared.keys[finished.index], shared.keys_full[finished.index]);
-    widen(shared.values[finished.index], shared.values_full[finished.index]);
+    widen(shared.keys[finished.index], shared.ring.full[finished.index]);
+    widen(shared.values[finished.index], shared.value_ring.full[finished.index]);
     finished.advance();
   }
 
   template <class Rows>
   __device__ __forceinline__ void fetch(Rows& tile, const BoxedCache& boxes, const PagedRows& rows, int dim,
-                                        const OwnKey& key, int head, FullBarrier& full) const {
+                                        const OwnKey& key, int head, Barrier& full) const {
     if constexpr (Fp8) {
       tile.stage(key.in(rows, head), dim, attention.policy());
-      full.arrive_after_stores();
+      full.arrive();
     } else {
-      boxes.fetch(tile, rows, dim, key, head, full, attention.policy());
+      boxes.template fetch<0, 0, Rows::blocks>(tile, rows, dim, key, head, full, attention.policy());
     }
   }
 
@@ -142,7 +134,7 @@ class Turns {
 template <class C>
 class Consumer {
  public:
-  __device__ Consumer(const Attention& attention, SharedStorage<C>& shared, int index)
+  __device__ Consumer(const Wide& attention, SharedStorage<C>& shared, int index)
       : attention_(attention), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
@@ -172,16 +164,16 @@ class Consumer {
   __device__ void pass(int tiles) {
     shared_.channel.release();
     for (int tile = 0; tile < tiles; ++tile, at_.advance()) {
-      shared_.keys_full[at_.index].wait(at_.parity);
-      shared_.keys_empty[at_.index].release();
-      shared_.values_full[at_.index].wait(at_.parity);
-      shared_.values_empty[at_.index].release();
+      shared_.ring.full[at_.index].wait(at_.parity);
+      shared_.ring.empty[at_.index].arrive();
+      shared_.value_ring.full[at_.index].wait(at_.parity);
+      shared_.value_ring.empty[at_.index].arrive();
     }
   }
 
   __device__ __forceinline__ KeyMask<C::keys> start_scores(Scores& scores, const Turns& turns) {
-    shared_.keys_full[at_.index].wait(at_.parity);
-    const KeyMask<C::keys> mask = shared_.masks[at_.index];
+    shared_.ring.full[at_.index].wait(at_.parity);
+    const KeyMask<C::keys> mask = shared_.ring.masks[at_.index];
     turns.take();
     multiply_rows<C::type>(scores, shared_.queries, index_ * consumer_rows, shared_.keys[at_.index]);
     return mask;
@@ -199,14 +191,14 @@ class Consumer {
   __device__ __forceinline__ RowFactors weigh(Softmax<C::keys>& softmax, Scores& scores,
                                               KeyMask<C::keys> mask, bool last) {
     pin(scores);
-    shared_.keys_empty[at_.index].release();
+    shared_.ring.empty[at_.index].arrive();
     if (last) shared_.channel.release();
     const RowFactors factors = softmax.template prepare<true>(attention_, scores, mask);
 #pragma unroll
     for (int step = 0; step < steps; ++step) softmax.exponentiate(scores, step);
     pin(scores);
     // Its branch also keeps ptxas from moving the wait for the last tile's sums above the exponentials.
-    shared_.values_full[at_.index].wait(at_.parity);
+    shared_.value_ring.full[at_.index].wait(at_.parity);
     return factors;
   }
 
@@ -236,7 +228,7 @@ class Consumer {
       const RowFactors factors = weigh(softmax, scores, mask, left == 1);
       wgmma_wait<0>();
       pin(sums);
-      shared_.values_empty[previous].release();
+      shared_.value_ring.empty[previous].arrive();
       factors.apply(sums);
       pack(scores, weights);
     }
@@ -244,19 +236,18 @@ class Consumer {
     start_sums(sums, weights, at_.index);
     wgmma_wait<0>();
     pin(sums);
-    shared_.values_empty[at_.index].release();
+    shared_.value_ring.empty[at_.index].arrive();
     at_.advance();
   }
 
-  const Attention& attention_;
+  const Wide& attention_;
   SharedStorage<C>& shared_;
   int index_;
   RingCursor<C::stages> at_;
 };
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1)
-    paged_kernel(const __grid_constant__ Attention attention) {
+__global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   shared.search.run(attention.gather.shares);
@@ -283,14 +274,8 @@ void launch_for_head_size(const AttentionCall& call) {
     if (head_size_of(call.problem) > Size) return launch_for_head_size<Type, Size + 1>(call);
   }
   using C = Config<Type, Size>;
-  static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
-  const Attention attention = Attention::of(call, tile_of(head_sizes[Size]));
-  const Shares& shares = attention.gather.shares;
-  launch<paged_kernel<C>>(
-      "launching the attention kernel",
-      {shares.blocks(), attention_threads, sizeof(SharedStorage<C>), call.stream, Start::after_previous},
-      attention);
-  launch_merge_partials(call, shares, attention.partials.transposed);
+  launch_wide<paged_kernel<C>, SharedStorage<C>>("launching the attention kernel", call,
+                                                 tile_of(head_sizes[Size]));
 }
 
 }  // namespace

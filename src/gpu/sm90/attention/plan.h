@@ -4,9 +4,14 @@
 #include <array>
 
 #include "common/indexer_call.h"
+#include "gpu/attention/flat_shares.h"
 #include "gpu/attention/partials.h"
 
 namespace turnout::gpu::sm90 {
+
+constexpr TURNOUT_HOST_DEVICE int grouped_row_bytes(int key_dim) {
+  return GroupedRow::rope_offset + 2 * (key_dim - GroupedRow::latent);
+}
 
 /// A smaller head runs as the next of these, its missing values read as zeros.
 struct HeadSize {
@@ -47,25 +52,54 @@ void run(const AttentionCall& call);
 
 }  // namespace mla
 
-namespace narrow_mla {
+namespace narrow {
 
-inline constexpr AttentionTile tile{16, 32, 48, 64};
-inline constexpr int blocks_per_sm = 2;
+inline constexpr AttentionTile paged_tile{FlatShares::tile_rows, 16};
+inline constexpr AttentionTile latent_tile{FlatShares::tile_rows, 32};
+inline constexpr int most_span = 8;
+/// The bytes of one copy. The copy engine cannot start shorter ones as fast as memory serves them.
+inline constexpr int least_row_bytes = 512;
+inline constexpr int most_row_bytes = 1024;
 
-constexpr bool can_run(const AttentionProblem& problem) {
-  return problem.kind != AttentionKind::paged && problem.format != CacheFormat::plain &&
-         problem.value_dim == GroupedRow::latent;
+constexpr AttentionTile tile_of(const AttentionProblem& problem) {
+  return problem.kind == AttentionKind::paged ? paged_tile : latent_tile;
 }
 
-/// It widens the keys again for each tile of rows.
-constexpr bool is_faster(const AttentionProblem& problem) {
-  constexpr int64_t most_rows = tile.rows;
-  return can_run(problem) && int64_t{problem.tokens} * problem.heads <= most_rows * problem.requests;
+/// What a key takes for one KV head.
+constexpr int head_bytes(const AttentionProblem& problem) {
+  if (problem.format == CacheFormat::e4m3_groups) return grouped_row_bytes(problem.key_dim);
+  return problem.format == CacheFormat::plain ? 2 * problem.key_dim : problem.key_dim;
+}
+
+/// The neighbouring KV heads that a block reads.
+constexpr int span_of(const AttentionProblem& problem) {
+  int span = std::gcd(problem.kv_heads, most_span);
+  while (span > 1 && span * head_bytes(problem) > most_row_bytes) span /= 2;
+  return span;
+}
+
+constexpr bool has_sizes_for(const AttentionProblem& problem) {
+  if (problem.kind != AttentionKind::paged) return problem.value_dim == GroupedRow::latent;
+  return problem.key_dim == problem.value_dim && (problem.key_dim == 64 || problem.key_dim == 128) &&
+         span_of(problem) * head_bytes(problem) >= least_row_bytes;
+}
+
+/// It reads the keys again for each tile of rows, so the requests must average one.
+inline bool is_faster(const AttentionProblem& problem) {
+  constexpr int64_t most_rows = FlatShares::tile_rows;
+  return has_sizes_for(problem) && FlatShares::can_count(problem) &&
+         int64_t{problem.tokens} * problem.group() <= most_rows * problem.requests;
+}
+
+/// Whether one copy can take a span's heads.
+inline bool can_read(const AttentionCall& call) {
+  const int bytes = head_bytes(call.problem);
+  return call.problem.kv_heads == 1 || (call.keys.head_stride == bytes && call.values.head_stride == bytes);
 }
 
 void run(const AttentionCall& call);
 
-}  // namespace narrow_mla
+}  // namespace narrow
 
 namespace indexer {
 

@@ -7,14 +7,16 @@
 namespace turnout::gpu::sm90 {
 
 inline constexpr int attention_threads = 3 * warpgroup_size;
-inline constexpr int consumer_warp_count = 2 * warpgroup_warps;
+inline constexpr int consumer_threads = 2 * warpgroup_size;
+/// Each thread that fills a buffer arrives twice: for its asynchronous copies, and for its ordinary stores.
+inline constexpr int filling_arrivals = 2 * warpgroup_size;
 inline constexpr size_t hopper_shared_bytes = size_t{227} * 1024;
 
 /// What every kernel's producer reads.
 struct Gather {
   Shares shares;
   int pages;
-  FastDivisor page_size;
+  Divisor page_size;
   HeadRows q;
 };
 
@@ -24,6 +26,14 @@ struct OwnKey {
   int offset;
   /// By lane: the key is in the piece, and its page in the cache.
   uint32_t present;
+
+  /// From the table's `entry` for `position`, which is negative if there is no such key.
+  static __device__ OwnKey of(const Gather& gather, bool sparse, int position, int entry) {
+    const int slot = sparse ? entry : position;
+    const int quotient = gather.page_size.divide(slot);
+    const int page = sparse ? quotient : entry;
+    return {page, slot - quotient * gather.page_size.value(), ballot(entry >= 0 && page < gather.pages)};
+  }
 
   [[nodiscard]] __device__ OwnRow in(const PagedRows& rows, int head = 0) const {
     return {rows.row(page, offset, head), present};
@@ -46,12 +56,7 @@ class KeyLookup {
         next_entry_(load(gather, position_ + gather.shares.tile.keys)) {}
 
   [[nodiscard]] __device__ OwnKey current(const Gather& gather) const {
-    const bool sparse = gather.shares.sparse;
-    const int slot = sparse ? entry_ : position_;
-    const int quotient = gather.page_size.divide(slot);
-    const int page = sparse ? quotient : entry_;
-    return {page, slot - quotient * gather.page_size.value(),
-            __ballot_sync(whole_warp, entry_ >= 0 && page < gather.pages)};
+    return OwnKey::of(gather, gather.shares.sparse, position_, entry_);
   }
 
   __device__ void advance(const Gather& gather) {
@@ -73,45 +78,57 @@ class KeyLookup {
   int next_entry_;
 };
 
-/// Counts a stage's copies, and one more arrival a warp for the ordinary stores that go with them.
-class FullBarrier : public Barrier {
- public:
-  __device__ void initialize() { Barrier::initialize(warpgroup_size + warpgroup_warps); }
-
-  __device__ void arrive_after_stores() {
-    __syncwarp();
-    if (lane_index() == 0) arrive();
-  }
-};
-
-/// Counts the warps that are done with a buffer.
-class EmptyBarrier : public Barrier {
- public:
-  __device__ void release() {
-    __syncwarp();
-    if (lane_index() == 0) arrive();
-  }
-};
-
 /// Bit i tells whether key i of a tile is present.
 template <int Keys>
-struct alignas(Keys / 8) KeyMask {
-  uint32_t words[Keys / 32];
+struct alignas(std::max(Keys / 8, 4)) KeyMask {
+  /// The bits past a tile of 16 are set.
+  uint32_t words[ceil_div(Keys, 32)];
 
   __device__ void set(uint32_t present) {
-    using Part = std::conditional_t<Keys == 32, uint8_t, std::conditional_t<Keys == 64, uint16_t, uint32_t>>;
+    using Part = std::conditional_t<Keys == 64, uint16_t, uint32_t>;
     const auto part = static_cast<Part>(present);
     reinterpret_cast<Part*>(words)[threadIdx.x / warp_size] = part;
   }
+};
+
+/// The barriers of a ring of stages that a warpgroup fills.
+template <int Stages>
+struct Ring {
+  Barrier full[Stages];
+  Barrier empty[Stages];
+
+  __device__ void initialize(int consumers = consumer_threads) {
+    for (int stage = 0; stage < Stages; ++stage) {
+      full[stage].initialize(filling_arrivals);
+      empty[stage].initialize(consumers);
+    }
+  }
+};
+
+template <int Stages, int Keys>
+struct KeyRing : Ring<Stages> {
+  KeyMask<Keys> masks[Stages];
 };
 
 /// Hands pieces to the consumers, each with its queries. A piece stays readable until the next but one, so
 /// that the queries can be released before the epilogue. One with no rows ends the share.
 class PieceChannel {
  public:
-  __device__ void initialize(int releasing_warps) {
-    full_.initialize();
-    empty_.initialize(releasing_warps);
+  __device__ void initialize() {
+    full_.initialize(filling_arrivals);
+    empty_.initialize(consumer_threads);
+  }
+
+  /// For the `send` that loads nothing.
+  __device__ void initialize_for_one_sender(int consumers) {
+    full_.initialize(1);
+    empty_.initialize(consumers);
+  }
+
+  __device__ void send(uint32_t parity, const Piece& piece) {
+    empty_.wait(parity ^ 1);
+    pieces_[parity] = piece;
+    full_.arrive();
   }
 
   /// `load` starts the copies of the queries.
@@ -121,7 +138,7 @@ class PieceChannel {
     if (threadIdx.x == 0) pieces_[parity] = piece;
     load();
     full_.arrive_after_copies();
-    full_.arrive_after_stores();
+    full_.arrive();
   }
 
   /// Calls `body` with each piece. It must call `release` once.
@@ -134,23 +151,12 @@ class PieceChannel {
     }
   }
 
-  __device__ void release() { empty_.release(); }
+  __device__ void release() { empty_.arrive(); }
 
  private:
-  FullBarrier full_;
-  EmptyBarrier empty_;
+  Barrier full_;
+  Barrier empty_;
   Piece pieces_[2];
-};
-
-/// Row `row` of a piece's queries.
-struct QueryRow {
-  /// Counted in its request.
-  int query;
-  int head;
-
-  __device__ QueryRow(const Shares& shares, const TileRows& rows, int row)
-      : query(shares.group.divide(rows.first_row + row)),
-        head((rows.kv_head - query) * shares.group.value() + rows.first_row + row) {}
 };
 
 __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, int row) {

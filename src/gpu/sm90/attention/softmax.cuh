@@ -45,9 +45,9 @@ class Softmax {
       const QueryRow row(shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1));
       ends_[half] = piece.first_position + row.query + 1;
       const float sink = attention.sinks.data != nullptr && piece.leads
-                             ? at_most(float_of(attention.sinks, 0, row.head) * log2_e, -lowest)
+                             ? at_most(float_of(attention.sinks, 0, row.head) * log2_e, -lowest_score)
                              : -INFINITY;
-      references_[half] = fmaxf(sink, lowest);
+      references_[half] = fmaxf(sink, lowest_score);
       totals_[half] = lane_index() % 4 == 0 ? fast_exp2(sink - references_[half]) : 0;
     }
   }
@@ -59,6 +59,7 @@ class Softmax {
     if (MayCap && attention.softcap > 0) cap(scores, attention.softcap);
     hide(scores, mask, attention.gather.shares.window);
     first_key_ += Keys;
+    if (!may_move(scores)) return {1, 1};
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < Keys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
@@ -107,8 +108,21 @@ class Softmax {
  private:
   /// Weights stay below 2^8, which fp16 holds.
   static constexpr float headroom = 8;
-  /// Below any real score, and finite, so that differences from it are never NaN.
-  static constexpr float lowest = -3e38F;
+
+  /// False if no score can move a reference, at half the instructions of the maxima and with no shuffle. As
+  /// integers, positive floats keep their order, and an instruction takes the largest of three.
+  [[nodiscard]] __device__ __forceinline__ bool may_move(const Scores& scores) const {
+    int bounds[2] = {};
+#pragma unroll
+    for (int i = 0; i < Keys / 2; i += 2) {
+      int& bound = bounds[half_of(i)];
+      bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+    }
+    const auto stays = [&](int half) {
+      return scale_ * __int_as_float(bounds[half]) <= references_[half] + headroom;
+    };
+    return !__all_sync(whole_warp, stays(0) && stays(1));
+  }
 
   /// Leaves the scores unscaled. The tanh instruction's 11 bits would not do under a cap of 50.
   __device__ __forceinline__ void cap(Scores& scores, float softcap) const {
@@ -130,14 +144,14 @@ class Softmax {
     if (__all_sync(whole_warp, all == ~0U && first_key_ + Keys <= ends_[0] && first_key_ >= ends_[1] - reach))
       return;
 #pragma unroll
-    for (int word = 0; word < Keys / 32; ++word) {
+    for (int word = 0; word < ceil_div(Keys, 32); ++word) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int end = ends_[half] - first_key_ - 32 * word;
         const uint32_t seen =
             (mask.words[word] & low_bits(end) & ~low_bits(end - reach)) >> lane_index() % 4 * 2;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
+        for (int i = 0; i < min(Keys / 4, 8); ++i) {
           float& score = scores[16 * word + i / 2 * 4 + 2 * half + i % 2];
           score = (seen >> (i / 2 * 8 + i % 2) & 1) != 0 ? score : -INFINITY;
         }

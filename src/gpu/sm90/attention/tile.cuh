@@ -31,6 +31,7 @@ inline constexpr int box_rows = 16;
 /// past a row's end, become zeros: so nothing unused is ever read.
 template <int Rows, int Blocks>
 struct alignas(1024) Tile {
+  static constexpr int blocks = Blocks;
   static constexpr int warp_rows = Rows / warpgroup_warps;
   static constexpr int block_bytes = Rows * block_row_bytes;
   /// A warp stages FP8 codes for this many rows at a time.
@@ -42,9 +43,9 @@ struct alignas(1024) Tile {
     return static_cast<int>(threadIdx.x / warp_size) * warp_rows + lane_index() % warp_rows;
   }
 
-  /// Starts to copy `bytes` of each row into the blocks from `First` on. Those before `Sure` are known to be
-  /// full.
-  template <int First = 0, int Sure = 0>
+  /// Starts to copy the blocks from `First` up to `End` of rows that are `bytes` long. Those before `Sure`
+  /// are known to be full.
+  template <int Sure = 0, int First = 0, int End = Blocks>
   __device__ void copy(OwnRow own, int bytes, uint64_t policy = ordinary_policy()) {
     const int row = lane_index() / 8;
     const int chunk = lane_index() % 8;
@@ -54,8 +55,8 @@ struct alignas(1024) Tile {
     for (int first = 0; first < warp_rows; first += 4) {
       const uint8_t* from = own.of_lane(first + row) + chunk * chunk_bytes;
 #pragma unroll
-      for (int block = First; block < Blocks; ++block) {
-        const int column = (block - First) * block_row_bytes;
+      for (int block = First; block < End; ++block) {
+        const int column = block * block_row_bytes;
         copy_or_clear((present >> first & 1) != 0 && (block < Sure || chunk * chunk_bytes + column < bytes),
                       (to ^ first % 8 * chunk_bytes) + first * block_row_bytes + block * block_bytes,
                       from + column, policy);
@@ -64,7 +65,8 @@ struct alignas(1024) Tile {
   }
 
   /// `copy` by the tensor copy engine, for a warp whose rows are all present and whose boxes each lie in one
-  /// page. It arrives on `full` once.
+  /// page. Each lane arrives on `full`.
+  template <int First, int End>
   __device__ void copy_boxes(const CUtensorMap& map, int page, int offset, int head, Barrier& full,
                              uint64_t policy) {
     constexpr int boxes = warp_rows / box_rows;
@@ -73,12 +75,12 @@ struct alignas(1024) Tile {
     for (int box = 0; box < boxes; ++box)
       starts[box] = {shuffle(offset, box * box_rows), shuffle(page, box * box_rows)};
     const uint32_t to = shared_address(chunks) + warp_index() * warp_rows * block_row_bytes;
-    if (!elect_one()) return;
-    full.arrive_expecting(Blocks * warp_rows * block_row_bytes);
+    if (!elect_one()) return full.arrive();
+    full.arrive_expecting((End - First) * warp_rows * block_row_bytes);
 #pragma unroll
     for (int box = 0; box < boxes; ++box) {
 #pragma unroll
-      for (int block = 0; block < Blocks; ++block) {
+      for (int block = First; block < End; ++block) {
         copy_box(to + box * box_rows * block_row_bytes + block * block_bytes, map,
                  {block * block_row_bytes, starts[box].x, head, starts[box].y}, full, policy);
       }

@@ -1,0 +1,169 @@
+// Attention for requests of few query rows: paged decode, and MLA on a tensor-parallel rank.
+//
+// A tile is 16 query rows by 16 keys and values, or by 32 latent rows. Four warps gather, with one bulk copy
+// for each row, into a ring of up to 100 KiB. Each other warp multiplies one slice of those rows by
+// mma: a KV head, or 128 of the latent's channels, whose scores it adds to the other warps'. FP8 codes are
+// widened in registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair.
+//
+// Memory bounds it, so what counts besides is the instructions before the first copy and after the last.
+#include "gpu/runtime/launch.h"
+#include "gpu/sm90/attention/narrow_consumer.cuh"
+
+namespace turnout::gpu::sm90::narrow {
+namespace {
+
+/// `ShareSearch` for `FlatShares`. All the block's threads call this. It synchronises them twice.
+template <class C>
+__device__ __forceinline__ void find_start(const Narrow& narrow, SharedStorage<C>& shared) {
+  const Shares& shares = narrow.gather.shares;
+  const int each = ceil_div(shares.request_count, C::threads);
+  int request = min(thread_index() * each, shares.request_count);
+  int own = 0;
+  FlatCost cost;
+#pragma unroll 1
+  for (int index = min(request + each, shares.request_count) - 1; index >= request; --index) {
+    cost = narrow.flat.cost_of(shares, index);
+    own += cost.total();
+  }
+  const int through = sum_up_to_lane(own);
+  if (lane_index() == warp_size - 1) shared.warp_totals[thread_index() / warp_size] = through;
+  if (thread_index() == 0) shared.start.length = 0;
+  __syncthreads();
+  const int warp_total = lane_index() < C::threads / warp_size ? shared.warp_totals[lane_index()] : 0;
+  const int total = warp_sum(warp_total);
+  const int before = warp_sum(lane_index() < thread_index() / warp_size ? warp_total : 0) + through - own;
+  const int share = narrow.flat.share_of(total);
+  const int begin = share * static_cast<int>(blockIdx.x);
+  if (int offset = begin - before; offset >= 0 && offset < own) {
+    for (; offset >= cost.total(); cost = narrow.flat.cost_of(shares, ++request)) offset -= cost.total();
+    shared.start = {request, offset, share, min(total - begin, share), cost};
+  }
+  __syncthreads();
+}
+
+/// A producer warp copies a quarter of a stage's rows. Values follow their keys there.
+template <class C>
+class Producer {
+ public:
+  __device__ Producer(const Narrow& narrow, SharedStorage<C>& shared)
+      : narrow_(narrow), shared_(shared), warp_(warp_index()) {}
+
+  __device__ __forceinline__ void run() {
+    FlatWalk walk(static_cast<int>(blockIdx.x), shared_.start);
+    Piece piece;
+    uint32_t parity = 0;
+    for (; walk.next(narrow_.gather.shares, narrow_.flat, piece); parity ^= 1) gather(piece, parity);
+    piece.rows.count = 0;
+    send(piece, parity);
+  }
+
+ private:
+  __device__ void send(const Piece& piece, uint32_t parity) {
+    if (thread_index() == 0) shared_.channel.send(parity, piece);
+  }
+
+  /// A table's entry takes as long to come as a tile does, so they are fetched several tiles ahead.
+  __device__ __forceinline__ void gather(const Piece& piece, uint32_t parity) {
+    const Gather& gather = narrow_.gather;
+    const int32_t* table = gather.shares.requests.pages_of(piece.request);
+    const int first = piece.keys.begin + warp_ * producer_rows % C::keys + lane_index();
+    const bool copies_keys = C::latent || warp_ * producer_rows < C::keys;
+    const int end = lane_index() < producer_rows ? piece.keys.end : 0;
+    const bool sparse = C::latent && gather.shares.sparse;
+    const auto entry = [&](uint32_t tile) -> int& {
+      return shared_.entries[tile % lookahead][thread_index()];
+    };
+    const auto look_up = [&](int tile) TURNOUT_INLINE {
+      const int position = first + tile * C::keys;
+      copy_async_if<4>(position < end, shared_address(&entry(tile)),
+                       table + (sparse ? position : gather.page_size.divide(position)));
+      commit_copies();
+    };
+#pragma unroll 1
+    for (int tile = 0; tile < lookahead - 1; ++tile) look_up(tile);
+    send(piece, parity);
+    const PagedRows& rows = copies_keys ? narrow_.keys : narrow_.values;
+    const uint64_t policy = narrow_.policy();
+    const int tiles = gather.shares.key_tiles(piece.keys);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, at_.advance(narrow_.stages)) {
+      look_up(tile + lookahead - 1);
+      wait_for_copies<lookahead - 1>();
+      const int position = first + tile * C::keys;
+      const OwnKey key = OwnKey::of(gather, sparse, position, position < end ? entry(tile) : -1);
+      const uint8_t* from = rows.row(key.page, key.offset, piece.rows.kv_head);
+      const uint32_t to = shared_address(shared_.rows()) +
+                          (at_.index * stage_rows + warp_ * producer_rows + lane_index()) * narrow_.pitch;
+      Barrier& full = shared_.full[at_.index];
+
+      shared_.empty[at_.index].wait(at_.parity ^ 1);
+      if (lane_index() == 0) {
+        reinterpret_cast<uint8_t*>(&shared_.masks[at_.index])[warp_] = copies_keys ? key.present : 0xFF;
+        full.arrive_expecting(__popc(key.present) * narrow_.row_bytes);
+      }
+      __syncwarp();
+      if ((key.present >> lane_index() & 1) != 0) copy_bytes(to, from, narrow_.row_bytes, full, policy);
+    }
+  }
+
+  const Narrow& narrow_;
+  SharedStorage<C>& shared_;
+  int warp_;
+  StageCursor at_;
+};
+
+template <class C>
+__global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ Narrow narrow) {
+  auto& shared = shared_storage<SharedStorage<C>>();
+  const int slices = C::latent ? latent_slices : narrow.flat.span();
+  const int slice = warp_index() - producer_warps;
+  if (slice == C::most_slices - 1) shared.initialize(slices);
+  find_start(narrow, shared);
+  if (slice < 0) return Producer<C>(narrow, shared).run();
+  if (slice >= slices) return;
+  if (slice == 0 && lane_index() == 0) {
+    const FlatWalk walk(static_cast<int>(blockIdx.x), shared.start);
+    narrow.record(walk.cut(narrow.gather.shares, narrow.flat));
+  }
+  Consumer<C> consumer(narrow, shared, slice);
+  shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+}
+
+template <class C>
+void launch_for(const AttentionCall& call) {
+  const AttentionProblem& problem = call.problem;
+  Shares shares = Shares::of(problem, call.requests, tile_of(problem), 1);
+  int span = span_of(problem);
+  const FlatShares flat = FlatShares::adopt(shares, problem, span, call.device.multiprocessors);
+  const int row_bytes = span * head_bytes(problem);
+  const int pitch = row_bytes | chunk_bytes;
+  const int stage_bytes = stage_rows * pitch;
+  int stages = std::min(most_stages, ring_bytes / stage_bytes);
+  Narrow narrow{Attention::of(call, shares), flat, row_bytes, pitch, stages, problem.dtype};
+  narrow.partials.span_bits = std::countr_zero<unsigned>(span);
+  narrow.partials.transposed = !C::coded;
+  launch<narrow_kernel<C>>("launching the narrow attention kernel",
+                           {shares.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes,
+                            call.stream, Start::after_previous},
+                           narrow);
+  if (flat.may_cut()) launch_merge_partials(call, shares, narrow.partials);
+}
+
+template <DType Type, CacheFormat Format>
+void launch_for_format(const AttentionCall& call) {
+  if (call.problem.kind != AttentionKind::paged) return launch_for<Config<Type, Format, true>>(call);
+  if (call.problem.key_dim == 64) return launch_for<Config<Type, Format, false, 64>>(call);
+  launch_for<Config<Type, Format, false, 128>>(call);
+}
+
+}  // namespace
+
+void run(const AttentionCall& call) {
+  if (call.problem.format == CacheFormat::e4m3_groups)
+    return launch_for<Config<DType::fp16, CacheFormat::e4m3_groups, true>>(call);
+  if (call.problem.format == CacheFormat::e4m3)
+    return launch_for_format<DType::fp16, CacheFormat::e4m3>(call);
+  with_dtype(call.problem.dtype, [&](auto type) { launch_for_format<type.value, CacheFormat::plain>(call); });
+}
+
+}  // namespace turnout::gpu::sm90::narrow

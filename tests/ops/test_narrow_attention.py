@@ -1,0 +1,124 @@
+"""Batches of few query rows a request, for which Hopper has a kernel apart."""
+
+import math
+
+import pytest
+import torch
+
+from attention_oracle import raw
+from ops.attention_cases import ATTENTION, BATCHES, MLA, SPARSE_MLA, solved
+from ops.cases import DTYPES, Draw
+
+PAGED = ATTENTION.but(heads=24, kv_heads=8, sinks=True)
+LATENT_FORMATS = [
+    ("plain", "bf16"),
+    ("plain", "fp16"),
+    ("e4m3", "bf16"),
+    ("e4m3", "fp16"),
+    ("grouped", "bf16"),
+]
+both_latent = pytest.mark.parametrize("case", [MLA, SPARSE_MLA], ids=lambda case: case.operation)
+
+
+def _with_idle_requests(call, group):
+    """Adds requests with no tokens, until the batch has on average at most 16 query rows for each."""
+    if "indices" in call:
+        return call
+    spare = max(0, math.ceil(len(call["q"]) * group / 16) - len(call["kv_lens"]))
+    starts, pad = call["query_starts"], torch.nn.functional.pad
+    return call | {
+        "block_table": pad(call["block_table"], (0, 0, 0, spare)),
+        "query_starts": torch.cat((starts, starts[-1:].expand(spare))),
+        "kv_lens": pad(call["kv_lens"], (0, spare)),
+    }
+
+
+def _assert_product(target, call, product):
+    assert target.kernel != "hopper" or f"products by {product}" in str(target.plan(call))
+
+
+def _narrow(target, case):
+    call, expected = solved(case, "cuda")
+    call = _with_idle_requests(call, case.heads // case.kv_heads)
+    _assert_product(target, call, "mma")
+    return call, expected
+
+
+def _check(target, case):
+    target.check(*_narrow(target, case), str(case))
+
+
+@pytest.mark.parametrize("requests", BATCHES)
+@pytest.mark.parametrize(("format", "dtype"), LATENT_FORMATS)
+@both_latent
+def test_latent_rows_on_the_narrow_and_the_wide_kernel(gpu_attention_target, case, format, dtype, requests):
+    case = case.but(requests=requests, format=format, dtype=dtype, sinks=True, top_k=600)
+    _check(gpu_attention_target, case.but(heads=5))
+    call, expected = solved(case.but(heads=40), "cuda")
+    _assert_product(gpu_attention_target, call, "wgmma")
+    gpu_attention_target.check(call, expected)
+
+
+@pytest.mark.parametrize("rope", [0, 16, 48])
+@pytest.mark.parametrize("format", ["plain", "e4m3", "grouped"])
+def test_a_short_rope(gpu_attention_target, format, rope):
+    _check(gpu_attention_target, MLA.but(requests="decode", heads=12, key_dim=512 + rope, format=format))
+
+
+@pytest.mark.parametrize("requests", BATCHES)
+def test_every_kind_of_paged_batch(gpu_attention_target, requests):
+    _check(gpu_attention_target, PAGED.but(requests=requests, padding=(1, 2)))
+
+
+@pytest.mark.parametrize("format", ["plain", "e4m3_heads"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_every_paged_cache(gpu_attention_target, dim, dtype, format):
+    case = PAGED.but(requests="speculative", key_dim=dim, value_dim=dim, dtype=dtype, format=format)
+    for features in ({"page_size": 1}, {"page_size": 64, "window": 37, "softcap": 2.0}, {"spread": 100.0}):
+        _check(gpu_attention_target, case.but(**features))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 2), (4, 4), (30, 6), (32, 16)])
+def test_spans_of_kv_heads(gpu_attention_target, heads, kv_heads):
+    case = PAGED.but(requests="decode", heads=heads, kv_heads=kv_heads, key_dim=128, value_dim=128)
+    _check(gpu_attention_target, case)
+
+
+def test_kv_heads_that_lie_apart(gpu_attention_target):
+    call, expected = _narrow(gpu_attention_target, PAGED.but(requests="decode"))
+    for name in ("k_cache", "v_cache"):
+        apart = call[name].transpose(1, 2).contiguous().transpose(1, 2)
+        gpu_attention_target.check(call | {name: apart}, expected, name)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("case", [PAGED, PAGED.but(format="e4m3"), MLA.but(format="grouped")], ids=str)
+def test_a_page_id_outside_the_cache_is_skipped(gpu_attention_target, case):
+    call = case.but(requests=((1, 700), (1, 90), (2, 33)), page_size=3).build("cuda")
+    call["block_table"][0, ::5] = -1
+    call["block_table"][1] = 2**30
+    _assert_product(gpu_attention_target, call, "mma")
+    gpu_attention_target.check(call)
+
+
+@pytest.mark.parametrize("power", [-60, 60])
+@pytest.mark.parametrize("case", [PAGED.but(format="e4m3"), MLA.but(format="e4m3")], ids=str)
+def test_bf16_queries_beyond_fp16s_range(gpu_attention_target, case, power):
+    call, expected = _narrow(gpu_attention_target, case.but(requests="decode"))
+    moved = {"q": call["q"] * 2.0**power, "scale": call["scale"] * 2.0**-power}
+    gpu_attention_target.check(call | moved, expected)
+
+
+@pytest.mark.parametrize(("least", "most"), [(-90, -80), (-30, 30), (60, 70)])
+def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most):
+    """The rope alone scores, and gives the keys with the largest values the least weight."""
+    call = MLA.but(requests="decode", format="grouped").build("cuda")
+    rows = raw(call["cache"])
+    powers = Draw("cuda", 1).uniform(least, most, *rows.shape[:2], 1).round()
+    rows[..., 512:528].view(torch.float32).mul_(powers.exp2())
+    rows[..., 528:530].view(torch.bfloat16).copy_(least - powers)
+    call["q"][..., :512] = 0
+    call["q"][..., 512] = math.log(2) / call["scale"]
+    _assert_product(gpu_attention_target, call, "mma")
+    gpu_attention_target.check(call)
