@@ -50,7 +50,7 @@ test-sanitized: test-cpp
 
 test-install: build
 	.venv/bin/cmake --install $(BUILD) --component cpp --prefix $(BUILD)/installed
-	.venv/bin/cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/installed
+	.venv/bin/cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH="$(CURDIR)/$(BUILD)/installed"
 	.venv/bin/cmake --build $(BUILD)/example
 	$(BUILD)/example/layer
 
@@ -63,7 +63,7 @@ test-gpu: build .venv/test.stamp
 
 # `make test` skips these. vLLM lives in a folder of its own, since importing it changes PyTorch's settings.
 test-vllm: build .venv/test.stamp .venv/vllm.stamp
-	PYTHONPATH=$(CURDIR)/.venv/vllm .venv/bin/python -m pytest -q tests/engines/test_vllm_*.py
+	PYTHONPATH="$(CURDIR)/.venv/vllm" .venv/bin/python -m pytest -q tests/engines/test_vllm_*.py
 
 # Compiles for the other cards. It takes nvcc and clang++-22.
 test-targets: .venv/run.stamp
