@@ -28,7 +28,11 @@ struct BlockScales {
 
   [[nodiscard]] __device__ const uint8_t* of_expert(int expert) const { return scales.row(expert, 0); }
 
-  /// From an expert's first scale to a row's.
+  [[nodiscard]] __device__ const uint8_t* row(int expert, int index) const {
+    return scales.row(expert, block_rows.divide(index));
+  }
+
+  /// From an expert's first scale to a row's, where that is below 4 GiB.
   [[nodiscard]] __device__ uint32_t row_offset(int row) const {
     return block_rows.divide(row) * static_cast<uint32_t>(scales.row_stride);
   }

@@ -21,10 +21,7 @@ class FloatReader {
   __device__ __forceinline__ void load(uint32_t (&bits)[Count], Address address) const {
     const uint8_t* addresses[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      addresses[i] = address(i);
-      asm("" : "+l"(addresses[i]));  // worked out once, and not in each branch
-    }
+    for (int i = 0; i < Count; ++i) addresses[i] = address(i);
     const auto load_as = [&]<class T>(T) TURNOUT_INLINE {
 #pragma unroll
       for (int i = 0; i < Count; ++i) bits[i] = __ldg(reinterpret_cast<const T*>(addresses[i]));
@@ -32,6 +29,12 @@ class FloatReader {
     if (bytes_ == 2) return load_as(uint16_t{});
     if (bytes_ == 4) return load_as(uint32_t{});
     load_as(uint8_t{});
+  }
+
+  [[nodiscard]] __device__ uint32_t load(const uint8_t* address) const {
+    uint32_t bits[1];
+    load(bits, [&](int) TURNOUT_INLINE { return address; });
+    return bits[0];
   }
 
   /// Of any type but E8M0.

@@ -28,11 +28,11 @@ struct Traits {
     return scales.offset(column);
   }
   static __device__ uint32_t load_scale(const BlockScales& scales, const uint8_t* address) {
-    return scales.load(address);
+    return scales.reader.load(address);
   }
   static __device__ bool must_promote(uint32_t /*scale*/) { return false; }
   static __device__ uint32_t prepare(const BlockScales& scales, uint32_t scale, bool /*promoted*/) {
-    return bits_of(scales.value(scale));
+    return bits_of(scales.reader.scale(scale));
   }
   static __device__ float factor(uint32_t prepared) { return float_from_bits(prepared); }
 };

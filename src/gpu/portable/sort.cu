@@ -192,7 +192,8 @@ __global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constan
 
 void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanked) {
   const MoeProblem& problem = call.problem;
-  const int blocks = sort_blocks(problem.tokens);
+  const bool alone = call.router == nullptr && problem.tokens <= max_one_block_tokens;
+  const int blocks = alone ? 1 : sort_blocks(problem.tokens);
   const Sort sort{call.router != nullptr ? *call.router : Router{},
                   call.choices,
                   problem.experts->map,
@@ -205,8 +206,8 @@ void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanke
                   blocks,
                   reinterpret_cast<uint4*>(blanked.data()),
                   static_cast<int64_t>(blanked.size() / sizeof(uint4))};
-  const int warps =
-      std::max(std::min(problem.tokens, sort_warps), ceil_div(problem.experts->count, warp_size));
+  const int warps = std::max(std::min(ceil_div(problem.tokens, blocks), sort_warps),
+                             ceil_div(problem.experts->count, warp_size));
   const int blanking_blocks = static_cast<int>(
       std::min<int64_t>(ceil_div(sort.blanked_vectors, blanked_vectors_a_thread * warps * warp_size),
                         call.device.multiprocessors / 2));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/common/float_reader.cuh"
+#include "gpu/common/kept.cuh"
 #include "gpu/sm90/ptx/copy.cuh"
 
 namespace turnout::gpu::sm90 {
@@ -22,6 +23,26 @@ class Biases {
     const uint8_t* first = data_ + expert * expert_bytes_;
     reader_.load(bits,
                  [&](int i) TURNOUT_INLINE { return first + static_cast<uint32_t>(row(i)) * row_bytes_; });
+  }
+
+  /// Two rows of each tile of one expert.
+  struct Walk {
+    const uint8_t* first;
+    int64_t tile_bytes;
+    int64_t second_bytes;
+    FloatReader reader;
+
+    __device__ __forceinline__ void load(uint32_t (&bits)[2], int tile) const {
+      if (first != nullptr)
+        reader.load(bits, [&](int i) TURNOUT_INLINE { return first + tile * tile_bytes + i * second_bytes; });
+    }
+    [[nodiscard]] __device__ float value(uint32_t bits) const { return reader.value(bits); }
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Walk walk(int expert, int row, int tile_step,
+                                                     int second_step) const {
+    return kept(Walk{data_ != nullptr ? data_ + expert * expert_bytes_ + row * row_bytes_ : nullptr,
+                     tile_step * row_bytes_, second_step * row_bytes_, reader_});
   }
 
   /// A warp brings some rows' to L2, as far as they are neighbours.

@@ -1,11 +1,12 @@
 // The decode kernel's finishing warps: they take turns to add up a tile's shares, and write it.
 #pragma once
 
+#include "gpu/common/kept.cuh"
 #include "gpu/sm90/moe/decode_storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
-/// Lane 4g + t takes row g of both halves, for slots t and t + 4.
+/// Lane 4g + t takes row g of both halves, for slots 2t and 2t + 1, as it lay in the mma's sums.
 template <class Decoder>
 class TileFinisher {
   using Halves = Pair<Decoder::dtype>;
@@ -15,18 +16,19 @@ class TileFinisher {
       : activation_(arguments.activation),
         product_(product),
         activates_(uniform(job.product) == 0),
-        count_(job.count),
-        expert_(job.expert),
-        out_(product.out.row(job.first + lane_index() % 4)) {
+        slots_(job.count - first_slot()),
+        out_(kept(product.out.row(job.first + first_slot()))),
+        biases_(product.biases.walk(job.expert, product.weight_row(0, lane_index() / 4),
+                                    product.weight_row(1, 0), product.half_step)) {
     if constexpr (Decoder::has_global_scale) {
-      global_scales_ = {product.weight.global_scale.at(expert_, 0),
-                        product.weight.global_scale.at(expert_, 1)};
+      global_scales_ = {product.weight.global_scale.at(job.expert, 0),
+                        product.weight.global_scale.at(job.expert, 1)};
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       factors_[i] = Decoder::output_factor;
       if (!activates_ || arguments.input_gates.data == nullptr) continue;
-      const int slot = arguments.sorted.order[job.first + min(lane_index() % 4 + 4 * i, count_ - 1)];
+      const int slot = arguments.sorted.order[job.first + min(first_slot() + i, job.count - 1)];
       factors_[i] *= float_of(arguments.input_gates, slot / arguments.top_k, slot % arguments.top_k);
     }
   }
@@ -34,51 +36,60 @@ class TileFinisher {
   /// Issued well before `finish` needs them.
   [[nodiscard]] __device__ __forceinline__ uint2 bias_bits(int tile) const {
     uint32_t bits[2] = {};
-    product_.biases.load(bits, expert_, [&](int half) TURNOUT_INLINE {
-      return product_.weight_row(tile, lane_index() / 4) + half * product_.half_step;
-    });
+    biases_.load(bits, tile);
     return {bits[0], bits[1]};
   }
 
   /// Before the last round, the sums only go to `carried`.
   __device__ __forceinline__ void finish(const Stage<Decoder>& stage, int side, int tile, int round,
-                                         float2* carried, uint2 bias_bits) const {
-    const int row = lane_index() / 4;
+                                         float4* carried, uint2 bias_bits) const {
     const int splits = product_.split.splits;
-#pragma unroll 1
-    for (int i = 0; lane_index() % 4 + 4 * i < count_; ++i) {
-      const float2* shares = &stage.shares[side * splits][row][lane_index() % 4 + 4 * i];
-      float2& earlier = carried[row * tile_shape.width + lane_index() % 4 + 4 * i];
-      float first = round > 0 ? earlier.x : 0.0F;
-      float second = round > 0 ? earlier.y : 0.0F;
-      const auto add = [&](int from, int to) TURNOUT_INLINE {
+    const float4* shares = &stage.shares[side * splits][lane_index()];
+    float4 sums = round > 0 ? carried[lane_index()] : float4{};
+    const auto add = [&](int from, int to) TURNOUT_INLINE {
 #pragma unroll
-        for (int part = from; part < to; ++part) {
-          const float2 share = part < splits ? shares[part * half_rows * tile_shape.width] : float2{};
-          first += share.x;
-          second += share.y;
+      for (int part = from; part < to; ++part) {
+        if (part < splits) {
+          const float4 share = shares[part * warp_size];
+          sums = {sums.x + share.x, sums.y + share.y, sums.z + share.z, sums.w + share.w};
         }
-      };
-      add(0, 2);
-      if (splits > 2) add(2, warps);
-      if (round + 1 < product_.split.rounds) {
-        earlier = {first, second};
-        continue;
       }
-      const float factor = i == 0 ? factors_[0] : factors_[1];
-      store(out_ + 4 * i * product_.out.stride, tile * half_rows + row,
-            fmaf(first, factor * global_scales_.x, product_.biases.value(bias_bits.x)),
-            fmaf(second, factor * global_scales_.y, product_.biases.value(bias_bits.y)));
+    };
+    add(0, 2);
+    if (splits > 2) add(2, warps);
+    if (round + 1 < product_.split.rounds) {
+      carried[lane_index()] = sums;
+      return;
+    }
+    const float2 biases{biases_.value(bias_bits.x), biases_.value(bias_bits.y)};
+    const auto biased = [&](int i) TURNOUT_INLINE {
+      return float2{fmaf(i == 0 ? sums.x : sums.z, factors_[i] * global_scales_.x, biases.x),
+                    fmaf(i == 0 ? sums.y : sums.w, factors_[i] * global_scales_.y, biases.y)};
+    };
+    const float2 values[2] = {biased(0), biased(1)};
+    const int index = tile * half_rows + lane_index() / 4;
+    if (activates_) {
+#pragma unroll 1
+      for (int i = 0; i < min(slots_, 2); ++i)
+        store_activated(out_ + i * product_.out.stride, index, i == 0 ? values[0] : values[1]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i < slots_)
+        reinterpret_cast<uint32_t*>(out_ + i * product_.out.stride)[index] =
+            Halves::pack(values[i].x, values[i].y);
     }
   }
 
  private:
-  __device__ __forceinline__ void store(uint16_t* out, int index, float first, float second) const {
-    if (activates_) {
-      first = activation_.ungated(first);
-      second = product_.gated ? first * activation_.clamped(second) : activation_.ungated(second);
-    }
-    if (Decoder::fp8_inputs && activates_) {
+  static __device__ int first_slot() { return lane_index() % 4 * 2; }
+
+  __device__ __forceinline__ void store_activated(uint16_t* out, int index, float2 values) const {
+    const float first = activation_.ungated(values.x);
+    const float second =
+        product_.gated ? first * activation_.clamped(values.y) : activation_.ungated(values.y);
+    if (Decoder::fp8_inputs) {
       if (product_.gated) {
         store_live(reinterpret_cast<uint32_t*>(out) + index, bits_of(second));
       } else {
@@ -95,9 +106,10 @@ class TileFinisher {
   const FastActivation& activation_;
   const Product& product_;
   bool activates_;
-  int count_;
-  int expert_;
+  /// From this lane's first on.
+  int slots_;
   uint16_t* out_;
+  Biases::Walk biases_;
   float factors_[2];
   float2 global_scales_{1.0F, 1.0F};
 };
@@ -125,7 +137,7 @@ __device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedS
 #pragma unroll 1
         while (tile < group_tile + split.side_by_side) {
           finisher.finish(shared.ring[at.index], tile - group_tile, tile, round,
-                          shared.carried[(tile - first_tile) % max_carried_tiles][0], bias_bits);
+                          shared.carried[(tile - first_tile) % max_carried_tiles], bias_bits);
           tile += finisher_warps;
           if (tile < end_tile) bias_bits = finisher.bias_bits(tile);
         }

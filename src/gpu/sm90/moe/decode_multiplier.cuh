@@ -264,9 +264,8 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
         shared.loaded[at.index].wait(at.parity);
         Sums sums = {};
         multiplier.multiply(stage, inputs, columns, sums);
-        reinterpret_cast<float4*>(stage.shares)[own_share] = {
-            sums[0][0] + sums[1][0], sums[0][2] + sums[1][2], sums[0][1] + sums[1][1],
-            sums[0][3] + sums[1][3]};
+        (&stage.shares[0][0])[own_share] = {sums[0][0] + sums[1][0], sums[0][2] + sums[1][2],
+                                            sums[0][1] + sums[1][1], sums[0][3] + sums[1][3]};
       }
     }
   });

@@ -51,29 +51,49 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, SharedSt
   });
 }
 
+/// Where each warp's scales start: from its group's first, and from its row's.
+struct ScalePlaces {
+  uint32_t in_group[warps];
+  int in_row[warps];
+
+  __device__ __forceinline__ ScalePlaces(const Product& product, int piece) {
+    const int splits = product.split.splits;
+    const int part = lane_index() % splits;
+    const uint32_t side_offset = lane_index() / splits * product.tile_scale_bytes();
+#pragma unroll
+    for (int place = 0; place < warps; ++place) {
+      in_row[place] = shuffle(part * piece, place);
+      in_group[place] = shuffle(side_offset + part * piece, place);
+    }
+  }
+};
+
 /// Two lanes take a row. Scales past its end are filled with zeros, as its values are.
 template <class Decoder>
 __device__ __forceinline__ void load_scales(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   constexpr int piece = scale_piece_bytes<Decoder>;
   RingCursor<stages> at;
   const int lane = lane_index();
+  int placed_product = 0;
+  ScalePlaces places(arguments.products[0], piece);
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];
+    if (uniform(job.product) != placed_product) places = ScalePlaces(product, piece);
+    placed_product = uniform(job.product);
     const Split split = product.split;
     const int start = lane % 2 * piece - static_cast<int>(product.scale_offset<Decoder>(lane / 2));
     const uint8_t* first = product.weight.scales.row(job.expert, product.weight_row(0, lane / 2)) + start;
     const int row_bytes = Decoder::scale_bytes_before(product.weight.columns) - start;
-    const auto tile_step = static_cast<uint32_t>(product.weight_row(1, 0) * product.weight.scales.row_stride);
+    const uint32_t group_bytes = split.side_by_side * product.tile_scale_bytes();
     const auto copy_stage = [&](Stage<Decoder>& stage, Barrier& loaded, int group, int round) TURNOUT_INLINE {
-      uint32_t to = shared_address(stage.scales) + lane * piece;
+      const uint32_t to = shared_address(stage.scales) + lane * piece;
       const int before = round * split.splits * piece;
-#pragma unroll 1
-      for (int side = 0; side < split.side_by_side; ++side) {
-        const uint8_t* from = stepped(first + before, group * split.side_by_side + side, tile_step);
-#pragma unroll 2
-        for (int part = 0; part < split.splits; ++part, to += sizeof stage.scales[0]) {
-          copy_async<piece>(to, from + part * piece, min(max(row_bytes - before - part * piece, 0), piece));
-        }
+      const uint8_t* from = stepped(first + before, group, group_bytes);
+#pragma unroll
+      for (int place = 0; place < warps; ++place) {
+        if (place >= split.splits * split.side_by_side) break;
+        copy_async<piece>(to + place * sizeof stage.scales[0], from + places.in_group[place],
+                          __viaddmin_s32_relu(row_bytes - before, -places.in_row[place], piece));
       }
       loaded.arrive_after_copies();
     };
@@ -95,8 +115,7 @@ __device__ __forceinline__ void prefetch_scales(const Arguments& arguments, Shar
           product.block_scales.offset(round * round_columns + lane_index() % 2 * (round_columns - 1));
       for (int side = 0; side < split.side_by_side; ++side) {
         const int row = product.weight_row(group * split.side_by_side + side, lane_index() / 2);
-        prefetch_to_l2(product.block_scales.of_expert(job.expert) + product.block_scales.row_offset(row) +
-                       offset);
+        prefetch_to_l2(product.block_scales.row(job.expert, row) + offset);
       }
       loaded.arrive();  // so that the ring cannot lap this warp
     };

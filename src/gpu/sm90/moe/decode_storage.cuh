@@ -54,6 +54,10 @@ struct Product {
     return (tile * half_rows + index % half_rows) * row_step + index / half_rows * half_step;
   }
 
+  [[nodiscard]] __device__ uint32_t tile_scale_bytes() const {
+    return weight_row(1, 0) * static_cast<uint32_t>(weight.scales.row_stride);
+  }
+
   /// Where the scales of row `index` start within their first piece. Tiles, slices and experts all move on by
   /// whole pieces, so it is the same for each of them.
   template <class Decoder>
@@ -106,15 +110,15 @@ struct alignas(1024) Stage {
   uint4 values[2 * warps][half_rows][slice_vectors];
   /// By side, then part, as are the shares.
   uint32_t scales[warps][tile_rows][Decoder::windowed ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
-  /// After a last round: each warp's sums, by row within a half, then slot, then half.
-  float2 shares[warps][half_rows][tile_shape.width];
+  /// Each lane's sums: both halves of its first slot, then of its second.
+  float4 shares[warps][warp_size];
 };
 
 template <class Decoder>
 struct SharedStorage {
   Stage<Decoder> ring[stages];
   /// The sums of earlier rounds, laid out as the shares are.
-  float2 carried[max_carried_tiles][half_rows][tile_shape.width];
+  float4 carried[max_carried_tiles][warp_size];
   JobQueue<Job> jobs;
   Barrier loaded[stages];
   Barrier multiplied[stages];

@@ -53,10 +53,19 @@ __device__ __forceinline__ void prefetch_scales(const Product& product, const Jo
 #pragma unroll 1
   for (int index = job.first_tile * tile_rows + lane_index() * step; index < job.end_tile * tile_rows;
        index += warp_size * step) {
-    const uint8_t* row = scales.of_expert(job.expert) +
-                         scales.row_offset(product.weight_row(index / tile_rows, index % tile_rows));
+    const uint8_t* row = scales.row(job.expert, product.weight_row(index / tile_rows, index % tile_rows));
     for (uint32_t offset = 0; offset < last + line_bytes; offset += line_bytes)
       prefetch_to_l2(row + min(offset, last));
+  }
+}
+
+/// And the biases, which they read only as they need them.
+__device__ __forceinline__ void prefetch_biases(const Product& product, const Job& job) {
+#pragma unroll 1
+  for (int half = 2 * job.first_tile; half < 2 * job.end_tile; ++half) {
+    const int first = product.weight_row(half / 2, half % 2 * half_rows);
+    product.biases.prefetch(job.expert, first,
+                            min(half_rows * product.row_step, product.weight.rows - first));
   }
 }
 
@@ -120,6 +129,7 @@ __device__ __forceinline__ void claim_jobs(const Arguments& arguments, SharedSto
     if (job.product == 1)
       reporter.wait_until([&] { return uniform(load_acquire(progress)) == arguments.products[0].row_tiles; });
     shared.tickets.publish(at);
+    if constexpr (Decoder::fp8_inputs) prefetch_biases(product, job);
     reporter.count_ticket();
   }
   shared.tickets.close(at);

@@ -27,12 +27,16 @@ class Epilogue {
         product_(arguments.products[uniform(job_.product)]),
         row_tile_(row_tile),
         warp_(warp) {
-    const int product_index = uniform(job_.product);
-    product_.biases.load(bias_bits_, job_.expert, [&](int i) TURNOUT_INLINE {
-      return product_.weight_row(row_tile, tile_row<Decoder>(product_index, warp, quad(), i));
-    });
     if constexpr (Decoder::has_global_scale)
       global_scales_ = {ticket.global_scales[0], ticket.global_scales[1]};
+  }
+
+  /// Comes before `store`: long before, where four registers can be spared.
+  __device__ __forceinline__ void fetch_biases() {
+    const int product_index = uniform(job_.product);
+    product_.biases.load(bias_bits_, job_.expert, [&](int i) TURNOUT_INLINE {
+      return product_.weight_row(row_tile_, tile_row<Decoder>(product_index, warp_, quad(), i));
+    });
   }
 
   /// Stores the results, or returns false and leaves the sums in `stash` for `store_stashed`.
@@ -222,7 +226,7 @@ class Epilogue {
   const Product& product_;
   int row_tile_;
   int warp_;
-  /// Loaded before the products, so that they have come by the end.
+
   uint32_t bias_bits_[4] = {};
   float2 global_scales_{1.0F, 1.0F};
 };

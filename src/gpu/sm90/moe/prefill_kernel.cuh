@@ -77,12 +77,14 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedStorag
         continue;
       }
       mainloop.aim(row_tile);
-      const Epilogue<Decoder> epilogue(arguments, shared, ticket, row_tile, warp);
+      Epilogue<Decoder> epilogue(arguments, shared, ticket, row_tile, warp);
+      if (!Decoder::fp8_inputs) epilogue.fetch_biases();
       typename Epilogue<Decoder>::Stash stash;
       bool stored = false;
       with_width<Config<Decoder>::width>(uniform(job.count), [&](auto width) TURNOUT_INLINE {
         Sums<width.value> sums = {};
         mainloop.template multiply<width.value>(sums);
+        if (Decoder::fp8_inputs) epilogue.fetch_biases();
         stored = epilogue.template store<width.value>(sums, stash);
       });
       if (!stored) epilogue.store_stashed(stash);
