@@ -94,6 +94,19 @@ TEST(PrefillRows, DownRowsComeInFoursFreeOfBankConflicts) {
   EXPECT_EQ(rows.size(), size_t{prefill::tile_rows});
 }
 
+TEST(PrefillStages, ComeOnceEachAndFromBothEndsTheLastFirst) {
+  for (int stages = 1; stages < 60; ++stages) {
+    for (const bool from_both_ends : {false, true}) {
+      prefill::StageOrder order(stages, from_both_ends);
+      std::set<int> taken{order.next()};
+      ASSERT_EQ(*taken.begin(), from_both_ends ? stages - 1 : 0);
+      for (int step = 1; step < stages; ++step) ASSERT_TRUE(taken.insert(order.next()).second);
+      ASSERT_EQ(*taken.begin(), 0);
+      ASSERT_EQ(*taken.rbegin(), stages - 1);
+    }
+  }
+}
+
 TEST(DecodeSplit, CoversEveryColumnAndRowWithinABlock) {
   namespace decode = sm90::decode;
   WeightData weight;

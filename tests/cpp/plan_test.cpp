@@ -132,6 +132,42 @@ TEST(Plans, AWorkspaceServesEverySmallerBatch) {
   });
 }
 
+TEST(Plans, NoKernelComesBackAtALargerBatch) {
+  for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
+    const MoeKernel* before = kernel_table(device).data();
+    for (const int tokens : token_counts(problem.top_k)) {
+      problem.tokens = std::max(tokens, 1);
+      const MoeKernel* kernel = plan_for("moe", problem, device).kernel;
+      ASSERT_GE(kernel, before) << tokens << " tokens";
+      before = kernel;
+    }
+  });
+}
+
+/// On an H100, each of these kernels was at least 3% faster than the other at its batch.
+TEST(Plans, TheCostModelAgreesWithMeasuredTimes) {
+  struct Measured {
+    Storage storage;
+    Shape shape;
+    int decode_tokens, prefill_tokens;
+  };
+  for (const auto& [storage, shape, decode_tokens, prefill_tokens] :
+       {Measured{Storage::mxfp4, {128, 4, 2880, 2880}, 128, 256},
+        {Storage::mxfp4, {32, 4, 2880, 2880}, 32, 64},
+        {Storage::mxfp4, {128, 4, 2880, 384}, 128, 512},
+        {Storage::bf16, {128, 8, 2048, 768}, 1, 128},
+        {Storage::bf16, {8, 2, 4096, 14336}, 1, 32},
+        {Storage::int4_groups_of_32, {128, 4, 2880, 2880}, 192, 1024}}) {
+    const Experts experts = experts_without_data(storage, shape);
+    const auto kernel = [&, top_k = shape.top_k](int tokens) {
+      return plan_for("moe", MoeProblem{&Access::data(experts), tokens, top_k}, h100).kernel->name;
+    };
+    EXPECT_STREQ(kernel(decode_tokens), "decode") << name_of(storage) << ", " << shape.experts << " experts";
+    EXPECT_STREQ(kernel(prefill_tokens), "prefill")
+        << name_of(storage) << ", " << shape.experts << " experts";
+  }
+}
+
 TEST(Plans, BatchInvarianceKeepsOneKernelForEveryBatch) {
   for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
     if (!problem.batch_invariant) return;

@@ -104,3 +104,22 @@ def test_nan_in_unchosen_experts_reaches_no_row(target, format):
                 held.view(torch.uint8)[0::2] = POISON
     experts.gate_up_bias[0::2] = experts.down_bias[0::2] = math.nan
     target.check(problem._replace(ids=problem.ids % 2 * 2 + 1))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("input_precision", ["native", "fp8"])
+@pytest.mark.parametrize(("activation", "gate_layout"), [("silu", "separated"), ("relu2", "none")])
+def test_a_nan_with_every_bit_set(gpu_target, dtype, input_precision, activation, gate_layout):
+    """Decode waits for as long as its intermediate holds those bits, so no input may put them there."""
+    options = {"dtype": dtype, "activation": activation, "gate_layout": gate_layout, "bias": True}
+    problem = Case("mxfp4", input_precision=input_precision, **options).build("cuda")
+    ids = (torch.arange(len(problem.x), device="cuda")[:, None] % 4).int()
+    problem = problem._replace(ids=ids, gates=problem.gates[:, :1])
+    clean = gpu_target.check(problem)
+    problem.x[0].view(torch.int16).fill_(-1)
+    problem.experts.gate_up_bias[1].view(torch.uint8).fill_(255)
+    actual = gpu_target.run(problem)
+    spoilt = ids[:, 0] == 1
+    spoilt[0] = True
+    assert actual[spoilt].isnan().all()
+    assert same_bits(actual[~spoilt], clean[~spoilt])

@@ -65,6 +65,25 @@ def test_more_tiles_than_multiprocessors(gpu_target):
         gpu_target.check_case(Case(format, tokens=tokens, experts=32, top_k=4, hidden=1056, intermediate=736))
 
 
+EVERY_DECODER = [*((each, "native") for each in FORMATS), ("mxfp4", "fp8"), ("fp8", "fp8")]
+
+
+@pytest.mark.parametrize(("format", "input_precision"), EVERY_DECODER)
+@pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 128), (7168, 256), (7200, 352), (128, 7168)])
+def test_many_narrow_experts(gpu_target, format, input_precision, hidden, intermediate):
+    """A prefill job then holds several short tiles, and a decode block more long ones than it can carry."""
+    sizes = {"tokens": 100, "experts": 64, "top_k": 4, "hidden": hidden, "intermediate": intermediate}
+    gpu_target.check_case(Case(format, input_precision=input_precision, **sizes))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "fp8_tensor", "fp8_e8m0", "fp8_32x64"])
+@pytest.mark.parametrize("gate_layout", GATE_LAYOUTS)
+@pytest.mark.parametrize("intermediate", [192, 384])
+def test_fp8_blocks_that_do_and_do_not_fit_a_tile(gpu_target, format, gate_layout, intermediate):
+    sizes = {"tokens": 70, "hidden": 640, "intermediate": intermediate}
+    gpu_target.check_case(Case(format, input_precision="fp8", gate_layout=gate_layout, **sizes))
+
+
 def test_no_tokens(target):
     problem = Case().build(target.device).rows(slice(0))
     assert target.plan(problem).workspace_bytes == 0

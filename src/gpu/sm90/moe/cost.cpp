@@ -72,7 +72,7 @@ struct Load {
 Load load_of(const MoeProblem& problem) {
   const int tokens = problem.tokens;
   const double chance = std::min(1.0 * problem.top_k / problem.experts->map.global_count, 0.999);
-  // The binomial's terms past this are too small to count at any mean that decode could win.
+  // Past this, the mean alone says enough.
   const int most = std::min(tokens, 6 * decode::tile_shape.width);
   const double odds = chance / (1 - chance);
   double term = std::pow(1 - chance, tokens);
@@ -83,6 +83,7 @@ Load load_of(const MoeProblem& problem) {
     term *= odds * (tokens - slots) / (slots + 1);
     beyond -= term;
   }
+  load.tiles = std::max(load.tiles, tokens * chance / decode::tile_shape.width);
   return load;
 }
 
