@@ -83,13 +83,6 @@ class Choices:
                 cause = f"at {tokens} tokens, {str(error).removeprefix('moe: ')}"
                 raise ValueError(f"{self.tuning.name} does not suit these experts: {cause}") from None
 
-    def require(self, top_k: int, dtype: torch.dtype | None) -> None:
-        """For a caller who knows what its calls will be."""
-        if not any(timed[0] == top_k and dtype in (None, timed[1]) for timed in self._spans):
-            wanted = f"top-{top_k}" + ("" if dtype is None else f" in {dtype}")
-            held = ", ".join(f"top-{k} in {each}" for k, each in self._spans)
-            raise ValueError(f"{self.tuning.name} has no times for {wanted}; it has them for {held}.")
-
     def span(self, tokens: int, top_k: int, dtype: torch.dtype) -> Span | None:
         for span in self._spans.get((top_k, dtype), ()):
             if span.first <= tokens <= span.last:

@@ -98,6 +98,14 @@ class Tuning:
             return
         raise ValueError(f"{self.name} is stale: {cause}. Run `turnout tune` again.")
 
+    def require(self, shape: Shape, top_k: int, dtype: torch.dtype | None) -> None:
+        """For a caller who knows what its calls will be. A shape with no times is left to `Choices`."""
+        timed = [(ladder.top_k, DTYPES[ladder.dtype]) for ladder in self.ladders if ladder.shape == shape]
+        if timed and not any(k == top_k and dtype in (None, each) for k, each in timed):
+            wanted = f"top-{top_k}" + ("" if dtype is None else f" in {dtype}")
+            held = ", ".join(f"top-{k} in {each}" for k, each in timed)
+            raise ValueError(f"{self.name} has no times for {wanted}; it has them for {held}.")
+
     def to_json(self) -> bytes:
         document = {
             "format": FORMAT,

@@ -204,10 +204,8 @@ class MoeLayer(torch.nn.Module):
 
     def _tune(self, tuning: Tuning, dtype: torch.dtype | None = None) -> None:
         """Refuses a tuning that no call would use."""
-        experts = self.experts._tuned_by(tuning)
-        if experts._choices is not None:
-            experts._choices.require(self.router.top_k + self._folded, dtype)
-        self.experts = experts
+        tuning.require(self.experts._shape(), self.router.top_k + self._folded, dtype)
+        self.experts = self.experts._tuned_by(tuning)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self._slots).device

@@ -1,5 +1,6 @@
 """`turnout tune`, its file, and the calls that choose kernels by it."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -8,6 +9,7 @@ import pickle
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -349,7 +351,12 @@ def test_a_checkpoint_with_a_shared_expert(tune, forced, tmp_path, device):
     model = turnout.from_pretrained(folder, device=device, tuning=path)
     model(torch.arange(8, device=device)[None])
     assert forced[-1] == fastest
-    with pytest.raises(ValueError, match=r"has no times for top-4 in torch\.float16"):
+    # On Hopper the timed kernels refuse dense weights of another dtype too, which is not the cause to name.
+    refusing = mock.patch.object(_native, "workspace_bytes", side_effect=ValueError("does not apply"))
+    with (
+        refusing if device == "cpu" else contextlib.nullcontext(),
+        pytest.raises(ValueError, match=r"has no times for top-4 in torch\.float16"),
+    ):
         turnout.from_pretrained(folder, device=device, dtype="float16", tuning=path)
     make_model("deepseek_v3").bfloat16().save_pretrained(folder)
     assert f"forces {fastest}" in str(turnout.load_layer(folder, 1, device=device, tuning=path).explain(8))
