@@ -73,10 +73,7 @@ void lay_out_slots(const MoeProblem& problem, TileShape shape, int64_t intermedi
   layout.add<uint16_t>(Region::slot_outputs, int64_t{problem.slots()} * problem.experts->hidden);
 }
 
-const char* sort_text(const MoeProblem& problem) {
-  return sort_blocks(problem.tokens) == 1 ? "sort the slots by expert in one block; "
-                                          : "sort the slots by expert; ";
-}
+constexpr const char* sort_text = "sort the slots by expert; ";
 
 const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device) {
   if (const char* reason = hopper_refuses(problem, device)) return reason;
@@ -98,7 +95,7 @@ void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, Worksp
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text(problem) << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
+  text << sort_text << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
        << "stream the weights through " << device.multiprocessors << " blocks, splitting gate_up's columns "
        << decode::Split::of(problem.experts->gate_up).splits << " ways and down's "
        << decode::Split::of(problem.experts->down).splits << "; combine";
@@ -124,7 +121,7 @@ const char* inputs_text(const MoeProblem& problem) {
 
 std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text(problem) << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
+  text << sort_text << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
        << " persistent blocks, in tiles of " << prefill::tile_rows << " rows by up to "
        << prefill::tile_shape(problem).width << " slots; combine";
   const int piece_tokens = first_piece(problem).tokens;
@@ -133,7 +130,7 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
 }
 
 std::string describe_portable(const MoeProblem& problem, const DeviceFacts& device) {
-  return sort_text(problem) + portable::describe_products(problem, device) + "; combine";
+  return sort_text + portable::describe_products(problem, device) + "; combine";
 }
 
 constexpr std::array<MoeKernel, 3> kernels{{

@@ -144,6 +144,14 @@ TEST(Plans, NoKernelComesBackAtALargerBatch) {
   });
 }
 
+TEST(Plans, ASharedExpertWithManyTokensRunsByPrefill) {
+  for (const Storage storage : {Storage::bf16, Storage::fp8_blocks, Storage::mxfp4}) {
+    const Experts experts = experts_without_data(storage, {1, 1, 7168, 256});
+    const auto plan = plan_for("moe", MoeProblem{&Access::data(experts), 1024, 1}, h100);
+    EXPECT_STREQ(plan.kernel->name, "prefill") << name_of(storage);
+  }
+}
+
 /// On an H100, each of these kernels was at least 3% faster than the other at its batch.
 TEST(Plans, TheCostModelAgreesWithMeasuredTimes) {
   struct Measured {
@@ -153,11 +161,12 @@ TEST(Plans, TheCostModelAgreesWithMeasuredTimes) {
   };
   for (const auto& [storage, shape, decode_tokens, prefill_tokens] :
        {Measured{Storage::mxfp4, {128, 4, 2880, 2880}, 128, 256},
-        {Storage::mxfp4, {32, 4, 2880, 2880}, 32, 64},
-        {Storage::mxfp4, {128, 4, 2880, 384}, 128, 512},
-        {Storage::bf16, {128, 8, 2048, 768}, 1, 128},
+        {Storage::mxfp4, {32, 4, 2880, 2880}, 40, 64},
+        {Storage::mxfp4, {128, 4, 2880, 384}, 160, 256},
+        {Storage::bf16, {128, 8, 2048, 768}, 1, 96},
         {Storage::bf16, {8, 2, 4096, 14336}, 1, 32},
-        {Storage::int4_groups_of_32, {128, 4, 2880, 2880}, 192, 1024}}) {
+        {Storage::nvfp4, {128, 4, 2880, 2880}, 192, 256},
+        {Storage::fp8_blocks, {256, 8, 7168, 256}, 8, 192}}) {
     const Experts experts = experts_without_data(storage, shape);
     const auto kernel = [&, top_k = shape.top_k](int tokens) {
       return plan_for("moe", MoeProblem{&Access::data(experts), tokens, top_k}, h100).kernel->name;

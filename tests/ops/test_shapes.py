@@ -69,11 +69,11 @@ EVERY_DECODER = [*((each, "native") for each in FORMATS), ("mxfp4", "fp8"), ("fp
 
 
 @pytest.mark.parametrize(("format", "input_precision"), EVERY_DECODER)
-@pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 128), (7168, 256), (7200, 352), (128, 7168)])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 128), (7168, 256), (7200, 160), (128, 7168)])
 def test_many_narrow_experts(gpu_target, format, input_precision, hidden, intermediate):
     """A prefill job then holds several short tiles, and a decode block more long ones than it can carry."""
-    sizes = {"tokens": 100, "experts": 64, "top_k": 4, "hidden": hidden, "intermediate": intermediate}
-    gpu_target.check_case(Case(format, input_precision=input_precision, **sizes))
+    sizes = {"tokens": 100, "experts": 40, "top_k": 4, "hidden": hidden, "intermediate": intermediate}
+    gpu_target.check(Case(format, input_precision=input_precision, **sizes).build("cuda"))
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_row", "fp8_tensor", "fp8_e8m0", "fp8_32x64"])

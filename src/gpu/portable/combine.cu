@@ -62,7 +62,7 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
 }
 
 template <DType Type, int Batch>
-__global__ void __launch_bounds__(threads, 8) combine_kernel(const __grid_constant__ Combine combine) {
+__global__ void __launch_bounds__(threads, 4) combine_kernel(const __grid_constant__ Combine combine) {
   for (int64_t block = blockIdx.x; block < combine.all_blocks; block += gridDim.x) {
     combine_vector<Type, Batch>(combine, static_cast<int>(block / combine.row_blocks),
                                 static_cast<int>(block % combine.row_blocks * threads + threadIdx.x));

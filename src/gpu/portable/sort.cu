@@ -117,9 +117,13 @@ __device__ void place_lone_token(const Sort& sort, int expert) {
   sort.sorted.tiles()[position] = {position, 1, static_cast<int16_t>(expert), 0, 1, 0};
 }
 
+/// Routing among 257 to 512 experts needs the registers of half as many threads.
+template <int PerLane>
+constexpr int count_threads = PerLane == 16 ? max_threads / 2 : max_threads;
+
 /// `PerLane` is 0 where the ids are given.
 template <int PerLane>
-__global__ void __launch_bounds__(max_threads) count_kernel(const __grid_constant__ Sort sort) {
+__global__ void __launch_bounds__(count_threads<PerLane>) count_kernel(const __grid_constant__ Sort sort) {
   __shared__ int counts[max_experts];
   __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
   let_next_kernel_start();
@@ -192,7 +196,9 @@ __global__ void __launch_bounds__(max_threads) place_kernel(const __grid_constan
 
 void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanked) {
   const MoeProblem& problem = call.problem;
-  const bool alone = call.router == nullptr && problem.tokens <= max_one_block_tokens;
+  const bool alone = problem.tokens <= max_one_block_tokens &&
+                     (call.router == nullptr ||
+                      problem.tokens * std::max(call.router->experts, 4 * warp_size) <= max_one_block_logits);
   const int blocks = alone ? 1 : sort_blocks(problem.tokens);
   const Sort sort{call.router != nullptr ? *call.router : Router{},
                   call.choices,
@@ -206,21 +212,22 @@ void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanke
                   blocks,
                   reinterpret_cast<uint4*>(blanked.data()),
                   static_cast<int64_t>(blanked.size() / sizeof(uint4))};
-  const int warps = std::max(std::min(ceil_div(problem.tokens, blocks), sort_warps),
-                             ceil_div(problem.experts->count, warp_size));
-  const int blanking_blocks = static_cast<int>(
-      std::min<int64_t>(ceil_div(sort.blanked_vectors, blanked_vectors_a_thread * warps * warp_size),
-                        call.device.multiprocessors / 2));
   const auto count = [&](auto per_lane) {
     // AMD's cards have too few registers to route among more than 512 experts in a block this large.
     constexpr bool routes_apart = wave_size == 64 && decltype(per_lane)::value > 16;
     if constexpr (routes_apart) route(call.route_call());
-    launch<count_kernel<routes_apart ? 0 : decltype(per_lane)::value>>(
-        "launching the sort",
-        {blocks + blanking_blocks, warps * warp_size, 0, call.stream, Start::after_previous}, sort);
+    constexpr int keys = routes_apart ? 0 : decltype(per_lane)::value;
+    const int threads = std::max(std::min(sort.block_tokens * warp_size, count_threads<keys>),
+                                 round_up(problem.experts->count, warp_size));
+    const auto blanking_blocks =
+        static_cast<int>(std::min<int64_t>(ceil_div(sort.blanked_vectors, blanked_vectors_a_thread * threads),
+                                           ceil_div(call.device.multiprocessors, 2)));
+    launch<count_kernel<keys>>("launching the sort",
+                               {blocks + blanking_blocks, threads, 0, call.stream, Start::after_previous},
+                               sort);
   };
   if (call.router != nullptr) {
-    with_keys_per_lane(call.router->experts, count);
+    with_keys_per_lane(std::max(call.router->experts, problem.experts->count), count);
   } else {
     count(std::integral_constant<int, 0>{});
   }

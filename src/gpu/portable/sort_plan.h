@@ -69,14 +69,15 @@ inline constexpr int sort_warps = 32;
 inline constexpr int max_one_block_tokens = 2 * sort_warps;
 inline constexpr int max_sort_blocks = 128;
 
-/// Routing fills an SM's issue slots, so it is spread over a few blocks at least. On an H100, 64 tokens of
-/// deepseek-v3-tp8 take 447 us with one block and 437 with eight.
 inline constexpr int min_sort_blocks = 8;
 
-/// Where the ids are given, one block takes up to `max_one_block_tokens`.
+/// Routing fills an SM's issue slots, so more logits than this are spread over several blocks. On an H100, 64
+/// tokens of deepseek-v3-tp8 take 447 us with one block and 437 with eight; 16 take the same with either.
+inline constexpr int max_one_block_logits = 4096;
+
+/// Where one block does not sort alone.
 inline int sort_blocks(int tokens) {
-  return tokens <= sort_warps ? 1
-                              : std::clamp(ceil_div(tokens, sort_warps), min_sort_blocks, max_sort_blocks);
+  return std::clamp(ceil_div(tokens, sort_warps), min_sort_blocks, max_sort_blocks);
 }
 
 /// Each expert has at most one tile that its slots do not pay for in full. A lone token has one for each

@@ -15,8 +15,8 @@ class JobQueue {
 
   __device__ void initialize(int reading_warps) {
     for (int index = 0; index < depth; ++index) {
-      full_[index].initialize(1);
-      empty_[index].initialize(reading_warps);
+      full_[index].initialize(warp_size);
+      empty_[index].initialize(reading_warps * warp_size);
     }
   }
 
@@ -27,8 +27,7 @@ class JobQueue {
   }
 
   __device__ void publish(Cursor& at) {
-    __syncwarp();
-    if (lane_index() == 0) full_[at.index].arrive();
+    full_[at.index].arrive();
     at.advance();
   }
 
@@ -50,8 +49,7 @@ class JobQueue {
       const Job& job = jobs_[at.index];
       if (uniform(job.product) < 0) return;
       body(job);
-      __syncwarp();
-      if (lane_index() == 0) empty_[at.index].arrive();
+      empty_[at.index].arrive();
     }
   }
 

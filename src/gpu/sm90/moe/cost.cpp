@@ -14,11 +14,15 @@ namespace {
 /// One SM's share of 3080 GB/s.
 constexpr double bytes_a_microsecond = 23'300;
 /// From the launch to the first bytes, and from the last to the end of the combine.
-constexpr Microseconds fixed{7, 11};
+constexpr Microseconds fixed{7, 13};
 /// Prefill reads the ends of rows that are no multiple of 256 bytes twice.
 constexpr double odd_rows_factor = 1.1;
+/// Decode's blocks have equal shares, and so it waits for the slowest.
+constexpr double slowest_block_factor = 1.015;
 /// What each further tile in a stage adds to decode's finishing.
-constexpr double side_microseconds = 0.06;
+constexpr double side_microseconds = 0.04;
+/// What each of prefill's tiles costs beside its stages.
+constexpr double tile_microseconds = 0.15;
 
 /// One stage, with its operands at hand and up to 16 slots.
 Microseconds stage_time(const MoeProblem& problem) {
@@ -27,13 +31,13 @@ Microseconds stage_time(const MoeProblem& problem) {
     case Format::dense:
       return {0.4, 0.3};
     case Format::fp8:
-      return fp8_inputs ? Microseconds{0.6, 0.4} : Microseconds{0.8, 1.0};
+      return fp8_inputs ? Microseconds{0.6, 0.4} : Microseconds{0.6, 0.6};
     case Format::int4:
       return {1.0, 1.1};
     case Format::nvfp4:
-      return {0.95, 0.8};
+      return {0.95, 0.87};
     case Format::mxfp4:
-      if (fp8_inputs) return {1.3, 0.75};
+      if (fp8_inputs) return {1.45, 0.85};
       return problem.dtype == DType::bf16 ? Microseconds{0.8, 0.73} : Microseconds{1.05, 1.1};
   }
   return {};
@@ -57,9 +61,10 @@ WeightTime time_of(const WeightData& weight, Microseconds stage) {
   const double decode_stage = stage.decode + side_microseconds * (split.side_by_side - 1);
 
   const double job = stage.prefill * ceil_div(weight.columns, weight.format == Format::dense ? 64 : 128);
+  const int row_tiles = ceil_div(weight.rows, prefill::tile_rows);
   const double prefill_reading = weight.row_bytes() % 256 == 0 ? reading : odd_rows_factor * reading;
   return {{std::max(reading, decode_stages * decode_stage),
-           std::max(prefill_reading, job * ceil_div(weight.rows, prefill::tile_rows))},
+           std::max(prefill_reading, job * row_tiles) + tile_microseconds * row_tiles},
           job};
 }
 
@@ -99,7 +104,8 @@ Microseconds predict(const MoeProblem& problem, const DeviceFacts& device) {
   // Blocks end up to a job apart, and no call is shorter than one job of each product.
   const double prefill_work =
       load.touched * experts_an_sm * (gate_up.whole.prefill + down.whole.prefill) + down.job / 2;
-  return {fixed.decode + load.tiles * experts_an_sm * (gate_up.whole.decode + down.whole.decode),
+  return {fixed.decode +
+              slowest_block_factor * load.tiles * experts_an_sm * (gate_up.whole.decode + down.whole.decode),
           fixed.prefill + std::max(prefill_work, gate_up.job + down.job)};
 }
 

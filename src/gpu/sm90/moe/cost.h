@@ -10,7 +10,8 @@ struct Microseconds {
   double prefill;
 };
 
-/// For even routing and a few slots an expert. Once prefill is ahead, it stays so for every larger batch.
+/// For even routing and a few slots an expert. Once prefill is ahead, it stays so for every larger batch. It
+/// must: a plan that picks decode has no room for prefill, yet serves every smaller batch.
 Microseconds predict(const MoeProblem& problem, const DeviceFacts& device);
 
 }  // namespace turnout::gpu::sm90

@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
     shared.jobs.initialize(C::all_warps - 1);
     for (int stage = 0; stage < stages; ++stage) {
       shared.loaded[stage].initialize(1 + (C::scaled ? warp_size : 0));
-      shared.multiplied[stage].initialize(warps);
-      shared.finished[stage].initialize(finisher_warps);
+      shared.multiplied[stage].initialize(warps * warp_size);
+      shared.finished[stage].initialize(finisher_warps * warp_size);
     }
     publish_barriers();
   }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   } else if (warp < dealer_warp) {
     finish_tiles<Decoder>(arguments, shared, warp - warps);
   } else if (warp == dealer_warp) {
-    deal_jobs(arguments, shared.jobs);
+    deal_jobs(arguments, shared.jobs, carried_tiles<Decoder>);
   } else if (warp == value_warp) {
     load_values(arguments, shared);
   } else if constexpr (Decoder::windowed) {

@@ -15,7 +15,7 @@ class Dealer {
         own_entry_(load_live<uint4>(arguments.sorted.header + min(lane_index(), arguments.max_slot_tiles))),
         own_slot_(load_live<uint32_t>(arguments.sorted.order + min(lane_index(), arguments.slots - 1))) {}
 
-  __device__ __forceinline__ void deal(int index, int stretch) {
+  __device__ __forceinline__ void deal(int index, int stretch, int most_carried) {
     const Product& product = arguments_.products[index];
     const int row_groups = product.row_groups.value();
     const int all = uniform(as_tile(own_entry_).count) * row_groups;
@@ -23,7 +23,7 @@ class Dealer {
     const int longer = all - even * arguments_.blocks.value();
     int next = stretch * even + min(stretch, longer);
     const int end = next + even + (stretch < longer ? 1 : 0);
-    const int most = product.split.rounds > 1 ? max_carried_tiles : row_groups;
+    const int most = product.split.rounds > 1 ? most_carried : row_groups;
 #pragma unroll 1
     while (next < end) {
       const int slot_tile = product.row_groups.divide(next);
@@ -93,8 +93,8 @@ __device__ __forceinline__ int stretch_to_take_over(const Arguments& arguments, 
 
 /// Down jobs wait for gate_up jobs of other blocks, which is safe only once running blocks hold all of those.
 /// So a block takes on the stretches of blocks that fail to start. One that starts late after all writes the
-/// same bits again. Every other warp waits for a job, and so through this one for the sort.
-__device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<Job>& jobs) {
+/// same bits again. All other warps wait for a job, and so through this one for the sort.
+__device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<Job>& jobs, int most_carried) {
   // Polls: some 15 us. On an idle GPU all blocks start within two.
   int patience = 16;
   const auto block = static_cast<int>(blockIdx.x);
@@ -104,7 +104,7 @@ __device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<J
   let_next_kernel_start();
   // One call of `deal`, since a second copy would be cold in the instruction cache.
   for (int product = 0, stretch = block;;) {
-    dealer.deal(product, stretch);
+    dealer.deal(product, stretch, most_carried);
     if (product == 1) break;
     stretch = stretch_to_take_over(arguments, patience);
     if (stretch < 0) {

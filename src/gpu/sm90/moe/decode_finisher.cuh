@@ -137,12 +137,11 @@ __device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedS
 #pragma unroll 1
         while (tile < group_tile + split.side_by_side) {
           finisher.finish(shared.ring[at.index], tile - group_tile, tile, round,
-                          shared.carried[(tile - first_tile) % max_carried_tiles], bias_bits);
+                          shared.carried[(tile - first_tile) % carried_tiles<Decoder>], bias_bits);
           tile += finisher_warps;
           if (tile < end_tile) bias_bits = finisher.bias_bits(tile);
         }
-        __syncwarp();
-        if (lane_index() == 0) shared.finished[at.index].arrive();
+        shared.finished[at.index].arrive();
       }
     }
   });

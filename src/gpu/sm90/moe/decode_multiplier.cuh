@@ -215,8 +215,7 @@ __device__ __forceinline__ void multiply_slices(const Arguments& arguments, Shar
                                                 int warp) {
   RingCursor<stages> at;
   const auto hand_on = [&] {
-    __syncwarp();
-    if (elect_one()) shared.multiplied[at.index].arrive();
+    shared.multiplied[at.index].arrive();
     at.advance();
   };
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {

@@ -11,10 +11,6 @@ inline constexpr int tile_rows = 16;
 inline constexpr int slice_bytes = 128;
 inline constexpr TileShape tile_shape{8, 8};
 
-/// Long rows take several rounds. A job then holds this many tiles at most, and takes all through one round
-/// before the next, so that a round's inputs are loaded once.
-inline constexpr int max_carried_tiles = 8;
-
 /// `splits` warps share the columns of one tile of rows, in `rounds` slices each. With short rows, a block
 /// works on `side_by_side` tiles of rows at once.
 struct Split {

@@ -27,6 +27,11 @@ inline constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
 template <class Decoder>
 inline constexpr int scale_piece_bytes = Decoder::window_bytes* slice_columns<Decoder> / span_columns;
 
+/// Long rows take several rounds. A job then holds this many tiles at most, and takes all through one round
+/// before the next, so that a round's inputs are loaded once. NVFP4's scales leave room for fewer.
+template <class Decoder>
+inline constexpr int carried_tiles = Decoder::window_bytes > span_blocks ? 8 : 32;
+
 struct Product {
   /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a group.
   CUtensorMap map;
@@ -118,7 +123,7 @@ template <class Decoder>
 struct SharedStorage {
   Stage<Decoder> ring[stages];
   /// The sums of earlier rounds, laid out as the shares are.
-  float4 carried[max_carried_tiles][warp_size];
+  float4 carried[carried_tiles<Decoder>][warp_size];
   JobQueue<Job> jobs;
   Barrier loaded[stages];
   Barrier multiplied[stages];

@@ -51,6 +51,13 @@ void size_jobs(const MoeCall& call, Product& product) {
   product.jobs = Divisor(ceil_div(product.row_tiles, product.job_tiles));
 }
 
+/// The guess holds from two slots an expert to half a tile. On an H100 two stages take qwen3-30b from 415 us
+/// to 410 at 128 tokens, and more gain nothing.
+int guessed_stages(const MoeProblem& problem) {
+  const int slots_an_expert = problem.slots() / problem.experts->map.global_count;
+  return slots_an_expert >= 2 && slots_an_expert <= tile_shape(problem).width / 2 ? 2 : 0;
+}
+
 template <class Decoder>
 void run_with(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
@@ -62,7 +69,8 @@ void run_with(const MoeCall& call) {
                       problem.gate_input ? call.choices.gates : Array2d{},
                       experts.down_input_scale,
                       problem.top_k,
-                      Divisor(row_slots(problem))};
+                      Divisor(row_slots(problem)),
+                      guessed_stages(problem)};
   for (Product& product : arguments.products) size_jobs(call, product);
   auto& [gate_up, down] = arguments.products;
 

@@ -93,10 +93,7 @@ class StageReader {
     return left;
   }
 
-  __device__ __forceinline__ void release(int index) {
-    __syncwarp();
-    if (lane_index() == 0) shared_.stage_empty[index].arrive();
-  }
+  __device__ __forceinline__ void release(int index) { shared_.stage_empty[index].arrive(); }
 
  private:
   SharedStorage<Decoder>& shared_;

@@ -1,9 +1,10 @@
 // Prefill: many slots an expert, so the tensor cores bound it. One persistent launch runs both products.
 //
-// A job is 256 weight rows by up to 144 slots. Weights are wgmma's A operand, decoded in registers, and slots
-// are its N, which follows each job's count in steps of 16. Two consumer warpgroups take 128 rows each. Of
-// the four producer warps, one claims jobs from a counter, one loads weights by TMA, and two gather inputs by
-// cp.async. Three to six stages take up to 216 KB of shared memory.
+// A tile is 256 weight rows by up to 144 slots, and a job one tile or a few short ones. Weights are wgmma's A
+// operand, decoded in registers, and slots are its N, which follows each job's count in steps of 16. Two
+// consumer warpgroups take 128 rows each. Of the four producer warps, one claims jobs from a counter, one
+// loads weights by TMA, and two gather inputs by cp.async. Three to six stages take up to 216 KB of shared
+// memory.
 #pragma once
 
 #include "gpu/runtime/launch.h"
@@ -97,7 +98,7 @@ __device__ __forceinline__ void initialize_barriers(SharedStorage<Decoder>& shar
   using C = Config<Decoder>;
   for (int stage = 0; stage < C::stages; ++stage) {
     shared.stage_full[stage].initialize(1 + (gather_warps + (Decoder::windowed ? 1 : 0)) * warp_size);
-    shared.stage_empty[stage].initialize(consumer_warps);
+    shared.stage_empty[stage].initialize(consumer_warps * warp_size);
   }
   shared.tickets.initialize(consumer_warps + gather_warps + 1);
   shared.job_wanted.initialize(1);
@@ -111,6 +112,7 @@ __global__ void __launch_bounds__(threads, 1) prefill_kernel(const __grid_consta
   if (threadIdx.x == 0) initialize_barriers(shared);
   if (threadIdx.x < 2) prefetch_tensor_map(arguments.products[threadIdx.x].map);
   __syncthreads();
+  if (threadIdx.x == 0) guess_first_job<Decoder>(arguments);
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int warp = warp_index();

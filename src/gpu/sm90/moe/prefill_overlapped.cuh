@@ -28,7 +28,11 @@ class OperandReader {
 
     ScaleWindow windows[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) windows[i] = ScaleWindow::at(stage.scales[0], windows_[i]);
+    for (int i = 0; i < 4; ++i) {
+      windows[i] = ScaleWindow::at(stage.scales[0], windows_[i]);
+      if constexpr (Decoder::window_bytes == 4)
+        windows[i].words = static_cast<const uint32_t*>(__builtin_assume_aligned(windows[i].words, 8));
+    }
     span_ = Span(windows);
   }
 

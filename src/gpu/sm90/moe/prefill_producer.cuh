@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/sm90/moe/prefill_storage.cuh"
+#include "gpu/sm90/ptx/prefetch.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -60,6 +61,22 @@ struct NoScales {
   __device__ NoScales(const Product& /*product*/, int /*expert*/, int /*row_tile*/) {}
 };
 
+/// Where nearly every expert has one tile of slots, the first jobs are known before the sort has ended.
+template <class Decoder>
+__device__ __forceinline__ void guess_first_job(const Arguments& arguments) {
+  const Product& product = arguments.products[0];
+  const int expert = product.jobs.divide(static_cast<int>(blockIdx.x));
+  const int row_tile = (static_cast<int>(blockIdx.x) - expert * product.jobs.value()) * product.job_tiles;
+  if (expert >= product.weight.experts) return;
+  StageOrder order = product.stage_order();
+#pragma unroll 1
+  for (int left = min(arguments.guessed_stages, product.steps); left > 0; --left) {
+    const int byte = order.next() * Config<Decoder>::row_bytes;
+    prefetch_box(product.map, product.box(expert, row_tile, 0, byte));
+    prefetch_box(product.map, product.box(expert, row_tile, 1, byte));
+  }
+}
+
 template <class Decoder>
 __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
@@ -73,9 +90,6 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
     int before_next_claim = max((job.end_tile - job.first_tile) * product.steps - C::stages, 0);
 #pragma unroll 1
     for (int row_tile = job.first_tile; row_tile < job.end_tile; ++row_tile) {
-      const int row = product.first_row(row_tile);
-      const int second_row = product.gated ? row : row + half_rows;
-      const int second_half = product.gated ? 1 : 0;
       const std::conditional_t<Decoder::windowed, ScaleLoader<Decoder>, NoScales> scales(product, job.expert,
                                                                                          row_tile);
       StageOrder order = product.stage_order();
@@ -94,9 +108,10 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
         if (elect_one()) {
           const int byte = index * C::row_bytes;
           full.arrive_expecting(sizeof stage.weights);
-          copy_box(shared_address(stage.weights[0]), product.map, {byte, row, 0, job.expert}, full, policy);
+          copy_box(shared_address(stage.weights[0]), product.map, product.box(job.expert, row_tile, 0, byte),
+                   full, policy);
           copy_box(shared_address(stage.weights[half_rows]), product.map,
-                   {byte, second_row, second_half, job.expert}, full, policy);
+                   product.box(job.expert, row_tile, 1, byte), full, policy);
         }
         if constexpr (Decoder::windowed) {
           scales.copy(index, stage);

@@ -1,4 +1,4 @@
-// Rounds a job's intermediate to FP8. A half of a tile is one group of 128 channels, so all eight consumer
+// Rounds a tile's intermediate to FP8. A half of a tile is one group of 128 channels, so all eight consumer
 // warps must agree on each slot's scale: each calls `note` for its values, then `agree`, then `store`.
 #pragma once
 

@@ -81,6 +81,11 @@ struct Product {
         weight.rows - 1);
   }
 
+  /// Where the tensor map has a half of a tile, from `byte` of each row on.
+  [[nodiscard]] __device__ int4 box(int expert, int row_tile, int half, int byte) const {
+    return {byte, first_row(row_tile) + (gated ? 0 : half * half_rows), gated ? half : 0, expert};
+  }
+
   [[nodiscard]] __device__ bool holds(int row_tile, int index) const {
     return first_row(row_tile) + (gated ? index % half_rows : index) < rows;
   }
@@ -98,6 +103,8 @@ struct Arguments {
   int top_k;
   /// The slots that share a row of gate_up's input: `top_k`, or 1.
   Divisor row_slots;
+  /// Of each block's likely first job: the stages to bring to L2 while the sort runs.
+  int guessed_stages;
 };
 
 /// A run of tiles of rows by one tile of slots.

@@ -1,4 +1,4 @@
-// Global memory that other blocks read or write while this one runs. These pass L1, and order nothing.
+// Global memory that other blocks read or write while this one runs. These bypass L1, and order nothing.
 #pragma once
 
 #include "common/base.h"
