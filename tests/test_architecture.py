@@ -53,8 +53,7 @@ def test_cpp_includes_only_what_is_below():
         f"{name} includes {header}"
         for name, headers in includes.items()
         for header in headers
-        # These stand in for the kernels that a build leaves out.
-        if not name.startswith("gpu/runtime/absent") and not needs(header) <= visible_from(folder_of(name))
+        if not needs(header) <= visible_from(folder_of(name))
     ]
     assert "core/plan.h" in includes["core/moe.cpp"]
     assert upwards == []

@@ -34,10 +34,10 @@ set(hopper_sources
   sm90/tensor_map.cpp)
 
 if(NOT sm_90a IN_LIST TURNOUT_BUILT_TARGETS)
-  target_sources(turnout PRIVATE runtime/absent_hopper.cpp)
+  target_sources(turnout PRIVATE absent_hopper.cpp)
 endif()
 if(NOT TURNOUT_BUILT_TARGETS)
-  target_sources(turnout PRIVATE runtime/absent.cpp)
+  target_sources(turnout PRIVATE absent.cpp)
   return()
 endif()
 

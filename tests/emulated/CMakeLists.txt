@@ -8,7 +8,7 @@ if(NOT TURNOUT_CAN_EMULATE)
 endif()
 
 get_directory_property(kernels DIRECTORY ${PROJECT_SOURCE_DIR}/src/gpu DEFINITION portable_sources)
-list(APPEND kernels runtime/runtime.cpp runtime/absent_hopper.cpp)
+list(APPEND kernels runtime/runtime.cpp absent_hopper.cpp)
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/gpu/)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(turnout_emulated_kernels OBJECT ${kernels})

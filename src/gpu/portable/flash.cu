@@ -7,11 +7,11 @@
 // shared memory bounds prefill.
 #include <utility>
 
+#include "gpu/common/matrix.cuh"
 #include "gpu/portable/attention_plan.h"
 #include "gpu/portable/block_share.cuh"
 #include "gpu/portable/flash_stage.cuh"
 #include "gpu/runtime/launch.h"
-#include "gpu/runtime/matrix.cuh"
 
 namespace turnout::gpu::portable {
 namespace {

@@ -6,10 +6,10 @@
 #include <bit>
 
 #include "gpu/common/e4m3_pairs.cuh"
+#include "gpu/common/matrix.cuh"
 #include "gpu/portable/attention_plan.h"
 #include "gpu/portable/block_share.cuh"
 #include "gpu/runtime/launch.h"
-#include "gpu/runtime/matrix.cuh"
 
 namespace turnout::gpu::portable {
 namespace {

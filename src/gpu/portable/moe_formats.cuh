@@ -7,8 +7,8 @@
 
 #include "gpu/common/block_scales.cuh"
 #include "gpu/common/e4m3_pairs.cuh"
+#include "gpu/common/matrix.cuh"
 #include "gpu/common/nibbles.cuh"
-#include "gpu/runtime/matrix.cuh"
 
 namespace turnout::gpu::portable::formats {
 

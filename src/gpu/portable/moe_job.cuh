@@ -3,8 +3,8 @@
 
 #include "gpu/common/block_scales.cuh"
 #include "gpu/common/fast_activation.cuh"
+#include "gpu/common/matrix.cuh"
 #include "gpu/portable/moe_plan.h"
-#include "gpu/runtime/matrix.cuh"
 
 namespace turnout::gpu::portable {
 

@@ -11,6 +11,7 @@
 #include "gpu/sm90/moe/decode_finisher.cuh"
 #include "gpu/sm90/moe/decode_multiplier.cuh"
 #include "gpu/sm90/moe/decode_producer.cuh"
+#include "gpu/sm90/shared_memory.cuh"
 #include "gpu/sm90/tensor_map.h"
 
 namespace turnout::gpu::sm90::decode {
@@ -29,8 +30,7 @@ template <class Decoder>
 __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
     decode_kernel(const __grid_constant__ Arguments arguments) {
   using C = Config<Decoder>;
-  extern __shared__ __align__(1024) uint8_t decode_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<Decoder>*>(decode_bytes);
+  auto& shared = tile_storage<SharedStorage<Decoder>>();
   if (threadIdx.x == 0) {
     shared.jobs.initialize(C::all_warps - 1);
     for (int stage = 0; stage < stages; ++stage) {

@@ -14,12 +14,12 @@
 #include "gpu/sm90/moe/prefill_overlapped.cuh"
 #include "gpu/sm90/moe/prefill_producer.cuh"
 #include "gpu/sm90/moe/prefill_promoted.cuh"
+#include "gpu/sm90/shared_memory.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
 inline constexpr int threads = 3 * warpgroup_size;
 inline constexpr int producer_warps = warpgroup_size / warp_size;
-inline constexpr size_t max_shared_bytes = size_t{227} * 1024;
 inline constexpr int producer_registers = 40;
 inline constexpr int consumer_registers = 232;
 
@@ -107,8 +107,7 @@ __device__ __forceinline__ void initialize_barriers(SharedStorage<Decoder>& shar
 
 template <class Decoder>
 __global__ void __launch_bounds__(threads, 1) prefill_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) uint8_t prefill_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<Decoder>*>(prefill_bytes);
+  auto& shared = tile_storage<SharedStorage<Decoder>>();
   if (threadIdx.x == 0) initialize_barriers(shared);
   if (threadIdx.x < 2) prefetch_tensor_map(arguments.products[threadIdx.x].map);
   __syncthreads();
@@ -134,7 +133,6 @@ __global__ void __launch_bounds__(threads, 1) prefill_kernel(const __grid_consta
 /// Instantiated in a file for each format, which bounds the time that any one file takes to compile.
 template <class Decoder>
 void launch_products(const MoeCall& call, const Arguments& arguments) {
-  static_assert(sizeof(SharedStorage<Decoder>) <= max_shared_bytes);
   launch<prefill_kernel<Decoder>>(
       "launching the prefill kernel",
       {call.device.multiprocessors, threads, sizeof(SharedStorage<Decoder>), call.stream, Start::early},

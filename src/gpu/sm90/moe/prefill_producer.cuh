@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gpu/sm90/moe/prefill_storage.cuh"
-#include "gpu/sm90/ptx/prefetch.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 

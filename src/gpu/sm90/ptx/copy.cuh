@@ -106,6 +106,12 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 at, co
       : "memory");
 }
 
+/// Brings to L2 what `copy_box` would copy.
+__device__ inline void prefetch_box(const CUtensorMap& map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
