@@ -17,13 +17,13 @@
 namespace turnout::gpu::sm90::decode {
 namespace {
 
-constexpr int dealer_warp = warps + finisher_warps;
-constexpr int value_warp = dealer_warp + 1;
-
 template <class Decoder>
 struct Config {
   static constexpr bool scaled = Decoder::scaling != Scaling::none;
-  static constexpr int all_warps = value_warp + (scaled ? 2 : 1);
+  static constexpr int first_loader = warps + finisher_warps;
+  static constexpr int value_warp = first_loader + (scaled ? 1 : 0);
+  static constexpr int dealer_warp = value_warp + 1;
+  static constexpr int all_warps = dealer_warp + 1;
 };
 
 template <class Decoder>
@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   __syncthreads();
   const int warp = warp_index();
   if (warp < warps) {
-    multiply_slices<Decoder>(arguments, shared, warp);
-  } else if (warp < dealer_warp) {
+    // Counted from the end, so that those with short or no slices share their schedulers with the loaders.
+    multiply_slices<Decoder>(arguments, shared, warps - 1 - warp);
+  } else if (warp < C::first_loader) {
     finish_tiles<Decoder>(arguments, shared, warp - warps);
-  } else if (warp == dealer_warp) {
+  } else if (warp == C::dealer_warp) {
     deal_jobs(arguments, shared.jobs, carried_tiles<Decoder>);
-  } else if (warp == value_warp) {
+  } else if (warp == C::value_warp) {
     load_values(arguments, shared);
   } else if constexpr (Decoder::windowed) {
     load_scales(arguments, shared);
