@@ -106,7 +106,6 @@ struct Wide : Attention {
 /// Launches one of those kernels, then the merge.
 template <auto Kernel, class Storage>
 void launch_wide(const char* name, const AttentionCall& call, AttentionTile tile) {
-  static_assert(sizeof(Storage) <= hopper_shared_bytes);
   const AttentionProblem& problem = call.problem;
   Shares shares = Shares::of(problem, call.requests, tile, call.device.multiprocessors);
   shares.align_equal_requests();

@@ -229,7 +229,6 @@ __global__ void __launch_bounds__(attention_threads, 1)
 template <DType Type>
 void launch_for(const Scoring& scoring, Stream stream) {
   using C = Config<Type>;
-  static_assert(sizeof(SharedStorage<C>) <= hopper_shared_bytes);
   launch<scores_kernel<C>>("launching the indexer's scores",
                            {scoring.gather.shares.blocks(), attention_threads, sizeof(SharedStorage<C>),
                             stream, Start::after_previous},

@@ -250,7 +250,8 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
       shared.ring.empty[at.index].arrive();
     }
     float lses[2];
-    const RowFactors factors = softmax.finish(attention.value_scale.of(0), lses);
+    const RowFactors factors =
+        softmax.finish(attention, piece, warp_row(), attention.value_scale.of(0), lses);
     handover.empty.wait(handed ^ 1);
     handover.factors[thread] = factors;
     handover.full.arrive();

@@ -77,10 +77,12 @@ class Consumer {
       }
       factors.apply(sums);
       sum(scores, sums, mask);
+      // Or the arrival, and the copy that it allows, could overtake this warp's last loads.
+      publish_stores();
       shared_.empty[at_.index].arrive();
     }
     float lses[2];
-    RowFactors factors = softmax.finish(value_scale, lses);
+    RowFactors factors = softmax.finish(narrow_, own_part(sent), 0, value_scale, lses);
     if constexpr (C::grouped) factors = {factors.of[0] * units.unit(0), factors.of[1] * units.unit(1)};
     store(own_part(sent), sums, factors, !C::latent || slice_ == 0 ? lses : nullptr);
   }

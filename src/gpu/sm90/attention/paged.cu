@@ -151,7 +151,7 @@ class Consumer {
       shared_.channel.release();
     }
     float lses[2];
-    const RowFactors factors = softmax.finish(value_scale, lses);
+    const RowFactors factors = softmax.finish(attention_, piece, first_row + warp_row(), value_scale, lses);
     store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses);
   }
 

@@ -10,7 +10,6 @@ inline constexpr int attention_threads = 3 * warpgroup_size;
 inline constexpr int consumer_threads = 2 * warpgroup_size;
 /// Each thread that fills a buffer arrives twice: for its asynchronous copies, and for its ordinary stores.
 inline constexpr int filling_arrivals = 2 * warpgroup_size;
-inline constexpr size_t hopper_shared_bytes = size_t{227} * 1024;
 
 /// What every kernel's producer reads.
 struct Gather {

@@ -38,18 +38,10 @@ class Softmax {
   /// For the 16 rows from `first_row` on.
   __device__ Softmax(const Attention& attention, const Piece& piece, int first_row)
       : first_key_(piece.keys.begin) {
-    const Shares& shares = attention.gather.shares;
     scale_ = attention.scale * attention.key_scale.of(piece.rows.kv_head) * log2_e;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const QueryRow row(shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1));
-      ends_[half] = piece.first_position + row.query + 1;
-      const float sink = attention.sinks.data != nullptr && piece.leads
-                             ? at_most(float_of(attention.sinks, 0, row.head) * log2_e, -lowest_score)
-                             : -INFINITY;
-      references_[half] = fmaxf(sink, lowest_score);
-      totals_[half] = lane_index() % 4 == 0 ? fast_exp2(sink - references_[half]) : 0;
-    }
+    for (int half = 0; half < 2; ++half)
+      ends_[half] = piece.first_position + query_row(attention, piece, first_row, half).query + 1;
   }
 
   /// Caps and masks the next tile's scores, and moves the references.
@@ -92,15 +84,26 @@ class Softmax {
       operand[i] = Pair<Type>::pack(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
   }
 
-  /// The factors that normalise the output, and each row's log-sum-exp.
-  __device__ RowFactors finish(float value_scale, float (&lses)[2]) const {
+  /// The factors that normalise the output, and each row's log-sum-exp. A sink joins only here, since beside
+  /// a large one the weights would underflow fp16.
+  __device__ __forceinline__ RowFactors finish(const Attention& attention, const Piece& piece, int first_row,
+                                               float value_scale, float (&lses)[2]) const {
     RowFactors factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float total = totals_[half] + __shfl_xor_sync(whole_warp, totals_[half], 1);
       total += __shfl_xor_sync(whole_warp, total, 2);
-      factors.of[half] = total == 0 ? 0 : __fdividef(value_scale, total);
-      lses[half] = references_[half] + __log2f(total);
+      float reference = references_[half];
+      float kept = 1;
+      if (attention.sinks.data != nullptr && piece.leads) {
+        const int head = query_row(attention, piece, first_row, half).head;
+        const float sink = at_most(float_of(attention.sinks, 0, head) * log2_e, -lowest_score);
+        reference = fmaxf(reference, sink);
+        kept = fast_exp2(references_[half] - reference);
+        total = fmaf(total, kept, fast_exp2(sink - reference));
+      }
+      factors.of[half] = total == 0 ? 0 : __fdividef(value_scale, total) * kept;
+      lses[half] = reference + __log2f(total);
     }
     return factors;
   }
@@ -108,6 +111,11 @@ class Softmax {
  private:
   /// Weights stay below 2^8, which fp16 holds.
   static constexpr float headroom = 8;
+
+  static __device__ QueryRow query_row(const Attention& attention, const Piece& piece, int first_row,
+                                       int half) {
+    return {attention.gather.shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1)};
+  }
 
   /// False if no score can move a reference, at half the instructions of the maxima and with no shuffle. As
   /// integers, positive floats keep their order, and an instruction takes the largest of three.
@@ -163,9 +171,9 @@ class Softmax {
   int first_key_;
   /// The position after each row's own.
   int ends_[2];
-  float references_[2];
+  float references_[2] = {lowest_score, lowest_score};
   /// Over this thread's keys only.
-  float totals_[2];
+  float totals_[2] = {};
 };
 
 }  // namespace turnout::gpu::sm90

@@ -5,6 +5,7 @@
 #include "gpu/runtime/device.cuh"
 #include "gpu/sm90/ptx/copy.cuh"
 #include "gpu/sm90/ptx/wgmma.cuh"
+#include "gpu/sm90/shared_memory.cuh"
 
 namespace turnout::gpu::sm90 {
 
@@ -162,13 +163,6 @@ struct alignas(1024) Tile {
     return (static_cast<int>(threadIdx.x / warp_size) * warp_rows + row) * 8 + (chunk ^ row);
   }
 };
-
-/// The launch's shared memory, aligned for tiles.
-template <class Storage>
-__device__ inline Storage& tile_storage() {
-  extern __shared__ __align__(1024) uint8_t tile_bytes[];
-  return *reinterpret_cast<Storage*>(tile_bytes);
-}
 
 /// Starts `sums` = 64 rows of `a` times the rows of `b`, over all their blocks.
 template <DType Type, int Count, int ARows, int BRows, int Blocks>

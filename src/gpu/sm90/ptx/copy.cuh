@@ -68,7 +68,8 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-/// Shows this thread's ordinary stores in shared memory to the tensor cores.
+/// Orders this thread's ordinary accesses to shared memory before those of the tensor cores and the copy
+/// engine.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// 16 bytes that no kernel is writing, or zeros if not `wanted`.
