@@ -281,21 +281,20 @@ def _humming(copies: list[Experts]) -> Contestant:
         slots = tokens * top_k
         ranges = (tuning.get_heuristics_config(each.humming_config, gemm_type="indexed") for each in held[0])
         tiles = [next(tile for above, most, tile in each if above < slots <= most) for each in ranges]
-        # Both products read one sorted order, so they must agree on a tile's rows.
-        (rows,) = {tile["block_shape"][0] for tile in tiles}
+        heights = [tile["block_shape"][0] for tile in tiles]
 
         def run(layers: list[Any], call: Call) -> Tensor:
             ids, gates = call.choices
-            order = dict(
-                zip(("sorted_ids", "expert_ids", "num_tokens_padded"), align(ids, rows, count), strict=True)
-            )
-            shared = order | {"valid_shape_m": slots, "compute_config": {"gemm_type": "indexed"}}
+            # The products share one sorted order where their tiles have the same rows.
+            names = "sorted_ids", "expert_ids", "num_tokens_padded"
+            orders = {rows: dict(zip(names, align(ids, rows, count), strict=True)) for rows in set(heights)}
+            shared = {"valid_shape_m": slots, "compute_config": {"gemm_type": "indexed"}}
             gate_up, activated, down = (
                 call.x.new_empty(slots, size) for size in (2 * intermediate, intermediate, hidden)
             )
-            layers[0](call.x, gate_up, top_k=top_k, tuning_config=tiles[0], **shared)
+            layers[0](call.x, gate_up, top_k=top_k, tuning_config=tiles[0], **orders[heights[0]], **shared)
             torch.ops._C.swigluoai_and_mul(activated, gate_up)
-            layers[1](activated, down, top_k=1, tuning_config=tiles[1], **shared)
+            layers[1](activated, down, top_k=1, tuning_config=tiles[1], **orders[heights[1]], **shared)
             out: Tensor = total(down.view(tokens, top_k, hidden), gates, topk_ids=ids)
             return out
 
