@@ -5,6 +5,7 @@ decodes them from the formats' specifications.
 """
 
 import functools
+import itertools
 import math
 
 import torch
@@ -129,9 +130,9 @@ def moe(x, experts, ids, gates, gate_input=False):
             slots_of[local_of[chosen]].append(slot)
     inputs, gates, top_k = x.double(), gates.double().reshape(-1, 1), ids.shape[1]
     outputs = inputs.new_zeros(ids.numel(), x.shape[1])
-    for expert, slots in enumerate(slots_of):
-        if slots:
-            index = torch.tensor(slots, device=x.device)
+    indices = ids.new_tensor(list(itertools.chain(*slots_of))).long().split([len(each) for each in slots_of])
+    for expert, index in enumerate(indices):
+        if len(index):
             before, after = (gates[index], 1.0) if gate_input else (1.0, gates[index])
             intermediate = _activate(experts, _project(experts, 0, expert, inputs[index // top_k], before))
             outputs[index] = _project(experts, 1, expert, intermediate) * after

@@ -79,6 +79,21 @@ def test_nan_in_spare_rows_reaches_no_real_row(target, format, input_precision):
     assert actual[[0, 7, 12, 18]].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("input_precision", ["native", "fp8"])
+def test_a_nan_of_all_ones_is_only_a_nan(target, input_precision, dtype):
+    """Hopper's decode waits for as long as the intermediate holds those bits."""
+    problem = Case("fp8", dtype=dtype, input_precision=input_precision).build(target.device)
+    problem = problem._replace(ids=problem.ids % 3)
+    problem.ids[2, 0] = 3
+    clean = target.check(problem, gate_input=True)
+    for spoilt in (problem.x[0], problem.gates[1], problem.experts.gate_up_bias[3]):
+        spoilt.view(torch.uint8).fill_(POISON)
+    actual = target.run(problem, gate_input=True)
+    assert actual[:3].isnan().all()
+    assert same_bits(actual[3:], clean[3:])
+
+
 @pytest.mark.sanitize
 def test_nan_logits_in_a_spare_row(target):
     problem, _ = solved(Case(experts=16, top_k=4), target.device)

@@ -167,9 +167,9 @@ struct alignas(1024) Tile {
 /// Starts `sums` = 64 rows of `a` times the rows of `b`, over all their blocks.
 template <DType Type, int Count, int ARows, int BRows, int Blocks>
 __device__ __forceinline__ void multiply_rows(float (&sums)[Count], const Tile<ARows, Blocks>& a, int a_row,
-                                              const Tile<BRows, Blocks>& b, int b_row = 0) {
+                                              const Tile<BRows, Blocks>& b) {
   const uint64_t left = a.rows_operand(a_row);
-  const uint64_t right = b.rows_operand(b_row);
+  const uint64_t right = b.rows_operand();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4 * Blocks; ++step)

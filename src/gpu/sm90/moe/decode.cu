@@ -3,8 +3,8 @@
 //
 // Each SM has one block, and each block an equal stretch of the row tiles. A tile is 16 rows, the mma's A
 // operand, by up to 8 slots. Twelve warps split its columns, and keep their inputs in registers; four more
-// add up their shares. Three producer warps fill a ring of six stages (up to 216 KB), and run on into down's
-// weights while the intermediate is still being finished.
+// add up their shares. One warp deals out jobs, and two fill a ring of six stages (up to 216 KB). They run on
+// into down's weights while the intermediate is still being finished.
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/moe/decode_dealer.cuh"

@@ -46,18 +46,14 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from)
   }
 }
 
-/// Copies 16 bytes past L1 if `wanted`; else writes zeros, and reads nothing. `WholeLine` brings the rest of
-/// their 128 bytes to L2.
-template <bool WholeLine = true>
+/// Copies 16 bytes past L1 if `wanted`, and brings the rest of their 128 to L2; else writes zeros, and reads
+/// nothing.
 __device__ inline void copy_or_clear(bool wanted, uint32_t to, const void* from, uint64_t policy) {
-#define TURNOUT_COPY(size)                                                                           \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint" size \
-               " [%0], [%1], 16, p, %3; }" ::"r"(to),                                                \
-               "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)                                 \
-               : "memory")
-  if constexpr (WholeLine) TURNOUT_COPY(".L2::128B");
-  if constexpr (!WholeLine) TURNOUT_COPY("");
-#undef TURNOUT_COPY
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B"
+      " [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(wanted)), "l"(policy)
+      : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
