@@ -252,6 +252,15 @@ TEST(FlatShares, CoverEachRowAndKeyOnce) {
   }
 }
 
+TEST(FlatShares, CountASparseBatchOfAnyLength) {
+  constexpr int tokens = 1 << 20;
+  AttentionProblem problem{.heads = 16, .kv_heads = 1};
+  problem.tokens = problem.requests = tokens;
+  EXPECT_FALSE(FlatShares::can_count(problem));
+  problem.kind = AttentionKind::sparse_mla;
+  EXPECT_TRUE(FlatShares::can_count(problem));
+}
+
 TEST(FlatShares, GiveEquallyLongRequestsWholeBlocks) {
   for (const int requests : {8, 32, 128, 256}) {
     Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};

@@ -32,7 +32,8 @@ class FlatShares {
  public:
   /// Whether no sum of costs can overflow, whatever the lengths.
   static bool can_count(const AttentionProblem& problem) {
-    const int64_t bands = ceil_div(int64_t{problem.tokens} * problem.group(), tile_rows) * problem.kv_heads;
+    const int64_t most_queries = problem.kind == AttentionKind::sparse_mla ? 1 : problem.tokens;
+    const int64_t bands = ceil_div(most_queries * problem.group(), tile_rows) * problem.kv_heads;
     return bands * least_band_cost <= most_cost(problem.requests);
   }
 
