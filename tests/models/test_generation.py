@@ -179,6 +179,18 @@ def test_continuous_batching(load, monkeypatch, family, device, options):
     assert_same_logits(model(IDS.to(device)).logits, exact(IDS).logits)
 
 
+@pytest.mark.gpu
+def test_batching_waits_for_its_buffers_to_be_cleared(load):
+    """On a busy GPU, its first step would otherwise take its token ids from unwritten memory."""
+    model, _ = load("granitemoe", "cuda")
+    config = transformers.ContinuousBatchingConfig(block_size=8, num_blocks=64, max_batch_tokens=24)
+    manager = model.init_continuous_batching(continuous_batching_config=config)
+    manager.batch_processor = manager._create_batch_processor()
+    torch.cuda._sleep(200_000_000)
+    manager._create_batch_processor()
+    assert torch.cuda.current_stream().query()
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa"])
 def test_compiles_without_graph_breaks(load, family):
     model, exact = load(family)

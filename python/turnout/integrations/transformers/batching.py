@@ -114,6 +114,9 @@ class _Manager(ContinuousBatchingManager):
             config=_cache_config(model.config), device=model.device, dtype=model.dtype
         )
         processor = ContinuousBatchingManager._create_batch_processor(sizing)
+        # It clears its buffers on this stream, and uses them on others that do not wait for it.
+        if model.device.type == "cuda":
+            torch.cuda.current_stream(model.device).synchronize()
         scheduler: Any = processor.scheduler
         scheduler.clear_cancelled_requests = functools.partial(_clear_cancelled, scheduler)
         return processor
