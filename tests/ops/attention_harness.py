@@ -13,6 +13,8 @@ from ops.harness import POISON, Guarded
 
 GPU_KERNELS = ("hopper", "portable")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
+# fp16's least value. Beside a far larger sink, the fp32 factor of a bf16 row underflows before the row does.
+UNDERFLOW = {torch.bfloat16: 2.0**-110, torch.float16: 2.0**-24}
 
 
 def operation_of(call):
@@ -130,7 +132,7 @@ def assert_attends(actual, expected, call, label=""):
     assert out.shape == expected_out.shape
     limit, faults = TOLERANCE[out.dtype], []
     difference, norms = out.double() - expected_out, expected_out.norm(dim=-1)
-    underflow = torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps * math.sqrt(out.shape[-1])
+    underflow = UNDERFLOW[out.dtype] * math.sqrt(out.shape[-1])
     errors = difference.norm(dim=-1)
     wrong = ~(errors <= limit * norms + underflow * (norms > 0))
     if wrong.any():

@@ -179,6 +179,19 @@ def test_scores_over_a_wide_range(attention_target, case, spread, format):
     attention_target.check_case(case.but(spread=spread, format=format))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("heads", [8, 160])
+def test_faint_keys_beside_one_that_takes_the_weight_and_has_no_value(attention_target, heads, dtype):
+    """Beside a weight of 1, theirs would be subnormal in fp16."""
+    case = ATTENTION.but(requests=((1, 32),), heads=heads, kv_heads=8, format="e4m3", dtype=dtype)
+    call = case.build(attention_target.device)
+    keys, values, page = raw(call["k_cache"]), raw(call["v_cache"]), call["block_table"][0, 0]
+    keys[..., 0] = keys[page, 0] = values[page, 0] = 0
+    keys[page, 0, :, 0] = 0x7E  # 448
+    call["q"][..., 0] = 14 / (448 * call["scale"] * call["k_scale"])
+    attention_target.check(call | {"v_scale": call["v_scale"] * 1e4})
+
+
 @pytest.mark.parametrize("heads", [4, 40])
 @pytest.mark.parametrize("format", ["e4m3", "grouped"])
 @both_dense

@@ -8,6 +8,9 @@ namespace turnout::gpu {
 inline constexpr float ln_2 = 0.69314718F;
 /// Below any real score or log-sum-exp, and finite, so that differences from it are never NaN.
 inline constexpr float lowest_score = -3e38F;
+/// A row's largest weight is at least 2 to this power, so that fp16 holds those down to 2^-21 of it in full.
+template <DType Type>
+inline constexpr float weight_lift = Type == DType::fp16 ? 7 : 0;
 
 /// Each is a tile's rows, normalised and in q's dtype, with their base-2 log-sum-exps. Every block writes its
 /// `Cut`.

@@ -245,11 +245,12 @@ class WaveRows {
   __device__ __forceinline__ void exponentiate(Scores& scores) {
     float bases[lane_rows];
 #pragma unroll
-    for (int r = 0; r < lane_rows; ++r) bases[r] = largest_[r];
+    for (int r = 0; r < lane_rows; ++r) bases[r] = -INFINITY;
     for_each(scores, [&](float& score, int r, int) { bases[r] = fmaxf(bases[r], score); });
 #pragma unroll
     for (int r = 0; r < lane_rows; ++r) {
-      const float largest = matrix::max_over_quarters(bases[r]);
+      const float largest =
+          fmaxf(largest_[r], matrix::max_over_quarters(bases[r]) - weight_lift<Config::dtype>);
       bases[r] = base_for(largest);
       const float shrink = fast_exp2(largest_[r] - bases[r]);
       largest_[r] = largest;
@@ -288,6 +289,7 @@ class WaveRows {
   KeyRange seen_by_all_;
   KeyRange seen_by_any_;
   float scale_;
+  /// Of the scores so far, less the lift.
   float largest_[lane_rows];
   /// Over this lane's quarter of the keys.
   float total_[lane_rows];

@@ -105,15 +105,14 @@ struct Wide : Attention {
 
 /// Launches one of those kernels, then the merge.
 template <auto Kernel, class Storage>
-void launch_wide(const char* name, const AttentionCall& call, AttentionTile tile) {
+void launch_wide(const char* name, const AttentionCall& call, AttentionTile tile, int threads) {
   const AttentionProblem& problem = call.problem;
   Shares shares = Shares::of(problem, call.requests, tile, call.device.multiprocessors);
   shares.align_equal_requests();
   Wide wide{Attention::of(call, shares), BoxedCache::of(problem, call.keys, problem.key_dim),
             problem.kind == AttentionKind::paged ? BoxedCache::of(problem, call.values, problem.value_dim)
                                                  : BoxedCache{}};
-  launch<Kernel>(
-      name, {shares.blocks(), attention_threads, sizeof(Storage), call.stream, Start::after_previous}, wide);
+  launch<Kernel>(name, {shares.blocks(), threads, sizeof(Storage), call.stream, Start::after_previous}, wide);
   launch_merge_partials(call, shares, wide.partials);
 }
 

@@ -187,8 +187,7 @@ struct Fp8Loader : Loader<C> {
 
 /// Over the blocks from `First` up to `End`. Those that end the row come first.
 template <class C, int First, int End>
-__device__ __forceinline__ void start_scores(Softmax<keys>::Scores& scores, SharedStorage<C>& shared,
-                                             int stage) {
+__device__ __forceinline__ void start_scores(float (&scores)[keys / 2], SharedStorage<C>& shared, int stage) {
   const uint64_t left = shared.queries.rows_operand();
   const uint64_t right = shared.keys[stage].rows_operand();
   wgmma_fence();
@@ -208,11 +207,11 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
   uint32_t handed = 0;
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
     const int tiles = uniform(attention.gather.shares.key_tiles(piece.keys));
-    Softmax<keys> softmax(attention, piece, warp_row());
+    Softmax<keys, C::type> softmax(attention, piece, warp_row());
     typename C::Sums sums = {};
     if (tiles == 0) shared.channel.release();
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
-      typename Softmax<keys>::Scores scores = {};
+      typename Softmax<keys, C::type>::Scores scores = {};
       shared.ring.full[at.index].wait(at.parity);
 
       start_scores<C, C::late_blocks, C::Rows::blocks>(scores, shared, at.index);
@@ -232,7 +231,7 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
 #pragma unroll
       for (int step = 0; step < steps; ++step) {
         softmax.exponentiate(scores, step);
-        softmax.template pack<C::type>(scores, step, weights[step]);
+        softmax.pack(scores, step, weights[step]);
         handover.weights[step][thread] = {weights[step][0], weights[step][1], weights[step][2],
                                           weights[step][3]};
         if (step == steps - 1) {
@@ -339,7 +338,7 @@ __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_
 
 template <class C>
 void launch_for(const AttentionCall& call) {
-  launch_wide<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call, tile);
+  launch_wide<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call, tile, attention_threads);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 // widened in registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair.
 //
 // Memory bounds it, so what counts besides is the instructions before the first copy and after the last.
+
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/attention/narrow_consumer.cuh"
 
@@ -136,7 +137,7 @@ void launch_for(const AttentionCall& call) {
   int span = span_of(problem);
   const FlatShares flat = FlatShares::adopt(shares, problem, span, call.device.multiprocessors);
   const int row_bytes = span * head_bytes(problem);
-  const int pitch = row_bytes | chunk_bytes;
+  const int pitch = row_bytes % block_row_bytes == 0 ? row_bytes + 2 * chunk_bytes : row_bytes | chunk_bytes;
   const int stage_bytes = stage_rows * pitch;
   int stages = std::min(most_stages, ring_bytes / stage_bytes);
   Narrow narrow{Attention::of(call, shares), flat, row_bytes, pitch, stages, problem.dtype};

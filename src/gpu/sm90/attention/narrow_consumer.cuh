@@ -51,7 +51,7 @@ class Consumer {
   __device__ __forceinline__ void run(const Piece& sent) {
     Piece piece = own_part(sent);
     load_queries(piece.rows);
-    Softmax<C::keys> softmax(narrow_, piece, 0);
+    Softmax<C::keys, C::type> softmax(narrow_, piece, 0);
     const float value_scale = narrow_.value_scale.of(piece.rows.kv_head);
     const bool both_halves = uniform(piece.rows.count) > 8;
     int left = uniform(narrow_.gather.shares.key_tiles(piece.keys));
@@ -97,7 +97,7 @@ class Consumer {
   static constexpr bool coded_rope = C::coded && !C::grouped;
   static constexpr int coded_steps = channel_steps + (C::latent && coded_rope ? 1 : 0);
 
-  using Scores = typename Softmax<C::keys>::Scores;
+  using Scores = typename Softmax<C::keys, C::type>::Scores;
   /// Four for each eight channels. Of 16 codes, the even ones come first.
   using Sums = float[C::channels / 2];
 
@@ -276,7 +276,7 @@ class Consumer {
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
       uint32_t weights[4];
-      Softmax<C::keys>::template pack<C::type>(scores, step, weights);
+      Softmax<C::keys, C::type>::pack(scores, step, weights);
       const uint32_t address =
           address_of(C::latent ? 16 * step : C::keys, slice_offset(), has_key(mask, step));
 #pragma unroll

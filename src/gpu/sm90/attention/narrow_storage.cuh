@@ -19,7 +19,7 @@ inline constexpr int latent_slices = GroupedRow::latent / GroupedRow::group;
 struct Narrow : Attention {
   FlatShares flat;
   int row_bytes;
-  /// Of rows in shared memory: an odd number of chunks, so that neighbours meet no bank conflict.
+  /// Of rows in shared memory, which lie out of step so that neighbours meet few bank conflicts.
   int pitch;
   int stages;
   DType dtype;

@@ -1,9 +1,9 @@
 // Paged attention, for prefill and decode alike.
 //
-// A tile is 128 query rows (tokens x grouped heads) by 128 keys; 64 keys at head size 256. One warpgroup
-// gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and widens an FP8 cache in
-// place. Two multiply, 64 rows each. Each scores a tile while the last one's weights meet its values, and
-// they take turns on the tensor cores, so that one's exponentials run under the other's products.
+// A tile is 128 query rows (tokens x grouped heads) by 128 keys; 192 rows at head size 64, and 64 keys at
+// 256. One warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and
+// widens an FP8 cache in place. The others multiply, 64 rows each. They take turns on the tensor cores, so
+// that one's exponentials run under another's products.
 //
 // Shared memory holds the queries, and as many stages of keys and values as fit. Memory bounds decode, and
 // the tensor cores prefill; at head size 64 the exponentials take as long as they do.
@@ -12,8 +12,6 @@
 namespace turnout::gpu::sm90::paged {
 namespace {
 
-constexpr int producer_registers = 72;
-constexpr int consumer_registers = 216;
 constexpr int consumer_rows = 64;
 
 template <DType Type, size_t Size>
@@ -21,29 +19,33 @@ struct Config {
   static constexpr DType type = Type;
   static constexpr int key_dim = head_sizes[Size].key_dim;
   static constexpr int value_dim = head_sizes[Size].value_dim;
-  static constexpr int rows = tile_of(head_sizes[Size]).rows;
+  static constexpr int consumers = tile_of(head_sizes[Size]).rows / consumer_rows;
+  static constexpr int threads = (1 + consumers) * warpgroup_size;
+  static constexpr int producer_registers = consumers == 2 ? 72 : 56;
+  static constexpr int consumer_registers = consumers == 2 ? 216 : 152;
   static constexpr int keys = tile_of(head_sizes[Size]).keys;
-  using Queries = Tile<rows, key_dim / 64>;
+  using Queries = Tile<consumer_rows, key_dim / 64>;
   using Keys = Tile<keys, key_dim / 64>;
   using Values = Tile<keys, value_dim / 64>;
   static constexpr int stages =
-      (hopper_shared_bytes - 1024 - sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
+      (hopper_shared_bytes - 1024 - consumers * sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
 };
 
 template <class C>
 struct SharedStorage {
-  typename C::Queries queries;
+  typename C::Queries queries[C::consumers];
   typename C::Keys keys[C::stages];
   typename C::Values values[C::stages];
   KeyRing<C::stages, C::keys> ring;
   Ring<C::stages> value_ring;
   PieceChannel channel;
-  ShareSearch<attention_threads> search;
+  ShareSearch<C::threads> search;
 
   __device__ void initialize() {
-    ring.initialize();
-    value_ring.initialize();
-    channel.initialize();
+    constexpr int readers = C::consumers * warpgroup_size;
+    ring.initialize(readers);
+    value_ring.initialize(readers);
+    channel.initialize(readers);
     publish_barriers();
   }
 };
@@ -61,8 +63,11 @@ struct Loader {
   static __device__ int own_key_row() { return C::Keys::own_row(); }
 
   __device__ void load_queries(const Piece& piece) {
-    shared.queries.copy(own_query(attention.gather, piece.rows, C::Queries::own_row()),
-                        2 * attention.key_dim);
+#pragma unroll
+    for (int consumer = 0; consumer < C::consumers; ++consumer) {
+      const int row = consumer * consumer_rows + C::Queries::own_row();
+      shared.queries[consumer].copy(own_query(attention.gather, piece.rows, row), 2 * attention.key_dim);
+    }
   }
 
   __device__ __forceinline__ void step(const Piece& piece, const OwnKey& key, bool starts, bool finishes) {
@@ -111,10 +116,11 @@ struct Loader {
   }
 };
 
-/// Two warpgroups' turns to start products. It does nothing while only one has rows.
+/// The turns to start products of the `count` warpgroups that have rows.
 class Turns {
  public:
-  __device__ Turns(int consumer, bool shared) : own_(1 + consumer), shared_(shared) {}
+  __device__ Turns(int consumer, int count)
+      : own_(1 + consumer), next_(consumer + 1 < count ? own_ + 1 : 1), shared_(count > 1) {}
 
   static __device__ void open() { pass_by(1, threads); }
 
@@ -122,12 +128,13 @@ class Turns {
     if (shared_) meet(own_, threads);
   }
   __device__ void give() const {
-    if (shared_) pass_by(own_ ^ 3, threads);
+    if (shared_) pass_by(next_, threads);
   }
 
  private:
   static constexpr int threads = 2 * warpgroup_size;
   int own_;
+  int next_;
   bool shared_;
 };
 
@@ -142,11 +149,16 @@ class Consumer {
     const int rows = uniform(piece.rows.count);
     const int first_row = index_ * consumer_rows;
     if (rows <= first_row) return pass(tiles);
-    Softmax<C::keys> softmax(attention_, piece, first_row + warp_row());
+    Weigher softmax(attention_, piece, first_row + warp_row());
     const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
     Sums sums = {};
     if (tiles > 0) {
-      attend(softmax, sums, tiles, Turns(index_, rows > consumer_rows));
+      const Turns turns(index_, ceil_div(rows, consumer_rows));
+      if constexpr (C::consumers == 2) {
+        attend_overlapped(softmax, sums, tiles, turns);
+      } else {
+        attend_tile_by_tile(softmax, sums, tiles, turns);
+      }
     } else {
       shared_.channel.release();
     }
@@ -158,7 +170,8 @@ class Consumer {
  private:
   static constexpr int steps = C::keys / 16;
   using Sums = float[C::value_dim / 2];
-  using Scores = typename Softmax<C::keys>::Scores;
+  using Weigher = Softmax<C::keys, C::type>;
+  using Scores = typename Weigher::Scores;
   using Weights = uint32_t[steps][4];
 
   __device__ void pass(int tiles) {
@@ -175,7 +188,7 @@ class Consumer {
     shared_.ring.full[at_.index].wait(at_.parity);
     const KeyMask<C::keys> mask = shared_.ring.masks[at_.index];
     turns.take();
-    multiply_rows<C::type>(scores, shared_.queries, index_ * consumer_rows, shared_.keys[at_.index]);
+    multiply_rows<C::type>(scores, shared_.queries[index_], 0, shared_.keys[at_.index]);
     return mask;
   }
 
@@ -188,8 +201,8 @@ class Consumer {
     wgmma_commit();
   }
 
-  __device__ __forceinline__ RowFactors weigh(Softmax<C::keys>& softmax, Scores& scores,
-                                              KeyMask<C::keys> mask, bool last) {
+  __device__ __forceinline__ RowFactors weigh(Weigher& softmax, Scores& scores, KeyMask<C::keys> mask,
+                                              bool last) {
     pin(scores);
     shared_.ring.empty[at_.index].arrive();
     if (last) shared_.channel.release();
@@ -204,12 +217,12 @@ class Consumer {
 
   static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
 #pragma unroll
-    for (int step = 0; step < steps; ++step)
-      Softmax<C::keys>::template pack<C::type>(scores, step, weights[step]);
+    for (int step = 0; step < steps; ++step) Weigher::pack(scores, step, weights[step]);
     pin(weights);
   }
 
-  __device__ __forceinline__ void attend(Softmax<C::keys>& softmax, Sums& sums, int tiles, Turns turns) {
+  /// Scores a tile while the last one's weights meet its values.
+  __device__ __forceinline__ void attend_overlapped(Weigher& softmax, Sums& sums, int tiles, Turns turns) {
     Scores scores = {};
     Weights weights;
     const KeyMask<C::keys> first_mask = start_scores(scores, turns);
@@ -240,6 +253,39 @@ class Consumer {
     at_.advance();
   }
 
+  /// Three warpgroups have registers for one tile each. A product runs under the next one's exponentials.
+  __device__ __forceinline__ void attend_tile_by_tile(Weigher& softmax, Sums& sums, int tiles, Turns turns) {
+    for (int left = tiles; left > 0; --left, at_.advance()) {
+      Scores scores = {};
+      shared_.ring.full[at_.index].wait(at_.parity);
+      turns.take();
+      multiply_rows<C::type>(scores, shared_.queries[index_], 0, shared_.keys[at_.index]);
+      turns.give();
+      const KeyMask<C::keys> mask = shared_.ring.masks[at_.index];
+      shared_.value_ring.full[at_.index].wait(at_.parity);
+      wgmma_wait<0>();
+      pin(scores);
+      shared_.ring.empty[at_.index].arrive();
+      if (left == 1) shared_.channel.release();
+      softmax.template prepare<true>(attention_, scores, mask).apply(sums);
+      pin(sums);
+      Weights weights;
+      const uint64_t values = shared_.values[at_.index].columns_operand();
+#pragma unroll
+      for (int step = 0; step < steps; ++step) {
+        softmax.exponentiate(scores, step);
+        Weigher::pack(scores, step, weights[step]);
+        pin(weights[step]);
+        wgmma_fence();
+        wgmma_transposed<C::type>(sums, weights[step], advanced(values, step * 16 * block_row_bytes));
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(sums);
+      shared_.value_ring.empty[at_.index].arrive();
+    }
+  }
+
   const Wide& attention_;
   SharedStorage<C>& shared_;
   int index_;
@@ -247,22 +293,22 @@ class Consumer {
 };
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1) paged_kernel(const __grid_constant__ Wide attention) {
+__global__ void __launch_bounds__(C::threads, 1) paged_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
-  if (threadIdx.x == attention_threads - 1) shared.initialize();
+  if (threadIdx.x == C::threads - 1) shared.initialize();
   shared.search.run(attention.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
-    shrink_registers<producer_registers>();
+    shrink_registers<C::producer_registers>();
     if (attention.format == CacheFormat::plain) {
       produce(attention.gather, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
     } else {
       produce(attention.gather, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
     }
   } else {
-    grow_registers<consumer_registers>();
+    grow_registers<C::consumer_registers>();
     if (warpgroup == 2) Turns::open();
-    if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
+    if (threadIdx.x == C::threads - 1) attention.record_cut(shared.search.start());
     Consumer<C> consumer(attention, shared, warpgroup - 1);
     shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
   }
@@ -275,7 +321,7 @@ void launch_for_head_size(const AttentionCall& call) {
   }
   using C = Config<Type, Size>;
   launch_wide<paged_kernel<C>, SharedStorage<C>>("launching the attention kernel", call,
-                                                 tile_of(head_sizes[Size]));
+                                                 tile_of(head_sizes[Size]), C::threads);
 }
 
 }  // namespace

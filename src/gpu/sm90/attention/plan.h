@@ -29,7 +29,7 @@ inline constexpr std::array<HeadSize, 4> head_sizes{{{64, 64}, {128, 128}, {192,
 
 constexpr AttentionTile tile_of(HeadSize size) {
   const int keys = size.value_dim > 128 ? 64 : 128;
-  return {128, keys, keys * 3 / 2, keys};
+  return {size.key_dim == 64 ? 192 : 128, keys, keys * 3 / 2, keys};
 }
 
 /// The index of the smallest that holds the problem, or the count of sizes.

@@ -113,9 +113,9 @@ struct KeyRing : Ring<Stages> {
 /// that the queries can be released before the epilogue. One with no rows ends the share.
 class PieceChannel {
  public:
-  __device__ void initialize() {
+  __device__ void initialize(int consumers = consumer_threads) {
     full_.initialize(filling_arrivals);
-    empty_.initialize(consumer_threads);
+    empty_.initialize(consumers);
   }
 
   /// For the `send` that loads nothing.

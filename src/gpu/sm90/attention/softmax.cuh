@@ -28,9 +28,9 @@ struct alignas(8) RowFactors {
   }
 };
 
-/// Works in base 2. A row's reference moves only when a score passes it by `headroom`, which after the first
-/// tiles is rare, and so is the rescaling of the output.
-template <int Keys>
+/// Works in base 2, for weights of `Type`. A row's reference moves only when a score passes it by `headroom`,
+/// which after the first tiles is rare, and so is the rescaling of the output.
+template <int Keys, DType Type>
 class Softmax {
  public:
   using Scores = float[Keys / 2];
@@ -60,8 +60,9 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       const float top = scale_ * max_over_lanes<1, 4>(fmaxf(largest[2 * half], largest[2 * half + 1]));
       const bool moves = top > references_[half] + headroom;
-      factors.of[half] = moves ? fast_exp2(references_[half] - top) : 1;
-      references_[half] = moves ? top : references_[half];
+      const float moved = top - weight_lift<Type>;
+      factors.of[half] = moves ? fast_exp2(references_[half] - moved) : 1;
+      references_[half] = moves ? moved : references_[half];
       totals_[half] *= factors.of[half];
     }
     return factors;
@@ -77,7 +78,6 @@ class Softmax {
   }
 
   /// The weights of 16 keys as an A operand.
-  template <DType Type>
   static __device__ __forceinline__ void pack(const Scores& weights, int step, uint32_t (&operand)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -109,8 +109,8 @@ class Softmax {
   }
 
  private:
-  /// Weights stay below 2^8, which fp16 holds.
-  static constexpr float headroom = 8;
+  /// Weights stay below 2^15, which fp16 holds.
+  static constexpr float headroom = 8 + weight_lift<Type>;
 
   static __device__ QueryRow query_row(const Attention& attention, const Piece& piece, int first_row,
                                        int half) {
