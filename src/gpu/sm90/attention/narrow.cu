@@ -143,6 +143,8 @@ void launch_for(const AttentionCall& call) {
   Narrow narrow{Attention::of(call, shares), flat, row_bytes, pitch, stages, problem.dtype};
   narrow.partials.span_bits = std::countr_zero<unsigned>(span);
   narrow.partials.transposed = !C::coded;
+  // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster.
+  if (C::latent) narrow.reads_once = false;
   launch<narrow_kernel<C>>("launching the narrow attention kernel",
                            {shares.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes,
                             call.stream, Start::after_previous},
