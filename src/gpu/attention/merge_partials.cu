@@ -11,6 +11,8 @@ namespace {
 
 constexpr int threads = 128;
 constexpr int blocks_per_cut = 4;
+/// On AMD's cards, more than one would leave too few registers.
+constexpr int resident_blocks = wave_size == 64 ? 1 : blocks_per_cut;
 constexpr int item_values = 8;
 /// The items of partial results that a thread has in flight.
 constexpr int in_flight = 12;
@@ -195,7 +197,8 @@ __device__ void merge_many_parts(const Merge& merge, const Cut& cut, Slice slice
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(threads, blocks_per_cut) merge_kernel(const __grid_constant__ Merge merge) {
+__global__ void __launch_bounds__(threads, resident_blocks)
+    merge_kernel(const __grid_constant__ Merge merge) {
   const int block = static_cast<int>(blockIdx.x / blocks_per_cut);
   const Cut cut = merge.partials.cuts[block];
   clear_unclaimed_tokens(merge);

@@ -213,8 +213,8 @@ void launch_sort(const MoeCall& call, TileShape shape, std::span<uint8_t> blanke
                   reinterpret_cast<uint4*>(blanked.data()),
                   static_cast<int64_t>(blanked.size() / sizeof(uint4))};
   const auto count = [&](auto per_lane) {
-    // AMD's cards have too few registers to route among more than 512 experts in a block this large.
-    constexpr bool routes_apart = wave_size == 64 && decltype(per_lane)::value > 16;
+    // AMD's cards have too few registers to route among more than 256 experts in a block this large.
+    constexpr bool routes_apart = wave_size == 64 && decltype(per_lane)::value > 8;
     if constexpr (routes_apart) route(call.route_call());
     constexpr int keys = routes_apart ? 0 : decltype(per_lane)::value;
     const int threads = std::max(std::min(sort.block_tokens * warp_size, count_threads<keys>),
