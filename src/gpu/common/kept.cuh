@@ -9,10 +9,10 @@ namespace turnout::gpu {
 template <class T>
 __device__ __forceinline__ T kept(T value) {
   uint32_t words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof value);
+  memcpy(words, static_cast<const void*>(&value), sizeof value);
 #pragma unroll
   for (uint32_t& word : words) word = shuffle(word, lane_index());
-  memcpy(&value, words, sizeof value);
+  memcpy(static_cast<void*>(&value), words, sizeof value);
   return value;
 }
 
