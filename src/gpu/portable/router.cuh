@@ -14,13 +14,7 @@ struct Choice {
 namespace routing {
 
 /// `lane_index`. AMD's compiler would keep all that follows from it across a loop over tokens, and spill.
-__device__ inline int own_lane() {
-  int lane = lane_index();
-#ifdef __AMDGCN__
-  asm volatile("" : "+v"(lane));
-#endif
-  return lane;
-}
+__device__ inline int own_lane() { return unhoisted(lane_index()); }
 
 /// The inverse of `rank_key`.
 __device__ inline float key_value(uint32_t key) {

@@ -6,6 +6,9 @@
 namespace turnout::gpu {
 
 inline constexpr int wave_size = 32;
+
+/// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
+__device__ inline int unhoisted(int value) { return value; }
 inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
 /// The value of lane `lane` % 32.

@@ -18,6 +18,13 @@ namespace turnout::gpu {
 
 inline constexpr int wave_size = 64;
 
+__device__ inline int unhoisted(int value) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class T>
 __device__ inline T wave_shuffle(T value, int lane) {
   if constexpr (sizeof(T) == 8) {
