@@ -47,6 +47,7 @@ def cli(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     monkeypatch.setenv("COLUMNS", "120")
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     yield call
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

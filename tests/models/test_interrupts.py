@@ -2,6 +2,7 @@
 
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,12 @@ from turnout.checkpoint import writer
 pytestmark = pytest.mark.usefixtures("made_up_ceilings")
 
 
-@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def stop(request):
-    """Python keeps SIGINT ignored if it starts so, as in a shell's background job."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """A signal stays ignored if it starts so, as in a shell's background job."""
+    before = signal.signal(request.param, signal.SIG_DFL)
     yield request.param
-    signal.signal(signal.SIGINT, before)
+    signal.signal(request.param, before)
 
 
 def signal_after(monkeypatch, owner, name, number):
@@ -34,6 +35,16 @@ def test_quantize(cli, saved, tmp_path, monkeypatch, stop):
     assert (status, out) == (128 + stop, "")
     assert "Traceback" not in err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_signal_outlasts_pytorchs_import(cli, saved, tmp_path, monkeypatch, stop):
+    def swallow_it(*_):
+        names = {"__name__": "torch", "signal": signal, "stop": stop}
+        exec("try:\n  signal.raise_signal(stop)\nexcept BaseException:\n  pass", names)
+        time.sleep(5)
+
+    monkeypatch.setattr(writer._Writer, "write", swallow_it)
+    assert cli("quantize", saved("olmoe")[0], tmp_path / "out", "--device", "cpu")[0] == 128 + stop
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@
 
 import signal
 import sys
+import threading
+import traceback
+from types import FrameType
 
 import typer
 
@@ -26,9 +29,24 @@ for _command in (generate, serve, bench, check, explain, quantize, tune):
 _BAD_INPUT = 2
 
 
+def _stop(number: int, frame: FrameType | None) -> None:
+    """By an exception, so that work in progress cleans up after itself."""
+    # PyTorch's import swallows an exception or aborts on it, so the signal comes again until that is over.
+    running = (
+        (each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in traceback.walk_stack(frame)
+    )
+    if ("torch", "<module>") in running:
+        again = threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), number))
+        again.daemon = True
+        again.start()
+    else:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
 def main() -> None:
-    # As an exception, so that work in progress cleans up after itself.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
     try:
         app(prog_name="turnout")
     except Exception as error:
