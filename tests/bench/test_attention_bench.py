@@ -26,6 +26,7 @@ TINY = {
 
 @pytest.fixture
 def run(monkeypatch, made_up_ceilings, tmp_path):
+    monkeypatch.setattr("turnout.cli.bench_run.WORKS", TINY)
     monkeypatch.setattr(attention_workload, "WORKS", TINY)
 
     def invoke(arguments, device="cpu"):

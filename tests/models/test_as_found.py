@@ -1,6 +1,9 @@
 """Checkpoints as people really have them. Each loads, or gets one line that names the file and the cause."""
 
+import codecs
+import itertools
 import json
+import os
 import re
 
 import pytest
@@ -18,6 +21,7 @@ from models.support import (
     stock_case,
     with_tokenizer,
 )
+from turnout.checkpoint.files import Files
 
 FAMILY = "deepseek_v3"
 EXPERT = f"model.layers.{LAYER}.mlp.experts.3.up_proj.weight"
@@ -87,35 +91,72 @@ def no_unpickling(monkeypatch):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (None, ", which model.safetensors.index.json lists, is missing"),
+        ("absent", ", which model.safetensors.index.json lists, is missing"),
+        ("link", " is a link to absent, which is missing"),
         (lambda whole: whole[:-999], " is not a whole safetensors file"),
         (lambda whole: LFS_POINTER, " is a Git LFS pointer"),
     ],
-    ids=["dangling link", "cut short", "LFS pointer"],
+    ids=["absent", "dangling link", "cut short", "LFS pointer"],
 )
 def test_a_broken_shard_is_named(cli, saved, tmp_path, content, words, tensor):
     """Turnout reads an expert's shard, and transformers the output layer's."""
     shard = sharded(saved(FAMILY)[1], tmp_path, tensor)
     whole = shard.read_bytes()
     shard.unlink()
-    if content is None:
+    if content == "link":
         shard.symlink_to("absent")
-    else:
+    elif content != "absent":
         shard.write_bytes(content(whole))
     is_refused(cli, tmp_path, shard.name + words)
 
 
-def test_an_index_that_is_an_lfs_pointer(cli, saved, tmp_path):
+DAMAGE = {
+    " is a Git LFS pointer": lambda whole: LFS_POINTER,
+    " is not valid JSON": lambda whole: whole[:20],
+    " starts with a byte-order mark": lambda whole: codecs.BOM_UTF8 + whole,
+}
+
+
+def damage(path, words):
+    path.write_bytes(DAMAGE[words](path.read_bytes()))
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+@pytest.mark.parametrize("file", [INDEX, "generation_config.json"])
+def test_a_damaged_file_beside_the_weights(cli, saved, tmp_path, file, words):
     sharded(saved(FAMILY)[1], tmp_path)
-    (tmp_path / INDEX).write_bytes(LFS_POINTER)
-    is_refused(cli, tmp_path, f"{INDEX} is a Git LFS pointer")
+    damage(tmp_path / file, words)
+    is_refused(cli, tmp_path, file + words)
 
 
-def test_a_tokenizer_that_is_an_lfs_pointer(cli, saved, tmp_path):
-    (with_tokenizer(edited(saved(FAMILY)[0], tmp_path)) / "tokenizer.json").write_bytes(LFS_POINTER)
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        *itertools.product(["tokenizer.json", "tokenizer_config.json"], DAMAGE),
+        ("chat_template.jinja", " is a Git LFS pointer"),
+    ],
+)
+def test_a_damaged_tokenizer(cli, saved, tmp_path, file, words):
+    folder = with_tokenizer(edited(saved(FAMILY)[0], tmp_path / "in"))
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    damage(folder / file, words)
+    for command, argument in (("generate", "[/w5]"), ("quantize", tmp_path / "out")):
+        status, _, err = cli(command, folder, argument)
+        assert (status, err.count("\n")) == (2, 1)
+        assert file + words in err
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_chat_template_that_is_cut_short_matters_only_in_chat(cli, saved, tmp_path):
+    (with_tokenizer(edited(saved(FAMILY)[0], tmp_path)) / "chat_template.jinja").write_text("{{ messa")
     status, _, err = cli("generate", tmp_path, "[/w5]")
-    assert (status, err.count("\n")) == (2, 1)
-    assert "tokenizer.json is a Git LFS pointer" in err
+    assert (status, err.startswith(f"error: {tmp_path}: its chat template fails")) == (2, True)
+    assert cli("generate", tmp_path, "[/w5]", "--raw", "-n", 1)[0] == 0
+
+
+def test_a_path_that_is_not_utf8(saved, tmp_path):
+    with pytest.raises(ValueError, match="is not a UTF-8 path"):
+        turnout.load_layer(edited(saved(FAMILY)[0], tmp_path / os.fsdecode(b"mod\xe8le")), LAYER)
 
 
 def test_the_folder_above_a_caches_snapshots(cli, saved, tmp_path):
@@ -149,6 +190,12 @@ def test_a_pickle_is_never_opened(cli, saved, tmp_path, no_unpickling):
         ({"q_lora_rank": 2**30}, "from config.json"),
         ({"vocab_size": 10**11}, "from config.json"),
         ({"intermediate_size": 256}, "from config.json"),
+        ({"qk_rope_head_dim": 2**30}, "from config.json"),
+        ({"num_attention_heads": 0}, "config.json"),
+        ({"vocab_size": "64"}, "transformers cannot use its config.json"),
+        ({"pad_token_id": 999}, "transformers cannot use its config.json"),
+        ({"rope_parameters": {"rope_type": "unknown"}}, "transformers cannot use its config.json"),
+        ({"routed_scaling_factor": float("nan")}, "config.json: routed_scaling_factor is nan"),
         ({"n_routed_experts": 8}, "config.json does not account for"),
         ({"num_hidden_layers": 3}, "which its config.json calls for"),
     ],
@@ -156,3 +203,17 @@ def test_a_pickle_is_never_opened(cli, saved, tmp_path, no_unpickling):
 )
 def test_a_config_that_disagrees_with_the_tensors(cli, saved, tmp_path, config, words):
     is_refused(cli, edited(saved(FAMILY)[0], tmp_path, config), words)
+
+
+def test_a_wrong_shape_is_found_before_any_weight_is_read(saved, tmp_path, monkeypatch):
+    folder = edited(saved("qwen3_moe")[0], tmp_path, {"head_dim": 2**31})
+    monkeypatch.setattr(Files, "mapped", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(ValueError, match=r"self_attn\..* has shape .* from config\.json"):
+        turnout.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("predicting", [0, 1])
+def test_tensors_that_the_config_leaves_out_are_named(saved, tmp_path, capsys, predicting):
+    prediction_layer(*saved(FAMILY), tmp_path)
+    turnout.from_pretrained(tmp_path, num_nextn_predict_layers=predicting)
+    assert ("of its tensors, such as model.layers.2." in capsys.readouterr().err) != predicting

@@ -1,7 +1,9 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub, fetched and mapped only when needed."""
 
+import codecs
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,9 @@ from turnout import _arguments
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _LFS_POINTER = b"version https://git-lfs."
 
 # Pages read through a mapping stay in the process until it is closed, and would be a second copy of the
@@ -101,6 +106,8 @@ class Files:
                 huggingface_hub.hf_hub_download(self.name, file, **self._hub)
             except EntryNotFoundError:
                 return None
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
         return path if path.is_file() else None
 
     @property
@@ -133,6 +140,17 @@ class Files:
         if not isinstance(content, dict):
             raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
         return content
+
+    def check_for_transformers(self, *files: str) -> None:
+        """transformers passes over some damaged files in silence, and refuses others without naming them."""
+        for file in files:
+            if (path := self.path(file)) is None:
+                continue
+            _refuse_pointer(path)
+            if path.suffix == ".json":
+                self.json(file)
+                if _starts_with(path, codecs.BOM_UTF8):
+                    raise ValueError(f"{path} starts with a byte-order mark, which transformers cannot read.")
 
     @property
     def shards(self) -> dict[str, str]:
@@ -208,6 +226,10 @@ class Files:
             return safe_open(path, framework="pt")
         except SafetensorError as error:
             _refuse_pointer(path)
+            if re.search("[\udc80-\udcff]", os.fspath(path)):
+                raise ValueError(
+                    f"{os.fspath(path)!a} is not a UTF-8 path; safetensors opens no other."
+                ) from None
             raise ValueError(
                 f"{path} is not a whole safetensors file ({error}); it may be a download that was cut short."
             ) from None
@@ -236,7 +258,11 @@ class Files:
         self._mapped_bytes = 0
 
 
-def _refuse_pointer(path: Path) -> None:
+def _starts_with(path: Path, start: bytes) -> bool:
     with path.open("rb") as stream:
-        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is a Git LFS pointer; expected the file itself, from `git lfs pull`.")
+        return stream.read(len(start)) == start
+
+
+def _refuse_pointer(path: Path) -> None:
+    if _starts_with(path, _LFS_POINTER):
+        raise ValueError(f"{path} is a Git LFS pointer; expected the file itself, from `git lfs pull`.")

@@ -1,5 +1,6 @@
 """Typed reading of a JSON object, with errors that name the key."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, Self, TypeVar
 
@@ -33,7 +34,7 @@ class Settings:
 
     def number(self, key: str, default: float) -> float:
         value = self.values.get(key, default)
-        if type(value) not in (int, float):
+        if type(value) not in (int, float) or math.isnan(value):
             raise self.error(key, "a number")
         return float(value)
 

@@ -4,7 +4,7 @@ import functools
 import re
 
 from turnout.checkpoint.families import FAMILIES
-from turnout.checkpoint.files import CONFIG, INDEX, SINGLE, Files
+from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.settings import Settings
 
 _QUANTIZATION_KEYS = ("compression_config", "quantization_config")
@@ -23,8 +23,6 @@ class TextModel:
         self._outer = outer = Settings(files.config, f"{files.name}: {CONFIG}: ")
         self.is_wrapped = "text_config" in outer and str(outer.values.get("model_type")) not in FAMILIES
         inner = outer.section("text_config") if self.is_wrapped else outer
-        # Another value has transformers read other files than Turnout does, and one of them by unpickling.
-        inner.choice("transformers_weights", (SINGLE, INDEX), SINGLE)
         self.where = inner.where
         self.quantization = outer if any(key in outer for key in _QUANTIZATION_KEYS) else inner
         """The section of the config that says how the weights are quantised, if one does."""

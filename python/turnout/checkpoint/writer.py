@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from turnout._quantize import quantize
 from turnout.checkpoint import encodings
 from turnout.checkpoint.block import Block
 from turnout.checkpoint.encodings import Encoding
-from turnout.checkpoint.files import CONFIG, INDEX
+from turnout.checkpoint.files import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Piece, Reader, whole
 
@@ -58,11 +59,15 @@ def write_quantized(
         raise FileNotFoundError(
             f"{destination.parent} is not a folder; expected the output's parent to exist."
         )
+    source.files.check_for_transformers(*TOKENIZER_FILES, CHAT_TEMPLATE, GENERATION_CONFIG)
     # Beside the destination, so that the rename stays on one file system.
     with tempfile.TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
         folder = Path(scratch, destination.name)
         folder.mkdir()
-        size = _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
+        try:
+            size = _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
+        except SafetensorError as error:
+            raise OSError(f"{destination} could not be written: {error}") from None
         folder.replace(destination)
     return size
 
@@ -143,7 +148,8 @@ class _Writer:
         shape = sum(len(piece.rows) for piece in pieces), first.columns
         values = self.reader.weight(storage, shape, [pieces]).values
         if not values.isfinite().all():
-            raise ValueError(f"{self.source.files.name}: {first.module} holds NaN or infinity.")
+            modules = " or ".join(dict.fromkeys(piece.matrix.module for piece in pieces))
+            raise ValueError(f"{self.source.files.name}: {modules} holds NaN or infinity.")
         for matrix, part in zip(targets, values.chunk(len(targets), dim=1), strict=True):
             weight = quantize(part, self.format).to("cpu")
             assert weight.scales is not None

@@ -43,7 +43,7 @@ def generate(
     from turnout.integrations.transformers import from_pretrained, model_config
 
     config = model_config(source)
-    tokenizer = options.tokenizer(source)
+    tokenizer = options.tokenizer(source, chat=chat)
     inputs = _encode(tokenizer, prompt, chat)
     length, context = inputs["input_ids"].shape[1], config.max_position_embeddings
     if length >= context:
@@ -66,9 +66,14 @@ def generate(
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:
+    from jinja2 import TemplateError
+
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        try:
+            return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        except TemplateError as error:
+            raise ValueError(f"{tokenizer.name_or_path}: its chat template fails: {error}") from None
     return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
 
 

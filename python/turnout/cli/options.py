@@ -109,10 +109,14 @@ def real_device(name: str | None) -> torch.device:
     return chosen
 
 
-def tokenizer(source: Checkpoint, trust_remote_code: bool = False) -> Any:
+def tokenizer(source: Checkpoint, trust_remote_code: bool = False, chat: bool = True) -> Any:
+    """`chat` says that its own template will be used."""
+    from turnout.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_FILES
     from turnout.integrations.transformers import model_config
 
     config, model = model_config(source), source.files.source
+    if chat:
+        source.files.check_for_transformers(CHAT_TEMPLATE)
 
     import transformers
 
@@ -120,9 +124,10 @@ def tokenizer(source: Checkpoint, trust_remote_code: bool = False) -> Any:
         loaded = transformers.AutoTokenizer.from_pretrained(
             model, config=config, revision=source.files.revision, trust_remote_code=trust_remote_code
         )
-    except (OSError, ValueError, TypeError) as error:
-        source.files.json("tokenizer.json")  # Raises if that is cut off, or a Git LFS pointer.
-        raise ValueError(f"{model} has no tokenizer that transformers can load: {error}") from None
+    except Exception as error:
+        source.files.check_for_transformers(*TOKENIZER_FILES)
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{model} has no tokenizer that transformers can load: {cause}") from None
     # With no files to read, transformers makes a tokenizer of special tokens alone.
     if len(loaded) <= len(loaded.all_special_tokens):
         raise ValueError(f"{model} has no tokenizer files; expected tokenizer.json beside config.json.")

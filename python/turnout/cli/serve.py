@@ -53,7 +53,9 @@ def serve(
         from turnout.integrations.transformers import from_pretrained
         from turnout.integrations.transformers.engine import Engine
 
-        tokenizer = options.tokenizer(Checkpoint(model, revision=revision), trust_remote_code)
+        tokenizer = options.tokenizer(
+            Checkpoint(model, revision=revision), trust_remote_code, chat=not template
+        )
         tokenizer.chat_template = template or tokenizer.chat_template
         loaded = from_pretrained(
             model,

@@ -1,35 +1,32 @@
 """Loads a transformers model with Turnout's layers in it.
 
-Turnout's loader reads the MoE blocks, and transformers reads the rest. A quantizer takes the stock blocks out
-while the model is still on meta, so they never hold memory and can never run.
+Turnout's loader reads the MoE blocks, and transformers reads the rest.
 """
 
+import contextlib
+import copy
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
+from torch import nn
 from transformers.utils.logging import tqdm
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout import _devices
 from turnout._attention import explain_attention
 from turnout._tuning import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
-from turnout.checkpoint.files import CONFIG
+from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
 from turnout.integrations.transformers import attention, batching, fusion, latent
+from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig
 from turnout.layer import MoeLayer, input_dtype
 
-_METHOD = "turnout"
-_OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
 # From this release of transformers on, Turnout's attention would give wrong logits with a cache.
 _NEW_CACHES = (5, 24)
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
@@ -90,9 +87,20 @@ def load_model(
     architecture, files = source.architecture, source.files
     if not architecture.moe_layers:
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
+    # Another value has transformers read other files than Turnout does, and one of them by unpickling.
+    source.config.choice("transformers_weights", (SINGLE, INDEX), SINGLE)
     files.check_shards()
+    if set(files.shards.values()) != {SINGLE}:
+        files.check_for_transformers(INDEX)
+    if passed_on.get("generation_config") is None:
+        files.check_for_transformers(GENERATION_CONFIG)
     if source.text.wrapper_ties_embeddings:
         config.tie_word_embeddings = True
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    blocks = {index: f"model.layers.{index}.{architecture.family.block}" for index in architecture.moe_layers}
+    stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
+    linears = _quantized_linears(source, stored_blocks)
+    _check_shapes(source, model_class, config, [*blocks.values(), *linears])
 
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
     if obstacle is None:
@@ -104,12 +112,9 @@ def load_model(
             layer = source.layer(index, device, input_precision=input_precision, dtype=dtype)
             if tuning is not None:
                 layer._tune(tuning, dtype)
-            layers[f"model.layers.{index}.{architecture.family.block}"] = layer
-    stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
-    linears = _quantized_linears(source, stored_blocks)
-    config.quantization_config = _TurnoutConfig(list(layers), list(linears), source.text.is_wrapped)
+            layers[blocks[index]] = layer
+    config.quantization_config = TurnoutConfig(list(layers), list(linears), source.text.is_wrapped)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
         files.source,
         config=config,
@@ -122,12 +127,6 @@ def load_model(
     )
     if report["missing_keys"]:
         raise ValueError(f"{files.name} has no tensor {min(report['missing_keys'])}, which its model needs.")
-    for name, tensor in model.state_dict().items():
-        if tensor.shape != (expected := model.hf_quantizer.shapes[name]):
-            raise ValueError(
-                f"{files.name}: {name} has shape {list(tensor.shape)}; "
-                f"expected {list(expected)} from {CONFIG}."
-            )
 
     reader = Reader(files, source.scheme, device, dtype)
     for name, stored in linears.items():
@@ -145,6 +144,12 @@ def load_model(
     for name, layer in layers.items():
         model.get_submodule(name).attach(layer, model.config, architecture.family.returns_scores)
     print(_summary(source, list(layers.values()), obstacle, len(linears)), file=sys.stderr)
+    if unused := _unused(source, report["unexpected_keys"]):
+        print(
+            f"{files.name}: {CONFIG} does not account for {len(unused)} of its tensors, such as {unused[0]}; "
+            "the model runs without them.",
+            file=sys.stderr,
+        )
     loaded: transformers.PreTrainedModel = model.eval()
     return loaded
 
@@ -155,15 +160,57 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
     dropped = ("quantization_config", "compression_config", "auto_map")
     stored = {key: value for key, value in source.text.config.items() if key not in dropped}
     config_class: Any = transformers.CONFIG_MAPPING[model_type]
-    config, unused = config_class.from_dict(
-        {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
-    )
+    with _blaming_the_config(source):
+        config, unused = config_class.from_dict(
+            {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
+        )
     if refused := [name for name in overrides if name in unused or name == "experts_implementation"]:
         raise ValueError(
             f"from_pretrained does not apply {refused[0]}; expected device, dtype, input_precision, tuning, "
             f"{', '.join((*_PASSED_ON[:2], *_HUB_OPTIONS))} or a key of the model's config."
         )
     return config
+
+
+@contextlib.contextmanager
+def _blaming_the_config(source: Checkpoint) -> Iterator[None]:
+    """A bad value raises whatever it happens to cause in transformers."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(f"{source.files.name}: transformers cannot use its {CONFIG}: {cause}") from error
+
+
+def _check_shapes(source: Checkpoint, model_class: Any, config: Any, read_by_turnout: list[str]) -> None:
+    """Before any memory is taken. Under a quantizer, transformers does not check them at all."""
+    with _blaming_the_config(source), torch.device("meta"):
+        wanted = model_class._from_config(copy.deepcopy(config), attn_implementation="eager").state_dict()
+    files, skipped = source.files, tuple(f"{module}." for module in read_by_turnout)
+    for stored in files.shards:
+        name = source.text.plain_name(stored)
+        if (
+            name in wanted
+            and not name.startswith(skipped)
+            and files.header(stored).shape != wanted[name].shape
+        ):
+            raise ValueError(
+                f"{files.name}: {stored} has shape {list(files.header(stored).shape)}; "
+                f"expected {list(wanted[name].shape)} from {CONFIG}."
+            )
+
+
+def _unused(source: Checkpoint, unexpected: Collection[str]) -> list[str]:
+    """Less the layers for multi-token prediction, which follow the others."""
+    first, count = source.architecture.layers, source.config.values.get("num_nextn_predict_layers")
+    layers = range(first, first + count) if isinstance(count, int) else ()
+    return sorted(name for name in unexpected if _layer_of(name) not in layers)
+
+
+def _layer_of(name: str) -> int:
+    """-1 outside the layers."""
+    match = re.match(r"model\.layers\.(\d+)\.", name)
+    return -1 if match is None else int(match[1])
 
 
 def _one_device(device: torch.device | str | int | None, device_map: Any) -> torch.device:
@@ -243,10 +290,9 @@ def _quantized_linears(source: Checkpoint, blocks: list[str]) -> dict[str, str]:
         module, _, suffix = name.rpartition(".")
         if suffix in SCALE_SUFFIXES and not name.startswith(outside):
             plain = source.text.plain_name(name)
-            if source.text.is_wrapped and re.match(_OUTSIDE_TEXT, plain):
+            if source.text.is_wrapped and re.match(OUTSIDE_TEXT, plain):
                 continue
-            layer = re.match(r"model\.layers\.(\d+)\.", plain)
-            if layer is None or int(layer[1]) < source.architecture.layers:
+            if _layer_of(plain) < source.architecture.layers:
                 linears[plain.rpartition(".")[0]] = module
     return linears
 
@@ -259,98 +305,3 @@ def _dequantize_into(module: nn.Linear, name: str, reader: Reader) -> None:
         if is_unknown and not re.search(KV_SCALES, tensor):
             raise reader.files.unaccounted(tensor)
     module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
-
-
-class _NoGradient(torch.autograd.Function):
-    """Without this, a backward pass would quietly go round the block by its residual connection."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: MoeLayer) -> Tensor:
-        return layer.forward(x, out=torch.empty_like(x))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError("Turnout is for inference: no gradient flows through its MoE layers.")
-
-
-class TurnoutBlock(nn.Module):
-    """Stands where the model's own MoE block stood."""
-
-    layer: MoeLayer
-    router: nn.Module
-
-    def __init__(self, stock: nn.Module) -> None:
-        super().__init__()
-        self._router_class: Any = type(stock.router if hasattr(stock, "router") else stock.gate)
-        self._returns_scores = False
-
-    def attach(self, layer: MoeLayer, config: transformers.PreTrainedConfig, returns_scores: bool) -> None:
-        self.layer = layer
-        self._returns_scores = returns_scores
-        # transformers records `router_logits` by a hook on its own router, so one stays, on the same tensors.
-        with torch.device("meta"):
-            router: Any = self._router_class(config)
-        ours = layer.router
-        tensors = {
-            "weight": ours.weight,
-            "bias": ours.bias,
-            "e_score_correction_bias": ours.options.get("bias"),
-        }
-        router.load_state_dict({name: tensors[name] for name in router.state_dict()}, assign=True)
-        self.router = router.requires_grad_(False)
-
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
-        if self.router._forward_hooks:
-            self.router(x.flatten(0, -2))
-        out = _NoGradient.apply(x, self.layer) if x.requires_grad else self.layer(x)  # type: ignore[no-untyped-call]
-        return (out, None) if self._returns_scores else out
-
-
-@register_quantization_config(_METHOD)
-class _TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self, blocks: list[str], linears: list[str], wrapped: bool = False, **_: Any) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
-        self.blocks = blocks
-        self.linears = linears
-        self.wrapped = wrapped
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """transformers reads a model's own quantisation config as a dict."""
-        return getattr(self, key, default)
-
-
-@register_quantizer(_METHOD)
-class _TurnoutQuantizer(HfQuantizer):
-    quantization_config: _TurnoutConfig
-    shapes: dict[str, torch.Size]
-    """Those that the config calls for. Under a quantizer, transformers does not check them."""
-
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        config = self.quantization_config
-        # Otherwise transformers leaves a tensor that it renames in its stored dtype.
-        self.pre_quantized = not config.wrapped
-        for name in config.blocks:
-            model.set_submodule(name, TurnoutBlock(model.get_submodule(name)))
-        modules = dict(model.named_modules())
-        for name in config.linears:
-            if not isinstance(modules.get(name), nn.Linear):
-                raise ValueError(
-                    f"{name} is quantised; Turnout reads quantised experts and linear layers only."
-                )
-            modules[name].weight = None
-        ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        others = [_OUTSIDE_TEXT] if config.wrapped else []
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, *others, KV_SCALES}
-        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-
-    def is_serializable(self) -> bool:
-        return False
-
-    @property
-    def is_trainable(self) -> bool:
-        return False
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
