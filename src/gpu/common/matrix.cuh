@@ -5,6 +5,10 @@
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/tile_layout.h"
 
+#ifndef TURNOUT_HIP
+#include "gpu/common/mma.cuh"
+#endif
+
 namespace turnout::gpu::matrix {
 
 using Layout = TileLayout<wave_size>;
@@ -99,32 +103,22 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
   return __shfl_sync(whole_warp, value, quarter, 4);
 }
 
-#define TURNOUT_MMA(types)                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                                                        \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                \
-      : "+f"(sums.values[0][2 * half]), "+f"(sums.values[0][2 * half + 1]), "+f"(sums.values[1][2 * half]), \
-        "+f"(sums.values[1][2 * half + 1])                                                                  \
-      : "r"(left.pairs[0][0]), "r"(left.pairs[1][0]), "r"(left.pairs[0][1]), "r"(left.pairs[1][1]),         \
-        "r"(right.pairs[half][0]), "r"(right.pairs[half][1]))
-
 /// sums[i][j] += left's row i . right's row j, at least for each j below `Columns`.
 template <DType Type, int Columns = tile_side>
 __device__ inline void multiply(Sums& sums, const Operand& left, const Operand& right) {
 #pragma unroll
   for (int half = 0; half < Columns / 8; ++half) {
-    if constexpr (Type == DType::bf16) TURNOUT_MMA("bf16.bf16");
-    if constexpr (Type == DType::fp16) TURNOUT_MMA("f16.f16");
+    float* upper = &sums.values[0][2 * half];
+    float* lower = &sums.values[1][2 * half];
+    float four[4] = {upper[0], upper[1], lower[0], lower[1]};
+    mma<Type>(four, {left.pairs[0][0], left.pairs[1][0], left.pairs[0][1], left.pairs[1][1]},
+              right.pairs[half][0], right.pairs[half][1]);
+    upper[0] = four[0];
+    upper[1] = four[1];
+    lower[0] = four[2];
+    lower[1] = four[3];
   }
 }
-
-#undef TURNOUT_MMA
-
-#define TURNOUT_LDMATRIX(modifier)                                                            \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(operand.pairs[0][0]), "=r"(operand.pairs[left ? 1 : 0][left ? 0 : 1]),  \
-                 "=r"(operand.pairs[left ? 0 : 1][left ? 1 : 0]), "=r"(operand.pairs[1][1])   \
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from)))                   \
-               : "memory")
 
 /// Each eight lanes name the rows of one 8 x 8 quarter of the tile.
 template <Side For, bool Transposed, class Address>
@@ -133,13 +127,14 @@ __device__ inline Operand load_quarters(Address address) {
   const int lane = wave_lane();
   const uint16_t* from = left != Transposed ? address(lane % 16, lane / 16 * 8)
                                             : address(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
-  Operand operand;
-  if constexpr (Transposed) TURNOUT_LDMATRIX(".trans");
-  if constexpr (!Transposed) TURNOUT_LDMATRIX("");
-  return operand;
+  uint32_t words[4];
+  if constexpr (Transposed) {
+    load_matrices_transposed(words, shared_address(from));
+  } else {
+    load_matrices(words, shared_address(from));
+  }
+  return {{{words[0], words[left ? 2 : 1]}, {words[left ? 1 : 2], words[3]}}};
 }
-
-#undef TURNOUT_LDMATRIX
 
 /// From shared memory. `address(row, column)` is that of a stored value; each eight of a row are an aligned
 /// vector.

@@ -42,13 +42,13 @@ __device__ __forceinline__ void run_job(const ProductCall& call, const Job& job)
   int filled = 0;
   for (int column = -ahead * Config::columns; column < call.weight.columns; column += Config::columns) {
     if (column >= 0) {
-      wait_for_copy_groups(ahead - 1);
+      wait_for_copies(ahead - 1);
       __syncthreads();
     }
     const int next_column = column + ahead * Config::columns;
     const auto copy = [&, to = filled]() TURNOUT_INLINE {
       if (next_column < call.weight.columns) loader.start(next_column, shared.stage(to));
-      close_copy_group();
+      commit_copies();
     };
     const bool multiplies = column >= 0 && has_rows;
     // The stage after the one being filled is the oldest.

@@ -33,8 +33,10 @@ class Copies {
   Bits values_[Count];
 };
 
-__device__ inline void close_copy_group() {}
-__device__ inline void wait_for_copy_groups(int /*newest_left*/) {}
+__device__ inline void commit_copies() {}
+
+template <int Pending>
+__device__ inline void wait_for_copies() {}
 
 #else
 
@@ -49,7 +51,7 @@ class Copies {
  public:
   /// Writes zeros, and reads nothing, unless `exists`.
   __device__ __forceinline__ void start(int /*index*/, T* to, const void* from, bool exists) {
-    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+    const uint32_t address = shared_address(to);
     const int bytes = exists ? sizeof(T) : 0;
     if constexpr (sizeof(T) == 16) {
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
@@ -64,21 +66,27 @@ class Copies {
   __device__ __forceinline__ void land(int /*index*/) const {}
 };
 
-__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/// Waits for this thread's groups, but for up to two of the newest.
-__device__ inline void wait_for_copy_groups(int newest_left) {
-  if (newest_left >= 2) {
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-  } else if (newest_left == 1) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-  } else {
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
-  }
+/// Returns once all but this thread's newest `Pending` committed groups have landed.
+template <int Pending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // NOLINTEND(bugprone-branch-clone)
 
 #endif
+
+/// The same for a count that is known only at run time. It leaves two groups pending at most.
+__device__ inline void wait_for_copies(int pending) {
+  if (pending >= 2) {
+    wait_for_copies<2>();
+  } else if (pending == 1) {
+    wait_for_copies<1>();
+  } else {
+    wait_for_copies<0>();
+  }
+}
 
 }  // namespace turnout::gpu

@@ -6,10 +6,10 @@
 namespace turnout::gpu {
 
 inline constexpr int wave_size = 32;
+inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
 /// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
 __device__ inline int unhoisted(int value) { return value; }
-inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
 /// The value of lane `lane` % 32.
 template <class T>
@@ -49,6 +49,10 @@ template <class Storage>
 __device__ inline Storage& shared_storage() {
   extern __shared__ uint4 launch_shared_memory[];
   return *reinterpret_cast<Storage*>(launch_shared_memory);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 /// Reads past L1, which may be stale in a kernel that started early.

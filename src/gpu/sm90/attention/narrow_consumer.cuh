@@ -1,9 +1,9 @@
 // A warp of the narrow kernel that multiplies one slice of each row.
 #pragma once
 
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/attention/epilogue.cuh"
 #include "gpu/sm90/attention/narrow_storage.cuh"
-#include "gpu/sm90/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::narrow {
 

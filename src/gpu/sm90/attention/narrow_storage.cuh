@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/sm90/attention/arguments.cuh"
-#include "gpu/sm90/ptx/bulk_copy.cuh"
+#include "gpu/sm90/ptx/copy.cuh"
 
 namespace turnout::gpu::sm90::narrow {
 

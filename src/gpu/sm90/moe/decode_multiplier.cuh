@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/common/kept.cuh"
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/moe/decode_inputs.cuh"
-#include "gpu/sm90/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::decode {
 

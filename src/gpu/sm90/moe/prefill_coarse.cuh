@@ -3,6 +3,7 @@
 // while a wgmma runs.
 #pragma once
 
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/moe/prefill_promoted.cuh"
 
 namespace turnout::gpu::sm90::prefill {

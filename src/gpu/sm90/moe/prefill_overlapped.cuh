@@ -2,6 +2,7 @@
 // while the wgmmas of the one before it run, and the other warpgroup fills the gap between two stages.
 #pragma once
 
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/moe/prefill_consumer.cuh"
 
 namespace turnout::gpu::sm90::prefill {

@@ -2,6 +2,7 @@
 // for and scaled at once, while the other warpgroup keeps the tensor cores busy.
 #pragma once
 
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/moe/prefill_consumer.cuh"
 
 namespace turnout::gpu::sm90::prefill {

@@ -5,6 +5,7 @@
 // a scale outside that window goes block by block, and moves the reference up if that helps.
 #pragma once
 
+#include "gpu/common/mma.cuh"
 #include "gpu/sm90/moe/prefill_promoted.cuh"
 
 namespace turnout::gpu::sm90::prefill {

@@ -1,13 +1,9 @@
 // Barriers in shared memory, and counters in global memory.
 #pragma once
 
-#include "common/base.h"
+#include "gpu/runtime/device.cuh"
 
 namespace turnout::gpu::sm90 {
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 /// True in one lane of a whole warp.
 __device__ inline bool elect_one() {

@@ -1,8 +1,9 @@
-// Asynchronous copies into shared memory, and loads from it.
+// Hopper's ways to fetch from global memory: by a thread, and by the copy engine.
 #pragma once
 
 #include <cuda.h>
 
+#include "gpu/runtime/copies.cuh"
 #include "gpu/sm90/ptx/barrier.cuh"
 
 namespace turnout::gpu::sm90 {
@@ -56,14 +57,6 @@ __device__ inline void copy_or_clear(bool wanted, uint32_t to, const void* from,
       : "memory");
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Returns once all but this thread's newest `Pending` committed groups have landed.
-template <int Pending>
-__device__ inline void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
 /// Orders this thread's ordinary accesses to shared memory before those of the tensor cores and the copy
 /// engine.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -93,6 +86,16 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Copies `bytes`, a multiple of 16, and counts them on `barrier`. A warp's lanes take turns.
+__device__ inline void copy_bytes(uint32_t to, const void* from, int bytes, const Barrier& barrier,
+                                  uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 /// Copies one box of a 4-D tensor, zeros where it leaves the tensor, and counts its bytes on `barrier`.
 __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int4 at, const Barrier& barrier,
                                 uint64_t policy) {
@@ -111,23 +114,6 @@ __device__ inline void prefetch_box(const CUtensorMap& map, int4 at) {
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-/// Loads four matrices of 8 rows x 16 bytes. Lane 8m + r gives the address of row r of matrix m, and lane
-/// 4r + w gets word w of row r of each.
-__device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row_address)
-               : "memory");
-}
-
-/// The same, but lane 4c + r gets the 16 bits at column c of rows 2r and 2r + 1.
-__device__ inline void load_matrices_transposed(uint32_t (&words)[4], uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row_address)
-               : "memory");
 }
 
 }  // namespace turnout::gpu::sm90

@@ -1,10 +1,10 @@
-// One warp's matrix product.
+// NVIDIA's instructions for one warp's matrix product, and for loading its operands.
 #pragma once
 
 #include "common/base.h"
 #include "turnout/tensor.h"
 
-namespace turnout::gpu::sm90 {
+namespace turnout::gpu {
 
 #define TURNOUT_MMA(shape_and_types)                                                                         \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -24,4 +24,21 @@ __device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0
 
 #undef TURNOUT_MMA
 
-}  // namespace turnout::gpu::sm90
+/// Loads four matrices of 8 rows x 16 bytes. Lane 8m + r gives the address of row r of matrix m, and lane
+/// 4r + w gets word w of row r of each.
+__device__ inline void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+/// The same, but lane 4c + r gets the 16 bits at column c of rows 2r and 2r + 1.
+__device__ inline void load_matrices_transposed(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+}  // namespace turnout::gpu
