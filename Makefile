@@ -34,7 +34,7 @@ BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
 
-build: $(BUILT)
+build: $(BUILT) .venv/run.stamp
 
 test: test-cpp test-python
 
@@ -84,8 +84,13 @@ format: .venv/lint.stamp
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt uv
 
-.venv/run.stamp: pyproject.toml constraints.txt | .venv/bin/uv
-	$(INSTALL) --requirements pyproject.toml --extra transformers --group build
+# The build needs no PyTorch, so `make -j` compiles while that downloads.
+.venv/tools.stamp: pyproject.toml constraints.txt | .venv/bin/uv
+	$(INSTALL) --group build
+	@touch $@
+
+.venv/run.stamp: .venv/tools.stamp
+	$(INSTALL) --requirements pyproject.toml --extra transformers
 	@touch $@
 
 .venv/test.stamp: .venv/run.stamp
@@ -101,7 +106,7 @@ format: .venv/lint.stamp
 	@touch $@
 
 # pip, unlike uv, shows the compiler's progress.
-$(BUILT): .venv/run.stamp CMakeLists.txt $(NATIVE)
+$(BUILT): .venv/tools.stamp CMakeLists.txt $(NATIVE)
 	@rm -f .venv/built-*.stamp
 	.venv/bin/python -m pip install --verbose --no-deps --no-build-isolation --editable . \
 	  -Cbuild-dir=$(BUILD) -Ccmake.define.TURNOUT_TESTS=OFF \

@@ -44,9 +44,13 @@ list(TRANSFORM host_sources PREPEND ${PROJECT_SOURCE_DIR}/ REGEX ^src/)
 list(FILTER host_sources EXCLUDE REGEX "\\.cu$|/src/gpu/(runtime|sm90)/")
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 add_executable(turnout_sanitized_tests EXCLUDE_FROM_ALL ${host_sources})
-target_compile_options(turnout_sanitized_tests PRIVATE ${sanitizers} -O1 -g1 -ffp-contract=off -D_GLIBCXX_ASSERTIONS)
+target_compile_options(turnout_sanitized_tests PRIVATE ${sanitizers} -g1 -ffp-contract=off -D_GLIBCXX_ASSERTIONS)
 target_precompile_headers(turnout_sanitized_tests PRIVATE <algorithm> <cmath> <functional> <memory> <sstream>)
 target_link_options(turnout_sanitized_tests PRIVATE ${sanitizers})
 target_link_libraries(turnout_sanitized_tests PRIVATE turnout_test_cases)
+
+# These do the tests' own arithmetic, and take longer to run than to optimise.
+list(FILTER host_sources INCLUDE REGEX /src/reference/)
+set_source_files_properties(buffer.cpp ${host_sources} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 add_subdirectory(../emulated emulated)
