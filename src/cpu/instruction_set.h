@@ -57,7 +57,6 @@ struct InstructionSet {
 
 extern const InstructionSet generic_set;
 #ifdef __x86_64__
-extern const IntegerProducts avx2_integer_products;
 extern const InstructionSet avx2_set;
 extern const InstructionSet avx512_set;
 #endif

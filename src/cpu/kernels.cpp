@@ -26,7 +26,9 @@ bool has_avx2() {
   static const bool has = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
   return has;
 }
-bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f"); }
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+}
 #else
 // These rows stay in the table, so that `kernel=` can say why they do not apply, but they never run.
 bool has_avx2() { return false; }
@@ -37,7 +39,7 @@ const InstructionSet& avx512_set = generic_set;
 
 template <class Problem>
 const char* refuses_avx512(const Problem& /*problem*/, const DeviceFacts& /*device*/) {
-  return has_avx512() ? nullptr : "this CPU lacks AVX-512F";
+  return has_avx512() ? nullptr : "this CPU lacks AVX-512F or BW";
 }
 
 template <class Problem>

@@ -143,12 +143,12 @@ TEST_P(CpuValues, Int8Inputs) {
     for (const auto& [hidden, intermediate] : {std::pair{1, 1}, {8, 15}, {131, 2}}) {
       const int step = std::max(32, size_multiple(storage));
       LayerSpec spec{
-          .gate_up = storage, .experts = 2, .hidden = hidden * step, .intermediate = intermediate * step};
+          .gate_up = storage, .experts = 3, .hidden = hidden * step, .intermediate = intermediate * step};
       if (hidden > 100 && storage != Storage::mxfp4 && storage != Storage::int4_groups_of_32) continue;
       spec.row_gap = hidden == 8 ? 16 : 0;
       spec.options.input_precision = InputPrecision::int8;
       const Experts experts = random.experts(spec);
-      const Batch batch = random.batch_with_counts(experts, {1, 5});
+      const Batch batch = random.batch_with_counts(experts, {1, 2, 7});  // tiles of every width
       EXPECT_TRUE(matches_reference(experts, batch)) << name_of(storage) << ", " << spec.hidden;
       EXPECT_TRUE(rows_agree(run(experts, batch.rows(3, 1)), run(experts, batch).rows(3, 1), 0));
     }

@@ -6,25 +6,19 @@ TURNOUT_BEGIN_TARGET("avx2,fma,f16c")
 namespace turnout::cpu {
 namespace {
 
+#include "cpu/simd/eights-inl.h"
+
 constexpr int lanes = 8;
 constexpr int panel_rows = 4;
 constexpr int panel_tokens = 3;
 constexpr int span_columns = 1024;
 
-using Vec = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
-using Quad = float __attribute__((vector_size(16)));
+using Vec = EightFloats;
+using Ints = EightInts;
 using Block = std::array<Vec, block_columns / lanes>;
 
 TURNOUT_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-
-TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  const Vec all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
-  return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
-}
 
 /// Costs a load, and no arithmetic.
 TURNOUT_INLINE __m256i in_both_halves(const uint8_t* bytes) {
@@ -88,14 +82,45 @@ constexpr int nibble_position(int column) {
   return column / 16 * 16 + column / 2 % 2 * 8 + column % 2 * 4 + column % 16 / 4;
 }
 
+// The rest is for int8-inl.h. A vector holds one row here, and two in AVX-512.
+
+constexpr int int8_tile_tokens = 2;
+
+TURNOUT_INLINE Ints join_rows(const std::array<EightInts, 1>& rows) { return rows[0]; }
+TURNOUT_INLINE EightFloats row_of(Vec values, int /*row*/) { return values; }
+TURNOUT_INLINE Vec load_for_each_row(const void* eight) { return _mm256_loadu_ps(as<float>(eight)); }
+
+/// Within each 128 bits, the 32-bit words of one half of `a` and of `b`, in turn.
+TURNOUT_INLINE Ints interleave_words(Ints a, Ints b, int half) {
+  return ints(half == 0 ? _mm256_unpacklo_epi32(raw(a), raw(b)) : _mm256_unpackhi_epi32(raw(a), raw(b)));
+}
+
+/// The same for pairs of words.
+TURNOUT_INLINE Ints interleave_pairs(Ints a, Ints b, int half) {
+  return ints(half == 0 ? _mm256_unpacklo_epi64(raw(a), raw(b)) : _mm256_unpackhi_epi64(raw(a), raw(b)));
+}
+
+TURNOUT_INLINE Ints look_up_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
+  return ints(shuffle(table, raw(codes)));
+}
+
+/// Adds products of unsigned and signed bytes, two to each 16-bit lane.
+TURNOUT_INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
+  return ints(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(inputs))));
+}
+
+/// Adds the two 16-bit halves of each lane.
+TURNOUT_INLINE Vec sum_halves(Ints sums) {
+  return _mm256_cvtepi32_ps(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1)));
+}
+
 #include "cpu/simd/kernels-inl.h"
 
 #include "cpu/simd/int8-inl.h"
 
 }  // namespace
 
-const IntegerProducts avx2_integer_products{int8_position, pack_int8, multiply_int8};
-const InstructionSet avx2_set{position, multiply, activate, tile_steps, &avx2_integer_products};
+const InstructionSet avx2_set{position, multiply, activate, tile_steps, &integer_products};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -1,10 +1,12 @@
-// The SIMD layer for AVX-512F: 32 registers of 16 floats. generic.cpp says what each name means.
+// The SIMD layer for AVX-512F and BW: 32 registers of 16 floats. generic.cpp says what each name means.
 #include "cpu/simd/prelude.h"
 
 #ifdef __x86_64__
-TURNOUT_BEGIN_TARGET("avx512f,avx2,fma,f16c")
+TURNOUT_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 namespace turnout::cpu {
 namespace {
+
+#include "cpu/simd/eights-inl.h"
 
 constexpr int lanes = 16;
 constexpr int panel_rows = 8;
@@ -13,7 +15,6 @@ constexpr int span_columns = 768;
 
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
-using Quad = float __attribute__((vector_size(16)));
 using Block = std::array<Vec, block_columns / lanes>;
 
 TURNOUT_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
@@ -69,12 +70,54 @@ TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, con
 
 constexpr int nibble_position(int column) { return column / 16 * 16 + column % 8 * 2 + column / 8 % 2; }
 
+// The rest is for int8-inl.h. avx2.cpp says what each name means.
+
+constexpr int int8_tile_tokens = 4;
+
+TURNOUT_INLINE __m512i raw(Ints values) { return __builtin_bit_cast(__m512i, values); }
+TURNOUT_INLINE Ints ints(__m512i values) { return __builtin_bit_cast(Ints, values); }
+
+TURNOUT_INLINE Ints join_rows(const std::array<EightInts, 2>& rows) {
+  return ints(_mm512_inserti64x4(_mm512_castsi256_si512(raw(rows[0])), raw(rows[1]), 1));
+}
+
+TURNOUT_INLINE EightFloats row_of(Vec values, int row) {
+  return row == 0 ? _mm512_castps512_ps256(values)
+                  : _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(values), 1));
+}
+
+TURNOUT_INLINE Vec load_for_each_row(const void* eight) {
+  return _mm512_castsi512_ps(_mm512_broadcast_i64x4(_mm256_loadu_si256(as<__m256i>(eight))));
+}
+
+TURNOUT_INLINE Ints interleave_words(Ints a, Ints b, int half) {
+  return ints(half == 0 ? _mm512_unpacklo_epi32(raw(a), raw(b)) : _mm512_unpackhi_epi32(raw(a), raw(b)));
+}
+
+TURNOUT_INLINE Ints interleave_pairs(Ints a, Ints b, int half) {
+  return ints(half == 0 ? _mm512_unpacklo_epi64(raw(a), raw(b)) : _mm512_unpackhi_epi64(raw(a), raw(b)));
+}
+
+TURNOUT_INLINE Ints look_up_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
+  return ints(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(as<__m128i>(table.data()))), raw(codes)));
+}
+
+TURNOUT_INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
+  return ints(_mm512_add_epi16(raw(sums), _mm512_maddubs_epi16(raw(weights), raw(inputs))));
+}
+
+TURNOUT_INLINE Vec sum_halves(Ints sums) {
+  return _mm512_cvtepi32_ps(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1)));
+}
+
 #include "cpu/simd/kernels-inl.h"
+
+#include "cpu/simd/int8-inl.h"
 
 }  // namespace
 
-// AVX-512F has no products of bytes.
-const InstructionSet avx512_set{position, multiply, activate, tile_steps, &avx2_integer_products};
+const InstructionSet avx512_set{position, multiply, activate, tile_steps, &integer_products};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET
