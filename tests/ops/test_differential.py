@@ -39,6 +39,12 @@ class Dice(random.Random):
             size = (1 << size.bit_length() - 1) + self.pick(-1, 0, 1)
         return min(max(size, least), most)
 
+    def input_precision(self):
+        draw = self.random()
+        if draw > 0.8 and self.device == "cpu":
+            return "int8"
+        return "fp8" if draw < 0.2 else "native"
+
     def laid_out(self, name, values, layouts=tuple(LAYOUTS)):
         if not torch.is_tensor(values) or values.numel() == 0 or self.random() < 0.7:
             return values
@@ -69,7 +75,7 @@ def _moe(dice, targets):
         gate_layout=dice.choice(GATE_LAYOUTS[: 2 if activation == "swiglu_oai" else 3]),
         bias=dice.pick(False, True),
         limit=dice.pick(None, None, 1.5),
-        input_precision="fp8" if dice.random() < 0.2 else "native",
+        input_precision=dice.input_precision(),
     )
     problem = case.build(dice.device, dice.number)
     dice.spoil("ids", problem.ids, -1, experts, 2**31 - 1)
