@@ -48,7 +48,8 @@ test-sanitized: test-cpp
 	.venv/bin/cmake --build $(BUILD) --target turnout_sanitized_tests
 	$(BUILD)/tests/cpp/turnout_sanitized_tests --gtest_brief=1 --gtest_filter='$(SANITIZED)'
 
-test-install: build
+# After test-cpp, which works in the same folder.
+test-install: test-cpp
 	.venv/bin/cmake --install $(BUILD) --component cpp --prefix $(BUILD)/installed
 	.venv/bin/cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH="$(CURDIR)/$(BUILD)/installed"
 	.venv/bin/cmake --build $(BUILD)/example
