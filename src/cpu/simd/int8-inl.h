@@ -18,12 +18,6 @@ struct WeightChunk {
   std::array<EightFloats, vector_rows> scales;
 };
 
-/// Also keeps the compiler from reordering integer sums, which spills them.
-TURNOUT_INLINE Ints in_register(Ints values) {
-  asm("" : "+v"(values));
-  return values;
-}
-
 /// Codes are twice the e2m1 values.
 class IntegerMxfp4 {
  public:
@@ -144,14 +138,15 @@ Prefetcher multiply_integer_tile(const Product& product, const IntegerPanel& pan
       }
     }
   }
+  Tile<int8_panel_rows, Tokens, EightFloats> rows;
   TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
-    std::array<EightFloats, int8_panel_rows> rows;
     TURNOUT_UNROLL for (int row = 0; row < int8_panel_rows; ++row) {
-      rows[row] = row_of(tile[token][row / vector_rows], row % vector_rows);
+      rows[token][row] = row_of(tile[token][row / vector_rows], row % vector_rows);
     }
-    float* to = product.sums + (first_token + token) * product.sums_stride + (span.row - product.first_row);
-    _mm_storeu_ps(to, _mm_loadu_ps(to) + sum_lanes(rows[0], rows[1], rows[2], rows[3]));
   }
+  add_to_sums<int8_panel_rows, Tokens>(
+      rows, product.sums + first_token * product.sums_stride + (span.row - product.first_row),
+      product.sums_stride);
   return prefetcher;
 }
 

@@ -17,7 +17,9 @@ TURNOUT_INLINE void prefetch(const uint8_t* bytes, int64_t offset) {
 }
 
 /// Makes the compiler load a vector once, where it would read memory again in each instruction that uses it.
-TURNOUT_INLINE Vec in_register(Vec values) {
+/// It also keeps it from reordering integer sums, which spills them.
+template <class Vector>
+TURNOUT_INLINE Vector in_register(Vector values) {
 #ifdef __x86_64__
   asm("" : "+v"(values));
 #endif

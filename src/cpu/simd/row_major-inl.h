@@ -39,15 +39,15 @@ class Prefetcher {
   int64_t gap_;
 };
 
-template <int Rows, int Tokens>
-using Tile = std::array<std::array<Vec, Rows>, Tokens>;
+template <int Rows, int Tokens, class Vector = Vec>
+using Tile = std::array<std::array<Vector, Rows>, Tokens>;
 
-template <int Rows, int Tokens>
-TURNOUT_INLINE void add_to_sums(const Tile<Rows, Tokens>& tile, float* sums, int64_t stride) {
+template <int Rows, int Tokens, class Vector>
+TURNOUT_INLINE void add_to_sums(const Tile<Rows, Tokens, Vector>& tile, float* sums, int64_t stride) {
   constexpr int width = std::min(Rows, 4);
   TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
     TURNOUT_UNROLL for (int row = 0; row < Rows; row += width) {
-      const Vec* vectors = &tile[token][row];
+      const Vector* vectors = &tile[token][row];
       float* to = sums + token * stride + row;
       Quad total{};
       std::memcpy(&total, to, width * sizeof(float));
