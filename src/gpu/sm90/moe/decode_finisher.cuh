@@ -33,16 +33,15 @@ class TileFinisher {
     }
   }
 
-  /// Issued well before `finish` needs them.
-  [[nodiscard]] __device__ __forceinline__ uint2 bias_bits(int tile) const {
-    uint32_t bits[2] = {};
-    biases_.load(bits, tile);
-    return {bits[0], bits[1]};
+  /// Comes first. `tile` is this warp's first.
+  __device__ __forceinline__ void start(int tile, int end_tile) {
+    last_tile_ = end_tile - 1;
+    fetch_biases(tile);
   }
 
   /// Before the last round, the sums only go to `carried`.
   __device__ __forceinline__ void finish(const Stage<Decoder>& stage, int side, int tile, int round,
-                                         float4* carried, uint2 bias_bits) const {
+                                         float4* carried) {
     const int splits = product_.split.splits;
     const float4* shares = &stage.shares[side * splits][lane_index()];
     float4 sums = round > 0 ? carried[lane_index()] : float4{};
@@ -61,7 +60,7 @@ class TileFinisher {
       carried[lane_index()] = sums;
       return;
     }
-    const float2 biases{biases_.value(bias_bits.x), biases_.value(bias_bits.y)};
+    const float2 biases = take_biases(tile);
     const auto biased = [&](int i) TURNOUT_INLINE {
       return float2{fmaf(i == 0 ? sums.x : sums.z, factors_[i] * global_scales_.x, biases.x),
                     fmaf(i == 0 ? sums.y : sums.w, factors_[i] * global_scales_.y, biases.y)};
@@ -84,6 +83,21 @@ class TileFinisher {
 
  private:
   static __device__ int first_slot() { return lane_index() % 4 * 2; }
+
+  /// A trip to L2 outlasts a tile of short rows. So the lanes of a quad load for four of the warp's tiles.
+  __device__ __forceinline__ void fetch_biases(int tile) {
+    biases_.load(next_bias_bits_, min(tile + lane_index() % 4 * finisher_warps, last_tile_));
+  }
+
+  __device__ __forceinline__ float2 take_biases(int tile) {
+    if (turn_ == 0) {
+      quad_biases_ = {biases_.value(next_bias_bits_[0]), biases_.value(next_bias_bits_[1])};
+      if (tile + 4 * finisher_warps <= last_tile_) fetch_biases(tile + 4 * finisher_warps);
+    }
+    const int lane = lane_index() / 4 * 4 + turn_;
+    turn_ = (turn_ + 1) % 4;
+    return {shuffle(quad_biases_.x, lane), shuffle(quad_biases_.y, lane)};
+  }
 
   __device__ __forceinline__ void store_activated(uint16_t* out, int index, float2 values) const {
     const float first = activation_.ungated(values.x);
@@ -110,6 +124,10 @@ class TileFinisher {
   int slots_;
   uint16_t* out_;
   Biases::Walk biases_;
+  uint32_t next_bias_bits_[2] = {};
+  float2 quad_biases_{};
+  unsigned turn_ = 0;
+  int last_tile_ = 0;
   float factors_[2];
   float2 global_scales_{1.0F, 1.0F};
 };
@@ -121,15 +139,15 @@ __device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedS
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];
     const Split split = product.split;
-    const TileFinisher<Decoder> finisher(arguments, product, job);
+    TileFinisher<Decoder> finisher(arguments, product, job);
     const int first_tile = uniform(job.first_group) * split.side_by_side;
     const int end_tile = first_tile + uniform(job.groups) * split.side_by_side;
+    finisher.start(first_tile + warp, end_tile);
     product.biases.prefetch(job.expert, product.weight_row(first_tile, warp % 2 * half_rows),
                             (end_tile - first_tile) * half_rows * product.row_step);
 #pragma unroll 1
     for (int round = 0; round < split.rounds; ++round) {
       int tile = first_tile + warp;
-      uint2 bias_bits = tile < end_tile ? finisher.bias_bits(tile) : uint2{};
 #pragma unroll 1
       for (int group_tile = first_tile; group_tile < end_tile;
            group_tile += split.side_by_side, at.advance()) {
@@ -137,9 +155,8 @@ __device__ __forceinline__ void finish_tiles(const Arguments& arguments, SharedS
 #pragma unroll 1
         while (tile < group_tile + split.side_by_side) {
           finisher.finish(shared.ring[at.index], tile - group_tile, tile, round,
-                          shared.carried[(tile - first_tile) % carried_tiles<Decoder>], bias_bits);
+                          shared.carried[(tile - first_tile) % carried_tiles<Decoder>]);
           tile += finisher_warps;
-          if (tile < end_tile) bias_bits = finisher.bias_bits(tile);
         }
         shared.finished[at.index].arrive();
       }
