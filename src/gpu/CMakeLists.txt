@@ -28,7 +28,7 @@ set(hopper_sources
   sm90/attention/mla.cu
   sm90/attention/narrow.cu
   sm90/attention/indexer.cu
-  sm90/moe/inputs.cu
+  sm90/moe/prelude.cu
   sm90/moe/prefill.cu
   sm90/moe/decode.cu
   sm90/tensor_map.cpp)

@@ -26,7 +26,7 @@ void merge(const MergeCall& /*call*/) { refuse(); }
 void portable::run_attention(const AttentionCall& /*call*/) { refuse(); }
 void portable::launch_scores(const IndexerCall& /*call*/, const ScoreRows& /*rows*/) { refuse(); }
 void portable::run_indexer(const IndexerCall& /*call*/, ScoreLauncher /*launch*/) { refuse(); }
-void launch_sort(const MoeCall& /*call*/, TileShape /*shape*/, std::span<uint8_t> /*blanked*/) { refuse(); }
+void launch_sort(const MoeCall& /*call*/, TileShape /*shape*/) { refuse(); }
 void launch_combine(const MoeCall& /*call*/) { refuse(); }
 void portable::launch_product(const MoeCall& /*call*/, Product /*which*/) { refuse(); }
 void portable::launch_scalar_product(const MoeCall& /*call*/, Product /*which*/) { refuse(); }

@@ -2,6 +2,7 @@
 #include "../cpp/paged.h"
 #include "core/access.h"
 #include "core/reference_calls.h"
+#include "gpu/portable/sort_plan.h"
 
 namespace turnout::test {
 namespace {
@@ -90,6 +91,20 @@ TEST(EmulatedMoe, AnIdOutOfRangeAddsNothingWhateverItsGate) {
     batch.gates.set(slot, NAN);
   }
   EXPECT_TRUE(matches(experts, batch));
+}
+
+TEST(EmulatedMoe, EachWayToSort) {
+  Random random;
+  const Experts experts = random.experts({.experts = 35, .hidden = 8, .intermediate = 8});
+  // One warp, blocks that each count every slot, and blocks that share their counts.
+  for (const int tokens : {1, 50, gpu::max_recounted_slots / 7 + 1}) {
+    const Batch batch = random.batch(experts, tokens, 7);
+    // Slots that add nothing are sorted like the others, and cost no more.
+    for (int slot = 1; slot < 7 * tokens; ++slot) {
+      if (tokens > 1 && slot % 41 != 0) batch.ids.set(slot, -1);
+    }
+    EXPECT_TRUE(matches(experts, batch)) << tokens;
+  }
 }
 
 TEST(EmulatedMoe, Mxfp4ScalesTooLargeToFold) {

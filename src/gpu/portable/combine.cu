@@ -9,6 +9,7 @@ namespace {
 
 constexpr int threads = 128;
 constexpr int vector_channels = 8;
+constexpr int line_vectors = 8;
 
 struct Combine {
   const uint4* slot_outputs;
@@ -19,6 +20,7 @@ struct Combine {
   int row_vectors;
   int row_blocks;
   int64_t all_blocks;
+  bool discards;
 };
 
 /// `Batch` slots are in flight at once.
@@ -56,9 +58,17 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
       }
     }
   }
-  if (!inside) return;
   const auto packed = [&](int j) { return Pair<Type>::pack(sums[j].x, sums[j].y); };
-  reinterpret_cast<uint4*>(combine.out.row(token))[vector] = {packed(0), packed(1), packed(2), packed(3)};
+  if (inside)
+    reinterpret_cast<uint4*>(combine.out.row(token))[vector] = {packed(0), packed(1), packed(2), packed(3)};
+  if (!combine.discards) return;
+  sync_wave();
+  // The eight lanes that read a line of each slot take a slot each.
+  for (int first = 0; first < combine.top_k; first += line_vectors) {
+    const int64_t position = shuffle(own_position, first + lane % line_vectors);
+    if (position >= 0 && inside)
+      discard_line(combine.slot_outputs + position * combine.row_vectors + vector - lane % line_vectors);
+  }
 }
 
 template <DType Type, int Batch>
@@ -82,7 +92,8 @@ void launch_combine(const MoeCall& call) {
                         problem.top_k,
                         row_vectors,
                         row_blocks,
-                        int64_t{problem.tokens} * row_blocks};
+                        int64_t{problem.tokens} * row_blocks,
+                        discards_slot_outputs(call)};
   const Launch shape{grid_blocks(combine.all_blocks), threads, 0, call.stream, Start::early};
   with_dtype(problem.dtype, [&](auto type) {
     if (problem.top_k <= 4)

@@ -1,4 +1,4 @@
-// `route` by itself: a warp for each token.
+// Routing in a launch of its own: a warp for each token.
 #include "gpu/gpu.h"
 #include "gpu/portable/router.cuh"
 #include "gpu/runtime/launch.h"
@@ -10,6 +10,8 @@ constexpr int warps = 4;
 
 template <int PerLane>
 __global__ void __launch_bounds__(warps* warp_size) route_kernel(const __grid_constant__ RouteCall call) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const int token = static_cast<int>(blockIdx.x) * warps + warp_index();
   if (token >= call.tokens) return;
   const Choice choice = route_token<PerLane>(call.router, token);
@@ -21,8 +23,8 @@ __global__ void __launch_bounds__(warps* warp_size) route_kernel(const __grid_co
 void route(const RouteCall& call) {
   with_keys_per_lane(call.router.experts, [&](auto per_lane) {
     launch<route_kernel<per_lane.value>>(
-        "launching route",
-        {ceil_div(call.tokens, warps), warps * warp_size, 0, call.stream, Start::after_previous}, call);
+        "launching route", {ceil_div(call.tokens, warps), warps * warp_size, 0, call.stream, Start::early},
+        call);
   });
 }
 

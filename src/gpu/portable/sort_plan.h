@@ -64,20 +64,20 @@ struct SortedSlots {
   }
 };
 
-/// A warp routes one token at a time. One block sorts a small batch in a single launch.
 inline constexpr int sort_warps = 32;
+
+/// One block routes and sorts a small batch. Routing fills an SM's issue slots, so more logits than this are
+/// routed in a launch of their own.
 inline constexpr int max_one_block_tokens = 2 * sort_warps;
-inline constexpr int max_sort_blocks = 128;
-
-inline constexpr int min_sort_blocks = 8;
-
-/// Routing fills an SM's issue slots, so more logits than this are spread over several blocks. On an H100, 64
-/// tokens of deepseek-v3-tp8 take 447 us with one block and 437 with eight; 16 take the same with either.
 inline constexpr int max_one_block_logits = 4096;
 
-/// Where one block does not sort alone.
-inline int sort_blocks(int tokens) {
-  return std::clamp(ceil_div(tokens, sort_warps), min_sort_blocks, max_sort_blocks);
+/// Up to here, it is quicker for each of a few blocks to count all the slots than to share their counts.
+inline constexpr int max_recounted_slots = 16384;
+inline constexpr int max_recounting_blocks = 32;
+
+/// The blocks that do share them.
+inline int counting_blocks(const MoeProblem& problem) {
+  return std::min(ceil_div(problem.slots(), 2048), 128);
 }
 
 /// Each expert has at most one tile that its slots do not pay for in full. A lone token has one for each
@@ -89,7 +89,7 @@ inline int max_slot_tiles(const MoeProblem& problem, TileShape shape) {
 
 inline void lay_out_sort(const MoeProblem& problem, TileShape shape, WorkspaceLayout& layout) {
   layout.add<int32_t>(Region::positions, problem.slots());
-  layout.add<int32_t>(Region::counts, int64_t{sort_blocks(problem.tokens)} * problem.experts->count);
+  layout.add<int32_t>(Region::counts, int64_t{counting_blocks(problem)} * problem.experts->count);
   layout.add<int32_t>(Region::order, problem.slots());
   layout.add<SlotTile>(Region::tiles, 1 + max_slot_tiles(problem, shape));
 }

@@ -67,6 +67,11 @@ __device__ inline T load_once(const T* address) {
   return __ldcs(address);
 }
 
+/// Gives up 128 aligned bytes, which then hold anything. L2 need not write them back.
+__device__ inline void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 /// Returns once the kernel launched before this one has ended and its writes can be read.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

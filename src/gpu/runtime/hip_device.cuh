@@ -99,6 +99,7 @@ template <class T>
 __device__ inline T load_once(const T* address) {
   return *address;
 }
+__device__ inline void discard_line(const void* /*address*/) {}
 __device__ inline void wait_for_previous_kernel() {}
 __device__ inline void let_next_kernel_start() {}
 

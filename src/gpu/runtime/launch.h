@@ -22,8 +22,8 @@ namespace turnout::gpu {
 /// Throws an Error of kind `device` unless `status` is success.
 void check(TURNOUT_RUNTIME(Error_t) status, const char* what);
 
-/// A call's first kernel starts after all earlier work on the stream. Each later one may start early where
-/// the card can do that, and calls `wait_for_previous_kernel` before it reads what the one before it wrote.
+/// A kernel that may start early, where the card can do that, calls `wait_for_previous_kernel` before it
+/// touches what earlier ones use. If it is a call's first, it does so before it lets the next one start.
 enum class Start : uint8_t { after_previous, early };
 
 struct Launch {

@@ -11,6 +11,7 @@
 #include "gpu/sm90/moe/decode_finisher.cuh"
 #include "gpu/sm90/moe/decode_multiplier.cuh"
 #include "gpu/sm90/moe/decode_producer.cuh"
+#include "gpu/sm90/moe/prelude.h"
 #include "gpu/sm90/shared_memory.cuh"
 #include "gpu/sm90/tensor_map.h"
 
@@ -80,7 +81,8 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
       half_step,
       split,
       Divisor(split.side_by_side),
-      Divisor(weight.rows / tile_rows / split.side_by_side)};
+      Divisor(weight.rows / tile_rows / split.side_by_side),
+      shared_groups(weight)};
 }
 
 }  // namespace
@@ -108,9 +110,8 @@ void run(const MoeCall& call) {
       max_slot_tiles(problem, tile_shape),
       reinterpret_cast<uint32_t*>(blanked.data()),
       Divisor(call.device.multiprocessors)};
-  launch_sort(call, tile_shape, blanked);
   with_decoder(problem, [&]<class Decoder>(Decoder) {
-    if constexpr (Decoder::fp8_inputs) launch_inputs(call, input_order(Decoder::bits, true));
+    launch_decode_prelude(call, input_order(Decoder::bits, true), blanked);
     launch<decode_kernel<Decoder>>("launching the decode kernel",
                                    {call.device.multiprocessors, Config<Decoder>::all_warps * warp_size,
                                     sizeof(SharedStorage<Decoder>), call.stream, Start::early},

@@ -23,27 +23,47 @@ class Dealer {
     const int longer = all - even * arguments_.blocks.value();
     int next = stretch * even + min(stretch, longer);
     const int end = next + even + (stretch < longer ? 1 : 0);
-    const int most = product.split.rounds > 1 ? most_carried : row_groups;
 #pragma unroll 1
     while (next < end) {
-      const int slot_tile = product.row_groups.divide(next);
-      const int first_group = next - slot_tile * row_groups;
-      const int groups = min(min(end - next, most), row_groups - first_group);
-      next += groups;
-      const SlotTile tile = tile_at(slot_tile);
-      const int position = tile.first + min(lane_index(), tile.count - 1);
-      const int row = index == 0 ? arguments_.row_slots.divide(slot_at(position)) : position;
-      Job& job = jobs_.reserve(at_);
-      if (lane_index() == 0)
-        static_cast<Stretch&>(job) = {index, tile.expert, tile.first, tile.count, first_group, groups};
-      if (lane_index() < tile_shape.width) job.input_rows[lane_index()] = row;
-      jobs_.publish(at_);
+      int slot_tile = product.row_groups.divide(next);
+      SlotTile tile = tile_at(slot_tile);
+      const int band = tile.band;
+      slot_tile -= tile.place;
+      int group = next - slot_tile * row_groups;
+      int end_group = end - slot_tile * row_groups;
+      int most = product.split.rounds > 1 ? most_carried : row_groups;
+      if (__builtin_expect(band > 1, 0)) {
+        // The stretch's part of the band becomes the same groups in each of its tiles.
+        group /= band;
+        end_group /= band;
+        most = min(most, product.shared_groups);
+      }
+      end_group = min(end_group, row_groups);
+      next = (slot_tile + band) * row_groups;
+#pragma unroll 1
+      for (int place = 0; group < end_group;) {
+        if (__builtin_expect(band > 1, 0)) tile = tile_at(slot_tile + place);
+        const bool repeats = ++place < band;
+        publish({index, tile.expert, tile.first, tile.count, group, min(end_group - group, most), repeats});
+        if (repeats) continue;
+        place = 0;
+        group += most;
+      }
     }
   }
 
   __device__ void close() { jobs_.close(at_); }
 
  private:
+  __device__ __forceinline__ void publish(const Stretch& stretch) {
+    const int position = stretch.first + min(lane_index(), stretch.count - 1);
+    const int row = stretch.product == 0 ? arguments_.row_slots.divide(slot_at(position)) : position;
+    Job& job = jobs_.reserve(at_);
+    if (lane_index() == 0) static_cast<Stretch&>(job) = stretch;
+    if (lane_index() < tile_shape.width) job.input_rows[lane_index()] = row;
+    jobs_.publish(at_);
+  }
+
   static __device__ SlotTile as_tile(uint4 words) { return __builtin_bit_cast(SlotTile, words); }
 
   [[nodiscard]] __device__ __forceinline__ SlotTile tile_at(int index) const {

@@ -28,6 +28,14 @@ struct Split {
   }
 };
 
+/// An expert with several tiles of slots takes this many groups through all of them before the next, so that
+/// L2 serves all but the first. Each turn loads inputs anew, and too long a one outlasts L2.
+inline int shared_groups(const WeightData& weight) {
+  constexpr int64_t shared_bytes = int64_t{512} * 1024;
+  return static_cast<int>(
+      ceil_div(shared_bytes, weight.row_bytes() * tile_rows * Split::of(weight).side_by_side));
+}
+
 /// In 16-bit elements. FP8 inputs are rounded from an fp32 intermediate.
 inline int64_t intermediate_stride(const ExpertsData& experts) {
   return int64_t{experts.intermediate} * (experts.fp8_inputs() ? 2 : 1);

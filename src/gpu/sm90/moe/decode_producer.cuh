@@ -24,7 +24,6 @@ __device__ __forceinline__ void for_each_free_stage(SharedStorage<Decoder>& shar
 template <class Decoder>
 __device__ __forceinline__ void load_values(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   RingCursor<stages> at;
-  const uint64_t policy = read_once_policy();
   // More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
   // takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
   constexpr int in_flight = Decoder::windowed ? 2 : 3;
@@ -33,6 +32,7 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, SharedSt
     const Product& product = arguments.products[uniform(job.product)];
     const Split split = product.split;
     const int expert = uniform(job.expert);
+    const uint64_t policy = uniform(job.repeats ? 1 : 0) != 0 ? ordinary_policy() : read_once_policy();
     const int box_bytes = split.side_by_side * tile_rows * slice_bytes;
     for_each_free_stage(shared, at, job, split.rounds,
                         [&](Stage<Decoder>& stage, Barrier& loaded, int group, int round) TURNOUT_INLINE {

@@ -53,6 +53,7 @@ struct Product {
   Divisor sides;
   /// Groups of tiles side by side, in one expert.
   Divisor row_groups;
+  int shared_groups;
 
   /// The weight's row behind row `index` (0 to 15) of a tile.
   [[nodiscard]] __device__ int weight_row(int tile, int index) const {
@@ -101,6 +102,8 @@ struct Stretch {
   int count;
   int first_group;
   int groups;
+  /// The next job reads the same weights.
+  bool repeats;
 };
 
 struct Job : Stretch {

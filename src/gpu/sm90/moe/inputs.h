@@ -44,7 +44,4 @@ inline void lay_out_inputs(const MoeProblem& problem, WorkspaceLayout& layout) {
     layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
 }
 
-/// Fills those regions: x in this order, rounded to e4m3 under FP8 inputs. Call it right after the sort.
-void launch_inputs(const MoeCall& call, InputOrder order);
-
 }  // namespace turnout::gpu::sm90

@@ -1,7 +1,8 @@
-// The launches of a prefill: sort, copy x if the format needs it, both products, combine.
+// The launches of a prefill: its prelude, both products, combine.
 #include "gpu/portable/steps.h"
 
 #include "gpu/sm90/moe/prefill_storage.cuh"
+#include "gpu/sm90/moe/prelude.h"
 #include "gpu/sm90/tensor_map.h"
 #include "turnout/error.h"
 
@@ -29,6 +30,8 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
   product.steps = ceil_div(weight.columns, C::columns);
   product.from_both_ends = Decoder::scaling != Scaling::promoted && weight.row_bytes() % 256 != 0;
 
+  // Evict-first lines are gone before a later stage could read the rest of them.
+  product.passes_through = C::row_bytes == 128 && (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
   product.coarse_scales = product.block_scales.span_wide && layout != GateLayout::interleaved &&
                           (weight.block_rows >= weight.rows ||
                            (weight.block_rows % half_rows == 0 && product.half_step % half_rows == 0));
@@ -70,9 +73,13 @@ void run_with(const MoeCall& call) {
                       experts.down_input_scale,
                       problem.top_k,
                       Divisor(row_slots(problem)),
-                      guessed_stages(problem)};
+                      guessed_stages(problem),
+                      discards_slot_outputs(call)};
   for (Product& product : arguments.products) size_jobs(call, product);
   auto& [gate_up, down] = arguments.products;
+  // Far more outputs than L2 holds are written back sooner, and more cheaply, if the weights crowd them out.
+  constexpr int64_t most_spared_bytes = int64_t{128} << 20;
+  if (int64_t{2} * problem.slots() * experts.hidden > most_spared_bytes) down.passes_through = false;
 
   const auto rows_in = [&](Region values, Region scales, int columns) {
     return Rows{call.region<uint8_t>(values), int64_t{columns} * Config<Decoder>::input_bytes,
@@ -85,12 +92,8 @@ void run_with(const MoeCall& call) {
 
   if (tile_shape(problem).width != Config<Decoder>::width)
     throw Error(Error::Kind::device, "prefill's plan and its kernel disagree on the tile, which is a bug.");
-  launch_sort(call, tile_shape(problem));
-  if constexpr (Decoder::bits < 16) {
-    launch_inputs(call, Config<Decoder>::order);
-  } else {
-    gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
-  }
+  if (Decoder::bits == 16) gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
+  launch_prefill_prelude(call, Config<Decoder>::order);
   launch_products<Decoder>(call, arguments);
   launch_combine(call);
 }

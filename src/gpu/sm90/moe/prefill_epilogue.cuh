@@ -150,9 +150,10 @@ class Epilogue {
             fmaf(sums.w, second, biases.w)};
   }
 
-  /// Stores `convert(values)` at `column` of each of this thread's slots.
-  template <int Width, class Convert>
-  __device__ __forceinline__ void store_slots(const Sums<Width>& sums, int column, Convert convert) const {
+  /// Stores `convert(values)` at `column` of each of this thread's slots, by `put(address, those)`.
+  template <int Width, class Convert, class Put>
+  __device__ __forceinline__ void store_slots(const Sums<Width>& sums, int column, Convert convert,
+                                              Put put) const {
     if (column >= product_.rows) return;
     const float4 biases = own_biases();
     const int stride = static_cast<int>(product_.out.row_bytes);
@@ -160,23 +161,26 @@ class Epilogue {
     uint8_t* out = out_row(first_slot()) + 2 * column;
 #pragma unroll
     for (int n = 0; n < Width / 4; ++n) {
-      auto packed = convert(biased(sums_of<Width>(sums, n), 1.0F, biases));
+      const auto packed = convert(biased(sums_of<Width>(sums, n), 1.0F, biases));
       // The width is the narrowest that holds the slots, so only its last step can be short.
-      if (slot_offset(n) < Width - width_step || slot_offset(n) < slots) {
-        *reinterpret_cast<decltype(packed)*>(out + slot_offset(n) * stride) = packed;
-      }
+      if (slot_offset(n) < Width - width_step || slot_offset(n) < slots)
+        put(out + slot_offset(n) * stride, packed);
     }
   }
 
   template <int Width>
   __device__ __forceinline__ void store_down(const Sums<Width>& sums) const {
     const int column = product_.first_row(row_tile_) + down_row(warp_, quad(), 0) / 4 * 4;
+    const uint64_t policy = arguments_.holds_outputs ? held_policy() : ordinary_policy();
     const uint32_t twist = quad() / 2 * 0x2222U;
-    store_slots<Width>(sums, column, [&](float4 values) {
-      const uint32_t low = Halves::pack(values.x, values.y);
-      const uint32_t high = Halves::pack(values.z, values.w);
-      return uint2{__byte_perm(low, high, 0x3210U ^ twist), __byte_perm(low, high, 0x7654U ^ twist)};
-    });
+    store_slots<Width>(
+        sums, column,
+        [&](float4 values) {
+          const uint32_t low = Halves::pack(values.x, values.y);
+          const uint32_t high = Halves::pack(values.z, values.w);
+          return uint2{__byte_perm(low, high, 0x3210U ^ twist), __byte_perm(low, high, 0x7654U ^ twist)};
+        },
+        [policy](uint8_t* to, uint2 words) { store_under(policy, to, words); });
   }
 
   /// Where this thread's two channels of the first half go.
@@ -212,10 +216,13 @@ class Epilogue {
       for (int n = 0; n < Width / 4; ++n)
         rounder.store(0, slot_of(n), slot_of(n) < count, out + slot_offset(n) * stride, pairs[n]);
     } else {
-      store_slots<Width>(sums, channel_pair(), [&](float4 values) {
-        const float2 pair = swish(values);
-        return straight_pair(pair.x, pair.y);
-      });
+      store_slots<Width>(
+          sums, channel_pair(),
+          [&](float4 values) {
+            const float2 pair = swish(values);
+            return straight_pair(pair.x, pair.y);
+          },
+          [](uint8_t* to, uint32_t word) { *reinterpret_cast<uint32_t*>(to) = word; });
     }
   }
 

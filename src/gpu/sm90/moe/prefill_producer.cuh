@@ -83,7 +83,8 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Job job = ticket;
     const Product& product = arguments.products[job.product];
-    const uint64_t policy = ordinary_policy();
+    const uint64_t policy =
+        product.passes_through && job.sole_reader ? read_once_policy() : ordinary_policy();
     // Where memory bounds it, 256 bytes of a row at once come 1% faster than 128.
     const bool in_pairs = C::row_bytes == 128 && job.sole_reader;
     int before_next_claim = max((job.end_tile - job.first_tile) * product.steps - C::stages, 0);

@@ -65,6 +65,8 @@ struct Product {
   /// The stages of one row tile, and their order.
   int steps;
   bool from_both_ends;
+  /// A sole reader's weights may leave L2 first.
+  bool passes_through;
   /// One scale covers 128 columns of all the rows of each half of a tile.
   bool coarse_scales;
 
@@ -105,6 +107,8 @@ struct Arguments {
   Divisor row_slots;
   /// Of each block's likely first job: the stages to bring to L2 while the sort runs.
   int guessed_stages;
+  /// The slot outputs stay in L2 for the combine, as far as they fit.
+  bool holds_outputs;
 };
 
 /// A run of tiles of rows by one tile of slots.

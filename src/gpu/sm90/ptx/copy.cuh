@@ -21,6 +21,19 @@ __device__ inline uint64_t ordinary_policy() {
   return policy;
 }
 
+/// For bytes that a later kernel reads, and then discards: they leave last.
+__device__ inline uint64_t held_policy() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void store_under(uint64_t policy, void* to, uint2 words) {
+  asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to), "r"(words.x), "r"(words.y),
+               "l"(policy)
+               : "memory");
+}
+
 /// Fills `Bytes` bytes: the first `valid` from `from`, the rest with zeros.
 template <int Bytes>
 __device__ inline void copy_async(uint32_t to, const void* from, int valid) {
