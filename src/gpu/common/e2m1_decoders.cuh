@@ -48,6 +48,23 @@ class E8m0Span {
   uint32_t bytes_[Rows];
 };
 
+/// Not const, so that no compiler knows them; a template, so that only the modules that use them hold them.
+template <int Rows>
+static __constant__ uint32_t powers_of_two[9] = {1, 2, 4, 8, 16, 32, 64, 128, 256};
+
+/// Prefill, which takes four rows at once, shifts by multiplying. ptxas would give some of its shifts to the
+/// pipe that all the masks go through, which costs 2 to 3%.
+template <int Rows>
+struct ShiftsFor {
+  static __device__ uint32_t left(uint32_t value, int bits) {
+    if constexpr (Rows == 4) {
+      return value * powers_of_two<Rows>[bits];
+    } else {
+      return value << bits;
+    }
+  }
+};
+
 /// A span whose four scales a row multiply its decoded codes.
 template <DType Type, int Rows>
 class FoldingSpan {
@@ -55,7 +72,7 @@ class FoldingSpan {
   __device__ void decode(const BlockWords (&words)[Rows], int block, uint32_t (&out)[Rows][4]) const {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
-      spread_e2m1<Type>(words[row].x, out[row]);
+      spread_e2m1<Type, ShiftsFor<Rows>>(words[row].x, out[row]);
       scale(out[row], Pair<Type>::repeat(block % 2 == 0 ? factors_[row][0] : factors_[row][1], block / 2));
     }
   }
@@ -120,10 +137,8 @@ struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_
       large_ = __any_sync(whole_warp, static_cast<int>((all & 0x80808080U) != 0)) != 0;
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
-        // A selector of 8 or more fills a byte with its top bit. That caps each at 127.
-        const uint32_t capped = bytes_[row] | look_up_bytes(bytes_[row], 0, 0xBA98);
-        this->factors_[row][0] = (capped & 0x007F007FU) * 128 + 0x3F003F00U;
-        this->factors_[row][1] = (capped & 0x7F007F00U) / 2 + 0x3F003F00U;
+        this->factors_[row][0] = capped_factors(bytes_[row] & 0x00FF00FFU);
+        this->factors_[row][1] = capped_factors(pick_bytes(bytes_[row], 0, 0x4341));
       }
     }
 
@@ -139,6 +154,11 @@ struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, span_
     }
 
    private:
+    /// Of the byte in each half, capped at 127.
+    static __device__ uint32_t capped_factors(uint32_t bytes) {
+      return __vminu2(ShiftsFor<Rows>::left(bytes, 7) + 0x3F003F00U, 0x7E807E80U);
+    }
+
     uint32_t bytes_[Rows];
     bool large_;
   };

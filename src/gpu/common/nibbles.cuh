@@ -6,15 +6,19 @@
 
 namespace turnout::gpu {
 
+struct PlainShifts {
+  static __device__ uint32_t left(uint32_t value, int bits) { return value << bits; }
+};
+
 /// E2M1 codes, times 2^-126 in bf16 or 2^-14 in fp16.
-template <DType Type>
+template <DType Type, class Shifts = PlainShifts>
 __device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
   if constexpr (Type == DType::bf16) {
     // Of each byte: the high nibble's sign goes to bit 15 and its magnitude to bits 6 to 8, where bf16 wants
     // them, and the low nibble's go four bits lower.
-    const uint32_t low = select_bits(0x88008800U, word << 8, word << 2);
+    const uint32_t low = select_bits(0x88008800U, Shifts::left(word, 8), Shifts::left(word, 2));
     const uint32_t high = select_bits(0x88008800U, word, word >> 6);
-    const uint32_t spread[4] = {low << 4, low, high << 4, high};
+    const uint32_t spread[4] = {Shifts::left(low, 4), low, Shifts::left(high, 4), high};
 #pragma unroll
     for (int i = 0; i < 4; ++i) out[i] = spread[i] & 0x81C081C0U;
   } else {
