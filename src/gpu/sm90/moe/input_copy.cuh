@@ -1,11 +1,12 @@
-// Makes the copy of x that `inputs.h` describes. A lane writes eight channels of a row, or of a few.
+// Makes the copy of x that `inputs.h` describes. A warp takes a piece of one row, and a lane eight channels
+// at a time.
 #pragma once
 
+#include "gpu/common/decoder.cuh"
 #include "gpu/common/fp8_rounding.cuh"
 #include "gpu/common/pairs.cuh"
 #include "gpu/divisor.h"
 #include "gpu/sm90/moe/inputs.h"
-#include "gpu/sm90/ptx/copy.cuh"
 
 namespace turnout::gpu::sm90 {
 
@@ -20,9 +21,11 @@ class InputCopy {
         order_(order),
         rows_(call.problem.slots() / row_slots(call.problem)),
         row_vectors_(call.problem.experts->hidden / 8),
-        row_pieces_(ceil_div(row_vectors_, warp_size)),
         // A full card has too few bytes in flight with one vector a lane.
-        piece_rows_(int64_t{rows_} * row_pieces_.value() > 64 * call.device.multiprocessors ? 4 : 1),
+        piece_vectors_(int64_t{rows_} * row_vectors_ > 512 * call.device.multiprocessors
+                           ? most_in_flight * warp_size
+                           : warp_size),
+        row_pieces_(ceil_div(row_vectors_, piece_vectors_)),
         dtype_(call.problem.dtype),
         scales_(call.problem.experts->fp8_inputs() ? call.region<float>(Region::input_scales) : nullptr),
         static_scale_(call.problem.experts->gate_up_input_scale),
@@ -32,54 +35,56 @@ class InputCopy {
         top_k_(call.problem.top_k) {}
 
   /// Of pieces, each for one warp.
-  [[nodiscard]] int count() const { return ceil_div(rows_, piece_rows_) * row_pieces_.value(); }
+  [[nodiscard]] int count() const { return rows_ * row_pieces_.value(); }
   [[nodiscard]] bool reads_choices() const { return by_slot_; }
 
   __device__ __forceinline__ void run(int piece) const {
-    const int run = row_pieces_.divide(piece);
-    const int vector = (piece - run * row_pieces_.value()) * warp_size + lane_index();
-    const int first = run * piece_rows_;
-    const int end = min(first + piece_rows_, rows_);
-    if (!by_slot_ && vector < row_vectors_) {
-#pragma unroll 1
-      for (int row = first + 1; row < end; ++row) prefetch_to_l2(x_.row(row) + 8 * vector);
+    const int row = row_pieces_.divide(piece);
+    if (row >= rows_) return;
+    const int token = by_slot_ ? top_k_.divide(row) : row;
+    const int expert = by_slot_ ? map_.local(choices_.id(token, row - token * top_k_.value())) : 0;
+    if (expert < 0) return;
+    const int first = (piece - row * row_pieces_.value()) * piece_vectors_;
+    const int end = min(first + piece_vectors_, row_vectors_);
+    uint4 codes[most_in_flight];
+#pragma unroll
+    for (int i = 0; i < most_in_flight; ++i) {
+      const int vector = first + i * warp_size + lane_index();
+      codes[i] = vector < end ? load_fresh(reinterpret_cast<const uint4*>(x_.row(token)) + vector) : uint4{};
     }
-#pragma unroll 1
-    for (int row = first; row < end; ++row) {
+#pragma unroll
+    for (int i = 0; i < most_in_flight; ++i) {
+      if (first + i * warp_size >= end) break;
+      const int vector = first + i * warp_size + lane_index();
       if (scales_ != nullptr) {
-        round_to_fp8(row, vector);
-      } else if (vector < row_vectors_) {
-        reorder(row, vector);
+        round_to_fp8(codes[i], row, vector, expert);
+      } else {
+        reorder(codes[i], row, vector);
       }
     }
   }
 
  private:
+  static constexpr int most_in_flight = 4;
   static constexpr int group_vectors = fp8_input_group / 8;
 
-  __device__ __forceinline__ void reorder(int row, unsigned vector) const {
-    const auto* words = reinterpret_cast<const uint32_t*>(x_.row(row));
-    uint32_t pairs[4];
-    if (order_ == InputOrder::bytes_to_16_bits) {
-#pragma unroll
-      for (int t = 0; t < 4; ++t) pairs[t] = words[vector / 2 * 8 + vector % 2 + 2 * t];
-    } else {
-      const uint32_t* first = words + vector / 4 * 16 + vector % 4 / 2;
-#pragma unroll
-      for (int t = 0; t < 4; ++t)
-        pairs[t] = __byte_perm(first[4 * t], first[4 * t + 2], vector % 2 == 0 ? 0x5410 : 0x7632);
-    }
-    static_cast<uint4*>(out_)[int64_t{row} * row_vectors_ + vector] = {pairs[0], pairs[1], pairs[2],
-                                                                       pairs[3]};
+  /// Of two lanes `distance` apart, the lower gets the even words of both, and the higher the odd ones.
+  static __device__ __forceinline__ uint4 deal_words(uint4 words, int distance) {
+    const bool higher = (lane_index() & distance) != 0;
+    const uint32_t first = shuffle_xor(higher ? words.x : words.y, distance);
+    const uint32_t second = shuffle_xor(higher ? words.z : words.w, distance);
+    return higher ? uint4{first, second, words.y, words.w} : uint4{words.x, words.z, first, second};
   }
 
-  /// `vector` may pass the row's end.
-  __device__ __forceinline__ void round_to_fp8(int row, int vector) const {
-    const int token = by_slot_ ? top_k_.divide(row) : row;
-    const int expert = by_slot_ ? map_.local(choices_.id(token, row - token * top_k_.value())) : 0;
-    if (expert < 0) return;
-    const bool inside = vector < row_vectors_;
-    const uint4 codes = inside ? reinterpret_cast<const uint4*>(x_.row(token))[vector] : uint4{};
+  /// Here and below, `vector` may pass the row's end.
+  __device__ __forceinline__ void reorder(uint4 codes, int row, int vector) const {
+    const uint4 dealt = order_ == InputOrder::bytes_to_16_bits
+                            ? deal_words(codes, 1)
+                            : deal_words(deal_words(in_nibble_order(codes), 1), 2);
+    if (vector < row_vectors_) static_cast<uint4*>(out_)[int64_t{row} * row_vectors_ + vector] = dealt;
+  }
+
+  __device__ __forceinline__ void round_to_fp8(uint4 codes, int row, int vector, int expert) const {
     const auto unpack = [&](uint32_t pair) {
       return dtype_ == DType::bf16 ? Pair<DType::bf16>::unpack(pair) : Pair<DType::fp16>::unpack(pair);
     };
@@ -89,7 +94,7 @@ class InputCopy {
     for (const float2& pair : values) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     const float scale =
         static_scale_.at_or(expert, 0, fp8_input_scale(max_over_lanes<1, group_vectors>(largest)));
-    if (!inside) return;
+    if (vector >= row_vectors_) return;
     const Fp8Rounding rounding(scale);
     uint32_t* out = static_cast<uint32_t*>(out_) + int64_t{row} * row_vectors_ * 2;
     const bool natural = order_ == InputOrder::natural;
@@ -108,8 +113,8 @@ class InputCopy {
   InputOrder order_ = InputOrder::natural;
   int rows_ = 0;
   int row_vectors_ = 0;
+  int piece_vectors_ = 0;
   Divisor row_pieces_;
-  int piece_rows_ = 1;
   /// The rest is for FP8 inputs.
   DType dtype_ = DType::bf16;
   float* scales_ = nullptr;

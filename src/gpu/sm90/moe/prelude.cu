@@ -45,7 +45,7 @@ void launch_decode_prelude(const MoeCall& call, InputOrder order, std::span<uint
 void launch_prefill_prelude(const MoeCall& call, InputOrder order) {
   const TileShape shape = prefill::tile_shape(call.problem);
   if (call.problem.experts->down.format == Format::dense) return launch_sort(call, shape);
-  // The copy outlasts the sort, however large the batch.
+  // The copy hides a sort of any size in one launch, if a token has some 256 channels for each of its slots.
   launch_sort_beside(call, shape, Chores{InputCopy(call, order)});
 }
 
