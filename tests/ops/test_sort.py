@@ -1,12 +1,14 @@
 """The GPU's ways to sort slots, the chores in its launch, and the order that kernels take tiles in."""
 
+import functools
+
 import pytest
 import torch
 
 import oracle
 import turnout
 from ops.cases import Case, Draw
-from ops.harness import POISON, assert_accurate, same_bits
+from ops.harness import assert_accurate, same_bits
 
 
 def _routed(problem):
@@ -53,41 +55,68 @@ def test_busy_and_idle_experts_in_turn(gpu_target, format, input_precision):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("format", ["dense", "mxfp4"])
 @pytest.mark.parametrize(("tokens", "hidden", "top_k"), [(9000, 64, 1), (130, 1088, 4), (150, 320, 11)])
-def test_a_workspace_of_whole_cache_lines(gpu_target, tokens, hidden, top_k):
-    """The combine then drops the slots' outputs from L2, and must drop nothing else."""
-    problem = Case(tokens=tokens, experts=12, top_k=top_k, hidden=hidden, intermediate=32).build("cuda")
-    problem.ids[::7, 0] = -1
+def test_a_workspace_of_whole_cache_lines(gpu_target, format, tokens, hidden, top_k):
+    """The combine then drops the slots' outputs from L2. With dense weights those end the workspace."""
+    problem = Case(format, tokens=tokens, experts=12, top_k=top_k, hidden=hidden, intermediate=32).build(
+        "cuda"
+    )
     expected = gpu_target.check(problem)
     size, guard = gpu_target.plan(problem).workspace_bytes, 256
-    memory = torch.full((size + 2 * guard,), POISON, dtype=torch.uint8, device="cuda")
-    for _ in range(3):
+    memory = torch.empty(size + 2 * guard, dtype=torch.uint8, device="cuda")
+    # A line that was dropped would read as it did a turn before.
+    for byte in (0xFF, 0x01, 0x7F):
+        memory.fill_(byte)
         actual = turnout.moe(*problem, workspace=memory[guard:-guard], kernel=gpu_target.kernel)
         assert same_bits(actual, expected)
-    assert (memory[:guard] == POISON).all()
-    assert (memory[-guard:] == POISON).all()
+        assert (memory[:guard] == byte).all()
+        assert (memory[-guard:] == byte).all()
+
+
+def _assert_same_back_to_back(steps, result):
+    """A graph leaves no time between the steps, so a kernel that may start early does."""
+    for step in steps:
+        step()
+        torch.cuda.synchronize()
+    expected = result.clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step in steps:
+            step()
+    for _ in range(20):
+        graph.replay()
+        assert same_bits(result, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_a_call_waits_for_a_kernel_that_lets_it_start(gpu_target, tokens):
+    """`route` does so at once, and takes its longest over 32 of 1024 experts."""
+    problem = Case(tokens=tokens, experts=16).build("cuda")
+    logits = Draw("cuda").normal(tokens, 1024)
+    logits[:, :16] += 20
+    ids, gates = turnout.route(logits, 32)
+    problem = problem._replace(ids=ids[:, :2], gates=gates[:, :2])
+    out = gpu_target.check(problem)
+    steps = [
+        lambda: ids.fill_(-1),
+        lambda: turnout.route(logits, 32, out=(ids, gates)),
+        lambda: turnout.moe(*problem, out=out, kernel=gpu_target.kernel),
+    ]
+    _assert_same_back_to_back(steps, out)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 200])
-def test_a_call_waits_for_the_kernels_before_it(gpu_target, tokens):
-    """Its first launch may start early. Here slow kernels write x and the logits just before."""
-    problem = Case(tokens=tokens, experts=16, hidden=512).build("cuda")
-    gpu_target.plan(problem)
-    draw = Draw("cuda")
-    wide, to_x, to_logits = (
-        draw.normal(*shape).bfloat16() / 16 for shape in ((tokens, 2**16), (2**16, 512), (2**16, 16))
-    )
-    x, logits = wide @ to_x, wide @ to_logits
-
-    def call():
-        return turnout.moe_from_logits(x, problem.experts, logits, 2, kernel=gpu_target.kernel)
-
-    torch.cuda.synchronize()
-    expected = call()
-    products = [(to_x, x), (to_logits, logits)]
-    for order in (products, products[::-1]) * 5:
-        x.fill_(torch.nan)
-        logits.zero_()
-        for weight, out in order:
-            torch.mm(wide, weight, out=out)
-        assert same_bits(call(), expected)
+@pytest.mark.parametrize(("format", "input_precision"), [("mxfp4", "native"), ("fp8", "fp8")])
+def test_layers_in_place_in_one_workspace(gpu_target, format, input_precision, tokens):
+    case = Case(format, tokens=tokens, experts=16, hidden=512, limit=2.0, input_precision=input_precision)
+    problem = case.build("cuda")
+    x = torch.empty_like(problem.x)
+    workspace = torch.empty(gpu_target.plan(problem).workspace_bytes, dtype=torch.uint8, device="cuda")
+    options = {"out": x, "workspace": workspace, "kernel": gpu_target.kernel}
+    layers = [
+        functools.partial(turnout.moe_from_logits, x, problem.experts, logits, 2, **options)
+        for logits in Draw("cuda").normal(8, tokens, 16)
+    ]
+    _assert_same_back_to_back([lambda: x.copy_(problem.x), *layers], x)
+    assert x.isfinite().all()

@@ -23,6 +23,14 @@ struct Combine {
   bool discards;
 };
 
+/// The call before may have left its own gates in L1, at the same addresses.
+__device__ float fresh_gate(const Array2d& gates, int token, int choice) {
+  const int64_t at = gates.index(token, choice);
+  return float_of(gates.dtype == DType::fp32 ? load_fresh(static_cast<const uint32_t*>(gates.data) + at)
+                                             : load_fresh(static_cast<const uint16_t*>(gates.data) + at),
+                  gates.dtype);
+}
+
 /// `Batch` slots are in flight at once.
 template <DType Type, int Batch>
 __device__ void combine_vector(const Combine& combine, int token, int vector) {
@@ -31,7 +39,7 @@ __device__ void combine_vector(const Combine& combine, int token, int vector) {
   float own_gate = 1.0F;
   if (lane < combine.top_k) {
     own_position = load_fresh(combine.positions + token * combine.top_k + lane);
-    if (combine.gates.data != nullptr) own_gate = float_of(combine.gates, token, lane);
+    if (combine.gates.data != nullptr) own_gate = fresh_gate(combine.gates, token, lane);
   }
   if (own_position < 0) own_gate = 0;
   wait_for_previous_kernel();

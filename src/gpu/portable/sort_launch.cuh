@@ -25,9 +25,8 @@ struct SortLaunch {
     const int block = static_cast<int>(blockIdx.x) - sort.blocks;
     if (block < 0 || !chores_are_ready) wait_for_previous_kernel();
     let_next_kernel_start();
-    if (block < 0) return false;
-    const int index = block * static_cast<int>(blockDim.x / warp_size) + warp_index();
-    chores.run(index);
+    if (__builtin_expect(block < 0, 1)) return false;
+    chores.run(block * static_cast<int>(blockDim.x / warp_size) + warp_index());
     return true;
   }
 
@@ -112,7 +111,7 @@ void launch_sort_beside(const MoeCall& call, TileShape shape, const Chores& chor
   const int experts = std::max(router.experts, problem.experts->count);
   const bool routes = call.router != nullptr && !chores.reads_choices() && experts <= most_keys * warp_size &&
                       problem.tokens <= max_one_block_tokens &&
-                      problem.tokens * std::max(experts, 4 * warp_size) <= max_one_block_logits;
+                      problem.tokens * experts <= max_one_block_logits;
   const bool routes_apart = call.router != nullptr && !routes;
   if (routes_apart) route(call.route_call());
 

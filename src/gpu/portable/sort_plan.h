@@ -68,7 +68,7 @@ inline constexpr int sort_warps = 32;
 
 /// One block routes and sorts a small batch. Routing fills an SM's issue slots, so more logits than this are
 /// routed in a launch of their own.
-inline constexpr int max_one_block_tokens = 2 * sort_warps;
+inline constexpr int max_one_block_tokens = sort_warps;
 inline constexpr int max_one_block_logits = 4096;
 
 /// Up to here, it is quicker for each of a few blocks to count all the slots than to share their counts.

@@ -5,7 +5,8 @@
 
 namespace turnout::gpu {
 
-/// Routes, if the call has a router, then fills `SortedSlots::of(call)`. This is a call's first launch.
+/// Routes, if the call has a router, then fills `SortedSlots::of(call)`. A call starts with this, or with
+/// `launch_sort_beside`.
 void launch_sort(const MoeCall& call, TileShape shape);
 
 /// Whether the combine drops the slot outputs from L2 once it has read them. Each row must be whole lines.
