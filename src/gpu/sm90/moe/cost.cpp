@@ -14,11 +14,11 @@ namespace {
 /// One SM's share of 3080 GB/s.
 constexpr double bytes_a_microsecond = 23'300;
 /// From the launch to the first bytes, and from the last to the end of the combine.
-constexpr Microseconds fixed{7, 13};
+constexpr Microseconds fixed{7, 10};
 /// Prefill reads the ends of rows that are no multiple of 256 bytes twice.
 constexpr double odd_rows_factor = 1.1;
 /// Decode's blocks have equal shares, and so it waits for the slowest.
-constexpr double slowest_block_factor = 1.015;
+constexpr double slowest_block_factor = 1.025;
 /// What each further tile in a stage adds to decode's finishing.
 constexpr double side_microseconds = 0.04;
 /// What each of prefill's tiles costs beside its stages.

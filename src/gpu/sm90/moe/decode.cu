@@ -1,4 +1,4 @@
-// Decode: few slots an expert, so memory bounds it and every weight is read once. One launch runs both
+// Decode: few slots an expert, so memory bounds it, and serves each weight once. One launch runs both
 // products.
 //
 // Each SM has one block, and each block an equal stretch of the row tiles. A tile is 16 rows, the mma's A

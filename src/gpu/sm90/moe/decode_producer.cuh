@@ -26,7 +26,7 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, SharedSt
   RingCursor<stages> at;
   // More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
   // takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
-  constexpr int in_flight = Decoder::windowed ? 2 : 3;
+  constexpr int in_flight = Decoder::bits == 4 ? 2 : 3;
   RingCursor<stages> awaited{stages - in_flight, 1};
   shared.jobs.for_each([&](const Job& job) TURNOUT_INLINE {
     const Product& product = arguments.products[uniform(job.product)];
