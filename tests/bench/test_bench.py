@@ -126,12 +126,31 @@ def test_the_fastest_right_variant_of_a_chosen_peer_is_reported(run, monkeypatch
     assert "wrong of other was left out" in result.stdout
 
 
+def test_a_peer_that_compiles_for_long_runs_only_if_named(run, monkeypatch):
+    def prepare(copies):
+        return lambda calls: iter(
+            [("only", lambda number: turnout.moe(calls[number].x, copies[0], *calls[number].choices))]
+        )
+
+    peers = [
+        gpu_peers.Peer(name, ("torch",), lambda _: True, prepare, by_default=name == "quick")
+        for name in ("quick", "slow")
+    ]
+    monkeypatch.setattr(gpu_peers, "PEERS", peers)
+    monkeypatch.setattr(gpu_peers, "applicable", lambda *_: peers)
+    for options, expected in (([], {"quick"}), (["--peer", "slow"], {"slow"})):
+        _, document = run(["tiny-oss", "-t", "2", *options])
+        timed = {peer["name"] for peer in document["layers"][0]["results"][0]["peers"]}
+        assert timed - {"transformers"} == expected
+
+
 def test_which_peers_take_which_shapes():
     layers = {name: shape.layer(name, torch.device("meta"), torch.bfloat16) for name, shape in SHAPES.items()}
     takers = {name: [peer.name for peer in gpu_peers.PEERS if peer.applies(layers[name])] for name in layers}
-    assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == ["triton_kernels", "Marlin", "Humming"]
-    assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == ["vLLM-Triton"]
-    assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM"]
+    mxfp4 = ["triton_kernels", "Marlin", "Humming", "FlashInfer"]
+    assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == mxfp4
+    assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == ["vLLM-Triton", "SonicMoE", "FlashInfer"]
+    assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM", "FlashInfer"]
 
 
 VERSION_1_KEYS = [

@@ -74,7 +74,8 @@ def bench(
     ] = None,
     peers: Annotated[bool, typer.Option(help="Time installed peers on the same inputs.")] = True,
     peer: Annotated[
-        list[str] | None, typer.Option(help="Time only this peer; may be repeated.", show_default="all")
+        list[str] | None,
+        typer.Option(help="Time only this peer; may be repeated.", show_default="all but FlashInfer"),
     ] = None,
     device: options.Device = None,
     dtype: options.DType = "bf16",
@@ -183,7 +184,8 @@ def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
     for name in named or []:
         if name not in known:
             raise ValueError(f"--peer is {name!r}; expected one of {', '.join(known)}.")
-    return named or known * wanted
+    by_name_only = {each.name for each in moe.PEERS if not each.by_default}
+    return named or [name for name in known if wanted and name not in by_name_only]
 
 
 def _refuse_for_attention(**given: object) -> None:

@@ -1,4 +1,4 @@
-"""The GPU's MoE peers, on the same weights. vLLM ships all but Humming, with the kernels that go between."""
+"""The GPU's MoE peers, on the same weights. vLLM ships most of them, with the kernels that go between."""
 
 import dataclasses
 import itertools
@@ -45,6 +45,8 @@ class Peer:
     applies: Callable[[Layer], bool]
     prepare: Callable[[list[Experts]], Contestant]
     routes: bool = False
+    by_default: bool = True
+    """False for one that may compile for hours."""
 
 
 def _steps(run: Callable[[Any, Call], Tensor], copies: list[Any], calls: list[Call]) -> Step:
@@ -303,12 +305,124 @@ def _humming(copies: list[Experts]) -> Contestant:
     return variants
 
 
+def _sonic_moe(copies: list[Experts]) -> Contestant:
+    """What its top-k layer runs after the router, in inference mode. It tunes its tiles in the first call."""
+    sonic, swiglu = (
+        import_module("sonicmoe.functional"),
+        import_module("sonicmoe.enums").ActivationType.SWIGLU,
+    )
+    count = copies[0].count
+
+    def interleaved(values: Tensor) -> Tensor:
+        return torch.stack(values.chunk(2, 1), 2).flatten(1, 2)
+
+    held = [
+        [values.permute(1, 2, 0) for values in (interleaved(each.gate_up.values), each.down.values)]
+        for each in copies
+    ]
+
+    def run(weights: list[Tensor], call: Call) -> Tensor:
+        ids, gates = call.choices
+        (tokens, top_k), slots = ids.shape, ids.numel()
+        counts, starts, *orders = (ids.new_empty(size) for size in (count, count + 1, slots, slots, slots))
+        sonic.TC_topk_router_metadata_triton(ids, count, counts, starts, *orders)
+        # Every token has top_k slots, so there are no offsets by token.
+        shared = *orders, None, False, swiglu
+        products = sonic._UpProjection.apply(call.x, weights[0], None, starts, slots, top_k, *shared, True)
+        out: Tensor = sonic._DownProjection.apply(
+            *products, weights[1], None, gates, starts, tokens, top_k, *shared
+        )
+        return out
+
+    return lambda calls: iter([("autotuned", _steps(run, held, calls))])
+
+
+def _flash_infer_applies(layer: Layer) -> bool:
+    return _is_dense(layer) or _is_block_fp8(layer) or _is_mxfp4_gpt_oss(layer)
+
+
+def _flash_infer_plain(experts: Experts) -> dict[str, Any]:
+    """Dense or block FP8 weights. It wants the up rows before the gate rows."""
+
+    def swapped(values: Tensor) -> Tensor:
+        return torch.cat(values.chunk(2, 1)[::-1], 1)
+
+    is_fp8 = experts.down.format == "fp8"
+    scales = [swapped(_scales(experts.gate_up).float()), _scales(experts.down).float()] if is_fp8 else []
+    return {
+        "fc1_expert_weights": swapped(experts.gate_up.values),
+        "fc2_expert_weights": experts.down.values,
+        "quant_scales": scales,
+        "use_deepseek_fp8_block_scale": is_fp8,
+    }
+
+
+def _flash_infer_mxfp4(experts: Experts) -> dict[str, Any]:
+    """Over sizes padded as vLLM pads them, with the up rows before the gate rows."""
+    fused = import_module("flashinfer.fused_moe")
+    hidden, intermediate = round_up(experts.hidden, 128), round_up(experts.intermediate, 128)
+    sizes = (2 * intermediate, hidden), (hidden, intermediate)
+    gate_up, down = (
+        [_padded(values, rows, columns // 2), _padded(scales, rows, columns // 32), _padded(bias, rows)]
+        for (values, scales, bias), (rows, columns) in zip(_mxfp4_parts(experts), sizes, strict=True)
+    )
+    gate_up = [torch.cat((each[:, 1::2], each[:, ::2]), 1) for each in gate_up]
+    swiglu = {"swiglu_alpha": _GPT_OSS_ALPHA, "swiglu_beta": 1.0, "swiglu_limit": _GPT_OSS_LIMIT}
+    return {
+        "fc1_expert_weights": fused.interleave_moe_weights_for_sm90_mixed_gemm(gate_up[0]),
+        "fc2_expert_weights": fused.interleave_moe_weights_for_sm90_mixed_gemm(down[0]),
+        "quant_scales": [
+            fused.interleave_moe_scales_for_sm90_mixed_gemm(each[1]) for each in (gate_up, down)
+        ],
+        "fc1_expert_biases": gate_up[2],
+        "fc2_expert_biases": down[2],
+        "use_w4_group_scaling": True,
+        **{
+            name: torch.full((experts.count,), value, device=experts.device) for name, value in swiglu.items()
+        },
+    }
+
+
+def _flash_infer(copies: list[Experts]) -> Contestant:
+    """Its cutlass_fused_moe, tuned for the very batch size. The padding of x is not timed."""
+    fused_moe = import_module("flashinfer.fused_moe").cutlass_fused_moe
+    autotune = import_module("flashinfer.autotuner").autotune
+    format = copies[0].down.format
+    held = [(_flash_infer_mxfp4 if format == "mxfp4" else _flash_infer_plain)(each) for each in copies]
+
+    def variants(calls: list[Call]) -> Variants:
+        inputs = [_padded(call.x, held[0]["fc2_expert_weights"].shape[1]) for call in calls]
+
+        def step(number: int) -> Tensor:
+            out: Tensor = fused_moe(
+                inputs[number],
+                *calls[number].choices,
+                output_dtype=torch.bfloat16,
+                **held[number % len(held)],
+            )[0]
+            return out[:, : copies[0].hidden]
+
+        if format == "fp8":
+            # Its block FP8 products ignore the tuner's choice.
+            yield "its own tiles", step
+            return
+        buckets = (len(inputs[0]),)
+        with autotune(True, tuning_buckets=buckets):
+            step(0)
+        with autotune(False, tuning_buckets=buckets):
+            yield "autotuned", step
+
+    return variants
+
+
 PEERS = [
     Peer("triton_kernels", ("vllm",), _triton_kernels_applies, _triton_kernels, routes=True),
     Peer("vLLM-Triton", ("vllm",), lambda layer: _is_dense(layer) or _is_block_fp8(layer), _vllm_triton),
     Peer("DeepGEMM", ("vllm",), _is_block_fp8, _deep_gemm),
     Peer("Marlin", ("vllm",), _is_mxfp4_gpt_oss, _marlin),
     Peer("Humming", ("humming", "vllm"), _is_mxfp4_gpt_oss, _humming),
+    Peer("SonicMoE", ("sonicmoe",), _is_dense, _sonic_moe),
+    Peer("FlashInfer", ("flashinfer",), _flash_infer_applies, _flash_infer, by_default=False),
 ]
 
 
