@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(routing_threads<PerLane>)
 
 /// Every block counts all the slots for itself, which spares a launch.
 template <class Chores>
-__global__ void __launch_bounds__(sort_threads, 2)
+__global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
     sort_kernel(const __grid_constant__ SortLaunch<Chores> call) {
   __shared__ int earlier[max_experts];
   __shared__ int others[max_experts];

@@ -8,6 +8,13 @@ namespace turnout::gpu {
 inline constexpr int wave_size = 32;
 inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
 
+/// The threads that an SM holds, which launch bounds must not exceed.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+inline constexpr int sm_threads = 2048;
+#else
+inline constexpr int sm_threads = 1536;
+#endif
+
 /// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
 __device__ inline int unhoisted(int value) { return value; }
 

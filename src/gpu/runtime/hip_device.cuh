@@ -17,6 +17,7 @@
 namespace turnout::gpu {
 
 inline constexpr int wave_size = 64;
+inline constexpr int sm_threads = 2048;
 
 __device__ inline int unhoisted(int value) {
 #ifdef __AMDGCN__
