@@ -214,12 +214,19 @@ def _padded(values: Tensor, *sizes: int) -> Tensor:
     return torch.nn.functional.pad(values, list(itertools.chain(*gaps)))
 
 
+def _padded_mxfp4_parts(experts: Experts, hidden: int, intermediate: int) -> list[list[Tensor]]:
+    sizes = (2 * intermediate, hidden), (hidden, intermediate)
+    return [
+        [_padded(values, rows, columns // 2), _padded(scales, rows, columns // 32), _padded(bias, rows)]
+        for (values, scales, bias), (rows, columns) in zip(_mxfp4_parts(experts), sizes, strict=True)
+    ]
+
+
 def _marlin(copies: list[Experts]) -> Contestant:
     """Over sizes padded as vLLM pads them. The padding of x is not timed."""
     marlin, ops = import_module(f"{_FUSED_MOE}.experts.marlin_moe"), import_module("vllm._custom_ops")
     repack = import_module(f"{_QUANTIZATION}.marlin_utils_fp4").prepare_moe_mxfp4_layer_for_marlin
     hidden, intermediate = round_up(copies[0].hidden, 256), round_up(copies[0].intermediate, 128)
-    sizes = (2 * intermediate, hidden), (hidden, intermediate)
     options = {
         "quant_type_id": marlin.scalar_types.float4_e2m1f.id,
         "activation": marlin.MoEActivation.SWIGLUOAI,
@@ -227,10 +234,7 @@ def _marlin(copies: list[Experts]) -> Contestant:
     }
 
     def repacked(experts: Experts) -> dict[str, Tensor]:
-        parts = [
-            (_padded(values, rows, columns // 2), _padded(scales, rows, columns // 32), _padded(bias, rows))
-            for (values, scales, bias), (rows, columns) in zip(_mxfp4_parts(experts), sizes, strict=True)
-        ]
+        parts = _padded_mxfp4_parts(experts, hidden, intermediate)
         tensors = repack(
             types.SimpleNamespace(params_dtype=torch.bfloat16), *itertools.chain(*zip(*parts, strict=True))
         )
@@ -361,11 +365,7 @@ def _flash_infer_mxfp4(experts: Experts) -> dict[str, Any]:
     """Over sizes padded as vLLM pads them, with the up rows before the gate rows."""
     fused = import_module("flashinfer.fused_moe")
     hidden, intermediate = round_up(experts.hidden, 128), round_up(experts.intermediate, 128)
-    sizes = (2 * intermediate, hidden), (hidden, intermediate)
-    gate_up, down = (
-        [_padded(values, rows, columns // 2), _padded(scales, rows, columns // 32), _padded(bias, rows)]
-        for (values, scales, bias), (rows, columns) in zip(_mxfp4_parts(experts), sizes, strict=True)
-    )
+    gate_up, down = _padded_mxfp4_parts(experts, hidden, intermediate)
     gate_up = [torch.cat((each[:, 1::2], each[:, ::2]), 1) for each in gate_up]
     swiglu = {"swiglu_alpha": _GPT_OSS_ALPHA, "swiglu_beta": 1.0, "swiglu_limit": _GPT_OSS_LIMIT}
     return {
