@@ -41,11 +41,12 @@ struct Router {
   }
 };
 
-/// Orders floats as unsigned integers. NaN ranks last, at 1, which leaves 0 for what cannot be chosen.
+/// Orders floats as unsigned integers. NaN ranks last, but leaves 0 for what cannot be chosen. Low bits that
+/// are zero stay so, and NaN's key has as many as an expert's number takes.
 TURNOUT_HOST_DEVICE inline uint32_t rank_key(float value) {
   const uint32_t bits = bits_of(value);
-  if ((bits & 0x7FFFFFFFU) > infinity_bits) return 1;
-  return bits > 0x80000000U ? ~bits : bits | 0x80000000U;
+  const uint32_t key = bits >= 0x80000000U ? 0 - bits : bits | 0x80000000U;
+  return std::isnan(value) ? max_experts : key;
 }
 
 /// Each token's experts and gates: both [tokens, top_k].

@@ -87,5 +87,12 @@ TEST(Codes, RankKeysOrderFloatsWithNanLast) {
   EXPECT_EQ(rank_key(-0.0F), rank_key(0.0F));
 }
 
+TEST(Codes, RankKeysOf16BitValuesLeaveRoomForAnExpertsNumber) {
+  for (uint32_t code = 0; code <= 0xFFFFU; ++code) {
+    ASSERT_EQ(rank_key(bf16_value(code)) % max_experts, 0U) << code;
+    ASSERT_EQ(rank_key(fp16_value(code)) % max_experts, 0U) << code;
+  }
+}
+
 }  // namespace
 }  // namespace turnout

@@ -108,17 +108,42 @@ def test_many_small_groups(device):
     _check(logits, 12, **options)
 
 
+@pytest.mark.parametrize("experts", [128, 256, 1024])
+@pytest.mark.parametrize("groups", [2, 4, 8, 32, 64])
+def test_groups_that_fill_a_warp(device, experts, groups):
+    for bias in (False, True):
+        options = {"score": "sigmoid", "bias": bias, "groups": groups, "top_groups": groups // 2}
+        logits, options = _inputs(30, experts, options, device)
+        _check(logits if bias else logits.round(), 7, **options)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("experts", [20, 256, 1024])
+def test_logits_that_differ_in_their_last_bits(device, experts, sign):
+    """In token t, the t-th best expert is barely ahead of the next, and has the higher id."""
+    top_k = 8
+    for steps in (1, 100, 1023):
+        logits = (sign * 3000 + torch.arange(experts).float()).repeat(top_k, 1)
+        for place in range(top_k):
+            logits.view(torch.int32)[place, -place - 1] = (
+                logits.view(torch.int32)[place, -place - 2] + sign * steps
+            )
+        ids, _ = _route(logits.to(device), top_k, score="sigmoid")
+        assert ids.tolist() == [list(range(experts - 1, experts - 1 - top_k, -1))] * top_k
+
+
+@pytest.mark.parametrize("experts", [256, 384])
 @pytest.mark.parametrize("score", SCORES)
-def test_the_lower_id_wins_a_tie(device, score):
-    zeros = torch.zeros(2, 384, device=device)
+def test_the_lower_id_wins_a_tie(device, score, experts):
+    zeros = torch.zeros(2, experts, device=device)
     zeros[1, ::2] = -0.0
-    groupings = ({}, {"groups": 8, "top_groups": 2}, {"groups": 12, "top_groups": 2})
+    groupings = ({}, {"groups": 8, "top_groups": 2}, {"groups": experts // 32, "top_groups": 2})
     for options in (each | {"bias": bias} for each in groupings for bias in (None, zeros[0])):
         ids, gates = _route(zeros, 8, score=score, **options)
         assert ids.tolist() == [list(range(8))] * 2
         torch.testing.assert_close(gates, torch.full_like(gates, 1 / 8))
-    for groups in (4, 12):
-        _check(_inputs(50, 384, {}, device)[0].round(), 8, score=score, groups=groups, top_groups=2)
+    for groups in (4, experts // 32):
+        _check(_inputs(50, experts, {}, device)[0].round(), 8, score=score, groups=groups, top_groups=2)
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 1e-20])
@@ -130,20 +155,21 @@ def test_tiny_sigmoid_scores(device, epsilon):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("experts", [96, 128])
 @pytest.mark.parametrize("score", SCORES)
-def test_any_logits_give_distinct_valid_ids(device, score):
+def test_any_logits_give_distinct_valid_ids(device, score, experts):
     largest = torch.finfo(torch.float32).max
     finite = [largest, -largest, -200.0, 200.0, 1e-45]
-    logits, options = _inputs(20, 96, {"bias": True}, device)
+    logits, options = _inputs(20, experts, {"bias": True}, device)
     clean = logits.clone()
     for row, value in enumerate([*finite, math.nan, math.inf, -math.inf]):
         logits[2 * row] = value
         logits[2 * row + 1, 3::7] = value
     logits[1, 0] = -largest
-    for bias, groups in itertools.product((None, options["bias"]), (1, 3, 8)):
+    for bias, groups in itertools.product((None, options["bias"]), (1, experts // 32, 8)):
         options = {"score": score, "bias": bias, "groups": groups, "top_groups": min(groups, 2)}
         ids, gates = _route(logits, 20, **options)
-        _assert_valid(ids, 96)
+        _assert_valid(ids, experts)
         assert gates[: 2 * len(finite)].isfinite().all()
         clean_ids, clean_gates = _check(clean, 20, **options)
         assert same_bits(ids[16:], clean_ids[16:])
