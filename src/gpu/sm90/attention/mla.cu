@@ -119,14 +119,17 @@ struct Fp8Loader : Loader<C> {
     load(1);
     prefetch(next);
     begin_stage();
-    widen(0, 0, coded_blocks);
-    widen(1, 0, 1);
+    widen(0, 0, coded_blocks, scales_fit_fp16(0));
+    // Scales, or else the first block, stand for their half.
+    const bool fit = scales_fit_fp16(1);
+    constexpr int early = Grouped ? 0 : 1;
+    widen(1, 0, early, fit);
     // Each wait returns at once. Its branch keeps ptxas from moving the loads.
     wait_for_stage();
     held_row = next;
     load(0);
     wait_for_stage();
-    widen(1, 1, coded_blocks);
+    widen(1, early, coded_blocks, fit);
     publish_stores();
     this->shared.ring.full[this->at.index].arrive();
     this->shared.late.full[this->at.index].arrive();
@@ -174,13 +177,42 @@ struct Fp8Loader : Loader<C> {
     shared.ring.masks[stage].set(held_row.present);
   }
 
-  __device__ __forceinline__ void widen(int half, int first_block, int end_block) {
+  /// Whether fp16 holds all the warp's scales as normal numbers, and their products with any code. Scaling
+  /// there saves one instruction in six, and instructions bound this loader.
+  [[nodiscard]] __device__ __forceinline__ bool scales_fit_fp16(int half) const {
+    if (!Grouped) return false;
+    const uint32_t least = bits_of(0x1p-14F);
+    const uint4 bits = held[half][last];
+    const uint32_t most = max(max(bits.x - least, bits.y - least), max(bits.z - least, bits.w - least));
+    return __all_sync(whole_warp, most <= bits_of(128.0F) - least);
+  }
+
+  __device__ __forceinline__ void widen(int half, int first_block, int end_block, bool fit) {
     const uint32_t scales[4] = {held[half][last].x, held[half][last].y, held[half][last].z,
                                 held[half][last].w};
+    const auto store = [&](auto pair) TURNOUT_INLINE {
 #pragma unroll
-    for (int block = first_block; block < end_block; ++block) {
-      this->shared.keys[this->at.index].template store_widened<C::type, Grouped>(
-          half * Rows::staged_rows, block, held[half][block], __uint_as_float(scales[block / 2 % 4]));
+      for (int block = first_block; block < end_block; ++block) {
+        const float scale = __uint_as_float(scales[block / 2 % 4]);
+        this->shared.keys[this->at.index].store_widened(
+            half * Rows::staged_rows, block, held[half][block],
+            [&](uint32_t word, int part) TURNOUT_INLINE { return pair(word, part, scale); });
+      }
+    };
+    if constexpr (!Grouped) {
+      store([](uint32_t word, int part, float /*scale*/) { return e4m3_pair<C::type>(word, part); });
+    } else if (__builtin_expect(fit, 1)) {
+      store([](uint32_t word, int part, float scale) {
+        using Halves = Pair<DType::fp16>;
+        const float2 values =
+            Halves::unpack(Halves::multiply(e4m3_fp16_pair(word, part), Halves::pack(scale, scale)));
+        return Pair<C::type>::pack(values.x, values.y);
+      });
+    } else {
+      store([](uint32_t word, int part, float scale) {
+        const float2 values = e4m3_values(word, part);
+        return Pair<C::type>::pack(values.x * scale, values.y * scale);
+      });
     }
   }
 };
@@ -320,7 +352,6 @@ template <class C>
 __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
-
   shared.search.run(attention.gather.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {

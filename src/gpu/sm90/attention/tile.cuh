@@ -112,14 +112,9 @@ struct alignas(1024) Tile {
     return place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
   }
 
-  /// Stores the values of 16 codes that belong there. `Scaled` multiplies them by `scale` before they are
-  /// rounded.
-  template <DType Type, bool Scaled = false>
-  __device__ void store_widened(int first_row, int block, uint4 codes, float scale = 1) {
-    const auto pair = [scale](uint32_t word, int half) {
-      const float2 values = e4m3_values(word, half);
-      return Scaled ? Pair<Type>::pack(values.x * scale, values.y * scale) : e4m3_pair<Type>(word, half);
-    };
+  /// Stores the values of 16 codes that belong there. `pair(word, half)` widens two.
+  template <class Widen>
+  __device__ __forceinline__ void store_widened(int first_row, int block, uint4 codes, Widen pair) {
     const int at = staged_place(first_row);
     chunks[block][at] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
     chunks[block][at ^ 1] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
@@ -140,7 +135,8 @@ struct alignas(1024) Tile {
         codes[i - first] = chunks[i % Blocks][staged_place(i / Blocks * staged_rows)];
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
-        store_widened<Type>(i / Blocks * staged_rows, i % Blocks, codes[i - first]);
+        store_widened(i / Blocks * staged_rows, i % Blocks, codes[i - first],
+                      [](uint32_t word, int half) { return e4m3_pair<Type>(word, half); });
     }
   }
 
