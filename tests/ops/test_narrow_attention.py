@@ -8,6 +8,7 @@ import torch
 from attention_oracle import raw
 from ops.attention_cases import ATTENTION, BATCHES, MLA, SPARSE_MLA, solved
 from ops.cases import DTYPES, Draw
+from ops.harness import LAYOUTS
 
 PAGED = ATTENTION.but(heads=24, kv_heads=8, sinks=True)
 LATENT_FORMATS = [
@@ -92,6 +93,21 @@ def test_kv_heads_that_lie_apart(gpu_attention_target):
         gpu_attention_target.check(call | {name: apart}, expected, name)
 
 
+@pytest.mark.parametrize("layout", ["padded", "every_other", "swapped", "one_page"])
+@pytest.mark.parametrize("case", [PAGED, PAGED.but(format="e4m3"), MLA], ids=str)
+def test_strided_caches(gpu_attention_target, case, layout):
+    call = case.but(requests=((1, 48), (2, 320))).build("cuda")
+    for name in call.keys() & {"k_cache", "v_cache", "cache"}:
+        cache = call[name]
+        if layout == "one_page":
+            strided = cache[call["block_table"][0, 0]].expand_as(cache)
+        else:
+            strided = LAYOUTS[layout](cache.flatten(2)).unflatten(2, cache.shape[2:])
+        call = call | {name: strided}
+        _assert_product(gpu_attention_target, call, "mma")
+        gpu_attention_target.check(call)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("case", [PAGED, PAGED.but(format="e4m3"), MLA.but(format="grouped")], ids=str)
 def test_a_page_id_outside_the_cache_is_skipped(gpu_attention_target, case):
@@ -110,15 +126,16 @@ def test_bf16_queries_beyond_fp16s_range(gpu_attention_target, case, power):
     gpu_attention_target.check(call | moved, expected)
 
 
-@pytest.mark.parametrize(("least", "most"), [(-90, -80), (-30, 30), (60, 70)])
-def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most):
+@pytest.mark.parametrize(("heads", "product"), [(8, "mma"), (40, "wgmma")])
+@pytest.mark.parametrize(("least", "most"), [(-90, -80), (-30, 30), (60, 70), (-16, -14), (-7, -5), (13, 15)])
+def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most, heads, product):
     """The rope alone scores, and gives the keys with the largest values the least weight."""
-    call = MLA.but(requests="decode", format="grouped").build("cuda")
+    call = MLA.but(requests="decode", format="grouped", heads=heads).build("cuda")
     rows = raw(call["cache"])
     powers = Draw("cuda", 1).uniform(least, most, *rows.shape[:2], 1).round()
     rows[..., 512:528].view(torch.float32).mul_(powers.exp2())
     rows[..., 528:530].view(torch.bfloat16).copy_(least - powers)
     call["q"][..., :512] = 0
     call["q"][..., 512] = math.log(2) / call["scale"]
-    _assert_product(gpu_attention_target, call, "mma")
+    _assert_product(gpu_attention_target, call, product)
     gpu_attention_target.check(call)

@@ -2,11 +2,16 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 
 #include "common/base.h"
 
 namespace turnout::gpu::sm90 {
+
+inline bool can_map(std::initializer_list<int64_t> strides) {
+  return std::min(strides) > 0 && std::max(strides) < int64_t{1} << 40;
+}
 
 /// Describes a 4-D tensor of bytes, innermost size first, to the tensor copy engine. A box's first size is 64
 /// or 128, and it lands under the swizzle of that width.

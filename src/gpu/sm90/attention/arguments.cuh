@@ -14,12 +14,11 @@ struct BoxedCache {
   bool usable = false;
 
   static BoxedCache of(const AttentionProblem& problem, const PagedRows& rows, int dim) {
-    constexpr int64_t max_stride = int64_t{1} << 40;
     const std::array<int64_t, 3> strides{
         rows.row_stride, problem.kv_heads > 1 ? rows.head_stride : rows.row_stride, rows.page_stride};
     if (problem.format != CacheFormat::plain || problem.kind == AttentionKind::sparse_mla ||
-        problem.page_size < box_rows || problem.pages == 0 || std::ranges::min(strides) <= 0 ||
-        std::ranges::max(strides) >= max_stride) {
+        problem.page_size < box_rows || problem.pages == 0 ||
+        !can_map({strides[0], strides[1], strides[2]})) {
       return {};
     }
     return {swizzled_tensor_map(rows.data, {2 * dim, problem.page_size, problem.kv_heads, problem.pages},

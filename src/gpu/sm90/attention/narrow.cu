@@ -1,9 +1,10 @@
 // Attention for requests of few query rows: paged decode, and MLA on a tensor-parallel rank.
 //
-// A tile is 16 query rows by 16 keys and values, or by 32 latent rows. Four warps gather, with one bulk copy
-// for each row, into a ring of up to 100 KiB. Each other warp multiplies one slice of those rows by
+// A tile is 16 query rows by 16 keys and values, or by 32 latent rows. Four warps gather, with one copy
+// for each row, into a ring of up to 112 KiB. Each other warp multiplies one slice of those rows by
 // mma: a KV head, or 128 of the latent's channels, whose scores it adds to the other warps'. FP8 codes are
-// widened in registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair.
+// widened in registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair. FP8
+// latents have two crews of such warps, which take tiles in turn.
 //
 // Memory bounds it, so what counts besides is the instructions before the first copy and after the last.
 
@@ -84,6 +85,9 @@ class Producer {
     for (int tile = 0; tile < lookahead - 1; ++tile) look_up(tile);
     send(piece, parity);
     const PagedRows& rows = copies_keys ? narrow_.keys : narrow_.values;
+    const Landing& landing = narrow_.landing;
+    const CUtensorMap& map = landing.maps[copies_keys ? 0 : 1];
+    const int first_line = piece.rows.kv_head * static_cast<int>(rows.head_stride) / block_row_bytes;
     const uint64_t policy = narrow_.policy();
     const int tiles = gather.shares.key_tiles(piece.keys);
 #pragma unroll 1
@@ -93,17 +97,28 @@ class Producer {
       const int position = first + tile * C::keys;
       const OwnKey key = OwnKey::of(gather, sparse, position, position < end ? entry(tile) : -1);
       const uint8_t* from = rows.row(key.page, key.offset, piece.rows.kv_head);
-      const uint32_t to = shared_address(shared_.rows()) +
-                          (at_.index * stage_rows + warp_ * producer_rows + lane_index()) * narrow_.pitch;
+      const int row = warp_ * producer_rows + lane_index();
+      uint32_t place = (at_.index * stage_rows + row) * landing.pitch;
+      if (C::grouped) place += reinterpret_cast<uintptr_t>(from) & landing.kept_bits;
       Barrier& full = shared_.full[at_.index];
 
       shared_.empty[at_.index].wait(at_.parity ^ 1);
+      if (C::grouped && lane_index() < producer_rows) {
+        shared_.places[at_.index][row] = place;
+        if (lane_index() > 0) full.arrive();
+      }
       if (lane_index() == 0) {
         reinterpret_cast<uint8_t*>(&shared_.masks[at_.index])[warp_] = copies_keys ? key.present : 0xFF;
         full.arrive_expecting(__popc(key.present) * narrow_.row_bytes);
       }
       __syncwarp();
-      if ((key.present >> lane_index() & 1) != 0) copy_bytes(to, from, narrow_.row_bytes, full, policy);
+      if ((key.present >> lane_index() & 1) == 0) continue;
+      const uint32_t to = shared_address(shared_.rows()) + place;
+      if (C::swizzles && landing.swizzled_bits != 0) {
+        copy_box(to, map, {0, first_line, key.offset, key.page}, full, policy);
+      } else {
+        copy_bytes(to, from, narrow_.row_bytes, full, policy);
+      }
     }
   }
 
@@ -115,19 +130,50 @@ class Producer {
 
 template <class C>
 __global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ Narrow narrow) {
-  auto& shared = shared_storage<SharedStorage<C>>();
+  auto& shared = tile_storage<SharedStorage<C>>();
   const int slices = C::latent ? latent_slices : narrow.flat.span();
-  const int slice = warp_index() - producer_warps;
-  if (slice == C::most_slices - 1) shared.initialize(slices);
+  const int warp = warp_index() - producer_warps;
+  if (warp == C::most_slices - 1) shared.initialize(slices);
+  if (C::swizzles && narrow.landing.swizzled_bits != 0 && threadIdx.x < (C::latent ? 1 : 2))
+    prefetch_tensor_map(narrow.landing.maps[threadIdx.x]);
   find_start(narrow, shared);
-  if (slice < 0) return Producer<C>(narrow, shared).run();
-  if (slice >= slices) return;
-  if (slice == 0 && lane_index() == 0) {
+  if (warp < 0) return Producer<C>(narrow, shared).run();
+  if (warp >= C::crews * slices) return;
+  if (warp == 0 && lane_index() == 0) {
     const FlatWalk walk(static_cast<int>(blockIdx.x), shared.start);
     narrow.record(walk.cut(narrow.gather.shares, narrow.flat));
   }
-  Consumer<C> consumer(narrow, shared, slice);
+  Consumer<C> consumer(narrow, shared, warp);
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+}
+
+/// Whether rows are whole lines of 128 bytes, at strides that a tensor map can hold.
+bool has_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
+  return row_bytes % block_row_bytes == 0 && problem.pages > 0 &&
+         can_map({rows.row_stride, rows.page_stride});
+}
+
+CUtensorMap map_of_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
+  const int lines = problem.kv_heads * head_bytes(problem) / block_row_bytes;
+  return swizzled_tensor_map(rows.data, {block_row_bytes, lines, problem.page_size, problem.pages},
+                             {block_row_bytes, rows.row_stride, rows.page_stride},
+                             {block_row_bytes, row_bytes / block_row_bytes, 1});
+}
+
+template <class C>
+Landing landing_for(const AttentionCall& call, int row_bytes) {
+  constexpr int chunk_bits = block_row_bytes - chunk_bytes;
+  const AttentionProblem& problem = call.problem;
+  if (C::swizzles && has_lines(problem, call.keys, row_bytes) &&
+      (C::latent || has_lines(problem, call.values, row_bytes))) {
+    Landing landing{.pitch = row_bytes | block_row_bytes, .swizzled_bits = chunk_bits};
+    landing.maps[0] = map_of_lines(problem, call.keys, row_bytes);
+    if (!C::latent) landing.maps[1] = map_of_lines(problem, call.values, row_bytes);
+    return landing;
+  }
+  if (C::grouped && call.keys.row_stride / chunk_bytes % 2 == 1)
+    return {.pitch = round_up(row_bytes + chunk_bits, block_row_bytes), .kept_bits = chunk_bits};
+  return {.pitch = row_bytes | chunk_bytes};
 }
 
 template <class C>
@@ -137,10 +183,10 @@ void launch_for(const AttentionCall& call) {
   int span = span_of(problem);
   const FlatShares flat = FlatShares::adopt(shares, problem, span, call.device.multiprocessors);
   const int row_bytes = span * head_bytes(problem);
-  const int pitch = row_bytes % block_row_bytes == 0 ? row_bytes + 2 * chunk_bytes : row_bytes | chunk_bytes;
-  const int stage_bytes = stage_rows * pitch;
-  int stages = std::min(most_stages, ring_bytes / stage_bytes);
-  Narrow narrow{Attention::of(call, shares), flat, row_bytes, pitch, stages, problem.dtype};
+  const Landing landing = landing_for<C>(call, row_bytes);
+  const int stage_bytes = stage_rows * landing.pitch;
+  int stages = std::min(most_stages, ring_bytes / stage_bytes) / C::crews * C::crews;
+  Narrow narrow{Attention::of(call, shares), flat, row_bytes, stages, problem.dtype, landing};
   narrow.partials.span_bits = std::countr_zero<unsigned>(span);
   narrow.partials.transposed = !C::coded;
   // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster.

@@ -45,8 +45,11 @@ class WeightUnits {
 template <class C>
 class Consumer {
  public:
-  __device__ Consumer(const Narrow& narrow, SharedStorage<C>& shared, int slice)
-      : narrow_(narrow), shared_(shared), slice_(slice) {}
+  __device__ Consumer(const Narrow& narrow, SharedStorage<C>& shared, int warp)
+      : narrow_(narrow),
+        shared_(shared),
+        slice_(C::crews > 1 ? warp % latent_slices : warp),
+        crew_(C::crews > 1 ? warp / latent_slices : 0) {}
 
   __device__ __forceinline__ void run(const Piece& sent) {
     Piece piece = own_part(sent);
@@ -60,9 +63,13 @@ class Consumer {
     WeightUnits units;
     Sums sums = {};
     for (; left > 0; --left, at_.advance(narrow_.stages)) {
+      if (at_.index % C::crews != crew_) {
+        softmax.skip();
+        continue;
+      }
       shared_.full[at_.index].wait(at_.parity);
-
       const KeyMask<C::keys> mask = shared_.masks[at_.index];
+      find_rows();
       Scores scores = {};
       Scores scales;
       score(scores, scales, mask);
@@ -84,6 +91,7 @@ class Consumer {
     float lses[2];
     RowFactors factors = softmax.finish(narrow_, own_part(sent), 0, value_scale, lses);
     if constexpr (C::grouped) factors = {factors.of[0] * units.unit(0), factors.of[1] * units.unit(1)};
+    if (C::crews > 1 && !join_crews(sums, factors, lses)) return;
     store(own_part(sent), sums, factors, !C::latent || slice_ == 0 ? lses : nullptr);
   }
 
@@ -108,6 +116,7 @@ class Consumer {
 
   [[nodiscard]] __device__ Piece own_part(Piece piece) const {
     if (!C::latent) piece.rows.kv_head += slice_;
+    if (crew_ > 0) piece.leads = false;
     return piece;
   }
 
@@ -161,11 +170,26 @@ class Consumer {
     }
   }
 
-  /// Where this lane points a load of matrices: at `offset` in its row among the 16 from `first_row` on.
-  [[nodiscard]] __device__ uint32_t address_of(int first_row, int offset, bool wanted) const {
-    const int row = at_.index * stage_rows + first_row + lane_index() % 16;
-    return wanted ? shared_address(shared_.rows()) + row * narrow_.pitch + offset
-                  : shared_address(shared_.zeros);
+  __device__ void find_rows() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = 16 * half + lane_index() % 16;
+      places_[half] = C::grouped ? shared_.places[at_.index][row]
+                                 : (at_.index * stage_rows + row) * narrow_.landing.pitch;
+    }
+  }
+
+  /// Where this lane points a load of matrices: `load` loads past `offset`, in its row of a half of the
+  /// stage.
+  [[nodiscard]] __device__ uint32_t address_of(int half, uint32_t offset, bool wanted, int load = 0) const {
+    const Landing& landing = narrow_.landing;
+    const uint32_t in_line = C::swizzles ? offset % block_row_bytes : 0;
+    const uint32_t start = wanted ? shared_address(shared_.rows()) + places_[half] + offset - in_line
+                                  : shared_address(shared_.zeros);
+    const uint32_t further = 2 * chunk_bytes * load;
+    if (!C::swizzles) return start + further;
+    const uint32_t line = (lane_index() % 8 * landing.pitch + offset + further) / block_row_bytes;
+    return start + ((in_line + further) ^ (line * chunk_bytes & landing.swizzled_bits));
   }
 
   static __device__ bool has_key(KeyMask<C::keys> mask, int step) {
@@ -182,8 +206,7 @@ class Consumer {
 #pragma unroll
       for (int step = 0; step < key_steps; ++step) {
         uint32_t words[4];
-        load_matrices(words,
-                      address_of(16 * step, slice_offset(), has_key(mask, step)) + 2 * chunk_bytes * load);
+        load_matrices(words, address_of(step, slice_offset(), has_key(mask, step), load));
 #pragma unroll
         for (int i = 0; i < (C::coded ? 4 : 2); ++i) {
           auto& four = four_of(scores, 2 * step + i % 2);
@@ -215,7 +238,7 @@ class Consumer {
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
       uint32_t words[4];
-      load_matrices(words, address_of(16 * step, offset, has_key(mask, step) && offset < narrow_.row_bytes));
+      load_matrices(words, address_of(step, offset, has_key(mask, step) && offset < narrow_.row_bytes));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         auto& four = four_of(scores, 2 * step + i);
@@ -229,7 +252,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void load_scales(Scores& scales, KeyMask<C::keys> mask) const {
-    const uint8_t* row = shared_.rows() + (at_.index * stage_rows + lane_index()) * narrow_.pitch;
+    const uint8_t* row = shared_.rows() + (lane_index() < 16 ? places_[0] : places_[1]);
     const float own = (mask.words[0] >> lane_index() & 1) != 0
                           ? reinterpret_cast<const float*>(row + GroupedRow::scales_offset)[slice_]
                           : 0;
@@ -241,7 +264,7 @@ class Consumer {
   /// In one order for all warps, which must agree on every bit of the softmax. The scores of a half with no
   /// rows stay this slice's own.
   __device__ __forceinline__ void add_other_slices(Scores& scores, bool both_halves) {
-    auto& parts = shared_.scores[exchanges_++ % 2];
+    auto& parts = shared_.scores[2 * crew_ + exchanges_++ % 2];
     // A vector holds one half's scores of 16 keys.
     const auto score = [&](int half, int step, int i) -> float& {
       return scores[8 * step + i / 2 * 4 + 2 * half + i % 2];
@@ -257,7 +280,7 @@ class Consumer {
       parts[slice_][2 * step + half][lane_index()] = {score(half, step, 0), score(half, step, 1),
                                                       score(half, step, 2), score(half, step, 3)};
     });
-    meet(1, latent_slices * warp_size);
+    meet(1 + crew_, latent_slices * warp_size);
     for_each_vector([&](int half, int step) TURNOUT_INLINE {
       float4 sum = parts[0][2 * step + half][lane_index()];
 #pragma unroll
@@ -277,12 +300,11 @@ class Consumer {
     for (int step = 0; step < key_steps; ++step) {
       uint32_t weights[4];
       Softmax<C::keys, C::type>::pack(scores, step, weights);
-      const uint32_t address =
-          address_of(C::latent ? 16 * step : C::keys, slice_offset(), has_key(mask, step));
 #pragma unroll
       for (int load = 0; load < loads; ++load) {
         uint32_t words[4];
-        load_matrices_transposed(words, address + 2 * chunk_bytes * load);
+        load_matrices_transposed(words,
+                                 address_of(C::latent ? step : 1, slice_offset(), has_key(mask, step), load));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int chunk = 2 * load + i;
@@ -301,6 +323,45 @@ class Consumer {
         }
       }
     }
+  }
+
+  /// The second crew hands its result to the first, which alone gets true.
+  __device__ __forceinline__ bool join_crews(Sums& sums, RowFactors& factors, float (&lses)[2]) const {
+    constexpr int vectors = C::channels / 8;
+    auto& handed = shared_.handed[slice_];
+    const auto meet_partner = [&] { meet(1 + C::crews + slice_, 2 * warp_size); };
+    meet_partner();  // who has then read the last piece's
+    if (crew_ > 0) {
+#pragma unroll
+      for (int i = 0; i < vectors; ++i)
+        handed[i][lane_index()] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+      handed[vectors][lane_index()] = {factors.of[0], factors.of[1], lses[0], lses[1]};
+    }
+    meet_partner();
+    if (crew_ > 0) return false;
+    const float4 other = handed[vectors][lane_index()];
+    RowFactors others{other.x, other.y};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float lse = half == 0 ? other.z : other.w;
+      const float top = fmaxf(fmaxf(lses[half], lse), lowest_score);
+      const float weights[2] = {fast_exp2(lses[half] - top), fast_exp2(lse - top)};
+      const float total = weights[0] + weights[1];
+      const float inverse = total == 0 ? 0 : fast_reciprocal(total);
+      factors.of[half] *= weights[0] * inverse;
+      others.of[half] *= weights[1] * inverse;
+      lses[half] = top + __log2f(total);
+    }
+#pragma unroll
+    for (int i = 0; i < vectors; ++i) {
+      const float4 vector = handed[i][lane_index()];
+      const float four[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        sums[4 * i + j] = fmaf(four[j], others.of[half_of(j)], sums[4 * i + j] * factors.of[half_of(j)]);
+    }
+    factors = {1, 1};
+    return true;
   }
 
   __device__ __forceinline__ void store(const Piece& piece, const Sums& sums, RowFactors factors,
@@ -336,7 +397,10 @@ class Consumer {
   const Narrow& narrow_;
   SharedStorage<C>& shared_;
   int slice_;
+  int crew_;
   StageCursor at_;
+  /// Of this lane's row in each half of the stage.
+  uint32_t places_[2] = {};
   uint32_t exchanges_ = 0;
   /// A operands. The last is the rope's.
   uint32_t queries_[channel_steps + 1][4];

@@ -10,19 +10,29 @@ inline constexpr int producer_warps = warpgroup_warps;
 inline constexpr int producer_rows = 8;
 inline constexpr int stage_rows = producer_warps * producer_rows;
 inline constexpr int most_stages = 8;
-/// With more on its way, requests queue and some SMs get less than others: 32 MLA requests of 4k keys take
-/// 60 us with 75 KB, 62 with 112 and 66 with 187.
-inline constexpr int ring_bytes = 100 * 1024;
+/// With more on its way, requests queue and some SMs get less than others.
+inline constexpr int ring_bytes = 112 * 1024;
 inline constexpr int lookahead = 8;
 inline constexpr int latent_slices = GroupedRow::latent / GroupedRow::group;
+
+/// How rows lie in shared memory. A copy is fastest if it keeps each byte's place within its line of 128, but
+/// `ldmatrix` must not find eight rows in the same banks. So whole lines are swizzled, and rows that lie out
+/// of step in the cache stay so. Any others are put out of step by the pitch.
+struct Landing {
+  int pitch;
+  int swizzled_bits = 0;
+  /// Of a row's address in the cache.
+  int kept_bits = 0;
+  /// If swizzled: of keys, and of values. Dimensions: bytes of a line, lines, offsets, pages.
+  CUtensorMap maps[2] = {};
+};
 
 struct Narrow : Attention {
   FlatShares flat;
   int row_bytes;
-  /// Of rows in shared memory, which lie out of step so that neighbours meet few bank conflicts.
-  int pitch;
   int stages;
   DType dtype;
+  Landing landing;
 };
 
 /// `Type` is that of the products.
@@ -32,15 +42,19 @@ struct Config {
   static constexpr bool coded = Format != CacheFormat::plain;
   static constexpr bool grouped = Format == CacheFormat::e4m3_groups;
   static constexpr bool latent = Latent;
+  /// The usual rows of FP8 latents are no whole lines.
+  static constexpr bool swizzles = !(Latent && coded);
   /// Of a slice.
   static constexpr int channels = Channels;
   static constexpr int slice_bytes = coded ? Channels : 2 * Channels;
   static constexpr int keys = Latent ? latent_tile.keys : paged_tile.keys;
   static constexpr int most_slices =
       Latent ? latent_slices : std::min(most_span, most_row_bytes / slice_bytes);
-  static constexpr int threads = (producer_warps + most_slices) * warp_size;
+  /// One crew takes as long over a tile of FP8 latents as memory does. Each has stages of its own.
+  static constexpr int crews = Latent && coded ? 2 : 1;
+  static constexpr int threads = (producer_warps + crews * most_slices) * warp_size;
   /// Of each thread. With fewer, ptxas makes each product wait for the last one to free its operands.
-  static constexpr int registers = most_slices == most_span ? 168 : 192;
+  static constexpr int registers = crews * most_slices == most_span ? 168 : 192;
 };
 
 /// A `RingCursor` whose size the host chooses.
@@ -57,12 +71,16 @@ struct StageCursor {
 
 /// The stages follow it.
 template <class C>
-struct alignas(block_row_bytes) SharedStorage {
+struct alignas(1024) SharedStorage {
   /// Read in place of a key that is absent, whose row holds anything.
-  uint4 zeros[C::slice_bytes / chunk_bytes];
-  float4 scores[C::latent ? 2 : 1][C::latent ? latent_slices : 1][C::keys / 8][warp_size];
+  uint4 zeros[2 * block_row_bytes / chunk_bytes];
+  /// The second crew's sums, then its factors and log-sum-exps.
+  float4 handed[C::crews > 1 ? latent_slices : 1][C::crews > 1 ? C::channels / 8 + 1 : 1][warp_size];
+  float4 scores[C::latent ? 2 * C::crews : 1][C::latent ? latent_slices : 1][C::keys / 8][warp_size];
   int entries[lookahead][producer_warps * warp_size];
   KeyMask<C::keys> masks[most_stages];
+  /// Where each row starts among the `rows`.
+  uint32_t places[C::grouped ? most_stages : 1][stage_rows];
   Barrier full[most_stages];
   Barrier empty[most_stages];
   PieceChannel channel;
@@ -73,14 +91,14 @@ struct alignas(block_row_bytes) SharedStorage {
 
   /// One warp calls this.
   __device__ void initialize(int slices) {
-    if (lane_index() < C::slice_bytes / chunk_bytes) zeros[lane_index()] = {};
+    if (lane_index() < sizeof zeros / chunk_bytes) zeros[lane_index()] = {};
     if (!elect_one()) return;
 #pragma unroll
     for (int stage = 0; stage < most_stages; ++stage) {
-      full[stage].initialize(producer_warps);
+      full[stage].initialize(C::grouped ? stage_rows : producer_warps);
       empty[stage].initialize(slices * warp_size);
     }
-    channel.initialize_for_one_sender(slices * warp_size);
+    channel.initialize_for_one_sender(C::crews * slices * warp_size);
     publish_barriers();
   }
 };

@@ -68,6 +68,9 @@ class Softmax {
     return factors;
   }
 
+  /// For a tile that other warps take.
+  __device__ void skip() { first_key_ += Keys; }
+
   /// Turns the prepared scores of 16 keys into weights.
   __device__ __forceinline__ void exponentiate(Scores& scores, int step) {
 #pragma unroll
