@@ -108,7 +108,7 @@ def test_many_small_groups(device):
     _check(logits, 12, **options)
 
 
-@pytest.mark.parametrize("experts", [128, 256, 1024])
+@pytest.mark.parametrize("experts", [128, 256, 512, 1024])
 @pytest.mark.parametrize("groups", [2, 4, 8, 32, 64])
 def test_groups_that_fill_a_warp(device, experts, groups):
     for bias in (False, True):
@@ -211,6 +211,18 @@ def test_moe_from_logits(target, router, tokens):
     checked = clear.nonzero().flatten()[-3:]
     expected = oracle.moe(*problem._replace(ids=ids, gates=gates).rows(checked))
     assert_accurate(target.run(problem, logits, options)[checked], expected, problem.experts)
+
+
+def test_more_local_experts_than_logits_change_no_bits(target):
+    problem = Case(tokens=32, experts=130, top_k=4, hidden=512, intermediate=32, dtype="fp16").build(
+        target.device
+    )
+    problem = problem.with_experts(expert_map=torch.arange(2, 130, dtype=torch.int32, device=target.device))
+    for shift in range(8):
+        logits = _inputs(32, 128, {}, target.device)[0].roll(shift, 1)
+        ids, gates = turnout.route(logits, 4, normalize=False)
+        routed_apart = target.check(problem._replace(ids=ids, gates=gates))
+        assert same_bits(target.run(problem, logits, {"normalize": False}), routed_apart)
 
 
 @pytest.mark.sanitize

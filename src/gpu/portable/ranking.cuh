@@ -88,7 +88,7 @@ __device__ inline void close_groups_of_lanes(const Router& router, uint32_t (&ke
   // A group's lanes share the counting of the groups that are ahead of it.
   int ahead = 0;
   const int own_first = own_lane() & -lanes;
-#pragma unroll 2
+#pragma unroll 1
   for (int group = own_lane() - own_first, left = router.groups; left > 0; group += lanes, left -= lanes) {
     const uint32_t key = shuffle(own_key, group * lanes);
     ahead += group < router.groups && key > own_key - (group * lanes < own_first ? 1 : 0) ? 1 : 0;

@@ -125,7 +125,8 @@ void launch_sort_beside(const MoeCall& call, TileShape shape, const Chores& chor
     return round_up(std::max(std::min(wanted, most), problem.experts->count), warp_size);
   };
   if (routes) {
-    with_keys_per_lane(experts, [&](auto per_lane) {
+    // As `route` chooses, since a softmax's bits depend on it.
+    with_keys_per_lane(router.experts, [&](auto per_lane) {
       constexpr int keys = std::min(decltype(per_lane)::value, most_keys);
       if (problem.tokens == 1)
         return start.template operator()<lone_token_kernel<keys, Chores>>(1, warp_size);
