@@ -91,7 +91,9 @@ class Consumer {
     float lses[2];
     RowFactors factors = softmax.finish(narrow_, own_part(sent), 0, value_scale, lses);
     if constexpr (C::grouped) factors = {factors.of[0] * units.unit(0), factors.of[1] * units.unit(1)};
-    if (C::crews > 1 && !join_crews(sums, factors, lses)) return;
+    if constexpr (C::crews > 1) {
+      if (!join_crews(sums, factors, lses)) return;
+    }
     store(own_part(sent), sums, factors, !C::latent || slice_ == 0 ? lses : nullptr);
   }
 
