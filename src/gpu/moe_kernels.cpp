@@ -89,16 +89,16 @@ const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) 
 void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   MoeProblem bounded = problem;
   bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
-  lay_out_slots(bounded, decode::tile_shape, decode::blanked_bytes(bounded, device), layout);
+  lay_out_slots(bounded, decode::tile_shape, decode::intermediate_bytes(bounded, device), layout);
   if (problem.experts->fp8_inputs()) sm90::lay_out_inputs(bounded, layout);
 }
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
   text << sort_text << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
-       << "stream the weights through " << device.multiprocessors << " blocks, splitting gate_up's columns "
-       << decode::Split::of(problem.experts->gate_up).splits << " ways and down's "
-       << decode::Split::of(problem.experts->down).splits << "; combine";
+       << "stream the weights through " << decode::block_count(problem, device)
+       << " blocks, splitting gate_up's columns " << decode::Split::of(problem.experts->gate_up).splits
+       << " ways and down's " << decode::Split::of(problem.experts->down).splits << "; combine";
   return text.str();
 }
 

@@ -41,6 +41,11 @@ def test_tokens_per_expert(target, format, counts):
     target.check(_with_counts(format, counts, target.device))
 
 
+@pytest.mark.parametrize("format", ["dense", "mxfp4", "fp8", "nvfp4", "int4"])
+def test_every_width_of_a_tile(gpu_target, format):
+    gpu_target.check(_with_counts(format, range(150), "cuda"))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
 def test_tokens_per_expert_in_other_formats(target, format):

@@ -85,21 +85,32 @@ def test_two_threads_on_two_streams(target):
             assert all(same_bits(each, first) for each in results)
 
 
-def test_beside_a_kernel_that_holds_most_of_the_gpu(gpu_target):
-    """Blocks then start late or one after another, and none may wait for one that has not started."""
-    problem, expected = solved(Case(tokens=24, experts=8, top_k=4, hidden=1024, intermediate=512), "cuda")
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("tokens", [1, 24, 200])
+def test_beside_a_kernel_that_holds_most_of_the_gpu(gpu_target, tokens, in_place):
+    """Blocks then start late or one after another. None may wait for one that has not started, nor read an x
+    that the others have already replaced."""
+    problem, expected = solved(Case(tokens=tokens, experts=8, top_k=4, hidden=1024, intermediate=512), "cuda")
     alone = gpu_target.check(problem, expected)
     rival = torch.cuda.Stream()
     # About 100 tiles with a long K: they leave a few SMs free, for about a millisecond.
     left, right = (torch.ones(rows, 1 << 17, dtype=torch.bfloat16, device="cuda") for rows in (1280, 2560))
-    torch.cuda.synchronize()
-    results = []
-    for _ in range(20):
+    results = (problem.x if in_place else torch.full_like(problem.x, torch.nan)).repeat(20, 3, 1, 1)
+    first_ended, rival_ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    leads = []
+    for several in results:
+        torch.cuda.synchronize()
         with torch.cuda.stream(rival):
             left @ right.T
-        results += [turnout.moe(*problem, kernel=gpu_target.kernel) for _ in range(3)]
-    torch.cuda.synchronize()
-    assert all(same_bits(each, alone) for each in results)
+            rival_ended.record()
+        for number, out in enumerate(several):
+            turnout.moe(out if in_place else problem.x, *problem[1:], out=out, kernel=gpu_target.kernel)
+            if number == 0:
+                first_ended.record()
+        torch.cuda.synchronize()
+        leads.append(first_ended.elapsed_time(rival_ended))
+    assert max(leads) > 0.1, "every call waited for the rival's SMs"
+    assert same_bits(results, alone.expand_as(results))
 
 
 def test_a_thread_that_has_made_no_cuda_call(target):

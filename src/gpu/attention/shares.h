@@ -13,6 +13,7 @@
 #include <numeric>
 
 #include "common/attention_call.h"
+#include "gpu/aligned_count.h"
 #include "gpu/divisor.h"
 
 namespace turnout::gpu {
@@ -69,14 +70,6 @@ struct RequestCost {
     return int64_t{band} * base + int64_t{band} * (band - 1) / 2 * slope;
   }
 };
-
-/// Up to a sixteenth fewer than `workers`, so that equal bands get whole workers or workers whole bands.
-inline int aligned_count(int64_t bands, int workers) {
-  for (int count = workers; bands > 0 && count >= workers - workers / 16; --count) {
-    if (count % bands == 0 || bands % count == 0) return count;
-  }
-  return workers;
-}
 
 /// All that the host knows of a call's shares.
 struct Shares {

@@ -1,12 +1,16 @@
 // Decode: few slots an expert, so memory bounds it, and serves each weight once. One launch runs both
 // products.
 //
-// Each SM has one block, and each block an equal stretch of the row tiles. A tile is 16 rows, the mma's A
+// An SM has one block, and each block an equal stretch of the row tiles. A tile is 16 rows, the mma's A
 // operand, by up to 8 slots. Twelve warps split its columns, and keep their inputs in registers; four more
 // add up their shares. One warp deals out jobs, and two fill a ring of six stages (up to 216 KB). They run on
-// into down's weights while the intermediate is still being finished.
+// into down's weights while the intermediate is still being finished. At the end, the twelve combine a
+// small batch's slots.
+#include <functional>
+
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
+#include "gpu/sm90/moe/decode_combiner.cuh"
 #include "gpu/sm90/moe/decode_dealer.cuh"
 #include "gpu/sm90/moe/decode_finisher.cuh"
 #include "gpu/sm90/moe/decode_multiplier.cuh"
@@ -47,10 +51,12 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
   if (warp < warps) {
     // Counted from the end, so that those with short or no slices share their schedulers with the loaders.
     multiply_slices<Decoder>(arguments, shared, warps - 1 - warp);
+    combine_pieces<Decoder::dtype>(arguments, shared.stretches[lane_index()], warp);
   } else if (warp < C::first_loader) {
+    if (warp == C::first_loader - 1 && arguments.lone_token()) prefetch_first_job<Decoder>(arguments);
     finish_tiles<Decoder>(arguments, shared, warp - warps);
   } else if (warp == C::dealer_warp) {
-    deal_jobs(arguments, shared.jobs, carried_tiles<Decoder>);
+    deal_jobs(arguments, shared);
   } else if (warp == C::value_warp) {
     load_values(arguments, shared);
   } else if constexpr (Decoder::windowed) {
@@ -85,6 +91,14 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
       shared_groups(weight)};
 }
 
+/// A block that starts late would then read the result for x.
+bool overwrites_x(const MoeCall& call) {
+  const auto end_of = [&](const TokenRows& rows) {
+    return rows.row(call.problem.tokens - 1) + call.problem.experts->hidden;
+  };
+  return std::less{}(call.x.data, end_of(call.out)) && std::less{}(call.out.data, end_of(call.x));
+}
+
 }  // namespace
 
 void run(const MoeCall& call) {
@@ -92,7 +106,13 @@ void run(const MoeCall& call) {
   const ExpertsData& experts = *problem.experts;
   const TokenRows inputs =
       experts.fp8_inputs() ? TokenRows{call.region<uint16_t>(Region::inputs), experts.hidden / 2} : call.x;
-  const std::span blanked(call.region<uint8_t>(Region::intermediate), blanked_bytes(problem, call.device));
+  const bool combines = combines_itself(problem) && !overwrites_x(call);
+  const Region last_blanked = combines ? Region::slot_outputs : Region::intermediate;
+  const std::span blanked(call.region<uint8_t>(Region::intermediate),
+                          call.region<uint8_t>(last_blanked) + call.layout.size(last_blanked));
+  const int blocks = block_count(problem, call.device);
+  const Combine combine = Combine::of(call);
+  const int row_pieces = ceil_div(combine.row_vectors, warp_size);
   const TokenRows intermediate{reinterpret_cast<uint16_t*>(&blanked[block_words_bytes(call.device)]),
                                intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
@@ -109,15 +129,18 @@ void run(const MoeCall& call) {
       Divisor(row_slots(problem)),
       max_slot_tiles(problem, tile_shape),
       reinterpret_cast<uint32_t*>(blanked.data()),
-      Divisor(call.device.multiprocessors)};
+      Divisor(blocks),
+      combine,
+      Divisor(row_pieces),
+      combines ? problem.tokens * row_pieces : 0};
   with_decoder(problem, [&]<class Decoder>(Decoder) {
     launch_decode_prelude(call, input_order(Decoder::bits, true), blanked);
     launch<decode_kernel<Decoder>>("launching the decode kernel",
-                                   {call.device.multiprocessors, Config<Decoder>::all_warps * warp_size,
+                                   {blocks, Config<Decoder>::all_warps * warp_size,
                                     sizeof(SharedStorage<Decoder>), call.stream, Start::early},
                                    arguments);
   });
-  launch_combine(call);
+  if (!combines) launch_combine(call);
 }
 
 }  // namespace turnout::gpu::sm90::decode

@@ -19,10 +19,8 @@ class Dealer {
     const Product& product = arguments_.products[index];
     const int row_groups = product.row_groups.value();
     const int all = uniform(as_tile(own_entry_).count) * row_groups;
-    const int even = arguments_.blocks.divide(all);
-    const int longer = all - even * arguments_.blocks.value();
-    int next = stretch * even + min(stretch, longer);
-    const int end = next + even + (stretch < longer ? 1 : 0);
+    int next = arguments_.stretch_start(stretch, all);
+    const int end = arguments_.stretch_start(stretch + 1, all);
 #pragma unroll 1
     while (next < end) {
       int slot_tile = product.row_groups.divide(next);
@@ -85,7 +83,7 @@ class Dealer {
   JobQueue<Job>::Cursor at_;
 };
 
-/// The last stretch of gate_up that no block has taken, or -1.
+/// The last stretch that no block has taken, or -1.
 __device__ __forceinline__ int untaken_stretch(const Arguments& arguments) {
   uint32_t end = 0;
 #pragma unroll 1
@@ -99,7 +97,7 @@ __device__ __forceinline__ int untaken_stretch(const Arguments& arguments) {
   return static_cast<int>(warp_max(end)) - 1;
 }
 
-/// A stretch of gate_up that this block must do in another's stead, or -1 once running blocks hold them all.
+/// A stretch that this block must do in another's stead, or -1 once running blocks hold them all.
 __device__ __forceinline__ int stretch_to_take_over(const Arguments& arguments, int& patience) {
   for (;;) {
     const int stretch = untaken_stretch(arguments);
@@ -111,26 +109,30 @@ __device__ __forceinline__ int stretch_to_take_over(const Arguments& arguments, 
   }
 }
 
-/// Down jobs wait for gate_up jobs of other blocks, which is safe only once running blocks hold all of those.
+/// Down and the combine wait for other blocks' work, which is safe only once running blocks hold all of it.
 /// So a block takes on the stretches of blocks that fail to start. One that starts late after all writes the
 /// same bits again. All other warps wait for a job, and so through this one for the sort.
-__device__ __forceinline__ void deal_jobs(const Arguments& arguments, JobQueue<Job>& jobs, int most_carried) {
+template <class Decoder>
+__device__ __forceinline__ void deal_jobs(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   // Polls: some 15 us. On an idle GPU all blocks start within two.
   int patience = 16;
-  const auto block = static_cast<int>(blockIdx.x);
+  int stretch = static_cast<int>(blockIdx.x);
   wait_for_previous_kernel();
-  Dealer dealer(arguments, jobs);
-  if (lane_index() == 0) store_live(arguments.takers + block, blockIdx.x);
-  let_next_kernel_start();
+  Dealer dealer(arguments, shared.jobs);
+  if (lane_index() == 0) store_live(arguments.takers + stretch, blockIdx.x);
+  if (arguments.combined_pieces == 0) let_next_kernel_start();
+  StretchSet stretches;
   // One call of `deal`, since a second copy would be cold in the instruction cache.
-  for (int product = 0, stretch = block;;) {
-    dealer.deal(product, stretch, most_carried);
-    if (product == 1) break;
-    stretch = stretch_to_take_over(arguments, patience);
-    if (stretch < 0) {
+  for (int product = 0; stretch >= 0;) {
+    dealer.deal(product, stretch, carried_tiles<Decoder>);
+    if (product == 0) {
+      stretches.add(stretch);
+      stretch = stretch_to_take_over(arguments, patience);
+      if (stretch >= 0) continue;
+      shared.stretches[lane_index()] = stretches;
       product = 1;
-      stretch = block;
     }
+    stretch = stretches.take();
   }
   dealer.close();
 }

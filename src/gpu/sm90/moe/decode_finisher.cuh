@@ -76,8 +76,8 @@ class TileFinisher {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (i < slots_)
-        reinterpret_cast<uint32_t*>(out_ + i * product_.out.stride)[index] =
-            Halves::pack(values[i].x, values[i].y);
+        store_live(reinterpret_cast<uint32_t*>(out_ + i * product_.out.stride) + index,
+                   Halves::pack(values[i].x, values[i].y));
     }
   }
 

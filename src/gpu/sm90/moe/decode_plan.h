@@ -1,6 +1,7 @@
 // The host side of the decode kernel: its sizes, and how it splits a product among warps.
 #pragma once
 
+#include "gpu/aligned_count.h"
 #include "gpu/portable/sort_plan.h"
 
 namespace turnout::gpu::sm90::decode {
@@ -46,8 +47,19 @@ inline int64_t block_words_bytes(const DeviceFacts& device) {
   return round_up(4 * device.multiprocessors, 256);
 }
 
-inline int64_t blanked_bytes(const MoeProblem& problem, const DeviceFacts& device) {
+inline int64_t intermediate_bytes(const MoeProblem& problem, const DeviceFacts& device) {
   return block_words_bytes(device) + 2 * intermediate_stride(*problem.experts) * problem.slots();
+}
+
+/// A block that changes expert waits for new inputs, so a lone token's experts get whole blocks.
+inline int block_count(const MoeProblem& problem, const DeviceFacts& device) {
+  return problem.tokens == 1 ? aligned_count(problem.top_k, device.multiprocessors) : device.multiprocessors;
+}
+
+/// The kernel then sums the slots too. The sort must blank their outputs, which follow the intermediate, and
+/// more would take it longer than a launch does.
+inline bool combines_itself(const MoeProblem& problem) {
+  return int64_t{2} * problem.slots() * problem.experts->hidden <= 1 << 20;
 }
 
 void run(const MoeCall& call);

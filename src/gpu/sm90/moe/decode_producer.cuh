@@ -21,6 +21,37 @@ __device__ __forceinline__ void for_each_free_stage(SharedStorage<Decoder>& shar
   }
 }
 
+/// A lone token's first job is known but for its expert, so its first stages can set out before it is dealt.
+template <class Decoder>
+__device__ __forceinline__ void prefetch_first_job(const Arguments& arguments) {
+  const Product& product = arguments.products[0];
+  const Split split = product.split;
+  const int all = arguments.slots * product.row_groups.value();
+  const int start = arguments.stretch_start(static_cast<int>(blockIdx.x), all);
+  const int groups = min(arguments.stretch_start(static_cast<int>(blockIdx.x) + 1, all) - start, 2);
+  if (groups == 0) return;
+  const int slot_tile = product.row_groups.divide(start);
+  const int first_tile = (start - slot_tile * product.row_groups.value()) * split.side_by_side;
+  const int row = min(product.weight_row(first_tile + lane_index() / tile_rows, lane_index() % tile_rows),
+                      product.weight.rows - 1);
+  wait_for_previous_kernel();
+  // A slot that adds nothing makes no tile, and the guess is then wrong.
+  const SlotTile* header = arguments.sorted.header;
+  const auto tiles = load_live<uint32_t>(&header->count);
+  const int expert = uniform(static_cast<int16_t>(load_live<uint32_t>(&header[1 + slot_tile].expert)));
+  if (uniform(static_cast<int>(tiles)) != arguments.slots) return;
+  if constexpr (Decoder::scaling != Scaling::none) prefetch_to_l2(product.block_scales.row(expert, row));
+  if (!elect_one()) return;
+#pragma unroll 1
+  for (int group = 0; group < groups; ++group) {
+#pragma unroll 1
+    for (int part = 0; part < split.splits; ++part) {
+      prefetch_box(product.map,
+                   {part * slice_bytes, (first_tile + group * split.side_by_side) * half_rows, 0, expert});
+    }
+  }
+}
+
 template <class Decoder>
 __device__ __forceinline__ void load_values(const Arguments& arguments, SharedStorage<Decoder>& shared) {
   RingCursor<stages> at;

@@ -3,6 +3,7 @@
 
 #include "gpu/common/decoders.cuh"
 #include "gpu/common/fast_activation.cuh"
+#include "gpu/portable/combine.cuh"
 #include "gpu/sm90/job_queue.cuh"
 #include "gpu/sm90/moe/biases.cuh"
 #include "gpu/sm90/moe/decode_plan.h"
@@ -12,7 +13,8 @@
 
 namespace turnout::gpu::sm90::decode {
 
-/// What the sort leaves in the intermediate. It is a NaN in every type, but not one that arithmetic gives.
+/// What the sort leaves where warps will wait for values. It is a NaN in every type, but not one that
+/// arithmetic gives.
 inline constexpr uint32_t blank = 0xFFFFFFFFU;
 
 inline constexpr int stages = 6;
@@ -87,9 +89,39 @@ struct Arguments {
   int slots;
   Divisor row_slots;
   int max_slot_tiles;
-  /// For each block's stretch of gate_up: `blank` until some block has taken it.
+  /// For each stretch: `blank` until some block has taken it.
   uint32_t* takers;
   Divisor blocks;
+  Combine combine;
+  /// A piece is what one warp sums. There are none if the combine has a launch of its own.
+  Divisor row_pieces;
+  int combined_pieces;
+
+  [[nodiscard]] __device__ bool lone_token() const { return slots == top_k; }
+
+  /// Among `all` groups. The last stretch is a short one, since its block waits for the sort to leave an SM.
+  [[nodiscard]] __device__ int stretch_start(int stretch, int all) const {
+    const int even = blocks.divide(all);
+    const int longer = all - even * blocks.value();
+    return stretch * even + blocks.divide(stretch * longer + blocks.value() - 1);
+  }
+};
+
+/// Stretches, of which there are as many as blocks. Lane l has a bit for each of l, l + 32, and so on.
+struct StretchSet {
+  uint32_t bits = 0;
+
+  __device__ void add(int stretch) {
+    if (lane_index() == stretch % warp_size) bits |= 1U << stretch / warp_size;
+  }
+
+  /// Removes and returns the last, or -1.
+  __device__ int take() {
+    const int end =
+        static_cast<int>(warp_max(bits != 0 ? (31 - __clz(bits)) * warp_size + lane_index() + 1 : 0));
+    if (end > 0 && lane_index() == (end - 1) % warp_size) bits ^= 1U << (end - 1) / warp_size;
+    return end - 1;
+  }
 };
 
 /// A stretch of groups of row tiles, by one tile of slots.
@@ -128,6 +160,8 @@ struct SharedStorage {
   /// The sums of earlier rounds, laid out as the shares are.
   float4 carried[carried_tiles<Decoder>][warp_size];
   JobQueue<Job> jobs;
+  /// Those that this block has taken, by lane. Written before the jobs end.
+  StretchSet stretches[warp_size];
   Barrier loaded[stages];
   Barrier multiplied[stages];
   Barrier finished[stages];
