@@ -37,6 +37,7 @@ using float4 = Four<float>;
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline uint32_t min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 inline uint32_t max(uint32_t a, uint32_t b) { return a > b ? a : b; }
 inline float normcdff(float value) { return erfcf(-value * 0.70710678F) / 2; }
 inline float __frcp_rn(float value) { return 1 / value; }
