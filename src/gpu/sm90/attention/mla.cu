@@ -120,7 +120,7 @@ struct Fp8Loader : Loader<C> {
     prefetch(next);
     begin_stage();
     widen(0, 0, coded_blocks, scales_fit_fp16(0));
-    // Scales, or else the first block, stand for their half.
+    // The second half is first used here: by its scales, or if it has none, by its first block.
     const bool fit = scales_fit_fp16(1);
     constexpr int early = Grouped ? 0 : 1;
     widen(1, 0, early, fit);
