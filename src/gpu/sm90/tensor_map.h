@@ -9,8 +9,9 @@
 
 namespace turnout::gpu::sm90 {
 
-inline bool can_map(std::initializer_list<int64_t> strides) {
-  return std::min(strides) > 0 && std::max(strides) < int64_t{1} << 40;
+/// Whether `swizzled_tensor_map` takes these strides.
+inline bool can_map(const std::array<int64_t, 3>& strides) {
+  return std::ranges::min(strides) > 0 && std::ranges::max(strides) < int64_t{1} << 40;
 }
 
 /// Describes a 4-D tensor of bytes, innermost size first, to the tensor copy engine. A box's first size is 64

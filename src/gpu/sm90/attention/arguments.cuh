@@ -17,8 +17,7 @@ struct BoxedCache {
     const std::array<int64_t, 3> strides{
         rows.row_stride, problem.kv_heads > 1 ? rows.head_stride : rows.row_stride, rows.page_stride};
     if (problem.format != CacheFormat::plain || problem.kind == AttentionKind::sparse_mla ||
-        problem.page_size < box_rows || problem.pages == 0 ||
-        !can_map({strides[0], strides[1], strides[2]})) {
+        problem.page_size < box_rows || problem.pages == 0 || !can_map(strides)) {
       return {};
     }
     return {swizzled_tensor_map(rows.data, {2 * dim, problem.page_size, problem.kv_heads, problem.pages},

@@ -147,17 +147,19 @@ __global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ 
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
 }
 
+std::array<int64_t, 3> line_strides(const PagedRows& rows) {
+  return {block_row_bytes, rows.row_stride, rows.page_stride};
+}
+
 /// Whether rows are whole lines of 128 bytes, at strides that a tensor map can hold.
 bool has_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
-  return row_bytes % block_row_bytes == 0 && problem.pages > 0 &&
-         can_map({rows.row_stride, rows.page_stride});
+  return row_bytes % block_row_bytes == 0 && problem.pages > 0 && can_map(line_strides(rows));
 }
 
 CUtensorMap map_of_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
   const int lines = problem.kv_heads * head_bytes(problem) / block_row_bytes;
   return swizzled_tensor_map(rows.data, {block_row_bytes, lines, problem.page_size, problem.pages},
-                             {block_row_bytes, rows.row_stride, rows.page_stride},
-                             {block_row_bytes, row_bytes / block_row_bytes, 1});
+                             line_strides(rows), {block_row_bytes, row_bytes / block_row_bytes, 1});
 }
 
 template <class C>
