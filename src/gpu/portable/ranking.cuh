@@ -122,7 +122,7 @@ __device__ inline int choose_one_by_one(uint32_t (&keys)[PerLane], int top_k) {
   return id;
 }
 
-/// The same in a third of the time. An expert's number replaces the low bits of its key, so that one
+/// The same in fewer instructions. An expert's number replaces the low bits of its key, so that one
 /// reduction finds both, and nothing need be struck out: in unsigned arithmetic, what lies before the last
 /// choice lies farthest after it. Where the lost bits could matter, it chooses again.
 template <int PerLane>
