@@ -72,6 +72,7 @@ SHARED_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 _SPLIT = ("experts.{}.gate_proj", "experts.{}.up_proj"), "experts.{}.down_proj"
 _FUSED = ("experts.gate_up_proj",), "experts.down_proj"
+_NUMBERED = ("experts.{}.w1", "experts.{}.w3"), "experts.{}.w2"
 _USUAL = (Layout("mlp", "gate", *_SPLIT), Layout("mlp", "gate", *_FUSED, bare=True))
 
 _QWEN = {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []}
@@ -153,16 +154,17 @@ FAMILIES: Mapping[str, Family] = {
             Layout("block_sparse_moe", "router.layer", ("input_linear",), "output_linear"),
             Layout("block_sparse_moe", "router", *_FUSED, bare=True),
             Layout("block_sparse_moe", "router.layer", *_SPLIT),
+            Layout("block_sparse_moe", "router.layer", *_NUMBERED),
         ),
         block="block_sparse_moe",
         intermediate="intermediate_size",
-        written={"mxfp4": 2, "fp8": 0},
-        # It has no conversion for this family's scales, in any layout.
+        # vLLM reads this family's scales in the last layout, and transformers in none.
+        written={"mxfp4": 3, "fp8": 3},
         transformers_reads_written=False,
     ),
     "kimi_k2": dataclasses.replace(_V3, runs_as="deepseek_v3"),
     "mixtral": Family(
-        (Layout("block_sparse_moe", "gate", ("experts.{}.w1", "experts.{}.w3"), "experts.{}.w2"), *_USUAL),
+        (Layout("block_sparse_moe", "gate", *_NUMBERED), *_USUAL),
         intermediate="intermediate_size",
     ),
     "olmoe": Family(_USUAL, intermediate="intermediate_size", defaults={"norm_topk_prob": False}),

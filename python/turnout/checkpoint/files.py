@@ -1,10 +1,12 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub, fetched and mapped only when needed."""
 
 import codecs
+import fnmatch
+import glob
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,15 @@ GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _LFS_POINTER = b"version https://git-lfs."
+_WEIGHT_SUFFIXES = ("safetensors", "index.json", "bin", "pt", "pth", "h5", "msgpack")
+_WEIGHT_STEMS = ("model", "pytorch_model", "tf_model", "flax_model", "consolidated")
+# Paths inside the folder. A `*` also matches a slash, as it does on the Hub.
+_NOT_COMPANIONS = (
+    *(".*", "*/.*", "*__pycache__/*", "lost+found/*"),
+    # The same weights for other programs, and a trainer's state.
+    *(f"{stem}*.{suffix}" for stem in _WEIGHT_STEMS for suffix in _WEIGHT_SUFFIXES),
+    *("*.gguf", "original/*", "metal/*", "onnx/*", "openvino/*", "checkpoint-*/*", "optimizer.*"),
+)
 
 # Pages read through a mapping stay in the process until it is closed, and would be a second copy of the
 # weights. Opening a file again parses its header again, so the allowance grows with the header.
@@ -120,13 +131,12 @@ class Files:
         """What transformers should be given, with `revision`, to read the same files."""
         return os.fspath(self.folder) if self._hub is None else self.name
 
-    def matching(self, patterns: Sequence[str]) -> list[Path]:
-        """The files of the top folder that match, downloaded if need be."""
+    def companions(self) -> list[str]:
+        """Every file but the weights and hidden ones, in subfolders too, downloaded if need be."""
+        skipped = [*_NOT_COMPANIONS, *map(glob.escape, set(self.shards.values()))]
         if self._hub is not None:
-            huggingface_hub.snapshot_download(
-                self.name, allow_patterns=list(patterns), ignore_patterns="*/*", **self._hub
-            )
-        return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
+            huggingface_hub.snapshot_download(self.name, ignore_patterns=skipped, **self._hub)
+        return sorted(_walk(self.folder, "", skipped, set(self.folder.resolve().parents)))
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.path(file)
@@ -256,6 +266,19 @@ class Files:
     def unmap(self) -> None:
         self._mapped.clear()
         self._mapped_bytes = 0
+
+
+def _walk(folder: Path, prefix: str, skipped: Sequence[str], above: set[Path]) -> Iterator[str]:
+    """Follows links, except those that lead back up."""
+    above = above | {folder.resolve()}
+    for path in folder.iterdir():
+        name = prefix + path.name + ("/" if path.is_dir() else "")
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in skipped):
+            continue
+        if path.is_file():
+            yield name
+        elif path.is_dir() and path.resolve() not in above:
+            yield from _walk(path, name, skipped, above)
 
 
 def _starts_with(path: Path, start: bytes) -> bool:

@@ -7,6 +7,12 @@ from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.settings import Settings
 
+NOT_FOR_TRANSFORMERS = {
+    "transformers_weights": "none, since transformers cannot read this model's quantised experts. "
+    "Load it with turnout.from_pretrained or vLLM."
+}
+"""For config.json. transformers makes up the tensors that it misses, but stops at this and quotes it."""
+
 _QUANTIZATION_KEYS = ("compression_config", "quantization_config")
 _PLAIN_LAYERS = "model.layers."
 _WRAPPED_LAYERS = (
@@ -26,7 +32,7 @@ class TextModel:
         self.where = inner.where
         self.quantization = outer if any(key in outer for key in _QUANTIZATION_KEYS) else inner
         """The section of the config that says how the weights are quantised, if one does."""
-        self.config = files.config
+        self.config = dict(item for item in files.config.items() if item not in NOT_FOR_TRANSFORMERS.items())
         """With its nulls, which some keys give a meaning."""
         if self.is_wrapped:
             dtype = outer.values.get("dtype", outer.values.get("torch_dtype"))

@@ -1,10 +1,14 @@
 """Writes a copy of a checkpoint with its experts quantised, one layer at a time."""
 
+import contextlib
 import dataclasses
+import functools
 import json
+import math
+import operator
 import re
 import shutil
-import tempfile
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -22,9 +26,9 @@ from turnout.checkpoint.encodings import Encoding
 from turnout.checkpoint.files import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Piece, Reader, whole
+from turnout.checkpoint.output import new_checkpoint
+from turnout.checkpoint.text_model import NOT_FOR_TRANSFORMERS
 
-# The tokenizer, the generation settings, the licence and any code of the model's own.
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OUTSIDE_LAYERS = -1
 
@@ -52,24 +56,20 @@ def write_quantized(
             f"{source.files.name} has hidden size {model.hidden} and intermediate sizes {model.intermediate} "
             f"and {model.shared_intermediate}; expected multiples of 32 for {format}."
         )
-    destination = destination.resolve()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise FileExistsError(f"{destination} exists; expected a new or empty folder.")
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(
-            f"{destination.parent} is not a folder; expected the output's parent to exist."
-        )
     source.files.check_for_transformers(*TOKENIZER_FILES, CHAT_TEMPLATE, GENERATION_CONFIG)
-    # Beside the destination, so that the rename stays on one file system.
-    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
-        folder = Path(scratch, destination.name)
-        folder.mkdir()
+    with new_checkpoint(destination.resolve()) as folder:
         try:
-            size = _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
+            return _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
         except SafetensorError as error:
             raise OSError(f"{destination} could not be written: {error}") from None
-        folder.replace(destination)
-    return size
+
+
+def _create(path: Path, *sources: Path) -> int:
+    """An empty file that nobody may read who may not read `sources`. Returns its mode."""
+    mode = functools.reduce(operator.and_, (source.stat().st_mode for source in sources), 0o777)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(mode | 0o600)
+    return stat.S_IMODE(path.stat().st_mode)
 
 
 @dataclasses.dataclass
@@ -81,6 +81,10 @@ class _Writer:
 
     def write(self, folder: Path, track: Track) -> int:
         files = self.source.files
+        # First, so that one that cannot be had costs no work.
+        for file in files.companions():
+            _create(folder / file, files.folder / file)
+            shutil.copyfile(files.folder / file, folder / file)
         names: dict[int, list[str]] = defaultdict(
             list, {layer: [] for layer in self.source.architecture.moe_layers}
         )
@@ -91,16 +95,21 @@ class _Writer:
         for number, layer in enumerate(track(sorted(names)), 1):
             file = f"model-{number:05}-of-{len(names):05}.safetensors"
             tensors = dict(self._tensors(layer, names[layer]))
+            # safetensors would leave it private, whatever the umask and the folder's default ACL say.
+            mode = _create(folder / file, *(files.folder / files.shards[name] for name in names[layer]))
             save_file(tensors, folder / file, metadata={"format": "pt"})
+            with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                (folder / file).chmod(mode)
             shards.update(dict.fromkeys(tensors, file))
             size += sum(tensor.nbytes for tensor in tensors.values())
             del tensors
-        for path in files.matching(_COMPANIONS):
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
         index = {"metadata": {"total_size": size}, "weight_map": shards}
         config = {**files.config, "quantization_config": self._quantization_config()}
+        config.pop("transformers_weights", None)  # It names a file of the source.
+        if not self.source.architecture.family.transformers_reads_written:
+            config |= NOT_FOR_TRANSFORMERS
         for file, content in ((INDEX, index), (CONFIG, config)):
+            _create(folder / file, files.folder / CONFIG)
             (folder / file).write_text(json.dumps(content, indent=2) + "\n")
         return size
 
@@ -151,7 +160,7 @@ class _Writer:
             modules = " or ".join(dict.fromkeys(piece.matrix.module for piece in pieces))
             raise ValueError(f"{self.source.files.name}: {modules} holds NaN or infinity.")
         for matrix, part in zip(targets, values.chunk(len(targets), dim=1), strict=True):
-            weight = quantize(part, self.format).to("cpu")
+            weight = quantize(part, self.format, block=encoding.block if self.format == "fp8" else None).to("cpu")
             assert weight.scales is not None
             codes = weight.values[0]
             if encoding == encodings.OPENAI_MXFP4:
@@ -162,21 +171,25 @@ class _Writer:
             yield targets[0].tensor("bias"), self.reader.bias(pieces).cpu()
 
     def _encoding(self) -> Encoding:
-        family = self.source.architecture.family
+        model = self.source.architecture
+        family = model.family
         if self.format == "fp8":
-            return encodings.DEEPSEEK_FP8
+            # transformers spreads a matrix's scales evenly over it, and so would misread a partial block.
+            side = math.gcd(*encodings.DEEPSEEK_FP8.block, model.hidden, model.intermediate, model.shared_intermediate)
+            return dataclasses.replace(encodings.DEEPSEEK_FP8, block=(side, side))
         bare = family.layouts[family.written["mxfp4"]].bare
         return encodings.OPENAI_MXFP4 if bare else encodings.COMPRESSED_MXFP4
 
     def _quantization_config(self) -> dict[str, Any]:
-        # A tied output layer is not among the tensors.
-        skipped = sorted({*self.unquantized, "lm_head"})
+        # vLLM knows Qwen3's dense MLP by its fused name alone. A tied output layer is not among the tensors.
+        fused = (re.sub(r"\.gate_proj$", ".gate_up_proj", module) for module in self.unquantized)
+        skipped = sorted({*self.unquantized, *fused, "lm_head"})
         if self.format == "fp8":
             return {
                 "quant_method": "fp8",
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
-                "weight_block_size": list(encodings.DEEPSEEK_FP8.block),
+                "weight_block_size": list(self._encoding().block),
                 "modules_to_not_convert": skipped,
             }
         if self._encoding() == encodings.OPENAI_MXFP4:

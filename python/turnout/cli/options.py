@@ -68,10 +68,15 @@ def batch_sizes(lists: list[str]) -> list[int]:
 
 def check_writable(option: str, path: Path | None) -> None:
     """Before the work, so that none is lost."""
-    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if path is None or (path.exists() and not path.is_file() and not path.is_dir()):
+        return
+    target = Path(os.path.realpath(path))
+    if target.is_dir() or not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise ValueError(
             f"{option} is {str(path)!r}; expected a file in a folder that exists and is writable."
         )
+    if target.exists() and target.stat().st_uid != os.geteuid() and not os.access(target, os.W_OK):
+        raise ValueError(f"{option} is {str(path)!r}, which is another user's; expected a writable file.")
 
 
 def refuse_for_shape(name: str, **given: object) -> None:

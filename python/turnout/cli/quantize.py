@@ -27,7 +27,7 @@ def quantize(
     print(f"Wrote {output}: {size / 1e6:,.1f} MB, with the experts in {format}.")
     if not source.architecture.family.transformers_reads_written:
         print(
-            f"note: load it with Turnout. transformers drops the scales of {source.architecture.model_type} "
-            "experts, and runs wrong weights.",
+            "note: load it with Turnout or vLLM. transformers cannot read quantised "
+            f"{source.architecture.model_type} experts, and will refuse it.",
             file=sys.stderr,
         )
