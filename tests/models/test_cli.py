@@ -134,7 +134,7 @@ def test_quantize_then_check_and_generate(cli, talker, tmp_path):
 def test_quantize_says_when_transformers_cannot_read_the_result(cli, saved, tmp_path):
     status, _, err = cli("quantize", saved("granitemoe")[0], tmp_path)
     assert status == 0
-    assert "transformers drops the scales" in err
+    assert "transformers cannot read quantised granitemoe experts" in err
 
 
 def test_explain_a_named_shape(cli):

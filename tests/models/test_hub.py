@@ -39,7 +39,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return content
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if not self.path.startswith(f"/api/models/{MODEL}/tree/"):
+            self.wfile.write(self.do_HEAD())
+            return
+        files = [path for path in self.server.folder.rglob("*") if path.is_file()]
+        names = (path.relative_to(self.server.folder).as_posix() for path in files)
+        content = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names])
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content.encode())
 
     def log_message(self, *_):
         pass
@@ -103,6 +112,17 @@ def test_meta_downloads_no_shard(hub):
     layer = turnout.load_layer(MODEL, LAYER, device="meta")
     assert layer.nbytes == 6 * 3 * 128 * 128 * torch.bfloat16.itemsize
     assert shards_served(hub) == set()
+
+
+def test_quantize_fetches_subfolders_but_no_other_weights(hub, cli, tmp_path):
+    for name in ("additional_chat_templates/tools.jinja", "original/other.safetensors", "pytorch_model.bin"):
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / name).write_text(name)
+    assert cli("quantize", MODEL, tmp_path / "out", "--device", "cpu")[0] == 0
+    template = tmp_path / "out/additional_chat_templates/tools.jinja"
+    assert template.read_text() == "additional_chat_templates/tools.jinja"
+    assert not template.is_symlink()
+    assert not hub.downloads & {"other.safetensors", "pytorch_model.bin"}
 
 
 def test_unknown_id(hub):

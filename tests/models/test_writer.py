@@ -1,5 +1,6 @@
 """`turnout quantize`'s checkpoints, read back by Turnout and by transformers."""
 
+import copy
 import json
 
 import pytest
@@ -8,10 +9,12 @@ import transformers
 from safetensors.torch import load_file
 
 import turnout
+from models.quantized import FIXTURES
 from models.support import (
     DEVICES,
     LAYER,
     assert_close,
+    assert_same_model,
     block_of,
     edited,
     load_stock,
@@ -85,6 +88,59 @@ def test_transformers_reads_the_same_values(saved, tmp_path, family, format):
     assert not report["missing_keys"]
     x, expected = stock_case(block_of(stock))
     assert_close(run(turnout.load_layer(folder, LAYER), x), expected)
+
+
+def test_transformers_reads_sizes_that_end_inside_a_block(saved, tmp_path):
+    def grow(tensors):
+        """So that neighbouring blocks have very different scales."""
+        for name in [name for name in tensors if name.endswith("up_proj.weight")]:
+            tensors[name][128:] *= 8
+
+    source = edited(saved("olmoe", intermediate_size=192)[0], tmp_path / "source", tensors=grow)
+    folder = write(source, tmp_path / "out", "fp8")
+    stock = load_stock(
+        folder, torch.float32, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
+    )
+    assert (
+        relative_error(
+            block_of(stock).experts.gate_up_proj.data, block_of(load_stock(source)).experts.gate_up_proj.data
+        )
+        < 0.035
+    )
+    x, expected = stock_case(block_of(stock))
+    assert_close(run(turnout.load_layer(folder, LAYER), x), expected)
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+def test_transformers_refuses_granite(saved, tmp_path, format):
+    source, stock = saved("granitemoe")
+    folder = write(source, tmp_path, format)
+    if format == "mxfp4":
+        pytest.importorskip("compressed_tensors")
+    for model_class in (transformers.AutoModelForCausalLM, transformers.GraniteMoeForCausalLM):
+        with pytest.raises(
+            ValueError, match=r"cannot read .* experts\. Load it with turnout\.from_pretrained"
+        ):
+            model_class.from_pretrained(folder)
+    twin = copy.deepcopy(stock)
+    for layer in range(2):
+        ours, theirs = turnout.load_layer(folder, layer).experts, block_of(twin, layer).experts
+        theirs.gate_up_proj.data.copy_(ours.gate_up.dequantize())
+        theirs.down_proj.data.copy_(ours.down.dequantize())
+    assert_same_model(turnout.from_pretrained(folder, device="cpu"), twin)
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+def test_granite_in_its_first_layout_still_loads(format):
+    """Release 0.1.0 wrote these from `source`, and `expected` is what it read back."""
+    root = FIXTURES / "granite-first-layout"
+    expected = load_file(root / "expected.safetensors")
+    experts, stock = turnout.load_layer(root / format, 0).experts, load_stock(root / "source")
+    theirs = block_of(stock, 0).experts
+    for name, weight in (("gate_up", experts.gate_up), ("down", experts.down)):
+        assert torch.equal(weight.dequantize(), expected[f"{format}.{name}"])
+        getattr(theirs, f"{name}_proj").data.copy_(expected[f"{format}.{name}"])
+    assert_same_model(turnout.from_pretrained(root / format, device="cpu"), stock)
 
 
 def test_a_failure_leaves_nothing_behind(saved, tmp_path):

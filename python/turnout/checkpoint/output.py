@@ -58,7 +58,9 @@ def _check_empty(destination: Path) -> None:
     if not destination.is_dir():
         raise FileExistsError(f"{destination} exists; expected a new or empty folder, not a file.")
     if held := set(os.listdir(destination)) - {_INSIDE, _LOST_AND_FOUND}:
-        raise FileExistsError(f"{destination} exists; expected a new or empty folder, but it holds {min(held)}.")
+        raise FileExistsError(
+            f"{destination} exists; expected a new or empty folder, but it holds {min(held)}."
+        )
 
 
 def _move_in(staged: Path, destination: Path) -> None:

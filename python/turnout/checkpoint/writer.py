@@ -160,7 +160,9 @@ class _Writer:
             modules = " or ".join(dict.fromkeys(piece.matrix.module for piece in pieces))
             raise ValueError(f"{self.source.files.name}: {modules} holds NaN or infinity.")
         for matrix, part in zip(targets, values.chunk(len(targets), dim=1), strict=True):
-            weight = quantize(part, self.format, block=encoding.block if self.format == "fp8" else None).to("cpu")
+            weight = quantize(part, self.format, block=encoding.block if self.format == "fp8" else None).to(
+                "cpu"
+            )
             assert weight.scales is not None
             codes = weight.values[0]
             if encoding == encodings.OPENAI_MXFP4:
@@ -175,7 +177,9 @@ class _Writer:
         family = model.family
         if self.format == "fp8":
             # transformers spreads a matrix's scales evenly over it, and so would misread a partial block.
-            side = math.gcd(*encodings.DEEPSEEK_FP8.block, model.hidden, model.intermediate, model.shared_intermediate)
+            side = math.gcd(
+                *encodings.DEEPSEEK_FP8.block, model.hidden, model.intermediate, model.shared_intermediate
+            )
             return dataclasses.replace(encodings.DEEPSEEK_FP8, block=(side, side))
         bare = family.layouts[family.written["mxfp4"]].bare
         return encodings.OPENAI_MXFP4 if bare else encodings.COMPRESSED_MXFP4
