@@ -163,6 +163,28 @@ def test_experts_are_built_once_follow_new_values_and_hold_no_memory(device):
     assert storage() is None
 
 
+@pytest.mark.parametrize("name", ["w1", "w2_scale", "bias2"])
+@pytest.mark.parametrize("kept", [0, 64])
+def test_a_storage_that_was_freed_is_refused(device, name, kept):
+    problem = build(device, "mxfp4")
+    named = arguments(problem, "mxfp4")
+    check(problem, named)
+    named[name].untyped_storage().resize_(kept)
+    with pytest.raises(ValueError, match=f"{name} has a storage of {kept} bytes"):
+        aiter.fused_moe(**named)
+
+
+@pytest.mark.parametrize("value", [0, math.nan])
+def test_a_static_scale_that_stops_being_usable(device, value):
+    problem = build(device, "fp8_tensor")
+    scales = {name: torch.full((1,), 1 / 448, device=device) for name in ("a1_scale", "a2_scale")}
+    named = arguments(problem, "fp8_tensor") | scales
+    aiter.fused_moe(**named)
+    for scale in scales.values():
+        scale.fill_(value)
+    check(problem, named)
+
+
 def test_a_weight_that_aiter_shuffled_is_refused(device):
     named = arguments(build(device))
     named["w2"] = named["w2"].clone()

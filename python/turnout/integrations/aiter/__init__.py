@@ -29,6 +29,8 @@ from turnout.integrations.aiter._routers import (
 )
 from turnout.integrations.aiter._shuffles import (
     e8m0_shuffle,
+    moe_shuffle_scale,
+    moe_shuffle_weight,
     shuffle_scale,
     shuffle_scale_a16w4,
     shuffle_weight,
@@ -54,6 +56,8 @@ __all__ = [
     "install",
     "mla_decode_fwd",
     "mla_prefill_fwd",
+    "moe_shuffle_scale",
+    "moe_shuffle_weight",
     "moe_sorting",
     "shuffle_scale",
     "shuffle_scale_a16w4",

@@ -1,7 +1,8 @@
 """The `Experts` behind a `fused_moe` call, which brings all its weights anew each time.
 
-They are cached by address, and own no memory. An entry is used only by a call that brings live tensors at
-those very addresses, so it never goes stale, and it keeps no unloaded model alive.
+They are cached by address, own no memory, and hold nothing that was computed from it. An entry is used only
+by a call that brings live tensors at those very addresses, so it never goes stale, and it keeps no unloaded
+model alive.
 """
 
 import functools
@@ -18,6 +19,20 @@ from turnout.integrations.aiter._enums import QuantType
 CACHED_LAYERS = 4096
 
 
+@functools.lru_cache
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """In elements."""
+    steps = ((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(steps) if all(shape) else 0
+
+
+def check_in_storage(name: str, tensor: Tensor) -> None:
+    """An offloader may have freed the storage, which an alias of the tensor would not show."""
+    span, held = _span(tensor.shape, tensor.stride()), tensor.untyped_storage().nbytes()
+    if span and held < (needed := (int(tensor.storage_offset()) + span) * tensor.itemsize):
+        raise ValueError(f"fused_moe: {name} has a storage of {held} bytes; expected at least {needed}.")
+
+
 class Place(NamedTuple):
     """Where a tensor lies."""
 
@@ -32,8 +47,7 @@ class Place(NamedTuple):
         return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def alias(self) -> Tensor:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        nbytes = span * self.dtype.itemsize if all(self.shape) else 0
+        nbytes = _span(self.shape, self.strides) * self.dtype.itemsize
         storage = torch._C._construct_storage_from_data_pointer(self.address, self.device, nbytes)
         dtype = torch.uint8 if self.dtype == torch.float4_e2m1fn_x2 else self.dtype
         return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, self.shape, self.strides)

@@ -1,21 +1,24 @@
 """Makes Turnout's calls importable as `aiter`, in front of an installed AITER if there is one."""
 
-import functools
 import importlib
 import importlib.machinery
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+
+from turnout.integrations.aiter import _guards, _layouts
 
 _ROUTERS = ("grouped_topk", "biased_grouped_topk", "top_k_per_row_prefill", "top_k_per_row_decode")
 _GATES = ("topk_softmax", "topk_sigmoid")
 _CACHE = ("concat_and_cache_mla",)
 _PLANNER = ("get_mla_metadata_info_v1", "get_mla_metadata_v1")
 _ENUMS = ("ActivationType", "QuantType")
+_SHUFFLES = (
+    *("shuffle_weight", "shuffle_weight_a16w4", "moe_shuffle_weight"),
+    *("shuffle_scale", "shuffle_scale_a16w4", "moe_shuffle_scale"),
+)
 _TRITON = {
     "unified_attention": ("unified_attention",),
     "fp8_mqa_logits": ("fp8_mqa_logits",),
@@ -34,7 +37,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "aiter.ops.flydsl": (),
     "aiter.ops.flydsl.moe_common": ("GateMode",),
     "aiter.ops.moe_op": _GATES,
-    "aiter.ops.shuffle": ("shuffle_weight", "shuffle_weight_a16w4", "shuffle_scale", "shuffle_scale_a16w4"),
+    "aiter.ops.shuffle": _SHUFFLES,
     "aiter.ops.topk": _ROUTERS,
     "aiter.ops.triton": (),
     "aiter.ops.triton.attention": (),
@@ -54,24 +57,55 @@ _DTYPES = {
 }
 
 
-class _Front(types.ModuleType):
+def _is_aiter(name: str) -> bool:
+    return name.partition(".")[0] == "aiter"
+
+
+def _asked_by_aiter() -> bool:
+    """AITER imports its shuffles late, for kernels that need them to be real."""
+    return _is_aiter(sys._getframe(2).f_globals.get("__name__", ""))
+
+
+class _Parent(types.ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Python binds each module that it imports to its parent, so none goes unwatched."""
+        _watch(value)
+        super().__setattr__(name, value)
+
+
+class _Watched(_Parent):
+    """A module of the installed AITER, whose shuffles and kernels are guarded for callers outside it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return value if name.startswith("__") or _asked_by_aiter() else _guards.guarded(name, value)
+
+
+def _watch(module: Any) -> None:
+    if type(module) is types.ModuleType and _is_aiter(module.__name__):
+        module.__class__ = _Watched
+
+
+class _Front(_Parent):
     """One of AITER's modules: Turnout's names, then those of the installed module."""
 
     def __init__(self, name: str, ours: dict[str, Any], installed: types.ModuleType | None) -> None:
         super().__init__(name)
-        self._ours, self._installed = ours, installed
+        vars(self).update(_ours=ours, _installed=installed)
         self.__path__ = getattr(installed, "__path__", [])
         self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         self.__spec__.submodule_search_locations = list(self.__path__)
 
     def __getattr__(self, name: str) -> Any:
-        # AITER imports its shuffles late, for kernels that need them to be real.
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        if name in self._ours and asker.partition(".")[0] != "aiter":
+        if name == "__all__":  # for `import *`, which AITER uses itself
+            return [each for each in {*self._ours, *dir(self._installed)} if not each.startswith("_")]
+        is_inside = _asked_by_aiter()
+        if name in self._ours and not is_inside:
             return self._ours[name]
         if self._installed is None:
             raise AttributeError(f"Turnout has no {self.__name__}.{name}, and AITER is not installed.")
-        return getattr(self._installed, name)
+        value = getattr(self._installed, name)
+        return value if is_inside else _guards.guarded(name, value)
 
 
 def _installed_module(name: str) -> types.ModuleType | None:
@@ -83,16 +117,6 @@ def _installed_module(name: str) -> types.ModuleType | None:
         return None
 
 
-def _for_experts_only(ours: Callable[..., Tensor], installed: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A lone matrix is for one of AITER's own GEMMs."""
-
-    @functools.wraps(ours)
-    def shuffle_weight(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return (installed if x.dim() == 2 else ours)(x, *args, **kwargs)
-
-    return shuffle_weight
-
-
 def install() -> None:
     """From now on, `import aiter` in this process gives Turnout's calls. Call it before the engine imports.
 
@@ -101,16 +125,19 @@ def install() -> None:
     if isinstance(sys.modules.get("aiter"), _Front):
         return
     calls = sys.modules[__package__]
+    _layouts.start(is_late="aiter.ops.shuffle" in sys.modules)
     installed = {name: _installed_module(name) for name in _MODULES}
     for name, module in installed.items():
         ours = {each: getattr(calls, each) for each in _MODULES[name]}
         if module is not None:
             ours = {each: value for each, value in ours.items() if not isinstance(value, type)}
-            if "shuffle_weight" in ours:
-                ours["shuffle_weight"] = _for_experts_only(ours["shuffle_weight"], module.shuffle_weight)
+            for each in {*_SHUFFLES, "e8m0_shuffle"}.intersection(ours, dir(module)):
+                ours[each] = _guards.for_experts_only(ours[each], getattr(module, each))
         elif name == "aiter":
             ours["dtypes"] = types.SimpleNamespace(**_DTYPES, d_dtypes=_DTYPES)
         sys.modules[name] = _Front(name, ours, module)
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, sys.modules[name])
+    for module in list(sys.modules.values()):
+        _watch(module)

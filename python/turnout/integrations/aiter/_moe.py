@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 import turnout
+from turnout.integrations.aiter import _layouts
 from turnout.integrations.aiter._enums import ActivationType, GateMode, QuantType, member, refuse
-from turnout.integrations.aiter._experts import Place, experts_at
-from turnout.integrations.aiter._shuffles import check_unshuffled
+from turnout.integrations.aiter._experts import Place, check_in_storage, experts_at
 from turnout.integrations.aiter._sorting import local_ids
 
 _ACTIVATIONS = {ActivationType.Silu: "silu", ActivationType.Gelu: "gelu", ActivationType.Swiglu: "swiglu_oai"}
+_BORROWED = ("w1", "w2", "w1_scale", "w2_scale", "a1_scale", "a2_scale", "bias1", "bias2")
 _QUANT_TYPES = tuple(each for each in QuantType if each <= QuantType.per_128x128)
 
 
@@ -67,8 +68,12 @@ def fused_moe(
     `block_size_M`, `moe_sorting_dispatch_policy`, `splitk` and the two pads cannot change the result, and are
     ignored. The two gate modes differ only in how AITER shuffles `w1`, so here they mean the same.
     """
-    check_unshuffled("w1", w1)
-    check_unshuffled("w2", w2)
+    borrowed = w1, w2, w1_scale, w2_scale, a1_scale, a2_scale, bias1, bias2
+    for name, tensor in zip(_BORROWED, borrowed, strict=True):
+        if tensor is not None:
+            check_in_storage(name, tensor)
+    w1_scale = _layouts.plain_scales("w1_scale", w1_scale, len(w1))
+    w2_scale = _layouts.plain_scales("w2_scale", w2_scale, len(w2))
     member("gate_mode", gate_mode or GateMode.SEPARATED, (GateMode.SEPARATED, GateMode.INTERLEAVE))
     quant_type = member("quant_type", quant_type, _QUANT_TYPES)
     if dtype not in (None, torch.bfloat16, torch.float16):
@@ -90,6 +95,10 @@ def fused_moe(
         _ACTIVATIONS[member("activation", activation, tuple(_ACTIVATIONS))],
         None if swiglu_limit in (None, 0, math.inf) else swiglu_limit,
     )
+    _layouts.check_plain("w1", w1, "weight", experts.count)
+    _layouts.check_plain("w2", w2, "weight", experts.count)
+    if bias1 is not None:
+        _layouts.check_plain("bias1", bias1, "bias", experts.count)
     refuse("fused_moe", swiglu_limit=experts.gate_layout == "none" and experts.limit is not None)
     ids = local_ids(topk_ids, expert_mask, num_local_tokens)
     out = turnout.moe(hidden_states, experts, ids, topk_weight, gate_input=doweight_stage1)

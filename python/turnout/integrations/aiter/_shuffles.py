@@ -1,19 +1,8 @@
 """The weight shuffles. Turnout reads weights as checkpoints store them, so each is the identity."""
 
-import weakref
+from torch import Tensor
 
-from torch import Tensor, UntypedStorage
-
-# Engines set `is_shuffled` themselves on whatever a shuffle returns. This tells such a mark from AITER's.
-_seen: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-
-
-def check_unshuffled(name: str, weight: Tensor) -> None:
-    if getattr(weight, "is_shuffled", False) and weight.untyped_storage() not in _seen:
-        raise ValueError(
-            f"{name} is marked is_shuffled, but not by Turnout's shuffle; expected the checkpoint's layout. "
-            "Call turnout.integrations.aiter.install() before the weights load."
-        )
+from turnout.integrations.aiter._layouts import keep_plain
 
 
 def shuffle_weight(
@@ -23,24 +12,38 @@ def shuffle_weight(
     is_guinterleave: bool = False,
     gate_up: bool = False,
 ) -> Tensor:
-    check_unshuffled("x", x)
-    _seen.add(x.untyped_storage())
-    return x
+    return keep_plain("x", x, "weight")
+
+
+def moe_shuffle_weight(
+    src: Tensor,
+    experts_cnt: int | None = None,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+    layout: tuple[int, int] = (16, 16),
+) -> Tensor:
+    return keep_plain("src", src, "weight")
 
 
 def shuffle_weight_a16w4(src: Tensor, NLane: int, gate_up: bool) -> Tensor:
-    return shuffle_weight(src)
+    return keep_plain("src", src, "weight")
 
 
 def shuffle_scale(
     src: Tensor, experts_cnt: int | None = None, is_guinterleave: bool = False, gate_up: bool = False
 ) -> Tensor:
-    return src
+    return keep_plain("src", src, "scale")
+
+
+def moe_shuffle_scale(
+    src: Tensor, experts_cnt: int | None = None, is_guinterleave: bool = False, gate_up: bool = False
+) -> Tensor:
+    return keep_plain("src", src, "scale")
 
 
 def shuffle_scale_a16w4(src: Tensor, experts_cnt: int, gate_up: bool) -> Tensor:
-    return src
+    return keep_plain("src", src, "scale")
 
 
 def e8m0_shuffle(scale: Tensor) -> Tensor:
-    return scale
+    return keep_plain("scale", scale, "scale")
