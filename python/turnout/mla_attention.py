@@ -115,12 +115,14 @@ class MlaAttention(torch.nn.Module):
         tensors: Mapping[str, Tensor | None],
         rope_magnitude: float = 1.0,
         groups: Groups | None = None,
+        cache_scale: tuple[str, float] | None = None,
     ) -> None:
-        """Private. The rows that RoPE turns are ordered as `shape` says."""
+        """Private. The rows that RoPE turns are ordered as `shape` says. `cache_scale` is (name, value)."""
         super().__init__()
         self._shape = shape
         self._rope_magnitude = rope_magnitude
         self._groups = groups or Groups()
+        self._cache_scale = cache_scale or ("", 1.0)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -145,7 +147,7 @@ class MlaAttention(torch.nn.Module):
     def new_cache(self, pages: int, page_size: int, format: str = "native") -> MlaCache:
         """An empty cache. Either FP8 format keeps the indexer's keys in e4m3 too, with a scale for each.
 
-        `format` is "native" for the layer's dtype; "fp8" for e4m3 under one scale, which starts as 1; or
+        `format` is "native" for the layer's dtype; "fp8" for e4m3 under the checkpoint's `k_scale`, or 1; or
         "fp8_groups" for e4m3 with a scale for each 128 of the latent, and the rotary key in bf16.
         """
         shape = self._shape
@@ -154,6 +156,9 @@ class MlaAttention(torch.nn.Module):
                 raise ValueError(f"{name} is {count}; expected at least 1.")
         if format not in _CACHE_FORMATS:
             raise ValueError(f"format is {format!r}; expected one of {', '.join(map(repr, _CACHE_FORMATS))}.")
+        name, scale = self._cache_scale
+        if format == "fp8" and not torch.finfo(torch.float32).tiny <= scale < torch.inf:
+            raise ValueError(f"{name} is {scale:g}; expected a positive, finite scale for a cache in 'fp8'.")
 
         def empty(dtype: torch.dtype, *row: int) -> Tensor:
             return torch.empty(pages, page_size, *row, dtype=dtype, device=self.device)
@@ -170,7 +175,7 @@ class MlaAttention(torch.nn.Module):
             )
         return MlaCache(
             rows,
-            torch.ones(1, dtype=torch.float32, device=self.device) if format == "fp8" else None,
+            torch.full((1,), scale, dtype=torch.float32, device=self.device) if format == "fp8" else None,
             empty(dtype, shape.index_dim) if shape.index_heads else None,
             empty(torch.float32) if shape.index_heads and format != "native" else None,
         )

@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "DeepseekV3ForCausalLM": "deepseek_v2",
     "GlmMoeDsaForCausalLM": "deepseek_v2",
     "GptOssForCausalLM": "gpt_oss",
+    "GraniteMoeForCausalLM": "granitemoe",
     "MixtralForCausalLM": "mixtral",
     "Qwen3MoeForCausalLM": "qwen3_moe",
 }

@@ -1,5 +1,6 @@
 """vLLM's attention modules on Turnout's back ends, rank by rank, against transformers' in float64."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -159,3 +160,14 @@ def test_glm_5_at_tp8(platform, saved, tmp_path, block):
     with mock.patch.object(indexer, "forward", choose_as_turnout):
         assert_rows_close(total, stock_attention(stock, x), TOLERANCE)
     assert min(shares) > 0.96
+
+
+@pytest.mark.parametrize(("kind", "value"), [("k_scale", 0.0), ("v_scale", math.inf)])
+def test_a_bad_cache_scale_is_refused_if_the_cache_has_scales(platform, saved, kind, value):
+    folder, _ = saved("gpt_oss", attentive=True, num_attention_heads=16, head_dim=64, sliding_window=20)
+    for cache_dtype in ("auto", "fp8"):
+        for model, config in each_rank(folder, platform, block_size=16, kv_cache_dtype=cache_dtype):
+            getattr(model.model.layers[1].attn.attn, f"_{kind}").fill_(value)
+            refusal = pytest.raises(ValueError, match=rf"layers\.1\.attn\.attn\.{kind} is {value}")
+            with refusal if cache_dtype == "fp8" else contextlib.nullcontext():
+                give_caches(config, 4, platform)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 import re
 
 import pytest
@@ -16,6 +17,8 @@ from engines.ranks import as_released, each_rank, forward
 from models.quantized import FIXTURES
 from models.support import LAYER, block_of, edited, stock_case
 from ops.cases import Case, Draw, random_weight
+from turnout.checkpoint.loader import Checkpoint
+from turnout.checkpoint.writer import write_quantized
 
 # Each rank's output is rounded to bf16, and so is the shared expert's in vLLM's own linear layers.
 TOLERANCE = 8e-3
@@ -228,6 +231,79 @@ def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, na
     assert_rows_close(actual, expected, TOLERANCE)
 
 
+def with_changes(folder, changes, config=None):
+    """`changes` maps the ends of tensors' names to functions of them."""
+
+    def change(tensors):
+        for end, function in changes.items():
+            tensors.update({name: function(tensors[name]) for name in tensors if name.endswith(end)})
+
+    return edited(folder, folder.with_name("changed"), config, change)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "size"),
+    [
+        ("fp8-block", math.nan, 1),
+        ("fp8-tensor", 0, 2),
+        ("compressed-channel", -1, 1),
+        ("quark-mxfp4", 255, 2),
+    ],
+)
+def test_a_bad_weight_scale_is_refused(platform, saved, tmp_path, name, value, size):
+    folder, block = quantised_qwen(saved, tmp_path / "model", name)
+    tensor = f"model.layers.0.mlp.experts.4.up_proj.{QUANTISED[name][2]}"
+    folder = with_changes(folder, {tensor: lambda scales: torch.full_like(scales, value)})
+    with pytest.raises(ValueError, match=re.escape(tensor) + " (holds|is 0)"):
+        summed(folder, platform, stock_case(block)[0], size, 0, enable_expert_parallel=size > 1)
+
+
+def test_fp8_scales_in_e8m0_bytes(platform, saved, tmp_path):
+    folder, block = quantised_qwen(saved, tmp_path / "model", "fp8-block")
+    x = stock_case(block)[0]
+    powers = with_changes(folder, {"scale_inv": lambda scales: scales.float().log2().round().exp2()})
+    expected = summed(powers, platform, x, 1, 0)
+    as_bytes = with_changes(
+        folder, {"scale_inv": lambda scales: (scales.float().log2().round() + 127).byte()}
+    )
+    assert_rows_close(summed(as_bytes, platform, x, 1, 0), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "down"), [(0.02, 1e-4, 0.1), (1e-4, 0.02, 0.1), (0.02, math.nan, 0.1), (0, 0, 0)], ids=str
+)
+def test_input_scales_that_differ_or_were_never_calibrated(platform, saved, tmp_path, gate, up, down):
+    folder, block = quantised_qwen(saved, tmp_path / "model", "fp8-tensor")
+    scales = {
+        f"model.layers.0.mlp.experts.{expert}.{part}_proj.input_scale": torch.tensor(float(value))
+        for expert in range(6)
+        for part, value in (("gate", gate), ("up", up), ("down", down))
+    }
+    config = {"quantization_config": _FP8 | {"activation_scheme": "static"}}
+    folder = edited(folder, tmp_path / "static", config, lambda tensors: tensors.update(scales))
+    x, expected = stock_case(block)
+    actual = summed(folder, platform, x, 1, 0, additional_config={"turnout": {"input_precision": "fp8"}})
+    assert_rows_close(actual, expected, 0.1)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+def test_what_turnout_quantize_writes(platform, saved, tmp_path, monkeypatch, family):
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    # As in a new process: each model with a dense layer adds its fused MLP to this.
+    monkeypatch.delitem(Qwen3MoeForCausalLM.packed_modules_mapping, "gate_up_proj", raising=False)
+    source, stock = saved(family)
+    write_quantized(Checkpoint(source), tmp_path, "fp8", torch.device("cpu"))
+    block, experts = copy.deepcopy(block_of(stock)).double(), turnout.load_layer(tmp_path, LAYER).experts
+    block.experts.gate_up_proj.data.copy_(experts.gate_up.dequantize())
+    block.experts.down_proj.data.copy_(experts.down.dequantize())
+    x, expected = stock_case(block)
+    for model, config in each_rank(tmp_path, platform):
+        assert_rows_close(forward(block_of(model), config, x.to(platform)).cpu(), expected, TOLERANCE)
+        if family == "qwen3_moe":
+            assert block_of(model, 0).gate_up_proj.weight.dtype == torch.bfloat16
+
+
 def test_reloaded_weights_are_used(platform, saved):
     from vllm.model_executor.model_loader.reload import (
         finalize_layerwise_reload,
@@ -246,6 +322,17 @@ def test_reloaded_weights_are_used(platform, saved):
         model.load_weights(doubled.items())
         finalize_layerwise_reload(model, config.model_config)
         assert_rows_close(forward(block_of(model), config, x.to(platform)), 2 * expected, TOLERANCE)
+
+
+def test_a_parameter_that_moves_by_itself_is_followed(platform, saved):
+    folder, stock = saved("mixtral")
+    x, expected = stock_case(block_of(stock))
+    for model, config in each_rank(folder, platform):
+        forward(block_of(model), config, x.to(platform))
+        parameter = block_of(model).experts.routed_experts.w13_weight
+        old, parameter.data = parameter.data, parameter.data.clone()
+        old.zero_()
+        assert_rows_close(forward(block_of(model), config, x.to(platform)), expected, TOLERANCE)
 
 
 def bare_layer(problem, **options):

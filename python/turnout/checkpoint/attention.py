@@ -16,6 +16,7 @@ from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader, whole
 from turnout.checkpoint.rope import Rope, read_rope
+from turnout.checkpoint.scales import latent_cache_scale
 from turnout.checkpoint.settings import Settings
 from turnout.distributed import Groups
 from turnout.layer import input_dtype
@@ -74,10 +75,12 @@ def read_attention(
     try:
         prefix = f"{source.text.layers}{layer}.self_attn."
         tensors = _Tensors(reader, prefix, dtype).read(source, shape, heads)
+        cache_scale = None if device.type == "meta" else latent_cache_scale(source.files, prefix)
     finally:
         source.files.unmap()
     tensors["frequency_bits"] = rope.frequencies.view(torch.int32).to(device)
-    return MlaAttention(dataclasses.replace(shape, heads=len(heads)), tensors, rope.magnitude, groups)
+    shape = dataclasses.replace(shape, heads=len(heads))
+    return MlaAttention(shape, tensors, rope.magnitude, groups, cache_scale)
 
 
 def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:

@@ -7,8 +7,8 @@ from turnout._weight import Format
 FLOATS = ("BF16", "F16", "F32")
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scales")
 """A module with one of these tensors is quantised."""
-KV_SCALES = r"\.(k|v|q|kv|prob)_scale$"
-"""The names of the scales of a quantised KV cache, which go unused."""
+KV_SCALES = r"\.(k|v|q|kv|prob|prob_output)_scale$"
+"""The names of the scales of a quantised KV cache and of attention's other inputs."""
 WHOLE = 0
 """A block's extent, where one scale serves all of the rows or all of the columns."""
 

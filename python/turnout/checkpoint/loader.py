@@ -18,6 +18,7 @@ from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
 from turnout.checkpoint.block import Block, Expert
 from turnout.checkpoint.files import Files
 from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
+from turnout.checkpoint.scales import refuse_unapplied
 from turnout.checkpoint.schemes import read_scheme
 from turnout.checkpoint.settings import Settings
 from turnout.checkpoint.text_model import TextModel
@@ -91,6 +92,20 @@ class Checkpoint:
             raise ValueError(f"{self.files.name}: layer {layer} {fault}; {_describe(model.moe_layers)}.")
         return Block.find(self.files, model, self.text.layers, layer)
 
+    def refuse_unapplied_scales(self, blocks: Sequence[str]) -> None:
+        """In the text model, outside these MoE blocks."""
+        layers = tuple(f"{self.text.layers}{layer}." for layer in range(self.architecture.layers))
+        ends = "lm_head.", "model.embed_tokens."
+        names = (name for name in self.files.shards if not name.startswith(tuple(blocks)))
+        refuse_unapplied(
+            self.files,
+            (
+                name
+                for name in names
+                if name.startswith(layers) or self.text.plain_name(name).startswith(ends)
+            ),
+        )
+
     def layer(
         self,
         layer: int,
@@ -152,6 +167,7 @@ class _Builder:
     block: Block
     input_precision: str
     holds_down_bias: bool
+    uncalibrated: list[str] = dataclasses.field(default_factory=list)
 
     def router(self) -> Router:
         model, matrix = self.block.architecture, self.block.router
@@ -224,28 +240,47 @@ class _Builder:
         self, storages: tuple[Storage, Storage], gate_up: list[list[Piece]], down: list[list[Piece]]
     ) -> tuple[Tensor, Tensor] | None:
         gate_up_suffix, down_suffix = (storage.encoding.input_scale for storage in storages)
-        if self.input_precision != "fp8" or gate_up_suffix is None or down_suffix is None:
+        if self.input_precision != "fp8" or (gate_up_suffix is None and down_suffix is None):
             return None
 
-        def read(experts: list[list[Piece]], suffix: str) -> Tensor:
-            # The gate and the up projection read one input, so the scale that clips neither serves both.
-            each = (self.reader.scalars([piece.matrix for piece in pieces], suffix) for pieces in experts)
-            return torch.stack([scales.max() for scales in each]).to(self.reader.device)
+        def read(experts: list[list[Piece]], suffix: str | None) -> Tensor:
+            if suffix is None:
+                return torch.zeros(len(experts), dtype=torch.float32, device=self.reader.device)
+            return torch.stack([self._input_scale(pieces, suffix) for pieces in experts]).to(
+                self.reader.device
+            )
 
         return read(gate_up, gate_up_suffix), read(down, down_suffix)
+
+    def _input_scale(self, pieces: list[Piece], suffix: str) -> Tensor:
+        """0 asks for dynamic scales, as is right for an expert that calibration never reached."""
+        scales = self.reader.scalars([piece.matrix for piece in pieces], suffix)
+        usable = scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)
+        # The gate and the up projection read one input, so the scale that clips neither serves both.
+        scale = scales.where(usable, 0).max()
+        if not scale.is_meta and scale == 0:
+            self.uncalibrated.append(pieces[0].matrix.tensor(suffix))
+        return scale
 
     def notes(self, example: Expert) -> list[str]:
         """What the checkpoint asks for at a lower precision than the layer computes in."""
         notes = []
-        encoding = self.reader.encoding(example.gate_up[0].matrix)
-        if encoding.inputs and not (self.input_precision == "fp8" and encoding.inputs.endswith(" FP8")):
-            used = {"fp8": "FP8", "int8": "int8"}.get(self.input_precision, "x's own dtype")
+        matrices = (example.gate_up[0].matrix, example.down[0].matrix, *self.block.shared_matrices())
+        used = {"fp8": "FP8", "int8": "int8"}.get(self.input_precision, "x's own dtype")
+        for inputs in dict.fromkeys(self.reader.encoding(matrix).inputs for matrix in matrices):
+            if inputs and not (self.input_precision == "fp8" and inputs.endswith(" FP8")):
+                notes.append(
+                    f"The checkpoint asks for {inputs} activations. They run in {used} instead, "
+                    "so any activation scales go unused."
+                )
+        if self.uncalibrated:
+            others = f" and {len(self.uncalibrated) - 1} more" if self.uncalibrated[1:] else ""
             notes.append(
-                f"The checkpoint asks for {encoding.inputs} activations. They run in {used} instead, "
-                "so any activation scales go unused."
+                f"Dynamic scales stand in for {self.uncalibrated[0]}{others}: a static scale must be "
+                "positive and finite."
             )
         if self.reader.scheme.quantizes_kv:
-            notes.append("The checkpoint's KV-cache scales go unused.")
+            notes.append("The checkpoint's KV-cache scales go unused, except by a cache in FP8.")
         return notes
 
 

@@ -13,6 +13,7 @@ from turnout import _sharding
 from turnout._weight import Weight
 from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, WHOLE, Encoding
 from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
 from turnout.checkpoint.schemes import Scheme
 
 _DTYPES = {
@@ -155,9 +156,29 @@ class Reader:
                 stored = self.scalars([piece.matrix for piece in pieces], encoding.global_scale).squeeze(0)
                 global_scale[expert] = 1 / stored if encoding.global_scale_divides else stored
 
+        if not all(all_positive(each) for each in (scales, global_scale) if each is not None):
+            for piece in itertools.chain(*experts):
+                self._check_scales(piece.matrix, encoding)
         if encoding.format == "fp8" and scales is not None and scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
         return Weight(encoding.format, values, scales, global_scale, block)
+
+    def _check_scales(self, matrix: Matrix, encoding: Encoding) -> None:
+        """Matrix by matrix, so as to name the tensor."""
+
+        def name(suffix: str) -> str:
+            return f"{self.files.name}: {matrix.tensor(suffix)}" + (
+                f"[{matrix.stack[0]}]" if matrix.stack else ""
+            )
+
+        def codes() -> Tensor:
+            return self._mapped(matrix, encoding.values, _value_shapes(matrix, encoding)[0])
+
+        scales = self._mapped(matrix, encoding.scales or "", _scale_shape(matrix, encoding))
+        check_weight_scales(name(encoding.scales or ""), scales, encoding.format, codes)
+        if (suffix := encoding.global_scale) is not None:
+            stored = self.scalars([matrix], suffix)
+            check_global_scale(name(suffix), stored, encoding.global_scale_divides, scales, codes)
 
     def _values(self, piece: Piece, encoding: Encoding) -> Tensor:
         matrix, rows, columns = piece
@@ -205,7 +226,13 @@ class Reader:
             return weight.values[0]
         if self.device.type == "meta":
             return self._empty(self.dtype or torch.float32, *shape)
-        return weight.dequantize()[0].to(self.dtype or torch.float32)
+        values = weight.dequantize()[0].to(self.dtype or torch.float32)
+        if not all(each.isfinite() for each in values.aminmax()):
+            raise ValueError(
+                f"{self.files.name}: {matrix.tensor(self.encoding(matrix).scales or '')} and its weight give "
+                f"NaN or infinity in {values.dtype}; expected finite values."
+            )
+        return values
 
 
 def whole(matrix: Matrix) -> Piece:

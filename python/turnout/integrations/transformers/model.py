@@ -99,6 +99,7 @@ def load_model(
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     blocks = {index: f"model.layers.{index}.{architecture.family.block}" for index in architecture.moe_layers}
     stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
+    source.refuse_unapplied_scales(stored_blocks)
     linears = _quantized_linears(source, stored_blocks)
     _check_shapes(source, model_class, config, [*blocks.values(), *linears])
 

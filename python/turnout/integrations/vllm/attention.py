@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
 import turnout
+from turnout.checkpoint.scales import all_positive
 
 
 @dataclasses.dataclass
@@ -35,12 +36,27 @@ class Batch(AttentionMetadata):
         return self.block_table, self.query_start_loc, self.seq_lens
 
 
+def _check_cache_scales(name: str, layer: Any) -> None:
+    impl = getattr(layer, "impl", None)
+    if impl is None or impl.kv_cache_dtype not in ("fp8", "fp8_e4m3"):
+        return
+    for kind in ("k_scale", "v_scale") if isinstance(impl, PagedImpl) else ("k_scale",):
+        if not all_positive(scale := getattr(layer, f"_{kind}")):
+            raise ValueError(
+                f"{name}.{kind} is {scale.tolist()}; expected a positive, finite scale for a cache in FP8."
+            )
+
+
 class BatchBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     batch_type: ClassVar[type[Batch]] = Batch
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # The first place that sees the layers after their scales have loaded.
+        if vllm_config.load_config.load_format != "dummy":
+            for name in layer_names:
+                _check_cache_scales(name, vllm_config.compilation_config.static_forward_context[name])
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

@@ -106,7 +106,9 @@ class TurnoutMethod(FusedMoEMethodBase):
             "gate_input": layer.apply_router_weight_on_input,
             "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         }
+        self._has_real_weights = get_current_vllm_config().load_config.load_format != "dummy"
         self._experts: turnout.Experts | None = None
+        self._addresses: list[int] = []
 
     @property
     def is_monolithic(self) -> bool:
@@ -128,6 +130,11 @@ class TurnoutMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         # Borrowing waits for the first call: during a reload these parameters are temporary.
         self._experts = None
+        if self._has_real_weights:
+            self.layout.check_scales(layer)
+        if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:
+            # The gate and the up projection read one input, so the scale that clips neither serves both.
+            layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """That describes a layer to vLLM's own kernels."""
@@ -136,18 +143,22 @@ class TurnoutMethod(FusedMoEMethodBase):
         """Without one, the runner itself gathers and scatters across data-parallel ranks."""
 
     def experts(self, layer: RoutedExperts) -> turnout.Experts:
-        # Offloading moves a layer's parameters between calls.
-        if self._experts is None or self._experts.down.values.data_ptr() != layer.w2_weight.data_ptr():
-            is_static = self.layout.scheme.static_inputs and self._options["input_precision"] == "fp8"
+        # Offloading moves some or all of a layer's parameters between calls.
+        addresses = [parameter.data_ptr() for parameter in layer.parameters(recurse=False)]
+        if self._experts is None or addresses != self._addresses:
+            input_scales = None
+            if self.layout.scheme.static_inputs and self._options["input_precision"] == "fp8":
+                input_scales = torch.atleast_2d(layer.w13_input_scale)[0], layer.w2_input_scale
             self._experts = turnout.Experts(
                 self.layout.borrow(layer, self.layout.gate_up),
                 self.layout.borrow(layer, self.layout.down),
                 gate_up_bias=getattr(layer, "w13_bias", None),
                 down_bias=getattr(layer, "w2_bias", None),
-                input_scales=(layer.w13_input_scale, layer.w2_input_scale) if is_static else None,
+                input_scales=input_scales,
                 expert_map=layer.expert_map,
                 **self._options,
             )
+            self._addresses = addresses
         return self._experts
 
     def apply(
@@ -199,13 +210,13 @@ class TurnoutRoutedExperts(RoutedExperts):
         return_success: bool = False,
     ) -> Any:
         method = self.quant_method
-        if (
-            isinstance(method, TurnoutMethod)
-            and method.weight_dtype == "fp8"
-            and "weight_scale" in weight_name
-        ):
-            whole = self.moe_config.intermediate_size
-            loaded_weight = method.layout.fit_scales(loaded_weight, shard_id == "w2", whole)
+        if isinstance(method, TurnoutMethod):
+            if method.weight_dtype == "fp8" and "weight_scale" in weight_name:
+                whole = self.moe_config.intermediate_size
+                loaded_weight = method.layout.fit_scales(loaded_weight, shard_id == "w2", whole)
+            elif "input_scale" in weight_name and param.dim() == 2:
+                # vLLM would let the later of the gate's and the up projection's overwrite the other.
+                param = param.data[int(shard_id == "w3")]
         return super().weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]

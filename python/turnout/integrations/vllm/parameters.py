@@ -8,6 +8,8 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from turnout import Weight
+from turnout._codes import scale_values
+from turnout.checkpoint.scales import all_positive, check_weight_scales
 from turnout.integrations.vllm.schemes import Scheme, UnsupportedError
 
 # MXFP4's block, and the multiple that the tuned kernels want of every format.
@@ -31,6 +33,7 @@ class Layout:
     """The sizes of one rank's parameters. `intermediate` includes any channels of zeros."""
 
     scheme: Scheme
+    gate_layout: str
     intermediate: int
     gate_up: Projection
     down: Projection
@@ -55,7 +58,9 @@ class Layout:
         else:
             blocks = scheme.block, scheme.block
         gate_up = Projection("w13", rows, hidden, blocks[0])
-        return cls(scheme, intermediate, gate_up, Projection("w2", hidden, intermediate, blocks[1]))
+        return cls(
+            scheme, gate_layout, intermediate, gate_up, Projection("w2", hidden, intermediate, blocks[1])
+        )
 
     def allocate(self, experts: int, dtype: torch.dtype, has_bias: bool) -> dict[str, Tensor]:
         """Every parameter by name. Channels that no loader writes add nothing."""
@@ -68,7 +73,9 @@ class Layout:
             if has_bias:
                 tensors[f"{part.prefix}_bias"] = torch.zeros(experts, part.rows, dtype=dtype)
             if self.scheme.static_inputs:
-                tensors[f"{part.prefix}_input_scale"] = torch.ones(experts, dtype=torch.float32)
+                # One that the checkpoint lacks stays 0, which asks for dynamic scales.
+                halves = (2,) if part is self.gate_up and self.gate_layout == "separated" else ()
+                tensors[f"{part.prefix}_input_scale"] = torch.zeros(*halves, experts, dtype=torch.float32)
         return tensors
 
     def _weight_tensors(
@@ -89,14 +96,33 @@ class Layout:
 
     def fit_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
         """A checkpoint's FP8 weight scales in the form that vLLM's loader cuts into these parameters."""
+        scales = scale_values(scales)
         if self.scheme.scaling == "channel":
             return scales.reshape(-1)
         if self.scheme.scaling == "tensor":
             return scales
         axis = 1 if is_down else 0
         block = (self.down if is_down else self.gate_up).block[axis]
-        repeated = scales.float().repeat_interleave(self.scheme.block[axis] // block, dim=axis - 2)
+        repeated = scales.repeat_interleave(self.scheme.block[axis] // block, dim=axis - 2)
         return repeated.narrow(axis - 2, 0, math.ceil(whole_intermediate / block))
+
+    def check_scales(self, layer: RoutedExperts) -> None:
+        """Refuses a weight scale that cannot be applied, by its name in a checkpoint."""
+        fused = self.gate_layout == "interleaved"
+        names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name)[: 1 if self.gate_layout == "none" else 2]
+        for part, projections in (
+            (self.gate_up, ("gate_up_proj",) if fused else names),
+            (self.down, ("down_proj" if fused else layer.ckpt_down_proj_name,)),
+        ):
+            weight = self.borrow(layer, part)
+            if weight.scales is None or all_positive(weight.scales):
+                continue
+            for local, tensors in enumerate(zip(weight.scales, weight.values, strict=True)):
+                expert = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
+                halves = (each.chunk(len(projections)) for each in tensors)
+                for projection, scales, codes in zip(projections, *halves, strict=True):
+                    name = f"{layer.layer_name}.{expert}.{projection}.{self.scheme.scale_name}"
+                    check_weight_scales(name, scales, weight.format, codes.detach)
 
     def borrow(self, layer: RoutedExperts, part: Projection) -> Weight:
         values = getattr(layer, f"{part.prefix}_weight")
