@@ -32,7 +32,8 @@ struct ExpertsOptions {
   std::optional<TensorView> gate_up_bias;
   std::optional<TensorView> down_bias;
   InputPrecision input_precision = InputPrecision::native;
-  /// Static scales of FP8 inputs, both or neither: fp32 [1] or [experts].
+  /// Static scales of FP8 inputs, both or neither: fp32 [1] or [experts]. Where one is not positive and
+  /// finite, that input has dynamic scales.
   std::optional<TensorView> gate_up_input_scale;
   std::optional<TensorView> down_input_scale;
   /// For one rank of an expert-parallel layer: int32 [global experts], the local index of each global id.
@@ -41,6 +42,7 @@ struct ExpertsOptions {
 };
 
 struct ExpertsData;
+class BorrowedTensors;
 
 /// The routed experts of one layer: `gate_up` [E, 2I, H] (or [E, I, H] without a gate) and `down` [E, H, I].
 /// Immutable, and safe to use from several threads and streams at once.
@@ -57,6 +59,7 @@ class Experts {
  private:
   friend struct Access;
   std::shared_ptr<const ExpertsData> data_;
+  std::shared_ptr<const BorrowedTensors> tensors_;
 };
 
 }  // namespace turnout

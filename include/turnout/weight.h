@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "turnout/tensor.h"
 
@@ -45,8 +46,9 @@ class Weight {
 
  private:
   friend struct Access;
-  explicit Weight(const WeightData& data);
+  Weight(const WeightData& data, std::vector<TensorView> tensors);
   std::shared_ptr<const WeightData> data_;
+  std::vector<TensorView> tensors_;
 };
 
 }  // namespace turnout

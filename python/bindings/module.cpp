@@ -1,4 +1,4 @@
-// turnout._native: the C++ API, one to one. It links no PyTorch, and keeps no tensor alive.
+// turnout._native: the C++ API, one to one. It links no PyTorch, and no view keeps its tensor alive.
 #include <cstdint>
 #include <exception>
 #include <optional>

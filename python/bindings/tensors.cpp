@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "core/checks.h"
 
 namespace turnout::python {
 
@@ -45,10 +46,11 @@ struct Framework {
   nb::handle copy;
   nb::handle empty_like;
   nb::handle empty_bytes;
+  nb::handle storage_bytes;
 } framework;
 
 void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse, nb::callable copy,
-                 nb::callable empty_like, nb::callable empty_bytes) {
+                 nb::callable empty_like, nb::callable empty_bytes, nb::callable storage_bytes) {
   const auto* api = static_cast<const ExchangeApi*>(
       nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"));
   if (api->major_version != 1 || api->borrow == nullptr) {
@@ -60,7 +62,8 @@ void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse,
                refuse.release(),
                copy.release(),
                empty_like.release(),
-               empty_bytes.release()};
+               empty_bytes.release(),
+               storage_bytes.release()};
 }
 
 void* pointer(std::uintptr_t address) {
@@ -98,6 +101,16 @@ std::optional<Device> device_of(nb::dlpack::device given) {
   return std::nullopt;
 }
 
+/// A storage can be freed or shrunk while its tensors keep their shapes.
+bool fits_storage(nb::handle object, View view) {
+  std::int64_t last = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 0) return true;
+    last += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  return (last + 1) * size_of(view.dtype) <= nb::cast<std::int64_t>(framework.storage_bytes(object));
+}
+
 std::optional<TensorView> read(nb::handle object) {
   if (!nb::isinstance(object, framework.tensor_type)) return std::nullopt;
   nb::dlpack::dltensor tensor;
@@ -111,8 +124,29 @@ std::optional<TensorView> read(nb::handle object) {
   TensorView view{first_element(tensor), *dtype, *device, tensor.ndim};
   std::copy_n(tensor.shape, view.rank, view.shape.begin());
   std::copy_n(tensor.strides, view.rank, view.strides.begin());
-  return view;
+  return fits_storage(object, view) ? std::optional(view) : std::nullopt;
 }
+
+/// Some tensors, and where each of them lay when a handle was made of their views.
+class Borrowed {
+ public:
+  explicit Borrowed(const nb::tuple& tensors) {
+    for (const nb::handle tensor : tensors)
+      held_.push_back({nb::borrow(tensor), view_of("a tensor", tensor)});
+  }
+
+  [[nodiscard]] bool moved() const {
+    return std::ranges::any_of(held_, [](const Tensor& held) {
+      const std::optional<TensorView> now = read(held.object);
+      const TensorView& then = held.view;
+      return !now || now->data != then.data || now->dtype != then.dtype || now->shape != then.shape ||
+             now->strides != then.strides;
+    });
+  }
+
+ private:
+  std::vector<Tensor> held_;
+};
 
 TensorView described(std::uintptr_t address, DType dtype, int ordinal, const std::vector<std::int64_t>& shape,
                      const std::vector<std::int64_t>& strides) {
@@ -208,6 +242,11 @@ TensorView Workspace::of_size(std::size_t bytes) {
 
 void bind_tensors(nb::module_& module) {
   nb::class_<TensorView>(module, "View").def_static("described", &described);
+  nb::class_<Borrowed>(module, "Borrowed").def(nb::init<const nb::tuple&>()).def("moved", &Borrowed::moved);
+  module.def("check_apart",
+             [](const char* function, const char* name, View view, const char* other_name, View other) {
+               check_apart(function, {{name, view}}, {{other_name, other}});
+             });
   module.def("use_tensors", &use_tensors);
   module.def("view", &view_of, nb::arg(), nb::arg().none());
   module.def("dense_view", &fitted_view<has_dense_rows>, nb::arg(), nb::arg().none(), nb::arg());

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from turnout import _native
 from turnout._arguments import flag, integer, kernel_name, real
-from turnout._views import aligned_view, dense_view, optional_view, view
+from turnout._views import aligned_view, dense_view, mark_written, optional_view, view
 
 _Number = TypeVar("_Number", int, float)
 _LEAST_FLOAT = torch.finfo(torch.float32).tiny
@@ -131,6 +131,15 @@ def sparse_mla_inputs(
     )
 
 
+def _output_views(
+    function: str, out: Tensor, lse: Tensor | None, copies: list[Tensor]
+) -> tuple[_native.View, _native.View | None]:
+    out_view, lse_view = aligned_view("out", out, copies), optional_view("lse", lse)
+    if copies and lse_view is not None:  # C++ sees only the copy
+        _native.check_apart(function, "out", view("out", out), "lse", lse_view)
+    return out_view, lse_view
+
+
 def attend(
     inputs: Inputs,
     q: Tensor,
@@ -144,9 +153,10 @@ def attend(
     if lse is None and return_lse:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     copies: list[Tensor] = []
-    inputs.run(aligned_view("out", out, copies), optional_view("lse", lse), workspace)
+    inputs.run(*_output_views("attention", out, lse, copies), workspace)
     if copies:
         out.copy_(copies[0])
+    mark_written(out, lse, workspace)
     return out if lse is None else (out, lse)
 
 
@@ -156,10 +166,11 @@ def merge(first: Partial, second: Partial, out: Partial | None) -> Partial:
     second_views = aligned_view("second[0]", second[0], copies), view("second[1]", second[1])
     values, lse = out or (each.new_empty(each.shape) for each in first)
     result: list[Tensor] = []
-    out_views = aligned_view("out[0]", values, result), view("out[1]", lse)
-    _native.merge_attention(*first_views, *second_views, *out_views)
+    out_view, _ = _output_views("merge_attention", values, lse, result)
+    _native.merge_attention(*first_views, *second_views, out_view, view("lse", lse))
     if result:
         values.copy_(result[0])
+    mark_written(values, lse)
     return values, lse
 
 
@@ -191,6 +202,7 @@ def index_scores(inputs: _native.IndexerInputs, q: Tensor, out: Tensor | None) -
         out = q.new_empty((*q.shape[:1], inputs.max_keys()), dtype=torch.float32)
     copies: list[Tensor] = []
     inputs.scores(dense_view("out", out, copies))
+    mark_written(out)
     return out.copy_(copies[0]) if copies else out
 
 
@@ -207,6 +219,7 @@ def index_top_k(
     if out.shape[-1:] != (top_k,):
         raise ValueError(f"index_top_k: out has shape {list(out.shape)}, but top_k is {top_k}.")
     inputs.top_k(out_view, workspace)
+    mark_written(out, workspace)
     return out.copy_(copies[0]) if copies else out
 
 
@@ -229,6 +242,7 @@ def write_kv_cache(
         optional_view("k_scale", k_scale),
         optional_view("v_scale", v_scale),
     )
+    mark_written(k_cache, v_cache)
 
 
 def write_mla_cache(
@@ -242,6 +256,7 @@ def write_mla_cache(
         view("slots", slots),
         optional_view("cache_scale", cache_scale),
     )
+    mark_written(cache)
 
 
 def write_index_cache(
@@ -255,3 +270,4 @@ def write_index_cache(
         view("slots", slots),
         flag("round_scales", round_scales),
     )
+    mark_written(cache, scales)

@@ -41,7 +41,7 @@ class Experts:
         gate_up_bias, down_bias: [E, rows of that weight].
         input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both products.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].
-            Without them, each token has a scale for every 128 channels.
+            Without them, or where one is not positive and finite, each token has a scale for every 128 channels.
         expert_map: int32 [global experts], the local index of each global id, or -1 if it is held elsewhere.
     """
 
@@ -57,7 +57,7 @@ class Experts:
     input_precision: str = "native"
     input_scales: tuple[Tensor, Tensor] | None = None
     expert_map: Tensor | None = None
-    _handle: _native.Experts = dataclasses.field(init=False)
+    _bound: tuple[_native.Experts, _native.Borrowed] = dataclasses.field(init=False)
     _key: int = dataclasses.field(init=False)
     _is_meta: bool = dataclasses.field(init=False)
     _choices: Choices | None = dataclasses.field(init=False)
@@ -72,6 +72,17 @@ class Experts:
         if self.down.values.is_meta != meta:
             raise ValueError(f"down is on {self.down.device}; expected {self.gate_up.device}, like gate_up.")
         self._detach_tensors()
+        vars(self).update(_key=next(_keys), _is_meta=meta, _choices=None)
+        self._bind()
+        BY_KEY[self._key] = self
+
+    def _handle(self) -> _native.Experts:
+        """C++ holds bare addresses, and `share_memory_` or `resize_` moves a storage under its tensors."""
+        handle, borrowed = self._bound
+        return self._bind() if borrowed.moved() else handle
+
+    def _bind(self) -> _native.Experts:
+        meta = self._is_meta
         gate_up_scale, down_scale = self.input_scales or (None, None)
         options = _native.ExpertsOptions(
             activation=_arguments.choice("activation", self.activation, _native.Activation),
@@ -87,17 +98,21 @@ class Experts:
             down_input_scale=_views.optional_view("input_scales[1]", down_scale, meta),
             expert_map=_views.optional_view("expert_map", self.expert_map, meta),
         )
-        handle = _native.Experts(self.gate_up._handle, self.down._handle, options)
-        vars(self).update(_handle=handle, _key=next(_keys), _is_meta=meta, _choices=None)
-        BY_KEY[self._key] = self
+        handle = _native.Experts(self.gate_up._handle("gate_up's "), self.down._handle("down's "), options)
+        others = self.gate_up_bias, self.down_bias, gate_up_scale, down_scale, self.expert_map
+        tensors = *self.gate_up._tensors.values(), *self.down._tensors.values(), *others
+        borrowed = _native.Borrowed(() if meta else tuple(each for each in tensors if each is not None))
+        vars(self)["_bound"] = handle, borrowed
+        return handle
 
     def _detach_tensors(self) -> None:
-        """C++ holds bare addresses, which must outlast a Parameter whose data is replaced."""
+        """A detached tensor keeps the memory of a Parameter whose data is replaced."""
         fields = vars(self)
         for name in ("gate_up_bias", "down_bias", "expert_map"):
             if fields[name] is not None:
                 fields[name] = _arguments.tensor(name, fields[name]).detach()
         if self.expert_map is not None:
+            _views.check_readable("expert_map", self.expert_map)
             fields["expert_map"] = self.expert_map.contiguous()
         if self.input_scales is not None:
             scales = _arguments.tensor_pair("input_scales", self.input_scales, "(gate_up, down)")
@@ -149,6 +164,7 @@ class Experts:
         held = _sharding.expert_range(self.count, ep)
         if tp[1] == ep[1] == 1:
             return self
+        self._handle()  # refuses a storage that was freed
         spans = _sharding.gate_up_spans(channels, self.intermediate, self.gate_layout)
         gate_up_bias = down_bias = None
         if self.gate_up_bias is not None:
@@ -181,7 +197,7 @@ class Experts:
     def _adopt(self, tuning: Tuning) -> None:
         # An empty rank multiplies nothing, and has no times.
         if self.count and self.intermediate:
-            vars(self)["_choices"] = Choices(tuning, self._shape(), self._handle)
+            vars(self)["_choices"] = Choices(tuning, self._shape(), self._handle())
 
     def _shape(self) -> Shape:
         inputs = self.input_precision + ("-static" if self.input_scales else "")
@@ -236,6 +252,7 @@ class Experts:
         return Experts(**{name: changed(part) for name, part in self._fields().items()})
 
     def _fields(self) -> dict[str, Any]:
+        self._handle()  # refuses a storage that was freed
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
 
     def __getstate__(self) -> dict[str, Any]:

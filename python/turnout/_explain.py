@@ -101,7 +101,7 @@ def _plan(
     if not isinstance(dtype, torch.dtype):
         raise _arguments.wrong_type("dtype", dtype, "torch.bfloat16 or torch.float16")
     problem = (
-        experts._handle,
+        experts._handle(),
         _arguments.integer("tokens", tokens),
         _arguments.integer("top_k", top_k),
         _views.dtype_code("dtype", dtype),

@@ -8,7 +8,7 @@ from torch import Tensor
 from turnout import _native
 from turnout._arguments import DEFAULT_MOE_OPTIONS, integer
 from turnout._experts import Experts
-from turnout._views import view
+from turnout._views import mark_written, view
 
 
 def route(
@@ -22,6 +22,7 @@ def route(
         out = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
     ids, gates = out
     _native.route(logits_view, top_k, view("ids", ids), view("gates", gates), options)
+    mark_written(ids, gates)
     return ids, gates
 
 
@@ -36,7 +37,9 @@ def moe(
 ) -> Tensor:
     if experts._choices is not None and options is DEFAULT_MOE_OPTIONS and _is_matrix(x) and _is_matrix(ids):
         options = experts._choices.options(x.shape[0], ids.shape[1], x.dtype)
-    return _native.moe(x, experts._handle, ids, gates, options, out, workspace)
+    result = _native.moe(x, experts._handle(), ids, gates, options, out, workspace)
+    mark_written(out, workspace)
+    return result
 
 
 def moe_from_logits(
@@ -52,7 +55,11 @@ def moe_from_logits(
     top_k = integer("top_k", top_k)
     if experts._choices is not None and options is DEFAULT_MOE_OPTIONS and _is_matrix(x):
         options = experts._choices.options(x.shape[0], top_k, x.dtype)
-    return _native.moe_from_logits(x, experts._handle, logits, top_k, route_options, options, out, workspace)
+    result = _native.moe_from_logits(
+        x, experts._handle(), logits, top_k, route_options, options, out, workspace
+    )
+    mark_written(out, workspace)
+    return result
 
 
 def _is_matrix(value: Tensor) -> bool:

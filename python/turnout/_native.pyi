@@ -48,6 +48,11 @@ class View:
         address: int, dtype: DType, ordinal: int, shape: Sequence[int], strides: Sequence[int], /
     ) -> View: ...
 
+class Borrowed:
+    def __init__(self, tensors: tuple[Tensor, ...], /) -> None: ...
+    def moved(self) -> bool: ...
+
+def check_apart(function: str, name: str, view: View, other_name: str, other: View, /) -> None: ...
 def use_tensors(
     tensor_type: type,
     is_rocm: bool,
@@ -55,6 +60,7 @@ def use_tensors(
     copy: Callable[[Tensor], Tensor],
     empty_like: Callable[[Tensor], Tensor],
     empty_bytes: Callable[[int, int], Tensor],
+    storage_bytes: Callable[[Tensor], int],
     /,
 ) -> None: ...
 def view(name: str, tensor: Tensor, /) -> View: ...

@@ -47,7 +47,7 @@ def quantize(
         for expert, matrix in enumerate(values.detach()):
             if not matrix.isfinite().all():
                 raise ValueError(f"quantize: values[{expert}] holds NaN or infinity; expected finite values.")
-            for held, part in zip(weight._tensors, encode(matrix.float().contiguous()), strict=True):
+            for held, part in zip(weight._tensors.values(), encode(matrix.float().contiguous()), strict=True):
                 held[expert] = part
     return weight
 

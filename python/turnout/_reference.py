@@ -24,7 +24,7 @@ def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, *, gate_input: 
     x, ids, gates = x.cpu().clone(memory_format=torch.contiguous_format), ids.cpu(), gates.cpu()
     out = torch.empty(x.shape, dtype=torch.float64, device="cpu")
     _native.reference_moe(
-        view("x", x), experts._handle, view("ids", ids), view("gates", gates), view("out", out), gate_input
+        view("x", x), experts._handle(), view("ids", ids), view("gates", gates), view("out", out), gate_input
     )
     return out
 

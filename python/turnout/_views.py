@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from turnout import _native
 from turnout._arguments import dtype_name, tensor, wrong_type
@@ -53,6 +54,15 @@ def _refuse(name: str, value: Tensor) -> NoReturn:
     _check_describable(name, value)
     if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on {value.device}; expected the CPU or a CUDA device.")
+    if type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        steps = zip(value.shape, value.stride(), strict=True)
+        needed = (
+            value.storage_offset() + 1 + sum((size - 1) * step for size, step in steps)
+        ) * value.itemsize
+        if (held := value.untyped_storage().nbytes()) < needed:
+            raise ValueError(
+                f"{name} has a storage of {held} bytes, so it was freed or shrunk; expected at least {needed}."
+            )
     raise wrong_type(name, value, "a tensor with memory of its own")
 
 
@@ -68,9 +78,34 @@ def _empty_bytes(size: int, ordinal: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu" if ordinal < 0 else f"cuda:{ordinal}")
 
 
+def _storage_bytes(value: Tensor) -> int:
+    """From its first element on. A tensor inside a functorch transform has none."""
+    try:
+        return value.untyped_storage().nbytes() - int(value.storage_offset()) * value.itemsize
+    except NotImplementedError:
+        return 0
+
+
 _native.use_tensors(
-    Tensor, torch.version.hip is not None, _refuse, _contiguous_copy, _empty_like, _empty_bytes
+    Tensor,
+    torch.version.hip is not None,
+    _refuse,
+    _contiguous_copy,
+    _empty_like,
+    _empty_bytes,
+    _storage_bytes,
 )
+
+
+def mark_written(*tensors: Tensor | None) -> None:
+    """Tells autograd of a kernel's writes: what it saved of these is stale, and so is their own history."""
+    for each in tensors:
+        if each is None:
+            continue
+        increment_version(each)
+        if each.requires_grad and (each if each._base is None else each._base).grad_fn is not None:
+            with torch.enable_grad():
+                each.copy_(each.detach())
 
 
 def meta_view(name: str, value: Tensor) -> _native.View:
@@ -80,6 +115,12 @@ def meta_view(name: str, value: Tensor) -> _native.View:
         raise ValueError(f"{name} is on {value.device}; expected meta, like the tensors it goes with.")
     address = _META_ADDRESS + int(value.storage_offset()) * value.itemsize
     return _native.View.described(address, DTYPES[value.dtype], 0, value.shape, value.stride())
+
+
+def check_readable(name: str, value: Tensor) -> None:
+    """PyTorch's own operations do not check that a storage is still there."""
+    if not value.is_meta:
+        view(name, value)
 
 
 def optional_view(name: str, value: Tensor | None, meta: bool = False) -> _native.View | None:

@@ -37,28 +37,31 @@ class Weight:
             raise TypeError(f"Weight was called directly; expected one of {makers}.")
         self._format = format
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._tensors: list[Tensor] = []
-        meta = isinstance(values, Tensor) and values.is_meta
-        views = [self._borrow(_VALUES_NAME[format], values, meta, contiguous_rows=format != "dense")]
-        if format != "dense":
-            views.append(self._borrow("scales", scales, meta, contiguous_rows=True))
-        if format == "nvfp4":
-            views.append(self._borrow("global_scale", global_scale, meta, contiguous_rows=False))
-        self._handle: _native.Weight = getattr(_native.Weight, format)(
-            *views, *(block if format == "fp8" else ())
-        )
-        self._shape = (self._handle.experts, self._handle.rows, self._handle.columns)
         self._block = block
+        given = {_VALUES_NAME[format]: values, "scales": scales, "global_scale": global_scale}
+        names = list(given)[: {"dense": 1, "nvfp4": 3}.get(format, 2)]
+        self._tensors = {name: self._borrow(name, given[name]) for name in names}
+        handle = self._handle()
+        self._shape = (handle.experts, handle.rows, handle.columns)
 
-    def _borrow(self, name: str, given: Any, meta: bool, contiguous_rows: bool) -> _native.View:
+    def _borrow(self, name: str, given: Any) -> Tensor:
         # A detached tensor keeps the memory even if `given` is a Parameter whose data is later replaced.
         held = _arguments.tensor(name, given).detach()
-        if contiguous_rows and held.dim() > 2 and held.numel() > 0 and not held[0, 0].is_contiguous():
-            with torch.inference_mode(False):
-                self._copies.append((held.contiguous(), held))
-            held = self._copies[-1][0]
-        self._tensors.append(held)
-        return (_views.meta_view if meta else _views.view)(name, held)
+        if self._format == "dense" or held.dim() < 3 or held.numel() == 0 or held[0, 0].is_contiguous():
+            return held
+        _views.check_readable(name, held)
+        with torch.inference_mode(False):
+            self._copies.append((held.contiguous(), held))
+        return self._copies[-1][0]
+
+    def _handle(self, owner: str = "") -> _native.Weight:
+        """For the tensors where they lie now. It refuses one whose storage was freed."""
+        view = _views.meta_view if self.values.is_meta else _views.view
+        views = (view(owner + name, held) for name, held in self._tensors.items())
+        handle: _native.Weight = getattr(_native.Weight, self._format)(
+            *views, *(self._block if self._format == "fp8" else ())
+        )
+        return handle
 
     @classmethod
     def dense(cls, values: Tensor) -> Weight:
@@ -105,15 +108,15 @@ class Weight:
     @property
     def values(self) -> Tensor:
         """The dense values, or the packed codes."""
-        return self._tensors[0]
+        return self._tensors[_VALUES_NAME[self._format]]
 
     @property
     def scales(self) -> Tensor | None:
-        return self._tensors[1] if self._format != "dense" else None
+        return self._tensors.get("scales")
 
     @property
     def global_scale(self) -> Tensor | None:
-        return self._tensors[2] if self._format == "nvfp4" else None
+        return self._tensors.get("global_scale")
 
     @property
     def block(self) -> tuple[int, int]:
@@ -126,11 +129,12 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(held.nbytes for held in self._tensors)
+        return sum(held.nbytes for held in self._tensors.values())
 
     def refresh(self) -> None:
         """Call after overwriting the borrowed tensors. Graphs captured earlier follow the new values."""
         for copy, borrowed in self._copies:
+            _views.check_readable("a borrowed tensor", borrowed)
             copy.copy_(borrowed)
 
     def to(self, device: Device) -> Weight:
@@ -140,6 +144,7 @@ class Weight:
 
     def dequantize(self) -> Tensor:
         """The values as fp32 [E, N, K], in new memory."""
+        self._handle()
         result = torch.empty(self.shape, dtype=torch.float32, device=self.device)
         if result.numel() > 0:
             for expert in range(self.shape[0]):
@@ -166,12 +171,14 @@ class Weight:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Weight:
         """The same format over changed tensors, each of which has the experts as its first dimension."""
+        self._handle()
         scales, global_scale = (
             None if held is None else change(held) for held in (self.scales, self.global_scale)
         )
         return Weight(self.format, change(self.values), scales, global_scale, self.block)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._handle()
         return Weight, (self.format, self.values, self.scales, self.global_scale, self.block)
 
     def __repr__(self) -> str:

@@ -25,6 +25,8 @@ inline constexpr uint32_t nan_bits = 0x7FC00000U;
 inline constexpr uint32_t infinity_bits = 0x7F800000U;
 inline constexpr float e4m3_max = 448.0F;
 
+TURNOUT_HOST_DEVICE inline bool is_finite(float value) { return fabsf(value) < INFINITY; }
+
 /// A small float's exponent and mantissa, laid on fp32's own, read as value * 2^(bias - 127), subnormals too.
 /// Counting the subnormal codes instead keeps this right where fp32 subnormals are flushed.
 template <int MantissaBits, int Bias>

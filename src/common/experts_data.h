@@ -22,6 +22,23 @@ struct ExpertMap {
   }
 };
 
+/// A checkpoint leaves 0 for an expert that calibration never reached. NaN is not usable either.
+TURNOUT_HOST_DEVICE inline bool is_usable_scale(float scale) {
+  return scale >= 0x1p-120F && scale <= 0x1p118F;
+}
+
+/// 0 if there is none.
+TURNOUT_HOST_DEVICE inline float static_scale_of(const Array2d& scales, int expert) {
+  return scales.data != nullptr ? static_cast<const float*>(scales.data)[scales.index(expert, 0)] : 0.0F;
+}
+
+/// An expert's static scale if it has a usable one, or else the dynamic scale of a group of FP8 inputs.
+TURNOUT_HOST_DEVICE inline float fp8_input_scale(const Array2d& static_scales, int expert,
+                                                 float largest_magnitude) {
+  const float scale = static_scale_of(static_scales, expert);
+  return is_usable_scale(scale) ? scale : fp8_input_scale(largest_magnitude);
+}
+
 /// `count` and `intermediate` may be 0, on an empty rank; a down bias still counts.
 struct ExpertsData {
   WeightData gate_up;

@@ -1,6 +1,7 @@
 // A validated routing call, and the scalar rules that the back ends share.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/weight_data.h"
@@ -33,11 +34,49 @@ struct Router {
     return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
   }
 
-  /// The gate of a chosen score. Scores that all underflow give gates of 0, not 0 / 0.
+  /// The gate of a chosen score, unless the chosen scores are `faint`.
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real gate_of(Real chosen, Real chosen_sum) const {
-    const Real divisor = chosen_sum + epsilon;
-    return (normalize && divisor != 0 ? chosen / divisor : chosen) * scale;
+    return (normalize ? chosen / (chosen_sum + epsilon) : chosen) * scale;
+  }
+
+  /// Whether some of the scores to be normalised may have underflowed. Each is then an exponential of its
+  /// logit, so their ratios follow from the logits: see `faint_ratio` and `faint_gate_of`.
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool faint(Real chosen_sum) const {
+    return normalize && chosen_sum < static_cast<Real>(0x1p-36);
+  }
+
+  /// A faint score over that of `top`, the largest chosen logit.
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real faint_ratio(Real logit, Real top) const {
+    return top == -INFINITY ? 0 : std::exp((logit - top) / (score == Score::sqrt_softplus ? 2 : 1));
+  }
+
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real faint_gate_of(Real ratio, Real ratio_sum, Real top, Real largest,
+                                                       Real exp_sum) const {
+    if (epsilon > 0) {
+      const Real log_top_score = score == Score::softmax ? top - largest - std::log(exp_sum)
+                                                         : top / (score == Score::sqrt_softplus ? 2 : 1);
+      ratio_sum += std::exp(std::log(static_cast<Real>(epsilon)) - log_top_score);
+    }
+    return ratio_sum == 0 ? 0 : ratio / ratio_sum * scale;
+  }
+
+  /// The gates of a token's `top_k` chosen logits, one at a time.
+  template <class Real>
+  void gates_of(const Real* chosen, Real largest, Real exp_sum, Real* gates) const {
+    Real sum = 0;
+    for (int i = 0; i < top_k; ++i) sum += gates[i] = score_of(chosen[i], largest, exp_sum);
+    if (!faint(sum)) {
+      for (int i = 0; i < top_k; ++i) gates[i] = gate_of(gates[i], sum);
+      return;
+    }
+    const Real top = *std::max_element(chosen, chosen + top_k);
+    sum = 0;
+    for (int i = 0; i < top_k; ++i) sum += gates[i] = faint_ratio(chosen[i], top);
+    for (int i = 0; i < top_k; ++i) gates[i] = faint_gate_of(gates[i], sum, top, largest, exp_sum);
   }
 };
 

@@ -19,6 +19,7 @@ enum class Region : uint8_t {
   intermediate,
   intermediate_scales,
   slot_outputs,
+  first_result,
   sums,
   partial_outputs,
   partial_lses,

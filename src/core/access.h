@@ -2,16 +2,34 @@
 #pragma once
 
 #include <functional>
+#include <list>
 
 #include "common/moe_call.h"
+#include "core/checks.h"
 #include "turnout/cache.h"
 #include "turnout/moe.h"
 
 namespace turnout {
 
+/// Those of an `Experts`, which no output of a call may overlap.
+class BorrowedTensors {
+ public:
+  void add(const char* name, const std::optional<TensorView>& view) {
+    if (view) named_.emplace_back(name, views_.emplace_back(*view));
+  }
+  [[nodiscard]] std::span<const NamedView> all() const { return named_; }
+
+ private:
+  std::list<TensorView> views_;
+  std::vector<NamedView> named_;
+};
+
 struct Access {
   static const WeightData& data(const Weight& weight) { return *weight.data_; }
   static const ExpertsData& data(const Experts& experts) { return *experts.data_; }
+  /// The values, then any scales.
+  static std::span<const TensorView> tensors(const Weight& weight) { return weight.tensors_; }
+  static std::span<const NamedView> tensors(const Experts& experts) { return experts.tensors_->all(); }
 };
 
 /// `explain(...).workspace_bytes` without the description, for callers that allocate on every call.

@@ -66,9 +66,12 @@ class Inputs {
     set_cache(cache);
     set_batch(batch);
     call_.problem.window = std::min(options.window, max_positions);
-    call_.problem.softcap = options.softcap;
-    note("k_cache", k_cache);
-    note("v_cache", v_cache);
+    // No result can tell caps beyond these apart, and their factors would overflow.
+    call_.problem.softcap = options.softcap > 0 ? std::clamp(options.softcap, 0x1p-60F, 0x1p60F) : 0;
+    note({"k_cache", k_cache});
+    note({"v_cache", v_cache});
+    note({"k_scale", options.k_scale});
+    note({"v_scale", options.v_scale});
   }
 
   Inputs(const char* function, const TensorView& q, const TensorView& cache, const PagedBatch& batch,
@@ -90,7 +93,7 @@ class Inputs {
     call_.requests = {static_cast<const int32_t*>(indices.data), indices.strides[0]};
     call_.problem.requests = call_.problem.tokens;
     call_.problem.max_keys = static_cast<int>(indices.shape[1]);
-    note("indices", indices);
+    note({"indices", indices});
   }
 
   void run(const char* explain_name, const AttentionOutput& out, const WorkspaceSource& workspace,
@@ -134,11 +137,11 @@ class Inputs {
     call_.problem.tokens = static_cast<int>(q.shape[0]);
     call_.problem.heads = static_cast<int>(q.shape[1]);
     call_.scale = options.scale;
-    note("q", q);
+    note({"q", q});
     if (options.sinks) {
       queries_.argument("sinks", *options.sinks).floating().shape({q.shape[1]});
       call_.sinks = {options.sinks->data, options.sinks->dtype, 0, options.sinks->strides[0]};
-      note("sinks", *options.sinks);
+      note({"sinks", *options.sinks});
     }
   }
 
@@ -164,7 +167,8 @@ class Inputs {
                                         view, options.cache_scale);
     set_cache({cache, 1, static_cast<int>(width), options.latent, cache.rows, cache.rows, cache.scale,
                cache.scale});
-    note("cache", view);
+    note({"cache", view});
+    note({"cache_scale", options.cache_scale});
   }
 
   void set_batch(const PagedBatch& batch) {
@@ -172,19 +176,19 @@ class Inputs {
     call_.requests = shape.requests;
     call_.problem.requests = shape.count;
     call_.problem.max_keys = shape.max_keys;
-    note("block_table", batch.block_table);
-    note("query_starts", batch.query_starts);
-    note("kv_lens", batch.kv_lens);
-    if (batch.page_starts) note("page_starts", *batch.page_starts);
+    note({"block_table", batch.block_table});
+    note({"query_starts", batch.query_starts});
+    note({"kv_lens", batch.kv_lens});
+    note({"page_starts", batch.page_starts});
   }
 
-  void note(const char* name, const TensorView& view) { read_.at(read_count_++) = {name, view}; }
+  void note(const NamedView& view) { read_.at(read_count_++) = view; }
 
   Anchor queries_;
   std::string_view kernel_;
   AttentionCall call_;
   /// What no output may overlap.
-  std::array<NamedView, 8> read_;
+  std::array<NamedView, 10> read_;
   size_t read_count_ = 0;
 };
 
@@ -207,16 +211,6 @@ MergeCall merge_inputs(const Anchor& anchor, const AttentionOutput& first, const
   call.first = attention_rows(anchor, "first", "the lse of first", first, call.value_dim);
   call.second = attention_rows(anchor, "second", "the lse of second", second, call.value_dim);
   return call;
-}
-
-/// A merge reads each element before it writes it, so an output may be an input, but not straddle one.
-void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input) {
-  if (output.view == nullptr) return;
-  bool same = output.view->data == input.view->data;
-  for (int axis = 0; axis < input.view->rank; ++axis) {
-    same &= input.view->shape[axis] == 1 || output.view->strides[axis] == input.view->strides[axis];
-  }
-  if (!same) check_apart(function, {output}, {input});
 }
 
 }  // namespace
@@ -266,6 +260,7 @@ void merge_attention(const AttentionOutput& first, const AttentionOutput& second
   if (call.tokens == 0) return;
   const NamedView first_lse("the lse of first", first.lse);
   const NamedView second_lse("the lse of second", second.lse);
+  // A merge reads each element before it writes it.
   check_same_or_apart(function, {"out", out.values}, {"first", first.values});
   check_same_or_apart(function, {"out", out.values}, {"second", second.values});
   check_same_or_apart(function, {"lse", out.lse}, first_lse);

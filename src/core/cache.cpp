@@ -54,7 +54,8 @@ CacheWrite kv_write(const char* function, const TensorView& k, const TensorView&
               cache.values, rounding_of(cache), cache.value_scale);
   anchor.argument("k_cache", k_cache).writable();
   anchor.argument("v_cache", v_cache).writable();
-  check_apart(function, {{"k_cache", k_cache}, {"v_cache", v_cache}}, {{"k", k}, {"v", v}, {"slots", slots}});
+  check_apart(function, {{"k_cache", k_cache}, {"v_cache", v_cache}},
+              {{"k", k}, {"v", v}, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
   return call;
 }
 
@@ -76,7 +77,8 @@ CacheWrite mla_write(const char* function, const TensorView& latent, const Tenso
     call.parts[1].to.data += grouped ? GroupedRow::rope_offset : latent.shape[1] * size_of(view.dtype);
   }
   anchor.argument("cache", view).writable();
-  check_apart(function, {{"cache", view}}, {{"latent", latent}, {"rope", rope}, {"slots", slots}});
+  check_apart(function, {{"cache", view}},
+              {{"latent", latent}, {"rope", rope}, {"slots", slots}, {"cache_scale", cache_scale}});
   return call;
 }
 

@@ -15,11 +15,12 @@ uint64_t bytes_between(const TensorView& view, int axis) {
   return static_cast<uint64_t>(view.strides[axis]) * size_of(view.dtype);
 }
 
-/// The bytes from a view's first to its last, leaving out the axes that step by a multiple of `period`.
-uint64_t extent_of(const TensorView& view, uint64_t period = UINT64_MAX) {
+/// The bytes from a view's first to its last, leaving out the axes that step by a multiple of any `period`.
+uint64_t extent_of(const TensorView& view, uint64_t period = 0) {
   uint64_t extent = size_of(view.dtype);
   for (int axis = 0; axis < view.rank; ++axis) {
-    if (bytes_between(view, axis) % period != 0) extent += (view.shape[axis] - 1) * bytes_between(view, axis);
+    const uint64_t step = bytes_between(view, axis);
+    if (period == 0 || step % period != 0) extent += (view.shape[axis] - 1) * step;
   }
   return extent;
 }
@@ -89,6 +90,18 @@ void check_apart(const char* function, std::initializer_list<NamedView> written,
   for (const NamedView* output = written.begin(); output != written.end(); ++output) {
     for (const NamedView* later = output + 1; later != written.end(); ++later) check(*output, *later);
     for (const NamedView& input : read) check(*output, input);
+  }
+}
+
+void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input) {
+  if (output.view == nullptr) return;
+  bool same = output.view->data == input.view->data;
+  for (int axis = 0; axis < input.view->rank; ++axis) {
+    same &= input.view->shape[axis] == 1 || output.view->strides[axis] == input.view->strides[axis];
+  }
+  if (!same && !are_apart(*output.view, *input.view)) {
+    fail(function, output.name, " overlaps ", input.name, " in part; expected ", input.name,
+         " itself, or memory of its own.");
   }
 }
 

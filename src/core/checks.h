@@ -106,6 +106,9 @@ inline void check_apart(const char* function, std::initializer_list<NamedView> w
   check_apart(function, written, std::span(read.begin(), read.size()));
 }
 
+/// For an output that may be the input, element for element, but not straddle it.
+void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input);
+
 /// Checks a workspace, and gives the `needed` bytes of it. `explain` is the function that tells their number.
 TensorView workspace_of(const char* function, const TensorView& workspace, size_t needed, Device device,
                         const char* beside, const char* explain);

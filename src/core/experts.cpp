@@ -99,6 +99,19 @@ ExpertMap map_of(const std::optional<TensorView>& table, const WeightData& weigh
   return {static_cast<const int32_t*>(table->data), static_cast<int>(table->shape[0]), weight.experts};
 }
 
+std::shared_ptr<const BorrowedTensors> borrowed_by(const Weight& gate_up, const Weight& down,
+                                                   const ExpertsOptions& options) {
+  auto tensors = std::make_shared<BorrowedTensors>();
+  for (const TensorView& view : Access::tensors(gate_up)) tensors->add("a tensor of gate_up", view);
+  for (const TensorView& view : Access::tensors(down)) tensors->add("a tensor of down", view);
+  tensors->add("gate_up_bias", options.gate_up_bias);
+  tensors->add("down_bias", options.down_bias);
+  tensors->add("input_scales[0]", options.gate_up_input_scale);
+  tensors->add("input_scales[1]", options.down_input_scale);
+  tensors->add("expert_map", options.expert_map);
+  return tensors;
+}
+
 }  // namespace
 
 Experts::Experts(const Weight& gate_up, const Weight& down, const ExpertsOptions& options) {
@@ -116,6 +129,7 @@ Experts::Experts(const Weight& gate_up, const Weight& down, const ExpertsOptions
   add_input_precision(data, options);
   data.map = map_of(options.expert_map, data.gate_up);
   data_ = std::make_shared<const ExpertsData>(data);
+  tensors_ = borrowed_by(gate_up, down, options);
 }
 
 Device Experts::device() const { return data_->gate_up.device; }

@@ -60,7 +60,8 @@ MoeProblem make_problem(const char* function, const Experts& experts, int64_t to
 
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
 void run(const char* function, MoeCall& call, const TensorView& x, const Experts& experts, int64_t top_k,
-         const TensorView& out, const TensorView& workspace, const MoeOptions& options) {
+         const TensorView& out, const TensorView& workspace, const MoeOptions& options,
+         std::initializer_list<NamedView> routing) {
   call.out = output_rows(function, out, x);
   call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
   call.device = facts_of(x.device);
@@ -70,7 +71,10 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
   call.workspace = static_cast<uint8_t*>(scratch.data);
   call.layout = plan.layout;
   if (call.problem.tokens == 0) return;
-  check_apart(function, {{"workspace", scratch}}, {{"x", x}, {"out", out}});
+  check_same_or_apart(function, {"out", out}, {"x", x});
+  check_apart(function, {{"workspace", scratch}}, {{"x", x}});
+  check_apart(function, {{"workspace", scratch}, {"out", out}}, routing);
+  check_apart(function, {{"workspace", scratch}, {"out", out}}, Access::tensors(experts));
   if (call.router != nullptr) {
     call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
                     {call.region<void>(Region::gates), DType::fp32, top_k, 1}};
@@ -88,7 +92,7 @@ void moe(const TensorView& x, const Experts& experts, const TensorView& ids, con
   call.x = input_rows(function, x, experts);
   call.choices = choices_of(function, ids, gates, x);
   check_range(function, "top_k, the second size of ids,", ids.shape[1], 1, max_top_k);
-  run(function, call, x, experts, ids.shape[1], out, workspace, options);
+  run(function, call, x, experts, ids.shape[1], out, workspace, options, {{"ids", ids}, {"gates", gates}});
 }
 
 void moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
@@ -101,7 +105,8 @@ void moe_from_logits(const TensorView& x, const Experts& experts, const TensorVi
   Argument(function, "logits", logits).shape({x.shape[0], experts.global_experts()}).on(x.device, "x");
   const Router router = make_router(function, logits, top_k, route_options);
   call.router = &router;
-  run(function, call, x, experts, top_k, out, workspace, options);
+  run(function, call, x, experts, top_k, out, workspace, options,
+      {{"logits", logits}, {"bias", route_options.bias}});
 }
 
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,

@@ -45,11 +45,14 @@ Plan explain_problem(const char* function, const Problem& problem, const DeviceF
 
 DeviceFacts facts_of(Device device);
 
-/// Calls `run(call)` with its device current.
+/// Calls `run(call)` with its device current. A plan is for the whole card, so that one workspace serves on
+/// any stream; the grids are for the stream's share of it.
 template <class Call>
-void run_on(Device device, void (*run)(const Call&), const Call& call) {
+void run_on(Device device, void (*run)(const Call&), Call call) {
   if (device.is_cpu()) return run(call);
   const gpu::DeviceScope scope(device);
+  if constexpr (requires { call.device; })
+    call.device.multiprocessors = gpu::DeviceScope::multiprocessors(call.stream, call.device.multiprocessors);
   run(call);
 }
 

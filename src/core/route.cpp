@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "core/checks.h"
+#include "core/plan.h"
 #include "core/reference_calls.h"
 #include "core/router.h"
 #include "cpu/cpu.h"
-#include "gpu/gpu.h"
 #include "reference/reference.h"
 
 namespace turnout {
@@ -79,12 +79,8 @@ void route(const TensorView& logits, int top_k, const TensorView& ids, const Ten
            const RouteOptions& options, Stream stream) {
   const RouteCall call = make_call(logits, top_k, ids, gates, options, stream);
   if (call.tokens == 0) return;
-  if (logits.device.is_cpu()) {
-    cpu::route(call);
-  } else {
-    const gpu::DeviceScope scope(logits.device);
-    gpu::route(call);
-  }
+  check_apart("route", {{"ids", ids}, {"gates", gates}}, {{"logits", logits}, {"bias", options.bias}});
+  run_on(logits.device, logits.device.is_cpu() ? cpu::route : gpu::route, call);
 }
 
 void reference_route(const TensorView& logits, int top_k, const TensorView& ids, const TensorView& gates,

@@ -1,6 +1,7 @@
 #include "turnout/weight.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/checks.h"
 
@@ -43,14 +44,15 @@ void add_scales(WeightData& data, const Argument& scales, const char* beside, in
 
 }  // namespace
 
-Weight::Weight(const WeightData& data) : data_(std::make_shared<const WeightData>(data)) {}
+Weight::Weight(const WeightData& data, std::vector<TensorView> tensors)
+    : data_(std::make_shared<const WeightData>(data)), tensors_(std::move(tensors)) {}
 
 Weight Weight::dense(const TensorView& values) {
   constexpr const char* function = "Weight.dense";
   Argument(function, "values", values).floating().shape({"experts", "rows", "columns"});
   WeightData data = describe(function, "values", Format::dense, values, values.shape[2], 8);
   data.column_stride = values.strides[2];
-  return Weight(data);
+  return {data, {values}};
 }
 
 Weight Weight::mxfp4(const TensorView& blocks, const TensorView& scales) {
@@ -72,7 +74,7 @@ Weight Weight::mxfp4(const TensorView& blocks, const TensorView& scales) {
   WeightData data = describe(function, "blocks", Format::mxfp4, blocks, 2 * row_bytes, 32);
   add_scales(data, Argument(function, "scales", scales).dtype({DType::uint8, DType::e8m0}), "blocks", 1, 32);
   data.scales.dtype = DType::e8m0;
-  return Weight(data);
+  return {data, {blocks, scales}};
 }
 
 Weight Weight::fp8(const TensorView& values, const TensorView& scales, int64_t block_rows,
@@ -91,7 +93,7 @@ Weight Weight::fp8(const TensorView& values, const TensorView& scales, int64_t b
              Argument(function, "scales", scales).dtype({DType::fp32, DType::bf16, DType::fp16, DType::e8m0}),
              "values", std::min<int64_t>(block_rows, 2 * max_channels),
              std::min<int64_t>(block_columns, max_channels));
-  return Weight(data);
+  return {data, {values, scales}};
 }
 
 Weight Weight::nvfp4(const TensorView& blocks, const TensorView& scales, const TensorView& global_scale) {
@@ -110,7 +112,7 @@ Weight Weight::nvfp4(const TensorView& blocks, const TensorView& scales, const T
     data.global_scale = global.shape({data.experts}, "[experts, 2], for gate and up, will do too.").array();
     data.global_scale.column_stride = 0;
   }
-  return Weight(data);
+  return {data, {blocks, scales, global_scale}};
 }
 
 Weight Weight::int4(const TensorView& packed, const TensorView& scales) {
@@ -128,7 +130,7 @@ Weight Weight::int4(const TensorView& packed, const TensorView& scales) {
          " columns; expected equal groups of a multiple of 32 columns.");
   }
   add_scales(data, grouped, "packed", 1, data.columns > 0 ? data.columns / groups : 32);
-  return Weight(data);
+  return {data, {packed, scales}};
 }
 
 Format Weight::format() const { return data_->format; }

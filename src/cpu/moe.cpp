@@ -59,8 +59,7 @@ class InputForm {
       const int count = std::min(fp8_input_group, padded - first);
       const float largest = steps.largest_magnitude(values, count);
       const bool fp8 = precision_ == InputPrecision::fp8;
-      const float scale =
-          fp8 ? static_scale.at_or(expert, 0, fp8_input_scale(largest)) : int8_input_scale(largest);
+      const float scale = fp8 ? fp8_input_scale(static_scale, expert, largest) : int8_input_scale(largest);
       if (fp8) {
         std::array<uint8_t, fp8_input_group> codes;
         const uint8_t* row = codes.data();

@@ -72,16 +72,14 @@ void route_token(const Router& router, int token, const Choices& out) {
   if (router.top_groups < router.groups) exclude_losing_groups(router, ranked.data(), keys.data());
 
   std::array<int, max_top_k> ids;
-  std::array<float, max_top_k> scores;
-  float chosen_sum = 0;
+  std::array<float, max_top_k> chosen;
   for (int choice = 0; choice < router.top_k; ++choice) {
     ids[choice] = take_best(keys.data(), router.experts);
-    scores[choice] = score(ids[choice]);
-    chosen_sum += scores[choice];
+    chosen[choice] = logits[ids[choice]];
   }
-  for (int choice = 0; choice < router.top_k; ++choice) {
-    out.set(token, choice, ids[choice], router.gate_of(scores[choice], chosen_sum));
-  }
+  std::array<float, max_top_k> gates;
+  router.gates_of(chosen.data(), largest, exp_sum, gates.data());
+  for (int choice = 0; choice < router.top_k; ++choice) out.set(token, choice, ids[choice], gates[choice]);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ set(portable_sources
   portable/top_k.cu
   portable/cache_write.cu
   portable/combine.cu
+  portable/fp16_range.cu
   portable/merge.cu
   portable/moe_rounding.cu
   portable/moe_scalar.cu

@@ -35,6 +35,7 @@ void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, 
   if (narrow::has_sizes_for(problem))
     rows = std::max(rows, narrow::span_of(problem) * Partials::rows_of(problem, narrow::tile_of(problem)));
   Partials::lay_out(problem, rows, device.multiprocessors, layout);
+  lay_out_segments(problem, device.multiprocessors, sm90::segment_floats, layout);
 }
 
 std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {

@@ -22,20 +22,25 @@ void merge(const MergeCall& call);
 /// Throws if the device is not there, or this build has no code for it.
 DeviceFacts facts_of(Device device);
 
-/// Makes a device current, and gives the caller's own back.
+/// Makes a device current, and gives the caller's own back. A context of the caller's on that device stays.
 class DeviceScope {
  public:
-  explicit DeviceScope(Device device) : previous_(exchange(device.ordinal)) {}
-  ~DeviceScope() { restore(previous_); }
+  explicit DeviceScope(Device device) : entered_(enter(device.ordinal)) {}
+  ~DeviceScope() {
+    if (entered_ >= 0) leave(entered_);
+  }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
- private:
-  /// Returns the ordinal to restore, or -1 if the device was current already.
-  static int exchange(int ordinal);
-  static void restore(int ordinal) noexcept;
+  /// Those that run the stream's work, of the card's `all`. A green context has fewer.
+  static int multiprocessors(Stream stream, int all);
 
-  int previous_;
+ private:
+  /// Returns what `leave` needs, or -1 if the device was current already.
+  static int enter(int ordinal);
+  static void leave(int entered) noexcept;
+
+  int entered_;
 };
 
 }  // namespace turnout::gpu

@@ -5,6 +5,7 @@
 
 #include "gpu/gpu.h"
 #include "gpu/pieces.h"
+#include "gpu/portable/fp16_range.h"
 #include "gpu/portable/moe_plan.h"
 #include "gpu/sm90/moe/cost.h"
 #include "gpu/sm90/moe/decode_plan.h"
@@ -75,6 +76,11 @@ void lay_out_slots(const MoeProblem& problem, TileShape shape, int64_t intermedi
 
 constexpr const char* sort_text = "sort the slots by expert; ";
 
+const char* combine_text(const MoeProblem& problem) {
+  return problem.dtype == DType::fp16 ? "; combine; redo in fp32 any token that left fp16's range"
+                                      : "; combine";
+}
+
 const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device) {
   if (const char* reason = hopper_refuses(problem, device)) return reason;
   return problem.slots() > max_decode_slots ? "it takes at most 4096 slots (tokens x top_k)" : nullptr;
@@ -98,7 +104,7 @@ std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device
   text << sort_text << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
        << "stream the weights through " << decode::block_count(problem, device)
        << " blocks, splitting gate_up's columns " << decode::Split::of(problem.experts->gate_up).splits
-       << " ways and down's " << decode::Split::of(problem.experts->down).splits << "; combine";
+       << " ways and down's " << decode::Split::of(problem.experts->down).splits << combine_text(problem);
   return text.str();
 }
 
@@ -123,20 +129,23 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
   std::ostringstream text;
   text << sort_text << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
        << " persistent blocks, in tiles of " << prefill::tile_rows << " rows by up to "
-       << prefill::tile_shape(problem).width << " slots; combine";
+       << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
   const int piece_tokens = first_piece(problem).tokens;
   if (piece_tokens < problem.tokens) text << "; all that for each " << piece_tokens << " tokens";
   return text.str();
 }
 
 std::string describe_portable(const MoeProblem& problem, const DeviceFacts& device) {
-  return sort_text + portable::describe_products(problem, device) + "; combine";
+  return sort_text + portable::describe_products(problem, device) + combine_text(problem);
 }
 
 constexpr std::array<MoeKernel, 3> kernels{{
-    {"decode", decode_refuses, decode_defers, lay_out_decode, describe_decode, decode::run},
-    {"prefill", hopper_refuses, never, lay_out_prefill, describe_prefill, run_in_pieces<prefill::run>},
-    {"portable", never, never, portable::lay_out_moe, describe_portable, portable::run_moe},
+    {"decode", decode_refuses, decode_defers, lay_out_in_range<lay_out_decode>, describe_decode,
+     run_in_range<decode::run>},
+    {"prefill", hopper_refuses, never, lay_out_in_range<lay_out_prefill>, describe_prefill,
+     run_in_range<run_in_pieces<prefill::run>>},
+    {"portable", never, never, lay_out_in_range<portable::lay_out_moe>, describe_portable,
+     run_in_range<portable::run_moe>},
 }};
 
 }  // namespace

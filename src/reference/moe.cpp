@@ -24,8 +24,7 @@ void round_input(Vector& input, InputPrecision precision, const Array2d& static_
     float largest = 0;
     for (size_t i = first; i < end; ++i)
       largest = std::fmax(largest, std::fabs(static_cast<float>(input[i])));
-    const float scale =
-        static_scale.at_or(expert, 0, fp8 ? fp8_input_scale(largest) : int8_input_scale(largest));
+    const float scale = fp8 ? fp8_input_scale(static_scale, expert, largest) : int8_input_scale(largest);
     for (size_t i = first; i < end; ++i) {
       const float scaled = static_cast<float>(input[i]) / scale;
       input[i] = static_cast<double>(fp8 ? e4m3_value(e4m3_code(scaled)) : std::nearbyint(scaled)) * scale;

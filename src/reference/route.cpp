@@ -40,22 +40,19 @@ void route_token(const Router& router, int token, const Choices& out) {
   const double largest = keys[ranking(keys)[0]];
   double exp_sum = 0;
   for (const double logit : keys) exp_sum += std::exp(logit - largest);
-  Vector scores(router.experts);
-  for (int expert = 0; expert < router.experts; ++expert) {
-    scores[expert] = router.score_of(keys[expert], largest, exp_sum);
-    if (!router.ranks_by_logit()) keys[expert] = scores[expert] + router.bias.at(0, expert);
-  }
+  for (int expert = 0; expert < router.experts && !router.ranks_by_logit(); ++expert)
+    keys[expert] = router.score_of(keys[expert], largest, exp_sum) + router.bias.at(0, expert);
 
   const std::vector<bool> open = open_groups(router, keys);
   std::vector<int> chosen = ranking(keys);
   std::erase_if(chosen, [&](int expert) { return !open[expert / (router.experts / router.groups)]; });
-  chosen.resize(router.top_k);
-  double chosen_sum = 0;
-  for (const int expert : chosen) chosen_sum += scores[expert];
-  for (int choice = 0; choice < router.top_k; ++choice) {
-    out.set(token, choice, chosen[choice],
-            static_cast<float>(router.gate_of(scores[chosen[choice]], chosen_sum)));
-  }
+  Vector logits(router.top_k);
+  for (int choice = 0; choice < router.top_k; ++choice)
+    logits[choice] = router.logits.at(token, chosen[choice]);
+  Vector gates(router.top_k);
+  router.gates_of(logits.data(), largest, exp_sum, gates.data());
+  for (int choice = 0; choice < router.top_k; ++choice)
+    out.set(token, choice, chosen[choice], static_cast<float>(gates[choice]));
 }
 
 }  // namespace

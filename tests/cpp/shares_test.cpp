@@ -7,6 +7,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <set>
 #include <tuple>
@@ -81,7 +82,7 @@ using TileName = std::tuple<int, int, int>;
 TileName name_of(const TileRows& rows) { return {rows.first_token, rows.kv_head, rows.first_row}; }
 
 struct Schedule {
-  /// In the order of their blocks.
+  /// In the order of their blocks, with their segments joined.
   std::map<TileName, std::vector<Piece>> pieces;
   std::map<TileName, std::vector<std::pair<int, Cut>>> cuts;
   /// Each block's keys, in whole tiles, and its pieces' overheads.
@@ -104,11 +105,25 @@ struct Schedule {
   void add(int block, auto walk, const Shares& shares, const auto&... flat) {
     const Cut cut = walk.cut(shares, flat...);
     if (cut.rows.count > 0) cuts[name_of(cut.rows)].emplace_back(block, cut);
+    std::optional<KeyRange> segments;
     for (Piece piece; walk.next(shares, flat..., piece);) {
+      EXPECT_EQ(piece.resumes, segments.has_value());
+      // Costs are estimates, which a window makes rough.
+      EXPECT_LE(piece.keys.end - piece.keys.begin, int64_t{shares.window > 0 ? 4 : 2} * shares.segment_keys);
+      if (segments) {
+        EXPECT_EQ(piece.keys.begin, segments->end);
+        piece.keys.begin = segments->begin;
+      }
+      segments = piece.continues ? std::optional(piece.keys) : std::nullopt;
+      if (piece.continues) {
+        EXPECT_FALSE(piece.leads);
+        continue;
+      }
       EXPECT_TRUE(piece.partial < 0 || piece.partial / 2 == block);
       pieces[name_of(piece.rows)].push_back(piece);
       work[block] += shares.tile.overhead + shares.key_tiles(piece.keys) * shares.tile.keys;
     }
+    EXPECT_FALSE(segments);
   }
 };
 
@@ -202,6 +217,7 @@ Batch random_batch(Dice& dice) {
   problem.heads = problem.kv_heads * dice.one_of({1, 3, 8, 20, 128, 130});
   problem.key_dim = dice.one_of({64, 128});
   const int longest = dice.one_of({10, 300, 5000, 200'000, max_positions - 1000});
+  if (longest <= 200'000) problem.dtype = DType::fp16;  // which has shorter segments
   if (dice.up_to(4) == 0) {
     problem.kind = AttentionKind::sparse_mla;
     problem.max_keys = dice.up_to(longest);

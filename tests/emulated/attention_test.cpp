@@ -81,6 +81,15 @@ TEST(EmulatedAttention, BadPagesAndQueriesWithNoKey) {
   }
 }
 
+TEST(EmulatedAttention, ANanReachesOnlyTheQueriesThatSeeIt) {
+  const AttentionCase inputs({.requests = {{20, 40}}, .heads = 1, .sinks = true});
+  const Attended expected = inputs.reference();
+  inputs.values.set(int64_t{inputs.pages.slot(0, 39)} * 64, NAN);
+  const Attended out = inputs.run("");
+  EXPECT_TRUE(std::isnan(out.values.get(19 * 64)));
+  EXPECT_TRUE(rows_agree(out.values.rows(0, 19), expected.values.rows(0, 19), 1e-2));
+}
+
 TEST(EmulatedAttention, MergeInPlace) {
   const std::array parts{AttentionCase({}).run(""), AttentionCase({.window = 3}).run("")};
   parts[0].lse.set(0, -INFINITY);

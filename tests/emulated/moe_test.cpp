@@ -74,6 +74,15 @@ TEST(EmulatedMoe, Fp8InputsWithEachKindOfScale) {
   }
 }
 
+TEST(EmulatedMoe, SlotOutputsPastTheRangeOfFp16) {
+  Random random;
+  const Experts experts = random.experts({.gate_up = Storage::fp16, .experts = 2});
+  const Batch batch = random.batch(experts, 2, 2, DType::fp16);
+  random.fill(batch.x, -2000, 2000);
+  random.fill(batch.gates, 1e-4, 1e-3);
+  EXPECT_TRUE(matches(experts, batch));
+}
+
 TEST(EmulatedMoe, Fp8InputsWithAnIntermediateWiderThanX) {
   Random random;
   LayerSpec spec{.gate_up = Storage::mxfp4, .experts = 2, .hidden = 128, .intermediate = 256};

@@ -148,11 +148,11 @@ def inside_poison(values, before, after):
     return wide[..., before : before + width].copy_(values), wide
 
 
-def captured(call):
+def captured(call, stream=None):
     """Capture fails if the call synchronises, or launches on a stream that is not the current one."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(stream or torch.cuda.Stream()):
         graph.capture_begin()
         try:
             call()

@@ -180,6 +180,30 @@ def test_scores_over_a_wide_range(attention_target, case, spread, format):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("spread", [15.0, 100.0])
+@pytest.mark.parametrize("queries", [1, 64])
+@pytest.mark.parametrize("case", [MLA, SPARSE_MLA], ids=["mla", "sparse"])
+def test_large_scores_over_a_cache_with_four_scales(attention_target, case, queries, spread, dtype):
+    heads = 64 if case is SPARSE_MLA and queries > 1 else 16
+    requests = ((queries if case is MLA else 4, 300),)
+    attention_target.check_case(
+        case.but(requests=requests, heads=heads, format="grouped", spread=spread, dtype=dtype)
+    )
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_a_key_whose_scales_lie_far_apart(attention_target, heads):
+    """A group of zeros has a scale of 2e-33. Other writers give it 0."""
+    call = MLA.but(requests=((2, 200),), heads=heads, format="grouped", spread=4.0).build(
+        attention_target.device
+    )
+    scales = call["cache"].view(torch.float32)[..., 128:132]
+    factors = torch.tensor([1, 1, 1, 0, 1e-30, -1, 1e-6, 3], device=scales.device)
+    scales *= factors[Draw(attention_target.device).bytes(*scales.shape, high=8).long()]
+    attention_target.check(call)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [8, 160])
 def test_faint_keys_beside_one_that_takes_the_weight_and_has_no_value(attention_target, heads, dtype):
     """Beside a weight of 1, theirs would be subnormal in fp16."""
@@ -209,9 +233,15 @@ def test_a_nan_code_that_is_seen_gives_nan(attention_target, case, format, heads
     assert_attends((out[2:], lse[2:]), [each[2:] for each in expected], {})
 
 
-def test_a_soft_cap_far_from_the_scores(attention_target):
-    attention_target.check_case(ATTENTION.but(spread=100.0, softcap=30.0))
-    attention_target.check_case(ATTENTION.but(softcap=1e4))
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("spread", "softcap"),
+    [(100.0, 30.0), (1.0, 128.0), (100.0, 200.0), (1.0, 1e6), (1.0, 3e38), (1.0, 1e-37)],
+)
+def test_a_soft_cap_far_from_the_scores(attention_target, spread, softcap, dtype):
+    for requests in ("short", "decode"):
+        case = ATTENTION.but(requests=requests, kv_heads=4, spread=spread, softcap=softcap, dtype=dtype)
+        attention_target.check_case(case)
 
 
 @pytest.mark.parametrize("slope", [-1, 1], ids=["falling", "rising"])

@@ -146,6 +146,31 @@ def test_the_lower_id_wins_a_tie(device, score, experts):
         _check(_inputs(50, experts, {}, device)[0].round(), 8, score=score, groups=groups, top_groups=2)
 
 
+@pytest.mark.parametrize("epsilon", [0, 1e-20, 1e-40])
+@pytest.mark.parametrize("score", SCORES)
+def test_scores_that_underflow_are_still_normalised(device, score, epsilon):
+    """A bias steers the softmax away from its one large score."""
+    logits = Draw("cpu").normal(8, 40) - torch.tensor([20, 30, 60, 88, 100, 150, 200, 600])[:, None]
+    logits[:, 0] = 0
+    bias = torch.arange(40.0).where(torch.arange(40) > 0, -5)
+    options = {"score": score, "epsilon": float(torch.tensor(epsilon)), "scale": 2.5}
+    ids, gates = _route(logits.to(device), 4, bias=bias.to(device), **options)
+    expected_ids, expected, _ = oracle.route(logits, 4, bias=bias, **options)
+    assert torch.equal(ids.cpu().long(), expected_ids)
+    torch.testing.assert_close(gates.cpu().double(), expected, rtol=1e-4, atol=1e-37)
+
+
+@pytest.mark.parametrize("level", [-100.0, -1e4, -3e38])
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_very_negative_logits_give_gates_that_sum_to_one(auto, tokens, level):
+    problem, _ = solved(Case(tokens=tokens), auto.device)
+    logits = Draw(auto.device).normal(tokens, 4) + level
+    ids, gates = _route(logits, 2, score="sigmoid")
+    torch.testing.assert_close(gates, logits.gather(1, ids.long()).softmax(1))
+    out = auto.run(problem, logits, {"score": "sigmoid"})
+    assert_accurate(out, oracle.moe(problem.x, problem.experts, ids, gates), problem.experts)
+
+
 @pytest.mark.parametrize("epsilon", [0.0, 1e-20])
 def test_tiny_sigmoid_scores(device, epsilon):
     logits = torch.full((1, 64), -60.0, device=device)

@@ -82,13 +82,6 @@ struct Broadcasting {
     float* const to = out + row * out_stride + column;
     const int64_t to_stride = out_stride;
     Tile<Vectors, Rows> tile{};
-    if constexpr (Adds) {
-      TURNOUT_UNROLL for (int m = 0; m < Rows; ++m) {
-        TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) {
-          tile[m][i] = load(to + m * to_stride + i * lanes) * factors[row + m];
-        }
-      }
-    }
     const float* a = left + (Adds ? row : row * left_stride);
     const float* b = right + column;
     for (int k = depth; k > 0; --k, a += Adds ? left_stride : 1, b += right_stride) {
@@ -104,7 +97,11 @@ struct Broadcasting {
       }
     }
     TURNOUT_UNROLL for (int m = 0; m < Rows; ++m) {
-      TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) store(to + m * to_stride + i * lanes, tile[m][i]);
+      TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) {
+        // The earlier sum joins last, so that a long one is rounded once a tile and not once a key.
+        float* const at = to + m * to_stride + i * lanes;
+        store(at, Adds ? multiply_add(load(at), splat(factors[row + m]), tile[m][i]) : tile[m][i]);
+      }
     }
   }
 };

@@ -1,6 +1,7 @@
 // Merges the partial results of cut tiles. Each block of the attention kernel whose share starts inside a
 // tile stands for a slice of that tile's outputs, so the work is even however the cuts fall. An item is eight
 // values of one row; where a tile has many parts, several lanes share an item. Latency bounds it.
+#include "gpu/attention/item.cuh"
 #include "gpu/attention/partials.h"
 #include "gpu/common/pairs.cuh"
 #include "gpu/runtime/device.cuh"
@@ -116,14 +117,8 @@ __device__ void store(const Merge& merge, TileRows rows, int item, const Weighte
   const auto pair = [&](int i) {
     return Pair<Type>::pack(sum.values[2 * i] * inverse, sum.values[2 * i + 1] * inverse);
   };
-  uint8_t* to = merge.out.values.row(token, head);
-  if (merge.partials.transposed) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      reinterpret_cast<uint32_t*>(to)[column / 4 * 16 + column % 4 + 4 * i] = pair(i);
-  } else {
-    reinterpret_cast<uint4*>(to)[column] = {pair(0), pair(1), pair(2), pair(3)};
-  }
+  store_item(merge.out.values.row(token, head), column, {pair(0), pair(1), pair(2), pair(3)},
+             merge.partials.transposed);
   if (column == 0 && merge.out.lse != nullptr)
     merge.out.lse_of(token, head) = (sum.largest + log2f(sum.weight)) * ln_2;
 }

@@ -6,6 +6,7 @@
 namespace turnout::gpu {
 
 inline constexpr float ln_2 = 0.69314718F;
+inline constexpr float log2_e = 1.44269504F;
 /// Below any real score or log-sum-exp, and finite, so that differences from it are never NaN.
 inline constexpr float lowest_score = -3e38F;
 /// A row's largest weight is at least 2 to this power, so that fp16 holds those down to 2^-21 of it in full.

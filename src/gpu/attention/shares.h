@@ -28,6 +28,16 @@ struct AttentionTile {
   int least_share = 0;
 };
 
+/// Above the cost of any band.
+inline constexpr int max_band_cost = 2 * max_positions;
+
+/// The tensor cores truncate as they add, so a sum of values of one sign loses about 2^-28 of itself for each
+/// key. A longer piece than this is summed in segments. On an H100, 2^20 keys in one lose 5e-3.
+inline int segment_keys_of(const AttentionProblem& problem) {
+  const int keys = problem.dtype == DType::fp16 ? 1 << 14 : 1 << 17;
+  return problem.max_keys > keys ? keys : max_band_cost;
+}
+
 /// The query rows of a tile. Row r belongs to token `first_token + r / group`.
 struct TileRows {
   int first_token = 0;
@@ -47,6 +57,10 @@ struct Piece {
   int partial = -1;
   /// True for one piece of each tile, which counts the sink.
   bool leads = false;
+  /// A very long piece comes in segments: whether one follows this, and whether one came before. Only the
+  /// last has a result to store, and `leads`.
+  bool continues = false;
+  bool resumes = false;
 };
 
 /// The partial results of the tile that a block's share starts inside: the second of block `first_block`,
@@ -95,6 +109,7 @@ struct Shares {
   int teams = 0;
   /// The teams that work if all requests cost the same.
   int equal_teams = 0;
+  int segment_keys = max_band_cost;
 
   /// For at most `blocks` blocks, which should all be resident.
   static Shares of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
@@ -120,7 +135,8 @@ struct Shares {
             team,
             head_team > 1,
             blocks / team,
-            blocks / team};
+            blocks / team,
+            segment_keys_of(problem)};
   }
 
   /// Whether the requests average one band of each KV head, and so read each key once.
@@ -232,7 +248,7 @@ class ShareWalk {
       : block_(block),
         request_(start.request),
         left_(start.length),
-        share_(static_cast<int>(start.share < 2 * max_positions ? start.share : 2 * max_positions)),
+        share_(static_cast<int>(start.share < max_band_cost ? start.share : max_band_cost)),
         cost_(start.cost) {
     if (request_ >= shares.request_count) return;
     const int64_t head_cost = cost_.before(cost_.bands);
@@ -266,19 +282,24 @@ class ShareWalk {
       }
       const int cost = cost_.of(band_);
       const int from = skipped_;
-      const int to = left_ < cost - from ? from + static_cast<int>(left_) : cost;
+      const int first = from - segmented_;
+      piece.resumes = first < from;
+      const int end = left_ < cost - from ? from + static_cast<int>(left_) : cost;
+      piece.continues = end - from > shares.segment_keys;
+      const int to = piece.continues ? from + shares.segment_keys : end;
       piece.rows = rows(shares);
       left_ -= to - from;
-      skipped_ = 0;
-      ++band_;
+      skipped_ = piece.continues ? to : 0;
+      segmented_ = piece.continues ? to - first : 0;
+      band_ += piece.continues ? 0 : 1;
       if (piece.rows.count == 0) continue;
       const KeyRange keys =
           shares.keys_of(cost_.request, piece.rows.first_row, piece.rows.first_row + piece.rows.count);
       piece.request = request_;
       piece.first_position = cost_.request.first_position;
       piece.keys = {key_at(shares, keys, from, cost), key_at(shares, keys, to, cost)};
-      piece.leads = from == 0;
-      piece.partial = from == 0 && to == cost ? -1 : 2 * block_ + (piece.leads ? 1 : 0);
+      piece.leads = first == 0 && !piece.continues;
+      piece.partial = first == 0 && to == cost ? -1 : 2 * block_ + (piece.leads ? 1 : 0);
       return true;
     }
     return false;
@@ -320,8 +341,9 @@ class ShareWalk {
   RequestCost cost_;
   int head_step_ = 0;
   int band_ = 0;
-  /// The cost of the current band that earlier shares cover.
+  /// The cost of the current band that is covered, and how much of that by this block's own segments.
   int skipped_ = 0;
+  int segmented_ = 0;
 };
 
 }  // namespace turnout::gpu

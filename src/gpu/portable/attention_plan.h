@@ -5,7 +5,7 @@
 
 #include "common/attention_call.h"
 #include "common/indexer_call.h"
-#include "gpu/attention/partials.h"
+#include "gpu/attention/arguments.h"
 #include "gpu/portable/flash_plan.h"
 
 namespace turnout::gpu::portable {
@@ -14,6 +14,7 @@ inline void lay_out_attention(const AttentionProblem& problem, const DeviceFacts
                               WorkspaceLayout& layout) {
   Partials::lay_out(problem, Partials::rows_of(problem, flash_shape(problem).tile()),
                     flash_blocks(problem, device), layout);
+  lay_out_segments(problem, flash_blocks(problem, device), flash_shape(problem).segment_floats(), layout);
 }
 
 void run_attention(const AttentionCall& call);

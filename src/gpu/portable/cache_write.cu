@@ -1,5 +1,5 @@
 // Cache writes. A warp owns one head's row of one part, and a lane eight values at a time; memory bounds it.
-#include "gpu/common/pairs.cuh"
+#include "gpu/common/eight.cuh"
 #include "gpu/gpu.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
@@ -8,40 +8,6 @@ namespace turnout::gpu {
 namespace {
 
 constexpr int warps = 4;
-
-class Eight {
- public:
-  __device__ Eight(uint4 codes, DType dtype) {
-    const uint32_t pairs[4] = {codes.x, codes.y, codes.z, codes.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values_[i] = float_of(pairs[i / 2] >> i % 2 * 16 & 0xFFFFU, dtype);
-  }
-
-  /// NaN is passed over, so that it spoils only its own code.
-  [[nodiscard]] __device__ float largest_magnitude() const {
-    float largest = 0;
-#pragma unroll
-    for (const float value : values_) largest = fmaxf(largest, fabsf(value));
-    return largest;
-  }
-
-  [[nodiscard]] __device__ uint4 as_bf16() const {
-    const auto pair = [&](int i) {
-      return bf16_code(values_[i]) | uint32_t{bf16_code(values_[i + 1])} << 16;
-    };
-    return {pair(0), pair(2), pair(4), pair(6)};
-  }
-
-  [[nodiscard]] __device__ uint2 as_e4m3(float scale) const {
-    uint32_t words[2] = {};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) words[i / 4] |= uint32_t{e4m3_code(values_[i] / scale)} << i % 4 * 8;
-    return {words[0], words[1]};
-  }
-
- private:
-  float values_[8];
-};
 
 __device__ void write_row(const CachePart& part, DType dtype, int token, int head, int page, int offset) {
   constexpr int group_lanes = GroupedRow::group / 8;

@@ -7,6 +7,8 @@
 // shared memory bounds prefill.
 #include <utility>
 
+#include "gpu/attention/recompute.cuh"
+#include "gpu/attention/segments.cuh"
 #include "gpu/common/matrix.cuh"
 #include "gpu/portable/attention_plan.h"
 #include "gpu/portable/block_share.cuh"
@@ -17,22 +19,6 @@ namespace turnout::gpu::portable {
 namespace {
 
 using matrix::lane_rows;
-
-constexpr float log2_e = 1.4426950409F;
-
-struct Flash {
-  AttentionProblem problem;
-  Shares shares;
-  HeadRows q;
-  PagedRows keys;
-  PagedRows values;
-  CacheScale key_scale;
-  CacheScale value_scale;
-  float scale;
-  Array2d sinks;
-  AttentionRows out;
-  Partials partials;
-};
 
 template <DType Type, int Index>
 struct Config {
@@ -46,10 +32,18 @@ struct Config {
   static constexpr bool latent = shape.latent;
   static constexpr int resident = shape.resident;
   static constexpr int threads = waves * wave_size;
+  static constexpr int segment_floats = shape.segment_floats();
   static constexpr int key_tiles = keys / tile_side;
   /// A wave's share of the columns, in tiles.
   static constexpr int key_steps = key_columns / sharers / tile_side;
   static constexpr int value_steps = value_columns / sharers / tile_side;
+  static_assert(!latent || (value_steps * tile_side == GroupedRow::group && key_steps == value_steps + 1));
+
+  /// The first of the keys' columns in a sharer's step. Of a latent it has one group, then some of the rope.
+  static __device__ int key_column(int share, int step) {
+    if (!latent) return (share * key_steps + step) * tile_side;
+    return (step < value_steps ? share * value_steps + step : sharers * value_steps + share) * tile_side;
+  }
 
   using KeysInFlight = RowsInFlight<Type, threads, keys, key_columns, latent>;
   using ValuesInFlight = RowsInFlight<Type, threads, keys, value_columns, latent>;
@@ -59,6 +53,7 @@ struct Config {
     alignas(16) typename KeysInFlight::Staged key_rows;
     alignas(16) std::conditional_t<latent, uint4, typename ValuesInFlight::Staged> value_rows;
     std::conditional_t<sharers == 1, uint4, float4[waves][key_tiles][lane_rows][wave_size]> scores;
+    typename KeysInFlight::Significands significands;
     /// These two are kept for the staged keys and for the next.
     KeyPlace places[2][keys];
     uint32_t present[2][2];
@@ -74,7 +69,7 @@ class WaveRows {
   using Scores = matrix::Sums[Config::key_tiles];
   using Shared = typename Config::SharedStorage;
 
-  __device__ __forceinline__ WaveRows(const Flash& flash, const Piece& piece)
+  __device__ __forceinline__ WaveRows(const AttentionArguments& flash, const Piece& piece)
       : flash_(flash),
         piece_(piece),
         share_(wave_index() % Config::sharers),
@@ -93,7 +88,7 @@ class WaveRows {
       const uint8_t* query = flash.q.row(token(r), head(r));
 #pragma unroll
       for (int i = 0; i < 2 * Config::key_steps; ++i) {
-        const int column = (share_ * Config::key_steps + i / 2) * tile_side + matrix::own_column(i % 2 * 2);
+        const int column = Config::key_column(share_, i / 2) + matrix::own_column(i % 2 * 2);
         queries_[i / 2].pairs[r][i % 2] = exists(r) && column < problem.key_dim
                                               ? *reinterpret_cast<const uint32_t*>(query + 2 * column)
                                               : 0;
@@ -114,41 +109,66 @@ class WaveRows {
       mask(position, present, scores);
     }
     exponentiate(scores);
+    finish_scales(shared, scores);
     add_values(shared, scores);
   }
 
-  __device__ __forceinline__ void finish() const {
+  __device__ __forceinline__ void finish() {
+    float factors[lane_rows];
+    float lses[lane_rows];
+    normalize(factors, lses);
+    const auto each = [&](auto body) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = 0; i < 4 * lane_rows * Config::value_steps; ++i)
+        body(outputs_[i / 4 / lane_rows].values[i / 4 % lane_rows][i % 4], i / 4 % lane_rows);
+    };
+    const int first_key =
+        piece_.continues || piece_.resumes
+            ? join_segments<Config::threads, Config::segment_floats>(flash_, piece_, each, factors, lses)
+            : piece_.keys.begin;
+    if (piece_.continues) return;
+    float probe = 0;
+    each([&](float sum, int) TURNOUT_INLINE { probe += sum; });
+    store(factors, lses);
+    constexpr int columns = Config::value_steps * tile_side;
+    if (any_in_wave(!is_finite(probe)))
+      Recomputation(flash_, piece_, first_key, share_ * columns, columns).run(first_row_);
+  }
+
+ private:
+  __device__ __forceinline__ void normalize(float (&factors)[lane_rows], float (&lses)[lane_rows]) const {
     const float value_scale = flash_.value_scale.of(piece_.rows.kv_head);
 #pragma unroll
     for (int r = 0; r < lane_rows; ++r) {
       const float keys_total = matrix::sum_over_quarters(total_[r]);
-      if (!exists(r)) continue;
-      const float sink = piece_.leads ? flash_.sinks.at_or(0, head(r), -INFINITY) * log2_e : -INFINITY;
+      const float sink =
+          piece_.leads && exists(r) ? flash_.sinks.at_or(0, head(r), -INFINITY) * log2_e : -INFINITY;
       const float base = base_for(fmaxf(largest_[r], sink));
       const float shrink = exp2f(largest_[r] - base);
       const float total = keys_total * shrink + exp2f(sink - base);
-      const float factor = value_scale * shrink / total;
-      const float lse = base + log2f(total);
-      const bool whole = piece_.partial < 0;
+      factors[r] = keys_total == 0 ? 0 : value_scale * shrink / total;
+      lses[r] = base + log2f(total);
+    }
+  }
+
+  __device__ __forceinline__ void store(const float (&factors)[lane_rows],
+                                        const float (&lses)[lane_rows]) const {
+#pragma unroll
+    for (int r = 0; r < lane_rows; ++r) {
+      if (!exists(r)) continue;
       const int tile_row = first_row_ + matrix::own_row(r);
-      if (share_ == 0 && matrix::own_quarter() == 0) {
-        if (!whole) flash_.partials.lse(piece_.partial, tile_row) = lse;
-        if (whole && flash_.out.lse != nullptr) flash_.out.lse_of(token(r), head(r)) = lse * ln_2;
-      }
-      auto* out = whole ? reinterpret_cast<uint32_t*>(flash_.out.values.row(token(r), head(r)))
-                        : reinterpret_cast<uint32_t*>(flash_.partials.row(piece_.partial, tile_row));
+      if (share_ == 0 && matrix::own_quarter() == 0) flash_.store_lse(piece_, tile_row, lses[r]);
+      auto* out = reinterpret_cast<uint32_t*>(flash_.output_row(piece_, tile_row));
 #pragma unroll
       for (int i = 0; i < 2 * Config::value_steps; ++i) {
         const int column = (share_ * Config::value_steps + i / 2) * tile_side + matrix::own_column(i % 2 * 2);
         const float* sums = outputs_[i / 2].values[r] + i % 2 * 2;
         if (column < flash_.problem.value_dim)
-          out[column / 2] =
-              keys_total == 0 ? 0 : Pair<Config::dtype>::pack(sums[0] * factor, sums[1] * factor);
+          out[column / 2] = Pair<Config::dtype>::pack(sums[0] * factors[r], sums[1] * factors[r]);
       }
     }
   }
 
- private:
   /// Subtracted from the scores of a row, which may all be minus infinity.
   static __device__ float base_for(float largest) { return largest == -INFINITY ? 0 : largest; }
 
@@ -184,13 +204,21 @@ class WaveRows {
     }
   }
 
+  /// Multiplies scores or weights by what staging left out of this sharer's group's scales.
+  __device__ __forceinline__ void finish_scales(const Shared& shared, Scores& scores) const {
+    if constexpr (Config::latent) {
+      if (flash_.problem.format != CacheFormat::e4m3_groups) return;
+      for_each(scores, [&](float& score, int, int key) { score *= shared.significands[share_][key]; });
+    }
+  }
+
   __device__ __forceinline__ void score(const Shared& shared, Scores& scores) const {
 #pragma unroll
     for (int step = 0; step < Config::key_steps; ++step) {
+      if (step == Config::value_steps) finish_scales(shared, scores);
 #pragma unroll
       for (int tile = 0; tile < Config::key_tiles; ++tile) {
-        const uint16_t* keys =
-            &shared.key_rows[tile * tile_side][(share_ * Config::key_steps + step) * tile_side];
+        const uint16_t* keys = &shared.key_rows[tile * tile_side][Config::key_column(share_, step)];
         matrix::multiply<Config::dtype>(scores[tile], queries_[step],
                                         matrix::load<matrix::Side::right>(matrix::rows_at(
                                             keys, Config::key_columns + FlashShape::row_padding)));
@@ -282,7 +310,7 @@ class WaveRows {
     }
   }
 
-  const Flash& flash_;
+  const AttentionArguments& flash_;
   const Piece& piece_;
   int share_;
   int first_row_;
@@ -301,7 +329,7 @@ class WaveRows {
 template <class Config>
 class KeyFinder {
  public:
-  __device__ KeyFinder(const Flash& flash, const Piece& piece) : flash_(flash), piece_(piece) {}
+  __device__ KeyFinder(const AttentionArguments& flash, const Piece& piece) : flash_(flash), piece_(piece) {}
 
   __device__ void look_up(int first_position) {
     position_ = first_position + thread_index();
@@ -319,14 +347,14 @@ class KeyFinder {
   }
 
  private:
-  const Flash& flash_;
+  const AttentionArguments& flash_;
   const Piece& piece_;
   int position_;
   int entry_;
 };
 
 template <class Config>
-__device__ __forceinline__ void attend_piece(const Flash& flash, const Piece& piece) {
+__device__ __forceinline__ void attend_piece(const AttentionArguments& flash, const Piece& piece) {
   auto& shared = shared_storage<typename Config::SharedStorage>();
   const AttentionProblem& problem = flash.problem;
   KeyFinder<Config> finder(flash, piece);
@@ -341,6 +369,7 @@ __device__ __forceinline__ void attend_piece(const Flash& flash, const Piece& pi
     __syncthreads();
     if (started) {
       keys.stage(problem.format, shared.key_rows);
+      if constexpr (Config::latent) keys.stage_significands(problem.format, shared.significands);
       if constexpr (!Config::latent) values.stage(problem.format, shared.value_rows);
     }
     finder.publish(shared, buffer ^ 1);
@@ -361,14 +390,14 @@ __device__ __forceinline__ void attend_piece(const Flash& flash, const Piece& pi
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::resident)
-    flash_kernel(const __grid_constant__ Flash flash) {
+    flash_kernel(const __grid_constant__ AttentionArguments flash) {
   auto& share = shared_storage<typename Config::SharedStorage>().share;
   share.start(flash.shares, flash.partials.cuts);
   while (share.next(flash.shares)) attend_piece<Config>(flash, share.piece());
 }
 
 template <class Config>
-void launch_flash(const Flash& flash, Stream stream) {
+void launch_flash(const AttentionArguments& flash, Stream stream) {
   launch<flash_kernel<Config>>("launching the portable attention kernel",
                                {flash.shares.blocks(), Config::threads,
                                 sizeof(typename Config::SharedStorage), stream, Start::after_previous},
@@ -376,7 +405,8 @@ void launch_flash(const Flash& flash, Stream stream) {
 }
 
 template <DType Type, int... Indices>
-void launch_shape(const Flash& flash, Stream stream, std::integer_sequence<int, Indices...> /*all*/) {
+void launch_shape(const AttentionArguments& flash, Stream stream,
+                  std::integer_sequence<int, Indices...> /*all*/) {
   std::array{launch_flash<Config<Type, Indices>>...}[flash_shape_index(flash.problem)](flash, stream);
 }
 
@@ -386,21 +416,11 @@ void run_attention(const AttentionCall& call) {
   const AttentionProblem& problem = call.problem;
   const AttentionTile tile = flash_shape(problem).tile();
   const Shares shares = Shares::of(problem, call.requests, tile, flash_blocks(problem, call.device));
-  const Flash flash{problem,
-                    shares,
-                    call.q,
-                    call.keys,
-                    call.values,
-                    call.key_scale,
-                    call.value_scale,
-                    call.scale,
-                    call.sinks,
-                    call.out,
-                    Partials::of(call, tile)};
+  const auto flash = AttentionArguments::of(call, shares);
   with_dtype(problem.dtype, [&](auto type) {
     launch_shape<type.value>(flash, call.stream, std::make_integer_sequence<int, flash_shapes.size()>{});
   });
-  launch_merge_partials(call, shares, Partials::of(call, tile));
+  launch_merge_partials(call, shares, flash.partials);
 }
 
 }  // namespace turnout::gpu::portable

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "gpu/attention/key_place.h"
 #include "gpu/attention/shares.h"
 #include "gpu/runtime/tile_layout.h"
 
@@ -27,7 +28,12 @@ struct FlashShape {
   [[nodiscard]] constexpr int shared_bytes() const {
     const int row_values = key_columns + row_padding + (latent ? 0 : value_columns + row_padding);
     const int exchanged_sums = sharers > 1 ? waves * tile_side * keys : 0;
-    return keys * (row_values * 2 + 2 * 8) + exchanged_sums * 4 + 512;
+    return keys * (row_values * 2 + 2 * 8 + (latent ? 4 * 4 : 0)) + exchanged_sums * 4 + 512;
+  }
+
+  /// Each row of a wave has its share of the output, and four lanes keep its log-sum-exp and first key.
+  [[nodiscard]] constexpr int segment_floats() const {
+    return waves * tile_side * (value_columns / sharers + 8);
   }
 
   /// Puts eight rows' vectors in different banks.
@@ -56,24 +62,6 @@ inline FlashShape flash_shape(const AttentionProblem& problem) {
 inline int flash_blocks(const AttentionProblem& problem, const DeviceFacts& device) {
   const FlashShape shape = flash_shape(problem);
   return device.multiprocessors * std::clamp(device.shared_bytes / shape.shared_bytes(), 1, shape.resident);
-}
-
-/// Where a key lies in the cache. `page` is negative if it is to be skipped.
-struct alignas(8) KeyPlace {
-  int page;
-  int offset;
-};
-
-/// The entry of a block table's row, or of a token's sparse indices, that places the key at `position`.
-TURNOUT_HOST_DEVICE constexpr int key_entry(const AttentionProblem& problem, int position) {
-  return problem.kind == AttentionKind::sparse_mla ? position : position / problem.page_size;
-}
-
-TURNOUT_HOST_DEVICE constexpr KeyPlace key_place(const AttentionProblem& problem, int position, int entry) {
-  if (entry < 0) return {-1, 0};
-  const bool sparse = problem.kind == AttentionKind::sparse_mla;
-  const int page = sparse ? entry / problem.page_size : entry;
-  return {page < problem.pages ? page : -1, (sparse ? entry : position) % problem.page_size};
 }
 
 }  // namespace turnout::gpu::portable

@@ -13,6 +13,8 @@ template <DType Type, int Threads, int Keys, int Columns, bool Latent>
 class RowsInFlight {
  public:
   using Staged = uint16_t[Keys][Columns + FlashShape::row_padding];
+  /// Of each group's scales. Only the power of two goes into a staged value, which so stays exact.
+  using Significands = float[Latent ? GroupedRow::latent / GroupedRow::group : 1][Latent ? Keys : 1];
 
   __device__ __forceinline__ void fetch(const PagedRows& cache, CacheFormat format, int head, int dim,
                                         const KeyPlace (&places)[Keys]) {
@@ -57,7 +59,22 @@ class RowsInFlight {
     }
   }
 
+  __device__ __forceinline__ void stage_significands(CacheFormat format, Significands& significands) const {
+    if (format != CacheFormat::e4m3_groups) return;
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+#pragma unroll
+      for (int i = 0; i < row_vectors; ++i) {
+        if (column(i) < GroupedRow::latent && column(i) % GroupedRow::group == 0) {
+          significands[column(i) / GroupedRow::group][key(pass)] =
+              float_from_bits((vectors_[pass][i].z & mantissa_bits) | bits_of(1.0F));
+        }
+      }
+    }
+  }
+
  private:
+  static constexpr uint32_t mantissa_bits = 0x007FFFFFU;
   static constexpr int row_threads = Threads / Keys > 8 ? Threads / Keys : 8;
   static constexpr int passes = Keys * row_threads / Threads;
   static constexpr int row_vectors = ceil_div(Columns, 8 * row_threads);
@@ -91,7 +108,7 @@ class RowsInFlight {
       const auto recast = [&](uint32_t pair) { return pack(Pair<DType::bf16>::unpack(pair), 1.0F); };
       return {recast(vector.x), recast(vector.y), recast(vector.z), recast(vector.w)};
     }
-    const float scale = float_from_bits(vector.z);
+    const float scale = float_from_bits(vector.z & ~mantissa_bits);
     return {pack(e4m3_values(vector.x, 0), scale), pack(e4m3_values(vector.x, 1), scale),
             pack(e4m3_values(vector.y, 0), scale), pack(e4m3_values(vector.y, 1), scale)};
   }

@@ -54,7 +54,7 @@ __device__ void round_row(const Rounding& call, int index) {
     const float4 four = read_four(call, token, row, column);
     const float largest = max_over_lanes<1, warp_size>(
         fmaxf(fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w))), 0.0F));
-    const float scale = call.static_scale.at_or(expert, 0, fp8_input_scale(largest));
+    const float scale = fp8_input_scale(call.static_scale, expert, largest);
     const auto pair = [&](float low, float high) {
       return pack_as(call.dtype, nearest_e4m3(low / scale), nearest_e4m3(high / scale));
     };

@@ -81,8 +81,7 @@ __device__ void stage_input(const ScalarCall& product, int expert, int position,
   }
   if (!experts.fp8_inputs()) return;
   const Array2d& static_scale = GateUp ? experts.gate_up_input_scale : experts.down_input_scale;
-  const float scale =
-      static_scale.at_or(expert, 0, fp8_input_scale(float_from_bits(warp_max(bits_of(largest)))));
+  const float scale = fp8_input_scale(static_scale, expert, float_from_bits(warp_max(bits_of(largest))));
   for (int i = lane_index(); i < tile_columns; i += warp_size)
     staged[i] = e4m3_value(e4m3_code(staged[i] / scale)) * scale;
 }

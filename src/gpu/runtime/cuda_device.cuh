@@ -18,6 +18,14 @@ inline constexpr int sm_threads = 1536;
 /// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
 __device__ inline int unhoisted(int value) { return value; }
 
+/// `threadIdx.x` for a rare path: nothing that follows from it is worked out ahead, in the usual one's
+/// registers.
+__device__ inline int thread_index_anew() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 /// The value of lane `lane` % 32.
 template <class T>
 __device__ inline T shuffle(T value, int lane) {

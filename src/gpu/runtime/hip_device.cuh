@@ -26,6 +26,8 @@ __device__ inline int unhoisted(int value) {
   return value;
 }
 
+__device__ inline int thread_index_anew() { return unhoisted(static_cast<int>(threadIdx.x)); }
+
 template <class T>
 __device__ inline T wave_shuffle(T value, int lane) {
   if constexpr (sizeof(T) == 8) {

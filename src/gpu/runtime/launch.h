@@ -48,8 +48,9 @@ void launch(const char* name, const Launch& shape, Arguments arguments) {
 
 #else
 
-/// Lets `kernel` have all the shared memory of the current device, unless its bit in `devices` says so.
-void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices);
+/// Lets `kernel` have all the shared memory of the current device, unless `contexts` has the current one's
+/// bit.
+void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& contexts);
 
 void launch_erased(const void* kernel, const char* name, const Launch& shape, void* arguments);
 
@@ -57,9 +58,9 @@ void launch_erased(const void* kernel, const char* name, const Launch& shape, vo
 template <auto Kernel, class Arguments>
 void launch(const char* name, const Launch& shape, Arguments arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments)>);
-  static std::atomic<uint64_t> devices{0};
+  static std::atomic<uint64_t> contexts{0};
   const auto* kernel = reinterpret_cast<const void*>(Kernel);
-  if (shape.shared_bytes > 0) allow_shared_memory(kernel, devices);
+  if (shape.shared_bytes > 0) allow_shared_memory(kernel, contexts);
   launch_erased(kernel, name, shape, &arguments);
 }
 

@@ -1,3 +1,4 @@
+#include <array>
 #include <string>
 #include <vector>
 
@@ -5,6 +6,10 @@
 #include "gpu/runtime/launch.h"
 #include "gpu/runtime/targets.h"
 #include "turnout/error.h"
+
+#ifndef TURNOUT_HIP
+#include "gpu/runtime/driver.h"
+#endif
 
 namespace turnout::gpu {
 namespace {
@@ -32,6 +37,19 @@ Card read_card(int ordinal) {
   };
   return nvidia_card(10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
                      read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+}
+
+/// A bit of its own for each of the first 64 contexts that launch, and none for the others.
+uint64_t bit_of_current_context() {
+  static std::array<std::atomic<uint64_t>, 64> ids{};
+  unsigned long long id = 0;
+  check(driver().ctx_get_id(nullptr, &id), "finding the current context");
+  for (size_t index = 0; index < ids.size(); ++index) {
+    uint64_t known = ids[index].load();
+    if ((known == 0 && ids[index].compare_exchange_strong(known, id + 1)) || known == id + 1)
+      return uint64_t{1} << index;
+  }
+  return 0;
 }
 
 #endif
@@ -80,33 +98,61 @@ DeviceFacts facts_of(Device device) {
   return card.facts;
 }
 
-int DeviceScope::exchange(int ordinal) {
+#ifdef TURNOUT_HIP
+
+int DeviceScope::multiprocessors(Stream /*stream*/, int all) { return all; }
+
+int DeviceScope::enter(int ordinal) {
   facts_of(Device::gpu(ordinal));
   const int previous = current_ordinal();
-  // A new thread has no context until a device is set, and the driver's calls need one.
-  thread_local bool has_context = false;
-  if (previous != ordinal || !has_context) check(TURNOUT_RUNTIME(SetDevice)(ordinal), "selecting the GPU");
-  has_context = true;
-  return previous != ordinal ? previous : -1;
+  if (previous == ordinal) return -1;
+  check(hipSetDevice(ordinal), "selecting the GPU");
+  return previous;
 }
 
-void DeviceScope::restore(int ordinal) noexcept {
-  if (ordinal >= 0) static_cast<void>(TURNOUT_RUNTIME(SetDevice)(ordinal));
+void DeviceScope::leave(int entered) noexcept { static_cast<void>(hipSetDevice(entered)); }
+
+#else
+
+int DeviceScope::multiprocessors(Stream stream, int all) {
+  CUgreenCtx green = nullptr;
+  check(driver().stream_get_green_ctx(static_cast<CUstream>(stream), &green), "finding the stream's context");
+  if (green == nullptr) return all;
+  CUdevResource resource{};
+  check(driver().green_ctx_get_dev_resource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
+        "counting a green context's SMs");
+  return std::min(all, static_cast<int>(resource.sm.smCount));
 }
 
-#ifndef TURNOUT_HIP
+// By the driver's stack of contexts: cudaSetDevice would replace the caller's, and setting the previous
+// device again would make a context there for a thread that had none.
+int DeviceScope::enter(int ordinal) {
+  facts_of(Device::gpu(ordinal));
+  CUdevice current = -1;
+  if (driver().ctx_get_device(&current) == CUDA_SUCCESS && current == ordinal) return -1;
+  CUcontext primary = nullptr;
+  check(driver().primary_ctx_retain(&primary, ordinal), "selecting the GPU");
+  const CUresult status = driver().ctx_push_current(primary);
+  if (status != CUDA_SUCCESS) driver().primary_ctx_release(ordinal);
+  check(status, "selecting the GPU");
+  return ordinal;
+}
 
-void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& devices) {
-  const int ordinal = current_ordinal();
-  const uint64_t bit = ordinal < 64 ? uint64_t{1} << ordinal : 0;
-  if ((devices.load() & bit) != 0) return;
+void DeviceScope::leave(int entered) noexcept {
+  driver().ctx_pop_current(nullptr);
+  driver().primary_ctx_release(entered);
+}
+
+void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& contexts) {
+  const uint64_t bit = bit_of_current_context();
+  if ((contexts.load() & bit) != 0) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             facts_of(Device::gpu(ordinal)).shared_bytes),
+                             facts_of(Device::gpu(current_ordinal())).shared_bytes),
         "reserving shared memory");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
-  devices.fetch_or(bit);
+  contexts.fetch_or(bit);
 }
 
 void launch_erased(const void* kernel, const char* name, const Launch& shape, void* arguments) {

@@ -1,30 +1,13 @@
 #include "gpu/sm90/tensor_map.h"
 
 #include <algorithm>
-#include <string>
 
-#include "gpu/runtime/launch.h"
-#include "turnout/error.h"
+#include "gpu/runtime/driver.h"
 
 namespace turnout::gpu::sm90 {
-namespace {
-
-/// Found at first use, so that the library loads where there is no driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  constexpr int first_version = 12000;
-  void* function = nullptr;
-  check(
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, first_version, cudaEnableDefault),
-      "looking for cuTensorMapEncodeTiled");
-  if (function == nullptr) throw Error(Error::Kind::device, "the CUDA driver has no cuTensorMapEncodeTiled.");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& sizes,
                                 const std::array<int64_t, 3>& strides, const std::array<int, 3>& box) {
-  static const auto encode = find_encoder();
   std::array<cuuint64_t, 4> global_sizes{};
   std::array<cuuint64_t, 3> global_strides{};
   std::ranges::copy(sizes, global_sizes.begin());
@@ -35,15 +18,12 @@ CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& 
   CUtensorMap map;
   // Boxes 64 bytes wide read a fifth faster with 128-byte promotion than with none, and 2% faster than with
   // 256.
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), global_sizes.data(),
-             global_strides.data(), box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error(Error::Kind::device,
-                "CUDA failed while describing a weight: driver error " + std::to_string(status) + '.');
-  }
+  const CUresult status = driver().tensor_map_encode_tiled(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), global_sizes.data(),
+      global_strides.data(), box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check(status, "making a tensor map");
   return map;
 }
 

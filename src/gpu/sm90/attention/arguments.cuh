@@ -39,38 +39,13 @@ struct BoxedCache {
   }
 };
 
-struct Attention {
-  Gather gather;
-  PagedRows keys;
-  PagedRows values;
-  CacheScale key_scale;
-  CacheScale value_scale;
-  CacheFormat format;
-  int key_dim;
-  int value_dim;
-  float scale;
-  float softcap;
-  Array2d sinks;
-  AttentionRows out;
-  Partials partials;
+struct Attention : AttentionArguments {
   /// No key is read again later, so each should leave L2 first.
   bool reads_once = false;
 
   static Attention of(const AttentionCall& call, const Shares& shares) {
     const AttentionProblem& problem = call.problem;
-    Attention attention{{shares, problem.pages, Divisor(problem.page_size), call.q},
-                        call.keys,
-                        call.values,
-                        call.key_scale,
-                        call.value_scale,
-                        problem.format,
-                        problem.key_dim,
-                        problem.value_dim,
-                        call.scale,
-                        problem.softcap,
-                        call.sinks,
-                        call.out,
-                        Partials::of(call, shares.tile)};
+    Attention attention{AttentionArguments::of(call, shares)};
     attention.partials.transposed = problem.value_dim % 32 == 0;
     // The tokens of a sparse prefill choose from the same keys; so few of them are a decode.
     const bool shares_keys =
@@ -97,7 +72,7 @@ struct Wide : Attention {
   BoxedCache value_boxes;
 
   __device__ void record_cut(const ShareStart& start) const {
-    record(ShareWalk(gather.shares, static_cast<int>(blockIdx.x), start).cut(gather.shares));
+    record(ShareWalk(shares, static_cast<int>(blockIdx.x), start).cut(shares));
   }
 };
 

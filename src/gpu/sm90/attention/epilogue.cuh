@@ -1,6 +1,8 @@
 // The stores of a piece's result: to the output if it is whole, else to the block's partial results.
 #pragma once
 
+#include "gpu/attention/recompute.cuh"
+#include "gpu/attention/segments.cuh"
 #include "gpu/sm90/attention/softmax.cuh"
 
 namespace turnout::gpu::sm90 {
@@ -20,21 +22,19 @@ __device__ __forceinline__ void transpose_in_quads(uint32_t (&words)[4]) {
   }
 }
 
-__device__ __forceinline__ uint16_t* output_row(const Attention& attention, const Piece& piece, int row) {
-  if (piece.partial >= 0) return attention.partials.row(piece.partial, row, piece.rows.kv_head);
-  const QueryRow at(attention.gather.shares, piece.rows, row);
-  return reinterpret_cast<uint16_t*>(attention.out.values.row(piece.rows.first_token + at.query, at.head));
-}
-
 __device__ __forceinline__ void store_lse(const Attention& attention, const Piece& piece, int row,
                                           float lse) {
-  if (lane_index() % 4 != 0) return;
-  if (piece.partial >= 0) {
-    attention.partials.lse(piece.partial, row, piece.rows.kv_head) = lse;
-  } else if (attention.out.lse != nullptr) {
-    const QueryRow at(attention.gather.shares, piece.rows, row);
-    attention.out.lse_of(piece.rows.first_token + at.query, at.head) = lse * ln_2;
-  }
+  if (lane_index() % 4 == 0) attention.store_lse(piece, row, lse);
+}
+
+/// Whether a warp's rows need a `Recomputation`. A bad value spoils its column in all of them, so half will
+/// do.
+template <int Count>
+__device__ __forceinline__ bool are_spoiled(const float (&sums)[Count]) {
+  float probes[4] = {};
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) probes[i % 4] += sums[i / 2 * 4 + i % 2];
+  return __builtin_expect(any_in_wave(!is_finite(probes[0] + probes[1] + (probes[2] + probes[3]))), 0);
 }
 
 /// Stores a warp's sums, which start at `first_row` and `first_column`, and `lses` unless that is null.
@@ -49,9 +49,9 @@ __device__ __forceinline__ void store_piece(const Attention& attention, const Pi
     const int row = first_row + row_of(half);
     const bool real = row < piece.rows.count;
     if (!__any_sync(whole_warp, real)) return;
-    uint16_t* to = output_row(attention, piece, row);
+    uint16_t* to = attention.output_row(piece, row);
     if (real && lses != nullptr) store_lse(attention, piece, row, lses[half]);
-    const int columns = real ? attention.value_dim - own_column : 0;
+    const int columns = real ? attention.problem.value_dim - own_column : 0;
 #pragma unroll
     for (int column = 0; column < 2 * Count; column += 32) {
       uint32_t words[4];
@@ -65,6 +65,26 @@ __device__ __forceinline__ void store_piece(const Attention& attention, const Pi
         *reinterpret_cast<uint4*>(to + own_column + column) = {words[0], words[1], words[2], words[3]};
     }
   }
+}
+
+/// Ends a piece for a warp in a block of `Threads`. If there is a result, `store(factors)` stores it.
+template <int Threads, int Count, class Store>
+__device__ __forceinline__ void finish_piece(const Attention& attention, const Piece& piece, int first_row,
+                                             int first_column, float (&sums)[Count], RowFactors factors,
+                                             float (&lses)[2], Store store) {
+  static_assert(Threads * (Count + 3) <= segment_floats);
+  int first_key = piece.keys.begin;
+  if (__builtin_expect(any_in_wave(piece.continues || piece.resumes), 0)) {
+    const auto each = [&](auto body) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) body(sums[i], half_of(i));
+    };
+    first_key = join_segments<Threads, segment_floats>(attention, piece, each, factors.of, lses);
+    if (any_in_wave(piece.continues)) return;
+  }
+  const bool spoiled = are_spoiled(sums);
+  store(factors);
+  if (spoiled) Recomputation(attention, piece, first_key, first_column, 2 * Count).run(first_row);
 }
 
 }  // namespace turnout::gpu::sm90

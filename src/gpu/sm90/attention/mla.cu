@@ -4,6 +4,9 @@
 // 512 output takes half the registers, so two warpgroups hold half the columns each. The first also scores,
 // and hands its weights to the second thread by thread, as they lie in its registers.
 //
+// A cache with four scales a key is multiplied as bare codes, one group of 128 channels at a time, since
+// rounding its values to bf16 would spoil large scores: see `ScaleRatios`.
+//
 // Shared memory holds the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the
 // hand-over. Memory bounds it up to 64 rows a request, and the tensor cores from there.
 #include "gpu/sm90/attention/epilogue.cuh"
@@ -11,16 +14,17 @@
 namespace turnout::gpu::sm90::mla {
 namespace {
 
-constexpr int producer_registers = 120;
-constexpr int scorer_registers = 208;
-constexpr int summer_registers = 176;
-
 constexpr int keys = tile.keys;
 constexpr int steps = keys / 16;
+using Scores = float[keys / 2];
 
-template <DType Type, int Latent>
+template <DType Type, int Latent, bool Grouped = false>
 struct Config {
+  static constexpr bool grouped = Grouped;
   static constexpr DType type = Type;
+  static constexpr int producer_registers = Grouped ? 112 : 120;
+  static constexpr int scorer_registers = Grouped ? 216 : 208;
+  static constexpr int summer_registers = 176;
   static constexpr int latent = Latent;
   static constexpr int latent_blocks = Latent / 64;
   static constexpr int stages = Latent == 512 ? 2 : 4;
@@ -31,18 +35,58 @@ struct Config {
   using Sums = float[Latent / 4];
 };
 
-/// One tile's weights with the factors that go before them, or a piece's last factors alone.
+/// One tile's weights with the factors that go before them, or a piece's last factors with its log-sum-exps
+/// in place of weights.
 struct Handover {
   uint4 weights[steps][warpgroup_size];
-  RowFactors factors[warpgroup_size];
+  RowFactors quad_factors[warpgroup_size / 4];
   Barrier full;
   Barrier empty;
+
+  [[nodiscard]] __device__ RowFactors factors() const {
+    return quad_factors[threadIdx.x % warpgroup_size / 4];
+  }
+  __device__ void set(RowFactors factors) {
+    if (threadIdx.x % 4 == 0) quad_factors[threadIdx.x % warpgroup_size / 4] = factors;
+  }
+};
+
+/// Each key's scale of a group over that of the next, and the last group's scale itself. Scores are summed by
+/// Horner's rule, in the units of one group after another, and weights take the same steps backwards.
+struct ScaleRatios {
+  static constexpr int groups = GroupedRow::latent / GroupedRow::group;
+
+  /// The four keys that a thread has of each 16.
+  float4 ratios[groups][steps][4];
+
+  /// Each of four lanes brings one of a key's scales.
+  __device__ __forceinline__ void set(int key, float scale) {
+    // A scale this far below its key's largest adds nothing, so it may be raised to keep the ratios finite.
+    const float least = fmaxf(max_over_lanes<1, groups>(fabsf(scale)) * 0x1p-50F, 0x1p-125F);
+    const float own = fabsf(scale) < least ? least : scale;
+    const int group = lane_index() % groups;
+    const float next = __shfl_down_sync(whole_warp, own, 1);
+    reinterpret_cast<float*>(&ratios[group][key / 16][key % 8 / 2])[key % 16 / 8 * 2 + key % 2] =
+        group == groups - 1 ? own : own * fast_reciprocal(next);
+  }
+
+  [[nodiscard]] __device__ float4 of(int group, int step) const {
+    return ratios[group][step][lane_index() % 4];
+  }
+
+  /// Multiplies this thread's eight scores or weights of 16 keys.
+  static __device__ __forceinline__ void apply(float4 by, Scores& scores, int step) {
+    const float four[4] = {by.x, by.y, by.z, by.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[8 * step + i] *= four[i / 4 * 2 + i % 2];
+  }
 };
 
 template <class C>
 struct SharedStorage {
   typename C::Rows queries;
   typename C::Rows keys[C::stages];
+  std::conditional_t<C::grouped, ScaleRatios, uint4> ratios[C::stages];
   Handover handover;
   /// For the scorer's blocks and the rope's, which are filled again while the `late` ones are still in use.
   KeyRing<C::stages, mla::keys> ring;
@@ -72,8 +116,8 @@ struct Loader {
   static __device__ int own_key_row() { return Rows::own_row(); }
 
   __device__ void load_queries(const Piece& piece) {
-    shared.queries.template copy<C::latent_blocks>(own_query(attention.gather, piece.rows, Rows::own_row()),
-                                                   2 * attention.key_dim);
+    shared.queries.template copy<C::latent_blocks>(own_query(attention, piece.rows, Rows::own_row()),
+                                                   2 * attention.problem.key_dim);
   }
 
   __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool /*starts*/,
@@ -89,22 +133,22 @@ struct Loader {
   template <int First, int End>
   __device__ __forceinline__ void fetch(const OwnKey& key, Barrier& full) {
     attention.key_boxes.fetch<C::latent_blocks, First, End>(
-        shared.keys[at.index], attention.keys, attention.key_dim, key, 0, full, attention.policy());
+        shared.keys[at.index], attention.keys, attention.problem.key_dim, key, 0, full, attention.policy());
   }
 };
 
 /// Shared memory has no room for a third tile, so FP8 codes wait in registers: half a tile's are on their way
 /// while the other half's are widened.
-template <class C, bool Grouped>
+template <class C>
 struct Fp8Loader : Loader<C> {
   using Rows = typename C::Rows;
   static constexpr int lag = 1;
   static constexpr int last = C::latent_blocks;
-  static constexpr int coded_blocks = Grouped ? last : last + 1;
+  static constexpr int coded_blocks = C::grouped ? last : last + 1;
   static_assert(Rows::warp_rows == 2 * Rows::staged_rows);
 
-  /// By block. The last is the rope's codes, or the latent's scales if `Grouped`.
-  uint4 held[2][last + 1] = {};
+  uint4 held[2][coded_blocks] = {};
+  float scales[2] = {};
   OwnRow held_row = {};
 
   /// A wait for one load is a wait for all, so each half is used once before the other's loads start.
@@ -119,17 +163,16 @@ struct Fp8Loader : Loader<C> {
     load(1);
     prefetch(next);
     begin_stage();
-    widen(0, 0, coded_blocks, scales_fit_fp16(0));
-    // The second half is first used here: by its scales, or if it has none, by its first block.
-    const bool fit = scales_fit_fp16(1);
-    constexpr int early = Grouped ? 0 : 1;
-    widen(1, 0, early, fit);
+    widen(0, 0, coded_blocks);
+    set_ratios(0);
+    widen(1, 0, 1);  // the second half's first use
     // Each wait returns at once. Its branch keeps ptxas from moving the loads.
     wait_for_stage();
     held_row = next;
     load(0);
     wait_for_stage();
-    widen(1, early, coded_blocks, fit);
+    widen(1, 1, coded_blocks);
+    set_ratios(1);
     publish_stores();
     this->shared.ring.full[this->at.index].arrive();
     this->shared.late.full[this->at.index].arrive();
@@ -145,14 +188,20 @@ struct Fp8Loader : Loader<C> {
 #pragma unroll
     for (int block = 0; block < last; ++block)
       held[half][block] = load_or_zero(present, from + 64 * block + column, policy);
-    held[half][last] = Grouped ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
-                               : load_or_zero(present && C::latent + column < this->attention.key_dim,
-                                              from + C::latent + column, policy);
+    if constexpr (C::grouped) {
+      scales[half] =
+          present ? __ldg(reinterpret_cast<const float*>(from + GroupedRow::scales_offset) + lane_index() % 4)
+                  : 0;
+    } else {
+      held[half][last] = load_or_zero(present && C::latent + column < this->attention.problem.key_dim,
+                                      from + C::latent + column, policy);
+    }
   }
 
   /// So that the loads, which can start only once the registers are free, find their bytes in L2.
   __device__ __forceinline__ void prefetch(OwnRow next) const {
-    const int bytes = Grouped ? grouped_row_bytes(this->attention.key_dim) : this->attention.key_dim;
+    const int bytes =
+        C::grouped ? grouped_row_bytes(this->attention.problem.key_dim) : this->attention.problem.key_dim;
     if ((next.present >> lane_index() & 1) == 0) return;
 #pragma unroll
     for (int line = 0; line < last / 2 + 2; line += 2)
@@ -166,69 +215,85 @@ struct Fp8Loader : Loader<C> {
     const int stage = this->at.index;
     shared.ring.empty[stage].wait(this->at.parity ^ 1);
     wait_for_stage();
-    if constexpr (Grouped) {
+    if constexpr (C::grouped) {
       // As if the latent's values came before the rope's.
       constexpr int shift = 2 * C::latent - GroupedRow::rope_offset;
       shared.keys[stage].template copy<0, last>({held_row.data - shift, held_row.present},
-                                                2 * this->attention.key_dim, this->attention.policy());
+                                                2 * this->attention.problem.key_dim,
+                                                this->attention.policy());
     }
     shared.ring.full[stage].arrive_after_copies();
     shared.late.full[stage].arrive();
     shared.ring.masks[stage].set(held_row.present);
   }
 
-  /// Whether fp16 holds all the warp's scales as normal numbers, and their products with any code. Scaling
-  /// there saves one instruction in six, and instructions bound this loader.
-  [[nodiscard]] __device__ __forceinline__ bool scales_fit_fp16(int half) const {
-    if (!Grouped) return false;
-    const uint32_t least = bits_of(0x1p-14F);
-    const uint4 bits = held[half][last];
-    const uint32_t most = max(max(bits.x - least, bits.y - least), max(bits.z - least, bits.w - least));
-    return __all_sync(whole_warp, most <= bits_of(128.0F) - least);
+  __device__ __forceinline__ void set_ratios(int half) {
+    if constexpr (C::grouped) {
+      const int key =
+          thread_index() / warp_size * Rows::warp_rows + half * Rows::staged_rows + lane_index() / 4;
+      this->shared.ratios[this->at.index].set(key, scales[half]);
+    }
   }
 
-  __device__ __forceinline__ void widen(int half, int first_block, int end_block, bool fit) {
-    const uint32_t scales[4] = {held[half][last].x, held[half][last].y, held[half][last].z,
-                                held[half][last].w};
-    const auto store = [&](auto pair) TURNOUT_INLINE {
+  __device__ __forceinline__ void widen(int half, int first_block, int end_block) {
 #pragma unroll
-      for (int block = first_block; block < end_block; ++block) {
-        const float scale = __uint_as_float(scales[block / 2 % 4]);
-        this->shared.keys[this->at.index].store_widened(
-            half * Rows::staged_rows, block, held[half][block],
-            [&](uint32_t word, int part) TURNOUT_INLINE { return pair(word, part, scale); });
-      }
-    };
-    if constexpr (!Grouped) {
-      store([](uint32_t word, int part, float /*scale*/) { return e4m3_pair<C::type>(word, part); });
-    } else if (__builtin_expect(fit, 1)) {
-      store([](uint32_t word, int part, float scale) {
-        using Halves = Pair<DType::fp16>;
-        const float2 values =
-            Halves::unpack(Halves::multiply(e4m3_fp16_pair(word, part), Halves::pack(scale, scale)));
-        return Pair<C::type>::pack(values.x, values.y);
-      });
-    } else {
-      store([](uint32_t word, int part, float scale) {
-        const float2 values = e4m3_values(word, part);
-        return Pair<C::type>::pack(values.x * scale, values.y * scale);
-      });
-    }
+    for (int block = first_block; block < end_block; ++block)
+      this->shared.keys[this->at.index].template store_widened<C::type>(half * Rows::staged_rows, block,
+                                                                        held[half][block]);
   }
 };
 
-/// Over the blocks from `First` up to `End`. Those that end the row come first.
+/// Over the blocks from `First` up to `End`.
 template <class C, int First, int End>
-__device__ __forceinline__ void start_scores(float (&scores)[keys / 2], SharedStorage<C>& shared, int stage) {
+__device__ __forceinline__ void start_scores(Scores& scores, SharedStorage<C>& shared, int stage, bool adds) {
   const uint64_t left = shared.queries.rows_operand();
   const uint64_t right = shared.keys[stage].rows_operand();
   wgmma_fence();
 #pragma unroll
   for (int step = 4 * First; step < 4 * End; ++step) {
     const int bytes = C::Rows::step_bytes(step);
-    wgmma_shared<C::type>(scores, advanced(left, bytes), advanced(right, bytes),
-                          First == 0 || step > 4 * First);
+    wgmma_shared<C::type>(scores, advanced(left, bytes), advanced(right, bytes), adds || step > 4 * First);
   }
+}
+
+/// Scores each group from `Group` on, and starts on the rope.
+template <class C, int Group = 0>
+__device__ __forceinline__ void score_by_groups(Scores& scores, SharedStorage<C>& shared, int stage) {
+  start_scores<C, 2 * Group, 2 * Group + (Group < ScaleRatios::groups ? 2 : 1)>(scores, shared, stage,
+                                                                                Group > 0);
+  if constexpr (Group < ScaleRatios::groups) {
+    wgmma_commit();
+    float4 ratios[steps];
+#pragma unroll
+    for (int step = 0; step < steps; ++step) ratios[step] = shared.ratios[stage].of(Group, step);
+    wgmma_wait<0>();
+    pin(scores);
+#pragma unroll
+    for (int step = 0; step < steps; ++step) ScaleRatios::apply(ratios[step], scores, step);
+    pin(scores);
+    score_by_groups<C, Group + 1>(scores, shared, stage);
+  }
+}
+
+/// Starts to add 16 keys' values to a warpgroup's sums, or with `C::grouped` to those of one of its two
+/// groups.
+template <class C>
+__device__ __forceinline__ void start_sums(typename C::Sums& sums, int group, const uint32_t (&weights)[4],
+                                           uint64_t values, int step) {
+  constexpr int count = C::grouped ? GroupedRow::group / 2 : C::latent / 4;
+  wgmma_transposed<C::type>(reinterpret_cast<float(&)[count]>(sums[group * count]), weights,
+                            advanced(values, step * 16 * block_row_bytes + 2 * group * C::Rows::block_bytes));
+}
+
+/// The scorer's half, which is the second, stores the log-sum-exps.
+template <class C>
+__device__ __forceinline__ void finish_half(const Wide& attention, const Piece& piece, int first_column,
+                                            typename C::Sums& sums, RowFactors factors, float (&lses)[2]) {
+  finish_piece<attention_threads>(attention, piece, warp_row(), first_column, sums, factors, lses,
+                                  [&](RowFactors last) TURNOUT_INLINE {
+                                    store_piece<C::type>(attention, piece, warp_row(), first_column, sums,
+                                                         last, first_column > 0 ? lses : nullptr);
+                                  });
 }
 
 template <class C>
@@ -238,17 +303,21 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
   RingCursor<C::stages> at;
   uint32_t handed = 0;
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
-    const int tiles = uniform(attention.gather.shares.key_tiles(piece.keys));
+    const int tiles = uniform(attention.shares.key_tiles(piece.keys));
     Softmax<keys, C::type> softmax(attention, piece, warp_row());
     typename C::Sums sums = {};
     if (tiles == 0) shared.channel.release();
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
-      typename Softmax<keys, C::type>::Scores scores = {};
+      Scores scores = {};
       shared.ring.full[at.index].wait(at.parity);
-
-      start_scores<C, C::late_blocks, C::Rows::blocks>(scores, shared, at.index);
-      shared.late.full[at.index].wait(at.parity);
-      start_scores<C, 0, C::late_blocks>(scores, shared, at.index);
+      if constexpr (C::grouped) {
+        shared.late.full[at.index].wait(at.parity);
+        score_by_groups(scores, shared, at.index);
+      } else {
+        start_scores<C, C::late_blocks, C::Rows::blocks>(scores, shared, at.index, false);
+        shared.late.full[at.index].wait(at.parity);
+        start_scores<C, 0, C::late_blocks>(scores, shared, at.index, true);
+      }
       wgmma_commit();
       const KeyMask<keys> mask = shared.ring.masks[at.index];
       handover.empty.wait(handed ^ 1);
@@ -258,21 +327,34 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
       factors.apply(sums);
       pin(sums);
       const uint64_t values = shared.keys[at.index].columns_operand(C::late_blocks);
-      uint32_t weights[steps][4];
+      constexpr int own_groups = C::grouped ? 2 : 1;
+      uint32_t weights[steps][own_groups][4];
       // Each product runs under the next one's exponentials.
 #pragma unroll
       for (int step = 0; step < steps; ++step) {
         softmax.exponentiate(scores, step);
-        softmax.pack(scores, step, weights[step]);
-        handover.weights[step][thread] = {weights[step][0], weights[step][1], weights[step][2],
-                                          weights[step][3]};
+        uint32_t theirs[4];
+        if constexpr (C::grouped) {
+          const ScaleRatios& ratios = shared.ratios[at.index];
+          ratios.apply(ratios.of(3, step), scores, step);
+          softmax.pack(scores, step, weights[step][1]);
+          ratios.apply(ratios.of(2, step), scores, step);
+          softmax.pack(scores, step, weights[step][0]);
+          ratios.apply(ratios.of(1, step), scores, step);
+        } else {
+          softmax.pack(scores, step, weights[step][0]);
+        }
+        softmax.pack(scores, step, theirs);
+        handover.weights[step][thread] = {theirs[0], theirs[1], theirs[2], theirs[3]};
         if (step == steps - 1) {
-          handover.factors[thread] = factors;
+          handover.set(factors);
           handover.full.arrive();
         }
         pin(weights[step]);
         wgmma_fence();
-        wgmma_transposed<C::type>(sums, weights[step], advanced(values, step * 16 * block_row_bytes));
+#pragma unroll
+        for (int group = 0; group < own_groups; ++group)
+          start_sums<C>(sums, group, weights[step][group], values, step);
       }
       wgmma_commit();
       if (left == 1) shared.channel.release();
@@ -284,10 +366,11 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
     const RowFactors factors =
         softmax.finish(attention, piece, warp_row(), attention.value_scale.of(0), lses);
     handover.empty.wait(handed ^ 1);
-    handover.factors[thread] = factors;
+    handover.set(factors);
+    handover.weights[0][thread] = {bits_of(lses[0]), bits_of(lses[1]), 0, 0};
     handover.full.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, warp_row(), C::latent / 2, sums, factors, lses);
+    finish_half<C>(attention, piece, C::latent / 2, sums, factors, lses);
   });
 }
 
@@ -298,7 +381,7 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
   RingCursor<C::stages> at;
   uint32_t handed = 0;
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
-    const int tiles = uniform(attention.gather.shares.key_tiles(piece.keys));
+    const int tiles = uniform(attention.shares.key_tiles(piece.keys));
     shared.channel.release();
     typename C::Sums sums = {};
     for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
@@ -311,40 +394,53 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
         const uint4 words = handover.weights[step][thread];
         memcpy(weights[step], &words, sizeof words);
       }
-      const RowFactors factors = handover.factors[thread];
-      factors.apply(sums);
-      pin(sums);
-      pin(weights);
-      const uint64_t values = shared.keys[at.index].columns_operand();
-      wgmma_fence();
+      handover.factors().apply(sums);
+      const auto start_group = [&](int group) TURNOUT_INLINE {
+        pin(sums);
+        pin(weights);
+        const uint64_t values = shared.keys[at.index].columns_operand();
+        wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < steps; ++step)
-        wgmma_transposed<C::type>(sums, weights[step], advanced(values, step * 16 * block_row_bytes));
-      wgmma_commit();
+        for (int step = 0; step < steps; ++step) start_sums<C>(sums, group, weights[step], values, step);
+        wgmma_commit();
+      };
+      start_group(C::grouped ? 1 : 0);
       handover.empty.arrive();
       wgmma_wait<0>();
+      if constexpr (C::grouped) {
+        pin(weights);
+#pragma unroll
+        for (int step = 0; step < steps; ++step) {
+          const float4 ratios = shared.ratios[at.index].of(0, step);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float2 pair = Pair<C::type>::unpack(weights[step][i]);
+            weights[step][i] = Pair<C::type>::pack(pair.x * (i < 2 ? ratios.x : ratios.z),
+                                                   pair.y * (i < 2 ? ratios.y : ratios.w));
+          }
+        }
+        start_group(0);
+        wgmma_wait<0>();
+      }
       pin(sums);
       shared.late.empty[at.index].arrive();
     }
     handover.full.wait(handed);
-    const RowFactors factors = handover.factors[thread];
+    const RowFactors factors = handover.factors();
+    float lses[2] = {float_from_bits(handover.weights[0][thread].x),
+                     float_from_bits(handover.weights[0][thread].y)};
     handover.empty.arrive();
     handed ^= 1;
-    store_piece<C::type>(attention, piece, warp_row(), 0, sums, factors, nullptr);
+    finish_half<C>(attention, piece, 0, sums, factors, lses);
   });
 }
 
 template <class C>
 __device__ __forceinline__ void gather_rows(const Wide& attention, SharedStorage<C>& shared) {
-  const auto produce_with = [&](auto loader) TURNOUT_INLINE {
-    produce(attention.gather, shared.search.start(), shared.channel, loader);
-  };
-  if (attention.format == CacheFormat::plain) {
-    produce_with(Loader<C>{attention, shared});
-  } else if (attention.format == CacheFormat::e4m3) {
-    produce_with(Fp8Loader<C, false>{{attention, shared}});
-  } else if constexpr (C::latent == GroupedRow::latent && C::type == DType::bf16) {
-    produce_with(Fp8Loader<C, true>{{attention, shared}});
+  if (C::grouped || attention.problem.format == CacheFormat::e4m3) {
+    produce(attention, shared.search.start(), shared.channel, Fp8Loader<C>{{attention, shared}});
+  } else {
+    produce(attention, shared.search.start(), shared.channel, Loader<C>{attention, shared});
   }
 }
 
@@ -352,16 +448,16 @@ template <class C>
 __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == attention_threads - 1) shared.initialize();
-  shared.search.run(attention.gather.shares);
+  shared.search.run(attention.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
-    shrink_registers<producer_registers>();
+    shrink_registers<C::producer_registers>();
     gather_rows(attention, shared);
   } else if (warpgroup == 1) {
-    grow_registers<scorer_registers>();
+    grow_registers<C::scorer_registers>();
     score_and_sum(attention, shared);
   } else {
-    grow_registers<summer_registers>();
+    grow_registers<C::summer_registers>();
     if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
     sum_late_half(attention, shared);
   }
@@ -375,6 +471,8 @@ void launch_for(const AttentionCall& call) {
 }  // namespace
 
 void run(const AttentionCall& call) {
+  if (call.problem.format == CacheFormat::e4m3_groups)
+    return launch_for<Config<DType::bf16, GroupedRow::latent, true>>(call);
   with_dtype(call.problem.dtype, [&](auto type) {
     if (call.problem.value_dim == 512) return launch_for<Config<type.value, 512>>(call);
     launch_for<Config<type.value, 256>>(call);

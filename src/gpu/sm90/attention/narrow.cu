@@ -17,7 +17,7 @@ namespace {
 /// `ShareSearch` for `FlatShares`. All the block's threads call this. It synchronises them twice.
 template <class C>
 __device__ __forceinline__ void find_start(const Narrow& narrow, SharedStorage<C>& shared) {
-  const Shares& shares = narrow.gather.shares;
+  const Shares& shares = narrow.shares;
   const int each = ceil_div(shares.request_count, C::threads);
   int request = min(thread_index() * each, shares.request_count);
   int own = 0;
@@ -53,20 +53,22 @@ class Producer {
   __device__ __forceinline__ void run() {
     FlatWalk walk(static_cast<int>(blockIdx.x), shared_.start);
     Piece piece;
-    uint32_t parity = 0;
-    for (; walk.next(narrow_.gather.shares, narrow_.flat, piece); parity ^= 1) gather(piece, parity);
+    uint32_t count = 0;
+    for (; walk.next(narrow_.shares, narrow_.flat, piece); ++count) gather(piece, count);
     piece.rows.count = 0;
-    send(piece, parity);
+    send(piece, count);
   }
 
  private:
-  __device__ void send(const Piece& piece, uint32_t parity) {
-    if (thread_index() == 0) shared_.channel.send(parity, piece);
+  __device__ void send(const Piece& piece, uint32_t count) {
+    if (thread_index() != 0) return;
+    shared_.channel.write(count, piece);
+    shared_.channel.send(count);
   }
 
   /// A table's entry takes as long to come as a tile does, so they are fetched several tiles ahead.
-  __device__ __forceinline__ void gather(const Piece& piece, uint32_t parity) {
-    const Gather& gather = narrow_.gather;
+  __device__ __forceinline__ void gather(const Piece& piece, uint32_t count) {
+    const Gather& gather = narrow_;
     const int32_t* table = gather.shares.requests.pages_of(piece.request);
     const int first = piece.keys.begin + warp_ * producer_rows % C::keys + lane_index();
     const bool copies_keys = C::latent || warp_ * producer_rows < C::keys;
@@ -83,7 +85,7 @@ class Producer {
     };
 #pragma unroll 1
     for (int tile = 0; tile < lookahead - 1; ++tile) look_up(tile);
-    send(piece, parity);
+    send(piece, count);
     const PagedRows& rows = copies_keys ? narrow_.keys : narrow_.values;
     const Landing& landing = narrow_.landing;
     const CUtensorMap& map = landing.maps[copies_keys ? 0 : 1];
@@ -141,7 +143,7 @@ __global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ 
   if (warp >= C::crews * slices) return;
   if (warp == 0 && lane_index() == 0) {
     const FlatWalk walk(static_cast<int>(blockIdx.x), shared.start);
-    narrow.record(walk.cut(narrow.gather.shares, narrow.flat));
+    narrow.record(walk.cut(narrow.shares, narrow.flat));
   }
   Consumer<C> consumer(narrow, shared, warp);
   shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
@@ -188,7 +190,7 @@ void launch_for(const AttentionCall& call) {
   const Landing landing = landing_for<C>(call, row_bytes);
   const int stage_bytes = stage_rows * landing.pitch;
   int stages = std::min(most_stages, ring_bytes / stage_bytes) / C::crews * C::crews;
-  Narrow narrow{Attention::of(call, shares), flat, row_bytes, stages, problem.dtype, landing};
+  Narrow narrow{Attention::of(call, shares), flat, row_bytes, stages, landing};
   narrow.partials.span_bits = std::countr_zero<unsigned>(span);
   narrow.partials.transposed = !C::coded;
   // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster.

@@ -57,7 +57,7 @@ class Consumer {
     Softmax<C::keys, C::type> softmax(narrow_, piece, 0);
     const float value_scale = narrow_.value_scale.of(piece.rows.kv_head);
     const bool both_halves = uniform(piece.rows.count) > 8;
-    int left = uniform(narrow_.gather.shares.key_tiles(piece.keys));
+    int left = uniform(narrow_.shares.key_tiles(piece.keys));
     shared_.channel.release();
     if constexpr (C::coded) queries_to_fp16();
     WeightUnits units;
@@ -94,7 +94,12 @@ class Consumer {
     if constexpr (C::crews > 1) {
       if (!join_crews(sums, factors, lses)) return;
     }
-    store(own_part(sent), sums, factors, !C::latent || slice_ == 0 ? lses : nullptr);
+    const Piece own = own_part(sent);
+    const Piece& ended = C::latent ? sent : own;
+    finish_piece<C::threads>(narrow_, ended, 0, first_channel(), sums, factors, lses,
+                             [&](RowFactors last) TURNOUT_INLINE {
+                               store(ended, sums, last, !C::latent || slice_ == 0 ? lses : nullptr);
+                             });
   }
 
  private:
@@ -129,9 +134,9 @@ class Consumer {
     const int own = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const QueryRow at(narrow_.gather.shares, rows, min(row_of(half), rows.count - 1));
+      const QueryRow at(narrow_.shares, rows, min(row_of(half), rows.count - 1));
       const auto* row =
-          reinterpret_cast<const uint32_t*>(narrow_.gather.q.row(rows.first_token + at.query, at.head));
+          reinterpret_cast<const uint32_t*>(narrow_.q.row(rows.first_token + at.query, at.head));
 #pragma unroll
       for (int step = 0; step < channel_steps + (C::latent ? 1 : 0); ++step) {
         const bool rope = step == channel_steps;
@@ -142,7 +147,7 @@ class Consumer {
         for (int i = 0; i < 2; ++i) {
           const int pair = coded ? 2 * own + i : own + 4 * i;
           queries_[step][2 * i + half] =
-              !rope || column + 2 * pair < narrow_.key_dim ? __ldg(from + pair) : 0;
+              !rope || column + 2 * pair < narrow_.problem.key_dim ? __ldg(from + pair) : 0;
         }
       }
     }
@@ -151,7 +156,7 @@ class Consumer {
   /// Moves the largest of a row's bf16 queries to the top of fp16's range, which then holds exactly those
   /// down to 2^-31 of it.
   __device__ __forceinline__ void queries_to_fp16() {
-    if (narrow_.dtype == DType::fp16) return;
+    if (narrow_.problem.dtype == DType::fp16) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t exponents = 0;
@@ -370,7 +375,7 @@ class Consumer {
                                         const float* lses) const {
     if constexpr (!C::coded) {
       store_piece<C::type>(narrow_, piece, 0, first_channel(), sums, factors, lses);
-    } else if (narrow_.dtype == DType::bf16) {
+    } else if (narrow_.problem.dtype == DType::bf16) {
       store_interleaved<DType::bf16>(piece, sums, factors, lses);
     } else {
       store_interleaved<DType::fp16>(piece, sums, factors, lses);
@@ -384,7 +389,7 @@ class Consumer {
     for (int half = 0; half < 2; ++half) {
       if (row_of(half) >= piece.rows.count) return;
       if (lses != nullptr) store_lse(narrow_, piece, row_of(half), lses[half]);
-      auto* to = reinterpret_cast<uint2*>(output_row(narrow_, piece, row_of(half)) + first_channel());
+      auto* to = reinterpret_cast<uint2*>(narrow_.output_row(piece, row_of(half)) + first_channel());
 #pragma unroll
       for (int chunk = 0; chunk < channel_steps; ++chunk) {
         const auto pair = [&](int i) {

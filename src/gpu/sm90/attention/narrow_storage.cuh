@@ -31,7 +31,6 @@ struct Narrow : Attention {
   FlatShares flat;
   int row_bytes;
   int stages;
-  DType dtype;
   Landing landing;
 };
 

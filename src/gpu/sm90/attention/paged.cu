@@ -66,7 +66,7 @@ struct Loader {
 #pragma unroll
     for (int consumer = 0; consumer < C::consumers; ++consumer) {
       const int row = consumer * consumer_rows + C::Queries::own_row();
-      shared.queries[consumer].copy(own_query(attention.gather, piece.rows, row), 2 * attention.key_dim);
+      shared.queries[consumer].copy(own_query(attention, piece.rows, row), 2 * attention.problem.key_dim);
     }
   }
 
@@ -83,10 +83,10 @@ struct Loader {
     const int stage = started.index;
     shared.ring.empty[stage].wait(started.parity ^ 1);
     shared.ring.masks[stage].set(key.present);
-    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.key_dim, key, piece.rows.kv_head,
-          shared.ring.full[stage]);
+    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.problem.key_dim, key,
+          piece.rows.kv_head, shared.ring.full[stage]);
     shared.value_ring.empty[stage].wait(started.parity ^ 1);
-    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.value_dim, key,
+    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.problem.value_dim, key,
           piece.rows.kv_head, shared.value_ring.full[stage]);
     started.advance();
   }
@@ -145,7 +145,7 @@ class Consumer {
       : attention_(attention), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
-    const int tiles = uniform(attention_.gather.shares.key_tiles(piece.keys));
+    const int tiles = uniform(attention_.shares.key_tiles(piece.keys));
     const int rows = uniform(piece.rows.count);
     const int first_row = index_ * consumer_rows;
     if (rows <= first_row) return pass(tiles);
@@ -164,7 +164,11 @@ class Consumer {
     }
     float lses[2];
     const RowFactors factors = softmax.finish(attention_, piece, first_row + warp_row(), value_scale, lses);
-    store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses);
+    finish_piece<C::threads>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses,
+                             [&](RowFactors last) TURNOUT_INLINE {
+                               store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, last,
+                                                    lses);
+                             });
   }
 
  private:
@@ -296,14 +300,14 @@ template <class C>
 __global__ void __launch_bounds__(C::threads, 1) paged_kernel(const __grid_constant__ Wide attention) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == C::threads - 1) shared.initialize();
-  shared.search.run(attention.gather.shares);
+  shared.search.run(attention.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
     shrink_registers<C::producer_registers>();
-    if (attention.format == CacheFormat::plain) {
-      produce(attention.gather, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
+    if (attention.problem.format == CacheFormat::plain) {
+      produce(attention, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
     } else {
-      produce(attention.gather, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
+      produce(attention, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
     }
   } else {
     grow_registers<C::consumer_registers>();

@@ -4,10 +4,13 @@
 #include <array>
 
 #include "common/indexer_call.h"
+#include "gpu/attention/arguments.h"
 #include "gpu/attention/flat_shares.h"
-#include "gpu/attention/partials.h"
 
 namespace turnout::gpu::sm90 {
+
+/// A block's room for `join_segments`: three warpgroups, whose threads have 128 sums of two rows.
+inline constexpr int segment_floats = 384 * (128 + 3);
 
 constexpr TURNOUT_HOST_DEVICE int grouped_row_bytes(int key_dim) {
   return GroupedRow::rope_offset + 2 * (key_dim - GroupedRow::latent);

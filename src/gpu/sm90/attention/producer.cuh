@@ -1,6 +1,7 @@
 // The first warpgroup of every attention kernel: it walks the block's share, and gathers queries and keys.
 #pragma once
 
+#include "gpu/attention/arguments.h"
 #include "gpu/attention/find_share.cuh"
 #include "gpu/sm90/attention/tile.cuh"
 
@@ -10,14 +11,6 @@ inline constexpr int attention_threads = 3 * warpgroup_size;
 inline constexpr int consumer_threads = 2 * warpgroup_size;
 /// Each thread that fills a buffer arrives twice: for its asynchronous copies, and for its ordinary stores.
 inline constexpr int filling_arrivals = 2 * warpgroup_size;
-
-/// What every kernel's producer reads.
-struct Gather {
-  Shares shares;
-  int pages;
-  Divisor page_size;
-  HeadRows q;
-};
 
 /// The cache row that a lane stands for.
 struct OwnKey {
@@ -109,8 +102,8 @@ struct KeyRing : Ring<Stages> {
   KeyMask<Keys> masks[Stages];
 };
 
-/// Hands pieces to the consumers, each with its queries. A piece stays readable until the next but one, so
-/// that the queries can be released before the epilogue. One with no rows ends the share.
+/// Hands pieces to the consumers, each with its queries. A piece stays readable after its queries are
+/// released, for the epilogue. One with no rows ends the share. `count` is the number of pieces before it.
 class PieceChannel {
  public:
   __device__ void initialize(int consumers = consumer_threads) {
@@ -124,17 +117,19 @@ class PieceChannel {
     empty_.initialize(consumers);
   }
 
-  __device__ void send(uint32_t parity, const Piece& piece) {
-    empty_.wait(parity ^ 1);
-    pieces_[parity] = piece;
+  /// One thread calls this, before `send` and after the last piece's. It need not wait, and so frees its
+  /// registers.
+  __device__ void write(uint32_t count, const Piece& piece) { pieces_[count % slots] = piece; }
+
+  __device__ void send(uint32_t count) {
+    empty_.wait(count % 2 ^ 1);
     full_.arrive();
   }
 
   /// `load` starts the copies of the queries.
   template <class Load>
-  __device__ void send(uint32_t parity, const Piece& piece, Load load) {
-    empty_.wait(parity ^ 1);
-    if (threadIdx.x == 0) pieces_[parity] = piece;
+  __device__ void send(uint32_t count, Load load) {
+    empty_.wait(count % 2 ^ 1);
     load();
     full_.arrive_after_copies();
     full_.arrive();
@@ -143,19 +138,22 @@ class PieceChannel {
   /// Calls `body` with each piece. It must call `release` once.
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) {
-    for (uint32_t parity = 0;; parity ^= 1) {
-      full_.wait(parity);
-      if (uniform(pieces_[parity].rows.count) == 0) return;
-      body(pieces_[parity]);
+    for (uint32_t count = 0;; ++count) {
+      full_.wait(count % 2);
+      if (uniform(pieces_[count % slots].rows.count) == 0) return;
+      body(pieces_[count % slots]);
     }
   }
 
   __device__ void release() { empty_.arrive(); }
 
  private:
+  /// The last `send` waited for the release of the piece before it, so the one before that is over.
+  static constexpr uint32_t slots = 4;
+
   Barrier full_;
   Barrier empty_;
-  Piece pieces_[2];
+  Piece pieces_[slots];
 };
 
 __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, int row) {
@@ -169,24 +167,24 @@ template <class Loader>
 __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
                                         Loader loader) {
   ShareWalk walk(gather.shares, static_cast<int>(blockIdx.x), start);
-  uint32_t parity = 0;
+  uint32_t count = 0;
   Piece piece;
-  for (bool first = true; walk.next(gather.shares, piece); first = false, parity ^= 1) {
+  for (; walk.next(gather.shares, piece); ++count) {
     KeyLookup lookup(gather, piece, loader.own_key_row());
+    if (threadIdx.x == 0) channel.write(count, piece);
     const int tiles = gather.shares.key_tiles(piece.keys);
     // A stage comes free before the queries' buffer does.
-    const int queries_step = first || tiles < 2 ? 0 : 1 + Loader::lag;
+    const int queries_step = count == 0 || tiles < 2 ? 0 : 1 + Loader::lag;
     for (int step = 0; step == 0 || step < tiles + Loader::lag; ++step) {
-      if (step == queries_step)
-        channel.send(parity, piece, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
+      if (step == queries_step) channel.send(count, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
       if (tiles == 0) break;
       const OwnKey key = lookup.current(gather);
       lookup.advance(gather);
       loader.step(piece, key, step < tiles, step >= Loader::lag);
     }
   }
-  piece.rows.count = 0;
-  channel.send(parity, piece, [] {});
+  if (threadIdx.x == 0) channel.write(count, Piece{});
+  channel.send(count, [] {});
   wait_all_copies();
 }
 

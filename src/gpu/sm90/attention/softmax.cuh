@@ -5,8 +5,6 @@
 
 namespace turnout::gpu::sm90 {
 
-inline constexpr float log2_e = 1.44269504F;
-
 /// Which of a thread's two rows a sum belongs to.
 constexpr __device__ int half_of(int index) { return index / 2 % 2; }
 
@@ -48,8 +46,8 @@ class Softmax {
   template <bool MayCap>
   __device__ __forceinline__ RowFactors prepare(const Attention& attention, Scores& scores,
                                                 const KeyMask<Keys>& mask) {
-    if (MayCap && attention.softcap > 0) cap(scores, attention.softcap);
-    hide(scores, mask, attention.gather.shares.window);
+    if (MayCap && attention.problem.softcap > 0) cap(scores, attention.problem.softcap);
+    hide(scores, mask, attention.shares.window);
     first_key_ += Keys;
     if (!may_move(scores)) return {1, 1};
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -117,7 +115,7 @@ class Softmax {
 
   static __device__ QueryRow query_row(const Attention& attention, const Piece& piece, int first_row,
                                        int half) {
-    return {attention.gather.shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1)};
+    return {attention.shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1)};
   }
 
   /// False if no score can move a reference, at half the instructions of the maxima and with no shuffle. As
@@ -135,13 +133,26 @@ class Softmax {
     return !__all_sync(whole_warp, stays(0) && stays(1));
   }
 
-  /// Leaves the scores unscaled. The tanh instruction's 11 bits would not do under a cap of 50.
+  /// Leaves the scores unscaled. The tanh instruction's 11 bits would not do under a cap of 50. The form by
+  /// an exponential is off by some 2^-22 of the cap, so under a large one a series takes the scores near 0.
   __device__ __forceinline__ void cap(Scores& scores, float softcap) const {
     const float inner = __fdividef(2 * scale_, softcap);
     const float outer = __fdividef(softcap * log2_e, scale_);
+    const auto capped = [&](float score) TURNOUT_INLINE {
+      return fmaf(fast_reciprocal(fast_exp2(score * inner) + 1), -2 * outer, outer);
+    };
+    if (softcap <= 128) {
 #pragma unroll
-    for (float& score : scores)
-      score = fmaf(fast_reciprocal(fast_exp2(score * inner) + 1), -2 * outer, outer);
+      for (float& score : scores) score = capped(score);
+      return;
+    }
+#pragma unroll
+    for (float& score : scores) {
+      const float x = score * inner * (ln_2 / 2);
+      const float square = x * x;
+      const float series = fmaf(fmaf(fmaf(-17.0F / 315, square, 2.0F / 15), square, -1.0F / 3), square, 1);
+      score = square < 0.0625F ? score * series : capped(score);
+    }
   }
 
   /// The bits below `count`, which may be out of range either way.

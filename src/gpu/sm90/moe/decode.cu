@@ -6,8 +6,6 @@
 // add up their shares. One warp deals out jobs, and two fill a ring of six stages (up to 216 KB). They run on
 // into down's weights while the intermediate is still being finished. At the end, the twelve combine a
 // small batch's slots.
-#include <functional>
-
 #include "gpu/portable/steps.h"
 #include "gpu/runtime/launch.h"
 #include "gpu/sm90/moe/decode_combiner.cuh"
@@ -91,14 +89,6 @@ Product describe_product(const WeightData& weight, GateLayout layout, const Arra
       shared_groups(weight)};
 }
 
-/// A block that starts late would then read the result for x.
-bool overwrites_x(const MoeCall& call) {
-  const auto end_of = [&](const TokenRows& rows) {
-    return rows.row(call.problem.tokens - 1) + call.problem.experts->hidden;
-  };
-  return std::less{}(call.x.data, end_of(call.out)) && std::less{}(call.out.data, end_of(call.x));
-}
-
 }  // namespace
 
 void run(const MoeCall& call) {
@@ -106,7 +96,8 @@ void run(const MoeCall& call) {
   const ExpertsData& experts = *problem.experts;
   const TokenRows inputs =
       experts.fp8_inputs() ? TokenRows{call.region<uint16_t>(Region::inputs), experts.hidden / 2} : call.x;
-  const bool combines = combines_itself(problem) && !overwrites_x(call);
+  // In place, a block that starts late would read the result for x.
+  const bool combines = combines_itself(problem) && call.out.data != call.x.data;
   const Region last_blanked = combines ? Region::slot_outputs : Region::intermediate;
   const std::span blanked(call.region<uint8_t>(Region::intermediate),
                           call.region<uint8_t>(last_blanked) + call.layout.size(last_blanked));

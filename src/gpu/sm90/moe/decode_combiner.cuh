@@ -15,7 +15,7 @@ __device__ __forceinline__ void combine_piece(const Arguments& arguments, int pi
     const auto load = [&](int i) TURNOUT_INLINE { return load_live<uint4>(from[i]); };
 #pragma unroll
     for (int i = 0; i < batch; ++i) rows[i] = from[i] != nullptr ? load(i) : uint4{};
-    await_words<uint32_t>(rows, load);
+    await_words(rows, load);
   };
   arguments.combine.sum<Type, batch>(arguments.combine.own_slot(token), token, vector, await);
 }

@@ -16,6 +16,7 @@ class TileFinisher {
       : activation_(arguments.activation),
         product_(product),
         activates_(uniform(job.product) == 0),
+        has_pairs_(uniform(job.count) > 1),
         slots_(job.count - first_slot()),
         out_(kept(product.out.row(job.first + first_slot()))),
         biases_(product.biases.walk(job.expert, product.weight_row(0, lane_index() / 4),
@@ -69,14 +70,14 @@ class TileFinisher {
     const int index = tile * half_rows + lane_index() / 4;
     if (activates_) {
 #pragma unroll 1
-      for (int i = 0; i < min(slots_, 2); ++i)
-        store_activated(out_ + i * product_.out.stride, index, i == 0 ? values[0] : values[1]);
+      for (int i = 0; i < (has_pairs_ ? 2 : 1); ++i)
+        store_activated(out_ + i * product_.out.stride, i < slots_, index, i == 0 ? values[0] : values[1]);
       return;
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (i < slots_)
-        store_live(reinterpret_cast<uint32_t*>(out_ + i * product_.out.stride) + index,
+        fill_blank(reinterpret_cast<uint32_t*>(out_ + i * product_.out.stride) + index,
                    Halves::pack(values[i].x, values[i].y));
     }
   }
@@ -99,27 +100,34 @@ class TileFinisher {
     return {shuffle(quad_biases_.x, lane), shuffle(quad_biases_.y, lane)};
   }
 
-  __device__ __forceinline__ void store_activated(uint16_t* out, int index, float2 values) const {
+  /// The whole warp calls this, with lanes whose slot is not `real` too.
+  __device__ __forceinline__ void store_activated(uint16_t* out, bool real, int index, float2 values) const {
     const float first = activation_.ungated(values.x);
     const float second =
         product_.gated ? first * activation_.clamped(values.y) : activation_.ungated(values.y);
+    const auto fill = [&](int word, uint32_t bits) TURNOUT_INLINE {
+      if (real) fill_blank(reinterpret_cast<uint32_t*>(out) + word, bits);
+    };
     if (Decoder::fp8_inputs) {
       if (product_.gated) {
-        store_live(reinterpret_cast<uint32_t*>(out) + index, bits_of(second));
+        fill(index, bits_of(second));
       } else {
-        store_live(reinterpret_cast<uint32_t*>(out) + 2 * index, bits_of(first));
-        store_live(reinterpret_cast<uint32_t*>(out) + 2 * index + 1, bits_of(second));
+        fill(2 * index, bits_of(first));
+        fill(2 * index + 1, bits_of(second));
       }
     } else if (product_.gated) {
-      store_live(out + index, static_cast<uint16_t>(Halves::pack(second, 0.0F)));
+      const float next_channel = shuffle_xor(second, 4);
+      if ((index & 1) == 0) fill(index >> 1, Halves::pack(second, next_channel));
     } else {
-      store_live(reinterpret_cast<uint32_t*>(out) + index, Halves::pack(first, second));
+      fill(index, Halves::pack(first, second));
     }
   }
 
   const FastActivation& activation_;
   const Product& product_;
   bool activates_;
+  /// Some lane has two slots.
+  bool has_pairs_;
   /// From this lane's first on.
   int slots_;
   uint16_t* out_;

@@ -31,36 +31,22 @@ struct InputPlace {
 template <class Decoder>
 inline constexpr int run_gap = Decoder::bits == 8 ? 16 : 4;
 
-/// Finds whether any `Value` in some words is still blank.
-template <class Value>
-struct BlankFinder {
-  uint32_t largest = 0;
-
-  __device__ BlankFinder& add(uint4 words) {
-    const auto max3 = [](uint32_t a, uint32_t b, uint32_t c) {
-      return sizeof(Value) == 2 ? __vimax3_u16x2(a, b, c) : __vimax3_u32(a, b, c);
-    };
-    largest = max3(max3(largest, words.x, words.y), words.z, words.w);
-    return *this;
-  }
-
-  [[nodiscard]] __device__ bool found() const {
-    return sizeof(Value) == 2 ? largest >= blank << 16 || largest << 16 == blank << 16 : largest == blank;
-  }
-};
+__device__ inline uint32_t largest_word(uint4 words, uint32_t least = 0) {
+  return __vimax3_u32(__vimax3_u32(least, words.x, words.y), words.z, words.w);
+}
 
 /// Loads again, by `load(index)`, whatever is still blank, until nothing in the warp is.
-template <class Value, int Count, class Load>
+template <int Count, class Load>
 __device__ __forceinline__ void await_words(uint4 (&words)[Count], Load load) {
   for (;;) {
-    BlankFinder<Value> finder;
+    uint32_t largest = 0;
 #pragma unroll
-    for (const uint4& each : words) finder.add(each);
-    if (!any_in_wave(finder.found())) return;
+    for (const uint4& each : words) largest = largest_word(each, largest);
+    if (!any_in_wave(largest == blank)) return;
     __nanosleep(200);
     bool missing[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) missing[i] = BlankFinder<Value>().add(words[i]).found();
+    for (int i = 0; i < Count; ++i) missing[i] = largest_word(words[i]) == blank;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (missing[i]) words[i] = load(i);
@@ -93,8 +79,8 @@ class NativeInputReader {
 
   [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int column) {
     if (down_)
-      await_words<uint16_t>(
-          fetched_, [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
+      await_words(fetched_,
+                  [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
     Inputs<Decoder> inputs;
 #pragma unroll
     for (int block = 0; block < slice_blocks<Decoder>; ++block) {
@@ -188,7 +174,7 @@ class Fp8InputReader {
 #pragma unroll
     for (int i = 0; i < 2 * span_blocks; ++i)
       words[i] = column + i / 2 * block_columns < columns_ ? load(i) : uint4{};
-    await_words<float>(words, load);
+    await_words(words, load);
     float4 runs[2 * span_blocks];
     float largest = 0;
 #pragma unroll
@@ -198,7 +184,7 @@ class Fp8InputReader {
                                      fmaxf(fabsf(runs[i].z), fabsf(runs[i].w))));
     }
     largest = max_over_lanes<1, 4>(largest);
-    own_scales_[span] = scales_ != nullptr ? *scales_ : fp8_input_scale(largest);
+    own_scales_[span] = scales_ != nullptr && is_usable_scale(*scales_) ? *scales_ : fp8_input_scale(largest);
     const Fp8Rounding rounding(own_scales_[span]);
     const auto word = [&](const float4& run) { return rounding.four(run.x, run.y, run.z, run.w); };
 #pragma unroll

@@ -13,9 +13,12 @@
 
 namespace turnout::gpu::sm90::decode {
 
-/// What the sort leaves where warps will wait for values. It is a NaN in every type, but not one that
-/// arithmetic gives.
+/// What the sort leaves in each word that warps will wait for. It is a NaN in every type.
 inline constexpr uint32_t blank = 0xFFFFFFFFU;
+
+/// Stores a word that others wait for. It is a whole one, as their loads are, since PTX orders only accesses
+/// of one size. A NaN that reads as `blank` becomes the NaN below it.
+__device__ inline void fill_blank(uint32_t* to, uint32_t word) { store_live(to, min(word, blank - 1)); }
 
 inline constexpr int stages = 6;
 inline constexpr int finisher_warps = 4;

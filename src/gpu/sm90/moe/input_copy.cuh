@@ -92,8 +92,7 @@ class InputCopy {
     float largest = 0;
 #pragma unroll
     for (const float2& pair : values) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    const float scale =
-        static_scale_.at_or(expert, 0, fp8_input_scale(max_over_lanes<1, group_vectors>(largest)));
+    const float scale = fp8_input_scale(static_scale_, expert, max_over_lanes<1, group_vectors>(largest));
     if (vector >= row_vectors_) return;
     const Fp8Rounding rounding(scale);
     uint32_t* out = static_cast<uint32_t*>(out_) + int64_t{row} * row_vectors_ * 2;

@@ -70,7 +70,6 @@ void run_with(const MoeCall& call) {
                       SortedSlots::of(call),
                       FastActivation(experts.activation),
                       problem.gate_input ? call.choices.gates : Array2d{},
-                      experts.down_input_scale,
                       problem.top_k,
                       Divisor(row_slots(problem)),
                       guessed_stages(problem),
@@ -81,13 +80,13 @@ void run_with(const MoeCall& call) {
   constexpr int64_t most_spared_bytes = int64_t{128} << 20;
   if (int64_t{2} * problem.slots() * experts.hidden > most_spared_bytes) down.passes_through = false;
 
-  const auto rows_in = [&](Region values, Region scales, int columns) {
+  const auto rows_in = [&](Region values, Region scales, int columns, const Array2d& static_scales) {
     return Rows{call.region<uint8_t>(values), int64_t{columns} * Config<Decoder>::input_bytes,
-                call.region<float>(scales), ceil_div(columns, fp8_input_group),
-                experts.down_input_scale.data != nullptr};
+                call.region<float>(scales), ceil_div(columns, fp8_input_group), static_scales};
   };
-  gate_up.in = rows_in(Region::inputs, Region::input_scales, experts.hidden);
-  gate_up.out = down.in = rows_in(Region::intermediate, Region::intermediate_scales, experts.intermediate);
+  gate_up.in = rows_in(Region::inputs, Region::input_scales, experts.hidden, experts.gate_up_input_scale);
+  gate_up.out = down.in = rows_in(Region::intermediate, Region::intermediate_scales, experts.intermediate,
+                                  experts.down_input_scale);
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
 
   if (tile_shape(problem).width != Config<Decoder>::width)

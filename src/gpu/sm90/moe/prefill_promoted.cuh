@@ -22,7 +22,8 @@ class PromotedMainloop : public StageReader<Decoder> {
         scales_(product.block_scales),
         product_index_(job.product),
         warp_(warp),
-        static_inputs_(product.in.static_scales),
+        static_inputs_(Decoder::fp8_inputs &&
+                       is_usable_scale(static_scale_of(product.in.static_scales, job.expert))),
         matrices_{operand_matrices<Decoder>(job.product, warp, 0),
                   operand_matrices<Decoder>(job.product, warp, 1)} {
     if constexpr (Decoder::windowed) {

@@ -14,8 +14,7 @@ class IntermediateRounder {
   __device__ __forceinline__ IntermediateRounder(const Arguments& arguments, SharedStorage<Decoder>& shared,
                                                  const Job& job, int row_tile, int warp, int column,
                                                  bool twisted)
-      : arguments_(arguments),
-        product_(arguments.products[0]),
+      : product_(arguments.products[0]),
         shared_(shared),
         job_(job),
         row_tile_(row_tile),
@@ -39,7 +38,7 @@ class IntermediateRounder {
       float largest = 0;
 #pragma unroll
       for (const float each : shared_.maxima[half][slot]) largest = fmaxf(largest, each);
-      const float scale = arguments_.intermediate_scale.at_or(job_.expert, 0, fp8_input_scale(largest));
+      const float scale = fp8_input_scale(product_.out.static_scales, job_.expert, largest);
       shared_.roundings[half][slot] = Fp8Rounding(scale);
       product_.out
           .scales[int64_t{job_.first + slot} * product_.out.scales_per_row + first_channel / half_rows] =
@@ -63,7 +62,6 @@ class IntermediateRounder {
     return column_ + half * half_rows < product_.rows;
   }
 
-  const Arguments& arguments_;
   const Product& product_;
   SharedStorage<Decoder>& shared_;
   const Job& job_;

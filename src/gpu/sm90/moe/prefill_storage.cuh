@@ -40,7 +40,8 @@ struct Rows {
   /// Of e4m3 only: [rows, scales_per_row].
   float* scales;
   int scales_per_row;
-  bool static_scales;
+  /// Those are an expert's static scale, if it has a usable one here.
+  Array2d static_scales;
 };
 
 struct Product {
@@ -100,8 +101,6 @@ struct Arguments {
   FastActivation activation;
   /// Present under `gate_input`.
   Array2d input_gates;
-  /// The static scale of the intermediate under FP8 inputs, or absent.
-  Array2d intermediate_scale;
   int top_k;
   /// The slots that share a row of gate_up's input: `top_k`, or 1.
   Divisor row_slots;

@@ -20,10 +20,6 @@ __device__ inline T load_live(const void* from) {
   return words;
 }
 
-__device__ inline void store_live(uint16_t* to, uint16_t bits) {
-  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(bits));
-}
-
 __device__ inline void store_live(uint32_t* to, uint32_t bits) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(bits));
 }

@@ -36,7 +36,7 @@ __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"me
 template <class T, int Count>
 __device__ inline void pin(T (&values)[Count]) {
 #pragma unroll
-  for (T& value : values) pin(value);
+  for (int i = 0; i < Count; ++i) pin(values[i]);  // nvcc does not always unroll a range
 }
 
 /// Describes B: columns of 128 bytes each under the 128-byte swizzle, eight to an aligned 1024 bytes.
