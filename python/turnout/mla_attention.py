@@ -17,8 +17,8 @@ from turnout._indexer import index_top_k
 from turnout._paged_batch import Batch
 from turnout.distributed import Groups
 
-# transformers gives these norms this epsilon, whatever `rms_norm_eps` says.
-_NORM_EPSILON = 1e-6
+# DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
+_INDEX_NORM_EPSILON = 1e-6
 _CACHE_FORMATS = ("native", "fp8", "fp8_groups")
 _GROUPED_LATENT = 512
 _GROUP_SCALE_BYTES = 16
@@ -48,6 +48,8 @@ class MlaShape:
     rope: int
     value: int
     scale: float
+    norm_epsilon: float
+    """Of the compressed query's norm and the latent's."""
     top_k: int = 0
     """0 for dense attention."""
     index_heads: int = 0
@@ -210,7 +212,7 @@ class MlaAttention(torch.nn.Module):
         query, latent, rope, index_keys, index_weights = linear(x, self.down, self.down_bias).split(
             (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
         )
-        query = x if self.query_norm is None else _norm(query, self.query_norm)
+        query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
         q, index_q = linear(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
         q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
         absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
@@ -222,12 +224,12 @@ class MlaAttention(torch.nn.Module):
         if shape.index_heads:
             index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
             index_keys = layer_norm(
-                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _NORM_EPSILON
+                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON
             )
             index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
         return Projections(
             torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
-            _norm(latent, self.latent_norm),
+            _norm(latent, self.latent_norm, shape.norm_epsilon),
             rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
             index_q,
             index_keys,
@@ -312,6 +314,6 @@ class MlaAttention(torch.nn.Module):
         return f"hidden={shape.hidden}, heads={shape.heads}, latent={shape.latent}+{shape.rope}{sparse}"
 
 
-def _norm(x: Tensor, weight: Tensor) -> Tensor:
+def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """In x's dtype, under autocast too."""
-    return rms_norm(x, weight.shape, weight, _NORM_EPSILON).to(x.dtype)
+    return rms_norm(x, weight.shape, weight, epsilon).to(x.dtype)

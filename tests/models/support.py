@@ -87,13 +87,23 @@ def make_model(family, attentive=False, **overrides):
         elif attentive and (".self_attn." in name or "embed" in name):
             fan_in = tensor.shape[1] if tensor.dim() == 2 and "embed" not in name else 1
             tensor.normal_(0, 0.3 if name.endswith("bias") else fan_in**-0.5)
-    return model.eval()
+    return as_trained(model.eval())
 
 
 def load_stock(folder, dtype=torch.float64, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager", **options
+    return as_trained(
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, experts_implementation="eager", **options
+        )
     )
+
+
+def as_trained(model):
+    """transformers does not give latent attention's norms the config's epsilon."""
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = model.config.rms_norm_eps
+    return model
 
 
 def block_of(model, layer=LAYER):

@@ -67,3 +67,36 @@ def test_requests_keep_their_own_sampling_while_others_are_dropped(saved, device
     with torch.no_grad():
         assert_greedy(load_stock(folder, torch.float32), [*PROMPTS, PROMPTS[0]], greedy, 12)
     assert first[:4] == again[:4] != other[:4]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("ending", "attention"), [("stop", None), ("drop", None), ("stop", "eager")])
+def test_evicted_requests_resume_though_none_finishes_by_itself(saved, device, ending, attention):
+    folder, _ = saved("mixtral", attentive=True)
+    numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(64)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=numbers)
+    # Each outgrows its first page, and six cannot all have a second.
+    prompts = torch.randint(2, 64, (6, 250), generator=torch.Generator().manual_seed(0)).tolist()
+    count = 12
+
+    async def answer(prompt):
+        generation = engine.Generation(running, prompt, engine.Sampling(700, 0, 1, 0, ()), None, False)
+        text = ""
+        while len(text.split()) < count:
+            text += await generation.queue.get()
+        if ending == "drop":
+            generation.cancel()
+        else:
+            generation.sampling = engine.Sampling(700, 0, 1, 0, [" "])
+            while await generation.queue.get() is not None:
+                pass
+        return [int(word) for word in text.split()[:count]]
+
+    async def everything():
+        return await asyncio.gather(*map(answer, prompts))
+
+    model = turnout.from_pretrained(folder, device=device, attn_implementation=attention)
+    with contextlib.closing(engine.Engine(model, tokenizer, 1024)) as running:
+        answers = asyncio.run(asyncio.wait_for(everything(), 60))
+    with torch.no_grad():
+        assert_greedy(load_stock(folder, torch.float32), prompts, answers, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
 from typing import TYPE_CHECKING
@@ -93,6 +94,7 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
         rope=rotary,
         value=config.integer("v_head_dim"),
         scale=(nope + rotary) ** -0.5 * rope.score_gain,
+        norm_epsilon=_norm_epsilon(source),
     )
     if model.family.indexer is None:
         return shape, rope
@@ -102,6 +104,13 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     index_heads = config.integer("index_n_heads", most=_MAX_HEADS)
     index_dim = _width(config, "index_head_dim", 256, least=rotary)
     return dataclasses.replace(shape, index_heads=index_heads, index_dim=index_dim), rope
+
+
+def _norm_epsilon(source: Checkpoint) -> float:
+    default = source.architecture.family.defaults.get("rms_norm_eps", 1e-6)
+    if not 0 <= (epsilon := source.config.number("rms_norm_eps", default)) < math.inf:
+        raise source.config.error("rms_norm_eps", "a finite number of at least 0")
+    return epsilon
 
 
 def _width(config: Settings, key: str, most: int, least: int = 8) -> int:

@@ -134,7 +134,9 @@ FAMILIES: Mapping[str, Family] = {
         _like(_V3, n_group=1, topk_group=1, routed_scaling_factor=1.0, first_k_dense_replace=1),
         latent_attention=False,
     ),
-    "glm_moe_dsa": _sparse(_like(_V3, n_group=1, topk_group=1), Indexer(interleaved=True, shared=True)),
+    "glm_moe_dsa": _sparse(
+        _like(_V3, n_group=1, topk_group=1, rms_norm_eps=1e-5), Indexer(interleaved=True, shared=True)
+    ),
     "gpt_oss": Family(
         (
             Layout("mlp", "router", *_FUSED, bare=True, transposed=True),

@@ -36,9 +36,10 @@ class PagedStep(NamedTuple):
         return MlaCache(rows[..., :width], None, rows[..., width:])
 
 
-def install(model: Any) -> None:
+def install(model: Any, attention_on_turnout: bool) -> None:
     model.init_continuous_batching = functools.partial(_init_manager, model)
-    model.base_model.register_forward_pre_hook(_add_step, with_kwargs=True)
+    if attention_on_turnout:
+        model.base_model.register_forward_pre_hook(_add_step, with_kwargs=True)
 
 
 def _add_step(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -68,9 +69,12 @@ def _init_manager(
 ) -> Any:
     """transformers keeps its best settings for FlashAttention, by name. Turnout's kernels can use them."""
     stock = functools.partial(type(model).init_continuous_batching, model, generation_config)
-    is_ours = model.config._attn_implementation.endswith("turnout")
-    if not is_ours or getattr(model, "_cached_continuous_batching_manager", None) is not None:
+    if getattr(model, "_cached_continuous_batching_manager", None) is not None:
         return stock(continuous_batching_config, workload_hints)
+    if not model.config._attn_implementation.endswith("turnout"):
+        theirs = stock(continuous_batching_config, workload_hints)
+        theirs.__class__ = _CancellingManager
+        return theirs
     generation = generation_config or model.generation_config
     given = (
         continuous_batching_config
@@ -97,7 +101,17 @@ def _init_manager(
     return manager
 
 
-class _Manager(ContinuousBatchingManager):
+class _CancellingManager(ContinuousBatchingManager):
+    """A cancelled request ends as a finished one does, whichever attention runs."""
+
+    def _create_batch_processor(self) -> Any:
+        processor = super()._create_batch_processor()
+        scheduler: Any = processor.scheduler
+        scheduler.clear_cancelled_requests = functools.partial(_clear_cancelled, scheduler)
+        return processor
+
+
+class _Manager(_CancellingManager):
     _original_attn_impl: Any
 
     def switch_to_cb_friendly_attn(self, model: Any) -> None:
@@ -113,20 +127,20 @@ class _Manager(ContinuousBatchingManager):
         sizing.model = types.SimpleNamespace(
             config=_cache_config(model.config), device=model.device, dtype=model.dtype
         )
-        processor = ContinuousBatchingManager._create_batch_processor(sizing)
+        processor = _CancellingManager._create_batch_processor(sizing)
         # It clears its buffers on this stream, and uses them on others that do not wait for it.
         if model.device.type == "cuda":
             torch.cuda.current_stream(model.device).synchronize()
-        scheduler: Any = processor.scheduler
-        scheduler.clear_cancelled_requests = functools.partial(_clear_cancelled, scheduler)
         return processor
 
 
 def _clear_cancelled(scheduler: Any) -> list[Any]:
-    """A step in flight may hold these. Unless they are finished, its update looks up their freed pages."""
     states: list[Any] = type(scheduler).clear_cancelled_requests(scheduler)
     for state in states:
+        # A step in flight may hold it. Unless it is finished, that step's update looks up its freed pages.
         state.status = RequestStatus.FINISHED
+        # After an eviction the scheduler admits nothing until a request ends.
+        scheduler.block_new_requests = False
     return states
 
 

@@ -37,6 +37,14 @@ def shapes(source: Checkpoint) -> list[MlaShape]:
     return [dataclasses.replace(read_shape(source, layer)[0], **orders) for layer in layers]
 
 
+def set_norm_epsilon(model: Any) -> None:
+    """transformers leaves these two at 1e-6. GLM-5 was trained with the config's, which is 1e-5."""
+    for layer in model.model.layers:
+        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+            if norm is not None:
+                norm.variance_epsilon = model.config.rms_norm_eps
+
+
 def install(model: Any, layer_shapes: list[MlaShape], device: torch.device) -> None:
     for layer, shape in zip(model.model.layers, layer_shapes, strict=True):
         module = layer.self_attn

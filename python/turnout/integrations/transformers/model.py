@@ -132,9 +132,11 @@ def load_model(
     for name, stored in linears.items():
         _dequantize_into(model.get_submodule(name), stored, reader)
     files.unmap()
+    if architecture.family.latent_attention:
+        latent.set_norm_epsilon(model)
+    batching.install(model, obstacle is None)
     if obstacle is None:
         fusion.fuse_norms(model)
-        batching.install(model)
         # From the host, so that the device does not hold the parts as well as the whole.
         if architecture.model_type == "gpt_oss":
             fusion.fuse_gpt_oss_attention(model, device)
