@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+import weakref
+import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from turnout import _arguments
+from turnout._lockstep import Step
 
 _ROW_ALIGNMENT = 16
 # As an int32 this is -1, an id that adds nothing.
 _PADDING_BYTE = 0xFF
+
+# A compiled graph calls a layer that has a group through one operator, which finds it here. So the call's
+# errors arise as it runs, when the other ranks can be told, and not as it is traced.
+LAYERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_keys = map(DynamicInt, itertools.count(2))
+
+Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +37,8 @@ class Groups:
     tp: dist.ProcessGroup | None = None
     ep: dist.ProcessGroup | None = None
     capacity: int | None = None
+    tag: int = 0
+    """Tells one layer's collectives from another's."""
 
     def __post_init__(self) -> None:
         for name, group in (("tp_group", self.tp), ("ep_group", self.ep)):
@@ -48,48 +64,119 @@ class Groups:
                     )
         return tp, ep
 
-    def all_reduce(self, part: Tensor) -> Tensor:
-        """The sum over the TP group, in fp32: in 16 bits every hop would round again."""
+    def __bool__(self) -> bool:
+        return self.tp is not None or self.ep is not None
+
+    def key_for(self, layer: torch.nn.Module) -> int:
+        """The layer's key in `LAYERS`, if it needs one."""
+        if not self:
+            return 0
+        key: int = next(_keys)
+        LAYERS[key] = layer
+        return key
+
+    def tagged(self, layer: int, weight: Tensor) -> Groups:
+        """For a layer of this index, by a matrix of it that is whole on every rank."""
+        if not self:
+            return self
+        row = [] if weight.is_meta else weight[0].tolist()
+        return dataclasses.replace(
+            self, tag=zlib.crc32(repr((int(layer), int(self.capacity or 0), row)).encode())
+        )
+
+    def all_reduce(self, device: torch.device, compute: Callable[[], tuple[Tensor, torch.dtype]]) -> Tensor:
+        """The sum over the TP group, in fp32: in 16 bits every hop would round again.
+
+        `compute` gives this rank's part and x's dtype. If it raises on any rank, this does on all.
+        """
         if self.tp is None:
-            return part
-        total = part.float()
-        dist.all_reduce(total, group=self.tp)
+            return compute()[0]
+        step = Step("tp_group", self.tp, device, self.tag)
+        with step.preparing():
+            part, dtype = compute()
+            total = part.float()
+        step.agree(dtype, len(total))
+        with step.communicating():
+            dist.all_reduce(total, group=self.tp)
         return total
 
     def exchange(
-        self, x: Tensor, ids: Tensor, gates: Tensor, run: Callable[[Tensor, Tensor, Tensor], Tensor]
+        self,
+        device: torch.device,
+        hidden: int,
+        top_k: int,
+        route: Callable[[], tuple[Tensor, Tensor, Tensor]],
+        run: Run,
     ) -> Tensor:
         """Sends this rank's tokens to the EP group, has each rank `run` its experts, and sums the answers.
 
-        Every rank keeps `capacity` rows for every other, so no routing can overflow a buffer, and no size
-        depends on device data. A token travels once to a rank, however many of its experts are there.
+        `route` gives x, ids and gates. If it raises, this rank first runs its experts for the others.
         """
-        if self.ep is None or self.capacity is None:
-            return run(x, ids, gates)
-        tokens, ranks = len(x), self.ep.size()
-        if tokens > self.capacity:
+        exchange = _Exchange(self, device, hidden, top_k, run)
+        try:
+            x, ids, gates = route()
+            buffers = exchange.pack(x, ids, gates)
+        except Exception:
+            with contextlib.suppress(Exception):  # The first error is the one to raise.
+                exchange.serve_others()
+            raise
+        exchange.dispatch.agree(x.dtype)
+        return exchange.round_trip(*buffers, x.dtype)[:, : len(x)].sum(0, dtype=torch.float32)
+
+
+class _Exchange:
+    """Every rank keeps `capacity` rows for every other, so no routing can overflow a buffer, and no size
+    depends on device data. A token travels once to a rank, however many of its experts are there.
+    """
+
+    def __init__(self, groups: Groups, device: torch.device, hidden: int, top_k: int, run: Run) -> None:
+        assert groups.ep is not None
+        assert groups.capacity is not None
+        self.dispatch, self.combine = (Step("ep_group", groups.ep, device, groups.tag + n) for n in (1, 2))
+        self._group, self._capacity, self._run = groups.ep, groups.capacity, run
+        # The bytes of a row's 16-bit x, int32 ids, fp32 gates and padding.
+        self._widths = [2 * hidden, 4 * top_k, 4 * top_k]
+        self._widths.append(-sum(self._widths) % _ROW_ALIGNMENT)
+
+    def _buffers(self) -> tuple[Tensor, Tensor]:
+        """To send, with no tokens yet, and to receive."""
+        shape = self._group.size(), self._capacity, sum(self._widths)
+        sent = torch.full(shape, _PADDING_BYTE, dtype=torch.uint8, device=self.dispatch.device)
+        return sent, torch.empty_like(sent)
+
+    def _fields(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        x, ids, gates, _ = rows.split(self._widths, -1)
+        return x.view(dtype), ids.view(torch.int32), gates.view(torch.float32)
+
+    def pack(self, x: Tensor, ids: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        if len(x) > self._capacity:
             raise ValueError(
-                f"x has {tokens} tokens; expected at most the layer's capacity, {self.capacity}."
+                f"x has {len(x)} tokens; expected at most the layer's capacity, {self._capacity}."
             )
-        parts = (x, ids, gates)
-        widths = [part.shape[1] * part.itemsize for part in parts]
-        widths.append(-sum(widths) % _ROW_ALIGNMENT)
+        sent, received = self._buffers()
+        for field, part in zip(self._fields(sent, x.dtype), (x, ids, gates), strict=True):
+            field[:, : len(x)] = part
+        return sent, received
 
-        def fields(rows: Tensor) -> list[Tensor]:
-            return [
-                field.view(part.dtype) for field, part in zip(rows.split(widths, -1), parts, strict=False)
-            ]
+    def serve_others(self) -> None:
+        """Takes part with no tokens."""
+        if self.dispatch.can_report():
+            with self.dispatch.preparing():
+                buffers = self._buffers()
+            if (dtype := self.dispatch.agree_to_any()) is not None:
+                self.round_trip(*buffers, dtype)
 
-        sent = x.new_full((ranks, self.capacity, sum(widths)), _PADDING_BYTE, dtype=torch.uint8)
-        for field, part in zip(fields(sent), parts, strict=True):
-            field[:, :tokens] = part
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self.ep)
-
-        answers = run(*fields(received.flatten(0, 1)))
-        returned = torch.empty_like(answers)
-        dist.all_to_all_single(returned, answers, group=self.ep)
-        return returned.view(ranks, self.capacity, -1)[:, :tokens].sum(0, dtype=torch.float32)
+    def round_trip(self, sent: Tensor, received: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each rank's answer to each row: [ranks, capacity, H]."""
+        with self.dispatch.communicating():
+            dist.all_to_all_single(received, sent, group=self._group)
+        with self.combine.preparing():
+            answers = self._run(*self._fields(received.flatten(0, 1), dtype))
+            returned = torch.empty_like(answers)
+        self.combine.agree(dtype)
+        with self.combine.communicating():
+            dist.all_to_all_single(returned, answers, group=self._group)
+        return returned.view(*sent.shape[:2], -1)
 
 
 def _place(name: str, given: tuple[int, int], group: dist.ProcessGroup | None) -> tuple[int, int]:

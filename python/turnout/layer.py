@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.compiler import is_compiling
 
 from turnout import _arguments
 from turnout._experts import Experts
 from turnout._explain import Plan, explain, explain_on_h100
 from turnout._ops import moe, moe_from_logits, route
+from turnout._router import Router as Router
+from turnout._router import project
+from turnout._state import Layer, Place, experts_tensors, experts_with
 from turnout._tuning import Tuning
-from turnout.distributed import Groups
+from turnout.distributed import LAYERS, Groups
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def input_dtype(given: torch.dtype | str | None, stored: object) -> torch.dtype:
@@ -30,38 +34,14 @@ def input_dtype(given: torch.dtype | str | None, stored: object) -> torch.dtype:
     return dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class Router:
-    weight: Tensor
-    """[E, H]."""
-    bias: Tensor | None
-    top_k: int
-    options: dict[str, Any]
-    """The keywords of `route`."""
-    fp32_logits: bool = False
-
-    def logits(self, x: Tensor) -> Tensor:
-        """Rounded as the model rounds them, since near ties decide which experts run."""
-        if self.fp32_logits and self.bias is None and x.is_cuda and x.dtype == self.weight.dtype:
-            # Products of 16-bit values are exact in fp32, so the tensor cores give the same sums.
-            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
-        dtype = torch.float32 if self.fp32_logits else x.dtype
-        return linear(x.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Router:
-        def moved(part: Any) -> Any:
-            return change(part) if isinstance(part, Tensor) else part
-
-        options = {name: moved(option) for name, option in self.options.items()}
-        return dataclasses.replace(self, weight=moved(self.weight), bias=moved(self.bias), options=options)
-
-
-class MoeLayer(torch.nn.Module):
+class MoeLayer(Layer):
     """The router, the routed experts and the shared experts of one layer. `load_layer` makes one.
 
     A call never reads device data on the host, so a CUDA graph can capture it. It is for inference: no
     gradient flows through it. `to` moves it between devices, and leaves the weights in their format.
     """
+
+    _PARTS = ("router", "experts", "shared", "shared_gate")
 
     def __init__(
         self,
@@ -73,6 +53,7 @@ class MoeLayer(torch.nn.Module):
         shared_gate: Tensor | None = None,
         groups: Groups | None = None,
         notes: Sequence[str] = (),
+        place: Place | None = None,
     ) -> None:
         """Private. The shared expert is either `shared`, or the last `folded` of `experts`."""
         super().__init__()
@@ -81,12 +62,18 @@ class MoeLayer(torch.nn.Module):
         self.shared = shared
         self._folded = folded
         self._shared_gate = shared_gate
-        self._groups = groups or Groups()
+        self._place = place or Place()
+        self._groups = (groups or Groups()).tagged(self._place.layer, router.weight)
+        self._key = self._groups.key_for(self)
         self._notes = tuple(notes)
-        # One token's ids, and the bits of its gates, with the shared expert's slots filled in.
-        shared_ids = range(experts.count - folded, experts.count) if folded else [0]
-        ids = torch.tensor([-1] * router.top_k + list(shared_ids), dtype=torch.int32, device=experts.device)
-        self._slots = torch.stack((ids, torch.ones_like(ids, dtype=torch.float32).view(torch.int32)))
+        self._slots = self._one_tokens_slots(experts.device)
+
+    def _one_tokens_slots(self, device: torch.device) -> Tensor:
+        """Its ids, and the bits of its gates, with the shared expert's slots filled in."""
+        count = self.experts.count
+        shared_ids = range(count - self._folded, count) if self._folded else [0]
+        ids = torch.tensor([-1] * self.router.top_k + list(shared_ids), dtype=torch.int32, device=device)
+        return torch.stack((ids, torch.ones_like(ids, dtype=torch.float32).view(torch.int32)))
 
     @property
     def device(self) -> torch.device:
@@ -99,23 +86,26 @@ class MoeLayer(torch.nn.Module):
 
     def forward(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """`x`: bf16 or fp16 [..., H]. `out`: like `x`, and may be `x`."""
-        self._check(x, out)
-        if torch.is_autocast_enabled(x.device.type):
-            # It would round the router's logits in its own way, and so choose other experts.
-            with torch.autocast(x.device.type, enabled=False):
-                return self.forward(x, out=out)
-        hidden = self.experts.hidden
-        rows = x.detach().reshape(-1, hidden)
-        in_place = out.detach().view(-1, hidden) if out is not None and out.is_contiguous() else None
-        if self.shared is None and not self._groups.tp and not self._groups.ep:
-            result = self._run_here(rows, in_place)
+        result: Tensor
+        in_place = None
+        if not self._groups:
+            rows = self._rows(x, out)
+            if out is not None and out.is_contiguous() and self.shared is None:
+                in_place = out.detach().view(rows.shape)
+            result = self._add_shared(self._run_here(rows, in_place), rows)
+        elif is_compiling():
+            result = _on_ranks(x.detach(), None if out is None else out.detach(), self._key)
         else:
-            result = self._run_in_parts(rows)
+            result = self._run_on_ranks(x, out)
         if out is None:
-            return result.to(x.dtype).view(x.shape)
+            return result.view(x.shape)
         if result is not in_place:
-            out.detach().copy_(result.view(x.shape))
+            out.detach().copy_(result.view(out.shape))
         return out
+
+    def _rows(self, x: Tensor, out: Tensor | None) -> Tensor:
+        self._check(x, out)
+        return x.detach().reshape(-1, self.experts.hidden)
 
     def _run_here(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self._folded:
@@ -123,16 +113,36 @@ class MoeLayer(torch.nn.Module):
         router = self.router
         return moe_from_logits(x, self.experts, router.logits(x), router.top_k, out=out, **router.options)
 
-    def _run_in_parts(self, x: Tensor) -> Tensor:
-        if self._groups.ep:
-            total = self._groups.exchange(
-                x, *self._route(x), lambda x, ids, gates: moe(x, self.experts, ids, gates)
-            )
-        else:
-            total = self._run_here(x)
-        if self.shared is not None:
-            total += moe(x, self.shared, *self._shared_slots(x))
-        return self._groups.all_reduce(total)
+    def _add_shared(self, total: Tensor, x: Tensor) -> Tensor:
+        return total if self.shared is None else total.add_(moe(x, self.shared, *self._shared_slots(x)))
+
+    def _run_chosen(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        """With these choices, [T, k] each, in place of the router's."""
+        rows, top_k = self._rows(x, None), self.router.top_k
+        if self._folded:
+            shared_ids, shared_gates = self._new_slots(rows, top_k)
+            ids, gates = torch.cat((ids, shared_ids), 1), torch.cat((gates, shared_gates), 1)
+        return self._add_shared(moe(rows, self.experts, ids, gates), rows).view(x.shape)
+
+    def _run_on_ranks(self, x: Tensor, out: Tensor | None) -> Tensor:
+        """All that can fail, the checks too, runs where the groups can tell the other ranks."""
+        groups, experts = self._groups, self.experts
+
+        def routed() -> tuple[Tensor, Tensor, Tensor]:
+            rows = self._rows(x, out)
+            return rows, *self._route(rows)
+
+        def run(x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+            return moe(x, experts, ids, gates)
+
+        def part() -> tuple[Tensor, torch.dtype]:
+            if groups.ep is None:
+                total = self._run_here(self._rows(x, out))
+            else:
+                total = groups.exchange(self.device, experts.hidden, self.router.top_k, routed, run)
+            return self._add_shared(total, x.detach().reshape(-1, experts.hidden)), x.dtype
+
+        return groups.all_reduce(self.device, part).to(x.dtype).view(x.shape)
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and gates for `experts`, with a slot for each folded part of the shared expert."""
@@ -152,7 +162,7 @@ class MoeLayer(torch.nn.Module):
         slots = self._slots[:, None, start:].repeat(1, len(x), 1)
         ids, gates = slots[0], slots[1].view(torch.float32)
         if self._shared_gate is not None:
-            gates[:, self.router.top_k - start :] = linear(x, self._shared_gate.to(x.dtype)).sigmoid()
+            gates[:, self.router.top_k - start :] = project(x, self._shared_gate).sigmoid()
         return ids, gates
 
     def _calls(self, x: Tensor) -> list[tuple[Experts, Tensor, Tensor]]:
@@ -200,6 +210,10 @@ class MoeLayer(torch.nn.Module):
             )
         if groups.tp:
             lines.append(f"One fp32 all-reduce sums over {groups.tp.size()} ranks.")
+        if groups:
+            lines.append(
+                "Before each collective, an all-gather of 8 bytes a rank checks that the ranks agree."
+            )
         return dataclasses.replace(plan, description="\n".join((plan.description.rstrip(), *lines)))
 
     def _tune(self, tuning: Tuning, dtype: torch.dtype | None = None) -> None:
@@ -207,22 +221,59 @@ class MoeLayer(torch.nn.Module):
         tuning.require(self.experts._shape(), self.router.top_k + self._folded, dtype)
         self.experts = self.experts._tuned_by(tuning)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = experts_tensors(self.experts, "experts.") | self.router.tensors("router.")
+        if self.shared is not None:
+            tensors |= experts_tensors(self.shared, "shared.")
+        return tensors if self._shared_gate is None else tensors | {"shared_gate": self._shared_gate}
+
+    def _replace(self, tensors: Mapping[str, Tensor]) -> None:
+        experts = experts_with(self.experts, tensors, "experts.")
+        shared = None if self.shared is None else experts_with(self.shared, tensors, "shared.")
+        if experts.device != self.device:
+            self._slots = self._one_tokens_slots(experts.device)
+        self.experts, self.shared, self._shared_gate = experts, shared, tensors.get("shared_gate")
+        self.router.replace(tensors, "router.")
+
+    def _loaded(self) -> None:
+        for experts in filter(None, (self.experts, self.shared)):
+            experts.gate_up.refresh()
+            experts.down.refresh()
+        self._groups = self._groups.tagged(self._place.layer, self.router.weight)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = fn(self._slots).device
-        return self if device == self.device else self._map(lambda held: held.to(device))
+        """Moves, shares or empties the tensors. They pass as integers, which casts leave alone."""
+        probe = fn(torch.empty(0, dtype=torch.int32, device=self.device))
+
+        def change(held: Tensor) -> Tensor:
+            if probe.dtype != torch.int32:  # `Module.type` casts integers too.
+                return held.to(probe.device)
+            bits = held.detach().view(_INTEGERS[held.itemsize])
+            changed = fn(bits)
+            return held if changed is bits else changed.view(held.dtype)
+
+        return self._map(change)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Changes every tensor, or none if one fails."""
-        self.experts, self.shared, self.router, self._shared_gate, self._slots = (
-            self.experts._map(change),
-            None if self.shared is None else self.shared._map(change),
-            self.router._map(change),
-            None if self._shared_gate is None else change(self._shared_gate),
-            change(self._slots),
-        )
+        held = self._tensors()
+        before = [(tensor.device, tensor.data_ptr()) for tensor in held.values()]
+        changed = {name: change(tensor) for name, tensor in held.items()}
+        if before != [(tensor.device, tensor.data_ptr()) for tensor in changed.values()]:
+            self._replace(changed)
         return self
 
     def extra_repr(self) -> str:
         shared = f", shared={self.shared}" if self.shared is not None else ""
         folded = f", shared=the last {self._folded}" if self._folded else ""
         return f"{self.experts}, top_k={self.router.top_k}{shared}{folded}"
+
+
+@torch.library.custom_op("turnout::moe_layer_on_ranks", mutates_args=())
+def _on_ranks(x: Tensor, out: Tensor | None, key: int) -> Tensor:
+    """`out` is only checked."""
+    result: Tensor = LAYERS[key]._run_on_ranks(x, out)
+    return result
+
+
+_on_ranks.register_fake(lambda x, out, key: x.new_empty((x if out is None else out).shape))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import layer_norm, linear, rms_norm
 
 from turnout import _arguments
@@ -15,13 +16,17 @@ from turnout._attention import mla, sparse_mla
 from turnout._cache import write_index_cache, write_mla_cache
 from turnout._indexer import index_top_k
 from turnout._paged_batch import Batch
-from turnout.distributed import Groups
+from turnout._state import Layer, Place
+from turnout.distributed import LAYERS, Groups
 
 # DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
 _INDEX_NORM_EPSILON = 1e-6
 _CACHE_FORMATS = ("native", "fp8", "fp8_groups")
 _GROUPED_LATENT = 512
 _GROUP_SCALE_BYTES = 16
+
+Linear = tuple[Tensor, Tensor | None]
+"""A weight and its bias."""
 
 
 class MlaCache(NamedTuple):
@@ -86,7 +91,83 @@ def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat((cos, cos), -1).unsqueeze(-2), torch.cat((-sin, sin), -1).unsqueeze(-2)
 
 
-class MlaAttention(torch.nn.Module):
+class MlaSteps(NamedTuple):
+    """The steps of a call, over the weights as they are at that call. `MlaAttention` describes them."""
+
+    shape: MlaShape
+    down: Sequence[Linear]
+    up: Sequence[Linear]
+    query_norm: Tensor | None
+    latent_norm: Tensor
+    key_up: Tensor
+    value_up: Tensor
+    output: Tensor
+    output_bias: Tensor | None
+    index_norm: Tensor | None
+    index_norm_bias: Tensor | None
+
+    def project(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Projections:
+        shape = self.shape
+        query, latent, rope, index_keys, index_weights = _linears(x, self.down).split(
+            (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
+        )
+        query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
+        q, index_q = _linears(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
+        q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
+        absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
+
+        def rotate_start(heads: Tensor) -> Tensor:
+            start, rest = heads.tensor_split((shape.rope,), -1)
+            return torch.cat((rotate(start, cos, signed_sin, shape.index_in_pairs), rest), -1)
+
+        if shape.index_heads:
+            index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
+            index_keys = layer_norm(
+                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON
+            )
+            index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
+        return Projections(
+            torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
+            _norm(latent, self.latent_norm, shape.norm_epsilon),
+            rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
+            index_q,
+            index_keys,
+            # The model scales these by a positive constant, which changes no choice.
+            index_weights,
+        )
+
+    def write(self, new: Projections, cache: MlaCache, slots: Tensor) -> None:
+        write_mla_cache(new.latent, new.rope, cache.rows, slots, cache_scale=cache.scale)
+        if self.shape.index_heads and cache.index_keys is not None:
+            write_index_cache(new.index_keys, cache.index_keys, slots, scales=cache.index_scales)
+
+    def must_choose(self, cache: MlaCache, batch: Batch) -> bool:
+        """Where no request can hold more than top_k keys, all are chosen, and dense attention is quicker."""
+        return batch.block_table.shape[1] * cache.rows.shape[1] > self.shape.top_k
+
+    def choose(self, new: Projections, cache: MlaCache, batch: Batch, out: Tensor | None = None) -> Tensor:
+        assert cache.index_keys is not None
+        return index_top_k(
+            new.index_q,
+            new.index_weights,
+            cache.index_keys,
+            *batch,
+            top_k=self.shape.top_k,
+            scales=cache.index_scales,
+            out=out,
+        )
+
+    def attend(self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
+        scale, latent = self.shape.scale, self.shape.latent
+        if indices is None:
+            mixed = mla(q, cache.rows, *batch, scale=scale, latent=latent, cache_scale=cache.scale)
+        else:
+            mixed = sparse_mla(q, cache.rows, indices, scale=scale, latent=latent, cache_scale=cache.scale)
+        values = torch.bmm(mixed.transpose(0, 1), self.value_up.mT).transpose(0, 1)
+        return linear(values.flatten(1), self.output, self.output_bias)
+
+
+class MlaAttention(Layer):
     """The projections, RoPE, cache writes, indexer and attention of one layer. `load_attention` makes one.
 
     A call never reads device data on the host, so a CUDA graph can capture it, and follows new lengths and
@@ -108,8 +189,7 @@ class MlaAttention(torch.nn.Module):
     output_bias: Tensor | None
     index_norm: Tensor | None
     index_norm_bias: Tensor | None
-    frequency_bits: Tensor
-    """RoPE's fp32 frequencies, as int32 so that casting the module leaves them whole."""
+    _PARTS = (*MlaSteps._fields[1:], "down_bias")
 
     def __init__(
         self,
@@ -117,14 +197,21 @@ class MlaAttention(torch.nn.Module):
         tensors: Mapping[str, Tensor | None],
         rope_magnitude: float = 1.0,
         groups: Groups | None = None,
+        place: Place | None = None,
     ) -> None:
-        """Private. The rows that RoPE turns are ordered as `shape` says."""
+        """Private. `tensors` are the buffers, and RoPE's fp32 `frequencies` on the host."""
         super().__init__()
         self._shape = shape
         self._rope_magnitude = rope_magnitude
-        self._groups = groups or Groups()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor, persistent=False)
+        for name in self._PARTS:
+            self.register_buffer(name, tensors[name])
+        frequencies = tensors["frequencies"]
+        assert frequencies is not None
+        self._frequencies = self._host_frequencies = frequencies
+        self._move_frequencies()
+        self._place = place or Place()
+        self._groups = (groups or Groups()).tagged(self._place.layer, self.down)
+        self._key = self._groups.key_for(self)
 
     @property
     def heads(self) -> int:
@@ -196,76 +283,66 @@ class MlaAttention(torch.nn.Module):
                 indexer fills it, if given. A layer that has none reads it.
         """
         batch = Batch(block_table, query_starts, kv_lens)
+        if not self._groups:
+            return self._run_here(x, cache, batch, indices)
+        if is_compiling():
+            result: Tensor = _on_ranks(x.detach(), *cache, *batch, indices, self._key)
+            return result
+        return self._run_on_ranks(x, cache, batch, indices)
+
+    def _run_on_ranks(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
+        total = self._groups.all_reduce(
+            self.device, lambda: (self._run_here(x, cache, batch, indices), x.dtype)
+        )
+        return total.to(x.dtype)
+
+    def _run_here(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
         self._check(x, cache, batch, indices)
+        steps = self._steps()
         with torch.autocast(x.device.type, enabled=False):
             positions, slots = batch.places(len(x), cache.rows.shape[1])
-            angles = positions[:, None] * self.frequency_bits.view(torch.float32)
+            angles = positions[:, None] * self._frequencies
             cos, sin = (turn(angles) * self._rope_magnitude for turn in (torch.cos, torch.sin))
-            new = self._project(x.detach(), *rotation(cos, sin))
-            self._write(new, cache, slots)
-            if self._shape.index_heads and (indices is not None or self._must_choose(cache, batch)):
-                indices = self._choose(new, cache, batch, indices)
-            return self._groups.all_reduce(self._attend(new.q, cache, batch, indices)).to(x.dtype)
+            new = steps.project(x.detach(), *rotation(cos, sin))
+            steps.write(new, cache, slots)
+            if self._shape.index_heads and (indices is not None or steps.must_choose(cache, batch)):
+                indices = steps.choose(new, cache, batch, indices)
+            return steps.attend(new.q, cache, batch, indices)
 
-    def _project(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Projections:
-        shape = self._shape
-        query, latent, rope, index_keys, index_weights = linear(x, self.down, self.down_bias).split(
-            (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
-        )
-        query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
-        q, index_q = linear(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
-        q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
-        absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
-
-        def rotate_start(heads: Tensor) -> Tensor:
-            start, rest = heads.tensor_split((shape.rope,), -1)
-            return torch.cat((rotate(start, cos, signed_sin, shape.index_in_pairs), rest), -1)
-
-        if shape.index_heads:
-            index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
-            index_keys = layer_norm(
-                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON
-            )
-            index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
-        return Projections(
-            torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
-            _norm(latent, self.latent_norm, shape.norm_epsilon),
-            rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
-            index_q,
-            index_keys,
-            # The model scales these by a positive constant, which changes no choice.
-            index_weights,
+    def _steps(self) -> MlaSteps:
+        return MlaSteps(
+            self._shape,
+            [(self.down, self.down_bias)],
+            [(self.up, None)],
+            self.query_norm,
+            self.latent_norm,
+            self.key_up,
+            self.value_up,
+            self.output,
+            self.output_bias,
+            self.index_norm,
+            self.index_norm_bias,
         )
 
-    def _write(self, new: Projections, cache: MlaCache, slots: Tensor) -> None:
-        write_mla_cache(new.latent, new.rope, cache.rows, slots, cache_scale=cache.scale)
-        if self._shape.index_heads and cache.index_keys is not None:
-            write_index_cache(new.index_keys, cache.index_keys, slots, scales=cache.index_scales)
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
 
-    def _must_choose(self, cache: MlaCache, batch: Batch) -> bool:
-        """Where no request can hold more than top_k keys, all are chosen, and dense attention is quicker."""
-        return batch.block_table.shape[1] * cache.rows.shape[1] > self._shape.top_k
+    def _replace(self, tensors: Mapping[str, Tensor]) -> None:
+        self._buffers.update(tensors)
+        self._move_frequencies()
 
-    def _choose(self, new: Projections, cache: MlaCache, batch: Batch, out: Tensor | None = None) -> Tensor:
-        assert cache.index_keys is not None
-        return index_top_k(
-            new.index_q,
-            new.index_weights,
-            cache.index_keys,
-            *batch,
-            top_k=self._shape.top_k,
-            scales=cache.index_scales,
-            out=out,
-        )
+    def _loaded(self) -> None:
+        self._groups = self._groups.tagged(self._place.layer, self.down)
 
-    def _attend(self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
-        scale, latent = self._shape.scale, self._shape.latent
-        if indices is None:
-            mixed = mla(q, cache.rows, *batch, scale=scale, latent=latent, cache_scale=cache.scale)
-        else:
-            mixed = sparse_mla(q, cache.rows, indices, scale=scale, latent=latent, cache_scale=cache.scale)
-        values = torch.bmm(mixed.transpose(0, 1), self.value_up.mT).transpose(0, 1)
-        return linear(values.flatten(1), self.output, self.output_bias)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Changes every tensor, or none if one fails."""
+        self._replace({name: fn(tensor) for name, tensor in self._tensors().items()})
+        return self
+
+    def _move_frequencies(self) -> None:
+        """They come from the config, so no cast, `to_empty` or state dict may change them."""
+        if self._frequencies.device != self.device:
+            self._frequencies = self._host_frequencies.to(self.device)
 
     def _check(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> None:
         """What PyTorch would meet first, or an operation only once the cache is written."""
@@ -312,6 +389,37 @@ class MlaAttention(torch.nn.Module):
         indexer = f"{shape.index_heads} index heads" if shape.index_heads else "an earlier layer's indices"
         sparse = f", top_k={shape.top_k} by {indexer}" if shape.top_k else ""
         return f"hidden={shape.hidden}, heads={shape.heads}, latent={shape.latent}+{shape.rope}{sparse}"
+
+
+@torch.library.custom_op(
+    "turnout::mla_attention_on_ranks", mutates_args=("rows", "index_keys", "index_scales", "indices")
+)
+def _on_ranks(
+    x: Tensor,
+    rows: Tensor,
+    scale: Tensor | None,
+    index_keys: Tensor | None,
+    index_scales: Tensor | None,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    indices: Tensor | None,
+    key: int,
+) -> Tensor:
+    cache = MlaCache(rows, scale, index_keys, index_scales)
+    result: Tensor = LAYERS[key]._run_on_ranks(x, cache, Batch(block_table, query_starts, kv_lens), indices)
+    return result
+
+
+_on_ranks.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+
+def _linears(x: Tensor, parts: Sequence[Linear]) -> Tensor:
+    """Linear layers of one input, end to end."""
+    if len(parts) == 1:
+        return linear(x, *parts[0])
+    # transformers may keep one of them in fp32.
+    return torch.cat([linear(x, weight.to(x.dtype), bias) for weight, bias in parts], -1)
 
 
 def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

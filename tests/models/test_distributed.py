@@ -1,6 +1,7 @@
 """Real processes under torchrun, on loopback: gloo on the CPU, and NCCL on as many GPUs as there are."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import turnout
 from models.support import LAYER, assert_close, block_of, stock_case
@@ -29,9 +31,15 @@ def torchrun(processes, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("device", "processes"), [("cpu", 2), ("cpu", 4), pytest.param("cuda", None, marks=pytest.mark.gpu)]
+    ("device", "backend", "processes"),
+    [
+        ("cpu", "gloo", 2),
+        ("cpu", "gloo", 4),
+        pytest.param("cuda", "nccl", None, marks=pytest.mark.gpu),
+        pytest.param("cuda", "gloo", 2, marks=pytest.mark.gpu),
+    ],
 )
-def test_processes_match_one(saved, quantized, tmp_path, device, processes):
+def test_processes_match_one(saved, quantized, tmp_path, device, backend, processes):
     processes = processes or min(torch.cuda.device_count(), 4)
     sources = {
         "biases": quantized("openai-mxfp4"),
@@ -43,12 +51,12 @@ def test_processes_match_one(saved, quantized, tmp_path, device, processes):
     torch.save({name: case[:2] for name, case in cases.items()}, tmp_path / "cases.pt")
     latent, model = saved("deepseek_v3", attentive=True, num_attention_heads=4, num_key_value_heads=4)
     (tmp_path / "latent").symlink_to(latent)
-    torchrun(processes, tmp_path, device)
+    torchrun(processes, tmp_path, device, backend)
 
     alone = {name: turnout.load_layer(folder, LAYER)(x).double() for name, (folder, x, _) in cases.items()}
     first = torch.load(tmp_path / "rank0.pt")[0]
     for rank in range(processes):
-        results, errors, attended, total = torch.load(tmp_path / f"rank{rank}.pt")
+        results, errors, attended, total, failed = torch.load(tmp_path / f"rank{rank}.pt")
         assert total == 255 + processes
         assert_near(attended, stock(model, cases["second call"][1]))
         assert len(results) == len(cases) * (3 if processes == 4 else 2)
@@ -63,3 +71,66 @@ def test_processes_match_one(saved, quantized, tmp_path, device, processes):
         assert "capacity is None" in errors["no capacity"]
         assert f"tp is (0, 9); expected ({rank}, {processes})" in errors["place"]
         assert "no ep_group" in errors["one group"]
+        if backend == "gloo":
+            x = cases["gated"][1]
+            expected = [turnout.load_layer(cases[name][0], LAYER)(x[:4]) for name in ("gated", "second call")]
+            assert_failures_are_contained(failed, rank, expected, stock(model, x))
+
+
+FAULTS = {
+    "tokens": "ValueError: x .*8 tokens",
+    "dtype": "TypeError: x is torch.float32",
+    "out": r"ValueError: out has shape \[1, 128\]",
+    "shape": r"ValueError: x has shape \[4, 127\]",
+    "device": "ValueError: x is on meta",
+    "type": "TypeError: x is of type NoneType",
+    "other dtype": "ValueError: x is .*bfloat16 on rank . of .p_group; expected .*float16, as on rank 0",
+    "router's memory": "OutOfMemoryError",
+    "experts' memory": "OutOfMemoryError",
+}
+
+
+def assert_failures_are_contained(failed, rank, expected, attended):
+    """Rank 0 fails. In the 2 x 2 mesh, rank 1 shares its tp_group and rank 2 its ep_group."""
+    for mode in ("tp", "ep"):
+        met, later = failed.pop(f"{mode}, skipped")
+        assert "is in a call of another layer" in met
+        assert "fell out of step" in later
+    attention = failed.pop("attention")
+    for met, _, later in (attention[:3], attention[3:]):
+        assert ("Rank 0 of tp_group failed" if rank else "x is torch.float32") in met
+        assert_near(later, attended)
+    for mode, outcomes in failed.items():
+        shares_tokens = mode.startswith("tp") or (mode == "both" and rank == 1)
+        for fault, (met, later) in outcomes.items():
+            assert_close(later, expected[1].double())
+            if rank == 0:
+                assert re.match(FAULTS[fault], met)
+            elif shares_tokens or fault in ("other dtype", "experts' memory"):
+                assert re.match("RuntimeError: Rank . of .p_group failed|ValueError: x is .* on rank", met)
+            else:
+                assert_close(met, expected[0].double())
+
+
+@pytest.mark.gpu
+def test_a_call_on_nccl_waits_for_nothing_and_can_be_captured(saved, monkeypatch):
+    folder, model = saved("qwen2_moe")
+    x, expected = stock_case(block_of(model))
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    graph = torch.cuda.CUDAGraph()
+    try:
+        groups = {"tp_group": dist.group.WORLD, "ep_group": dist.group.WORLD, "capacity": len(x)}
+        layer, given = turnout.load_layer(folder, LAYER, device="cuda", **groups), -x.cuda()
+        with pytest.raises(TypeError, match=r"x is torch\.float32"):
+            layer(given.float())
+        out = layer(given)
+        # Capture fails at any read of device data.
+        with torch.cuda.graph(graph):
+            layer(given, out=out)
+        given.neg_()
+        graph.replay()
+        assert_close(out.cpu(), expected)
+    finally:
+        graph.reset()
+        dist.destroy_process_group()

@@ -32,7 +32,7 @@ def test_runs_on_turnout_and_matches_stock(saved, family, device):
     assert type(model) is type(original)
     assert model.device.type == (device or "cuda")
     assert isinstance(block_of(model).layer, turnout.MoeLayer)
-    assert not [name for name in model.state_dict() if "expert" in name]
+    assert not [name for name, _ in model.named_parameters() if "expert" in name]
     assert_same_model(model, load_stock(folder))
 
     x, expected = stock_case(block_of(original))

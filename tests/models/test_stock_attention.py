@@ -9,7 +9,6 @@ import torch
 import turnout
 from models.support import load_stock
 from models.test_generation import OPTIONS, TOKENS, assert_same_logits, prefill_then_decode
-from turnout.integrations.transformers import latent
 
 FUSED = ["gpt_oss", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
 IDS = TOKENS[:2]
@@ -33,12 +32,12 @@ def value_projection(model, layer=0):
     return module.v_proj if hasattr(module, "v_proj") else module.kv_a_proj_with_mqa
 
 
-def assert_one_copy(model):
+def assert_one_copy(model, is_joined=True):
     for layer in model.model.layers:
-        module = layer.self_attn
-        read = module._layer.buffers() if isinstance(module, latent.LatentAttention) else module._qkv
-        held = {each.untyped_storage().data_ptr() for each in module.parameters()}
-        assert {each.untyped_storage().data_ptr() for each in read} <= held
+        parameters = list(layer.self_attn.parameters())
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in parameters}
+        assert sum(storages.values()) == sum(each.nbytes for each in parameters)
+        assert not is_joined or len(storages) < len(parameters)
 
 
 @pytest.mark.parametrize("family", [*FUSED, "mixtral"])
@@ -103,7 +102,7 @@ def test_the_weights_keep_their_names_and_are_held_once(models):
             changed = {name: tensor.roll(1, 0) for name, tensor in attention_tensors(each).items()}
             each.load_state_dict(changed, strict=False, assign=assign)
         assert_same_logits(model(IDS).logits, exact(IDS).logits)
-        assert_one_copy(model)
+        assert_one_copy(model, is_joined=not assign)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "glm_moe_dsa"])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from turnout import _arguments, _devices, _sharding
+from turnout._state import Place
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
@@ -77,8 +78,9 @@ def read_attention(
         tensors = _Tensors(reader, prefix, dtype).read(source, shape, heads)
     finally:
         source.files.unmap()
-    tensors["frequency_bits"] = rope.frequencies.view(torch.int32).to(device)
-    return MlaAttention(dataclasses.replace(shape, heads=len(heads)), tensors, rope.magnitude, groups)
+    tensors["frequencies"] = rope.frequencies
+    own = dataclasses.replace(shape, heads=len(heads))
+    return MlaAttention(own, tensors, rope.magnitude, groups, Place(layer, tp))
 
 
 def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:

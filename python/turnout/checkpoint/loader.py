@@ -12,6 +12,7 @@ from torch import Tensor
 
 from turnout import _arguments, _devices, _native, _sharding
 from turnout._experts import Experts
+from turnout._state import Place
 from turnout._tuning import Tuning
 from turnout._weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
@@ -140,6 +141,7 @@ class Checkpoint:
                 folded=len(folded),
                 shared_gate=None if gate is None else reader.dense(gate),
                 groups=groups,
+                place=Place(layer, tp, ep),
                 notes=builder.notes(routed[0] if routed else block.routed(0, channels)),
             )
         finally:

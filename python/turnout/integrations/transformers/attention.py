@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from turnout._attention import attention
 from turnout._cache import write_kv_cache
 from turnout.integrations.transformers.batching import PagedStep
+from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, make_mask, single_key_pages, table_mask
 
 NAME = "turnout"
@@ -57,7 +58,7 @@ def attend(
         write_kv_cache(key[0].transpose(0, 1), value[0].transpose(0, 1), *caches, paged_step.slots)
         window = _window(module.config, module.layer_idx)
         out = attention(q, *caches, *paged_step.batch, scale=scaling, window=window, sinks=sinks)
-    return out.unflatten(0, (batch, queries)), None
+    return refusing_gradients(out.unflatten(0, (batch, queries)), query, key, value, s_aux), None
 
 
 def _eager_attention(config: Any) -> Any:

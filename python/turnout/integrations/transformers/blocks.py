@@ -3,8 +3,10 @@
 That takes the stock blocks out while the model is still on meta, so they never hold memory and can never run.
 """
 
+import functools
 import re
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 import transformers
@@ -13,56 +15,125 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from turnout._state import CheckedModule, check_state, foreign_key, is_assigning, load_checked
 from turnout.checkpoint.encodings import KV_SCALES
+from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.layer import MoeLayer
 
 OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
 _METHOD = "turnout"
+_RECORDERS = "transformers.utils.output_capturing"
 
 
-class _NoGradient(torch.autograd.Function):
-    """Without this, a backward pass would quietly go round the block by its residual connection."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: MoeLayer) -> Tensor:
-        return layer.forward(x, out=torch.empty_like(x))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError("Turnout is for inference: no gradient flows through its MoE layers.")
-
-
-class TurnoutBlock(nn.Module):
+class TurnoutBlock(CheckedModule):
     """Stands where the model's own MoE block stood."""
 
     layer: MoeLayer
     router: nn.Module
+    """transformers' own, since it records `router_logits` by a hook on that. It holds the layer's tensors."""
 
-    def __init__(self, stock: nn.Module) -> None:
+    def __init__(self, stock: nn.Module, config: transformers.PreTrainedConfig) -> None:
         super().__init__()
-        self._router_class: Any = type(stock.router if hasattr(stock, "router") else stock.gate)
+        self._stock_class: Any = type(stock)
+        self._config = config
         self._returns_scores = False
 
-    def attach(self, layer: MoeLayer, config: transformers.PreTrainedConfig, returns_scores: bool) -> None:
-        self.layer = layer
-        self._returns_scores = returns_scores
-        # transformers records `router_logits` by a hook on its own router, so one stays, on the same tensors.
+    def stock(self) -> Any:
+        """The block that this one replaces, on meta."""
         with torch.device("meta"):
-            router: Any = self._router_class(config)
-        ours = layer.router
-        tensors = {
-            "weight": ours.weight,
-            "bias": ours.bias,
-            "e_score_correction_bias": ours.options.get("bias"),
-        }
-        router.load_state_dict({name: tensors[name] for name in router.state_dict()}, assign=True)
-        self.router = router.requires_grad_(False)
+            return self._stock_class(self._config)
+
+    def attach(self, layer: MoeLayer, returns_scores: bool) -> None:
+        stock = self.stock()
+        self.layer, self._returns_scores = layer, returns_scores
+        self.router = stock.router if hasattr(stock, "router") else stock.gate
+        layer.router.keep_in(self.router)
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
-        if self.router._forward_hooks:
-            self.router(x.flatten(0, -2))
-        out = _NoGradient.apply(x, self.layer) if x.requires_grad else self.layer(x)  # type: ignore[no-untyped-call]
+        router = self.router
+        if self._is_router_altered():
+            # Granite's gives (ids, gates, logits), and the others (logits, gates, ids).
+            first, gates, last = self._call_router(x)
+            out = self.layer._run_chosen(x, last if first.is_floating_point() else first, gates.detach())
+        else:
+            if router._forward_hooks:
+                self._call_router(x)
+            out = self.layer(x)
+        if torch.is_grad_enabled():
+            out = refusing_gradients(out, x, *router.parameters())
         return (out, None) if self._returns_scores else out
+
+    def _is_router_altered(self) -> bool:
+        """Whether a user's code may change its choices. transformers' own hooks only record."""
+        router = self.router
+        if (
+            router is not self.layer.router.holder
+            or router._forward_pre_hooks
+            or "forward" in router.__dict__
+        ):
+            return True
+        return any(getattr(hook, "__module__", None) != _RECORDERS for hook in router._forward_hooks.values())
+
+    def _call_router(self, x: Tensor) -> Any:
+        ours, rows = self.layer.router, x.flatten(0, -2)
+        if self.router is not ours.holder or ours.fp32_logits or ours.weight.dtype == x.dtype:
+            return self.router(rows)
+        # The model has been cast, which leaves its layers as they are.
+        cast = {name: tensor.to(x.dtype) for name, tensor in ours.tensors().items()}
+        return torch.func.functional_call(self.router, cast, rows)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The layer moves the router's tensors, and keeps their dtypes."""
+        for child in self.children() if recurse else ():
+            if child is not self.layer.router.holder:
+                child._apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, prefix: str = "", **options: Any) -> Any:
+        """With the router's tensors only once."""
+        state = super().state_dict(*args, prefix=prefix, **options)
+        for name in self._router_tensors():
+            del state[f"{prefix}layer.{name}"]
+        return state
+
+    def _router_tensors(self) -> dict[str, Tensor]:
+        return self.layer.router.tensors("router.") if hasattr(self, "layer") else {}
+
+    def _router_for_layer(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            f"{prefix}layer.{name}": state_dict.get(prefix + name, held)
+            for name, held in self._router_tensors().items()
+        }
+
+    def _check_state(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        """Refuses the keys of the stock block, or of an adapter on it, with `strict=False` too."""
+        held = self.state_dict(prefix=prefix)
+        given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+        for key in given:
+            if key not in held:
+                raise foreign_key(key, held, given)
+        self.layer._check_state(given | self._router_for_layer(given, prefix), f"{prefix}layer.", assign)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
+        self._check_state(state_dict, prefix, is_assigning(local_metadata))
+        state_dict |= self._router_for_layer(state_dict, prefix)
+
+
+def check_loads(model: Any) -> None:
+    """Makes a state dict that is refused change nothing, also where the model is part of another module."""
+    for module in (model, model.base_model):
+        # A hook is not told of `strict`.
+        module.load_state_dict = functools.partial(load_checked, module)
+        module.register_load_state_dict_pre_hook(_check_before_loading)
+
+
+def _check_before_loading(
+    module: nn.Module, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *_: Any
+) -> None:
+    check_state(module, state_dict, prefix, is_assigning(local_metadata), strict=False)
 
 
 @register_quantization_config(_METHOD)
@@ -87,7 +158,7 @@ class _TurnoutQuantizer(HfQuantizer):
         # Otherwise transformers leaves a tensor that it renames in its stored dtype.
         self.pre_quantized = not config.wrapped
         for name in config.blocks:
-            model.set_submodule(name, TurnoutBlock(model.get_submodule(name)))
+            model.set_submodule(name, TurnoutBlock(model.get_submodule(name), model.config))
         modules = dict(model.named_modules())
         for name in config.linears:
             if not isinstance(modules.get(name), nn.Linear):

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_attention_forward
 
 from turnout.integrations.transformers.attention import NAMES
-from turnout.mla_attention import rotate, rotation
+from turnout.mla_attention import Linear, rotate, rotation
 
 
 class FusedNorm(nn.RMSNorm):
@@ -27,16 +27,55 @@ def fuse_norms(model: Any) -> None:
             model.set_submodule(name, norm)
 
 
-def join(parts: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """One weight and bias for linear layers of one input. Their own become views of these."""
-    first, rows = parts[0].weight, [len(part.weight) for part in parts]
-    weight = torch.empty(sum(rows), first.shape[1], dtype=first.dtype, device=device)
-    bias = weight.new_zeros(sum(rows)) if any(part.bias is not None for part in parts) else None
-    for name, whole in (("weight", weight), ("bias", bias)):
-        for part, view in zip(parts, whole.split(rows), strict=True) if whole is not None else ():
-            if (parameter := getattr(part, name)) is not None:
-                parameter.data = view.copy_(parameter.detach())
-    return weight, bias
+def join(layers: Sequence[Any], device: torch.device) -> None:
+    """Makes the weights of linear layers of one input views of one matrix, and their biases of one vector."""
+    for parameters in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
+        if all(each is not None for each in parameters):
+            first, rows = parameters[0], [len(each) for each in parameters]
+            with torch.inference_mode(False):
+                whole = torch.empty(sum(rows), *first.shape[1:], dtype=first.dtype, device=device)
+                for parameter, view in zip(parameters, whole.split(rows), strict=True):
+                    parameter.data = view.copy_(parameter.detach())
+
+
+def joined(layers: Sequence[Any]) -> Linear | None:
+    """The one weight and bias of these layers, if their own still lie end to end.
+
+    Nothing is kept between calls, so no change to a parameter can be missed. A compiled graph cannot see
+    addresses, and takes the layers one by one.
+    """
+    if torch.compiler.is_compiling() or any(type(layer) is not nn.Linear for layer in layers):
+        return None
+    weight, biases = _spanning([layer.weight for layer in layers]), [layer.bias for layer in layers]
+    if weight is None or all(bias is None for bias in biases):
+        return None if weight is None else (weight, None)
+    bias = _spanning(biases)
+    return None if bias is None else (weight, bias)
+
+
+def _spanning(parts: list[Any]) -> Tensor | None:
+    first, rows = parts[0], 0
+    if any(type(part) is not nn.Parameter for part in parts):
+        return None
+    end = first.data_ptr()
+    for part in parts:
+        if part.data_ptr() != end or part.dtype != first.dtype or not part.is_contiguous():
+            return None
+        end, rows = end + part.nbytes, rows + part.shape[0]
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():
+        return None
+    whole: Tensor = first.as_strided((rows, *first.shape[1:]), first.stride())
+    return whole
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether its weights alone say what it does: it has no hook or adapter."""
+    return type(layer) in (nn.Linear, nn.LayerNorm, FusedNorm) and not is_hooked(layer)
 
 
 class FusedAttention(nn.Module):
@@ -45,47 +84,35 @@ class FusedAttention(nn.Module):
     The layers keep their names and hold the only copy, so that the stock forward still works.
     """
 
-    _held: list[Tensor]
-    _addresses: list[int]
-
-    def _bypassed(self) -> list[nn.Module]:
-        raise NotImplementedError
-
-    def _join(self, device: torch.device) -> None:
+    def _groups(self) -> list[list[Any]]:
+        """The linear layers of each input."""
         raise NotImplementedError
 
     def fuse(self, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self._join(device)
-        self._held = _parameters(self._bypassed())
-        self._addresses = [each.data_ptr() for each in self._held]
+        for layers in self._groups():
+            join(layers, device)
 
-    def can_bypass(self) -> bool:
-        """Not if a layer has a hook or an adapter. Weights that have moved are joined again."""
-        layers = self._bypassed()
-        for layer in layers:
-            is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__
-            if is_hooked or type(layer) not in (nn.Linear, nn.LayerNorm, FusedNorm):
-                return False
-        now = _parameters(layers)
-        if torch.compiler.is_compiling():
-            return len(now) == len(self._held) and all(a is b for a, b in zip(now, self._held, strict=True))
-        if [each.data_ptr() for each in now] != self._addresses:
-            self.fuse(now[0].device)
-        return True
+    def _which_are_joined(self) -> list[bool]:
+        return [joined(layers) is not None for layers in self._groups()]
+
+    def _join_again(self, were_joined: list[bool]) -> None:
+        """Moves and copies take one parameter at a time. Those that a user has parted stay apart."""
+        for layers, was_joined in zip(self._groups(), were_joined, strict=True):
+            if was_joined and joined(layers) is None:
+                join(layers, layers[0].weight.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        were_joined = self._which_are_joined()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.can_bypass()
+        self._join_again(were_joined)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_were_joined": self._which_are_joined()}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.can_bypass()
-
-
-def _parameters(layers: list[nn.Module]) -> list[Tensor]:
-    return [each for layer in layers for each in layer._parameters.values() if each is not None]
+        self._join_again(vars(self).pop("_were_joined"))
 
 
 def fuse_gpt_oss_attention(model: Any, device: torch.device) -> None:
@@ -103,11 +130,8 @@ def _as_rotation(
 
 
 class FusedGptOssAttention(FusedAttention, GptOssAttention):
-    def _bypassed(self) -> list[nn.Module]:
-        return [self.q_proj, self.k_proj, self.v_proj]
-
-    def _join(self, device: torch.device) -> None:
-        self._qkv = join(self._bypassed(), device)
+    def _groups(self) -> list[list[Any]]:
+        return [[self.q_proj, self.k_proj, self.v_proj]]
 
     def forward(
         self,
@@ -118,10 +142,12 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        if self.config._attn_implementation in NAMES and self.can_bypass():
-            projected = nn.functional.linear(hidden_states, *self._qkv)
+        (layers,) = self._groups()
+        can_bypass = self.config._attn_implementation in NAMES and all(map(is_plain, layers))
+        if can_bypass and (qkv := joined(layers)) is not None:
+            projected = nn.functional.linear(hidden_states, *qkv)
         else:
-            projected = torch.cat([layer(hidden_states) for layer in self._bypassed()], -1)
+            projected = torch.cat([layer(hidden_states) for layer in layers], -1)
         turning, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)
         query, key = rotate(turning, *position_embeddings).transpose(1, 2).split((heads, kv_heads), 1)
         value = value.transpose(1, 2)

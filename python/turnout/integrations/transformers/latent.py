@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
@@ -15,9 +15,10 @@ from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers.attention import NAMES
 from turnout.integrations.transformers.batching import PagedStep
-from turnout.integrations.transformers.fusion import FusedAttention, join
+from turnout.integrations.transformers.fusion import FusedAttention, is_hooked, is_plain, joined
+from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, table_mask
-from turnout.mla_attention import MlaAttention, MlaCache, MlaShape, rotation
+from turnout.mla_attention import Linear, MlaCache, MlaShape, MlaSteps, rotation
 
 _NEEDS_STOCK = (
     "output_attentions, another attn_implementation, or a hook or adapter inside latent attention needs "
@@ -74,15 +75,17 @@ class LatentAttention(FusedAttention):
     config: Any
     layer_idx: int
     _shape: MlaShape
-    _layer: MlaAttention
 
-    def _bypassed(self) -> list[nn.Module]:
+    def can_bypass(self) -> bool:
+        """Not if a layer has a hook or an adapter."""
         layers = dict(self._modules)
         if (indexer := layers.pop("indexer", None)) is not None:
+            if is_hooked(indexer):
+                return False
             layers |= indexer._modules
-        return [layer for layer in layers.values() if layer is not None]
+        return all(is_plain(layer) for layer in layers.values() if layer is not None)
 
-    def _join(self, device: torch.device) -> None:
+    def _groups(self) -> list[list[Any]]:
         stock: Any = self
         shape = self._shape
         down = [stock.q_a_proj, stock.kv_a_proj_with_mqa] if shape.query_rank else [stock.kv_a_proj_with_mqa]
@@ -90,24 +93,29 @@ class LatentAttention(FusedAttention):
         if shape.index_heads:
             down += [stock.indexer.wk, stock.indexer.weights_proj]
             up.append(stock.indexer.wq_b)
-        tensors: dict[str, Tensor | None] = dict(zip(("down", "down_bias"), join(down, device), strict=True))
-        tensors["up"], _ = join(up, device)
-        for layer in self._bypassed():
-            layer.to(device)
-        expand = stock.kv_b_proj.weight.unflatten(0, (shape.heads, -1))
-        tensors |= {
-            "query_norm": stock.q_a_layernorm.weight if shape.query_rank else None,
-            "latent_norm": stock.kv_a_layernorm.weight,
-            "key_up": expand[:, : shape.nope],
-            "value_up": expand[:, shape.nope :],
-            "output": stock.o_proj.weight,
-            "output_bias": stock.o_proj.bias,
-            "index_norm": stock.indexer.k_norm.weight if shape.index_heads else None,
-            "index_norm_bias": stock.indexer.k_norm.bias if shape.index_heads else None,
-        }
-        views = {name: None if tensor is None else tensor.detach() for name, tensor in tensors.items()}
-        # As a submodule, its views would be moved and counted beside the weights.
-        self.__dict__["_layer"] = MlaAttention(shape, views)
+        return [down, up]
+
+    def _steps(self) -> MlaSteps:
+        stock: Any = self
+        shape = self._shape
+        down, up = map(_products, self._groups())
+        key_up, value_up = stock.kv_b_proj.weight.unflatten(0, (shape.heads, -1)).split(
+            (shape.nope, shape.value), 1
+        )
+        index_norm = stock.indexer.k_norm if shape.index_heads else None
+        return MlaSteps(
+            shape,
+            down,
+            up,
+            query_norm=stock.q_a_layernorm.weight if shape.query_rank else None,
+            latent_norm=stock.kv_a_layernorm.weight,
+            key_up=key_up,
+            value_up=value_up,
+            output=stock.o_proj.weight,
+            output_bias=stock.o_proj.bias,
+            index_norm=None if index_norm is None else index_norm.weight,
+            index_norm_bias=None if index_norm is None else index_norm.bias,
+        )
 
     def forward(
         self,
@@ -122,9 +130,13 @@ class LatentAttention(FusedAttention):
         written_here = self._wrote(past_key_values)
         if on_turnout and written_here is not False:
             indices = kwargs.get("prev_topk_indices")
-            return self._run(
-                hidden_states, position_embeddings, attention_mask, past_key_values, paged_step, indices
-            )
+            with torch.no_grad():
+                out, indices = self._run(
+                    hidden_states, position_embeddings, attention_mask, past_key_values, paged_step, indices
+                )
+            if torch.is_grad_enabled():
+                out = refusing_gradients(out, hidden_states, *self.parameters())
+            return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
         if paged_step is not None:
             raise ValueError(_NEEDS_STOCK.format("use Turnout's pages"))
         if written_here:
@@ -157,10 +169,10 @@ class LatentAttention(FusedAttention):
         past_key_values: transformers.Cache | None,
         paged_step: PagedStep | None,
         indices: Tensor | None,
-    ) -> tuple[Tensor, None] | tuple[Tensor, None, Tensor | None]:
-        layer, shape, rows = self._layer, self._shape, hidden_states.shape[:2]
+    ) -> tuple[Tensor, Tensor | None]:
+        steps, shape, rows = self._steps(), self._shape, hidden_states.shape[:2]
         turns = (each.expand(*rows, -1).flatten(0, 1) for each in _cos_and_sin(position_embeddings))
-        new = layer._project(hidden_states.detach().flatten(0, 1), *rotation(*turns))
+        new = steps.project(hidden_states.flatten(0, 1), *rotation(*turns))
         if paged_step is None:
             keys, index_keys = (
                 each.unflatten(0, rows)[:, None].contiguous()
@@ -173,11 +185,10 @@ class LatentAttention(FusedAttention):
         else:
             batch = paged_step.batch
             cache = paged_step.latent_cache(self.layer_idx, shape.latent + shape.rope)
-            layer._write(new, cache, paged_step.slots)
+            steps.write(new, cache, paged_step.slots)
         if shape.index_heads:
-            indices = layer._choose(new, cache, batch) if layer._must_choose(cache, batch) else None
-        out = layer._attend(new.q, cache, batch, indices).unflatten(0, rows)
-        return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
+            indices = steps.choose(new, cache, batch) if steps.must_choose(cache, batch) else None
+        return steps.attend(new.q, cache, batch, indices).unflatten(0, rows), indices
 
 
 class TurnoutDeepseekV2Attention(LatentAttention, DeepseekV2Attention): ...  # type: ignore[misc]
@@ -193,6 +204,11 @@ class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...  # typ
 
 
 _CLASSES = LatentAttention.__subclasses__()
+
+
+def _products(layers: list[Any]) -> list[Linear]:
+    whole = joined(layers) if len(layers) > 1 else None
+    return [(layer.weight, layer.bias) for layer in layers] if whole is None else [whole]
 
 
 def _cos_and_sin(embeddings: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -23,8 +23,8 @@ from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import attention, batching, fusion, latent
-from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig
+from turnout.integrations.transformers import adapters, attention, batching, fusion, latent
+from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 from turnout.layer import MoeLayer, input_dtype
 
 # From this release of transformers on, Turnout's attention would give wrong logits with a cache.
@@ -64,6 +64,7 @@ def from_pretrained(
         )
     if kwargs.get("use_safetensors"):
         del kwargs["use_safetensors"]
+    adapters.refuse_lone_adapter(checkpoint)
     times = None if tuning is None else Tuning.read(tuning, device)
     return load_model(
         Checkpoint(checkpoint, **hub), device, dtype or older_spelling, input_precision, hub, times, **kwargs
@@ -94,6 +95,7 @@ def load_model(
         files.check_for_transformers(INDEX)
     if passed_on.get("generation_config") is None:
         files.check_for_transformers(GENERATION_CONFIG)
+    has_adapter = adapters.is_in(files)
     if source.text.wrapper_ties_embeddings:
         config.tie_word_embeddings = True
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -115,16 +117,18 @@ def load_model(
             layers[blocks[index]] = layer
     config.quantization_config = TurnoutConfig(list(layers), list(linears), source.text.is_wrapped)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
-    model, report = model_class.from_pretrained(
-        files.source,
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        key_mapping=source.text.renamings or None,
-        output_loading_info=True,
-        **hub,
-        **passed_on,
-    )
+    with adapters.hidden(files) if has_adapter else contextlib.nullcontext(files.source) as location:
+        model, report = model_class.from_pretrained(
+            location,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            key_mapping=source.text.renamings or None,
+            output_loading_info=True,
+            **hub,
+            **passed_on,
+        )
+    model.name_or_path = model.config.name_or_path = files.source
     if report["missing_keys"]:
         raise ValueError(f"{files.name} has no tensor {min(report['missing_keys'])}, which its model needs.")
 
@@ -144,7 +148,10 @@ def load_model(
             latent.install(model, latent.shapes(source), device)
     model.to(device)
     for name, layer in layers.items():
-        model.get_submodule(name).attach(layer, model.config, architecture.family.returns_scores)
+        model.get_submodule(name).attach(layer, architecture.family.returns_scores)
+    check_loads(model)
+    if has_adapter:
+        adapters.load(model, files)
     print(_summary(source, list(layers.values()), obstacle, len(linears)), file=sys.stderr)
     if unused := _unused(source, report["unexpected_keys"]):
         print(
