@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from turnout._weight import Weight
 _SHARD = re.compile(r"[te]p\d+of\d+")
 _WEIGHT_PARTS = ("values", "scales", "global_scale")
 _PROJECTIONS = ("gate_up", "down")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -119,6 +120,20 @@ class Layer(CheckedModule):
             for name in () if assign else given:
                 held[name].copy_(given[name])
             self._loaded()
+
+
+def without_casts(fn: Callable[[Tensor], Tensor], device: torch.device) -> Callable[[Tensor], Tensor]:
+    """What `Module._apply` was given, to move, share or empty tensors. Casts leave integers alone."""
+    probe = fn(torch.empty(0, dtype=torch.int32, device=device))
+
+    def change(held: Tensor) -> Tensor:
+        if probe.dtype != torch.int32:  # Except for `Module.type`.
+            return held.to(probe.device)
+        bits = held.detach().view(_INTEGERS[held.itemsize])
+        changed = fn(bits)
+        return held if changed is bits else changed.view(held.dtype)
+
+    return change
 
 
 def is_assigning(local_metadata: Mapping[str, Any]) -> bool:

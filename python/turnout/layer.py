@@ -16,12 +16,11 @@ from turnout._explain import Plan, explain, explain_on_h100
 from turnout._ops import moe, moe_from_logits, route
 from turnout._router import Router as Router
 from turnout._router import project
-from turnout._state import Layer, Place, experts_tensors, experts_with
+from turnout._state import Layer, Place, experts_tensors, experts_with, without_casts
 from turnout._tuning import Tuning
 from turnout.distributed import LAYERS, Groups
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16)
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def input_dtype(given: torch.dtype | str | None, stored: object) -> torch.dtype:
@@ -242,17 +241,7 @@ class MoeLayer(Layer):
         self._groups = self._groups.tagged(self._place.layer, self.router.weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Moves, shares or empties the tensors. They pass as integers, which casts leave alone."""
-        probe = fn(torch.empty(0, dtype=torch.int32, device=self.device))
-
-        def change(held: Tensor) -> Tensor:
-            if probe.dtype != torch.int32:  # `Module.type` casts integers too.
-                return held.to(probe.device)
-            bits = held.detach().view(_INTEGERS[held.itemsize])
-            changed = fn(bits)
-            return held if changed is bits else changed.view(held.dtype)
-
-        return self._map(change)
+        return self._map(without_casts(fn, self.device))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Changes every tensor, or none if one fails."""

@@ -16,7 +16,7 @@ from turnout._attention import mla, sparse_mla
 from turnout._cache import write_index_cache, write_mla_cache
 from turnout._indexer import index_top_k
 from turnout._paged_batch import Batch
-from turnout._state import Layer, Place
+from turnout._state import Layer, Place, without_casts
 from turnout.distributed import LAYERS, Groups
 
 # DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
@@ -189,7 +189,10 @@ class MlaAttention(Layer):
     output_bias: Tensor | None
     index_norm: Tensor | None
     index_norm_bias: Tensor | None
-    _PARTS = (*MlaSteps._fields[1:], "down_bias")
+    cache_scale: Tensor
+    """fp32 [1]: what a new "fp8" cache starts with."""
+
+    _PARTS = (*MlaSteps._fields[1:], "down_bias", "cache_scale")
 
     def __init__(
         self,
@@ -197,14 +200,18 @@ class MlaAttention(Layer):
         tensors: Mapping[str, Tensor | None],
         rope_magnitude: float = 1.0,
         groups: Groups | None = None,
+        cache_scale: tuple[str, float] | None = None,
         place: Place | None = None,
     ) -> None:
-        """Private. `tensors` are the buffers, and RoPE's fp32 `frequencies` on the host."""
+        """Private. `tensors` are the buffers, and RoPE's `frequencies`. `cache_scale` is (name, value)."""
         super().__init__()
         self._shape = shape
         self._rope_magnitude = rope_magnitude
-        for name in self._PARTS:
+        for name in self._PARTS[:-1]:
             self.register_buffer(name, tensors[name])
+        # Its name and value on the host, to check without reading the device.
+        self._cache_scale = cache_scale or ("", 1.0)
+        self.register_buffer("cache_scale", self.down.new_tensor(self._cache_scale[1:], dtype=torch.float32))
         frequencies = tensors["frequencies"]
         assert frequencies is not None
         self._frequencies = self._host_frequencies = frequencies
@@ -234,7 +241,7 @@ class MlaAttention(Layer):
     def new_cache(self, pages: int, page_size: int, format: str = "native") -> MlaCache:
         """An empty cache. Either FP8 format keeps the indexer's keys in e4m3 too, with a scale for each.
 
-        `format` is "native" for the layer's dtype; "fp8" for e4m3 under one scale, which starts as 1; or
+        `format` is "native" for the layer's dtype; "fp8" for e4m3 under the checkpoint's `k_scale`, or 1; or
         "fp8_groups" for e4m3 with a scale for each 128 of the latent, and the rotary key in bf16.
         """
         shape = self._shape
@@ -243,6 +250,9 @@ class MlaAttention(Layer):
                 raise ValueError(f"{name} is {count}; expected at least 1.")
         if format not in _CACHE_FORMATS:
             raise ValueError(f"format is {format!r}; expected one of {', '.join(map(repr, _CACHE_FORMATS))}.")
+        name, scale = self._cache_scale
+        if format == "fp8" and not torch.finfo(torch.float32).tiny <= scale < torch.inf:
+            raise ValueError(f"{name} is {scale:g}; expected a positive, finite scale for a cache in 'fp8'.")
 
         def empty(dtype: torch.dtype, *row: int) -> Tensor:
             return torch.empty(pages, page_size, *row, dtype=dtype, device=self.device)
@@ -259,7 +269,7 @@ class MlaAttention(Layer):
             )
         return MlaCache(
             rows,
-            torch.ones(1, dtype=torch.float32, device=self.device) if format == "fp8" else None,
+            self.cache_scale.clone() if format == "fp8" else None,
             empty(dtype, shape.index_dim) if shape.index_heads else None,
             empty(torch.float32) if shape.index_heads and format != "native" else None,
         )
@@ -333,10 +343,17 @@ class MlaAttention(Layer):
 
     def _loaded(self) -> None:
         self._groups = self._groups.tagged(self._place.layer, self.down)
+        if not self.cache_scale.is_meta:
+            self._cache_scale = "cache_scale", float(self.cache_scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Changes every tensor, or none if one fails."""
-        self._replace({name: fn(tensor) for name, tensor in self._tensors().items()})
+        self._replace(
+            {
+                name: without_casts(fn, self.device)(tensor) if name == "cache_scale" else fn(tensor)
+                for name, tensor in self._tensors().items()
+            }
+        )
         return self
 
     def _move_frequencies(self) -> None:

@@ -91,11 +91,11 @@ def make_model(family, attentive=False, **overrides):
 
 
 def load_stock(folder, dtype=torch.float64, **options):
-    return as_trained(
-        transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager", **options
-        )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", **options
     )
+    as_trained(loaded[0] if options.get("output_loading_info") else loaded)
+    return loaded
 
 
 def as_trained(model):

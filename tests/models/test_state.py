@@ -117,8 +117,11 @@ def test_attention_takes_every_tensor(saved, tmp_path, assign, device):
     )
     with torch.inference_mode():
         layer = turnout.load_attention(scrambled(folder, tmp_path), LAYER, device=device)
-    layer.load_state_dict(turnout.load_attention(folder, LAYER, device=device).state_dict(), assign=assign)
+    scale = {f"model.layers.{LAYER}.self_attn.k_scale": torch.tensor(0.3)}
+    scaled = edited(folder, tmp_path / "scaled", tensors=lambda tensors: tensors.update(scale))
+    layer.load_state_dict(turnout.load_attention(scaled, LAYER, device=device).state_dict(), assign=assign)
     assert_matches_stock(layer, stock)
+    assert layer.half().new_cache(1, 1, "fp8").scale.item() == torch.tensor(0.3).item()
 
 
 def test_part_of_a_state_loads_unless_strict(saved, tmp_path):

@@ -119,3 +119,23 @@ def test_hooks_and_adapters_on_a_projection_apply(models):
         name = next(name for name, module in each.named_modules() if module is value_projection(each, 1))
         each.set_submodule(name, torch.nn.Sequential(each.get_submodule(name), torch.nn.Tanh()))
     assert_same_logits(prefill_then_decode(model, IDS), exact(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["mixtral"])
+def test_a_compiled_model_refuses_a_bias_in_the_mask(models):
+    model, exact = models
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    mask = torch.full((2, 1, 40, 40), -torch.inf).triu(1)
+    assert_same_logits(compiled(IDS, attention_mask=mask).logits, exact(IDS, attention_mask=mask).logits)
+    with pytest.raises(RuntimeError, match="adds a bias"):
+        compiled(IDS, attention_mask=mask - torch.arange(40) / 8)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa"])
+def test_a_hook_on_the_indexer_is_called(models):
+    chosen = []
+    for each in models:
+        each.model.layers[0].self_attn.indexer.register_forward_hook(lambda _, __, out: chosen.append(out))
+        each(IDS)
+    ours, theirs = (torch.zeros(2, 40, 40).scatter(2, each.long(), 1).tril() for each in chosen)
+    assert (ours * theirs).sum() > 0.95 * theirs.sum()

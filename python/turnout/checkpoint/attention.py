@@ -18,6 +18,7 @@ from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader, whole
 from turnout.checkpoint.rope import Rope, read_rope
+from turnout.checkpoint.scales import latent_cache_scale
 from turnout.checkpoint.settings import Settings
 from turnout.distributed import Groups
 from turnout.layer import input_dtype
@@ -76,11 +77,12 @@ def read_attention(
     try:
         prefix = f"{source.text.layers}{layer}.self_attn."
         tensors = _Tensors(reader, prefix, dtype).read(source, shape, heads)
+        cache_scale = None if device.type == "meta" else latent_cache_scale(source.files, prefix)
     finally:
         source.files.unmap()
     tensors["frequencies"] = rope.frequencies
     own = dataclasses.replace(shape, heads=len(heads))
-    return MlaAttention(own, tensors, rope.magnitude, groups, Place(layer, tp))
+    return MlaAttention(own, tensors, rope.magnitude, groups, cache_scale, Place(layer, tp))
 
 
 def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:

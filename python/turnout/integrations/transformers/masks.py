@@ -90,11 +90,11 @@ def table_mask(mask: object, queries: int, cache: Tensor) -> TableMask:
     if mask.dtype == torch.bool:
         return _table_for_each_query(mask, heads)
     visible = mask == 0
-    if not is_tracing(mask) and not (visible | (mask <= _HIDDEN)).all():
-        raise ValueError(
-            "attention_mask adds a bias to some scores; expected only 0 and the dtype's least value. "
-            "For a bias, load the model with attn_implementation='eager'."
-        )
+    is_unbiased = (visible | (mask <= _HIDDEN)).all()
+    if is_tracing(mask):
+        torch._assert_async(is_unbiased, _BIASED)
+    elif not is_unbiased:
+        raise ValueError(_BIASED)
     return _table_for_each_query(visible, heads)
 
 
@@ -117,6 +117,10 @@ def additive_mask(mask: object, rows: torch.Size, dtype: torch.dtype) -> Tensor:
 _NO_MASK = (
     "Attention was given no mask, as happens while the model is set for continuous batching; "
     "expected its manager to be stopped first."
+)
+_BIASED = (
+    "attention_mask adds a bias to some scores; expected only 0 and the dtype's least value. "
+    "For a bias, load the model with attn_implementation='eager'."
 )
 # The mildest value in common use for hiding a key.
 _HIDDEN = -1e4
