@@ -119,7 +119,7 @@ def stock_bytes(config: Any) -> int:
 def stock_twin(model: Any, config: Any) -> Any:
     """transformers' own model with the same values. Its experts are bf16, as it loads them offline."""
     stock = _on_meta(config).requires_grad_(False).eval()
-    tensors = model.state_dict()
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if ".mlp.layer." not in name}
     for number, layer in enumerate(model.model.layers):
         prefix, experts = f"model.layers.{number}.", layer.mlp.layer.experts
         for name in ("gate_up", "down"):
