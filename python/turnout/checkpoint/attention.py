@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from turnout import _arguments, _devices, _sharding
+from turnout._state import Place
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
@@ -78,9 +80,9 @@ def read_attention(
         cache_scale = None if device.type == "meta" else latent_cache_scale(source.files, prefix)
     finally:
         source.files.unmap()
-    tensors["frequency_bits"] = rope.frequencies.view(torch.int32).to(device)
-    shape = dataclasses.replace(shape, heads=len(heads))
-    return MlaAttention(shape, tensors, rope.magnitude, groups, cache_scale)
+    tensors["frequencies"] = rope.frequencies
+    own = dataclasses.replace(shape, heads=len(heads))
+    return MlaAttention(own, tensors, rope.magnitude, groups, cache_scale, Place(layer, tp))
 
 
 def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
@@ -96,6 +98,7 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
         rope=rotary,
         value=config.integer("v_head_dim"),
         scale=(nope + rotary) ** -0.5 * rope.score_gain,
+        norm_epsilon=_norm_epsilon(source),
     )
     if model.family.indexer is None:
         return shape, rope
@@ -105,6 +108,13 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     index_heads = config.integer("index_n_heads", most=_MAX_HEADS)
     index_dim = _width(config, "index_head_dim", 256, least=rotary)
     return dataclasses.replace(shape, index_heads=index_heads, index_dim=index_dim), rope
+
+
+def _norm_epsilon(source: Checkpoint) -> float:
+    default = source.architecture.family.defaults.get("rms_norm_eps", 1e-6)
+    if not 0 <= (epsilon := source.config.number("rms_norm_eps", default)) < math.inf:
+        raise source.config.error("rms_norm_eps", "a finite number of at least 0")
+    return epsilon
 
 
 def _width(config: Settings, key: str, most: int, least: int = 8) -> int:
