@@ -46,11 +46,14 @@ struct Framework {
   nb::handle copy;
   nb::handle empty_like;
   nb::handle empty_bytes;
-  nb::handle storage_bytes;
+  /// The names of methods.
+  nb::handle untyped_storage;
+  nb::handle storage_offset;
+  nb::handle nbytes;
 } framework;
 
 void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse, nb::callable copy,
-                 nb::callable empty_like, nb::callable empty_bytes, nb::callable storage_bytes) {
+                 nb::callable empty_like, nb::callable empty_bytes) {
   const auto* api = static_cast<const ExchangeApi*>(
       nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"));
   if (api->major_version != 1 || api->borrow == nullptr) {
@@ -63,7 +66,9 @@ void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse,
                copy.release(),
                empty_like.release(),
                empty_bytes.release(),
-               storage_bytes.release()};
+               PyUnicode_InternFromString("untyped_storage"),
+               PyUnicode_InternFromString("storage_offset"),
+               PyUnicode_InternFromString("nbytes")};
 }
 
 void* pointer(std::uintptr_t address) {
@@ -101,16 +106,6 @@ std::optional<Device> device_of(nb::dlpack::device given) {
   return std::nullopt;
 }
 
-/// A storage can be freed or shrunk while its tensors keep their shapes.
-bool fits_storage(nb::handle object, View view) {
-  std::int64_t last = 0;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] == 0) return true;
-    last += (view.shape[axis] - 1) * view.strides[axis];
-  }
-  return (last + 1) * size_of(view.dtype) <= nb::cast<std::int64_t>(framework.storage_bytes(object));
-}
-
 std::optional<TensorView> read(nb::handle object) {
   if (!nb::isinstance(object, framework.tensor_type)) return std::nullopt;
   nb::dlpack::dltensor tensor;
@@ -124,28 +119,49 @@ std::optional<TensorView> read(nb::handle object) {
   TensorView view{first_element(tensor), *dtype, *device, tensor.ndim};
   std::copy_n(tensor.shape, view.rank, view.shape.begin());
   std::copy_n(tensor.strides, view.rank, view.strides.begin());
-  return fits_storage(object, view) ? std::optional(view) : std::nullopt;
+  return view;
+}
+
+nb::object storage_of(nb::handle tensor) { return tensor.attr(framework.untyped_storage)(); }
+std::int64_t bytes_of(nb::handle storage) { return nb::cast<std::int64_t>(storage.attr(framework.nbytes)()); }
+
+/// A storage can be freed or shrunk while its tensors keep their shapes.
+bool fits_storage(nb::handle tensor, View view) {
+  std::int64_t last = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 0) return true;
+    last += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  last += nb::cast<std::int64_t>(tensor.attr(framework.storage_offset)());
+  return (last + 1) * size_of(view.dtype) <= bytes_of(storage_of(tensor));
 }
 
 /// Some tensors, and where each of them lay when a handle was made of their views.
 class Borrowed {
  public:
   explicit Borrowed(const nb::tuple& tensors) {
-    for (const nb::handle tensor : tensors)
-      held_.push_back({nb::borrow(tensor), view_of("a tensor", tensor)});
+    for (const nb::handle tensor : tensors) {
+      const nb::object storage = storage_of(tensor);
+      held_.push_back({{nb::borrow(tensor), view_of("a tensor", tensor)}, storage, bytes_of(storage)});
+    }
   }
 
-  [[nodiscard]] bool moved() const {
-    return std::ranges::any_of(held_, [](const Tensor& held) {
-      const std::optional<TensorView> now = read(held.object);
-      const TensorView& then = held.view;
-      return !now || now->data != then.data || now->dtype != then.dtype || now->shape != then.shape ||
-             now->strides != then.strides;
-    });
-  }
+  [[nodiscard]] bool moved() const { return std::ranges::any_of(held_, &Held::moved); }
 
  private:
-  std::vector<Tensor> held_;
+  struct Held : Tensor {
+    nb::object storage;
+    /// A smaller storage may come to lie at the same address.
+    std::int64_t storage_bytes;
+
+    [[nodiscard]] bool moved() const {
+      const std::optional<TensorView> now = read(object);
+      return !now || now->data != view.data || now->dtype != view.dtype || now->shape != view.shape ||
+             now->strides != view.strides || bytes_of(storage) != storage_bytes;
+    }
+  };
+
+  std::vector<Held> held_;
 };
 
 TensorView described(std::uintptr_t address, DType dtype, int ordinal, const std::vector<std::int64_t>& shape,
@@ -192,7 +208,7 @@ TensorView fitted_view(const char* name, nb::handle tensor, nb::list copies) {
 }  // namespace
 
 TensorView view_of(const char* name, nb::handle tensor) {
-  if (const std::optional<TensorView> view = read(tensor)) return *view;
+  if (const std::optional<TensorView> view = read(tensor); view && fits_storage(tensor, *view)) return *view;
   framework.refuse(name, tensor);
   throw nb::type_error(name);  // not reached
 }

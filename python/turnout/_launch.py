@@ -38,7 +38,8 @@ def moe(
     if experts._choices is not None and options is DEFAULT_MOE_OPTIONS and _is_matrix(x) and _is_matrix(ids):
         options = experts._choices.options(x.shape[0], ids.shape[1], x.dtype)
     result = _native.moe(x, experts._handle(), ids, gates, options, out, workspace)
-    mark_written(out, workspace)
+    if out is not None or workspace is not None:
+        mark_written(out, workspace)
     return result
 
 
@@ -58,7 +59,8 @@ def moe_from_logits(
     result = _native.moe_from_logits(
         x, experts._handle(), logits, top_k, route_options, options, out, workspace
     )
-    mark_written(out, workspace)
+    if out is not None or workspace is not None:
+        mark_written(out, workspace)
     return result
 
 

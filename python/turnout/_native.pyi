@@ -60,7 +60,6 @@ def use_tensors(
     copy: Callable[[Tensor], Tensor],
     empty_like: Callable[[Tensor], Tensor],
     empty_bytes: Callable[[int, int], Tensor],
-    storage_bytes: Callable[[Tensor], int],
     /,
 ) -> None: ...
 def view(name: str, tensor: Tensor, /) -> View: ...

@@ -78,31 +78,16 @@ def _empty_bytes(size: int, ordinal: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu" if ordinal < 0 else f"cuda:{ordinal}")
 
 
-def _storage_bytes(value: Tensor) -> int:
-    """From its first element on. A tensor inside a functorch transform has none."""
-    try:
-        return value.untyped_storage().nbytes() - int(value.storage_offset()) * value.itemsize
-    except NotImplementedError:
-        return 0
-
-
 _native.use_tensors(
-    Tensor,
-    torch.version.hip is not None,
-    _refuse,
-    _contiguous_copy,
-    _empty_like,
-    _empty_bytes,
-    _storage_bytes,
+    Tensor, torch.version.hip is not None, _refuse, _contiguous_copy, _empty_like, _empty_bytes
 )
 
 
 def mark_written(*tensors: Tensor | None) -> None:
     """Tells autograd of a kernel's writes: what it saved of these is stale, and so is their own history."""
-    for each in tensors:
-        if each is None:
-            continue
-        increment_version(each)
+    written = [each for each in tensors if each is not None]
+    increment_version(written)
+    for each in written:
         if each.requires_grad and (each if each._base is None else each._base).grad_fn is not None:
             with torch.enable_grad():
                 each.copy_(each.detach())

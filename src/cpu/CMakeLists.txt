@@ -1,6 +1,7 @@
 target_sources(turnout PRIVATE
   attention.cpp
   cache.cpp
+  contention.cpp
   indexer.cpp
   kernels.cpp
   merge.cpp

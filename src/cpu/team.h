@@ -8,6 +8,7 @@
 #include <cfenv>
 
 #include "common/base.h"
+#include "cpu/contention.h"
 
 namespace turnout::cpu {
 
@@ -19,7 +20,9 @@ inline constexpr int64_t min_threaded_work = 1 << 18;
 /// on which thread took a task.
 class Member {
  public:
-  Member(std::atomic<int>& tickets, int threads) : tickets_(tickets), threads_(threads) {
+  /// A lone thread has no `lateness`.
+  Member(std::atomic<int>& tickets, int threads, Lateness* lateness = nullptr)
+      : tickets_(tickets), lateness_(lateness), threads_(threads) {
     std::fegetenv(&callers_mode_);
     std::fesetenv(FE_DFL_ENV);
   }
@@ -35,7 +38,9 @@ class Member {
   template <class Run>
   void share(int tasks, Run run) {
     if (threads_ > 1 && first_ticket_ > 0) {
+      lateness_->arrive();
 #pragma omp barrier
+      lateness_->depart();
     }
     for (int task = take(); task < tasks; task = take()) run(task);
     first_ticket_ += tasks + threads_;  // each member takes one ticket too many
@@ -45,6 +50,7 @@ class Member {
   int take() { return tickets_.fetch_add(1, std::memory_order_relaxed) - first_ticket_; }
 
   std::atomic<int>& tickets_;
+  Lateness* lateness_;
   int threads_;
   int first_ticket_ = 0;
   std::fenv_t callers_mode_{};
@@ -59,11 +65,15 @@ void run_team(bool worth_threads, Work work) {
     Member member(tickets, 1);
     return work(member);
   }
+  Lateness lateness;
 #pragma omp parallel
   {
-    Member member(tickets, omp_get_num_threads());
+    lateness.depart();
+    Member member(tickets, omp_get_num_threads(), &lateness);
     work(member);
+    lateness.arrive();
   }
+  lateness.depart();
 }
 
 /// Calls `run(row)` for each of `rows` rows, which touch `row_values` values each and need no order.

@@ -189,9 +189,7 @@ struct Fp8Loader : Loader<C> {
     for (int block = 0; block < last; ++block)
       held[half][block] = load_or_zero(present, from + 64 * block + column, policy);
     if constexpr (C::grouped) {
-      scales[half] =
-          present ? __ldg(reinterpret_cast<const float*>(from + GroupedRow::scales_offset) + lane_index() % 4)
-                  : 0;
+      scales[half] = load_float_or_zero(present, from + GroupedRow::scales_offset + lane_index() % 4 * 4);
     } else {
       held[half][last] = load_or_zero(present && C::latent + column < this->attention.problem.key_dim,
                                       from + C::latent + column, policy);
@@ -285,19 +283,19 @@ __device__ __forceinline__ void start_sums(typename C::Sums& sums, int group, co
                             advanced(values, step * 16 * block_row_bytes + 2 * group * C::Rows::block_bytes));
 }
 
-/// The scorer's half, which is the second, stores the log-sum-exps.
+/// The scorer's half, which is the second, stores the log-sum-exps. Returns whether the rows `are_spoiled`.
 template <class C>
-__device__ __forceinline__ void finish_half(const Wide& attention, const Piece& piece, int first_column,
+__device__ __forceinline__ bool finish_half(const Wide& attention, const Piece& piece, int first_column,
                                             typename C::Sums& sums, RowFactors factors, float (&lses)[2]) {
-  finish_piece<attention_threads>(attention, piece, warp_row(), first_column, sums, factors, lses,
-                                  [&](RowFactors last) TURNOUT_INLINE {
-                                    store_piece<C::type>(attention, piece, warp_row(), first_column, sums,
-                                                         last, first_column > 0 ? lses : nullptr);
-                                  });
+  if (!is_complete<attention_threads>(attention, piece, sums, factors, lses)) return false;
+  store_piece<C::type>(attention, piece, warp_row(), first_column, sums, factors,
+                       first_column > 0 ? lses : nullptr);
+  return are_spoiled(sums);
 }
 
 template <class C>
-__device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStorage<C>& shared) {
+__device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStorage<C>& shared,
+                                              bool& spoiled) {
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
@@ -370,12 +368,13 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
     handover.weights[0][thread] = {bits_of(lses[0]), bits_of(lses[1]), 0, 0};
     handover.full.arrive();
     handed ^= 1;
-    finish_half<C>(attention, piece, C::latent / 2, sums, factors, lses);
+    spoiled |= finish_half<C>(attention, piece, C::latent / 2, sums, factors, lses);
   });
 }
 
 template <class C>
-__device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStorage<C>& shared) {
+__device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStorage<C>& shared,
+                                              bool& spoiled) {
   const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
@@ -431,7 +430,7 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
                      float_from_bits(handover.weights[0][thread].y)};
     handover.empty.arrive();
     handed ^= 1;
-    finish_half<C>(attention, piece, 0, sums, factors, lses);
+    spoiled |= finish_half<C>(attention, piece, 0, sums, factors, lses);
   });
 }
 
@@ -450,16 +449,24 @@ __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   shared.search.run(attention.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
-  if (warpgroup == 0) {
+  if (warpgroup > 0) {
+    bool spoiled = false;
+    if (warpgroup == 1) {
+      grow_registers<C::scorer_registers>();
+      score_and_sum(attention, shared, spoiled);
+    } else {
+      grow_registers<C::summer_registers>();
+      if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
+      sum_late_half(attention, shared, spoiled);
+    }
+    if (!spoiled) return;
+    const int warp = thread_index_anew() / warp_size;
+    const WarpPart part{warp % warpgroup_warps * 16, warp / warpgroup_warps == 1 ? C::latent / 2 : 0,
+                        C::latent / 2};
+    recompute_share(attention, part, shared.search.start());
+  } else {
     shrink_registers<C::producer_registers>();
     gather_rows(attention, shared);
-  } else if (warpgroup == 1) {
-    grow_registers<C::scorer_registers>();
-    score_and_sum(attention, shared);
-  } else {
-    grow_registers<C::summer_registers>();
-    if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
-    sum_late_half(attention, shared);
   }
 }
 
