@@ -176,10 +176,19 @@ def _scale_of(values, least):
     return (values.float().abs().amax(-1, keepdim=True).clamp(min=least).double() / 448).float()
 
 
-def grouped_rows(latent, rope):
-    """MLA's uint8 rows: 512 codes, four scales, then the rope values."""
+def _next_power_of_two(scales):
+    fraction, _ = scales.frexp()
+    return scales.where(fraction == 0.5, scales / fraction)
+
+
+def grouped_rows(latent, rope, unrounded=None):
+    """MLA's uint8 rows: 512 codes, four scales, then the rope values. `unrounded` marks the scales that are
+    not raised to a power of two."""
     groups = latent.unflatten(1, (-1, GROUP))
-    scales = _scale_of(groups, 1e-30)
+    exact = _scale_of(groups, 1e-30)
+    scales = _next_power_of_two(exact)
+    if unrounded is not None:
+        scales = exact.where(unrounded[..., None], scales)
     parts = e4m3(groups, scales).flatten(1), scales.flatten(1), rope.bfloat16()
     return torch.cat([each.contiguous().view(torch.uint8) for each in parts if each.shape[1]], 1)
 
@@ -188,6 +197,5 @@ def index_rows(keys, round_scales):
     """The indexer's codes, and each key's scale."""
     scales = _scale_of(keys, 1e-4)
     if round_scales:
-        fraction, _ = scales.frexp()
-        scales = scales.where(fraction == 0.5, scales / fraction)
+        scales = _next_power_of_two(scales)
     return e4m3(keys, scales), scales[:, 0]

@@ -9,16 +9,25 @@ enum class CacheRounding : uint8_t {
   none,           ///< a copy
   to_bf16,        ///< the rope values of a `GroupedRow`
   given_scale,    ///< e4m3 under `CachePart::scale`
-  group_scales,   ///< the latent and scales of a `GroupedRow`, each by `fp8_input_scale`
+  group_scales,   ///< the latent and scales of a `GroupedRow`, each by `group_scale`
   row_scale,      ///< e4m3 under a scale of the row's own, kept in `CachePart::row_scales`
   row_scale_pow2  ///< the same, with the scale raised to a power of two
 };
 
+TURNOUT_HOST_DEVICE inline float raised_to_power_of_two(float scale) {
+  constexpr uint32_t mantissa = (1U << 23) - 1;
+  return float_from_bits((bits_of(scale) + mantissa) & ~mantissa);
+}
+
+/// A power of two, so that bf16 holds every value exactly.
+TURNOUT_HOST_DEVICE inline float group_scale(float largest_magnitude) {
+  return raised_to_power_of_two(fp8_input_scale(largest_magnitude));
+}
+
 /// The scale of `row_scale` and `row_scale_pow2`.
 TURNOUT_HOST_DEVICE inline float index_key_scale(float largest_magnitude, bool power_of_two) {
-  constexpr uint32_t mantissa = (1U << 23) - 1;
   const float scale = fmaxf(largest_magnitude, 1e-4F) / e4m3_max;
-  return power_of_two ? float_from_bits((bits_of(scale) + mantissa) & ~mantissa) : scale;
+  return power_of_two ? raised_to_power_of_two(scale) : scale;
 }
 
 struct CachePart {

@@ -25,7 +25,7 @@ void write_row(const TileSteps& steps, const CachePart& part, DType dtype, int t
       return steps.narrow(values.data(), {DType::e4m3, part.dim, part.scale.of(head)}, to);
     case CacheRounding::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
-        const float scale = fp8_input_scale(steps.largest_magnitude(&values[first], GroupedRow::group));
+        const float scale = group_scale(steps.largest_magnitude(&values[first], GroupedRow::group));
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[first / GroupedRow::group] = scale;
         steps.narrow(&values[first], {DType::e4m3, GroupedRow::group, scale}, to + first);
       }

@@ -6,6 +6,8 @@
 namespace turnout::reference {
 namespace {
 
+float next_power_of_two(double scale) { return static_cast<float>(std::exp2(std::ceil(std::log2(scale)))); }
+
 /// NaN is passed over, so that it spoils only its own code.
 float largest_magnitude(const uint8_t* from, DType dtype, int first, int count) {
   float largest = 0;
@@ -34,7 +36,8 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
       break;
     case CacheRounding::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
-        const float scale = fp8_input_scale(largest_magnitude(from, dtype, first, GroupedRow::group));
+        const float scale =
+            next_power_of_two(fp8_input_scale(largest_magnitude(from, dtype, first, GroupedRow::group)));
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[first / GroupedRow::group] = scale;
         round_to_e4m3(first, GroupedRow::group, scale);
       }
@@ -42,9 +45,7 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
     case CacheRounding::row_scale:
     case CacheRounding::row_scale_pow2: {
       float scale = std::fmax(largest_magnitude(from, dtype, 0, part.dim), 1e-4F) / e4m3_max;
-      if (part.rounding == CacheRounding::row_scale_pow2) {
-        scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
-      }
+      if (part.rounding == CacheRounding::row_scale_pow2) scale = next_power_of_two(scale);
       part.row_scales.at(page, offset) = scale;
       round_to_e4m3(0, part.dim, scale);
     }

@@ -103,6 +103,8 @@ class AttentionCase(_Described):
     dtype: str = "bf16"
     format: str = "plain"
     """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped"."""
+    unrounded: float = 0.005
+    """The share of "grouped" scales that are no power of two. The default gives tiles with and without any."""
     page_size: int = 16
     window: int | None = None
     sinks: bool = False
@@ -119,7 +121,8 @@ class AttentionCase(_Described):
         if self.format == "grouped":
             latent, rope = values.tensor_split([512], 1)
             sizes = draw.uniform(0.3, 1.5, len(slots), 4).repeat_interleave(128, 1)
-            rows = attention_oracle.grouped_rows(latent * sizes, rope)
+            unrounded = draw.uniform(0, 1, len(slots), 4) < self.unrounded
+            rows = attention_oracle.grouped_rows(latent * sizes, rope, unrounded)
         elif self.format == "plain":
             rows = values.to(dtype)
         else:

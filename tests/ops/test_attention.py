@@ -179,21 +179,25 @@ def test_scores_over_a_wide_range(attention_target, case, spread, format):
     attention_target.check_case(case.but(spread=spread, format=format))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "unrounded"), [("bf16", 0), ("bf16", 0.005), ("bf16", 1), ("fp16", 1)])
 @pytest.mark.parametrize("spread", [15.0, 100.0])
 @pytest.mark.parametrize("queries", [1, 64])
 @pytest.mark.parametrize("case", [MLA, SPARSE_MLA], ids=["mla", "sparse"])
-def test_large_scores_over_a_cache_with_four_scales(attention_target, case, queries, spread, dtype):
+def test_large_scores_over_a_cache_with_four_scales(
+    attention_target, case, queries, spread, dtype, unrounded
+):
     heads = 64 if case is SPARSE_MLA and queries > 1 else 16
     requests = ((queries if case is MLA else 4, 300),)
     attention_target.check_case(
-        case.but(requests=requests, heads=heads, format="grouped", spread=spread, dtype=dtype)
+        case.but(
+            requests=requests, heads=heads, format="grouped", spread=spread, dtype=dtype, unrounded=unrounded
+        )
     )
 
 
 @pytest.mark.parametrize("heads", [8, 64])
 def test_a_key_whose_scales_lie_far_apart(attention_target, heads):
-    """A group of zeros has a scale of 2e-33. Other writers give it 0."""
+    """A group of zeros has a scale of 3e-33. Other writers give it 0."""
     call = MLA.but(requests=((2, 200),), heads=heads, format="grouped", spread=4.0).build(
         attention_target.device
     )

@@ -90,7 +90,7 @@ def test_segments_of_unequal_weight(gpu_attention_target, case):
 @pytest.mark.parametrize("format", ["plain", "grouped"])
 @pytest.mark.parametrize("heads", [16, 64])
 def test_segments_of_a_latent_in_bf16(gpu_attention_target, heads, format):
-    case = MLA.but(requests=((1, 300_000),), heads=heads, format=format, spread=4.0, page_size=64)
+    case = MLA.but(requests=((1, 600_000),), heads=heads, format=format, spread=4.0, page_size=64)
     call = case.build("cuda")
     expected = [each.repeat(200, *[1] * (each.dim() - 1)) for each in case.answer(call)]
     gpu_attention_target.check(_copies(call, 200), expected)

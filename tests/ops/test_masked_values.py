@@ -26,6 +26,7 @@ CASES = {
         for format in ("plain", "e4m3", "grouped")
         for queries in (8, 50)
     },
+    "mla_unrounded": MLA.but(requests=((50, 300),), heads=2, format="grouped", unrounded=1),
     "mla_grouped_fp16": MLA.but(requests=((20, 70),), heads=2, format="grouped", dtype="fp16"),
 }
 

@@ -7,8 +7,7 @@ namespace turnout::gpu {
 
 inline void lay_out_segments(const AttentionProblem& problem, int blocks, int block_floats,
                              WorkspaceLayout& layout) {
-  if (segment_keys_of(problem) < max_band_cost)
-    layout.add<float>(Region::sums, int64_t{blocks} * block_floats);
+  if (may_have_segments(problem)) layout.add<float>(Region::sums, int64_t{blocks} * block_floats);
 }
 
 /// What finds the queries and the keys, for the indexer too.

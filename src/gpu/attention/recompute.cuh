@@ -1,4 +1,5 @@
-// The slow path of every attention kernel: a warp works out some of its rows again, in plain fp32.
+// The slow path of every attention kernel: one warp works out some rows of a piece again, in plain fp32, over
+// all its segments.
 //
 // On the tensor cores every row of a tile meets every value, and a masked key's weight of 0 does not stop a
 // NaN or an infinity. Here a row reads only the keys that it sees. Every loop's bounds are `uniform`, or
@@ -12,38 +13,29 @@
 
 namespace turnout::gpu {
 
-/// What a warp has of each piece: 16 rows, and up to 256 columns.
-struct WarpPart {
-  int first_row;
-  int first_column;
-  int columns;
-  /// Counted from the piece's.
-  int kv_head = 0;
-};
-
 class Recomputation {
  public:
+  /// For up to 256 `columns` from `first_column` on.
   __device__ __forceinline__ Recomputation(const AttentionArguments& arguments, const Piece& piece,
-                                           WarpPart part)
+                                           int first_key, int first_column, int columns)
       : arguments_(arguments),
         problem_(arguments.problem),
         piece_(piece),
-        keys_{uniform(piece.keys.begin), uniform(piece.keys.end)},
-        first_row_(uniform(part.first_row)),
+        keys_{uniform(first_key), uniform(piece.keys.end)},
         lane_(thread_index_anew() % warp_size),
-        column_(part.first_column + 8 * lane_),
-        has_columns_(8 * lane_ < part.columns && column_ < problem_.value_dim) {}
+        column_(first_column + 8 * lane_),
+        has_columns_(8 * lane_ < columns && column_ < problem_.value_dim) {}
 
-  /// Stores the rows again if a value that some do not see has spoiled them. It has then spoiled them all.
-  __device__ __forceinline__ void run() const {
-    const int end_row = uniform(min(first_row_ + 16, piece_.rows.count));
-    if (end_row <= first_row_) return;
-    const auto* stored = reinterpret_cast<const uint4*>(arguments_.output_row(piece_, first_row_) + column_);
-    if (!any_in_wave(has_columns_ && Eight(*stored, problem_.dtype).finite_count() < 8)) return;
-    if (!may_overflow() && !masks_a_bad_value({keys_seen(end_row - 1).begin, keys_seen(first_row_).end}))
+  /// For a warp that has stored the 16 rows from `first_row` on, and found that some are not finite.
+  __device__ __forceinline__ void run(int first_row) const {
+    first_row = uniform(first_row);
+    const int end_row = uniform(min(first_row + 16, piece_.rows.count));
+    if (end_row <= first_row) return;
+    if (!may_overflow() && !masks_a_bad_value({keys_seen(end_row - 1).begin, keys_seen(first_row).end}))
       return;
+    sync_wave();
 #pragma unroll 1
-    for (int row = first_row_; row < end_row; ++row) recompute(row);
+    for (int row = first_row; row < end_row; ++row) recompute(row);
   }
 
  private:
@@ -149,36 +141,12 @@ class Recomputation {
   const AttentionArguments& arguments_;
   const AttentionProblem& problem_;
   const Piece& piece_;
+  /// Of all the piece's segments.
   KeyRange keys_;
-  int first_row_;
   int lane_;
   /// This lane's first.
   int column_;
   bool has_columns_;
 };
-
-/// For a warp that has ended its block's share, and stored a value that is not finite. `next(piece)` walks
-/// the share again. It comes last in a kernel: this much code among the rest costs a small batch up to 3 us.
-template <class Next>
-__device__ __forceinline__ void recompute_share(const AttentionArguments& arguments, WarpPart part,
-                                                Next next) {
-  sync_wave();
-  int first_key = 0;
-#pragma unroll 1
-  for (Piece piece; any_in_wave(next(piece));) {
-    if (!piece.resumes) first_key = piece.keys.begin;
-    piece.keys.begin = first_key;
-    piece.rows.kv_head += part.kv_head;
-    if (!any_in_wave(piece.continues)) Recomputation(arguments, piece, part).run();
-  }
-}
-
-/// The same for a kernel that works by `ShareWalk`.
-__device__ __forceinline__ void recompute_share(const AttentionArguments& arguments, WarpPart part,
-                                                const ShareStart& start) {
-  ShareWalk walk(arguments.shares, static_cast<int>(blockIdx.x), start);
-  recompute_share(arguments, part,
-                  [&](Piece& piece) TURNOUT_INLINE { return walk.next(arguments.shares, piece); });
-}
 
 }  // namespace turnout::gpu

@@ -34,8 +34,12 @@ inline constexpr int max_band_cost = 2 * max_positions;
 /// The tensor cores truncate as they add, so a sum of values of one sign loses about 2^-28 of itself for each
 /// key. A longer piece than this is summed in segments. On an H100, 2^20 keys in one lose 5e-3.
 inline int segment_keys_of(const AttentionProblem& problem) {
-  const int keys = problem.dtype == DType::fp16 ? 1 << 14 : 1 << 17;
+  const int keys = problem.dtype == DType::fp16 ? 1 << 14 : 1 << 18;
   return problem.max_keys > keys ? keys : max_band_cost;
+}
+
+inline bool may_have_segments(const AttentionProblem& problem) {
+  return segment_keys_of(problem) < max_band_cost;
 }
 
 /// The query rows of a tile. Row r belongs to token `first_token + r / group`.
@@ -274,6 +278,7 @@ class ShareWalk {
   }
 
   /// False once the share is done.
+  template <bool MaySegment = true>
   TURNOUT_HOST_DEVICE bool next(const Shares& shares, Piece& piece) {
     while (left_ > 0 && request_ < shares.request_count) {
       if (band_ == cost_.bands) {
@@ -285,7 +290,7 @@ class ShareWalk {
       const int first = from - segmented_;
       piece.resumes = first < from;
       const int end = left_ < cost - from ? from + static_cast<int>(left_) : cost;
-      piece.continues = end - from > shares.segment_keys;
+      piece.continues = MaySegment && end - from > shares.segment_keys;
       const int to = piece.continues ? from + shares.segment_keys : end;
       piece.rows = rows(shares);
       left_ -= to - from;

@@ -27,7 +27,6 @@ class BlockShare {
   }
 
   [[nodiscard]] __device__ const Piece& piece() const { return piece_; }
-  [[nodiscard]] __device__ const ShareStart& found_start() const { return search_.start(); }
 
  private:
   ShareSearch<Threads> search_;

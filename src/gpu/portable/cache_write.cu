@@ -25,7 +25,7 @@ __device__ void write_row(const CachePart& part, DType dtype, int token, int hea
     }
     float scale = part.scale.of(head);
     if (part.rounding == CacheRounding::group_scales) {
-      scale = fp8_input_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
+      scale = group_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
       if (inside && vector % group_lanes == 0)
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[vector / group_lanes] = scale;
     } else if (part.rounding != CacheRounding::given_scale) {

@@ -70,7 +70,10 @@ class WaveRows {
   using Shared = typename Config::SharedStorage;
 
   __device__ __forceinline__ WaveRows(const AttentionArguments& flash, const Piece& piece)
-      : flash_(flash), piece_(piece), share_(wave_index() % Config::sharers), first_row_(part().first_row) {
+      : flash_(flash),
+        piece_(piece),
+        share_(wave_index() % Config::sharers),
+        first_row_(wave_index() / Config::sharers * tile_side) {
     const AttentionProblem& problem = flash.problem;
     const KeyRange first = keys_seen(first_row_);
     const KeyRange last = keys_seen(first_row_ + tile_side - 1);
@@ -110,25 +113,26 @@ class WaveRows {
     add_values(shared, scores);
   }
 
-  /// Returns whether the wave has stored a value that is not finite.
-  __device__ __forceinline__ bool finish() {
+  __device__ __forceinline__ void finish() {
     float factors[lane_rows];
     float lses[lane_rows];
     normalize(factors, lses);
-    auto& sums = reinterpret_cast<float(&)[sizeof outputs_ / sizeof(float)]>(outputs_);
-    if (piece_.continues || piece_.resumes)
-      join_segments<Config::threads, Config::segment_floats, 4>(flash_, piece_, sums, factors, lses);
-    if (piece_.continues) return false;
-    store(factors, lses);
-    float probe = 0;
+    const auto each = [&](auto body) TURNOUT_INLINE {
 #pragma unroll
-    for (const float sum : sums) probe += sum;
-    return any_in_wave(!is_finite(probe));
-  }
-
-  static __device__ WarpPart part() {
+      for (int i = 0; i < 4 * lane_rows * Config::value_steps; ++i)
+        body(outputs_[i / 4 / lane_rows].values[i / 4 % lane_rows][i % 4], i / 4 % lane_rows);
+    };
+    const int first_key =
+        piece_.continues || piece_.resumes
+            ? join_segments<Config::threads, Config::segment_floats>(flash_, piece_, each, factors, lses)
+            : piece_.keys.begin;
+    if (piece_.continues) return;
+    float probe = 0;
+    each([&](float sum, int) TURNOUT_INLINE { probe += sum; });
+    store(factors, lses);
     constexpr int columns = Config::value_steps * tile_side;
-    return {wave_index() / Config::sharers * tile_side, wave_index() % Config::sharers * columns, columns};
+    if (any_in_wave(!is_finite(probe)))
+      Recomputation(flash_, piece_, first_key, share_ * columns, columns).run(first_row_);
   }
 
  private:
@@ -350,7 +354,7 @@ class KeyFinder {
 };
 
 template <class Config>
-__device__ __forceinline__ bool attend_piece(const AttentionArguments& flash, const Piece& piece) {
+__device__ __forceinline__ void attend_piece(const AttentionArguments& flash, const Piece& piece) {
   auto& shared = shared_storage<typename Config::SharedStorage>();
   const AttentionProblem& problem = flash.problem;
   KeyFinder<Config> finder(flash, piece);
@@ -381,7 +385,7 @@ __device__ __forceinline__ bool attend_piece(const AttentionArguments& flash, co
     }
     buffer ^= 1;
   }
-  return rows.finish();
+  rows.finish();
 }
 
 template <class Config>
@@ -389,9 +393,7 @@ __global__ void __launch_bounds__(Config::threads, Config::resident)
     flash_kernel(const __grid_constant__ AttentionArguments flash) {
   auto& share = shared_storage<typename Config::SharedStorage>().share;
   share.start(flash.shares, flash.partials.cuts);
-  bool spoiled = false;
-  while (share.next(flash.shares)) spoiled |= attend_piece<Config>(flash, share.piece());
-  if (spoiled) recompute_share(flash, WaveRows<Config>::part(), share.found_start());
+  while (share.next(flash.shares)) attend_piece<Config>(flash, share.piece());
 }
 
 template <class Config>

@@ -31,9 +31,9 @@ struct FlashShape {
     return keys * (row_values * 2 + 2 * 8 + (latent ? 4 * 4 : 0)) + exchanged_sums * 4 + 512;
   }
 
-  /// A wave's share of its rows' outputs, and a vector for each of up to 64 lanes.
+  /// Each row of a wave has its share of the output, and four lanes keep its log-sum-exp and first key.
   [[nodiscard]] constexpr int segment_floats() const {
-    return waves * (tile_side * value_columns / sharers + 4 * 64);
+    return waves * tile_side * (value_columns / sharers + 8);
   }
 
   /// Puts eight rows' vectors in different banks.

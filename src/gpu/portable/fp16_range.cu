@@ -138,10 +138,11 @@ __global__ void __launch_bounds__(threads) recomputation_kernel(const __grid_con
   __shared__ bool spoiled[warps];
   const int blocks = static_cast<int>(gridDim.x);
   for (int first = static_cast<int>(blockIdx.x); first < call.tokens; first += warps * blocks) {
-    const int token = first + warp_index() * blocks;
+    const int own_warp = warp_index();
+    const int token = first + own_warp * blocks;
     const bool own = token < call.tokens && is_spoiled(call, token);
     if (token < call.tokens && !own) keep(call, token);
-    if (lane_index() == 0) spoiled[warp_index()] = own;
+    if (lane_index() == 0) spoiled[own_warp] = own;
     __syncthreads();
 #pragma unroll 1
     for (int warp = 0; warp < warps; ++warp) {

@@ -27,14 +27,14 @@ __device__ __forceinline__ void store_lse(const Attention& attention, const Piec
   if (lane_index() % 4 == 0) attention.store_lse(piece, row, lse);
 }
 
-/// Whether a warp's rows need `recompute_share`. A bad value spoils its column in all of them, so half will
+/// Whether a warp's rows need a `Recomputation`. A bad value spoils its column in all of them, so half will
 /// do.
 template <int Count>
 __device__ __forceinline__ bool are_spoiled(const float (&sums)[Count]) {
   float probes[4] = {};
 #pragma unroll
   for (int i = 0; i < Count / 2; ++i) probes[i % 4] += sums[i / 2 * 4 + i % 2];
-  return any_in_wave(!is_finite(probes[0] + probes[1] + (probes[2] + probes[3])));
+  return __builtin_expect(any_in_wave(!is_finite(probes[0] + probes[1] + (probes[2] + probes[3]))), 0);
 }
 
 /// Stores a warp's sums, which start at `first_row` and `first_column`, and `lses` unless that is null.
@@ -67,14 +67,24 @@ __device__ __forceinline__ void store_piece(const Attention& attention, const Pi
   }
 }
 
-/// Joins a segment to the earlier ones, for a block of `Threads`. Returns whether the piece now has its
-/// result.
-template <int Threads, int Count>
-__device__ __forceinline__ bool is_complete(const Attention& attention, const Piece& piece,
-                                            float (&sums)[Count], RowFactors& factors, float (&lses)[2]) {
-  if (__builtin_expect(!any_in_wave(piece.continues || piece.resumes), 1)) return true;
-  join_segments<Threads, segment_floats, 2>(attention, piece, sums, factors.of, lses);
-  return !any_in_wave(piece.continues);
+/// Ends a piece for a warp in a block of `Threads`. If there is a result, `store(factors)` stores it.
+template <int Threads, int Count, class Store>
+__device__ __forceinline__ void finish_piece(const Attention& attention, const Piece& piece, int first_row,
+                                             int first_column, float (&sums)[Count], RowFactors factors,
+                                             float (&lses)[2], Store store) {
+  static_assert(Threads * (Count + 3) <= segment_floats);
+  int first_key = piece.keys.begin;
+  if (__builtin_expect(any_in_wave(piece.continues || piece.resumes), 0)) {
+    const auto each = [&](auto body) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) body(sums[i], half_of(i));
+    };
+    first_key = join_segments<Threads, segment_floats>(attention, piece, each, factors.of, lses);
+    if (any_in_wave(piece.continues)) return;
+  }
+  const bool spoiled = are_spoiled(sums);
+  store(factors);
+  if (spoiled) Recomputation(attention, piece, first_key, first_column, 2 * Count).run(first_row);
 }
 
 }  // namespace turnout::gpu::sm90

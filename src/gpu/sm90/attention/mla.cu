@@ -4,27 +4,29 @@
 // 512 output takes half the registers, so two warpgroups hold half the columns each. The first also scores,
 // and hands its weights to the second thread by thread, as they lie in its registers.
 //
-// A cache with four scales a key is multiplied as bare codes, one group of 128 channels at a time, since
-// rounding its values to bf16 would spoil large scores: see `ScaleRatios`.
+// A cache with four scales a key is widened under the power of two of each scale, which is exact. What is
+// left of a scale would have to be rounded, and spoil large scores, so a tile with any takes a slow path:
+// `Remainders`.
 //
 // Shared memory holds the queries and two stages of keys, 72 KiB each at latent 512, and 9 KiB for the
 // hand-over. Memory bounds it up to 64 rows a request, and the tensor cores from there.
 #include "gpu/sm90/attention/epilogue.cuh"
+#include "gpu/sm90/attention/remainders.cuh"
 
 namespace turnout::gpu::sm90::mla {
 namespace {
 
-constexpr int keys = tile.keys;
-constexpr int steps = keys / 16;
-using Scores = float[keys / 2];
+constexpr int producer_registers = 120;
+constexpr int scorer_registers = 208;
+constexpr int summer_registers = 176;
 
-template <DType Type, int Latent, bool Grouped = false>
+/// Only a `Careful` kernel joins segments, and keeps a bad value from the rows that mask it. The code for
+/// that costs a short call 2 us, even unused.
+template <DType Type, int Latent, bool Careful = true, bool Grouped = false>
 struct Config {
+  static constexpr bool careful = Careful;
   static constexpr bool grouped = Grouped;
   static constexpr DType type = Type;
-  static constexpr int producer_registers = Grouped ? 112 : 120;
-  static constexpr int scorer_registers = Grouped ? 216 : 208;
-  static constexpr int summer_registers = 176;
   static constexpr int latent = Latent;
   static constexpr int latent_blocks = Latent / 64;
   static constexpr int stages = Latent == 512 ? 2 : 4;
@@ -33,6 +35,8 @@ struct Config {
   using Rows = Tile<keys, latent_blocks + max_rope / 64>;
   /// A warpgroup's half of the output.
   using Sums = float[Latent / 4];
+  /// That half's groups. The fast path multiplies them apart too: ptxas serialises sums that have two shapes.
+  static constexpr int parts = Grouped ? 2 : 1;
 };
 
 /// One tile's weights with the factors that go before them, or a piece's last factors with its log-sum-exps
@@ -43,42 +47,9 @@ struct Handover {
   Barrier full;
   Barrier empty;
 
-  [[nodiscard]] __device__ RowFactors factors() const {
-    return quad_factors[threadIdx.x % warpgroup_size / 4];
-  }
-  __device__ void set(RowFactors factors) {
-    if (threadIdx.x % 4 == 0) quad_factors[threadIdx.x % warpgroup_size / 4] = factors;
-  }
-};
-
-/// Each key's scale of a group over that of the next, and the last group's scale itself. Scores are summed by
-/// Horner's rule, in the units of one group after another, and weights take the same steps backwards.
-struct ScaleRatios {
-  static constexpr int groups = GroupedRow::latent / GroupedRow::group;
-
-  /// The four keys that a thread has of each 16.
-  float4 ratios[groups][steps][4];
-
-  /// Each of four lanes brings one of a key's scales.
-  __device__ __forceinline__ void set(int key, float scale) {
-    // A scale this far below its key's largest adds nothing, so it may be raised to keep the ratios finite.
-    const float least = fmaxf(max_over_lanes<1, groups>(fabsf(scale)) * 0x1p-50F, 0x1p-125F);
-    const float own = fabsf(scale) < least ? least : scale;
-    const int group = lane_index() % groups;
-    const float next = __shfl_down_sync(whole_warp, own, 1);
-    reinterpret_cast<float*>(&ratios[group][key / 16][key % 8 / 2])[key % 16 / 8 * 2 + key % 2] =
-        group == groups - 1 ? own : own * fast_reciprocal(next);
-  }
-
-  [[nodiscard]] __device__ float4 of(int group, int step) const {
-    return ratios[group][step][lane_index() % 4];
-  }
-
-  /// Multiplies this thread's eight scores or weights of 16 keys.
-  static __device__ __forceinline__ void apply(float4 by, Scores& scores, int step) {
-    const float four[4] = {by.x, by.y, by.z, by.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scores[8 * step + i] *= four[i / 4 * 2 + i % 2];
+  [[nodiscard]] __device__ RowFactors factors(uint32_t thread) const { return quad_factors[thread / 4]; }
+  __device__ void set(uint32_t thread, RowFactors factors) {
+    if (thread % 4 == 0) quad_factors[thread / 4] = factors;
   }
 };
 
@@ -86,13 +57,14 @@ template <class C>
 struct SharedStorage {
   typename C::Rows queries;
   typename C::Rows keys[C::stages];
-  std::conditional_t<C::grouped, ScaleRatios, uint4> ratios[C::stages];
   Handover handover;
   /// For the scorer's blocks and the rope's, which are filled again while the `late` ones are still in use.
   KeyRing<C::stages, mla::keys> ring;
   Ring<C::stages> late;
   PieceChannel channel;
   ShareSearch<attention_threads> search;
+  /// Unused unless `C::grouped`.
+  Remainders remainders[C::stages];
 
   __device__ void initialize() {
     ring.initialize(warpgroup_size);
@@ -147,8 +119,8 @@ struct Fp8Loader : Loader<C> {
   static constexpr int coded_blocks = C::grouped ? last : last + 1;
   static_assert(Rows::warp_rows == 2 * Rows::staged_rows);
 
-  uint4 held[2][coded_blocks] = {};
-  float scales[2] = {};
+  /// By block. The last is the rope's codes, or the latent's scales if `C::grouped`.
+  uint4 held[2][last + 1] = {};
   OwnRow held_row = {};
 
   /// A wait for one load is a wait for all, so each half is used once before the other's loads start.
@@ -163,16 +135,18 @@ struct Fp8Loader : Loader<C> {
     load(1);
     prefetch(next);
     begin_stage();
+    set_remainders(0);
     widen(0, 0, coded_blocks);
-    set_ratios(0);
-    widen(1, 0, 1);  // the second half's first use
+    // The second half is first used here: by its scales, or if it has none, by its first block.
+    set_remainders(1);
+    constexpr int early = C::grouped ? 0 : 1;
+    widen(1, 0, early);
     // Each wait returns at once. Its branch keeps ptxas from moving the loads.
     wait_for_stage();
     held_row = next;
     load(0);
     wait_for_stage();
-    widen(1, 1, coded_blocks);
-    set_ratios(1);
+    widen(1, early, coded_blocks);
     publish_stores();
     this->shared.ring.full[this->at.index].arrive();
     this->shared.late.full[this->at.index].arrive();
@@ -188,12 +162,10 @@ struct Fp8Loader : Loader<C> {
 #pragma unroll
     for (int block = 0; block < last; ++block)
       held[half][block] = load_or_zero(present, from + 64 * block + column, policy);
-    if constexpr (C::grouped) {
-      scales[half] = load_float_or_zero(present, from + GroupedRow::scales_offset + lane_index() % 4 * 4);
-    } else {
-      held[half][last] = load_or_zero(present && C::latent + column < this->attention.problem.key_dim,
-                                      from + C::latent + column, policy);
-    }
+    held[half][last] = C::grouped
+                           ? load_or_zero(present, from + GroupedRow::scales_offset, policy)
+                           : load_or_zero(present && C::latent + column < this->attention.problem.key_dim,
+                                          from + C::latent + column, policy);
   }
 
   /// So that the loads, which can start only once the registers are free, find their bytes in L2.
@@ -225,19 +197,26 @@ struct Fp8Loader : Loader<C> {
     shared.ring.masks[stage].set(held_row.present);
   }
 
-  __device__ __forceinline__ void set_ratios(int half) {
+  __device__ __forceinline__ void set_remainders(int half) {
     if constexpr (C::grouped) {
       const int key =
           thread_index() / warp_size * Rows::warp_rows + half * Rows::staged_rows + lane_index() / 4;
-      this->shared.ratios[this->at.index].set(key, scales[half]);
+      this->shared.remainders[this->at.index].set(key, held[half][last]);
     }
   }
 
   __device__ __forceinline__ void widen(int half, int first_block, int end_block) {
+    const uint32_t scales[4] = {held[half][last].x, held[half][last].y, held[half][last].z,
+                                held[half][last].w};
 #pragma unroll
-    for (int block = first_block; block < end_block; ++block)
-      this->shared.keys[this->at.index].template store_widened<C::type>(half * Rows::staged_rows, block,
-                                                                        held[half][block]);
+    for (int block = first_block; block < end_block; ++block) {
+      const uint32_t powers = Remainders::powers_of(scales[block / 2 % 4]);
+      this->shared.keys[this->at.index].store_widened(
+          half * Rows::staged_rows, block, held[half][block], [&](uint32_t word, int part) TURNOUT_INLINE {
+            const uint32_t codes = e4m3_pair<C::type>(word, part);
+            return C::grouped ? Pair<C::type>::multiply(codes, powers) : codes;
+          });
+    }
   }
 };
 
@@ -257,46 +236,72 @@ __device__ __forceinline__ void start_scores(Scores& scores, SharedStorage<C>& s
 /// Scores each group from `Group` on, and starts on the rope.
 template <class C, int Group = 0>
 __device__ __forceinline__ void score_by_groups(Scores& scores, SharedStorage<C>& shared, int stage) {
-  start_scores<C, 2 * Group, 2 * Group + (Group < ScaleRatios::groups ? 2 : 1)>(scores, shared, stage,
-                                                                                Group > 0);
-  if constexpr (Group < ScaleRatios::groups) {
+  start_scores<C, 2 * Group, 2 * Group + (Group < Remainders::groups ? 2 : 1)>(scores, shared, stage,
+                                                                               Group > 0);
+  if constexpr (Group < Remainders::groups) {
     wgmma_commit();
     float4 ratios[steps];
 #pragma unroll
-    for (int step = 0; step < steps; ++step) ratios[step] = shared.ratios[stage].of(Group, step);
+    for (int step = 0; step < steps; ++step) ratios[step] = shared.remainders[stage].of(Group, step);
     wgmma_wait<0>();
     pin(scores);
 #pragma unroll
-    for (int step = 0; step < steps; ++step) ScaleRatios::apply(ratios[step], scores, step);
+    for (int step = 0; step < steps; ++step) Remainders::apply(ratios[step], scores, step);
     pin(scores);
     score_by_groups<C, Group + 1>(scores, shared, stage);
   }
 }
 
-/// Starts to add 16 keys' values to a warpgroup's sums, or with `C::grouped` to those of one of its two
-/// groups.
+/// Starts to add 16 keys' values to one of the `C::parts` of a warpgroup's sums.
 template <class C>
-__device__ __forceinline__ void start_sums(typename C::Sums& sums, int group, const uint32_t (&weights)[4],
+__device__ __forceinline__ void start_sums(typename C::Sums& sums, int part, const uint32_t (&weights)[4],
                                            uint64_t values, int step) {
-  constexpr int count = C::grouped ? GroupedRow::group / 2 : C::latent / 4;
-  wgmma_transposed<C::type>(reinterpret_cast<float(&)[count]>(sums[group * count]), weights,
-                            advanced(values, step * 16 * block_row_bytes + 2 * group * C::Rows::block_bytes));
+  constexpr int count = C::latent / 4 / C::parts;
+  wgmma_transposed<C::type>(reinterpret_cast<float(&)[count]>(sums[part * count]), weights,
+                            advanced(values, step * 16 * block_row_bytes + 2 * part * C::Rows::block_bytes));
 }
 
-/// The scorer's half, which is the second, stores the log-sum-exps. Returns whether the rows `are_spoiled`.
+/// Calls `body(by_groups, left)` as each of a piece's tiles becomes `full`. From the first with a remainder
+/// on, the constant `by_groups` is true.
+template <class C, class Body>
+__device__ __forceinline__ void for_each_tile(const SharedStorage<C>& shared, Barrier (&full)[C::stages],
+                                              RingCursor<C::stages>& at, int left, Body body) {
+  for (; left > 0; --left, at.advance()) {
+    full[at.index].wait(at.parity);
+    if (C::grouped && shared.remainders[at.index].any()) break;
+    body(std::false_type{}, left);
+  }
+  if constexpr (C::grouped) {
+    for (; left > 0; --left, at.advance()) {
+      full[at.index].wait(at.parity);
+      body(std::true_type{}, left);
+    }
+  }
+}
+
+/// Within its warpgroup. With two paths there is no register to keep it in.
 template <class C>
-__device__ __forceinline__ bool finish_half(const Wide& attention, const Piece& piece, int first_column,
+__device__ __forceinline__ uint32_t own_thread() {
+  return (C::grouped ? thread_index_anew() : threadIdx.x) % warpgroup_size;
+}
+
+/// The scorer's half, which is the second, stores the log-sum-exps.
+template <class C>
+__device__ __forceinline__ void finish_half(const Wide& attention, const Piece& piece, int first_column,
                                             typename C::Sums& sums, RowFactors factors, float (&lses)[2]) {
-  if (!is_complete<attention_threads>(attention, piece, sums, factors, lses)) return false;
-  store_piece<C::type>(attention, piece, warp_row(), first_column, sums, factors,
-                       first_column > 0 ? lses : nullptr);
-  return are_spoiled(sums);
+  const auto store = [&](RowFactors last) TURNOUT_INLINE {
+    store_piece<C::type>(attention, piece, warp_row(), first_column, sums, last,
+                         first_column > 0 ? lses : nullptr);
+  };
+  if constexpr (C::careful) {
+    finish_piece<attention_threads>(attention, piece, warp_row(), first_column, sums, factors, lses, store);
+  } else {
+    store(factors);
+  }
 }
 
 template <class C>
-__device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStorage<C>& shared,
-                                              bool& spoiled) {
-  const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+__device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStorage<C>& shared) {
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
   uint32_t handed = 0;
@@ -305,10 +310,9 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
     Softmax<keys, C::type> softmax(attention, piece, warp_row());
     typename C::Sums sums = {};
     if (tiles == 0) shared.channel.release();
-    for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
+    for_each_tile(shared, shared.ring.full, at, tiles, [&](auto by_groups, int left) TURNOUT_INLINE {
       Scores scores = {};
-      shared.ring.full[at.index].wait(at.parity);
-      if constexpr (C::grouped) {
+      if constexpr (by_groups.value) {
         shared.late.full[at.index].wait(at.parity);
         score_by_groups(scores, shared, at.index);
       } else {
@@ -318,6 +322,7 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
       }
       wgmma_commit();
       const KeyMask<keys> mask = shared.ring.masks[at.index];
+      const uint32_t thread = own_thread<C>();
       handover.empty.wait(handed ^ 1);
       wgmma_wait<0>();
       pin(scores);
@@ -325,15 +330,15 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
       factors.apply(sums);
       pin(sums);
       const uint64_t values = shared.keys[at.index].columns_operand(C::late_blocks);
-      constexpr int own_groups = C::grouped ? 2 : 1;
+      constexpr int own_groups = by_groups.value ? 2 : 1;
       uint32_t weights[steps][own_groups][4];
       // Each product runs under the next one's exponentials.
 #pragma unroll
       for (int step = 0; step < steps; ++step) {
         softmax.exponentiate(scores, step);
         uint32_t theirs[4];
-        if constexpr (C::grouped) {
-          const ScaleRatios& ratios = shared.ratios[at.index];
+        if constexpr (by_groups.value) {
+          const Remainders& ratios = shared.remainders[at.index];
           ratios.apply(ratios.of(3, step), scores, step);
           softmax.pack(scores, step, weights[step][1]);
           ratios.apply(ratios.of(2, step), scores, step);
@@ -345,37 +350,37 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
         softmax.pack(scores, step, theirs);
         handover.weights[step][thread] = {theirs[0], theirs[1], theirs[2], theirs[3]};
         if (step == steps - 1) {
-          handover.set(factors);
+          handover.set(thread, factors);
           handover.full.arrive();
         }
         pin(weights[step]);
         wgmma_fence();
 #pragma unroll
-        for (int group = 0; group < own_groups; ++group)
-          start_sums<C>(sums, group, weights[step][group], values, step);
+        for (int part = 0; part < C::parts; ++part)
+          start_sums<C>(sums, part, weights[step][part % own_groups], values, step);
       }
       wgmma_commit();
       if (left == 1) shared.channel.release();
       wgmma_wait<0>();
       pin(sums);
       shared.ring.empty[at.index].arrive();
-    }
+      handed ^= 1;
+    });
     float lses[2];
     const RowFactors factors =
         softmax.finish(attention, piece, warp_row(), attention.value_scale.of(0), lses);
+    const uint32_t thread = own_thread<C>();
     handover.empty.wait(handed ^ 1);
-    handover.set(factors);
-    handover.weights[0][thread] = {bits_of(lses[0]), bits_of(lses[1]), 0, 0};
+    handover.set(thread, factors);
+    if constexpr (C::careful) handover.weights[0][thread] = {bits_of(lses[0]), bits_of(lses[1]), 0, 0};
     handover.full.arrive();
     handed ^= 1;
-    spoiled |= finish_half<C>(attention, piece, C::latent / 2, sums, factors, lses);
+    finish_half<C>(attention, piece, C::latent / 2, sums, factors, lses);
   });
 }
 
 template <class C>
-__device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStorage<C>& shared,
-                                              bool& spoiled) {
-  const int thread = static_cast<int>(threadIdx.x % warpgroup_size);
+__device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStorage<C>& shared) {
   Handover& handover = shared.handover;
   RingCursor<C::stages> at;
   uint32_t handed = 0;
@@ -383,9 +388,8 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
     const int tiles = uniform(attention.shares.key_tiles(piece.keys));
     shared.channel.release();
     typename C::Sums sums = {};
-    for (int left = tiles; left > 0; --left, at.advance(), handed ^= 1) {
-      shared.late.full[at.index].wait(at.parity);
-
+    for_each_tile(shared, shared.late.full, at, tiles, [&](auto by_groups, int /*left*/) TURNOUT_INLINE {
+      const uint32_t thread = own_thread<C>();
       handover.full.wait(handed);
       uint32_t weights[steps][4];
 #pragma unroll
@@ -393,24 +397,27 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
         const uint4 words = handover.weights[step][thread];
         memcpy(weights[step], &words, sizeof words);
       }
-      handover.factors().apply(sums);
-      const auto start_group = [&](int group) TURNOUT_INLINE {
+      handover.factors(thread).apply(sums);
+      const auto start_parts = [&](int first, int end) TURNOUT_INLINE {
         pin(sums);
         pin(weights);
         const uint64_t values = shared.keys[at.index].columns_operand();
         wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < steps; ++step) start_sums<C>(sums, group, weights[step], values, step);
+        for (int step = 0; step < steps; ++step) {
+#pragma unroll
+          for (int part = first; part < end; ++part) start_sums<C>(sums, part, weights[step], values, step);
+        }
         wgmma_commit();
       };
-      start_group(C::grouped ? 1 : 0);
+      start_parts(by_groups.value ? 1 : 0, C::parts);
       handover.empty.arrive();
       wgmma_wait<0>();
-      if constexpr (C::grouped) {
+      if constexpr (by_groups.value) {
         pin(weights);
 #pragma unroll
         for (int step = 0; step < steps; ++step) {
-          const float4 ratios = shared.ratios[at.index].of(0, step);
+          const float4 ratios = shared.remainders[at.index].of(0, step);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float2 pair = Pair<C::type>::unpack(weights[step][i]);
@@ -418,28 +425,30 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
                                                    pair.y * (i < 2 ? ratios.y : ratios.w));
           }
         }
-        start_group(0);
+        start_parts(0, 1);
         wgmma_wait<0>();
       }
       pin(sums);
       shared.late.empty[at.index].arrive();
-    }
+      handed ^= 1;
+    });
+    const uint32_t thread = own_thread<C>();
     handover.full.wait(handed);
-    const RowFactors factors = handover.factors();
+    const RowFactors factors = handover.factors(thread);
     float lses[2] = {float_from_bits(handover.weights[0][thread].x),
                      float_from_bits(handover.weights[0][thread].y)};
     handover.empty.arrive();
     handed ^= 1;
-    spoiled |= finish_half<C>(attention, piece, 0, sums, factors, lses);
+    finish_half<C>(attention, piece, 0, sums, factors, lses);
   });
 }
 
 template <class C>
 __device__ __forceinline__ void gather_rows(const Wide& attention, SharedStorage<C>& shared) {
   if (C::grouped || attention.problem.format == CacheFormat::e4m3) {
-    produce(attention, shared.search.start(), shared.channel, Fp8Loader<C>{{attention, shared}});
+    produce<C::careful>(attention, shared.search.start(), shared.channel, Fp8Loader<C>{{attention, shared}});
   } else {
-    produce(attention, shared.search.start(), shared.channel, Loader<C>{attention, shared});
+    produce<C::careful>(attention, shared.search.start(), shared.channel, Loader<C>{attention, shared});
   }
 }
 
@@ -449,24 +458,16 @@ __global__ void __launch_bounds__(attention_threads, 1) mla_kernel(const __grid_
   if (threadIdx.x == attention_threads - 1) shared.initialize();
   shared.search.run(attention.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
-  if (warpgroup > 0) {
-    bool spoiled = false;
-    if (warpgroup == 1) {
-      grow_registers<C::scorer_registers>();
-      score_and_sum(attention, shared, spoiled);
-    } else {
-      grow_registers<C::summer_registers>();
-      if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
-      sum_late_half(attention, shared, spoiled);
-    }
-    if (!spoiled) return;
-    const int warp = thread_index_anew() / warp_size;
-    const WarpPart part{warp % warpgroup_warps * 16, warp / warpgroup_warps == 1 ? C::latent / 2 : 0,
-                        C::latent / 2};
-    recompute_share(attention, part, shared.search.start());
-  } else {
-    shrink_registers<C::producer_registers>();
+  if (warpgroup == 0) {
+    shrink_registers<producer_registers>();
     gather_rows(attention, shared);
+  } else if (warpgroup == 1) {
+    grow_registers<scorer_registers>();
+    score_and_sum(attention, shared);
+  } else {
+    grow_registers<summer_registers>();
+    if (threadIdx.x == attention_threads - 1) attention.record_cut(shared.search.start());
+    sum_late_half(attention, shared);
   }
 }
 
@@ -475,14 +476,22 @@ void launch_for(const AttentionCall& call) {
   launch_wide<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call, tile, attention_threads);
 }
 
+template <bool Grouped>
+void launch_usual(const AttentionCall& call) {
+  // A tile of one token's heads masks no key that it reads.
+  if (call.problem.heads % tile.rows == 0 && !may_have_segments(call.problem))
+    return launch_for<Config<DType::bf16, 512, false, Grouped>>(call);
+  launch_for<Config<DType::bf16, 512, true, Grouped>>(call);
+}
+
 }  // namespace
 
 void run(const AttentionCall& call) {
-  if (call.problem.format == CacheFormat::e4m3_groups)
-    return launch_for<Config<DType::bf16, GroupedRow::latent, true>>(call);
+  if (call.problem.format == CacheFormat::e4m3_groups) return launch_usual<true>(call);
   with_dtype(call.problem.dtype, [&](auto type) {
-    if (call.problem.value_dim == 512) return launch_for<Config<type.value, 512>>(call);
-    launch_for<Config<type.value, 256>>(call);
+    if (call.problem.value_dim != 512) return launch_for<Config<type.value, 256>>(call);
+    if (type.value == DType::bf16) return launch_usual<false>(call);
+    launch_for<Config<DType::fp16, 512>>(call);
   });
 }
 

@@ -146,12 +146,7 @@ __global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ 
     narrow.record(walk.cut(narrow.shares, narrow.flat));
   }
   Consumer<C> consumer(narrow, shared, warp);
-  bool spoiled = false;
-  shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { spoiled |= consumer.run(piece); });
-  if (!spoiled) return;
-  FlatWalk walk(static_cast<int>(blockIdx.x), shared.start);
-  recompute_share(narrow, consumer.part(),
-                  [&](Piece& piece) TURNOUT_INLINE { return walk.next(narrow.shares, narrow.flat, piece); });
+  shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
 }
 
 std::array<int64_t, 3> line_strides(const PagedRows& rows) {

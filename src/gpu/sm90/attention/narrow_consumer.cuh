@@ -51,8 +51,7 @@ class Consumer {
         slice_(C::crews > 1 ? warp % latent_slices : warp),
         crew_(C::crews > 1 ? warp / latent_slices : 0) {}
 
-  /// Returns whether the rows `are_spoiled`.
-  __device__ __forceinline__ bool run(const Piece& sent) {
+  __device__ __forceinline__ void run(const Piece& sent) {
     Piece piece = own_part(sent);
     load_queries(piece.rows);
     Softmax<C::keys, C::type> softmax(narrow_, piece, 0);
@@ -93,15 +92,14 @@ class Consumer {
     RowFactors factors = softmax.finish(narrow_, own_part(sent), 0, value_scale, lses);
     if constexpr (C::grouped) factors = {factors.of[0] * units.unit(0), factors.of[1] * units.unit(1)};
     if constexpr (C::crews > 1) {
-      if (!join_crews(sums, factors, lses)) return false;
+      if (!join_crews(sums, factors, lses)) return;
     }
-    if (!is_complete<C::threads>(narrow_, sent, sums, factors, lses)) return false;
-    store(own_part(sent), sums, factors, !C::latent || slice_ == 0 ? lses : nullptr);
-    return are_spoiled(sums);
-  }
-
-  [[nodiscard]] __device__ WarpPart part() const {
-    return {0, first_channel(), C::channels, C::latent ? 0 : slice_};
+    const Piece own = own_part(sent);
+    const Piece& ended = C::latent ? sent : own;
+    finish_piece<C::threads>(narrow_, ended, 0, first_channel(), sums, factors, lses,
+                             [&](RowFactors last) TURNOUT_INLINE {
+                               store(ended, sums, last, !C::latent || slice_ == 0 ? lses : nullptr);
+                             });
   }
 
  private:

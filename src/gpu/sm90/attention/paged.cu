@@ -144,15 +144,11 @@ class Consumer {
   __device__ Consumer(const Wide& attention, SharedStorage<C>& shared, int index)
       : attention_(attention), shared_(shared), index_(index) {}
 
-  /// Returns whether the rows `are_spoiled`.
-  __device__ __forceinline__ bool run(const Piece& piece) {
+  __device__ __forceinline__ void run(const Piece& piece) {
     const int tiles = uniform(attention_.shares.key_tiles(piece.keys));
     const int rows = uniform(piece.rows.count);
     const int first_row = index_ * consumer_rows;
-    if (rows <= first_row) {
-      pass(tiles);
-      return false;
-    }
+    if (rows <= first_row) return pass(tiles);
     Weigher softmax(attention_, piece, first_row + warp_row());
     const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
     Sums sums = {};
@@ -167,10 +163,12 @@ class Consumer {
       shared_.channel.release();
     }
     float lses[2];
-    RowFactors factors = softmax.finish(attention_, piece, first_row + warp_row(), value_scale, lses);
-    if (!is_complete<C::threads>(attention_, piece, sums, factors, lses)) return false;
-    store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses);
-    return are_spoiled(sums);
+    const RowFactors factors = softmax.finish(attention_, piece, first_row + warp_row(), value_scale, lses);
+    finish_piece<C::threads>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses,
+                             [&](RowFactors last) TURNOUT_INLINE {
+                               store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, last,
+                                                    lses);
+                             });
   }
 
  private:
@@ -304,23 +302,19 @@ __global__ void __launch_bounds__(C::threads, 1) paged_kernel(const __grid_const
   if (threadIdx.x == C::threads - 1) shared.initialize();
   shared.search.run(attention.shares);
   const int warpgroup = warp_index() / warpgroup_warps;
-  if (warpgroup > 0) {
-    grow_registers<C::consumer_registers>();
-    if (warpgroup == 2) Turns::open();
-    if (threadIdx.x == C::threads - 1) attention.record_cut(shared.search.start());
-    Consumer<C> consumer(attention, shared, warpgroup - 1);
-    bool spoiled = false;
-    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { spoiled |= consumer.run(piece); });
-    if (!spoiled) return;
-    const int first_row = (thread_index_anew() / warp_size - warpgroup_warps) * 16;
-    recompute_share(attention, {first_row, 0, C::value_dim}, shared.search.start());
-  } else {
+  if (warpgroup == 0) {
     shrink_registers<C::producer_registers>();
     if (attention.problem.format == CacheFormat::plain) {
       produce(attention, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
     } else {
       produce(attention, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
     }
+  } else {
+    grow_registers<C::consumer_registers>();
+    if (warpgroup == 2) Turns::open();
+    if (threadIdx.x == C::threads - 1) attention.record_cut(shared.search.start());
+    Consumer<C> consumer(attention, shared, warpgroup - 1);
+    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
   }
 }
 

@@ -9,9 +9,8 @@
 
 namespace turnout::gpu::sm90 {
 
-/// A block's room for `join_segments`: three warpgroups, whose threads have 128 sums and a vector of
-/// log-sum-exps.
-inline constexpr int segment_floats = 384 * (128 + 4);
+/// A block's room for `join_segments`: three warpgroups, whose threads have 128 sums of two rows.
+inline constexpr int segment_floats = 384 * (128 + 3);
 
 constexpr TURNOUT_HOST_DEVICE int grouped_row_bytes(int key_dim) {
   return GroupedRow::rope_offset + 2 * (key_dim - GroupedRow::latent);

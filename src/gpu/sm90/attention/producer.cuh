@@ -163,13 +163,13 @@ __device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, i
 
 /// A `Loader` has `own_key_row()`, `load_queries(piece)`, and `step(piece, key, starts, finishes)`. A step
 /// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before.
-template <class Loader>
+template <bool MaySegment = true, class Loader>
 __device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
                                         Loader loader) {
   ShareWalk walk(gather.shares, static_cast<int>(blockIdx.x), start);
   uint32_t count = 0;
   Piece piece;
-  for (; walk.next(gather.shares, piece); ++count) {
+  for (; walk.next<MaySegment>(gather.shares, piece); ++count) {
     KeyLookup lookup(gather, piece, loader.own_key_row());
     if (threadIdx.x == 0) channel.write(count, piece);
     const int tiles = gather.shares.key_tiles(piece.keys);

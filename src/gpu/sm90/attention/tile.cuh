@@ -112,12 +112,12 @@ struct alignas(1024) Tile {
     return place(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
   }
 
-  /// Stores the values of 16 codes that belong there.
-  template <DType Type>
-  __device__ __forceinline__ void store_widened(int first_row, int block, uint4 codes) {
+  /// Stores the values of 16 codes that belong there. `pair(word, half)` widens two.
+  template <class Widen>
+  __device__ __forceinline__ void store_widened(int first_row, int block, uint4 codes, Widen pair) {
     const int at = staged_place(first_row);
-    chunks[block][at] = e4m3_pairs<Type>(codes.x, codes.y);
-    chunks[block][at ^ 1] = e4m3_pairs<Type>(codes.z, codes.w);
+    chunks[block][at] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
+    chunks[block][at ^ 1] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
   }
 
   /// Turns all this thread's staged codes into 16-bit values.
@@ -135,7 +135,8 @@ struct alignas(1024) Tile {
         codes[i - first] = chunks[i % Blocks][staged_place(i / Blocks * staged_rows)];
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
-        store_widened<Type>(i / Blocks * staged_rows, i % Blocks, codes[i - first]);
+        store_widened(i / Blocks * staged_rows, i % Blocks, codes[i - first],
+                      [](uint32_t word, int half) { return e4m3_pair<Type>(word, half); });
     }
   }
 

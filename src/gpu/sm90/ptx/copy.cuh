@@ -86,16 +86,6 @@ __device__ inline uint4 load_or_zero(bool wanted, const void* from, uint64_t pol
   return words;
 }
 
-/// The same for one float.
-__device__ inline float load_float_or_zero(bool wanted, const void* from) {
-  float value = 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.L1::no_allocate.f32 %0, [%1]; }"
-               : "+f"(value)
-               : "l"(from), "r"(static_cast<int>(wanted))
-               : "memory");
-  return value;
-}
-
 /// `base` plus `count` steps, in one instruction.
 __device__ inline const uint8_t* stepped(const void* base, uint32_t count, uint32_t step) {
   const uint8_t* address = nullptr;
