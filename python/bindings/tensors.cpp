@@ -49,7 +49,6 @@ struct Framework {
   /// The names of methods.
   nb::handle untyped_storage;
   nb::handle storage_offset;
-  nb::handle nbytes;
 } framework;
 
 void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse, nb::callable copy,
@@ -67,8 +66,7 @@ void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse,
                empty_like.release(),
                empty_bytes.release(),
                PyUnicode_InternFromString("untyped_storage"),
-               PyUnicode_InternFromString("storage_offset"),
-               PyUnicode_InternFromString("nbytes")};
+               PyUnicode_InternFromString("storage_offset")};
 }
 
 void* pointer(std::uintptr_t address) {
@@ -123,7 +121,7 @@ std::optional<TensorView> read(nb::handle object) {
 }
 
 nb::object storage_of(nb::handle tensor) { return tensor.attr(framework.untyped_storage)(); }
-std::int64_t bytes_of(nb::handle storage) { return nb::cast<std::int64_t>(storage.attr(framework.nbytes)()); }
+std::int64_t bytes_of(nb::handle storage) { return static_cast<std::int64_t>(nb::len(storage)); }
 
 /// A storage can be freed or shrunk while its tensors keep their shapes.
 bool fits_storage(nb::handle tensor, View view) {
@@ -187,7 +185,9 @@ bool has_aligned_rows(View view) {
 
 Tensor made_by(nb::handle make, const char* name, nb::handle tensor) {
   nb::object made = make(tensor);
-  const TensorView view = view_of(name, made);
+  // A new tensor fits its storage, and to ask would make an object for that.
+  const std::optional<TensorView> known = read(made);
+  const TensorView view = known ? *known : view_of(name, made);
   return {std::move(made), view};
 }
 

@@ -35,8 +35,6 @@ struct Config {
   using Rows = Tile<keys, latent_blocks + max_rope / 64>;
   /// A warpgroup's half of the output.
   using Sums = float[Latent / 4];
-  /// That half's groups. The fast path multiplies them apart too: ptxas serialises sums that have two shapes.
-  static constexpr int parts = Grouped ? 2 : 1;
 };
 
 /// One tile's weights with the factors that go before them, or a piece's last factors with its log-sum-exps
@@ -252,30 +250,45 @@ __device__ __forceinline__ void score_by_groups(Scores& scores, SharedStorage<C>
   }
 }
 
-/// Starts to add 16 keys' values to one of the `C::parts` of a warpgroup's sums.
-template <class C>
+/// Starts to add 16 keys' values to one of the `Parts` of a warpgroup's sums.
+template <class C, int Parts>
 __device__ __forceinline__ void start_sums(typename C::Sums& sums, int part, const uint32_t (&weights)[4],
                                            uint64_t values, int step) {
-  constexpr int count = C::latent / 4 / C::parts;
+  constexpr int count = C::latent / 4 / Parts;
   wgmma_transposed<C::type>(reinterpret_cast<float(&)[count]>(sums[part * count]), weights,
                             advanced(values, step * 16 * block_row_bytes + 2 * part * C::Rows::block_bytes));
+}
+
+/// ptxas serialises the products of sums that have two shapes, unless they lie in memory in between.
+template <int Count>
+__device__ __forceinline__ void reshape(float (&sums)[Count]) {
+  volatile float memory[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) memory[i] = sums[i];
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] = memory[i];
 }
 
 /// Calls `body(by_groups, left)` as each of a piece's tiles becomes `full`. From the first with a remainder
 /// on, the constant `by_groups` is true.
 template <class C, class Body>
 __device__ __forceinline__ void for_each_tile(const SharedStorage<C>& shared, Barrier (&full)[C::stages],
-                                              RingCursor<C::stages>& at, int left, Body body) {
+                                              RingCursor<C::stages>& at, int left, typename C::Sums& sums,
+                                              Body body) {
   for (; left > 0; --left, at.advance()) {
     full[at.index].wait(at.parity);
     if (C::grouped && shared.remainders[at.index].any()) break;
     body(std::false_type{}, left);
   }
   if constexpr (C::grouped) {
+    if (__builtin_expect(left == 0, 1)) return;
+    reshape(sums);
     for (; left > 0; --left, at.advance()) {
       full[at.index].wait(at.parity);
       body(std::true_type{}, left);
     }
+    reshape(sums);
   }
 }
 
@@ -310,7 +323,7 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
     Softmax<keys, C::type> softmax(attention, piece, warp_row());
     typename C::Sums sums = {};
     if (tiles == 0) shared.channel.release();
-    for_each_tile(shared, shared.ring.full, at, tiles, [&](auto by_groups, int left) TURNOUT_INLINE {
+    for_each_tile(shared, shared.ring.full, at, tiles, sums, [&](auto by_groups, int left) TURNOUT_INLINE {
       Scores scores = {};
       if constexpr (by_groups.value) {
         shared.late.full[at.index].wait(at.parity);
@@ -356,8 +369,8 @@ __device__ __forceinline__ void score_and_sum(const Wide& attention, SharedStora
         pin(weights[step]);
         wgmma_fence();
 #pragma unroll
-        for (int part = 0; part < C::parts; ++part)
-          start_sums<C>(sums, part, weights[step][part % own_groups], values, step);
+        for (int group = 0; group < own_groups; ++group)
+          start_sums<C, own_groups>(sums, group, weights[step][group], values, step);
       }
       wgmma_commit();
       if (left == 1) shared.channel.release();
@@ -388,50 +401,50 @@ __device__ __forceinline__ void sum_late_half(const Wide& attention, SharedStora
     const int tiles = uniform(attention.shares.key_tiles(piece.keys));
     shared.channel.release();
     typename C::Sums sums = {};
-    for_each_tile(shared, shared.late.full, at, tiles, [&](auto by_groups, int /*left*/) TURNOUT_INLINE {
-      const uint32_t thread = own_thread<C>();
-      handover.full.wait(handed);
-      uint32_t weights[steps][4];
+    for_each_tile(shared, shared.late.full, at, tiles, sums,
+                  [&](auto by_groups, int /*left*/) TURNOUT_INLINE {
+                    const uint32_t thread = own_thread<C>();
+                    handover.full.wait(handed);
+                    uint32_t weights[steps][4];
 #pragma unroll
-      for (int step = 0; step < steps; ++step) {
-        const uint4 words = handover.weights[step][thread];
-        memcpy(weights[step], &words, sizeof words);
-      }
-      handover.factors(thread).apply(sums);
-      const auto start_parts = [&](int first, int end) TURNOUT_INLINE {
-        pin(sums);
-        pin(weights);
-        const uint64_t values = shared.keys[at.index].columns_operand();
-        wgmma_fence();
+                    for (int step = 0; step < steps; ++step) {
+                      const uint4 words = handover.weights[step][thread];
+                      memcpy(weights[step], &words, sizeof words);
+                    }
+                    handover.factors(thread).apply(sums);
+                    constexpr int own_groups = by_groups.value ? 2 : 1;
+                    const auto start_group = [&](int group) TURNOUT_INLINE {
+                      pin(sums);
+                      pin(weights);
+                      const uint64_t values = shared.keys[at.index].columns_operand();
+                      wgmma_fence();
 #pragma unroll
-        for (int step = 0; step < steps; ++step) {
+                      for (int step = 0; step < steps; ++step)
+                        start_sums<C, own_groups>(sums, group, weights[step], values, step);
+                      wgmma_commit();
+                    };
+                    start_group(own_groups - 1);
+                    handover.empty.arrive();
+                    wgmma_wait<0>();
+                    if constexpr (by_groups.value) {
+                      pin(weights);
 #pragma unroll
-          for (int part = first; part < end; ++part) start_sums<C>(sums, part, weights[step], values, step);
-        }
-        wgmma_commit();
-      };
-      start_parts(by_groups.value ? 1 : 0, C::parts);
-      handover.empty.arrive();
-      wgmma_wait<0>();
-      if constexpr (by_groups.value) {
-        pin(weights);
+                      for (int step = 0; step < steps; ++step) {
+                        const float4 ratios = shared.remainders[at.index].of(0, step);
 #pragma unroll
-        for (int step = 0; step < steps; ++step) {
-          const float4 ratios = shared.remainders[at.index].of(0, step);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float2 pair = Pair<C::type>::unpack(weights[step][i]);
-            weights[step][i] = Pair<C::type>::pack(pair.x * (i < 2 ? ratios.x : ratios.z),
-                                                   pair.y * (i < 2 ? ratios.y : ratios.w));
-          }
-        }
-        start_parts(0, 1);
-        wgmma_wait<0>();
-      }
-      pin(sums);
-      shared.late.empty[at.index].arrive();
-      handed ^= 1;
-    });
+                        for (int i = 0; i < 4; ++i) {
+                          const float2 pair = Pair<C::type>::unpack(weights[step][i]);
+                          weights[step][i] = Pair<C::type>::pack(pair.x * (i < 2 ? ratios.x : ratios.z),
+                                                                 pair.y * (i < 2 ? ratios.y : ratios.w));
+                        }
+                      }
+                      start_group(0);
+                      wgmma_wait<0>();
+                    }
+                    pin(sums);
+                    shared.late.empty[at.index].arrive();
+                    handed ^= 1;
+                  });
     const uint32_t thread = own_thread<C>();
     handover.full.wait(handed);
     const RowFactors factors = handover.factors(thread);
