@@ -26,7 +26,7 @@ struct Recomputation {
 /// It is not finite if a value is not.
 __device__ float mean_square(const uint16_t* row, int channels) {
   float sum = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (int vector = lane_index(); vector < channels / 8; vector += warp_size) {
     const Eight eight(reinterpret_cast<const uint4*>(row)[vector], DType::fp16);
     sum += eight.dot(eight);
@@ -136,6 +136,8 @@ __device__ void keep(const Recomputation& call, int token) {
 
 __global__ void __launch_bounds__(threads) recomputation_kernel(const __grid_constant__ Recomputation call) {
   __shared__ bool spoiled[warps];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const int blocks = static_cast<int>(gridDim.x);
   for (int first = static_cast<int>(blockIdx.x); first < call.tokens; first += warps * blocks) {
     const int own_warp = warp_index();
@@ -158,7 +160,7 @@ void launch_recomputation(const MoeCall& call, TokenRows first_result) {
   const MoeProblem& problem = call.problem;
   launch<recomputation_kernel>(
       "launching the check of fp16's range",
-      {recomputing_blocks(problem, call.device), threads, 0, call.stream, Start::after_previous},
+      {recomputing_blocks(problem, call.device), threads, 0, call.stream, Start::early},
       Recomputation{*problem.experts, call.choices, call.x, first_result, call.out,
                     call.region<float>(Region::sums), problem.tokens, problem.top_k, problem.gate_input});
 }

@@ -23,7 +23,7 @@ class PromotedMainloop : public StageReader<Decoder> {
         product_index_(job.product),
         warp_(warp),
         static_inputs_(Decoder::fp8_inputs &&
-                       is_usable_scale(static_scale_of(product.in.static_scales, job.expert))),
+                       any_in_wave(is_usable_scale(static_scale_of(product.in.static_scales, job.expert)))),
         matrices_{operand_matrices<Decoder>(job.product, warp, 0),
                   operand_matrices<Decoder>(job.product, warp, 1)} {
     if constexpr (Decoder::windowed) {
@@ -194,7 +194,8 @@ class PromotedMainloop : public StageReader<Decoder> {
   const BlockScales& scales_;
   int product_index_;
   int warp_;
-  /// All of a job's slots then have one scale, which spares a multiply for each sum.
+  /// All of a job's slots then have one scale, which spares a multiply for each sum. It comes from a vote,
+  /// since ptxas spills if it cannot see that the warp agrees.
   bool static_inputs_;
 
   const uint8_t* expert_scales_ = nullptr;
