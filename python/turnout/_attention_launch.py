@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from turnout import _native
 from turnout._arguments import flag, integer, kernel_name, real
@@ -242,7 +243,7 @@ def write_kv_cache(
         optional_view("k_scale", k_scale),
         optional_view("v_scale", v_scale),
     )
-    mark_written(k_cache, v_cache)
+    increment_version((k_cache, v_cache))
 
 
 def write_mla_cache(
@@ -256,7 +257,7 @@ def write_mla_cache(
         view("slots", slots),
         optional_view("cache_scale", cache_scale),
     )
-    mark_written(cache)
+    increment_version(cache)
 
 
 def write_index_cache(
@@ -270,4 +271,4 @@ def write_index_cache(
         view("slots", slots),
         flag("round_scales", round_scales),
     )
-    mark_written(cache, scales)
+    increment_version(cache if scales is None else (cache, scales))

@@ -41,7 +41,7 @@ class Experts:
         gate_up_bias, down_bias: [E, rows of that weight].
         input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both products.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].
-            Without them, or where one is not positive and finite, each token has a scale for every 128 channels.
+            Without them, or where one is not usable, as 0 is not, each token and 128 channels have a scale.
         expert_map: int32 [global experts], the local index of each global id, or -1 if it is held elsewhere.
     """
 

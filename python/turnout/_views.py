@@ -61,7 +61,7 @@ def _refuse(name: str, value: Tensor) -> NoReturn:
         ) * value.itemsize
         if (held := value.untyped_storage().nbytes()) < needed:
             raise ValueError(
-                f"{name} has a storage of {held} bytes, so it was freed or shrunk; expected at least {needed}."
+                f"{name} has a storage of {held} bytes, so it was freed or shrunk; expected {needed}."
             )
     raise wrong_type(name, value, "a tensor with memory of its own")
 
@@ -84,13 +84,17 @@ _native.use_tensors(
 
 
 def mark_written(*tensors: Tensor | None) -> None:
-    """Tells autograd of a kernel's writes: what it saved of these is stale, and so is their own history."""
+    """Tells autograd that a kernel filled these: what it saved of them is stale, and so is their history."""
     written = [each for each in tensors if each is not None]
     increment_version(written)
     for each in written:
-        if each.requires_grad and (each if each._base is None else each._base).grad_fn is not None:
-            with torch.enable_grad():
-                each.copy_(each.detach())
+        # Under no_grad, PyTorch's own writes leave the history too.
+        if (
+            each.requires_grad
+            and torch.is_grad_enabled()
+            and (each if each._base is None else each._base).grad_fn
+        ):
+            each.copy_(each.detach())
 
 
 def meta_view(name: str, value: Tensor) -> _native.View:

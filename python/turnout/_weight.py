@@ -133,6 +133,7 @@ class Weight:
 
     def refresh(self) -> None:
         """Call after overwriting the borrowed tensors. Graphs captured earlier follow the new values."""
+        self._handle()
         for copy, borrowed in self._copies:
             _views.check_readable("a borrowed tensor", borrowed)
             copy.copy_(borrowed)

@@ -33,8 +33,8 @@ bool are_apart(const TensorView& a, const TensorView& b) {
   const uint64_t distance = start_b - start_a;
   if (distance >= extent_of(a)) return true;
   // Interleaved views each keep to their own part of some period.
-  for (int axis = 0; axis < a.rank; ++axis) {
-    const uint64_t period = bytes_between(a, axis);
+  for (int axis = 0; axis < a.rank + b.rank; ++axis) {
+    const uint64_t period = axis < a.rank ? bytes_between(a, axis) : bytes_between(b, axis - a.rank);
     if (period == 0) continue;
     const uint64_t phase = distance % period;
     if (phase >= extent_of(a, period) && phase + extent_of(b, period) <= period) return true;

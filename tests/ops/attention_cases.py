@@ -104,7 +104,7 @@ class AttentionCase(_Described):
     format: str = "plain"
     """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped"."""
     unrounded: float = 0.005
-    """The share of "grouped" scales that are no power of two. The default gives tiles with and without any."""
+    """The share of "grouped" scales that are no power of two. By default, some tiles have none."""
     page_size: int = 16
     window: int | None = None
     sinks: bool = False

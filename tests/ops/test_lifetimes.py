@@ -90,7 +90,7 @@ def test_a_weight_whose_storage_was_freed_is_refused(device):
     values = torch.ones(2, 8, 16, device=device)
     weight = turnout.Weight.dense(values[1:])
     values.untyped_storage().resize_(0)
-    for use in (weight.dequantize, lambda: weight.to("meta"), lambda: pickle.dumps(weight)):
+    for use in (weight.dequantize, weight.refresh, lambda: weight.to("meta"), lambda: pickle.dumps(weight)):
         with pytest.raises(ValueError, match="values has a storage of 0 bytes"):
             use()
 

@@ -32,7 +32,7 @@ CASES = {
 
 
 def _spoil(call, position, bad):
-    """One column of a value, or for a cache with four scales and an infinite `bad`, the scale of its group."""
+    """One column of a value, or for a cache with four scales and an infinite `bad`, its group's scale."""
     cache = call.get("v_cache", call.get("cache"))
     place = call["block_table"][0, position // cache.shape[1]], position % cache.shape[1]
     if cache.dtype == torch.uint8 and bad == math.inf:

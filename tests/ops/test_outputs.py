@@ -36,6 +36,14 @@ def test_an_out_between_the_rows_of_x(target):
     assert torch.equal(turnout.moe(*problem._replace(x=x), out=both[:, 160:], kernel=target.kernel), expected)
 
 
+def test_an_out_between_rows_that_lie_farther_apart(auto):
+    problem = Case().build(auto.device)
+    tokens = len(problem.x)
+    rows = problem.x.repeat_interleave(4, 0)
+    out = turnout.moe(*problem._replace(x=rows[::4]), out=rows[1 : 2 * tokens : 2])
+    assert torch.equal(out, auto.check(problem))
+
+
 @pytest.mark.parametrize("written", ["out", "workspace"])
 @pytest.mark.parametrize(
     "name", ["ids", "gates", "logits", "bias", "down_bias", "expert_map", "a tensor of gate_up"]
@@ -166,6 +174,25 @@ def test_no_gradient_reaches_what_out_held_before(device):
     assert torch.equal(out, turnout.moe(*problem))
     (out.sum() + leaf.sum()).backward()
     assert (leaf.grad == 1).all()
+
+
+@pytest.mark.parametrize(
+    "part", [lambda y: y[1:].flatten(0, 1), lambda y: y.unbind()[1]], ids=["view", "unbind"]
+)
+def test_a_view_of_a_tensor_with_history_under_no_grad(device, part):
+    problem = Case().build(device)
+    both = torch.stack((problem.x, problem.x)).requires_grad_() + 0
+    with torch.no_grad():
+        x = part(both)
+        assert torch.equal(turnout.moe(*problem._replace(x=x), out=x), turnout.moe(*problem))
+
+
+def test_a_cache_write_leaves_the_other_slots_their_gradient(device):
+    leaf = torch.ones(1, 8, 32, dtype=torch.bfloat16, device=device, requires_grad=True)
+    cache = leaf + 0
+    turnout.write_mla_cache(*leaf.detach()[0, :1].split(16, 1), cache, torch.tensor([5], device=device))
+    cache[0, 0].sum().backward()
+    assert (leaf.grad[0, 0] == 1).all()
 
 
 def test_inference_tensors_have_no_counter_to_move(device):

@@ -136,8 +136,6 @@ __device__ void keep(const Recomputation& call, int token) {
 
 __global__ void __launch_bounds__(threads) recomputation_kernel(const __grid_constant__ Recomputation call) {
   __shared__ bool spoiled[warps];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
   const int blocks = static_cast<int>(gridDim.x);
   for (int first = static_cast<int>(blockIdx.x); first < call.tokens; first += warps * blocks) {
     const int own_warp = warp_index();
@@ -160,7 +158,7 @@ void launch_recomputation(const MoeCall& call, TokenRows first_result) {
   const MoeProblem& problem = call.problem;
   launch<recomputation_kernel>(
       "launching the check of fp16's range",
-      {recomputing_blocks(problem, call.device), threads, 0, call.stream, Start::early},
+      {recomputing_blocks(problem, call.device), threads, 0, call.stream, Start::after_previous},
       Recomputation{*problem.experts, call.choices, call.x, first_result, call.out,
                     call.region<float>(Region::sums), problem.tokens, problem.top_k, problem.gate_input});
 }

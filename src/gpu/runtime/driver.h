@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <string>
 
 #include "gpu/runtime/launch.h"
@@ -12,11 +13,17 @@
 namespace turnout::gpu {
 
 class Driver {
+  static constexpr int oldest = 12000;
+  static constexpr int with_green_contexts = 12040;
+
+  /// Null for a driver before `version`, if that is not the oldest.
   template <class Function>
-  static Function* find(const char* name) {
-    constexpr int version_with_green_contexts = 12040;
+  static Function* find(const char* name, int version) {
+    int installed = 0;
+    check(cudaDriverGetVersion(&installed), "reading the driver's version");
+    if (version > std::max(installed, oldest)) return nullptr;
     void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion(name, &function, version_with_green_contexts, cudaEnableDefault),
+    check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault),
           "looking for the driver's functions");
     if (function == nullptr)
       throw Error(Error::Kind::device, std::string("the CUDA driver has no ") + name + '.');
@@ -25,16 +32,16 @@ class Driver {
 
  public:
 // The name goes to the driver as it is written, and to decltype as cuda.h redefines it.
-#define TURNOUT_DRIVER(member, name) decltype(&(name)) member = find<decltype(name)>(#name)
-  TURNOUT_DRIVER(ctx_get_device, cuCtxGetDevice);
-  TURNOUT_DRIVER(ctx_get_id, cuCtxGetId);
-  TURNOUT_DRIVER(ctx_push_current, cuCtxPushCurrent);
-  TURNOUT_DRIVER(ctx_pop_current, cuCtxPopCurrent);
-  TURNOUT_DRIVER(primary_ctx_retain, cuDevicePrimaryCtxRetain);
-  TURNOUT_DRIVER(primary_ctx_release, cuDevicePrimaryCtxRelease);
-  TURNOUT_DRIVER(stream_get_green_ctx, cuStreamGetGreenCtx);
-  TURNOUT_DRIVER(green_ctx_get_dev_resource, cuGreenCtxGetDevResource);
-  TURNOUT_DRIVER(tensor_map_encode_tiled, cuTensorMapEncodeTiled);
+#define TURNOUT_DRIVER(member, name, version) decltype(&(name)) member = find<decltype(name)>(#name, version)
+  TURNOUT_DRIVER(ctx_get_device, cuCtxGetDevice, oldest);
+  TURNOUT_DRIVER(ctx_get_id, cuCtxGetId, oldest);
+  TURNOUT_DRIVER(ctx_push_current, cuCtxPushCurrent, oldest);
+  TURNOUT_DRIVER(ctx_pop_current, cuCtxPopCurrent, oldest);
+  TURNOUT_DRIVER(primary_ctx_retain, cuDevicePrimaryCtxRetain, oldest);
+  TURNOUT_DRIVER(primary_ctx_release, cuDevicePrimaryCtxRelease, oldest);
+  TURNOUT_DRIVER(stream_get_green_ctx, cuStreamGetGreenCtx, with_green_contexts);
+  TURNOUT_DRIVER(green_ctx_get_dev_resource, cuGreenCtxGetDevResource, with_green_contexts);
+  TURNOUT_DRIVER(tensor_map_encode_tiled, cuTensorMapEncodeTiled, oldest);
 #undef TURNOUT_DRIVER
 };
 

@@ -115,6 +115,7 @@ void DeviceScope::leave(int entered) noexcept { static_cast<void>(hipSetDevice(e
 #else
 
 int DeviceScope::multiprocessors(Stream stream, int all) {
+  if (driver().stream_get_green_ctx == nullptr) return all;
   CUgreenCtx green = nullptr;
   check(driver().stream_get_green_ctx(static_cast<CUstream>(stream), &green), "finding the stream's context");
   if (green == nullptr) return all;
