@@ -125,6 +125,19 @@ def test_quantize_fetches_subfolders_but_no_other_weights(hub, cli, tmp_path):
     assert not hub.downloads & {"other.safetensors", "pytorch_model.bin"}
 
 
+@pytest.mark.filterwarnings("default:the Hub cannot be reached")
+@pytest.mark.parametrize(("absent", "status"), [("logo.png", 0), ("chat_template.jinja", 2)])
+def test_quantize_offline_names_what_the_cache_lacks(hub, cli, tmp_path, monkeypatch, absent, status):
+    (hub.folder / absent).write_text(absent)
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    huggingface_hub.snapshot_download(MODEL, revision=COMMIT, ignore_patterns=absent)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    result = cli("quantize", MODEL, tmp_path / "out", "--device", "cpu")
+    assert result[0] == status
+    assert absent in result[2]
+    assert (tmp_path / "out").exists() == (status == 0)
+
+
 def test_unknown_id(hub):
     with pytest.raises(FileNotFoundError, match="'someone/else' is not a folder, and not a model on the Hub"):
         turnout.load_layer("someone/else", LAYER)

@@ -75,6 +75,7 @@ def test_every_file_but_the_weights_is_copied(source, tmp_path):
     tokenizer.chat_template = {"default": "plain", "tool_use": "tools"}
     tokenizer.save_pretrained(model)
     kept = ["README.md", "USE_POLICY", "vocab.bpe", "code/deep/parse.py", "draft/model.safetensors"]
+    kept += ["modeling/vocab.bin", "model_mtp.safetensors"]
     left = [".env", ".git/HEAD", "original/params.json", "pytorch_model.bin", "consolidated.safetensors"]
     for name in (*kept, *left):
         (model / name).parent.mkdir(parents=True, exist_ok=True)
@@ -82,14 +83,29 @@ def test_every_file_but_the_weights_is_copied(source, tmp_path):
     (model / "linked").symlink_to("code/deep")
     (model / "code/loop").symlink_to("..")
     (model / "USE_POLICY").chmod(0o600)
+    (model / "code").chmod(0o700)
+    model.chmod(0o750)
     (model / "model.safetensors").chmod(0o640)
 
     out = write(model, model / "out", "fp8")
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tokenizer.chat_template
     assert [(out / name).read_text() for name in (*kept, "linked/parse.py")] == [*kept, kept[3]]
     assert not tree(out) & {*left, "out", "code/loop", "model.safetensors"}
-    assert [mode(out / name) for name in ("USE_POLICY", "README.md")] == [0o600, 0o644]
-    assert {mode(path) for path in out.glob("*.safetensors")} == {0o640}
+    assert [mode(out / name) for name in ("USE_POLICY", "README.md", "code", ".")] == [
+        0o600,
+        0o644,
+        0o700,
+        0o750,
+    ]
+    assert {mode(path) for path in out.glob("model-*")} == {0o640}
+
+
+def test_a_broken_link_is_named(source, tmp_path):
+    model = edited(source, tmp_path / "model")
+    (model / "vocab.bpe").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"vocab\.bpe is a link to gone"):
+        write(model, tmp_path / "out", "fp8")
+    assert os.listdir(tmp_path) == ["model"]
 
 
 @pytest.mark.parametrize("spelling", ["path", "link", "current"])

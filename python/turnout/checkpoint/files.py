@@ -3,9 +3,11 @@
 import codecs
 import fnmatch
 import glob
+import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,9 +41,11 @@ _WEIGHT_STEMS = ("model", "pytorch_model", "tf_model", "flax_model", "consolidat
 _NOT_COMPANIONS = (
     *(".*", "*/.*", "*__pycache__/*", "lost+found/*"),
     # The same weights for other programs, and a trainer's state.
-    *(f"{stem}*.{suffix}" for stem in _WEIGHT_STEMS for suffix in _WEIGHT_SUFFIXES),
+    *map("".join, itertools.product(_WEIGHT_STEMS, (".", ".*.", "-*-of-*."), _WEIGHT_SUFFIXES)),
     *("*.gguf", "original/*", "metal/*", "onnx/*", "openvino/*", "checkpoint-*/*", "optimizer.*"),
 )
+# What a model is loaded with: its tokenizer, its settings and any code of its own.
+_LOADED = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
 
 # Pages read through a mapping stay in the process until it is closed, and would be a second copy of the
 # weights. Opening a file again parses its header again, so the allowance grows with the header.
@@ -117,8 +121,7 @@ class Files:
                 huggingface_hub.hf_hub_download(self.name, file, **self._hub)
             except EntryNotFoundError:
                 return None
-        if path.is_symlink() and not path.exists():
-            raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
+        _refuse_broken_link(path)
         return path if path.is_file() else None
 
     @property
@@ -135,8 +138,30 @@ class Files:
         """Every file but the weights and hidden ones, in subfolders too, downloaded if need be."""
         skipped = [*_NOT_COMPANIONS, *map(glob.escape, set(self.shards.values()))]
         if self._hub is not None:
-            huggingface_hub.snapshot_download(self.name, ignore_patterns=skipped, **self._hub)
+            self._download_all_but(skipped, self._hub)
         return sorted(_walk(self.folder, "", skipped, set(self.folder.resolve().parents)))
+
+    def _download_all_but(self, skipped: list[str], hub: dict[str, Any]) -> None:
+        """Offline, a cache will do that has what the model is loaded with."""
+        try:
+            huggingface_hub.snapshot_download(self.name, ignore_patterns=skipped, **hub)
+        except LocalEntryNotFoundError:
+            listed = (
+                each.path
+                for each in huggingface_hub.get_cached_repo_tree(
+                    self.name, revision=self.revision, cache_dir=hub.get("cache_dir")
+                )
+            )
+            absent = [
+                name for name in listed if not _matches(name, skipped) and not (self.folder / name).exists()
+            ]
+            if needed := [name for name in absent if _matches(name, _LOADED)]:
+                raise FileNotFoundError(
+                    f"{self.name}: the Hub cannot be reached, and its cache lacks {', '.join(needed)}."
+                ) from None
+            warnings.warn(
+                f"the Hub cannot be reached, so these are left out: {', '.join(absent)}.", stacklevel=2
+            )
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.path(file)
@@ -268,13 +293,23 @@ class Files:
         self._mapped_bytes = 0
 
 
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _refuse_broken_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
+
+
 def _walk(folder: Path, prefix: str, skipped: Sequence[str], above: set[Path]) -> Iterator[str]:
     """Follows links, except those that lead back up."""
     above = above | {folder.resolve()}
     for path in folder.iterdir():
         name = prefix + path.name + ("/" if path.is_dir() else "")
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in skipped):
+        if _matches(name, skipped):
             continue
+        _refuse_broken_link(path)
         if path.is_file():
             yield name
         elif path.is_dir() and path.resolve() not in above:

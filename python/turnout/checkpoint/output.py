@@ -16,11 +16,11 @@ _LOST_AND_FOUND = "lost+found"
 
 
 @contextlib.contextmanager
-def new_checkpoint(destination: Path) -> Iterator[Path]:
+def new_checkpoint(destination: Path, mode: int) -> Iterator[Path]:
     """Yields a folder to fill, whose content becomes that of `destination` unless there is an error.
 
     A destination that exists is filled, not replaced: it may be a mount point or someone's working
-    directory, and it has an owner and permissions of its own.
+    directory, and it has an owner and permissions of its own. A new one gets `mode`, less the umask.
     """
     if not destination.parent.is_dir():
         raise FileNotFoundError(
@@ -39,7 +39,7 @@ def new_checkpoint(destination: Path) -> Iterator[Path]:
         _staging.remove(staged)
         _check_empty(destination)
         folder = staged / "files"
-        folder.mkdir(parents=True)
+        folder.mkdir(mode, parents=True)
         try:
             yield folder
             for path in filter(Path.is_file, folder.rglob("*")):

@@ -57,17 +57,20 @@ def write_quantized(
             f"and {model.shared_intermediate}; expected multiples of 32 for {format}."
         )
     source.files.check_for_transformers(*TOKENIZER_FILES, CHAT_TEMPLATE, GENERATION_CONFIG)
-    with new_checkpoint(destination.resolve()) as folder:
+    with new_checkpoint(destination.resolve(), _folder_mode(source.files.folder)) as folder:
         try:
             return _Writer(source, format, Reader(source.files, source.scheme, device)).write(folder, track)
         except SafetensorError as error:
             raise OSError(f"{destination} could not be written: {error}") from None
 
 
+def _folder_mode(source: Path) -> int:
+    return source.stat().st_mode & 0o777 | 0o700
+
+
 def _create(path: Path, *sources: Path) -> int:
     """An empty file that nobody may read who may not read `sources`. Returns its mode."""
     mode = functools.reduce(operator.and_, (source.stat().st_mode for source in sources), 0o777)
-    path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(mode | 0o600)
     return stat.S_IMODE(path.stat().st_mode)
 
@@ -83,6 +86,8 @@ class _Writer:
         files = self.source.files
         # First, so that one that cannot be had costs no work.
         for file in files.companions():
+            for inside in reversed(Path(file).parents[:-1]):
+                (folder / inside).mkdir(_folder_mode(files.folder / inside), exist_ok=True)
             _create(folder / file, files.folder / file)
             shutil.copyfile(files.folder / file, folder / file)
         names: dict[int, list[str]] = defaultdict(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
@@ -102,16 +103,21 @@ def plain_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as notes:
+        yield
+    for note in notes:
+        print(f"note: {note.message}", file=sys.stderr)
+
+
 def real_device(name: str | None) -> torch.device:
     from turnout import _devices
 
     if name == "meta":
         raise ValueError("device is 'meta'; expected 'cpu', 'cuda' or 'cuda:N'.")
-    with warnings.catch_warnings(record=True) as notes:
-        chosen = _devices.usable(name)
-    for note in notes:
-        print(f"note: {note.message}", file=sys.stderr)
-    return chosen
+    with warnings_as_notes():
+        return _devices.usable(name)
 
 
 def tokenizer(source: Checkpoint, trust_remote_code: bool = False, chat: bool = True) -> Any:

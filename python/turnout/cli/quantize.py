@@ -23,7 +23,10 @@ def quantize(
     from turnout.checkpoint.writer import write_quantized
 
     source = Checkpoint(model, revision=revision)
-    size = write_quantized(source, output, format, chosen, lambda parts: options.progress(parts, "Writing"))
+    with options.warnings_as_notes():
+        size = write_quantized(
+            source, output, format, chosen, lambda parts: options.progress(parts, "Writing")
+        )
     print(f"Wrote {output}: {size / 1e6:,.1f} MB, with the experts in {format}.")
     if not source.architecture.family.transformers_reads_written:
         print(
