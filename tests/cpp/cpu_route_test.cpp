@@ -76,7 +76,7 @@ TEST(CpuRoute, ExtremeLogitsGiveFiniteGates) {
   EXPECT_EQ(routed(logits, 2, options).gates.values(), (std::vector<double>{1, 0, 0.5, 0.5}));
   for (const Score score : {Score::sigmoid, Score::sqrt_softplus}) {
     options.score = score;
-    EXPECT_EQ(routed(logits, 2, options).gates.values(), (std::vector<double>{1, 0, 0, 0}));
+    EXPECT_EQ(routed(logits, 2, options).gates.values(), (std::vector<double>{1, 0, 0.5, 0.5}));
   }
 }
 

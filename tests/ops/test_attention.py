@@ -195,6 +195,7 @@ def test_large_scores_over_a_cache_with_four_scales(
     )
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("heads", [8, 64])
 def test_a_key_whose_scales_lie_far_apart(attention_target, heads):
     """A group of zeros has a scale of 3e-33. Other writers give it 0."""

@@ -49,7 +49,6 @@ class FlatShares {
     flat.head_steps_ = Divisor(shares.head_steps);
     flat.blocks_ = Divisor(shares.teams);
     flat.span_ = span;
-    flat.segment_tiles_ = shares.segment_keys / shares.tile.keys;
     flat.most_cost_ = most_cost(problem.requests);
     flat.may_cut_ = !shares.sparse || bands % shares.teams != 0;
     return flat;
@@ -57,7 +56,6 @@ class FlatShares {
 
   [[nodiscard]] bool may_cut() const { return may_cut_; }
   [[nodiscard]] TURNOUT_HOST_DEVICE int span() const { return span_; }
-  [[nodiscard]] TURNOUT_HOST_DEVICE int segment_tiles() const { return segment_tiles_; }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int share_of(int total) const {
     const int even = blocks_.divide(total + blocks_.value() - 1);
@@ -99,7 +97,6 @@ class FlatShares {
   Divisor head_steps_;
   Divisor blocks_;
   int span_ = 1;
-  int segment_tiles_ = 0;
   int most_cost_ = 0;
   bool may_cut_ = true;
 };
@@ -126,10 +123,7 @@ class FlatWalk {
     if (at_.length == 0) return false;
     for (; band_ == at_.cost.bands; band_ = 0) at_.cost = flat.cost_of(shares, ++at_.request);
     const int from = at_.offset;
-    const int first = from - segmented_;
-    const int end = clamped(from + at_.length, 0, at_.cost.each);
-    piece.continues = end - from > flat.segment_tiles();
-    const int to = piece.continues ? from + flat.segment_tiles() : end;
+    const int to = clamped(from + at_.length, 0, at_.cost.each);
     const bool ends = to == at_.cost.each;
     piece.rows = flat.rows_of(shares, at_.cost.request, band_);
     const KeyRange keys =
@@ -139,14 +133,21 @@ class FlatWalk {
     };
     piece.request = at_.request;
     piece.first_position = at_.cost.request.first_position;
-    piece.keys = {key_at(from), ends ? keys.end : key_at(to)};
-    piece.resumes = first < from;
-    piece.leads = first == 0 && !piece.continues;
-    piece.partial = piece.leads && ends ? -1 : 2 * block_ + (piece.leads ? 1 : 0);
+    piece.keys = {key_at(from) + segmented_, ends ? keys.end : key_at(to)};
+    piece.partial = from == 0 && ends ? -1 : 2 * block_ + (from == 0 ? 1 : 0);
+    piece.resumes = segmented_ > 0;
+    // By its keys, since a cost may have been capped.
+    piece.continues = piece.keys.end - piece.keys.begin > shares.segment_keys;
+    piece.leads = from == 0 && !piece.continues;
+    if (piece.continues) {
+      piece.keys.end = piece.keys.begin + shares.segment_keys;
+      segmented_ += shares.segment_keys;
+      return true;
+    }
     at_.length -= to - from;
-    at_.offset = piece.continues ? to : 0;
-    segmented_ = piece.continues ? to - first : 0;
-    band_ += piece.continues ? 0 : 1;
+    at_.offset = 0;
+    segmented_ = 0;
+    ++band_;
     return true;
   }
 
@@ -155,7 +156,7 @@ class FlatWalk {
   /// What is left of the share. Its offset counts within `band_`.
   FlatStart at_;
   int band_ = 0;
-  /// How much of that offset this block's own segments cover.
+  /// The keys of this piece that its earlier segments cover.
   int segmented_ = 0;
 };
 

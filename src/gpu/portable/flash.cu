@@ -88,7 +88,7 @@ class WaveRows {
       const uint8_t* query = flash.q.row(token(r), head(r));
 #pragma unroll
       for (int i = 0; i < 2 * Config::key_steps; ++i) {
-        const int column = Config::key_column(share_, i / 2) + matrix::own_column(i % 2 * 2);
+        const int column = Config::key_column(share_, i / 2) + unhoisted(matrix::own_column(i % 2 * 2));
         queries_[i / 2].pairs[r][i % 2] = exists(r) && column < problem.key_dim
                                               ? *reinterpret_cast<const uint32_t*>(query + 2 * column)
                                               : 0;
@@ -156,12 +156,13 @@ class WaveRows {
 #pragma unroll
     for (int r = 0; r < lane_rows; ++r) {
       if (!exists(r)) continue;
-      const int tile_row = first_row_ + matrix::own_row(r);
+      const int tile_row = unhoisted(first_row_ + matrix::own_row(r));
       if (share_ == 0 && matrix::own_quarter() == 0) flash_.store_lse(piece_, tile_row, lses[r]);
       auto* out = reinterpret_cast<uint32_t*>(flash_.output_row(piece_, tile_row));
 #pragma unroll
       for (int i = 0; i < 2 * Config::value_steps; ++i) {
-        const int column = (share_ * Config::value_steps + i / 2) * tile_side + matrix::own_column(i % 2 * 2);
+        const int column =
+            (share_ * Config::value_steps + i / 2) * tile_side + unhoisted(matrix::own_column(i % 2 * 2));
         const float* sums = outputs_[i / 2].values[r] + i % 2 * 2;
         if (column < flash_.problem.value_dim)
           out[column / 2] = Pair<Config::dtype>::pack(sums[0] * factors[r], sums[1] * factors[r]);
@@ -188,7 +189,7 @@ class WaveRows {
     return piece_.rows.first_token + query(first_row_ + matrix::own_row(r));
   }
   [[nodiscard]] __device__ int head(int r) const {
-    const int tile_row = first_row_ + matrix::own_row(r);
+    const int tile_row = unhoisted(first_row_ + matrix::own_row(r));
     return (piece_.rows.kv_head - query(tile_row)) * flash_.shares.group.value() + piece_.rows.first_row +
            tile_row;
   }

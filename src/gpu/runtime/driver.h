@@ -32,6 +32,7 @@ class Driver {
 
  public:
 // The name goes to the driver as it is written, and to decltype as cuda.h redefines it.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is being declared.
 #define TURNOUT_DRIVER(member, name, version) decltype(&(name)) member = find<decltype(name)>(#name, version)
   TURNOUT_DRIVER(ctx_get_device, cuCtxGetDevice, oldest);
   TURNOUT_DRIVER(ctx_get_id, cuCtxGetId, oldest);

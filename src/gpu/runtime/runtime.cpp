@@ -139,6 +139,7 @@ int DeviceScope::enter(int ordinal) {
   return ordinal;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `enter` has found the driver's functions.
 void DeviceScope::leave(int entered) noexcept {
   driver().ctx_pop_current(nullptr);
   driver().primary_ctx_release(entered);
