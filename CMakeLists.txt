@@ -24,32 +24,20 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 include(cmake/gpu_targets.cmake)
 
-add_library(turnout STATIC
-  src/core/attention.cpp
-  src/core/cache.cpp
-  src/core/checks.cpp
-  src/core/experts.cpp
-  src/core/explain.cpp
-  src/core/indexer.cpp
-  src/core/moe.cpp
-  src/core/paged.cpp
-  src/core/plan.cpp
-  src/core/route.cpp
-  src/core/tensor.cpp
-  src/core/weight.cpp
-  src/reference/attention.cpp
-  src/reference/cache.cpp
-  src/reference/indexer.cpp
-  src/reference/moe.cpp
-  src/reference/route.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/*.cpp src/formats/*.cpp src/ops/*.cpp src/cpu/*.cpp)
+add_library(turnout STATIC ${sources})
 add_library(turnout::turnout ALIAS turnout)
 target_include_directories(turnout PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(turnout PUBLIC cxx_std_20)
 target_compile_options(turnout PRIVATE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow $<$<BOOL:${TURNOUT_WERROR}>:-Werror>>)
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Werror=switch $<$<BOOL:${TURNOUT_WERROR}>:-Werror>>)
 target_link_libraries(turnout PRIVATE OpenMP::OpenMP_CXX)
 
-add_subdirectory(src/cpu)
+# No file gets a -m flag: see simd/prelude.h. The compiler may not fuse a multiply and an add by itself, since
+# it could choose differently in two loops that must give the same bits.
+list(FILTER sources INCLUDE REGEX /src/cpu/simd/)
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 add_subdirectory(src/gpu)
 include(cmake/install.cmake)
 

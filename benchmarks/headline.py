@@ -1,6 +1,6 @@
 """The README's plot and headline ratios, from the JSON of `turnout bench`. Needs matplotlib.
 
-python benchmarks/headline.py benchmarks/h100/*.json --plot docs/h100.svg
+python benchmarks/headline.py benchmarks/h100/*.json --plot docs/reference/h100.svg
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Writes docs/support.md by asking the kernel table about each kind of problem. It needs no GPU."""
+"""Writes docs/reference/support.md by asking the kernel table about each kind of problem. It needs no GPU."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import torch
 
 from turnout import Experts, Weight, _attention_launch, _explain, _native, quantize
 
-PAGE = Path(__file__).parents[1] / "docs" / "support.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "support.md"
 KERNELS = _native.kernel_names(_explain.H100)
 HIDDEN, INTERMEDIATE = 1024, 512
 HALVES, E4M3 = (torch.bfloat16, torch.float16), torch.float8_e4m3fn

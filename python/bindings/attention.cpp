@@ -5,8 +5,8 @@
 #include <string>
 
 #include "binding.h"
-#include "core/access.h"
-#include "core/plan.h"
+#include "ops/access.h"
+#include "ops/plan.h"
 #include "turnout/cache.h"
 #include "turnout/indexer.h"
 

@@ -5,10 +5,10 @@
 #include <string>
 
 #include "binding.h"
-#include "core/access.h"
-#include "core/paged.h"
-#include "core/plan.h"
-#include "core/reference_calls.h"
+#include "ops/access.h"
+#include "ops/cache/checks.h"
+#include "ops/plan.h"
+#include "ops/reference_calls.h"
 #include "turnout/turnout.h"
 
 namespace turnout::python {

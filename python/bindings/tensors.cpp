@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/checks.h"
 #include "binding.h"
-#include "core/checks.h"
 
 namespace turnout::python {
 

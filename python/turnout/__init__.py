@@ -14,24 +14,24 @@ if TYPE_CHECKING:
     from turnout._cache import write_index_cache as write_index_cache
     from turnout._cache import write_kv_cache as write_kv_cache
     from turnout._cache import write_mla_cache as write_mla_cache
-    from turnout._experts import Experts as Experts
     from turnout._explain import Plan as Plan
     from turnout._explain import explain as explain
     from turnout._indexer import explain_index_top_k as explain_index_top_k
     from turnout._indexer import index_scores as index_scores
     from turnout._indexer import index_top_k as index_top_k
+    from turnout._layers.mla import MlaAttention as MlaAttention
+    from turnout._layers.mla import MlaCache as MlaCache
+    from turnout._layers.moe import MoeLayer as MoeLayer
     from turnout._native import __version__ as __version__
     from turnout._ops import moe as moe
     from turnout._ops import moe_from_logits as moe_from_logits
     from turnout._ops import route as route
-    from turnout._quantize import quantize as quantize
-    from turnout._weight import Weight as Weight
+    from turnout._weights.experts import Experts as Experts
+    from turnout._weights.quantize import quantize as quantize
+    from turnout._weights.weight import Weight as Weight
     from turnout.checkpoint import load_attention as load_attention
     from turnout.checkpoint import load_layer as load_layer
     from turnout.integrations.transformers import from_pretrained as from_pretrained
-    from turnout.layer import MoeLayer as MoeLayer
-    from turnout.mla_attention import MlaAttention as MlaAttention
-    from turnout.mla_attention import MlaCache as MlaCache
 else:
     # Names load on first use: `turnout --help` need not wait for PyTorch, and transformers is an extra.
     _HOMES = {

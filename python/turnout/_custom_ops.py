@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from turnout import _arguments, _launch
-from turnout._experts import BY_KEY
+from turnout._weights.experts import BY_KEY
 
 
 @torch.library.custom_op("turnout::route", mutates_args=())

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from turnout import _arguments, _experts, _native, _views
-from turnout._choices import Choices
-from turnout._experts import Experts
+from turnout import _arguments, _native, _views
+from turnout._tuning.choices import Choices
+from turnout._weights import experts as _experts
+from turnout._weights.experts import Experts
 
 CPU = _native.DeviceFacts(is_gpu=False, compute_capability=0, multiprocessors=0, shared_bytes=0)
 H100 = _native.DeviceFacts(is_gpu=True, compute_capability=90, multiprocessors=132, shared_bytes=227 * 1024)

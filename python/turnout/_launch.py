@@ -7,8 +7,8 @@ from torch import Tensor
 
 from turnout import _native
 from turnout._arguments import DEFAULT_MOE_OPTIONS, integer
-from turnout._experts import Experts
 from turnout._views import mark_written, view
+from turnout._weights.experts import Experts
 
 
 def route(

@@ -3,8 +3,9 @@
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from turnout import _arguments, _custom_ops, _experts, _launch
-from turnout._experts import Experts
+from turnout import _arguments, _custom_ops, _launch
+from turnout._weights import experts as _experts
+from turnout._weights.experts import Experts
 
 
 def route(

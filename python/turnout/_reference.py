@@ -8,8 +8,8 @@ from torch import Tensor
 
 from turnout import _native
 from turnout._arguments import route_options
-from turnout._experts import Experts
 from turnout._views import view
+from turnout._weights.experts import Experts
 
 _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
 _FP8_ROW_TOLERANCE = 6e-2

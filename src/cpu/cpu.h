@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "common/attention_call.h"
-#include "common/cache_write.h"
-#include "common/moe_call.h"
+#include "base/calls/attention.h"
+#include "base/calls/cache.h"
+#include "base/calls/moe.h"
 
 namespace turnout::cpu {
 

@@ -3,10 +3,10 @@
 
 #include <string>
 
-#include "common/attention_call.h"
-#include "common/cache_write.h"
-#include "common/moe_call.h"
-#include "cpu/instruction_set.h"
+#include "base/calls/attention.h"
+#include "base/calls/cache.h"
+#include "base/calls/moe.h"
+#include "cpu/simd/instruction_set.h"
 
 namespace turnout::cpu {
 

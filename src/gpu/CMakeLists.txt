@@ -1,78 +1,76 @@
-# Plans for the GPU are host code, built and tested in any build.
-target_sources(turnout PRIVATE attention_kernels.cpp indexer_kernels.cpp moe_kernels.cpp portable/moe_plan.cpp
-  sm90/moe/cost.cpp)
+# A folder <operation>/<name>/ with a rows.cpp is a back end: see runtime/back_end.h. The kernels of sm90/ are compiled for
+# sm_90a, those of a gfx950/ would be for gfx950, and all other kernels are for every target.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
+set(rows ${host_sources})
+list(FILTER rows INCLUDE REGEX "^[^/]+/[^/]+/rows\\.cpp$")
+list(FILTER host_sources EXCLUDE REGEX ^runtime/)
 
-# The slowest to compile come first.
-set(portable_sources
-  portable/moe_product.cu
-  portable/flash.cu
-  portable/sort.cu
-  portable/route.cu
-  portable/index_scores.cu
-  portable/top_k.cu
-  portable/cache_write.cu
-  portable/combine.cu
-  portable/fp16_range.cu
-  portable/merge.cu
-  portable/moe_rounding.cu
-  portable/moe_scalar.cu
-  attention/merge_partials.cu)
-set(hopper_sources
-  sm90/moe/prefill_mxfp4.cu
-  sm90/moe/prefill_nvfp4.cu
-  sm90/moe/prefill_int4.cu
-  sm90/moe/prefill_fp8.cu
-  sm90/moe/prefill_fp8_inputs.cu
-  sm90/moe/prefill_mxfp4_to_fp8.cu
-  sm90/moe/prefill_dense.cu
-  sm90/attention/paged.cu
-  sm90/attention/mla.cu
-  sm90/attention/narrow.cu
-  sm90/attention/indexer.cu
-  sm90/moe/prelude.cu
-  sm90/moe/prefill.cu
-  sm90/moe/decode.cu
-  sm90/tensor_map.cpp)
+# Plans are host code, built and tested in any build.
+target_sources(turnout PRIVATE ${host_sources} runtime/kernel_tables.cpp)
 
-if(NOT sm_90a IN_LIST TURNOUT_BUILT_TARGETS)
-  target_sources(turnout PRIVATE absent_hopper.cpp)
-endif()
+function(set_on_sources property value)
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY turnout APPEND PROPERTY ${property} "${value}")
+endfunction()
+
+function(add_kernels targets)
+  target_sources(turnout PRIVATE ${ARGN})
+  if(TURNOUT_HIP)
+    set_on_sources(LANGUAGE HIP ${ARGN})
+  endif()
+  foreach(target IN LISTS targets)
+    string(REPLACE sm_ compute_ virtual ${target})
+    set_on_sources(COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=${virtual},code=${target}> ${ARGN})
+    set_on_sources(COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:HIP>:--offload-arch=${target}> ${ARGN})
+  endforeach()
+endfunction()
+
+foreach(file IN LISTS rows)
+  string(REGEX MATCH "^([^/]+)/([^/]+)/" folder ${file})
+  set(operation ${CMAKE_MATCH_1})
+  set(name ${CMAKE_MATCH_2})
+  set(targets ${TURNOUT_BUILT_TARGETS})
+  if(name STREQUAL portable)
+    string(APPEND portable_rows "ROWS(${operation},${name})")
+  else()
+    string(APPEND tuned_rows "ROWS(${operation},${name})")
+    string(REPLACE sm sm_ prefix ${name})
+    list(FILTER targets INCLUDE REGEX ^${prefix})
+    set(kernels ${portable_sources})
+    list(FILTER kernels INCLUDE REGEX ^${folder})
+    list(FILTER portable_sources EXCLUDE REGEX ^${folder})
+    if(targets)
+      add_kernels("${targets}" ${kernels})
+    endif()
+  endif()
+  if(NOT targets)
+    set_on_sources(COMPILE_DEFINITIONS TURNOUT_PLANS_ONLY ${file})
+  endif()
+endforeach()
+set_on_sources(COMPILE_DEFINITIONS "TURNOUT_BACK_ENDS=${tuned_rows}${portable_rows}" runtime/kernel_tables.cpp)
+
 if(NOT TURNOUT_BUILT_TARGETS)
-  target_sources(turnout PRIVATE absent.cpp)
+  target_sources(turnout PRIVATE runtime/absent.cpp)
   return()
 endif()
 
-target_sources(turnout PRIVATE ${portable_sources} runtime/runtime.cpp)
+add_kernels("${TURNOUT_BUILT_TARGETS}" ${portable_sources} runtime/runtime.cpp)
 list(JOIN TURNOUT_BUILT_TARGETS " " names)
-set_property(SOURCE runtime/runtime.cpp TARGET_DIRECTORY turnout
-  PROPERTY COMPILE_DEFINITIONS TURNOUT_TARGETS="${names}")
+set_on_sources(COMPILE_DEFINITIONS TURNOUT_TARGETS="${names}" runtime/runtime.cpp)
 
 if(TURNOUT_HIP)
-  set_property(SOURCE ${portable_sources} runtime/runtime.cpp TARGET_DIRECTORY turnout PROPERTY LANGUAGE HIP)
-  set_target_properties(turnout PROPERTIES HIP_ARCHITECTURES "${TURNOUT_BUILT_TARGETS}")
+  set_target_properties(turnout PROPERTIES HIP_ARCHITECTURES OFF)
   target_compile_definitions(turnout PRIVATE TURNOUT_HIP)
   # As nvcc does with its own, so that headers shared with the host find the device's memcpy and maths.
   target_compile_options(turnout PRIVATE "$<$<COMPILE_LANGUAGE:HIP>:SHELL:-include hip/hip_runtime.h>")
   return()
 endif()
 
-function(compile_for target)
-  string(REPLACE sm_ compute_ virtual ${target})
-  set_property(SOURCE ${ARGN} TARGET_DIRECTORY turnout APPEND PROPERTY COMPILE_OPTIONS
-    $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=${virtual},code=${target}>)
-endfunction()
-
-foreach(target IN LISTS TURNOUT_BUILT_TARGETS)
-  compile_for(${target} ${portable_sources})
-endforeach()
-if(sm_90a IN_LIST TURNOUT_BUILT_TARGETS)
-  target_sources(turnout PRIVATE ${hopper_sources})
-  compile_for(sm_90a ${hopper_sources})
-  if(TURNOUT_WERROR)
-    find_program(TURNOUT_PYTHON3 python3 REQUIRED)
-    set_property(TARGET turnout PROPERTY CUDA_COMPILER_LAUNCHER
-      ${TURNOUT_PYTHON3} ${PROJECT_SOURCE_DIR}/cmake/check_spills.py ${CMAKE_CUDA_COMPILER_LAUNCHER})
-  endif()
+target_sources(turnout PRIVATE runtime/tensor_map.cpp)
+if(TURNOUT_WERROR)
+  find_program(TURNOUT_PYTHON3 python3 REQUIRED)
+  set_property(TARGET turnout PROPERTY CUDA_COMPILER_LAUNCHER
+    ${TURNOUT_PYTHON3} ${PROJECT_SOURCE_DIR}/cmake/check_spills.py ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()
 set_target_properties(turnout PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(turnout PRIVATE

@@ -3,10 +3,10 @@
 
 #include <span>
 
-#include "common/attention_call.h"
-#include "common/cache_write.h"
-#include "common/indexer_call.h"
-#include "common/moe_call.h"
+#include "base/calls/attention.h"
+#include "base/calls/cache.h"
+#include "base/calls/indexer.h"
+#include "base/calls/moe.h"
 
 namespace turnout::gpu {
 

@@ -19,8 +19,9 @@ import oracle
 import turnout
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate
-from turnout import _choices, _devices, _native
-from turnout._tuning import Ladder, Setting, Tuning
+from turnout import _devices, _native
+from turnout._tuning import choices as _choices
+from turnout._tuning.file import Ladder, Setting, Tuning
 from turnout.bench import measure
 from turnout.cli import app
 

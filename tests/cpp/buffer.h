@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "common/codes.h"
+#include "formats/codes.h"
 #include "turnout/tensor.h"
 
 namespace turnout::test {

@@ -1,11 +1,11 @@
 // The scalar codes against their definitions.
-#include "common/codes.h"
+#include "formats/codes.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 
-#include "common/routing.h"
+#include "base/calls/route.h"
 
 namespace turnout {
 namespace {

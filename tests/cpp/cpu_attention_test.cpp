@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "core/reference_calls.h"
+#include "ops/reference_calls.h"
 #include "paged.h"
 
 namespace turnout::test {

@@ -2,8 +2,8 @@
 // fault, and its activations against float64.
 #include <functional>
 
-#include "core/access.h"
 #include "layer.h"
+#include "ops/access.h"
 
 namespace turnout::test {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "core/reference_calls.h"
-#include "cpu/top_k.h"
+#include "cpu/indexer/top_k.h"
+#include "ops/reference_calls.h"
 #include "paged.h"
 
 namespace turnout::test {

@@ -1,6 +1,6 @@
 // The CPU router against the float64 reference.
-#include "core/reference_calls.h"
 #include "layer.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 namespace {

@@ -1,5 +1,5 @@
 // Each CPU kernel against the float64 reference.
-#include "cpu/passes.h"
+#include "cpu/moe/passes.h"
 #include "layer.h"
 
 namespace turnout::test {

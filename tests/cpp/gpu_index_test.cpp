@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "gpu/sm90/moe/decode_plan.h"
-#include "gpu/sm90/moe/prefill_plan.h"
+#include "gpu/moe/sm90/decode/plan.h"
+#include "gpu/moe/sm90/prefill/plan.h"
 
 namespace turnout::gpu {
 namespace {

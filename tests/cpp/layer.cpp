@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/access.h"
-#include "core/reference_calls.h"
 #include "cpu/cpu.h"
+#include "ops/access.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "buffer.h"
-#include "cpu/instruction_set.h"
+#include "cpu/simd/instruction_set.h"
 #include "turnout/turnout.h"
 
 namespace turnout::test {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/reference_calls.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 

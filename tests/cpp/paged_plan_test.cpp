@@ -1,7 +1,7 @@
 // Plans of attention and the indexer, for devices that need not be present.
 #include <gtest/gtest.h>
 
-#include "core/plan.h"
+#include "ops/plan.h"
 
 namespace turnout::test {
 namespace {

@@ -1,11 +1,11 @@
 // Plans for devices that need not be present.
-#include "core/plan.h"
+#include "ops/plan.h"
 
 #include <algorithm>
 #include <functional>
 
-#include "core/access.h"
 #include "layer.h"
+#include "ops/access.h"
 
 namespace turnout::test {
 namespace {

@@ -1,7 +1,7 @@
 // The float64 reference against values worked out from the formulas, on layers small enough to follow.
-#include "core/access.h"
-#include "core/reference_calls.h"
 #include "layer.h"
+#include "ops/access.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 namespace {

@@ -1,5 +1,5 @@
 // How attention's work is cut into shares, on the host.
-#include "gpu/attention/shares.h"
+#include "gpu/attention/scheduler/stream_k.h"
 
 #include <gtest/gtest.h>
 
@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "gpu/sm90/attention/plan.h"
+#include "gpu/attention/sm90/plan.h"
 
 namespace turnout::gpu {
 namespace {
@@ -258,7 +258,8 @@ TEST(FlatShares, CoverEachRowAndKeyOnce) {
     const Batch batch = random_batch(dice);
     ASSERT_TRUE(FlatShares::can_count(batch.problem));
     const int blocks = dice.one_of({1, 3, 7, 108, 132});
-    Shares shares = batch.shares(dice.one_of({sm90::narrow::paged_tile, sm90::narrow::latent_tile}), blocks);
+    Shares shares = batch.shares(
+        dice.one_of({sm90::decode_attention::paged_tile, sm90::decode_attention::latent_tile}), blocks);
     const int span = std::gcd(batch.problem.kv_heads, dice.one_of({1, 2, 8}));
     const FlatShares flat = FlatShares::adopt(shares, batch.problem, span, blocks);
     ASSERT_TRUE(shares.blocks() >= blocks - blocks / 16 && shares.blocks() <= blocks);
@@ -281,7 +282,7 @@ TEST(FlatShares, GiveEquallyLongRequestsWholeBlocks) {
   for (const int requests : {8, 32, 128, 256}) {
     Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
     for (int request = 0; request < requests; ++request) batch.add(1, 4096);
-    Shares shares = batch.shares(sm90::narrow::latent_tile, 132);
+    Shares shares = batch.shares(sm90::decode_attention::latent_tile, 132);
     const FlatShares flat = FlatShares::adopt(shares, batch.problem, 1, 132);
     const Schedule schedule(shares, flat);
     EXPECT_EQ(schedule.work, std::vector<int64_t>(128, int64_t{requests} * 4096 / 128));
@@ -330,7 +331,7 @@ TEST(Shares, LeaveEqualRequestsWholeIfFewTeamsIdle) {
   EXPECT_GT(Schedule(shares).work.back(), 0);
 }
 
-TEST(Divisor, DividesAllValuesBelowTwoToThe31) {
+TEST(FastDivmod, DividesAllValuesBelowTwoToThe31) {
   constexpr int most = std::numeric_limits<int>::max();
   Dice dice(0);
   std::vector<int> divisors{most, most - 1};
@@ -343,7 +344,7 @@ TEST(Divisor, DividesAllValuesBelowTwoToThe31) {
     const int last_multiple = most / divisor * divisor;
     for (const int value :
          {0, divisor - 1, divisor, last_multiple - 1, last_multiple, most, dice.up_to(most - 1)})
-      ASSERT_EQ(Divisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
+      ASSERT_EQ(FastDivmod(divisor).divide(value), value / divisor) << value << " / " << divisor;
   }
 }
 

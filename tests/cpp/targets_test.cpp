@@ -4,12 +4,13 @@
 #include <set>
 
 #include "../emulated/wave.h"
-#include "core/access.h"
-#include "core/plan.h"
-#include "gpu/portable/attention_plan.h"
-#include "gpu/portable/moe_plan.h"
-#include "gpu/portable/selection.h"
+#include "gpu/attention/portable/plan.h"
+#include "gpu/indexer/plan.h"
+#include "gpu/indexer/top_k/selection.h"
+#include "gpu/moe/portable/plan.h"
 #include "layer.h"
+#include "ops/access.h"
+#include "ops/plan.h"
 
 namespace turnout::test {
 namespace {
@@ -92,7 +93,7 @@ TEST(Targets, IndexerPlansFitEachCardInBoundedScratch) {
   const IndexerProblem problem{DType::e4m3, DType::e4m3, 1 << 17, 1, 64, 128, 2048, 64, 1 << 17, 2048};
   for (const Card& card : cards) {
     expect_only_portable(problem, card);
-    EXPECT_LE(portable::indexer_shared_bytes, card.facts.shared_bytes);
+    EXPECT_LE(gpu::indexer_shared_bytes, card.facts.shared_bytes);
     EXPECT_EQ(plan_for("plan", problem, card.facts).workspace_bytes, size_t{256} << 20);
   }
 }
@@ -154,17 +155,17 @@ TEST(TileLayouts, EachElementHasOneLaneAndARowsQuartersMeetByShuffles) {
 
 TEST(Selection, RanksFollowScoresThenPositions) {
   const std::array scores{-3e38F, -1.0F, -1e-45F, 0.0F, 1e-45F, 1.0F, INFINITY};
-  uint64_t below = portable::least_rank;
+  uint64_t below = gpu::least_rank;
   for (const float score : scores) {
-    EXPECT_GT(portable::rank_of(score, max_positions), below) << score;
-    below = portable::rank_of(score, 0);
-    EXPECT_GT(below, portable::rank_of(score, 1));
-    EXPECT_EQ(portable::least_score(below), score);
+    EXPECT_GT(gpu::rank_of(score, max_positions), below) << score;
+    below = gpu::rank_of(score, 0);
+    EXPECT_GT(below, gpu::rank_of(score, 1));
+    EXPECT_EQ(gpu::least_score(below), score);
   }
-  EXPECT_EQ(portable::rank_of(-0.0F, 3), portable::rank_of(0.0F, 3));
+  EXPECT_EQ(gpu::rank_of(-0.0F, 3), gpu::rank_of(0.0F, 3));
   for (const float never : {NAN, -NAN, -INFINITY})
-    EXPECT_LT(portable::rank_of(never, 0), portable::least_rank);
-  EXPECT_GT(portable::least_score(portable::least_rank), -INFINITY);
+    EXPECT_LT(gpu::rank_of(never, 0), gpu::least_rank);
+  EXPECT_GT(gpu::least_score(gpu::least_rank), -INFINITY);
 }
 
 }  // namespace

@@ -8,12 +8,15 @@ if(NOT TURNOUT_CAN_EMULATE)
 endif()
 
 get_directory_property(kernels DIRECTORY ${PROJECT_SOURCE_DIR}/src/gpu DEFINITION portable_sources)
-list(APPEND kernels runtime/runtime.cpp absent_hopper.cpp)
+get_directory_property(portable_rows DIRECTORY ${PROJECT_SOURCE_DIR}/src/gpu DEFINITION portable_rows)
+file(GLOB rows RELATIVE ${PROJECT_SOURCE_DIR}/src/gpu ${PROJECT_SOURCE_DIR}/src/gpu/*/portable/rows.cpp)
+list(APPEND kernels ${rows} runtime/runtime.cpp runtime/kernel_tables.cpp)
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/gpu/)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(turnout_emulated_kernels OBJECT ${kernels})
 target_include_directories(turnout_emulated_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(turnout_emulated_kernels PRIVATE TURNOUT_HIP TURNOUT_TARGETS="gfx942")
+target_compile_definitions(turnout_emulated_kernels PRIVATE TURNOUT_HIP TURNOUT_TARGETS="gfx942"
+  "TURNOUT_BACK_ENDS=${portable_rows}")
 target_compile_options(turnout_emulated_kernels PRIVATE -Og -fno-strict-aliasing)
 target_precompile_headers(turnout_emulated_kernels PRIVATE hip/hip_runtime.h ${PROJECT_SOURCE_DIR}/src/gpu/gpu.h)
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "../cpp/paged.h"
-#include "core/reference_calls.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 namespace {

@@ -1,8 +1,8 @@
 // The portable MoE kernel's HIP code against the reference.
 #include "../cpp/paged.h"
-#include "core/access.h"
-#include "core/reference_calls.h"
-#include "gpu/portable/sort_plan.h"
+#include "gpu/moe/sort/plan.h"
+#include "ops/access.h"
+#include "ops/reference_calls.h"
 
 namespace turnout::test {
 namespace {

@@ -66,7 +66,7 @@ def test_other_names_come_from_an_installed_aiter(no_aiter, tmp_path, monkeypatc
 
 
 def test_the_example_runs(no_aiter):
-    page = Path(__file__).parents[2] / "docs/aiter.md"
+    page = Path(__file__).parents[2] / "docs/guide/aiter.md"
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
     assert names["out"].shape == names["x"].shape

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import turnout
-from turnout.distributed import Groups
+from turnout._layers.distributed import Groups
 
 CAPACITY = 7
 
@@ -60,8 +60,8 @@ def with_faults(first, second, x, is_faulty, compiled=False):
             "device": lambda: call(good.to("meta")),
             "type": lambda: call(None),
             "other dtype": lambda: call(good.half()),
-            "router's memory": lambda: under(out_of_memory("turnout.layer.Router.logits")),
-            "experts' memory": lambda: under(out_of_memory("turnout.layer.moe")),
+            "router's memory": lambda: under(out_of_memory("turnout._layers.moe.Router.logits")),
+            "experts' memory": lambda: under(out_of_memory("turnout._layers.moe.moe")),
         }
     return {
         name: (outcome(fault if is_faulty else lambda: call(good)), outcome(lambda: second(good)))

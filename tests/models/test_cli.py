@@ -82,8 +82,8 @@ def test_check_fails_on_a_broken_weight(cli, saved, tmp_path):
 
 
 def test_check_fails_if_a_rank_is_cut_wrongly(cli, saved, monkeypatch):
-    right = turnout._sharding.channel_range
-    monkeypatch.setattr(turnout._sharding, "channel_range", lambda size, tp: right(size, (0, tp[1])))
+    right = turnout._weights.sharding.channel_range
+    monkeypatch.setattr(turnout._weights.sharding, "channel_range", lambda size, tp: right(size, (0, tp[1])))
     assert cli("check", saved("mixtral")[0], "--tp", 2)[0] == 1
 
 

@@ -12,7 +12,7 @@ import transformers
 import turnout
 from models.support import DEVICES, load_stock
 from models.test_generation import OPTIONS, PROMPTS, assert_greedy
-from turnout.integrations.transformers import engine
+from turnout._serve import engine
 
 
 def test_tokens_are_drawn_by_their_probabilities():

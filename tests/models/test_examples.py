@@ -44,14 +44,14 @@ def assert_like(out, x):
 
 
 def test_every_page_with_an_example_has_a_test():
-    pages = [page for page in (ROOT / "docs").glob("*.md") if EXAMPLE.search(page.read_text())]
+    pages = [page for page in (ROOT / "docs").rglob("*.md") if EXAMPLE.search(page.read_text())]
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert pages
-    assert [page.name for page in pages if f'"docs/{page.name}"' not in tests] == []
+    assert [page.name for page in pages if f'"{page.relative_to(ROOT)}"' not in tests] == []
 
 
 @pytest.mark.parametrize(
-    ("page", "rows"), [("README.md", "x"), ("docs/api.md", "x"), ("docs/attention.md", "q")]
+    ("page", "rows"), [("README.md", "x"), ("docs/reference/api.md", "x"), ("docs/guide/attention.md", "q")]
 )
 def test_operations(run, page, rows):
     names = run(page)
@@ -63,7 +63,7 @@ def test_checkpoints(run):
     given = {name: torch.tensor(values, dtype=torch.int32) for name, values in tables.items()}
     # The small model has two heads, and too narrow a latent for scales in groups.
     changes = {"tp=(0, 8)": "tp=(0, 2)", '"fp8_groups"': '"fp8"'}
-    assert_like(run("docs/checkpoints.md", changes, turnout=turnout, x=X, **given)["y"], X)
+    assert_like(run("docs/guide/checkpoints.md", changes, turnout=turnout, x=X, **given)["y"], X)
 
 
 def test_parallel(run, saved, monkeypatch):
@@ -71,7 +71,9 @@ def test_parallel(run, saved, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        names = run("docs/parallel.md", turnout=turnout, checkpoint=checkpoint, x=X, group=dist.group.WORLD)
+        names = run(
+            "docs/guide/parallel.md", turnout=turnout, checkpoint=checkpoint, x=X, group=dist.group.WORLD
+        )
         whole = names["layer"](X).float()
     finally:
         dist.destroy_process_group()
@@ -79,7 +81,7 @@ def test_parallel(run, saved, monkeypatch):
 
 
 def test_transformers(run, capsys):
-    run("docs/transformers.md")
+    run("docs/guide/transformers.md")
     assert len(capsys.readouterr().out.split()) == 5 + 4
 
 
@@ -91,7 +93,7 @@ def test_serve(run, saved, monkeypatch):
     with serving(model, byte_tokenizer()) as site:
         site.script = "Paris."
         changes = {":8000/": f":{site.port}/", next(iter(FAMILIES)): "tiny"}
-        assert run("docs/serve.md", changes)["answer"].choices[0].message.content == "Paris."
+        assert run("docs/guide/serve.md", changes)["answer"].choices[0].message.content == "Paris."
 
 
 def test_tuning(run, cli, saved, tmp_path, monkeypatch, made_up_ceilings):
@@ -99,6 +101,6 @@ def test_tuning(run, cli, saved, tmp_path, monkeypatch, made_up_ceilings):
     gpt_oss, qwen = (saved(family, num_hidden_layers=4)[0] for family in ("gpt_oss", "qwen3_moe"))
     assert cli("tune", gpt_oss, qwen, "-t", 5, "-o", "h100.json", "--device", "cpu")[0] == 0
     changes = {"tp=(0, 4), ": "", 'A3B", ': 'A3B", device="cpu", '}
-    names = run("docs/tuning.md", changes, turnout=turnout, experts=turnout.load_layer(qwen, 3).experts)
+    names = run("docs/guide/tuning.md", changes, turnout=turnout, experts=turnout.load_layer(qwen, 3).experts)
     assert "h100.json" in str(names["layer"].explain(5))
     assert_like(names["layer"](X), X)

@@ -31,8 +31,8 @@ uvicorn = pytest.importorskip("uvicorn")
 # The client marks /v1/completions as such.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
-from turnout.integrations.transformers.engine import Engine  # noqa: E402
-from turnout.integrations.transformers.server import build_app  # noqa: E402
+from turnout._serve.engine import Engine  # noqa: E402
+from turnout._serve.server import build_app  # noqa: E402
 
 CONTEXT = 4000
 SIZES = {"attentive": True, "vocab_size": 320, "max_position_embeddings": 131072}

@@ -13,7 +13,7 @@ from turnout._explain import refusal
 from turnout.bench.attention_workload import Arguments, Work
 from turnout.bench.machine import Machine, free_bytes
 from turnout.bench.peers import attention as attention_peers
-from turnout.bench.peers.contest import PeerResult, fastest, is_installed, version_of
+from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, version_of
 from turnout.bench.timing import MOST_COPIES, Timing, copies_needed, poison, steps_needed, time_steps
 
 

@@ -14,7 +14,7 @@ from turnout._explain import Plan, explain, refusal
 from turnout._ops import moe, moe_from_logits
 from turnout.bench.machine import Machine
 from turnout.bench.peers import moe as gpu_peers
-from turnout.bench.peers.contest import PeerResult, fastest, is_installed, outcome_of, version_of
+from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, outcome_of, version_of
 from turnout.bench.peers.transformers import TransformersContest, TransformersPeer
 from turnout.bench.timing import (
     MOST_COPIES,

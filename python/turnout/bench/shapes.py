@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._experts import Experts
-from turnout._weight import Weight
+from turnout._weights.experts import Experts
+from turnout._weights.weight import Weight
 from turnout.bench.workload import Layer
 
 # E8M0 bytes, both ends included. The wide range is far beyond what fp16 or an FP8 tile can hold.

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from turnout._tuning import Ladder
+from turnout._tuning.file import Ladder
 from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Result

@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 import torch
 
-from turnout import _native, _sharding
+from turnout import _native
+from turnout._layers.moe import MoeLayer
+from turnout._weights import sharding as _sharding
 from turnout.bench.machine import free_bytes
 from turnout.bench.shapes import Shape
 from turnout.bench.workload import Layer
 from turnout.checkpoint.architecture import MAX_EXPERTS
 from turnout.checkpoint.loader import Checkpoint
-from turnout.layer import MoeLayer
 
 Maker = Callable[[], Layer]
 """Loads the weights, so that only one layer's are held at a time."""

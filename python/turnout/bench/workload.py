@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._experts import Experts
 from turnout._ops import route
+from turnout._weights.experts import Experts
 from turnout.bench.timing import Timing
 
 # The float64 reference is slow, so it follows this many rows of a batch, evenly spread.

@@ -11,8 +11,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from turnout import _arguments, _devices, _sharding
-from turnout._state import Place
+from turnout import _arguments, _devices
+from turnout._layers.distributed import Groups
+from turnout._layers.mla import MlaAttention, MlaShape
+from turnout._layers.moe import input_dtype
+from turnout._layers.state import Place
+from turnout._weights import sharding as _sharding
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
@@ -20,9 +24,6 @@ from turnout.checkpoint.matrices import Matrix, Reader, whole
 from turnout.checkpoint.rope import Rope, read_rope
 from turnout.checkpoint.scales import latent_cache_scale
 from turnout.checkpoint.settings import Settings
-from turnout.distributed import Groups
-from turnout.layer import input_dtype
-from turnout.mla_attention import MlaAttention, MlaShape
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from turnout import _sharding
+from turnout._weights import sharding as _sharding
 from turnout.checkpoint.architecture import Architecture
 from turnout.checkpoint.families import SHARED_PROJECTIONS, Layout
 from turnout.checkpoint.files import CONFIG, Files

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from turnout import _arguments, _devices, _native, _sharding
-from turnout._experts import Experts
-from turnout._state import Place
-from turnout._tuning import Tuning
-from turnout._weight import Weight
+from turnout import _arguments, _devices, _native
+from turnout._layers.distributed import Groups
+from turnout._layers.moe import MoeLayer, Router
+from turnout._layers.state import Place
+from turnout._tuning.file import Tuning
+from turnout._weights import sharding as _sharding
+from turnout._weights.experts import Experts
+from turnout._weights.weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
 from turnout.checkpoint.block import Block, Expert
 from turnout.checkpoint.files import Files
@@ -23,8 +26,6 @@ from turnout.checkpoint.scales import refuse_unapplied
 from turnout.checkpoint.schemes import read_scheme
 from turnout.checkpoint.settings import Settings
 from turnout.checkpoint.text_model import TextModel
-from turnout.distributed import Groups
-from turnout.layer import MoeLayer, Router
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turnout import _sharding
-from turnout._weight import Weight
+from turnout._weights import sharding as _sharding
+from turnout._weights.weight import Weight
 from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, WHOLE, Encoding
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from turnout import _codes
+from turnout._weights import codes as _codes
 from turnout.checkpoint.encodings import FLOATS, KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import Files
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from turnout._quantize import quantize
+from turnout._weights.quantize import quantize
 from turnout.checkpoint import encodings
 from turnout.checkpoint.block import Block
 from turnout.checkpoint.encodings import Encoding

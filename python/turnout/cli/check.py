@@ -15,7 +15,7 @@ from turnout.cli import options
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from turnout.layer import MoeLayer
+    from turnout._layers.moe import MoeLayer
 
 # One batch for the decode kernels and one for the prefill kernels.
 _DEFAULT_TOKENS = (1, 256)

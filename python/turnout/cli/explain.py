@@ -11,7 +11,7 @@ from turnout.cli import options
 if TYPE_CHECKING:
     import torch
 
-    from turnout.layer import MoeLayer
+    from turnout._layers.moe import MoeLayer
 
 
 def explain(
@@ -77,8 +77,8 @@ def _layer_of(name: str, dtype: torch.dtype, tp: int, ep: int, input_precision: 
     """What `turnout bench` would time, on meta."""
     import torch
 
+    from turnout._layers.moe import MoeLayer, Router
     from turnout.bench.shapes import SHAPES
-    from turnout.layer import MoeLayer, Router
 
     shape = SHAPES[name].but(input_precision=input_precision)
     layer = shape.layer(name, torch.device("meta"), dtype)

@@ -46,12 +46,12 @@ def serve(
         try:
             import uvicorn
 
-            from turnout.integrations.transformers.server import build_app
+            from turnout._serve.server import build_app
         except ModuleNotFoundError as error:
             raise ValueError(f"Serving needs {error.name}: pip install 'turnout[serve]'.") from None
+        from turnout._serve.engine import Engine
         from turnout.checkpoint.loader import Checkpoint
         from turnout.integrations.transformers import from_pretrained
-        from turnout.integrations.transformers.engine import Engine
 
         tokenizer = options.tokenizer(
             Checkpoint(model, revision=revision), trust_remote_code, chat=not template

@@ -49,7 +49,7 @@ def tune(
     chosen = options.real_device(device)
 
     from turnout._arguments import dtype_name
-    from turnout._tuning import Ladder, Setting, Tuning
+    from turnout._tuning.file import Ladder, Setting, Tuning
     from turnout.bench import machine, tables
     from turnout.bench.files import write_whole
     from turnout.bench.measure import Bench

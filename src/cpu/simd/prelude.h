@@ -24,8 +24,8 @@
 #include <arm_neon.h>
 #endif
 
-#include "common/paged.h"
-#include "cpu/instruction_set.h"
+#include "base/paged.h"
+#include "cpu/simd/instruction_set.h"
 
 #define TURNOUT_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

@@ -1,7 +1,7 @@
 // What every attention kernel is launched with.
 #pragma once
 
-#include "gpu/attention/partials.h"
+#include "gpu/attention/scheduler/partials.h"
 
 namespace turnout::gpu {
 
@@ -14,7 +14,7 @@ inline void lay_out_segments(const AttentionProblem& problem, int blocks, int bl
 struct Gather {
   Shares shares;
   int pages;
-  Divisor page_size;
+  FastDivmod page_size;
   HeadRows q;
 };
 
@@ -31,7 +31,7 @@ struct AttentionArguments : Gather {
   float* segment_sums;
 
   static AttentionArguments of(const AttentionCall& call, const Shares& shares) {
-    return {{shares, call.problem.pages, Divisor(call.problem.page_size), call.q},
+    return {{shares, call.problem.pages, FastDivmod(call.problem.page_size), call.q},
             call.problem,
             call.keys,
             call.values,

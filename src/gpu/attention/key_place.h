@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/attention_call.h"
+#include "base/calls/attention.h"
 
 namespace turnout::gpu {
 

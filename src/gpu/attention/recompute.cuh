@@ -9,7 +9,7 @@
 #include "gpu/attention/arguments.h"
 #include "gpu/attention/item.cuh"
 #include "gpu/attention/key_place.h"
-#include "gpu/common/eight.cuh"
+#include "gpu/dequant/eight.cuh"
 
 namespace turnout::gpu {
 
@@ -22,7 +22,7 @@ class Recomputation {
         problem_(arguments.problem),
         piece_(piece),
         keys_{uniform(first_key), uniform(piece.keys.end)},
-        lane_(thread_index_anew() % warp_size),
+        lane_(reread_thread_index() % warp_size),
         column_(first_column + 8 * lane_),
         has_columns_(8 * lane_ < columns && column_ < problem_.value_dim) {}
 
@@ -108,7 +108,7 @@ class Recomputation {
     const KeyRange seen = keys_seen(row);
     const bool has_sink = piece_.leads && arguments_.sinks.data != nullptr;
     const float sink =
-        has_sink ? at_most(float_of(arguments_.sinks, 0, at.head) * log2_e, -lowest_score) : -INFINITY;
+        has_sink ? min_nan(float_of(arguments_.sinks, 0, at.head) * log2_e, -lowest_score) : -INFINITY;
     float largest = fmaxf(sink, lowest_score);
     float total = fast_exp2(sink - largest);
     Eight sums;

@@ -12,7 +12,7 @@ namespace turnout::gpu {
 template <int Threads, int BlockFloats, int Rows, class Each>
 __device__ __forceinline__ int join_segments(const AttentionArguments& arguments, const Piece& piece,
                                              Each each, float (&factors)[Rows], float (&lses)[Rows]) {
-  float* memory = arguments.segment_sums + (blockIdx.x * BlockFloats + thread_index_anew());
+  float* memory = arguments.segment_sums + (blockIdx.x * BlockFloats + reread_thread_index());
   const bool resumes = piece.resumes;
   const int first_key = resumes ? __builtin_bit_cast(int, *memory) : piece.keys.begin;
   *memory = __builtin_bit_cast(float, first_key);

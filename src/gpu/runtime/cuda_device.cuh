@@ -1,12 +1,12 @@
 // CUDA's side of the device layer. Include `device.cuh`.
 #pragma once
 
-#include "common/base.h"
+#include "base/base.h"
 
 namespace turnout::gpu {
 
 inline constexpr int wave_size = 32;
-inline constexpr uint32_t whole_warp = 0xFFFFFFFFU;
+inline constexpr uint32_t full_mask = 0xFFFFFFFFU;
 
 /// The threads that an SM holds, which launch bounds must not exceed.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
@@ -16,11 +16,11 @@ inline constexpr int sm_threads = 1536;
 #endif
 
 /// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
-__device__ inline int unhoisted(int value) { return value; }
+__device__ inline int no_hoist(int value) { return value; }
 
 /// `threadIdx.x` for a rare path: nothing that follows from it is worked out ahead, in the usual one's
 /// registers.
-__device__ inline int thread_index_anew() {
+__device__ inline int reread_thread_index() {
   int index = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
@@ -29,27 +29,27 @@ __device__ inline int thread_index_anew() {
 /// The value of lane `lane` % 32.
 template <class T>
 __device__ inline T shuffle(T value, int lane) {
-  return __shfl_sync(whole_warp, value, lane);
+  return __shfl_sync(full_mask, value, lane);
 }
 
 /// The value of the lane of this wave whose index differs by the bits of `distance`.
 template <class T>
 __device__ inline T shuffle_xor(T value, int distance) {
-  return __shfl_xor_sync(whole_warp, value, distance);
+  return __shfl_xor_sync(full_mask, value, distance);
 }
 
 /// The value of the lane `distance` lower, or this one's own if there is none.
 template <class T>
 __device__ inline T shuffle_up(T value, int distance) {
-  return __shfl_up_sync(whole_warp, value, distance);
+  return __shfl_up_sync(full_mask, value, distance);
 }
 
-__device__ inline uint32_t ballot(bool vote) { return __ballot_sync(whole_warp, static_cast<int>(vote)); }
-__device__ inline bool any_in_wave(bool vote) { return __any_sync(whole_warp, static_cast<int>(vote)) != 0; }
+__device__ inline uint32_t ballot(bool vote) { return __ballot_sync(full_mask, static_cast<int>(vote)); }
+__device__ inline bool any_in_wave(bool vote) { return __any_sync(full_mask, static_cast<int>(vote)) != 0; }
 
-__device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(whole_warp, value); }
-__device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(whole_warp, value); }
-__device__ inline int warp_sum(int value) { return __reduce_add_sync(whole_warp, value); }
+__device__ inline uint32_t warp_max(uint32_t value) { return __reduce_max_sync(full_mask, value); }
+__device__ inline uint32_t warp_min(uint32_t value) { return __reduce_min_sync(full_mask, value); }
+__device__ inline int warp_sum(int value) { return __reduce_add_sync(full_mask, value); }
 
 /// Lane 0's value. The compiler then knows that branches on it keep the wave together.
 __device__ inline int uniform(int value) { return shuffle(value, 0); }
@@ -72,13 +72,13 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 /// Reads past L1, which may be stale in a kernel that started early.
 template <class T>
-__device__ inline T load_fresh(const T* address) {
+__device__ inline T load_cache_global(const T* address) {
   return __ldcg(address);
 }
 
 /// Reads what will not be read again.
 template <class T>
-__device__ inline T load_once(const T* address) {
+__device__ inline T load_streaming(const T* address) {
   return __ldcs(address);
 }
 
@@ -88,14 +88,14 @@ __device__ inline void discard_line(const void* address) {
 }
 
 /// Returns once the kernel launched before this one has ended and its writes can be read.
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
 /// Once a thread of every block has called this, the next kernel may start, if it was launched early.
-__device__ inline void let_next_kernel_start() {
+__device__ inline void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -110,16 +110,16 @@ __device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t cle
 }
 
 /// Byte i is that of {low, high} which nibble i of `selector` names.
-__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+__device__ inline uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);
 }
 
 /// Unlike fminf and fmaxf, these keep NaN.
-__device__ inline float at_most(float value, float most) {
+__device__ inline float min_nan(float value, float most) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
   return value;
 }
-__device__ inline float at_least(float value, float least) {
+__device__ inline float max_nan(float value, float least) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
   return value;
 }

@@ -41,7 +41,7 @@ __device__ inline float warp_sum(float value) { return sum_over_lanes<1, warp_si
 
 /// The sum over this lane and the lower ones of its warp.
 template <class T>
-__device__ inline T sum_up_to_lane(T value) {
+__device__ inline T warp_inclusive_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {
     const T lower = shuffle_up(value, distance);

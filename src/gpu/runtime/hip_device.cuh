@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "common/base.h"
+#include "base/base.h"
 
 // AMD's kernels read their arguments in place anyway.
 #ifndef __grid_constant__
@@ -19,14 +19,14 @@ namespace turnout::gpu {
 inline constexpr int wave_size = 64;
 inline constexpr int sm_threads = 2048;
 
-__device__ inline int unhoisted(int value) {
+__device__ inline int no_hoist(int value) {
 #ifdef __AMDGCN__
   asm volatile("" : "+v"(value));
 #endif
   return value;
 }
 
-__device__ inline int thread_index_anew() { return unhoisted(static_cast<int>(threadIdx.x)); }
+__device__ inline int reread_thread_index() { return no_hoist(static_cast<int>(threadIdx.x)); }
 
 template <class T>
 __device__ inline T wave_shuffle(T value, int lane) {
@@ -95,30 +95,30 @@ __device__ inline Storage& shared_storage() {
 
 /// No kernel starts early here, so caches need no care and nothing waits.
 template <class T>
-__device__ inline T load_fresh(const T* address) {
+__device__ inline T load_cache_global(const T* address) {
   return *address;
 }
 template <class T>
-__device__ inline T load_once(const T* address) {
+__device__ inline T load_streaming(const T* address) {
   return *address;
 }
 __device__ inline void discard_line(const void* /*address*/) {}
-__device__ inline void wait_for_previous_kernel() {}
-__device__ inline void let_next_kernel_start() {}
+__device__ inline void griddepcontrol_wait() {}
+__device__ inline void griddepcontrol_launch_dependents() {}
 
 __device__ inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
   return (set & mask) | (clear & ~mask);
 }
 
 /// HIP's own __byte_perm indexes an array, which would lie in scratch memory.
-__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+__device__ inline uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   const uint32_t bytes =
       (selector & 0x7U) | (selector & 0x70U) << 4 | (selector & 0x700U) << 8 | (selector & 0x7000U) << 12;
   return __builtin_amdgcn_perm(high, low, bytes);
 }
 
-__device__ inline float at_most(float value, float most) { return value > most ? most : value; }
-__device__ inline float at_least(float value, float least) { return value < least ? least : value; }
+__device__ inline float min_nan(float value, float most) { return value > most ? most : value; }
+__device__ inline float max_nan(float value, float least) { return value < least ? least : value; }
 
 __device__ inline float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 __device__ inline float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }

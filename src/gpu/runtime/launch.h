@@ -14,7 +14,7 @@
 #include <atomic>
 #include <type_traits>
 
-#include "common/base.h"
+#include "base/base.h"
 #include "turnout/tensor.h"
 
 namespace turnout::gpu {
@@ -22,7 +22,7 @@ namespace turnout::gpu {
 /// Throws an Error of kind `device` unless `status` is success.
 void check(TURNOUT_RUNTIME(Error_t) status, const char* what);
 
-/// A kernel that may start early, where the card can do that, calls `wait_for_previous_kernel` before it
+/// A kernel that may start early, where the card can do that, calls `griddepcontrol_wait` before it
 /// touches what earlier ones use. If it is a call's first, it does so before it lets the next one start.
 enum class Start : uint8_t { after_previous, early };
 

@@ -4,7 +4,7 @@
 #include <sstream>
 #include <string>
 
-#include "common/device_facts.h"
+#include "base/device_facts.h"
 
 namespace turnout::gpu {
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turnout.bench.attention_workload import LATENT, PAGE_SIZE, Arguments, Work
-from turnout.bench.peers.contest import Variants
+from turnout.bench.peers.comparison import Variants
 
 _SDPA_BACKENDS = {
     "cuda": {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION},

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._experts import Experts
-from turnout._weight import Weight
-from turnout.bench.peers.contest import Variants
+from turnout._weights.experts import Experts
+from turnout._weights.weight import Weight
+from turnout.bench.peers.comparison import Variants
 from turnout.bench.peers.transformers import is_gpt_oss, is_plain_swiglu
 from turnout.bench.timing import Step, round_up
 from turnout.bench.workload import Call, Layer

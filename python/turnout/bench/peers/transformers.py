@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from turnout._arguments import dtype_name
-from turnout._experts import Experts
-from turnout._weight import Weight
+from turnout._weights.experts import Experts
+from turnout._weights.weight import Weight
 from turnout.bench.machine import Machine, free_bytes
-from turnout.bench.peers.contest import PeerResult
+from turnout.bench.peers.comparison import PeerResult
 from turnout.bench.timing import Step, copies_needed, round_up, time_steps
 from turnout.bench.workload import Call, Layer, timed_error
 

@@ -15,10 +15,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from turnout._state import CheckedModule, check_state, foreign_key, is_assigning, load_checked
+from turnout._layers.moe import MoeLayer
+from turnout._layers.state import CheckedModule, check_state, foreign_key, is_assigning, load_checked
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.integrations.transformers.gradients import refusing_gradients
-from turnout.layer import MoeLayer
 
 OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
 _METHOD = "turnout"

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
-from turnout._paged_batch import Batch
+from turnout._layers.paged_batch import Batch
 from turnout.checkpoint.families import FAMILIES
 
 

@@ -18,14 +18,15 @@ from transformers.utils.logging import tqdm
 
 from turnout import _devices
 from turnout._attention import explain_attention
-from turnout._tuning import Tuning
+from turnout._layers.moe import MoeLayer, input_dtype
+from turnout._serve import batching
+from turnout._tuning.file import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import adapters, attention, batching, fusion, latent
+from turnout.integrations.transformers import adapters, attention, fusion, latent
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
-from turnout.layer import MoeLayer, input_dtype
 
 # From this release of transformers on, Turnout's attention would give wrong logits with a cache.
 _NEW_CACHES = (5, 24)

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from turnout import Weight
-from turnout._codes import scale_values
+from turnout._weights.codes import scale_values
 from turnout.checkpoint.scales import all_positive, check_weight_scales
 from turnout.integrations.vllm.schemes import Scheme, UnsupportedError
 

@@ -1,0 +1,1 @@
+"""Whole blocks of a model as torch modules."""

@@ -1,0 +1,1 @@
+"""The server: its step loop and its HTTP."""

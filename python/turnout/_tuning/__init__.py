@@ -1,0 +1,1 @@
+"""Tuning files, and the kernels that they choose."""

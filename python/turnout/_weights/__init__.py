@@ -1,0 +1,1 @@
+"""Weight and Experts, and what makes and cuts them."""

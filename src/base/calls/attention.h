@@ -1,0 +1,92 @@
+// A validated call of `attention`, `mla` or `sparse_mla`, and of `merge_attention`.
+#pragma once
+
+#include "base/kernel_row.h"
+#include "base/paged.h"
+#include "formats/weight_data.h"
+
+namespace turnout {
+
+enum class AttentionKind : uint8_t { paged, mla, sparse_mla };
+
+inline constexpr int max_key_dim = 576;
+inline constexpr int max_value_dim = 512;
+
+/// All that a plan may know of a call. MLA is attention with one KV head, whose values start its keys.
+struct AttentionProblem {
+  AttentionKind kind = AttentionKind::paged;
+  DType dtype = DType::bf16;
+  CacheFormat format = CacheFormat::plain;
+  int tokens = 0;
+  /// For sparse MLA, the tokens.
+  int requests = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  /// Multiples of 8; of 16 for an FP8 cache.
+  int key_dim = 0;
+  int value_dim = 0;
+  int pages = 0;
+  int page_size = 0;
+  /// The positions that a row of the block table covers, at most `max_positions`; or sparse MLA's top_k.
+  int max_keys = 0;
+  /// 0 for none, else at most `max_positions`.
+  int window = 0;
+  float softcap = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int group() const { return heads / kv_heads; }
+};
+
+/// Outputs by token and head, and their log-sum-exps.
+struct AttentionRows {
+  HeadRows values;
+  /// May be null.
+  float* lse = nullptr;
+  int64_t lse_token_stride = 0;
+  int64_t lse_head_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE float& lse_of(int token, int head) const {
+    return lse[token * lse_token_stride + head * lse_head_stride];
+  }
+};
+
+/// `problem.tokens` is at least 1; requests, pages and max_keys may be 0. A kernel writes every row of `out`.
+struct AttentionCall {
+  AttentionProblem problem;
+  DeviceFacts device;
+  HeadRows q;
+  /// For MLA, `values` is `keys` and `value_scale` is `key_scale`.
+  PagedRows keys;
+  PagedRows values;
+  CacheScale key_scale;
+  CacheScale value_scale;
+  /// For sparse MLA, `block_table` and `table_stride` describe the indices, and the rest is null.
+  Requests requests;
+  float scale = 0;
+  /// Row 0 holds one for each head. Its `data` is null if there are none.
+  Array2d sinks;
+  AttentionRows out;
+  uint8_t* workspace = nullptr;
+  WorkspaceLayout layout;
+  Stream stream = nullptr;
+
+  template <class T>
+  [[nodiscard]] T* region(Region which) const {
+    return reinterpret_cast<T*>(workspace + layout.offset(which));
+  }
+};
+
+using AttentionKernel = KernelRow<AttentionProblem, AttentionCall>;
+
+/// `tokens` is at least 1. `out` may be `first` or `second`.
+struct MergeCall {
+  DType dtype = DType::bf16;
+  int tokens = 0;
+  int heads = 0;
+  int value_dim = 0;
+  AttentionRows first;
+  AttentionRows second;
+  AttentionRows out;
+  Stream stream = nullptr;
+};
+
+}  // namespace turnout

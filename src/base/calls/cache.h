@@ -1,0 +1,65 @@
+// A validated cache write. Each public write is one or two parts, done in one launch.
+#pragma once
+
+#include "base/calls/indexer.h"
+
+namespace turnout {
+
+enum class CacheRounding : uint8_t {
+  none,           ///< a copy
+  to_bf16,        ///< the rope values of a `GroupedRow`
+  given_scale,    ///< e4m3 under `CachePart::scale`
+  group_scales,   ///< the latent and scales of a `GroupedRow`, each by `group_scale`
+  row_scale,      ///< e4m3 under a scale of the row's own, kept in `CachePart::row_scales`
+  row_scale_pow2  ///< the same, with the scale raised to a power of two
+};
+
+TURNOUT_HOST_DEVICE inline float raised_to_power_of_two(float scale) {
+  constexpr uint32_t mantissa = (1U << 23) - 1;
+  return float_from_bits((bits_of(scale) + mantissa) & ~mantissa);
+}
+
+/// A power of two, so that bf16 holds every value exactly.
+TURNOUT_HOST_DEVICE inline float group_scale(float largest_magnitude) {
+  return raised_to_power_of_two(fp8_input_scale(largest_magnitude));
+}
+
+/// The scale of `row_scale` and `row_scale_pow2`.
+TURNOUT_HOST_DEVICE inline float index_key_scale(float largest_magnitude, bool power_of_two) {
+  const float scale = fmaxf(largest_magnitude, 1e-4F) / e4m3_max;
+  return power_of_two ? raised_to_power_of_two(scale) : scale;
+}
+
+struct CachePart {
+  HeadRows from;
+  /// Points at the part's first byte in a row.
+  PagedRows to;
+  /// A multiple of 8, or 0 for an absent part.
+  int dim = 0;
+  CacheRounding rounding = CacheRounding::none;
+  CacheScale scale;
+  KeyScales row_scales;
+};
+
+/// `tokens` is at least 1.
+struct CacheWrite {
+  DType dtype = DType::bf16;
+  int tokens = 0;
+  int heads = 0;
+  int pages = 0;
+  int page_size = 0;
+  /// Row 0 holds one for each token, in int32 or int64.
+  Array2d slots;
+  CachePart parts[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
+  Stream stream = nullptr;
+
+  /// A token's slot, or -1 if that is outside the cache.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int slot(int token) const {
+    const int64_t index = slots.index(0, token);
+    const int64_t given = slots.dtype == DType::int64 ? static_cast<const int64_t*>(slots.data)[index]
+                                                      : static_cast<const int32_t*>(slots.data)[index];
+    return given >= 0 && given < int64_t{pages} * page_size ? static_cast<int>(given) : -1;
+  }
+};
+
+}  // namespace turnout

@@ -1,0 +1,118 @@
+// Paged caches, and the requests that read them.
+#pragma once
+
+#include "base/base.h"
+#include "turnout/tensor.h"
+
+namespace turnout {
+
+enum class CacheFormat : uint8_t {
+  plain,        ///< the queries' dtype
+  e4m3,         ///< with one scale for the cache, or for each head
+  e4m3_groups,  ///< MLA only: see `GroupedRow`
+};
+
+/// A row of `CacheFormat::e4m3_groups`: the latent's e4m3 codes, their fp32 scales, the rope values in bf16.
+struct GroupedRow {
+  static constexpr int latent = 512;
+  static constexpr int group = 128;
+  static constexpr int scales_offset = latent;
+  static constexpr int rope_offset = scales_offset + latent / group * 4;
+};
+
+/// Contiguous, 16-byte aligned rows by page, offset and head. Strides count bytes.
+struct PagedRows {
+  uint8_t* data = nullptr;
+  int64_t page_stride = 0;
+  int64_t row_stride = 0;
+  int64_t head_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE uint8_t* row(int page, int offset, int head = 0) const {
+    return data + page * page_stride + offset * row_stride + head * head_stride;
+  }
+};
+
+/// Contiguous, 16-byte aligned rows by token and head. Strides count bytes.
+struct HeadRows {
+  uint8_t* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE uint8_t* row(int token, int head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+};
+
+/// The scale of an e4m3 cache, in the device's memory. 1 if there is none.
+struct CacheScale {
+  const float* data = nullptr;
+  int64_t head_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE float of(int head) const {
+    return data != nullptr ? data[head * head_stride] : 1.0F;
+  }
+};
+
+/// Positions, slots (pages x page_size) and query rows (tokens x heads) are counted in 32 bits.
+inline constexpr int max_positions = 1 << 28;
+inline constexpr int64_t max_cache_slots = (int64_t{1} << 31) - 1;
+inline constexpr int64_t max_query_rows = int64_t{1} << 28;
+inline constexpr int max_requests = 1 << 24;
+inline constexpr int max_heads = 1024;
+
+TURNOUT_HOST_DEVICE constexpr int clamped(int value, int least, int most) {
+  return value < least ? least : (value > most ? most : value);
+}
+
+struct Request {
+  int first_token = 0;
+  int queries = 0;
+  /// That of the first query. Negative if there are more queries than keys.
+  int first_position = 0;
+};
+
+/// A validated `PagedBatch`. Whatever the arrays hold, what is read through this lies within the tensors,
+/// so long as a request's pages are read only up to the last key that one of its queries sees.
+struct Requests {
+  const int32_t* block_table = nullptr;
+  int64_t table_stride = 0;
+  const int32_t* query_starts = nullptr;
+  const int32_t* kv_lens = nullptr;
+  /// Null, unless the table is one flat list, of `listed_pages` pages of `page_size`.
+  const int32_t* page_starts = nullptr;
+  int listed_pages = 0;
+  int page_size = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE Request at(int index, int tokens) const {
+    const int first = clamped(query_starts[index], 0, tokens);
+    const int queries = clamped(query_starts[index + 1], first, tokens) - first;
+    int keys = clamped(kv_lens[index], 0, max_positions);
+    if (page_starts != nullptr) {
+      const int64_t listed_keys = int64_t{listed_pages - first_listed(index)} * page_size;
+      if (listed_keys < keys) keys = static_cast<int>(listed_keys);
+    }
+    return {first, queries, keys - queries};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* pages_of(int index) const {
+    return block_table + (page_starts != nullptr ? first_listed(index) : index * table_stride);
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int first_listed(int index) const {
+    return clamped(page_starts[index], 0, listed_pages);
+  }
+};
+
+/// Positions from `begin` up to `end`; none if `end` is not the greater.
+struct KeyRange {
+  int begin = 0;
+  int end = 0;
+};
+
+/// What a query at `position` sees, of a table that holds `max_keys`. `window` is 0 for none.
+TURNOUT_HOST_DEVICE constexpr KeyRange visible_keys(int position, int window, int max_keys) {
+  const int end = clamped(position + 1, 0, max_keys);
+  return {window > 0 ? clamped(position + 1 - window, 0, end) : 0, end};
+}
+
+}  // namespace turnout

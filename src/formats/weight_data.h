@@ -1,0 +1,89 @@
+// A validated Weight as every back end sees it, and the value of one of its elements.
+#pragma once
+
+#include "base/base.h"
+#include "formats/codes.h"
+#include "formats/traits.h"
+#include "turnout/weight.h"
+
+namespace turnout {
+
+/// A 2-D array with any strides, in elements. Absent if `data` is null.
+struct Array2d {
+  void* data = nullptr;
+  DType dtype = DType::fp32;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t index(int64_t row, int64_t column) const {
+    return row * row_stride + column * column_stride;
+  }
+  [[nodiscard]] TURNOUT_HOST_DEVICE float at(int64_t row, int64_t column) const {
+    return load_float(data, dtype, index(row, column));
+  }
+  [[nodiscard]] TURNOUT_HOST_DEVICE float at_or(int64_t row, int64_t column, float absent) const {
+    return data != nullptr ? at(row, column) : absent;
+  }
+};
+
+/// Rows of bytes, one set per expert. Strides count bytes.
+struct ByteRows {
+  const uint8_t* data = nullptr;
+  DType dtype = DType::uint8;
+  int64_t expert_stride = 0;
+  int64_t row_stride = 0;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE const uint8_t* row(int64_t expert, int64_t index) const {
+    return data + expert * expert_stride + index * row_stride;
+  }
+};
+
+struct WeightData {
+  Format format = Format::dense;
+  Device device;
+  int experts = 0;
+  int rows = 0;
+  int columns = 0;
+  ByteRows values;
+  /// Elements between neighbouring columns: 1, unless the weight is dense and strided.
+  int64_t column_stride = 1;
+  /// One scale per `block_rows` x `block_columns` values. Absent if dense.
+  ByteRows scales;
+  int block_rows = 1;
+  int block_columns = 1;
+  /// NVFP4 only: [experts, 2], for each half of the rows. The column stride is 0 if both share one.
+  Array2d global_scale;
+
+  /// The bytes that a row's values take.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int row_bytes() const {
+    if (format == Format::dense) return columns * (values.dtype == DType::fp32 ? 4 : 2);
+    return format == Format::fp8 ? columns : columns / 2;
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE float block_scale(int expert, int row, int column) const {
+    return load_float(scales.row(expert, row / block_rows), scales.dtype, column / block_columns);
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE float row_scale(int expert, int row) const {
+    return global_scale.at_or(expert, 2 * row >= rows ? 1 : 0, 1.0F);
+  }
+
+  /// The element before any scale.
+  [[nodiscard]] TURNOUT_HOST_DEVICE float code_value(int expert, int row, int column) const {
+    const uint8_t* bytes = values.row(expert, row);
+    if (format == Format::dense || format == Format::fp8) {
+      return load_float(bytes, values.dtype, column * column_stride);
+    }
+    const uint32_t nibble = bytes[column / 2] >> (column % 2 * 4) & 15U;
+    return format == Format::int4 ? static_cast<float>(nibble) - 8.0F : e2m1_value(nibble);
+  }
+
+  template <class Real>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real value(int expert, int row, int column) const {
+    const Real code = code_value(expert, row, column);
+    if (format == Format::dense) return code;
+    return code * block_scale(expert, row, column) * row_scale(expert, row);
+  }
+};
+
+}  // namespace turnout

@@ -1,0 +1,119 @@
+// Keys and values on their way from a cache of any format, through registers, to 16-bit rows in shared
+// memory.
+#pragma once
+
+#include "gpu/attention/portable/plan.h"
+#include "gpu/dequant/e4m3_pairs.cuh"
+#include "gpu/runtime/device.cuh"
+
+namespace turnout::gpu::portable {
+
+/// A thread's share of `Keys` rows, in vectors of eight values. What is skipped or past `dim` becomes zeros.
+template <DType Type, int Threads, int Keys, int Columns, bool Latent>
+class RowsInFlight {
+ public:
+  using Staged = uint16_t[Keys][Columns + FlashShape::row_padding];
+  /// Of each group's scales. Only the power of two goes into a staged value, which so stays exact.
+  using Significands = float[Latent ? GroupedRow::latent / GroupedRow::group : 1][Latent ? Keys : 1];
+
+  __device__ __forceinline__ void fetch(const PagedRows& cache, CacheFormat format, int head, int dim,
+                                        const KeyPlace (&places)[Keys]) {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      const KeyPlace place = places[key(pass)];
+      const uint8_t* row = cache.row(place.page, place.offset, head);
+      const auto fetch_row = [&](auto read) TURNOUT_INLINE {
+#pragma unroll
+        for (int i = 0; i < row_vectors; ++i) {
+          vectors_[pass][i] = uint4{};
+          if (place.page >= 0 && column(i) < dim) read(column(i), vectors_[pass][i]);
+        }
+      };
+      if (format == CacheFormat::plain) {
+        fetch_row([&](int at, uint4& vector) { vector = *reinterpret_cast<const uint4*>(row + 2 * at); });
+      } else if (!Latent || format == CacheFormat::e4m3) {
+        fetch_row([&](int at, uint4& vector) { read_codes(row + at, vector); });
+      } else {
+        fetch_row([&](int at, uint4& vector) { read_grouped(row, at, vector); });
+      }
+    }
+  }
+
+  __device__ __forceinline__ void stage(CacheFormat format, Staged& staged) const {
+    const auto stage_all = [&](auto decode) TURNOUT_INLINE {
+#pragma unroll
+      for (int pass = 0; pass < passes; ++pass) {
+#pragma unroll
+        for (int i = 0; i < row_vectors; ++i) {
+          if (Columns % (8 * row_threads) == 0 || column(i) < Columns)
+            *reinterpret_cast<uint4*>(&staged[key(pass)][column(i)]) = decode(column(i), vectors_[pass][i]);
+        }
+      }
+    };
+    if (format == CacheFormat::plain) {
+      stage_all([](int, uint4 vector) { return vector; });
+    } else if (!Latent || format == CacheFormat::e4m3) {
+      stage_all([](int, uint4 vector) { return e4m3_pairs<Type>(vector.x, vector.y); });
+    } else {
+      stage_all([](int at, uint4 vector) { return decode_grouped(at, vector); });
+    }
+  }
+
+  __device__ __forceinline__ void stage_significands(CacheFormat format, Significands& significands) const {
+    if (format != CacheFormat::e4m3_groups) return;
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+#pragma unroll
+      for (int i = 0; i < row_vectors; ++i) {
+        if (column(i) < GroupedRow::latent && column(i) % GroupedRow::group == 0) {
+          significands[column(i) / GroupedRow::group][key(pass)] =
+              float_from_bits((vectors_[pass][i].z & mantissa_bits) | bits_of(1.0F));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t mantissa_bits = 0x007FFFFFU;
+  static constexpr int row_threads = Threads / Keys > 8 ? Threads / Keys : 8;
+  static constexpr int passes = Keys * row_threads / Threads;
+  static constexpr int row_vectors = ceil_div(Columns, 8 * row_threads);
+
+  static __device__ int key(int pass) {
+    return thread_index() / row_threads + pass * (Threads / row_threads);
+  }
+  static __device__ int column(int i) { return 8 * (thread_index() % row_threads + i * row_threads); }
+
+  static __device__ void read_codes(const uint8_t* codes, uint4& vector) {
+    const uint2 words = *reinterpret_cast<const uint2*>(codes);
+    vector.x = words.x;
+    vector.y = words.y;
+  }
+
+  static __device__ void read_grouped(const uint8_t* row, int at, uint4& vector) {
+    if (at >= GroupedRow::latent) {
+      vector = *reinterpret_cast<const uint4*>(row + GroupedRow::rope_offset + 2 * (at - GroupedRow::latent));
+      return;
+    }
+    read_codes(row + at, vector);
+    vector.z = reinterpret_cast<const uint32_t*>(row + GroupedRow::scales_offset)[at / GroupedRow::group];
+  }
+
+  static __device__ uint4 decode_grouped(int at, uint4 vector) {
+    const auto pack = [](float2 values, float scale) {
+      return Pair<Type>::pack(values.x * scale, values.y * scale);
+    };
+    if (at >= GroupedRow::latent) {
+      if constexpr (Type == DType::bf16) return vector;
+      const auto recast = [&](uint32_t pair) { return pack(Pair<DType::bf16>::unpack(pair), 1.0F); };
+      return {recast(vector.x), recast(vector.y), recast(vector.z), recast(vector.w)};
+    }
+    const float scale = float_from_bits(vector.z & ~mantissa_bits);
+    return {pack(e4m3_values(vector.x, 0), scale), pack(e4m3_values(vector.x, 1), scale),
+            pack(e4m3_values(vector.y, 0), scale), pack(e4m3_values(vector.y, 1), scale)};
+  }
+
+  uint4 vectors_[passes][row_vectors];
+};
+
+}  // namespace turnout::gpu::portable

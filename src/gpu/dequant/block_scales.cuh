@@ -1,0 +1,50 @@
+// Scales that come in any block size and float type.
+#pragma once
+
+#include "gpu/dequant/decoder.cuh"
+#include "gpu/dequant/float_reader.cuh"
+#include "gpu/runtime/fast_divmod.h"
+
+namespace turnout::gpu {
+
+/// Finds a weight's scales. Thread t of a quad reads that of block t of a span.
+struct BlockScales {
+  ByteRows scales;
+  FloatReader reader;
+  FastDivmod block_rows;
+  FastDivmod block_width;
+  int last_column;
+  /// One scale covers a whole span of a row.
+  bool span_wide;
+
+  static BlockScales of(const WeightData& weight) {
+    return {weight.scales,
+            FloatReader(weight.scales.dtype),
+            FastDivmod(weight.block_rows),
+            FastDivmod(weight.block_columns),
+            weight.columns - 1,
+            weight.block_columns % k_tile_columns == 0 || weight.block_columns >= weight.columns};
+  }
+
+  [[nodiscard]] __device__ const uint8_t* of_expert(int expert) const { return scales.row(expert, 0); }
+
+  [[nodiscard]] __device__ const uint8_t* row(int expert, int index) const {
+    return scales.row(expert, block_rows.divide(index));
+  }
+
+  /// From an expert's first scale to a row's, where that is below 4 GiB.
+  [[nodiscard]] __device__ uint32_t row_offset(int row) const {
+    return block_rows.divide(row) * static_cast<uint32_t>(scales.row_stride);
+  }
+
+  /// From a row's first scale to that of `column`, or of the last column.
+  [[nodiscard]] __device__ uint32_t offset(int column) const {
+    return block_width.divide(min(column, last_column)) * reader.bytes();
+  }
+
+  [[nodiscard]] __device__ uint32_t own_offset(int span_column) const {
+    return offset(span_column + lane_index() % 4 * block_columns);
+  }
+};
+
+}  // namespace turnout::gpu

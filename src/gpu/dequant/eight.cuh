@@ -1,0 +1,75 @@
+// Eight neighbouring values in fp32, of a dtype that is known only at run time.
+#pragma once
+
+#include "gpu/dequant/e4m3_pairs.cuh"
+
+namespace turnout::gpu {
+
+struct Eight {
+  float values[8] = {};
+
+  Eight() = default;
+
+  /// Of bf16 or fp16.
+  __device__ Eight(uint4 codes, DType dtype) {
+    const uint32_t pairs[4] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = float_of(pairs[i / 2] >> i % 2 * 16 & 0xFFFFU, dtype);
+  }
+
+  /// Of e4m3.
+  __device__ Eight(uint2 codes, float scale) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = e4m3_values(i < 2 ? codes.x : codes.y, i % 2);
+      values[2 * i] = pair.x * scale;
+      values[2 * i + 1] = pair.y * scale;
+    }
+  }
+
+  /// NaN is passed over, so that it spoils only its own code.
+  [[nodiscard]] __device__ float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
+
+  [[nodiscard]] __device__ int finite_count() const {
+    int count = 0;
+#pragma unroll
+    for (const float value : values) count += is_finite(value) ? 1 : 0;
+    return count;
+  }
+
+  [[nodiscard]] __device__ float dot(const Eight& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum = fmaf(values[i], other.values[i], sum);
+    return sum;
+  }
+
+  __device__ void add(float factor, const Eight& other) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = fmaf(factor, other.values[i], values[i]);
+  }
+
+  [[nodiscard]] __device__ uint4 packed(DType dtype, float factor) const {
+    const auto pair = [&](int i) { return pack_as(dtype, values[i] * factor, values[i + 1] * factor); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  [[nodiscard]] __device__ uint4 as_bf16() const {
+    const auto pair = [&](int i) { return bf16_code(values[i]) | uint32_t{bf16_code(values[i + 1])} << 16; };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  [[nodiscard]] __device__ uint2 as_e4m3(float scale) const {
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i / 4] |= uint32_t{e4m3_code(values[i] / scale)} << i % 4 * 8;
+    return {words[0], words[1]};
+  }
+};
+
+}  // namespace turnout::gpu

@@ -1,0 +1,44 @@
+// A word of eight 4-bit codes as four pairs of 16-bit values, in the order of `in_nibble_order`.
+#pragma once
+
+#include "gpu/dequant/pairs.cuh"
+#include "gpu/runtime/device.cuh"
+
+namespace turnout::gpu {
+
+struct PlainShifts {
+  static __device__ uint32_t left(uint32_t value, int bits) { return value << bits; }
+};
+
+/// E2M1 codes, times 2^-126 in bf16 or 2^-14 in fp16.
+template <DType Type, class Shifts = PlainShifts>
+__device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
+  if constexpr (Type == DType::bf16) {
+    // Of each byte: the high nibble's sign goes to bit 15 and its magnitude to bits 6 to 8, where bf16 wants
+    // them, and the low nibble's go four bits lower.
+    const uint32_t low = select_bits(0x88008800U, Shifts::left(word, 8), Shifts::left(word, 2));
+    const uint32_t high = select_bits(0x88008800U, word, word >> 6);
+    const uint32_t spread[4] = {Shifts::left(low, 4), low, Shifts::left(high, 4), high};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) out[i] = spread[i] & 0x81C081C0U;
+  } else {
+    const uint32_t even = (word << 1 & 0x0E0E0E0EU) | (word << 4 & 0x80808080U);
+    const uint32_t odd = (word >> 3 & 0x0E0E0E0EU) | (word & 0x80808080U);
+    out[0] = byte_perm(even, 0, 0x2404);
+    out[1] = byte_perm(odd, 0, 0x2404);
+    out[2] = even & 0xFF00FF00U;
+    out[3] = odd & 0xFF00FF00U;
+  }
+}
+
+/// Codes stored as q + 8.
+template <DType Type>
+__device__ inline void spread_int4(uint32_t word, uint32_t (&out)[4]) {
+  // 128 in bf16 and 1024 in fp16, whose last mantissa bit is worth 1.
+  constexpr uint32_t base = Type == DType::bf16 ? 0x43004300U : 0x64006400U;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out[i] = Pair<Type>::subtract(select_bits(0x000F000FU, word >> 4 * i, base), base + 0x00080008U);
+}
+
+}  // namespace turnout::gpu

@@ -1,0 +1,49 @@
+// The activations on the special function units. Their error, near 1e-6, is far below a 16-bit rounding.
+#pragma once
+
+#include "base/activation.h"
+#include "gpu/runtime/device.cuh"
+
+namespace turnout::gpu {
+
+class FastActivation {
+ public:
+  FastActivation() = default;
+  explicit FastActivation(const ActivationData& data)
+      : kind_(data.kind),
+        limit_(data.limit),
+        slope_(-1.4426950409F * data.alpha),
+        up_offset_(data.kind == Activation::swiglu_oai ? 1.0F : 0.0F) {}
+
+  /// SiLU and `swiglu_oai`: the ones worth an epilogue of their own.
+  [[nodiscard]] __device__ bool is_swish() const {
+    return kind_ == Activation::silu || kind_ == Activation::swiglu_oai;
+  }
+
+  [[nodiscard]] __device__ float gated_swish(float gate, float up) const { return swish(gate) * clamped(up); }
+
+  [[nodiscard]] __device__ float ungated(float value) const {
+    if (is_swish()) return swish(value);
+    const float g = min_nan(value, limit_);
+    if (kind_ == Activation::relu2) return max_nan(g, 0.0F) * g;
+    if (kind_ == Activation::gelu) return g * normcdff(g);
+    return g * fast_reciprocal(1.0F + fast_exp2(-2.3022081981F * g * (1.0F + 0.044715F * g * g)));
+  }
+
+  [[nodiscard]] __device__ float clamped(float up) const {
+    return max_nan(min_nan(up, limit_), -limit_) + up_offset_;
+  }
+
+ private:
+  [[nodiscard]] __device__ float swish(float value) const {
+    const float g = min_nan(value, limit_);
+    return g * fast_reciprocal(1.0F + fast_exp2(slope_ * g));
+  }
+
+  Activation kind_;
+  float limit_;
+  float slope_;
+  float up_offset_;
+};
+
+}  // namespace turnout::gpu

@@ -1,0 +1,42 @@
+// fp16 may not hold a token's intermediate or slot outputs where it does hold the result. So in fp16, every
+// MoE kernel is followed by one that finds such tokens and works them out again in fp32.
+#pragma once
+
+#include <algorithm>
+
+#include "base/calls/moe.h"
+
+namespace turnout::gpu {
+
+inline int recomputing_blocks(const MoeProblem& problem, const DeviceFacts& device) {
+  return std::min(problem.tokens, device.multiprocessors);
+}
+
+/// Of each block: an input, an intermediate and a result.
+TURNOUT_HOST_DEVICE inline int recomputing_floats(const ExpertsData& experts) {
+  return 2 * experts.hidden + experts.intermediate;
+}
+
+/// `first_result` is `call.out`, or else is copied there.
+void launch_recomputation(const MoeCall& call, TokenRows first_result);
+
+template <void (*LayOut)(const MoeProblem&, const DeviceFacts&, WorkspaceLayout&)>
+void lay_out_in_range(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
+  LayOut(problem, device, layout);
+  if (problem.dtype != DType::fp16) return;
+  layout.add<uint16_t>(Region::first_result, int64_t{problem.tokens} * problem.experts->hidden);
+  layout.add<float>(Region::sums,
+                    int64_t{recomputing_blocks(problem, device)} * recomputing_floats(*problem.experts));
+}
+
+template <void (*Run)(const MoeCall&)>
+void run_in_range(const MoeCall& call) {
+  if (call.problem.dtype != DType::fp16) return Run(call);
+  MoeCall first = call;
+  if (call.out.data == call.x.data)
+    first.out = {call.region<uint16_t>(Region::first_result), call.problem.experts->hidden};
+  Run(first);
+  launch_recomputation(call, first.out);
+}
+
+}  // namespace turnout::gpu

@@ -1,0 +1,96 @@
+#include "gpu/moe/portable/plan.h"
+
+#include <sstream>
+
+#include "gpu/moe/combine/plan.h"
+#include "gpu/moe/fp16_range/plan.h"
+#include "gpu/runtime/back_end.h"
+
+namespace turnout::gpu::portable {
+namespace {
+
+/// A narrow job reads its weights again for every 8 of an expert's slots.
+constexpr int max_narrow_slots_per_expert = 5;
+
+const char* why_scalar(const WeightData& weight, DType dtype) {
+  if (weight.format == Format::dense && weight.values.dtype != dtype)
+    return "dense weights are not in x's dtype";
+  const ByteRows& values = weight.values;
+  const bool transposed = weight.column_stride != 1;
+  if (transposed && values.row_stride != 2) return "neither a weight's rows nor its columns are contiguous";
+  const int64_t stride = transposed ? 2 * weight.column_stride : values.row_stride;
+  if (reinterpret_cast<uintptr_t>(values.data) % 16 != 0 || stride % 16 != 0 ||
+      values.expert_stride % 16 != 0 || weight.row_bytes() % 16 != 0) {
+    return "a weight's rows are not whole, aligned runs of 16 bytes";
+  }
+  const ByteRows& scales = weight.scales;
+  if (weight.format == Format::nvfp4 &&
+      (reinterpret_cast<intptr_t>(scales.data) | scales.row_stride | scales.expert_stride) % 2 != 0) {
+    return "a weight's rows of scales start at odd addresses";
+  }
+  return scales.row_stride >= int64_t{1} << 31 ? "a weight's scales lie 2 GiB apart" : nullptr;
+}
+
+}  // namespace
+
+const char* why_scalar(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
+  if (experts.intermediate % 8 != 0) return "intermediate is no multiple of 8";
+  const char* reason = why_scalar(experts.gate_up, problem.dtype);
+  return reason != nullptr ? reason : why_scalar(experts.down, problem.dtype);
+}
+
+bool is_narrow(const MoeProblem& problem) {
+  return !problem.batch_invariant &&
+         (problem.tokens <= narrow_job.slots ||
+          problem.slots() <= max_narrow_slots_per_expert * problem.experts->map.global_count);
+}
+
+int moe_shared_bytes(const MoeProblem& problem, const DeviceFacts& device) {
+  if (why_scalar(problem) != nullptr) return scalar_shared_bytes;
+  const JobShape shape = job_shape(problem);
+  return std::max(shape.shared_bytes(weight_bits(problem.experts->gate_up.format), device),
+                  shape.shared_bytes(weight_bits(problem.experts->down.format), device));
+}
+
+void lay_out_moe(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+  const ExpertsData& experts = *problem.experts;
+  const int64_t slots = problem.slots();
+  const bool scalar = why_scalar(problem) != nullptr;
+  // The narrowest tiles are the most, and a smaller batch may use them.
+  lay_out_sort(problem, narrow_job.tile_shape(), layout);
+  layout.add<uint8_t>(Region::intermediate,
+                      slots * experts.intermediate * (scalar || experts.fp8_inputs() ? 4 : 2));
+  layout.add<uint16_t>(Region::slot_outputs, slots * experts.hidden);
+  if (scalar || !experts.fp8_inputs()) return;
+  const int64_t x_rows = rounds_by_slot(experts) ? slots : problem.tokens;
+  layout.add<uint16_t>(Region::inputs, std::max(x_rows * experts.hidden, slots * experts.intermediate));
+  layout.add<float>(Region::input_scales, x_rows * ceil_div(experts.hidden, fp8_input_group));
+  layout.add<float>(Region::intermediate_scales, slots * ceil_div(experts.intermediate, fp8_input_group));
+}
+
+static std::string describe_products(const MoeProblem& problem, const DeviceFacts& device) {
+  std::ostringstream text;
+  if (const char* reason = why_scalar(problem)) {
+    text << "both products in fp32, decoding one weight at a time, since " << reason;
+    return text.str();
+  }
+  const JobShape shape = job_shape(problem);
+  text << "both products by " << (device.is_amd ? "MFMA" : "mma")
+       << (problem.experts->fp8_inputs() ? " in 16 bits, on inputs rounded to FP8," : "") << " in tiles of "
+       << shape.rows() << " rows by up to " << shape.slots << " slots, through "
+       << ceil_div(moe_shared_bytes(problem, device), 1024) << " KB of shared memory";
+  return text.str();
+}
+
+static std::string describe(const MoeProblem& problem, const DeviceFacts& device) {
+  return sort_text + describe_products(problem, device) + combine_text(problem);
+}
+
+void add_moe_rows(KernelTables& tables) {
+  tables.moe.push_back({"portable", never, never, lay_out_in_range<lay_out_moe>, describe,
+                        TURNOUT_RUN(run_in_range<run_moe>)});
+}
+
+}  // namespace turnout::gpu::portable

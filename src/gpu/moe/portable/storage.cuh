@@ -1,0 +1,115 @@
+// What the parts of the portable tensor-core product share: its arguments, its sizes, and one block's job.
+#pragma once
+
+#include "gpu/dequant/block_scales.cuh"
+#include "gpu/moe/activation.cuh"
+#include "gpu/moe/portable/plan.h"
+#include "gpu/ptx/matrix.cuh"
+
+namespace turnout::gpu::portable {
+
+/// What is made of the sums.
+enum class Ending : uint8_t { slot_output, ungated, separated, interleaved };
+
+struct ProductCall {
+  WeightData weight;
+  BlockScales scales;
+  RowOrder order;
+  SortedSlots sorted;
+  int row_tiles;
+  int stages;
+  int top_k;
+
+  TokenRows inputs;
+  /// Otherwise by position.
+  bool inputs_by_token;
+  /// [input rows, groups of 128 columns], under FP8 inputs.
+  const float* input_scales;
+
+  Ending ending;
+  /// Present under `gate_input`.
+  Array2d input_gates;
+  Array2d bias;
+  FastActivation activation;
+  /// [positions, `out_columns`]
+  void* out;
+  int out_columns;
+  bool fp32_out;
+};
+
+__device__ inline int input_row(const ProductCall& call, int position) {
+  return call.inputs_by_token ? call.sorted.order[position] / call.top_k : position;
+}
+
+struct Job {
+  SlotTile tile;
+  int first_row;
+};
+
+template <class WeightFormat, bool Narrow>
+struct Config {
+  using Format = WeightFormat;
+  static constexpr JobShape shape = Narrow ? narrow_job : wide_job;
+  static constexpr int threads = shape.waves * wave_size;
+  /// AMD's waves hold a stage in registers too, and would spill if as many had to fit.
+  static constexpr int resident = wave_size == 64 ? ceil_div(shape.resident, 3) : shape.resident;
+  static constexpr int waves = shape.waves;
+  static constexpr int rows = shape.rows();
+  static constexpr int wave_rows = shape.wave_rows;
+  static constexpr int slots = shape.slots;
+  static constexpr int slot_step = shape.slot_step;
+  static constexpr int row_tiles = wave_rows / tile_side;
+  static constexpr int slot_tiles = ceil_div(slots, tile_side);
+  static constexpr int tile_slots = slots < tile_side ? slots : tile_side;
+  static constexpr int columns = shape.stage_columns(Format::bits);
+  static constexpr int blocks = columns / block_values;
+  static constexpr int block_vectors = Format::bits / 4;
+  static constexpr int groups = ceil_div(columns, fp8_input_group);
+  static constexpr bool dense = Format::bits == 16;
+  /// A line is what is contiguous in a weight: a row, or a column if it is transposed.
+  static constexpr int lines = Format::transposed ? columns : rows;
+  static constexpr int line_vectors = Format::transposed ? rows / 8 : blocks * block_vectors;
+  static constexpr int input_vectors = columns / 8;
+
+  /// Dense tiles are read a vector of each row at a time, and the others a block.
+  struct alignas(128) Stage {
+    uint4 weights[lines * line_vectors];
+    uint4 inputs[slots * input_vectors];
+    float input_scales[groups][slots];
+
+    /// Vector `vector + more`, whose parts share no bit. `more` is the same for all lanes, and costs less.
+    __device__ uint4* weight(int line, int vector, int more = 0) {
+      return find(weights, swizzled(line, vector, line_vectors, dense ? 1 : block_vectors), more);
+    }
+    __device__ uint4* input(int slot, int vector, int more = 0) {
+      return find(inputs, swizzled(slot, vector, input_vectors, dense ? 1 : 4), more);
+    }
+
+   private:
+    static __device__ uint4* find(uint4* tile, unsigned place, unsigned more) {
+      return reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(tile + more / 8 * 8) +
+                                      (16 * place ^ more % 8 * 16));
+    }
+  };
+  static_assert(sizeof(Stage) == shape.stage_bytes(Format::bits));
+
+  /// A tile of one wave's sums, by slot. It is padded for the banks' sake, and lies over the stages.
+  using Spill = float[tile_slots][wave_rows + 4];
+  static_assert(shape.waves * sizeof(Spill) <= sizeof(Stage));
+
+  struct SharedStorage {
+    /// Where each slot's row of `ProductCall::inputs` starts.
+    int64_t input_offsets[slots];
+    /// As many as `ProductCall::stages`.
+    Stage first_stage;
+
+    __device__ Stage& stage(int index) { return (&first_stage)[index]; }
+    __device__ Spill& spill(int wave) { return reinterpret_cast<Spill*>(&first_stage)[wave]; }
+  };
+
+  static_assert(sizeof(SharedStorage) == shape.header_bytes() + sizeof(Stage));
+
+  using Sums = matrix::Sums[slot_tiles][row_tiles];
+};
+
+}  // namespace turnout::gpu::portable

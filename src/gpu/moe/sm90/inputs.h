@@ -1,0 +1,47 @@
+// The copy of x that a kernel reads when it cannot take x as it is.
+#pragma once
+
+#include "base/calls/moe.h"
+
+namespace turnout::gpu::sm90 {
+
+/// Packed weights decode in an order of their own within each 32 columns, so their inputs are stored in it
+/// too.
+enum class InputOrder : uint8_t { natural, nibbles_to_16_bits, bytes_to_16_bits, nibbles_to_8_bits };
+
+TURNOUT_HOST_DEVICE constexpr InputOrder input_order(int weight_bits, bool fp8_inputs) {
+  if (weight_bits == 4) return fp8_inputs ? InputOrder::nibbles_to_8_bits : InputOrder::nibbles_to_16_bits;
+  return weight_bits == 8 && !fp8_inputs ? InputOrder::bytes_to_16_bits : InputOrder::natural;
+}
+
+/// Where `column` of an input goes.
+TURNOUT_HOST_DEVICE constexpr int stored_column(int column, InputOrder order) {
+  switch (order) {
+    case InputOrder::nibbles_to_16_bits:
+      return column / 32 * 32 + column % 4 * 8 + column % 32 / 8 * 2 + column % 8 / 4;
+    case InputOrder::bytes_to_16_bits:
+      return column / 16 * 16 + column % 4 / 2 * 8 + column % 16 / 4 * 2 + column % 2;
+    case InputOrder::nibbles_to_8_bits:
+      return column / 32 * 32 + column % 8 / 4 * 16 + column % 32 / 8 * 4 + column % 4;
+    default:
+      return column;
+  }
+}
+
+/// With a static FP8 scale for each expert, a token's slots round it differently, and each has its own row.
+inline bool rounds_by_slot(const ExpertsData& experts) { return experts.gate_up_input_scale.row_stride != 0; }
+
+/// How many slots share a row of gate_up's input.
+inline int row_slots(const MoeProblem& problem) {
+  return rounds_by_slot(*problem.experts) ? 1 : problem.top_k;
+}
+
+inline void lay_out_inputs(const MoeProblem& problem, WorkspaceLayout& layout) {
+  const ExpertsData& experts = *problem.experts;
+  const int64_t rows = problem.slots() / row_slots(problem);
+  layout.add<uint8_t>(Region::inputs, rows * experts.hidden * (experts.fp8_inputs() ? 1 : 2));
+  if (experts.fp8_inputs())
+    layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
+}
+
+}  // namespace turnout::gpu::sm90

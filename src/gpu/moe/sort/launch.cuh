@@ -1,0 +1,145 @@
+// The sort in one launch, whose spare blocks do a caller's chores. A small batch is routed in it too.
+//
+// `FusedWork` has:
+// - `count()`, and `run(index)`, which a warp calls for each of those, and for a few past them;
+// - `reads_choices()`, if they must wait for the routing.
+#pragma once
+
+#include "gpu/gpu.h"
+#include "gpu/moe/sort/steps.cuh"
+#include "gpu/route/router.cuh"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu {
+
+template <class FusedWork>
+struct SortLaunch {
+  Sort sort;
+  Router router;
+  FusedWork chores;
+  /// The launch before has waited for all that the chores need.
+  bool chores_are_ready;
+
+  /// Returns false in the sort's blocks, once they may read. The others do the chores.
+  [[nodiscard]] __device__ __forceinline__ bool does_chores() const {
+    const int block = static_cast<int>(blockIdx.x) - sort.blocks;
+    if (block < 0 || !chores_are_ready) griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
+    if (__builtin_expect(block < 0, 1)) return false;
+    chores.run(block * static_cast<int>(blockDim.x / warp_size) + warp_index());
+    return true;
+  }
+
+  /// Lane j < top_k gets a token's j-th choice, and the others an id of -1. `PerLane` is 0 where ids are
+  /// given.
+  template <int PerLane>
+  [[nodiscard]] __device__ __forceinline__ int chosen_expert(int token) const {
+    const int lane = lane_index();
+    if constexpr (PerLane > 0) {
+      const Choice choice = route_token<PerLane>(router, token);
+      if (lane >= router.top_k) return -1;
+      sort.choices.set(token, lane, choice.id, choice.gate);
+      return sort.map.local(choice.id);
+    } else {
+      return lane < sort.top_k.value() ? sort.map.local(sort.choices.id(token, lane)) : -1;
+    }
+  }
+};
+
+/// A block is one warp.
+template <int PerLane, class FusedWork>
+__global__ void __launch_bounds__(warp_size)
+    lone_token_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+  if (call.does_chores()) return;
+  place_lone_token(call.sort, call.template chosen_expert<PerLane>(0));
+}
+
+/// Routing among 257 to 512 experts needs the registers of half as many threads.
+template <int PerLane>
+inline constexpr int routing_threads = PerLane == 16 ? sort_threads / 2 : sort_threads;
+
+/// One block routes and sorts. A warp routes one token at a time.
+template <int PerLane, class FusedWork>
+__global__ void __launch_bounds__(routing_threads<PerLane>)
+    route_and_sort_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+  __shared__ int counts[max_experts];
+  __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
+  const Sort& sort = call.sort;
+  if (call.does_chores()) return;
+  counts[thread_index()] = 0;
+  __syncthreads();
+  const int top_k = sort.top_k.value();
+  for (int token = warp_index(); token * top_k < sort.slots;
+       token += static_cast<int>(blockDim.x) / warp_size) {
+    const int expert = call.template chosen_expert<PerLane>(token);
+    if (expert >= 0) atomicAdd(counts + expert, 1);
+    if (lane_index() < top_k) slot_experts[token * top_k + lane_index()] = static_cast<int16_t>(expert);
+  }
+  __syncthreads();
+  cut_tiles(sort, counts[thread_index()], 0, counts);
+  for (int slot = thread_index(); slot < sort.slots; slot += static_cast<int>(blockDim.x))
+    place_slot(sort, slot, slot_experts[slot], counts);
+}
+
+/// Every block counts all the slots for itself, which spares a launch.
+template <class FusedWork>
+__global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
+    sort_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+  __shared__ int earlier[max_experts];
+  __shared__ int others[max_experts];
+  const Sort& sort = call.sort;
+  if (call.does_chores()) return;
+  const int thread = thread_index();
+  earlier[thread] = 0;
+  others[thread] = 0;
+  __syncthreads();
+  sort.for_each_slot<4>(0, sort.slots, [&](int slot, int expert) TURNOUT_INLINE {
+    if (expert >= 0) atomicAdd((slot < sort.first_slot() ? earlier : others) + expert, 1);
+  });
+  __syncthreads();
+  cut_tiles(sort, earlier[thread] + others[thread], earlier[thread], earlier);
+  place_own_slots(sort, earlier);
+}
+
+/// As `launch_sort`, for a batch of any size. Its time grows with the slots, however many SMs there are.
+template <class FusedWork>
+void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& chores) {
+  // Keys a lane that a sort's block has the registers for.
+  constexpr int most_keys = wave_size == 64 ? 8 : 16;
+  const MoeProblem& problem = call.problem;
+  const Router router = call.router != nullptr ? *call.router : Router{};
+  const int experts = std::max(router.experts, problem.experts->count);
+  const bool routes = call.router != nullptr && !chores.reads_choices() && experts <= most_keys * warp_size &&
+                      problem.tokens <= max_one_block_tokens &&
+                      problem.tokens * experts <= max_one_block_logits;
+  const bool routes_apart = call.router != nullptr && !routes;
+  if (routes_apart) route(call.route_call());
+
+  const auto start = [&]<auto Kernel>(int blocks, int threads) {
+    const int chore_blocks = ceil_div(chores.count(), threads / warp_size);
+    launch<Kernel>("launching the sort", {blocks + chore_blocks, threads, 0, call.stream, Start::early},
+                   SortLaunch<FusedWork>{Sort(call, shape, blocks), router, chores,
+                                         routes_apart && !chores.reads_choices()});
+  };
+  const auto threads_for = [&](int wanted, int most) {
+    return round_up(std::max(std::min(wanted, most), problem.experts->count), warp_size);
+  };
+  if (routes) {
+    // As `route` chooses, since a softmax's bits depend on it.
+    with_keys_per_lane(router.experts, [&](auto per_lane) {
+      constexpr int keys = std::min(decltype(per_lane)::value, most_keys);
+      if (problem.tokens == 1)
+        return start.template operator()<lone_token_kernel<keys, FusedWork>>(1, warp_size);
+      start.template operator()<route_and_sort_kernel<keys, FusedWork>>(
+          1, threads_for(problem.tokens * warp_size, routing_threads<keys>));
+    });
+  } else if (problem.tokens == 1) {
+    start.template operator()<lone_token_kernel<0, FusedWork>>(1, warp_size);
+  } else {
+    const int threads = threads_for(std::max(problem.slots() / 4, 4 * warp_size), sort_threads);
+    start.template operator()<sort_kernel<FusedWork>>(
+        std::min(ceil_div(problem.slots(), threads), max_recounting_blocks), threads);
+  }
+}
+
+}  // namespace turnout::gpu

@@ -1,0 +1,63 @@
+// A ring of stages in shared memory that producer warps fill and consumer warps drain.
+//
+//   producer_acquire -> producer_commit -> consumer_wait -> consumer_release -> producer_acquire ...
+//
+// With `Epilogue`, a third role has each stage after the consumers: epilogue_wait -> epilogue_release.
+// Every lane arrives for itself. One lane could for its warp, but racecheck cannot follow that.
+#pragma once
+
+#include "gpu/ptx/mbarrier.cuh"
+
+namespace turnout::gpu {
+
+/// A role's place in the ring.
+template <int Stages>
+struct PipelineState {
+  int index = 0;
+  uint32_t phase = 0;
+
+  /// `stages` is for a ring of which the host chooses how much to use.
+  __device__ void advance(int stages = Stages) {
+    if (++index == stages) {
+      index = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+template <int Stages, bool Epilogue = false>
+class Pipeline {
+ public:
+  using State = PipelineState<Stages>;
+
+  /// One thread calls this, with the arrivals that end each role's turn at a stage.
+  __device__ void initialize(int producers, int consumers, int epilogue = 0) {
+#pragma unroll
+    for (int stage = 0; stage < Stages; ++stage) {
+      done_[0][stage].initialize(producers);
+      done_[1][stage].initialize(consumers);
+      if constexpr (Epilogue) done_[2][stage].initialize(epilogue);
+    }
+  }
+
+  /// Waits until the stage is empty.
+  __device__ void producer_acquire(State at) { done_[roles - 1][at.index].wait(at.phase ^ 1); }
+  __device__ void producer_commit(State at) { full_barrier(at).arrive(); }
+  /// For asynchronous copies, which arrive by themselves.
+  __device__ Mbarrier& full_barrier(State at) { return done_[0][at.index]; }
+
+  /// Waits until the stage is full.
+  __device__ void consumer_wait(State at) { full_barrier(at).wait(at.phase); }
+  __device__ void consumer_release(State at) { done_[1][at.index].arrive(); }
+  /// Whether all the consumers have released the stage. A whole warp asks.
+  [[nodiscard]] __device__ bool is_released(State at) { return done_[1][at.index].test_wait(at.phase); }
+
+  __device__ void epilogue_wait(State at) { done_[1][at.index].wait(at.phase); }
+  __device__ void epilogue_release(State at) { done_[2][at.index].arrive(); }
+
+ private:
+  static constexpr int roles = Epilogue ? 3 : 2;
+  Mbarrier done_[roles][Stages];
+};
+
+}  // namespace turnout::gpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "base/base.h"
+
+namespace turnout::gpu {
+
+/// The most that a block can have.
+inline constexpr size_t hopper_shared_bytes = size_t{227} * 1024;
+
+/// The launch's `shared_bytes`, aligned as swizzled tiles need.
+template <class Storage>
+__device__ inline Storage& tile_storage() {
+  static_assert(sizeof(Storage) <= hopper_shared_bytes);
+  extern __shared__ __align__(1024) uint8_t tile_bytes[];
+  return *reinterpret_cast<Storage*>(tile_bytes);
+}
+
+}  // namespace turnout::gpu

@@ -1,0 +1,155 @@
+#include "turnout/cache.h"
+
+#include "cpu/cpu.h"
+#include "ops/cache/checks.h"
+#include "ops/plan.h"
+#include "ops/reference.h"
+#include "ops/reference_calls.h"
+
+namespace turnout {
+namespace {
+
+/// Checks the first input of a write.
+Anchor anchor_of(const char* function, const char* name, const TensorView& view,
+                 std::initializer_list<Extent> shape) {
+  Argument(function, name, view).dtype({DType::bf16, DType::fp16}).shape(shape);
+  return {function, name, view};
+}
+
+/// A write with no parts yet.
+CacheWrite write_of(const Anchor& anchor, const CacheShape& cache, int heads, const TensorView& slots) {
+  const int64_t tokens = anchor.view.shape[0];
+  check_range(anchor.function, "tokens", tokens, 0, max_query_rows / heads);
+  anchor.argument("slots", slots).dtype({DType::int32, DType::int64}).shape({tokens});
+  CacheWrite call;
+  call.dtype = anchor.view.dtype;
+  call.tokens = static_cast<int>(tokens);
+  call.heads = heads;
+  call.pages = cache.pages;
+  call.page_size = cache.page_size;
+  call.slots = {slots.data, slots.dtype, 0, slots.strides[0]};
+  return call;
+}
+
+CachePart part_of(const Argument& input, const PagedRows& to, CacheRounding rounding,
+                  const CacheScale& scale = {}, const KeyScales& row_scales = {}) {
+  const TensorView& view = input.view();
+  return {head_rows(input), to, static_cast<int>(view.shape[view.rank - 1]), rounding, scale, row_scales};
+}
+
+CacheRounding rounding_of(const CacheShape& cache) {
+  return cache.format == CacheFormat::plain ? CacheRounding::none : CacheRounding::given_scale;
+}
+
+CacheWrite kv_write(const char* function, const TensorView& k, const TensorView& v, const TensorView& k_cache,
+                    const TensorView& v_cache, const TensorView& slots,
+                    const std::optional<TensorView>& k_scale, const std::optional<TensorView>& v_scale) {
+  const Anchor anchor = anchor_of(function, "k", k, {"tokens", "kv_heads", "key_dim"});
+  const KvCache cache = kv_cache_of(anchor, k.shape[2], k_cache, v_cache, k_scale, v_scale);
+  CacheWrite call = write_of(anchor, cache, cache.heads, slots);
+  call.parts[0] = part_of(anchor.argument("k", k).shape({call.tokens, cache.heads, cache.key_dim}),
+                          cache.keys, rounding_of(cache), cache.key_scale);
+  call.parts[1] =
+      part_of(anchor.argument("v", v).dtype({k.dtype}).shape({call.tokens, cache.heads, cache.value_dim}),
+              cache.values, rounding_of(cache), cache.value_scale);
+  anchor.argument("k_cache", k_cache).writable();
+  anchor.argument("v_cache", v_cache).writable();
+  check_apart(function, {{"k_cache", k_cache}, {"v_cache", v_cache}},
+              {{"k", k}, {"v", v}, {"slots", slots}, {"k_scale", k_scale}, {"v_scale", v_scale}});
+  return call;
+}
+
+CacheWrite mla_write(const char* function, const TensorView& latent, const TensorView& rope,
+                     const TensorView& view, const TensorView& slots,
+                     const std::optional<TensorView>& cache_scale) {
+  const Anchor anchor = anchor_of(function, "latent", latent, {"tokens", "latent"});
+  const Argument rope_rows =
+      anchor.argument("rope", rope).dtype({latent.dtype}).shape({latent.shape[0], "rope"});
+  const MlaCache cache = mla_cache_of(anchor, latent.shape[1], latent.shape[1] + rope.shape[1],
+                                      "the width of latent and rope together", view, cache_scale);
+  CacheWrite call = write_of(anchor, cache, 1, slots);
+  const bool grouped = cache.format == CacheFormat::e4m3_groups;
+  call.parts[0] = part_of(anchor.argument("latent", latent), cache.rows,
+                          grouped ? CacheRounding::group_scales : rounding_of(cache), cache.scale);
+  call.parts[1] =
+      part_of(rope_rows, cache.rows, grouped ? CacheRounding::to_bf16 : rounding_of(cache), cache.scale);
+  if (cache.pages > 0) {
+    call.parts[1].to.data += grouped ? GroupedRow::rope_offset : latent.shape[1] * size_of(view.dtype);
+  }
+  anchor.argument("cache", view).writable();
+  check_apart(function, {{"cache", view}},
+              {{"latent", latent}, {"rope", rope}, {"slots", slots}, {"cache_scale", cache_scale}});
+  return call;
+}
+
+CacheWrite index_write(const char* function, const TensorView& keys, const IndexCache& views,
+                       const TensorView& slots, bool round_scales) {
+  const Anchor anchor = anchor_of(function, "keys", keys, {"tokens", "dim"});
+  const KeyCache cache = key_cache_of(anchor, keys.shape[1], views);
+  CacheWrite call = write_of(anchor, cache, 1, slots);
+  CacheRounding rounding = CacheRounding::none;
+  if (views.scales) {
+    anchor.argument("scales", *views.scales).writable();
+    rounding = round_scales ? CacheRounding::row_scale_pow2 : CacheRounding::row_scale;
+  } else if (round_scales) {
+    fail(function, "round_scales was set with a cache of ", name_of(views.keys.dtype),
+         "; expected one of float8_e4m3fn, since no other has scales.");
+  }
+  call.parts[0] = part_of(anchor.argument("keys", keys), cache.keys, rounding, {}, cache.scales);
+  anchor.argument("cache", views.keys).writable();
+  check_apart(function, {{"cache", views.keys}, {"scales", views.scales}},
+              {{"keys", keys}, {"slots", slots}});
+  return call;
+}
+
+void run(CacheWrite call, Device device, Stream stream) {
+  if (call.tokens == 0 || call.pages == 0) return;
+  call.stream = stream;
+  run_on(device, device.is_cpu() ? cpu::write_cache : gpu::write_cache, call);
+}
+
+void run_reference(const char* function, const CacheWrite& call, const TensorView& slots) {
+  Argument(function, "slots", slots).on(Device::cpu(), "the reference");
+  reference::write_cache(call);
+}
+
+}  // namespace
+
+void write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& k_cache,
+                    const TensorView& v_cache, const TensorView& slots,
+                    const std::optional<TensorView>& k_scale, const std::optional<TensorView>& v_scale,
+                    Stream stream) {
+  run(kv_write("write_kv_cache", k, v, k_cache, v_cache, slots, k_scale, v_scale), k.device, stream);
+}
+
+void write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
+                     const TensorView& slots, const std::optional<TensorView>& cache_scale, Stream stream) {
+  run(mla_write("write_mla_cache", latent, rope, cache, slots, cache_scale), latent.device, stream);
+}
+
+void write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,
+                       bool round_scales, Stream stream) {
+  run(index_write("write_index_cache", keys, cache, slots, round_scales), keys.device, stream);
+}
+
+void reference_write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& k_cache,
+                              const TensorView& v_cache, const TensorView& slots,
+                              const std::optional<TensorView>& k_scale,
+                              const std::optional<TensorView>& v_scale) {
+  constexpr const char* function = "reference_write_kv_cache";
+  run_reference(function, kv_write(function, k, v, k_cache, v_cache, slots, k_scale, v_scale), slots);
+}
+
+void reference_write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
+                               const TensorView& slots, const std::optional<TensorView>& cache_scale) {
+  constexpr const char* function = "reference_write_mla_cache";
+  run_reference(function, mla_write(function, latent, rope, cache, slots, cache_scale), slots);
+}
+
+void reference_write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,
+                                 bool round_scales) {
+  constexpr const char* function = "reference_write_index_cache";
+  run_reference(function, index_write(function, keys, cache, slots, round_scales), slots);
+}
+
+}  // namespace turnout

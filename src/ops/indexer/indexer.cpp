@@ -1,0 +1,155 @@
+#include "turnout/indexer.h"
+
+#include "ops/access.h"
+#include "ops/cache/checks.h"
+#include "ops/plan.h"
+#include "ops/reference.h"
+#include "ops/reference_calls.h"
+
+namespace turnout {
+namespace {
+
+/// The checked inputs of `index_scores` or `index_top_k`, and all that can be done with them.
+class Inputs {
+ public:
+  Inputs(const char* function, const TensorView& q, const TensorView& weights, const IndexCache& cache,
+         const PagedBatch& batch)
+      : queries_{function, "q", q}, weights_(weights), cache_(cache), batch_(batch) {
+    const Argument argument(function, "q", q);
+    argument.dtype({DType::bf16, DType::fp16, DType::e4m3})
+        .shape({"tokens", "heads", "dim"}, q.rank > 3 ? "Flatten the batch into tokens." : "");
+    check_query_rows(queries_);
+    const KeyCache keys = key_cache_of(queries_, q.shape[2], cache);
+    const BatchShape shape = batch_of(queries_, batch, keys.page_size);
+    call_.q = head_rows(argument);
+    call_.weights = queries_.argument("weights", weights).floating().shape({q.shape[0], q.shape[1]}).array();
+    call_.keys = keys.keys;
+    call_.scales = keys.scales;
+    call_.requests = shape.requests;
+    IndexerProblem& problem = call_.problem;
+    problem.q_dtype = q.dtype;
+    problem.key_dtype = cache.keys.dtype;
+    problem.tokens = static_cast<int>(q.shape[0]);
+    problem.requests = shape.count;
+    problem.heads = static_cast<int>(q.shape[1]);
+    problem.dim = static_cast<int>(q.shape[2]);
+    problem.pages = keys.pages;
+    problem.page_size = keys.page_size;
+    problem.max_keys = shape.max_keys;
+  }
+
+  Inputs& choosing(int64_t top_k) {
+    check_range(queries_.function, "top_k", top_k, 1, max_positions);
+    call_.problem.top_k = static_cast<int>(top_k);
+    return *this;
+  }
+
+  Inputs& into_scores(const TensorView& out) {
+    check_output(out, DType::fp32, "positions");
+    call_.scores = {static_cast<float*>(out.data), out.strides[0], static_cast<int>(out.shape[1]), 0,
+                    call_.problem.tokens};
+    return *this;
+  }
+
+  Inputs& into_indices(const TensorView& out, bool positions) {
+    check_output(out, DType::int32, "top_k");
+    call_.indices = static_cast<int32_t*>(out.data);
+    call_.indices_stride = out.strides[0];
+    call_.positions = positions;
+    return choosing(out.shape[1]);
+  }
+
+  void run(const TensorView& out, const WorkspaceSource& workspace, std::string_view kernel, Stream stream) {
+    const Device device = queries_.view.device;
+    call_.device = facts_of(device);
+    const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel);
+    const TensorView scratch = workspace_of(queries_.function, workspace(plan.workspace_bytes),
+                                            plan.workspace_bytes, device, "q", "explain_index_top_k");
+    if (call_.problem.tokens == 0 || out.shape[1] == 0) return;
+    check_apart(queries_.function, {{"workspace", scratch}, {"out", out}},
+                {{"q", queries_.view},
+                 {"weights", weights_},
+                 {"cache", cache_.keys},
+                 {"scales", cache_.scales},
+                 {"block_table", batch_.block_table},
+                 {"query_starts", batch_.query_starts},
+                 {"kv_lens", batch_.kv_lens},
+                 {"page_starts", batch_.page_starts}});
+    call_.workspace = static_cast<uint8_t*>(scratch.data);
+    call_.layout = plan.layout;
+    call_.stream = stream;
+    run_on(device, plan.kernel->run, call_);
+  }
+
+  [[nodiscard]] const Anchor& queries() const { return queries_; }
+  [[nodiscard]] const IndexerCall& call() const { return call_; }
+
+ private:
+  void check_output(const TensorView& out, DType dtype, const char* columns) const {
+    queries_.argument("out", out)
+        .dtype({dtype})
+        .shape({call_.problem.tokens, columns})
+        .contiguous_rows()
+        .writable();
+    check_range(queries_.function, "the second size of out", out.shape[1], 0, max_positions);
+  }
+
+  Anchor queries_;
+  const TensorView& weights_;
+  const IndexCache& cache_;
+  const PagedBatch& batch_;
+  IndexerCall call_;
+};
+
+}  // namespace
+
+void index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                  const PagedBatch& batch, const TensorView& out, const IndexerOptions& options,
+                  Stream stream) {
+  Inputs("index_scores", q, weights, cache, batch)
+      .into_scores(out)
+      .run(out, always({}), options.kernel, stream);
+}
+
+void run_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                     const PagedBatch& batch, const TensorView& out, const WorkspaceSource& workspace,
+                     const IndexerOptions& options, Stream stream) {
+  Inputs("index_top_k", q, weights, cache, batch)
+      .into_indices(out, options.positions)
+      .run(out, workspace, options.kernel, stream);
+}
+
+void index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                 const PagedBatch& batch, const TensorView& out, const TensorView& workspace,
+                 const IndexerOptions& options, Stream stream) {
+  run_index_top_k(q, weights, cache, batch, out, always(workspace), options, stream);
+}
+
+Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, const TensorView& weights,
+                            const IndexCache& cache, const PagedBatch& batch, int top_k,
+                            const IndexerOptions& options) {
+  constexpr const char* function = "explain_index_top_k";
+  const IndexerProblem problem = Inputs(function, q, weights, cache, batch).choosing(top_k).call().problem;
+  return explain_problem(function, problem, device, options.kernel);
+}
+
+Plan explain_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                         const PagedBatch& batch, int top_k, const IndexerOptions& options) {
+  return explain_index_top_k_on(facts_of(q.device), q, weights, cache, batch, top_k, options);
+}
+
+void reference_index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                            const PagedBatch& batch, const TensorView& out) {
+  const Inputs inputs("reference_index_scores", q, weights, cache, batch);
+  double* scores = reference_output(inputs.queries(), "out", out, {q.shape[0], "positions"});
+  reference::index_scores(inputs.call(), scores, out.shape[1]);
+}
+
+void reference_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
+                           const PagedBatch& batch, const TensorView& out, bool positions) {
+  constexpr const char* function = "reference_index_top_k";
+  Argument(function, "q", q).on(Device::cpu(), "the reference");
+  reference::index_top_k(Inputs(function, q, weights, cache, batch).into_indices(out, positions).call());
+}
+
+}  // namespace turnout

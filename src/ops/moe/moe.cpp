@@ -1,0 +1,146 @@
+#include "turnout/moe.h"
+
+#include "base/checks.h"
+#include "ops/access.h"
+#include "ops/plan.h"
+#include "ops/reference.h"
+#include "ops/reference_calls.h"
+#include "ops/route/router.h"
+
+namespace turnout {
+namespace {
+
+TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {
+  Argument(function, "x", x)
+      .dtype({DType::bf16, DType::fp16})
+      .shape({"tokens", experts.hidden()},
+             x.rank > 2 ? "Flatten the batch into tokens, or the heads before the output projection." : "")
+      .on(experts.device(), "experts")
+      .vector_rows();
+  if (x.shape[0] > 1)
+    check_range(function, "the row stride of x", x.strides[0], 0, max_row_span / 2 / (x.shape[0] - 1));
+  return {static_cast<uint16_t*>(x.data), x.strides[0]};
+}
+
+TokenRows output_rows(const char* function, const TensorView& out, const TensorView& x) {
+  Argument(function, "out", out)
+      .dtype({x.dtype})
+      .shape({x.shape[0], x.shape[1]})
+      .on(x.device, "x")
+      .vector_rows()
+      .writable();
+  return {static_cast<uint16_t*>(out.data), out.strides[0]};
+}
+
+Choices choices_of(const char* function, const TensorView& ids, const TensorView& gates,
+                   const TensorView& x) {
+  return {Argument(function, "ids", ids)
+              .dtype({DType::int32, DType::int64})
+              .shape({x.shape[0], "top_k"})
+              .on(x.device, "x")
+              .array(),
+          Argument(function, "gates", gates)
+              .floating()
+              .shape({x.shape[0], ids.shape[1]})
+              .on(x.device, "x")
+              .array()};
+}
+
+MoeProblem make_problem(const char* function, const Experts& experts, int64_t tokens, int64_t top_k,
+                        DType dtype, const MoeOptions& options) {
+  check_range(function, "top_k", top_k, 1, max_top_k);
+  check_range(function, "tokens", tokens, 0, max_slots / top_k);
+  if (dtype != DType::bf16 && dtype != DType::fp16) {
+    throw Error(Error::Kind::type,
+                join(function, ": dtype is ", name_of(dtype), "; expected bfloat16 or float16."));
+  }
+  return {&Access::data(experts), static_cast<int>(tokens), static_cast<int>(top_k), dtype,
+          options.gate_input,     options.batch_invariant};
+}
+
+/// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
+void run(const char* function, MoeCall& call, const TensorView& x, const Experts& experts, int64_t top_k,
+         const TensorView& out, const TensorView& workspace, const MoeOptions& options,
+         std::initializer_list<NamedView> routing) {
+  call.out = output_rows(function, out, x);
+  call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
+  call.device = facts_of(x.device);
+  const auto plan = plan_for(function, call.problem, call.device, options.kernel);
+  const TensorView scratch =
+      workspace_of(function, workspace, plan.workspace_bytes, x.device, "x", "explain");
+  call.workspace = static_cast<uint8_t*>(scratch.data);
+  call.layout = plan.layout;
+  if (call.problem.tokens == 0) return;
+  check_same_or_apart(function, {"out", out}, {"x", x});
+  check_apart(function, {{"workspace", scratch}}, {{"x", x}});
+  check_apart(function, {{"workspace", scratch}, {"out", out}}, routing);
+  check_apart(function, {{"workspace", scratch}, {"out", out}}, Access::tensors(experts));
+  if (call.router != nullptr) {
+    call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
+                    {call.region<void>(Region::gates), DType::fp32, top_k, 1}};
+  }
+  run_on(x.device, plan.kernel->run, call);
+}
+
+}  // namespace
+
+void moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,
+         const TensorView& out, const TensorView& workspace, const MoeOptions& options, Stream stream) {
+  constexpr const char* function = "moe";
+  MoeCall call;
+  call.stream = stream;
+  call.x = input_rows(function, x, experts);
+  call.choices = choices_of(function, ids, gates, x);
+  check_range(function, "top_k, the second size of ids,", ids.shape[1], 1, max_top_k);
+  run(function, call, x, experts, ids.shape[1], out, workspace, options, {{"ids", ids}, {"gates", gates}});
+}
+
+void moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                     const TensorView& out, const TensorView& workspace, const RouteOptions& route_options,
+                     const MoeOptions& options, Stream stream) {
+  constexpr const char* function = "moe_from_logits";
+  MoeCall call;
+  call.stream = stream;
+  call.x = input_rows(function, x, experts);
+  Argument(function, "logits", logits).shape({x.shape[0], experts.global_experts()}).on(x.device, "x");
+  const Router router = make_router(function, logits, top_k, route_options);
+  call.router = &router;
+  run(function, call, x, experts, top_k, out, workspace, options,
+      {{"logits", logits}, {"bias", route_options.bias}});
+}
+
+Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
+                const MoeOptions& options) {
+  check_input_precision("explain", Access::data(experts).input_precision, device.is_gpu);
+  return explain_problem("explain", make_problem("explain", experts, tokens, top_k, dtype, options), device,
+                         options.kernel);
+}
+
+Plan explain(const Experts& experts, int64_t tokens, int top_k, DType dtype, const MoeOptions& options) {
+  return explain_on(facts_of(experts.device()), experts, tokens, top_k, dtype, options);
+}
+
+size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType dtype,
+                       const MoeOptions& options) {
+  const MoeProblem problem = make_problem("moe", experts, tokens, top_k, dtype, options);
+  return plan_for("moe", problem, facts_of(experts.device()), options.kernel).workspace_bytes;
+}
+
+void reference_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
+                   const TensorView& gates, const TensorView& out, bool gate_input) {
+  constexpr const char* function = "reference_moe";
+  const TokenRows rows = input_rows(function, x, experts);
+  Argument(function, "x", x).on(Device::cpu(), "the reference");
+  const Choices choices = choices_of(function, ids, gates, x);
+  Argument(function, "out", out)
+      .dtype({DType::fp64})
+      .shape({x.shape[0], x.shape[1]})
+      .on(x.device, "x")
+      .contiguous();
+  MoeOptions options;
+  options.gate_input = gate_input;
+  reference::moe(make_problem(function, experts, x.shape[0], ids.shape[1], x.dtype, options), rows, choices,
+                 static_cast<double*>(out.data));
+}
+
+}  // namespace turnout
