@@ -35,12 +35,12 @@ if TYPE_CHECKING:
 else:
     # Names load on first use: `turnout --help` need not wait for PyTorch, and transformers is an extra.
     _HOMES = {
-        "Experts": "_experts",
-        "MlaAttention": "mla_attention",
-        "MlaCache": "mla_attention",
-        "MoeLayer": "layer",
+        "Experts": "_weights.experts",
+        "MlaAttention": "_layers.mla",
+        "MlaCache": "_layers.mla",
+        "MoeLayer": "_layers.moe",
         "Plan": "_explain",
-        "Weight": "_weight",
+        "Weight": "_weights.weight",
         "__version__": "_native",
         "attention": "_attention",
         "explain": "_explain",
@@ -57,7 +57,7 @@ else:
         "mla": "_attention",
         "moe": "_ops",
         "moe_from_logits": "_ops",
-        "quantize": "_quantize",
+        "quantize": "_weights.quantize",
         "route": "_ops",
         "sparse_mla": "_attention",
         "write_index_cache": "_cache",
