@@ -1,4 +1,4 @@
-// A ring of stages in shared memory that producer warps fill and consumer warps drain.
+// A circular buffer of stages in shared memory that producer warps fill and consumer warps drain.
 //
 //   producer_acquire -> producer_commit -> consumer_wait -> consumer_release -> producer_acquire ...
 //
@@ -10,13 +10,17 @@
 
 namespace turnout::gpu {
 
-/// A role's place in the ring.
+/// A role's position in the pipeline: its stage, and the parity of its passes through all of them.
 template <int Stages>
 struct PipelineState {
   int index = 0;
   uint32_t phase = 0;
 
-  /// `stages` is for a ring of which the host chooses how much to use.
+  /// The state `count` stages before the first, for a role that trails another. Waits on those return at
+  /// once.
+  static __device__ PipelineState before_start(int count) { return {Stages - count, 1}; }
+
+  /// `stages` is for a pipeline whose depth the host chooses.
   __device__ void advance(int stages = Stages) {
     if (++index == stages) {
       index = 0;
