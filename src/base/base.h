@@ -37,6 +37,6 @@ inline constexpr int max_channels = 1 << 17;
 inline constexpr int64_t max_slots = int64_t{1} << 28;
 
 /// The most bytes from the first row of x to its last.
-inline constexpr int64_t max_row_span = (int64_t{1} << 36) - 1;
+inline constexpr int64_t max_x_bytes = (int64_t{1} << 36) - 1;
 
 }  // namespace turnout

@@ -61,7 +61,7 @@ struct ExpertsData {
 
   [[nodiscard]] TURNOUT_HOST_DEVICE bool fp8_inputs() const { return input_precision == InputPrecision::fp8; }
 
-  [[nodiscard]] bool rounds_inputs() const { return input_precision != InputPrecision::native; }
+  [[nodiscard]] bool quantizes_inputs() const { return input_precision != InputPrecision::native; }
 
   /// The rows of `gate_up` behind one channel of the intermediate. Without a gate they are the same row.
   [[nodiscard]] TURNOUT_HOST_DEVICE int gate_row(int channel) const {

@@ -20,7 +20,7 @@ enum class Region : uint8_t {
   intermediate_scales,
   slot_outputs,
   first_result,
-  sums,
+  accumulators,
   partial_outputs,
   partial_lses,
   partial_owners,

@@ -19,7 +19,7 @@ constexpr std::array region_names{"ids",
                                   "intermediate scales",
                                   "slot outputs",
                                   "first result",
-                                  "sums",
+                                  "accumulators",
                                   "partial outputs",
                                   "partial log-sum-exps",
                                   "partial owners",
@@ -39,7 +39,7 @@ std::string problem_text(const MoeProblem& problem) {
       problem.top_k, " of ", experts.map.global_count, " experts, hidden ", experts.hidden, ", intermediate ",
       experts.intermediate, "\nweights:   gate_up ", name_of(experts.gate_up), ", down ",
       name_of(experts.down),
-      experts.rounds_inputs() ? join(", with ", name_of(experts.input_precision), " inputs\n") : "\n");
+      experts.quantizes_inputs() ? join(", with ", name_of(experts.input_precision), " inputs\n") : "\n");
 }
 
 template <class Problem>

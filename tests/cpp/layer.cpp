@@ -198,7 +198,7 @@ void OnEachCpuKernel::SetUp() {
   const Experts experts = random.experts({.experts = 1, .hidden = 8, .intermediate = 8});
   const auto kernels = cpu::moe_kernels();
   const auto kernel = std::ranges::find(kernels, options.kernel, &MoeKernel::name);
-  if (const char* reason = kernel->refuses({&Access::data(experts), 1, 1}, {})) GTEST_SKIP() << reason;
+  if (const char* reason = kernel->refuses({{}, &Access::data(experts), 1, 1}, {})) GTEST_SKIP() << reason;
 }
 
 const cpu::InstructionSet& instructions_of([[maybe_unused]] const std::string& kernel) {

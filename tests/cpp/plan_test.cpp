@@ -81,7 +81,7 @@ void for_each_problem(ExpertsOptions options,
                        << name_of(storage) << ", " << shape.experts << " experts of " << shape.hidden << " x "
                        << shape.intermediate << ", sm_" << device.compute_capability);
           for (const bool invariant : {false, true}) {
-            visit({&Access::data(experts), 1, shape.top_k, DType::bf16, false, invariant}, device);
+            visit({{.batch_invariant = invariant}, &Access::data(experts), 1, shape.top_k}, device);
           }
         }
       }
@@ -147,7 +147,7 @@ TEST(Plans, NoKernelComesBackAtALargerBatch) {
 TEST(Plans, ASharedExpertWithManyTokensRunsByPrefill) {
   for (const Storage storage : {Storage::bf16, Storage::fp8_blocks, Storage::mxfp4}) {
     const Experts experts = experts_without_data(storage, {1, 1, 7168, 256});
-    const auto plan = plan_for("moe", MoeProblem{&Access::data(experts), 1024, 1}, h100);
+    const auto plan = plan_for("moe", MoeProblem{{}, &Access::data(experts), 1024, 1}, h100);
     EXPECT_STREQ(plan.kernel->name, "prefill") << name_of(storage);
   }
 }
@@ -169,7 +169,7 @@ TEST(Plans, TheCostModelAgreesWithMeasuredTimes) {
         {Storage::fp8_blocks, {256, 8, 7168, 256}, 8, 192}}) {
     const Experts experts = experts_without_data(storage, shape);
     const auto kernel = [&, top_k = shape.top_k](int tokens) {
-      return plan_for("moe", MoeProblem{&Access::data(experts), tokens, top_k}, h100).kernel->name;
+      return plan_for("moe", MoeProblem{{}, &Access::data(experts), tokens, top_k}, h100).kernel->name;
     };
     EXPECT_STREQ(kernel(decode_tokens), "decode") << name_of(storage) << ", " << shape.experts << " experts";
     EXPECT_STREQ(kernel(prefill_tokens), "prefill")

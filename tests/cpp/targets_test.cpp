@@ -46,7 +46,7 @@ TEST(Targets, MoePlansFitEachCard) {
           random.experts({.gate_up = storage, .experts = 1, .options = {.input_precision = precision}});
       for (const Card& card : cards) {
         for (const int tokens : {1, 8, 9, 8192}) {
-          const MoeProblem problem{&Access::data(experts), tokens, 4};
+          const MoeProblem problem{{}, &Access::data(experts), tokens, 4};
           expect_only_portable(problem, card);
           EXPECT_LE(portable::moe_shared_bytes(problem, card.facts), card.facts.shared_bytes)
               << name_of(storage) << " on " << card.architecture;
@@ -163,8 +163,7 @@ TEST(Selection, RanksFollowScoresThenPositions) {
     EXPECT_EQ(gpu::least_score(below), score);
   }
   EXPECT_EQ(gpu::rank_of(-0.0F, 3), gpu::rank_of(0.0F, 3));
-  for (const float never : {NAN, -NAN, -INFINITY})
-    EXPECT_LT(gpu::rank_of(never, 0), gpu::least_rank);
+  for (const float never : {NAN, -NAN, -INFINITY}) EXPECT_LT(gpu::rank_of(never, 0), gpu::least_rank);
   EXPECT_GT(gpu::least_score(gpu::least_rank), -INFINITY);
 }
 

@@ -5,7 +5,7 @@
 
 namespace turnout {
 
-enum class CacheRounding : uint8_t {
+enum class CacheConversion : uint8_t {
   none,           ///< a copy
   to_bf16,        ///< the rope values of a `GroupedRow`
   given_scale,    ///< e4m3 under `CachePart::scale`
@@ -36,7 +36,7 @@ struct CachePart {
   PagedRows to;
   /// A multiple of 8, or 0 for an absent part.
   int dim = 0;
-  CacheRounding rounding = CacheRounding::none;
+  CacheConversion conversion = CacheConversion::none;
   CacheScale scale;
   KeyScales row_scales;
 };

@@ -4,17 +4,16 @@
 #include "base/calls/route.h"
 #include "base/experts_data.h"
 #include "base/kernel_row.h"
+#include "turnout/moe.h"
 
 namespace turnout {
 
-/// All that a plan may know of a call.
-struct MoeProblem {
+/// All that a plan may know of a call. It inherits the options, so a new one reaches every kernel by itself.
+struct MoeProblem : MoeOptions {
   const ExpertsData* experts = nullptr;
   int tokens = 0;
   int top_k = 0;
   DType dtype = DType::bf16;
-  bool gate_input = false;
-  bool batch_invariant = false;
 
   [[nodiscard]] int slots() const { return tokens * top_k; }
 };

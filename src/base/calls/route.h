@@ -34,27 +34,27 @@ struct Router {
     return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
   }
 
-  /// The gate of a chosen score, unless the chosen scores are `faint`.
+  /// The gate of a chosen score, unless `may_underflow` holds.
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real gate_of(Real chosen, Real chosen_sum) const {
     return (normalize ? chosen / (chosen_sum + epsilon) : chosen) * scale;
   }
 
   /// Whether some of the scores to be normalised may have underflowed. Each is then an exponential of its
-  /// logit, so their ratios follow from the logits: see `faint_ratio` and `faint_gate_of`.
+  /// logit, so their ratios follow from the logits: see `ratio_to_top` and `gate_of_ratio`.
   template <class Real>
-  [[nodiscard]] TURNOUT_HOST_DEVICE bool faint(Real chosen_sum) const {
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool may_underflow(Real chosen_sum) const {
     return normalize && chosen_sum < static_cast<Real>(0x1p-36);
   }
 
-  /// A faint score over that of `top`, the largest chosen logit.
+  /// A tiny score divided by that of `top`, the largest chosen logit.
   template <class Real>
-  [[nodiscard]] TURNOUT_HOST_DEVICE Real faint_ratio(Real logit, Real top) const {
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real ratio_to_top(Real logit, Real top) const {
     return top == -INFINITY ? 0 : std::exp((logit - top) / (score == Score::sqrt_softplus ? 2 : 1));
   }
 
   template <class Real>
-  [[nodiscard]] TURNOUT_HOST_DEVICE Real faint_gate_of(Real ratio, Real ratio_sum, Real top, Real largest,
+  [[nodiscard]] TURNOUT_HOST_DEVICE Real gate_of_ratio(Real ratio, Real ratio_sum, Real top, Real largest,
                                                        Real exp_sum) const {
     if (epsilon > 0) {
       const Real log_top_score = score == Score::softmax ? top - largest - std::log(exp_sum)
@@ -69,14 +69,14 @@ struct Router {
   void gates_of(const Real* chosen, Real largest, Real exp_sum, Real* gates) const {
     Real sum = 0;
     for (int i = 0; i < top_k; ++i) sum += gates[i] = score_of(chosen[i], largest, exp_sum);
-    if (!faint(sum)) {
+    if (!may_underflow(sum)) {
       for (int i = 0; i < top_k; ++i) gates[i] = gate_of(gates[i], sum);
       return;
     }
     const Real top = *std::max_element(chosen, chosen + top_k);
     sum = 0;
-    for (int i = 0; i < top_k; ++i) sum += gates[i] = faint_ratio(chosen[i], top);
-    for (int i = 0; i < top_k; ++i) gates[i] = faint_gate_of(gates[i], sum, top, largest, exp_sum);
+    for (int i = 0; i < top_k; ++i) sum += gates[i] = ratio_to_top(chosen[i], top);
+    for (int i = 0; i < top_k; ++i) gates[i] = gate_of_ratio(gates[i], sum, top, largest, exp_sum);
   }
 };
 

@@ -12,18 +12,18 @@ void write_row(const TileSteps& steps, const CachePart& part, DType dtype, int t
                int offset) {
   const uint8_t* from = part.from.row(token, head);
   uint8_t* to = part.to.row(page, offset, head);
-  if (part.rounding == CacheRounding::none) {
+  if (part.conversion == CacheConversion::none) {
     std::memcpy(to, from, part.dim * sizeof(uint16_t));
     return;
   }
   alignas(cache_line) std::array<float, max_key_dim> values;
   steps.widen({&from, 1}, {dtype, part.dim}, values.data());
-  switch (part.rounding) {
-    case CacheRounding::to_bf16:
+  switch (part.conversion) {
+    case CacheConversion::to_bf16:
       return steps.narrow(values.data(), {DType::bf16, part.dim}, to);
-    case CacheRounding::given_scale:
+    case CacheConversion::given_scale:
       return steps.narrow(values.data(), {DType::e4m3, part.dim, part.scale.of(head)}, to);
-    case CacheRounding::group_scales:
+    case CacheConversion::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
         const float scale = group_scale(steps.largest_magnitude(&values[first], GroupedRow::group));
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[first / GroupedRow::group] = scale;
@@ -32,7 +32,7 @@ void write_row(const TileSteps& steps, const CachePart& part, DType dtype, int t
       return;
     default:
       const float scale = index_key_scale(steps.largest_magnitude(values.data(), part.dim),
-                                          part.rounding == CacheRounding::row_scale_pow2);
+                                          part.conversion == CacheConversion::row_scale_pow2);
       part.row_scales.at(page, offset) = scale;
       steps.narrow(values.data(), {DType::e4m3, part.dim, scale}, to);
   }

@@ -126,7 +126,7 @@ class Pass {
     share_product(
         member, experts_.gate_up, experts_.intermediate,
         [&](const Group& group, int first, int count) { gate_up_task(group, first, count, scratch); });
-    if (experts_.rounds_inputs()) {
+    if (experts_.quantizes_inputs()) {
       member.share(sorted_slots_, [&](int place) {
         const int slot = buffers_.order[place];
         intermediate_form_.round(intermediate(slot), experts_.down_input_scale, expert_of(slot));
@@ -192,7 +192,7 @@ class Pass {
       } else {
         input_form_.store(input(slot), 0, experts_.hidden, [&](int i) { return fp16_value(codes[i]); });
       }
-      if (experts_.rounds_inputs()) input_form_.round(input(slot), experts_.gate_up_input_scale, expert);
+      if (experts_.quantizes_inputs()) input_form_.round(input(slot), experts_.gate_up_input_scale, expert);
     }
   }
 

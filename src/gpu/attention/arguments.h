@@ -7,7 +7,7 @@ namespace turnout::gpu {
 
 inline void lay_out_segments(const AttentionProblem& problem, int blocks, int block_floats,
                              WorkspaceLayout& layout) {
-  if (may_have_segments(problem)) layout.add<float>(Region::sums, int64_t{blocks} * block_floats);
+  if (may_have_segments(problem)) layout.add<float>(Region::accumulators, int64_t{blocks} * block_floats);
 }
 
 /// What finds the queries and the keys, for the indexer too.
@@ -41,7 +41,7 @@ struct AttentionArguments : Gather {
             call.sinks,
             call.out,
             Partials::of(call, shares.tile),
-            call.region<float>(Region::sums)};
+            call.region<float>(Region::accumulators)};
   }
 
   /// Where a row of a piece goes: to the output if the piece is whole, else to the block's partial results.

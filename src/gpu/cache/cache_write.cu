@@ -18,20 +18,21 @@ __device__ void write_row(const CachePart& part, DType dtype, int token, int hea
     const bool inside = vector < part.dim / 8;
     const uint4 codes = inside ? from[vector] : uint4{};
     const Eight own(codes, dtype);
-    if (part.rounding == CacheRounding::none || part.rounding == CacheRounding::to_bf16) {
+    if (part.conversion == CacheConversion::none || part.conversion == CacheConversion::to_bf16) {
       if (inside)
-        reinterpret_cast<uint4*>(to)[vector] = part.rounding == CacheRounding::none ? codes : own.as_bf16();
+        reinterpret_cast<uint4*>(to)[vector] =
+            part.conversion == CacheConversion::none ? codes : own.as_bf16();
       continue;
     }
     float scale = part.scale.of(head);
-    if (part.rounding == CacheRounding::group_scales) {
+    if (part.conversion == CacheConversion::group_scales) {
       scale = group_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
       if (inside && vector % group_lanes == 0)
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[vector / group_lanes] = scale;
-    } else if (part.rounding != CacheRounding::given_scale) {
+    } else if (part.conversion != CacheConversion::given_scale) {
       // Such a row is at most one warp wide.
       scale = index_key_scale(max_over_lanes<1, warp_size>(own.largest_magnitude()),
-                              part.rounding == CacheRounding::row_scale_pow2);
+                              part.conversion == CacheConversion::row_scale_pow2);
       if (vector == 0) part.row_scales.at(page, offset) = scale;
     }
     if (inside) reinterpret_cast<uint2*>(to)[vector] = own.as_e4m3(scale);

@@ -100,11 +100,11 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
   }
   const float score = lane < router.top_k ? router.score_of(logit, largest, exp_sum) : 0.0F;
   const float sum = warp_sum(score);
-  if (__builtin_expect(!router.faint(sum), 1)) return {id, router.gate_of(score, sum)};
+  if (__builtin_expect(!router.may_underflow(sum), 1)) return {id, router.gate_of(score, sum)};
   if (lane >= router.top_k) logit = -INFINITY;
   const float top = max_over_lanes<1, warp_size>(logit);
-  const float ratio = router.faint_ratio(logit, top);
-  return {id, router.faint_gate_of(ratio, warp_sum(ratio), top, largest, exp_sum)};
+  const float ratio = router.ratio_to_top(logit, top);
+  return {id, router.gate_of_ratio(ratio, warp_sum(ratio), top, largest, exp_sum)};
 }
 
 /// Calls `body` with the smallest `PerLane` that covers `experts`, as an integral constant.

@@ -31,14 +31,14 @@ CacheWrite write_of(const Anchor& anchor, const CacheShape& cache, int heads, co
   return call;
 }
 
-CachePart part_of(const Argument& input, const PagedRows& to, CacheRounding rounding,
+CachePart part_of(const Argument& input, const PagedRows& to, CacheConversion conversion,
                   const CacheScale& scale = {}, const KeyScales& row_scales = {}) {
   const TensorView& view = input.view();
-  return {head_rows(input), to, static_cast<int>(view.shape[view.rank - 1]), rounding, scale, row_scales};
+  return {head_rows(input), to, static_cast<int>(view.shape[view.rank - 1]), conversion, scale, row_scales};
 }
 
-CacheRounding rounding_of(const CacheShape& cache) {
-  return cache.format == CacheFormat::plain ? CacheRounding::none : CacheRounding::given_scale;
+CacheConversion conversion_of(const CacheShape& cache) {
+  return cache.format == CacheFormat::plain ? CacheConversion::none : CacheConversion::given_scale;
 }
 
 CacheWrite kv_write(const char* function, const TensorView& k, const TensorView& v, const TensorView& k_cache,
@@ -48,10 +48,10 @@ CacheWrite kv_write(const char* function, const TensorView& k, const TensorView&
   const KvCache cache = kv_cache_of(anchor, k.shape[2], k_cache, v_cache, k_scale, v_scale);
   CacheWrite call = write_of(anchor, cache, cache.heads, slots);
   call.parts[0] = part_of(anchor.argument("k", k).shape({call.tokens, cache.heads, cache.key_dim}),
-                          cache.keys, rounding_of(cache), cache.key_scale);
+                          cache.keys, conversion_of(cache), cache.key_scale);
   call.parts[1] =
       part_of(anchor.argument("v", v).dtype({k.dtype}).shape({call.tokens, cache.heads, cache.value_dim}),
-              cache.values, rounding_of(cache), cache.value_scale);
+              cache.values, conversion_of(cache), cache.value_scale);
   anchor.argument("k_cache", k_cache).writable();
   anchor.argument("v_cache", v_cache).writable();
   check_apart(function, {{"k_cache", k_cache}, {"v_cache", v_cache}},
@@ -70,9 +70,9 @@ CacheWrite mla_write(const char* function, const TensorView& latent, const Tenso
   CacheWrite call = write_of(anchor, cache, 1, slots);
   const bool grouped = cache.format == CacheFormat::e4m3_groups;
   call.parts[0] = part_of(anchor.argument("latent", latent), cache.rows,
-                          grouped ? CacheRounding::group_scales : rounding_of(cache), cache.scale);
+                          grouped ? CacheConversion::group_scales : conversion_of(cache), cache.scale);
   call.parts[1] =
-      part_of(rope_rows, cache.rows, grouped ? CacheRounding::to_bf16 : rounding_of(cache), cache.scale);
+      part_of(rope_rows, cache.rows, grouped ? CacheConversion::to_bf16 : conversion_of(cache), cache.scale);
   if (cache.pages > 0) {
     call.parts[1].to.data += grouped ? GroupedRow::rope_offset : latent.shape[1] * size_of(view.dtype);
   }
@@ -87,15 +87,15 @@ CacheWrite index_write(const char* function, const TensorView& keys, const Index
   const Anchor anchor = anchor_of(function, "keys", keys, {"tokens", "dim"});
   const KeyCache cache = key_cache_of(anchor, keys.shape[1], views);
   CacheWrite call = write_of(anchor, cache, 1, slots);
-  CacheRounding rounding = CacheRounding::none;
+  CacheConversion conversion = CacheConversion::none;
   if (views.scales) {
     anchor.argument("scales", *views.scales).writable();
-    rounding = round_scales ? CacheRounding::row_scale_pow2 : CacheRounding::row_scale;
+    conversion = round_scales ? CacheConversion::row_scale_pow2 : CacheConversion::row_scale;
   } else if (round_scales) {
     fail(function, "round_scales was set with a cache of ", name_of(views.keys.dtype),
          "; expected one of float8_e4m3fn, since no other has scales.");
   }
-  call.parts[0] = part_of(anchor.argument("keys", keys), cache.keys, rounding, {}, cache.scales);
+  call.parts[0] = part_of(anchor.argument("keys", keys), cache.keys, conversion, {}, cache.scales);
   anchor.argument("cache", views.keys).writable();
   check_apart(function, {{"cache", views.keys}, {"scales", views.scales}},
               {{"keys", keys}, {"slots", slots}});

@@ -22,19 +22,19 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
   const auto round_to_e4m3 = [&](int first, int count, float scale) {
     for (int i = first; i < first + count; ++i) to[i] = e4m3_code(load_float(from, dtype, i) / scale);
   };
-  switch (part.rounding) {
-    case CacheRounding::none:
+  switch (part.conversion) {
+    case CacheConversion::none:
       std::memcpy(to, from, part.dim * sizeof(uint16_t));
       break;
-    case CacheRounding::to_bf16:
+    case CacheConversion::to_bf16:
       for (int i = 0; i < part.dim; ++i) {
         reinterpret_cast<uint16_t*>(to)[i] = bf16_code(load_float(from, dtype, i));
       }
       break;
-    case CacheRounding::given_scale:
+    case CacheConversion::given_scale:
       round_to_e4m3(0, part.dim, part.scale.of(head));
       break;
-    case CacheRounding::group_scales:
+    case CacheConversion::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
         const float scale =
             next_power_of_two(fp8_input_scale(largest_magnitude(from, dtype, first, GroupedRow::group)));
@@ -42,10 +42,10 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
         round_to_e4m3(first, GroupedRow::group, scale);
       }
       break;
-    case CacheRounding::row_scale:
-    case CacheRounding::row_scale_pow2: {
+    case CacheConversion::row_scale:
+    case CacheConversion::row_scale_pow2: {
       float scale = std::fmax(largest_magnitude(from, dtype, 0, part.dim), 1e-4F) / e4m3_max;
-      if (part.rounding == CacheRounding::row_scale_pow2) scale = next_power_of_two(scale);
+      if (part.conversion == CacheConversion::row_scale_pow2) scale = next_power_of_two(scale);
       part.row_scales.at(page, offset) = scale;
       round_to_e4m3(0, part.dim, scale);
     }

@@ -18,7 +18,7 @@ TokenRows input_rows(const char* function, const TensorView& x, const Experts& e
       .on(experts.device(), "experts")
       .vector_rows();
   if (x.shape[0] > 1)
-    check_range(function, "the row stride of x", x.strides[0], 0, max_row_span / 2 / (x.shape[0] - 1));
+    check_range(function, "the row stride of x", x.strides[0], 0, max_x_bytes / 2 / (x.shape[0] - 1));
   return {static_cast<uint16_t*>(x.data), x.strides[0]};
 }
 
@@ -54,8 +54,7 @@ MoeProblem make_problem(const char* function, const Experts& experts, int64_t to
     throw Error(Error::Kind::type,
                 join(function, ": dtype is ", name_of(dtype), "; expected bfloat16 or float16."));
   }
-  return {&Access::data(experts), static_cast<int>(tokens), static_cast<int>(top_k), dtype,
-          options.gate_input,     options.batch_invariant};
+  return {options, &Access::data(experts), static_cast<int>(tokens), static_cast<int>(top_k), dtype};
 }
 
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.

@@ -160,7 +160,8 @@ void launch_recomputation(const MoeCall& call, TokenRows first_result) {
       "launching the check of fp16's range",
       {recomputing_blocks(problem, call.device), threads, 0, call.stream, Start::after_previous},
       Recomputation{*problem.experts, call.choices, call.x, first_result, call.out,
-                    call.region<float>(Region::sums), problem.tokens, problem.top_k, problem.gate_input});
+                    call.region<float>(Region::accumulators), problem.tokens, problem.top_k,
+                    problem.gate_input});
 }
 
 }  // namespace turnout::gpu

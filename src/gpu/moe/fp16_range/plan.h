@@ -25,7 +25,7 @@ void lay_out_in_range(const MoeProblem& problem, const DeviceFacts& device, Work
   LayOut(problem, device, layout);
   if (problem.dtype != DType::fp16) return;
   layout.add<uint16_t>(Region::first_result, int64_t{problem.tokens} * problem.experts->hidden);
-  layout.add<float>(Region::sums,
+  layout.add<float>(Region::accumulators,
                     int64_t{recomputing_blocks(problem, device)} * recomputing_floats(*problem.experts));
 }
 

@@ -139,7 +139,7 @@ __device__ __forceinline__ void gather_inputs(const Arguments& arguments, Shared
   shared.tickets.for_each([&](const Ticket& ticket) TURNOUT_INLINE {
     const Gemm& product = arguments.products[ticket.product];
     const int count = uniform(ticket.count);
-    // In 16-byte vectors, so that 32 bits reach `max_row_span`.
+    // In 16-byte vectors, so that 32 bits reach `max_x_bytes`.
     const auto row_vectors = static_cast<uint32_t>(product.in.row_bytes / 16);
     uint32_t rows[passes];
 #pragma unroll
