@@ -26,8 +26,8 @@ void expect_tiles_cover(TileShape shape, int slots) {
     ASSERT_EQ(tile.first, next);
     ASSERT_TRUE(tile.count >= 1 && tile.count <= shape.width);
     ASSERT_TRUE(index == tiles - 1 || tile.count % shape.step == 0);
-    ASSERT_EQ(tile.place, index % max_band);
-    ASSERT_EQ(tile.band, std::min(max_band, tiles - index / max_band * max_band));
+    ASSERT_EQ(tile.index_in_group, index % max_tile_group);
+    ASSERT_EQ(tile.group_size, std::min(max_tile_group, tiles - index / max_tile_group * max_tile_group));
     next += tile.count;
   }
   ASSERT_EQ(next, first + slots);

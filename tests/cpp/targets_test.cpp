@@ -59,7 +59,7 @@ TEST(Targets, MoePlansFitEachCard) {
 TEST(Targets, MoreSharedMemoryGivesMoreStages) {
   std::vector<int> stages;
   stages.reserve(cards.size());
-  for (const Card& card : cards) stages.push_back(portable::wide_job.stages(4, card.facts));
+  for (const Card& card : cards) stages.push_back(portable::wide_tile.stages(4, card.facts));
   EXPECT_EQ(stages, (std::vector{3, 2, 4, 2, 1, 1}));
 }
 

@@ -9,7 +9,7 @@
 #include "gpu/attention/arguments.h"
 #include "gpu/attention/item.cuh"
 #include "gpu/attention/key_place.h"
-#include "gpu/dequant/eight.cuh"
+#include "gpu/dequant/fp32x8.cuh"
 
 namespace turnout::gpu {
 
@@ -55,8 +55,8 @@ class Recomputation {
                      arguments_.shares.requests.pages_of(piece_.request)[key_entry(problem_, position)]);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Eight cached(const PagedRows& rows, KeyPlace place,
-                                                        int column) const {
+  [[nodiscard]] __device__ __forceinline__ Fp32x8 cached(const PagedRows& rows, KeyPlace place,
+                                                         int column) const {
     const uint8_t* row = rows.row(place.page, place.offset, piece_.rows.kv_head);
     const bool grouped = problem_.format == CacheFormat::e4m3_groups;
     if (problem_.format == CacheFormat::plain || (grouped && column >= GroupedRow::latent)) {
@@ -69,8 +69,8 @@ class Recomputation {
                 : 1.0F};
   }
 
-  [[nodiscard]] __device__ __forceinline__ Eight own_values(KeyPlace place) const {
-    return has_columns_ && place.page >= 0 ? cached(arguments_.values, place, column_) : Eight();
+  [[nodiscard]] __device__ __forceinline__ Fp32x8 own_values(KeyPlace place) const {
+    return has_columns_ && place.page >= 0 ? cached(arguments_.values, place, column_) : Fp32x8();
   }
 
   /// If not, the rows owe their state to keys that they see.
@@ -92,7 +92,7 @@ class Recomputation {
     float score = 0;
 #pragma unroll 1
     for (int column = 0; column < problem_.key_dim; column += 8) {
-      score += Eight(*reinterpret_cast<const uint4*>(query + 2 * column), problem_.dtype)
+      score += Fp32x8(*reinterpret_cast<const uint4*>(query + 2 * column), problem_.dtype)
                    .dot(cached(arguments_.keys, place, column));
     }
     score *= arguments_.scale * arguments_.key_scale.of(piece_.rows.kv_head);
@@ -111,7 +111,7 @@ class Recomputation {
         has_sink ? min_nan(float_of(arguments_.sinks, 0, at.head) * log2_e, -lowest_score) : -INFINITY;
     float largest = fmaxf(sink, lowest_score);
     float total = fast_exp2(sink - largest);
-    Eight sums;
+    Fp32x8 sums;
 #pragma unroll 1
     for (int end = seen.end; end > seen.begin; end -= warp_size) {
       const int position = end - 1 - lane_;
@@ -119,7 +119,7 @@ class Recomputation {
       const float score = score_of(query, place);
       const float raised = fmaxf(largest, max_over_lanes<1, warp_size>(score));
       const float weight = fast_exp2(score - raised);
-      Eight more;
+      Fp32x8 more;
 #pragma unroll 1
       for (int key = 0; key < warp_size; ++key)
         more.add(shuffle(weight, key), own_values({shuffle(place.page, key), shuffle(place.offset, key)}));

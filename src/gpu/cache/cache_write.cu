@@ -1,5 +1,5 @@
 // Cache writes. A warp owns one head's row of one part, and a lane eight values at a time; memory bounds it.
-#include "gpu/dequant/eight.cuh"
+#include "gpu/dequant/fp32x8.cuh"
 #include "gpu/gpu.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
@@ -17,7 +17,7 @@ __device__ void write_row(const CachePart& part, DType dtype, int token, int hea
     const int vector = first + lane_index();
     const bool inside = vector < part.dim / 8;
     const uint4 codes = inside ? from[vector] : uint4{};
-    const Eight own(codes, dtype);
+    const Fp32x8 own(codes, dtype);
     if (part.conversion == CacheConversion::none || part.conversion == CacheConversion::to_bf16) {
       if (inside)
         reinterpret_cast<uint4*>(to)[vector] =

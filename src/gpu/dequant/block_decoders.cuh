@@ -26,7 +26,7 @@ class DirectSpan {
   }
 
   /// Where one scale covers the span.
-  [[nodiscard]] __device__ float span_factor(int row) const { return own_[row]; }
+  [[nodiscard]] __device__ float k_tile_factor(int row) const { return own_[row]; }
 
  private:
   float own_[Rows];

@@ -15,7 +15,7 @@ struct BlockScales {
   FastDivmod block_width;
   int last_column;
   /// One scale covers a whole span of a row.
-  bool span_wide;
+  bool covers_k_tile;
 
   static BlockScales of(const WeightData& weight) {
     return {weight.scales,

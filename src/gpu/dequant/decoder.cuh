@@ -33,10 +33,10 @@ struct DecoderTraits {
   static constexpr int bits = Bits;
   static constexpr Scaling scaling = How;
   static constexpr bool fp8_inputs = Operand == DType::e4m3;
-  static constexpr bool windowed = WindowBytes > 0;
+  static constexpr bool staged_scales = WindowBytes > 0;
   /// Otherwise each thread reads its own from global memory: see `BlockScales`.
-  static constexpr bool direct_scales = How != Scaling::none && !windowed;
-  static constexpr int window_bytes = WindowBytes;
+  static constexpr bool direct_scales = How != Scaling::none && !staged_scales;
+  static constexpr int staged_scale_bytes = WindowBytes;
   static constexpr bool has_global_scale = false;
   /// Undoes a power of two that decoding leaves in every weight.
   static constexpr float output_factor = 1.0F;
@@ -64,11 +64,11 @@ __device__ __forceinline__ BlockWords block_words(const uint32_t (&words)[Loads]
 }
 
 /// A row's scales as they were copied: whole aligned words, the span's first scale `shift` % 32 bits in.
-struct ScaleWindow {
+struct StagedScales {
   const uint32_t* words;
   uint32_t shift;
 
-  static __device__ ScaleWindow at(const uint32_t* words, uint32_t offset) {
+  static __device__ StagedScales at(const uint32_t* words, uint32_t offset) {
     return {words + offset / 4, 8 * offset};
   }
 

@@ -35,7 +35,7 @@ template <int Rows>
 class E8m0Span {
  public:
   E8m0Span() = default;
-  __device__ explicit E8m0Span(const ScaleWindow (&windows)[Rows]) {
+  __device__ explicit E8m0Span(const StagedScales (&windows)[Rows]) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) bytes_[row] = windows[row].four_bytes();
   }
@@ -127,7 +127,7 @@ struct Mxfp4<DType::bf16> : DecoderTraits<DType::bf16, 4, Scaling::folded, k_til
   class Fragment : public FoldingSpan<dtype, Rows> {
    public:
     Fragment() = default;
-    __device__ explicit Fragment(const ScaleWindow (&windows)[Rows]) {
+    __device__ explicit Fragment(const StagedScales (&windows)[Rows]) {
       uint32_t all = 0;
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
@@ -174,7 +174,7 @@ struct Nvfp4 : DecoderTraits<Type, 4, Scaling::folded, 2 * k_tile_blocks> {
   class Fragment : public FoldingSpan<Type, Rows> {
    public:
     Fragment() = default;
-    __device__ explicit Fragment(const ScaleWindow (&windows)[Rows]) {
+    __device__ explicit Fragment(const StagedScales (&windows)[Rows]) {
       // A block has two scales, and threads 2 and 3 of a quad hold its second 16 columns.
       const uint32_t own = lane_index() % 4 < 2 ? 0x6240U : 0x7351U;
 #pragma unroll

@@ -5,13 +5,6 @@
 
 namespace turnout::gpu {
 
-/// True in one lane of a whole warp.
-__device__ inline bool elect_one() {
-  uint32_t elected = 0;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
 /// A phase ends when the expected arrivals and bytes have all come.
 class Mbarrier {
  public:

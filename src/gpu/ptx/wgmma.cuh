@@ -7,18 +7,6 @@
 
 namespace turnout::gpu {
 
-inline constexpr int warpgroup_size = 128;
-
-/// Gives up, or takes, registers, so that each thread of this warpgroup has `Count`.
-template <int Count>
-__device__ inline void setmaxnreg_dec() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
-}
-template <int Count>
-__device__ inline void setmaxnreg_inc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
-}
-
 /// Comes between writing a register and the `wgmma` that uses it.
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

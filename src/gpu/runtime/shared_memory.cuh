@@ -5,12 +5,12 @@
 namespace turnout::gpu {
 
 /// The most that a block can have.
-inline constexpr size_t hopper_shared_bytes = size_t{227} * 1024;
+inline constexpr size_t max_block_shared_bytes = size_t{227} * 1024;
 
 /// The launch's `shared_bytes`, aligned as swizzled tiles need.
 template <class Storage>
 __device__ inline Storage& tile_storage() {
-  static_assert(sizeof(Storage) <= hopper_shared_bytes);
+  static_assert(sizeof(Storage) <= max_block_shared_bytes);
   extern __shared__ __align__(1024) uint8_t tile_bytes[];
   return *reinterpret_cast<Storage*>(tile_bytes);
 }

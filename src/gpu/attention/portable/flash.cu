@@ -12,8 +12,8 @@
 #include "gpu/attention/recompute.cuh"
 #include "gpu/attention/scheduler/block_range.cuh"
 #include "gpu/attention/segments.cuh"
-#include "gpu/ptx/matrix.cuh"
 #include "gpu/runtime/launch.h"
+#include "gpu/runtime/matrix_tile.cuh"
 
 namespace turnout::gpu::portable {
 namespace {
@@ -66,7 +66,7 @@ struct Config {
 template <class Config>
 class WaveRows {
  public:
-  using Scores = matrix::Sums[Config::key_tiles];
+  using Scores = matrix::Accumulator[Config::key_tiles];
   using Shared = typename Config::SharedStorage;
 
   __device__ __forceinline__ WaveRows(const AttentionArguments& flash, const Piece& piece)
@@ -301,7 +301,7 @@ class WaveRows {
     values += share_ * Config::value_steps * tile_side;
 #pragma unroll
     for (int tile = 0; tile < Config::key_tiles; ++tile) {
-      const matrix::Operand weights = matrix::rounded<Config::dtype>(scores[tile]);
+      const matrix::Operand weights = matrix::to_operand<Config::dtype>(scores[tile]);
 #pragma unroll
       for (int step = 0; step < Config::value_steps; ++step) {
         matrix::multiply<Config::dtype>(outputs_[step], weights,
@@ -323,7 +323,7 @@ class WaveRows {
   /// Over this lane's quarter of the keys.
   float total_[lane_rows];
   matrix::Operand queries_[Config::key_steps];
-  matrix::Sums outputs_[Config::value_steps] = {};
+  matrix::Accumulator outputs_[Config::value_steps] = {};
 };
 
 /// The block's first warps look up where the keys lie, one key a thread.

@@ -7,7 +7,7 @@
 #include "gpu/attention/arguments.h"
 #include "gpu/attention/key_place.h"
 #include "gpu/attention/scheduler/stream_k.h"
-#include "gpu/ptx/tile_layout.h"
+#include "gpu/runtime/tile_layout.h"
 
 namespace turnout::gpu::portable {
 

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "gpu/dequant/e4m3_pairs.cuh"
-#include "gpu/ptx/copy.cuh"
+#include "gpu/ptx/cache_hints.cuh"
+#include "gpu/ptx/cp_async.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp_roles.cuh"
 #include "gpu/ptx/wgmma.cuh"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/shared_memory.cuh"

@@ -8,8 +8,8 @@
 #include "gpu/attention/scheduler/block_range.cuh"
 #include "gpu/dequant/e4m3_pairs.cuh"
 #include "gpu/indexer/plan.h"
-#include "gpu/ptx/matrix.cuh"
 #include "gpu/runtime/launch.h"
+#include "gpu/runtime/matrix_tile.cuh"
 
 namespace turnout::gpu::portable {
 namespace {
@@ -121,7 +121,7 @@ class WaveKeys {
                                         int heads, bool adds, int end, float* out) const {
     float totals[count] = {};
     for (int head = 0; head < heads; head += tile_side) {
-      matrix::Sums products[Config::key_tiles] = {};
+      matrix::Accumulator products[Config::key_tiles] = {};
       multiply(shared, first_row + head, products);
 #pragma unroll
       for (int element = 0; element < 4; ++element) {
@@ -150,7 +150,7 @@ class WaveKeys {
   }
 
   __device__ __forceinline__ void multiply(const typename Config::SharedStorage& shared, int first_row,
-                                           matrix::Sums (&products)[Config::key_tiles]) const {
+                                           matrix::Accumulator (&products)[Config::key_tiles]) const {
 #pragma unroll
     for (int chunk = 0; chunk < Config::chunks; ++chunk) {
       uint4 queries[lane_rows];

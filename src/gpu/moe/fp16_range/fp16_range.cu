@@ -2,7 +2,7 @@
 // block then runs its slots in fp32, decoding one weight at a time.
 #include "gpu/moe/fp16_range/plan.h"
 
-#include "gpu/dequant/eight.cuh"
+#include "gpu/dequant/fp32x8.cuh"
 #include "gpu/runtime/launch.h"
 
 namespace turnout::gpu {
@@ -28,7 +28,7 @@ __device__ float mean_square(const uint16_t* row, int channels) {
   float sum = 0;
 #pragma unroll 8
   for (int vector = lane_index(); vector < channels / 8; vector += warp_size) {
-    const Eight eight(reinterpret_cast<const uint4*>(row)[vector], DType::fp16);
+    const Fp32x8 eight(reinterpret_cast<const uint4*>(row)[vector], DType::fp16);
     sum += eight.dot(eight);
   }
   return warp_sum(sum) / static_cast<float>(channels);

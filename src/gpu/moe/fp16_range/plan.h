@@ -21,7 +21,7 @@ TURNOUT_HOST_DEVICE inline int recomputing_floats(const ExpertsData& experts) {
 void launch_recomputation(const MoeCall& call, TokenRows first_result);
 
 template <void (*LayOut)(const MoeProblem&, const DeviceFacts&, WorkspaceLayout&)>
-void lay_out_in_range(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
+void lay_out_with_range_check(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   LayOut(problem, device, layout);
   if (problem.dtype != DType::fp16) return;
   layout.add<uint16_t>(Region::first_result, int64_t{problem.tokens} * problem.experts->hidden);
@@ -30,7 +30,7 @@ void lay_out_in_range(const MoeProblem& problem, const DeviceFacts& device, Work
 }
 
 template <void (*Run)(const MoeCall&)>
-void run_in_range(const MoeCall& call) {
+void run_with_range_check(const MoeCall& call) {
   if (call.problem.dtype != DType::fp16) return Run(call);
   MoeCall first = call;
   if (call.out.data == call.x.data)

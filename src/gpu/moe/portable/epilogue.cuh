@@ -75,7 +75,7 @@ class Finisher {
   using Spill = typename Config::Spill;
   using Pairs = Pair<Config::Format::dtype>;
 
-  static __device__ __forceinline__ void write(const matrix::Sums (&sums)[Config::row_tiles],
+  static __device__ __forceinline__ void write(const matrix::Accumulator (&sums)[Config::row_tiles],
                                                typename Config::Spill& spill) {
 #pragma unroll
     for (int element = 0; element < 4; ++element) {

@@ -8,7 +8,7 @@
 #include "gpu/dequant/block_scales.cuh"
 #include "gpu/dequant/e4m3_pairs.cuh"
 #include "gpu/dequant/nibbles.cuh"
-#include "gpu/ptx/matrix.cuh"
+#include "gpu/runtime/matrix_tile.cuh"
 
 namespace turnout::gpu::portable::formats {
 

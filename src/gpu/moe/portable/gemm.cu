@@ -19,9 +19,10 @@ __device__ Job job_at(const ProductCall& call, int64_t item, int rows) {
   const int index = static_cast<int>(item / call.row_tiles);
   const int row_tile = static_cast<int>(item - int64_t{index} * call.row_tiles);
   const SlotTile tile = call.sorted.tiles()[index];
-  if (tile.band == 1) return {tile, row_tile * rows};
-  const int within = tile.place * call.row_tiles + row_tile;
-  return {call.sorted.tiles()[index - tile.place + within % tile.band], within / tile.band * rows};
+  if (tile.group_size == 1) return {tile, row_tile * rows};
+  const int within = tile.index_in_group * call.row_tiles + row_tile;
+  return {call.sorted.tiles()[index - tile.index_in_group + within % tile.group_size],
+          within / tile.group_size * rows};
 }
 
 template <class Config>

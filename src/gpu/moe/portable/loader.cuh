@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/moe/portable/storage.cuh"
-#include "gpu/ptx/async_copies.cuh"
+#include "gpu/runtime/async_copies.cuh"
 
 namespace turnout::gpu::portable {
 
@@ -44,9 +44,9 @@ class StageLoader {
 
   __device__ __forceinline__ void land() const {
 #pragma unroll
-    for (int pass = 0; pass < weight_passes; ++pass) weights_.land(pass);
-    for_each_input_pass([&](int pass, int /*slot*/) TURNOUT_INLINE { inputs_.land(pass); });
-    if (copies_scale()) scale_.land(0);
+    for (int pass = 0; pass < weight_passes; ++pass) weights_.finish(pass);
+    for_each_input_pass([&](int pass, int /*slot*/) TURNOUT_INLINE { inputs_.finish(pass); });
+    if (copies_scale()) scale_.finish(0);
   }
 
  private:

@@ -197,7 +197,7 @@ class Multiplier {
 
   template <bool Promoted, bool ScalesInputs>
   __device__ __forceinline__ void add_tile(Stage& stage, int index, const Block& block, int first_slot,
-                                           matrix::Sums (&sums)[Config::row_tiles]) const {
+                                           matrix::Accumulator (&sums)[Config::row_tiles]) const {
     matrix::Operand inputs[2];
     load_inputs(stage, index, first_slot, inputs);
     float input_scales[4];
@@ -209,7 +209,7 @@ class Multiplier {
     }
 #pragma unroll
     for (int tile = 0; tile < Config::row_tiles; ++tile) {
-      matrix::Sums products = Promoted ? matrix::Sums{} : sums[tile];
+      matrix::Accumulator products = Promoted ? matrix::Accumulator{} : sums[tile];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         matrix::multiply<Format::dtype, Config::tile_slots>(products, block.halves[tile][half], inputs[half]);

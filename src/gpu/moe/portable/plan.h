@@ -9,7 +9,7 @@ namespace turnout::gpu::portable {
 
 inline constexpr int block_values = 32;
 
-/// Where a tile's 16-byte vectors lie in shared memory. Eight rows' vectors are read at once, `unit`
+/// Where a tile's 16-byte vectors lie in shared memory. Fp32x8 rows' vectors are read at once, `unit`
 /// neighbours of each, so rows shuffle their units to use different banks. No vector leaves its line of 128
 /// bytes: with each one copied to a line of its own, an H100 took 575 us over qwen3-30b at T = 32, against
 /// 390.
@@ -62,8 +62,8 @@ struct JobShape {
 
 /// On an H100, gpt-oss-120b at T = 8 takes 176 us so; 190 with four blocks resident, and 182 with 32 rows a
 /// wave.
-inline constexpr JobShape narrow_job{4, 16, 8, 8, 5};
-inline constexpr JobShape wide_job{8, 32, 128, 32, 1};
+inline constexpr JobShape narrow_tile{4, 16, 8, 8, 5};
+inline constexpr JobShape wide_tile{8, 32, 128, 32, 1};
 inline constexpr TileShape scalar_tile{16, 1};
 inline constexpr int scalar_shared_bytes = 41 * 1024;
 
@@ -85,7 +85,7 @@ inline int weight_bits(Format format) {
 const char* why_scalar(const MoeProblem& problem);
 bool is_narrow(const MoeProblem& problem);
 
-inline JobShape job_shape(const MoeProblem& problem) { return is_narrow(problem) ? narrow_job : wide_job; }
+inline JobShape job_shape(const MoeProblem& problem) { return is_narrow(problem) ? narrow_tile : wide_tile; }
 
 /// With a static FP8 scale for each expert, a token's slots round it differently.
 inline bool rounds_by_slot(const ExpertsData& experts) { return experts.gate_up_input_scale.row_stride != 0; }

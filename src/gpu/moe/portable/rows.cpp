@@ -43,7 +43,7 @@ const char* why_scalar(const MoeProblem& problem) {
 
 bool is_narrow(const MoeProblem& problem) {
   return !problem.batch_invariant &&
-         (problem.tokens <= narrow_job.slots ||
+         (problem.tokens <= narrow_tile.slots ||
           problem.slots() <= max_narrow_slots_per_expert * problem.experts->map.global_count);
 }
 
@@ -59,7 +59,7 @@ void lay_out_moe(const MoeProblem& problem, const DeviceFacts& /*device*/, Works
   const int64_t slots = problem.slots();
   const bool scalar = why_scalar(problem) != nullptr;
   // The narrowest tiles are the most, and a smaller batch may use them.
-  lay_out_sort(problem, narrow_job.tile_shape(), layout);
+  lay_out_sort(problem, narrow_tile.tile_shape(), layout);
   layout.add<uint8_t>(Region::intermediate,
                       slots * experts.intermediate * (scalar || experts.fp8_inputs() ? 4 : 2));
   layout.add<uint16_t>(Region::slot_outputs, slots * experts.hidden);
@@ -89,8 +89,8 @@ static std::string describe(const MoeProblem& problem, const DeviceFacts& device
 }
 
 void add_moe_rows(KernelTables& tables) {
-  tables.moe.push_back({"portable", never, never, lay_out_in_range<lay_out_moe>, describe,
-                        TURNOUT_RUN(run_in_range<run_moe>)});
+  tables.moe.push_back({"portable", never, never, lay_out_with_range_check<lay_out_moe>, describe,
+                        TURNOUT_RUN(run_with_range_check<run_moe>)});
 }
 
 }  // namespace turnout::gpu::portable

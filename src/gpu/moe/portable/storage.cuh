@@ -4,7 +4,7 @@
 #include "gpu/dequant/block_scales.cuh"
 #include "gpu/moe/activation.cuh"
 #include "gpu/moe/portable/plan.h"
-#include "gpu/ptx/matrix.cuh"
+#include "gpu/runtime/matrix_tile.cuh"
 
 namespace turnout::gpu::portable {
 
@@ -49,7 +49,7 @@ struct Job {
 template <class WeightFormat, bool Narrow>
 struct Config {
   using Format = WeightFormat;
-  static constexpr JobShape shape = Narrow ? narrow_job : wide_job;
+  static constexpr JobShape shape = Narrow ? narrow_tile : wide_tile;
   static constexpr int threads = shape.waves * wave_size;
   /// AMD's waves hold a stage in registers too, and would spill if as many had to fit.
   static constexpr int resident = wave_size == 64 ? ceil_div(shape.resident, 3) : shape.resident;
@@ -109,7 +109,7 @@ struct Config {
 
   static_assert(sizeof(SharedStorage) == shape.header_bytes() + sizeof(Stage));
 
-  using Sums = matrix::Sums[slot_tiles][row_tiles];
+  using Sums = matrix::Accumulator[slot_tiles][row_tiles];
 };
 
 }  // namespace turnout::gpu::portable

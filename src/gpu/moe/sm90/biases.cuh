@@ -1,8 +1,11 @@
 #pragma once
 
 #include "gpu/dequant/float_reader.cuh"
-#include "gpu/ptx/copy.cuh"
-#include "gpu/ptx/keep_in_registers.cuh"
+#include "gpu/ptx/cache_hints.cuh"
+#include "gpu/ptx/cp_async.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp_roles.cuh"
+#include "gpu/runtime/keep_in_registers.cuh"
 
 namespace turnout::gpu::sm90 {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/dequant/decoder.cuh"
-#include "gpu/dequant/fp8_rounding.cuh"
+#include "gpu/dequant/fp8_quantizer.cuh"
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/moe/sm90/inputs.h"
 #include "gpu/runtime/fast_divmod.h"
@@ -95,7 +95,7 @@ class InputCopy {
     for (const float2& pair : values) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     const float scale = fp8_input_scale(static_scale_, expert, max_over_lanes<1, group_vectors>(largest));
     if (vector >= row_vectors_) return;
-    const Fp8Rounding rounding(scale);
+    const Fp8Quantizer rounding(scale);
     uint32_t* out = static_cast<uint32_t*>(out_) + int64_t{row} * row_vectors_ * 2;
     const bool natural = order_ == InputOrder::natural;
 #pragma unroll

@@ -127,10 +127,10 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
 }  // namespace
 
 void add_moe_rows(KernelTables& tables) {
-  tables.moe.push_back({"decode", decode_refuses, decode_defers, lay_out_in_range<lay_out_decode>,
-                        describe_decode, TURNOUT_RUN(run_in_range<decode::run>)});
-  tables.moe.push_back({"prefill", hopper_refuses, never, lay_out_in_range<lay_out_prefill>, describe_prefill,
-                        TURNOUT_RUN(run_in_range<run_in_chunks<prefill::run>>)});
+  tables.moe.push_back({"decode", decode_refuses, decode_defers, lay_out_with_range_check<lay_out_decode>,
+                        describe_decode, TURNOUT_RUN(run_with_range_check<decode::run>)});
+  tables.moe.push_back({"prefill", hopper_refuses, never, lay_out_with_range_check<lay_out_prefill>,
+                        describe_prefill, TURNOUT_RUN(run_with_range_check<run_in_chunks<prefill::run>>)});
 }
 
 }  // namespace turnout::gpu::sm90

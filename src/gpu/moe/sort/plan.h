@@ -14,13 +14,13 @@ struct alignas(16) SlotTile {
   int32_t count;
   int16_t expert;
   /// An expert's tiles come in bands that share its weights in L2: this one's place, and the band's size.
-  uint8_t place;
-  uint8_t band;
+  uint8_t index_in_group;
+  uint8_t group_size;
   /// Zeroed by the sort, for a kernel to count its progress in.
   int32_t progress;
 };
 
-inline constexpr int max_band = 8;
+inline constexpr int max_tile_group = 8;
 
 /// Tiles hold at most `width` slots; all but an expert's last hold a multiple of `step`.
 struct TileShape {
@@ -36,13 +36,13 @@ struct TileShape {
     const int longer = steps % tiles;
     const int begin = step * (index * (steps / tiles) + (index < longer ? index : longer));
     const int room = step * (steps / tiles + (index < longer ? 1 : 0));
-    const int place = index % max_band;
+    const int place = index % max_tile_group;
     const int band = tiles - (index - place);
     return {first + begin,
             room < slots - begin ? room : slots - begin,
             static_cast<int16_t>(expert),
             static_cast<uint8_t>(place),
-            static_cast<uint8_t>(band < max_band ? band : max_band),
+            static_cast<uint8_t>(band < max_tile_group ? band : max_tile_group),
             0};
   }
 };

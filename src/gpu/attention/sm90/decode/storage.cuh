@@ -3,7 +3,10 @@
 
 #include "gpu/attention/sm90/arguments.cuh"
 #include "gpu/pipeline/named_barrier.cuh"
-#include "gpu/ptx/copy.cuh"
+#include "gpu/ptx/cache_hints.cuh"
+#include "gpu/ptx/cp_async.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp_roles.cuh"
 
 namespace turnout::gpu::sm90::decode_attention {
 

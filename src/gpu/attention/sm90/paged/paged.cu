@@ -29,7 +29,7 @@ struct Config {
   using Keys = Tile<keys, key_dim / 64>;
   using Values = Tile<keys, value_dim / 64>;
   static constexpr int stages =
-      (hopper_shared_bytes - 1024 - consumers * sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
+      (max_block_shared_bytes - 1024 - consumers * sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
 };
 
 template <class C>

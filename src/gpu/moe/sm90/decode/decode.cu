@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(Config<Decoder>::all_warps* warp_size, 1)
     deal_jobs(arguments, shared);
   } else if (warp == C::value_warp) {
     load_values(arguments, shared);
-  } else if constexpr (Decoder::windowed) {
+  } else if constexpr (Decoder::staged_scales) {
     load_scales(arguments, shared);
   } else if constexpr (Decoder::direct_scales) {
     prefetch_scales(arguments, shared);

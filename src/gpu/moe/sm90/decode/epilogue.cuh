@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/moe/sm90/decode/storage.cuh"
-#include "gpu/ptx/keep_in_registers.cuh"
+#include "gpu/runtime/keep_in_registers.cuh"
 
 namespace turnout::gpu::sm90::decode {
 

@@ -1,7 +1,7 @@
 // A multiplying warp's inputs: one slice's columns of each slot, in registers. Quad g holds slot g.
 #pragma once
 
-#include "gpu/dequant/fp8_rounding.cuh"
+#include "gpu/dequant/fp8_quantizer.cuh"
 
 #include "gpu/moe/sm90/decode/storage.cuh"
 
@@ -185,7 +185,7 @@ class Fp8InputReader {
     }
     largest = max_over_lanes<1, 4>(largest);
     own_scales_[span] = scales_ != nullptr && is_usable_scale(*scales_) ? *scales_ : fp8_input_scale(largest);
-    const Fp8Rounding rounding(own_scales_[span]);
+    const Fp8Quantizer rounding(own_scales_[span]);
     const auto word = [&](const float4& run) { return rounding.four(run.x, run.y, run.z, run.w); };
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/moe/sm90/decode/inputs.cuh"
-#include "gpu/ptx/keep_in_registers.cuh"
 #include "gpu/ptx/mma.cuh"
+#include "gpu/runtime/keep_in_registers.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
@@ -37,7 +37,7 @@ class SliceMultiplier {
     matrices_ = keep_in_registers((run * half_rows + lane % half_rows) * slice_bytes +
                                   (lane / tile_rows ^ lane % half_rows) * 16);
 
-    if constexpr (Decoder::windowed) {
+    if constexpr (Decoder::staged_scales) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = lane / 4 + half * half_rows;
@@ -53,7 +53,7 @@ class SliceMultiplier {
                     scales.block_rows,
                     static_cast<uint32_t>(scales.scales.row_stride)});
       reader_ = scales.reader;
-      span_wide_ = scales.span_wide;
+      span_wide_ = scales.covers_k_tile;
     }
   }
 
@@ -109,10 +109,10 @@ class SliceMultiplier {
 
  private:
   [[nodiscard]] __device__ __forceinline__ Fragment span_of(const Stage<Decoder>& stage, int index) const {
-    if constexpr (Decoder::windowed) {
-      const auto window = [&](uint2 at) -> ScaleWindow {
+    if constexpr (Decoder::staged_scales) {
+      const auto window = [&](uint2 at) -> StagedScales {
         return {reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(stage.scales) + at.x +
-                                                  index * Decoder::window_bytes),
+                                                  index * Decoder::staged_scale_bytes),
                 at.y};
       };
       return Fragment({window(windows_[0]), window(windows_[1])});
@@ -170,7 +170,7 @@ class SliceMultiplier {
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block)
       multiply_block<false>(span, words, block, inputs.blocks[index * k_tile_blocks + block], bare, bare);
-    add_scaled(bare, {span.span_factor(0), span.span_factor(1)}, inputs.scales[index], sums);
+    add_scaled(bare, {span.k_tile_factor(0), span.k_tile_factor(1)}, inputs.scales[index], sums);
   }
 
   const Gemm& product_;

@@ -26,8 +26,8 @@ class Dealer {
     while (next < end) {
       int slot_tile = product.row_groups.divide(next);
       SlotTile tile = tile_at(slot_tile);
-      const int band = tile.band;
-      slot_tile -= tile.place;
+      const int band = tile.group_size;
+      slot_tile -= tile.index_in_group;
       int group = next - slot_tile * row_groups;
       int end_group = end - slot_tile * row_groups;
       int most = product.split.rounds > 1 ? most_carried : row_groups;

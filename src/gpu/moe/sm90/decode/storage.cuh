@@ -8,8 +8,11 @@
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sm90/inputs.h"
 #include "gpu/pipeline/job_queue.cuh"
-#include "gpu/ptx/copy.cuh"
+#include "gpu/ptx/cache_hints.cuh"
+#include "gpu/ptx/cp_async.cuh"
 #include "gpu/ptx/memory_order.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp_roles.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
@@ -30,12 +33,12 @@ inline constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
 
 /// A row's windowed scales for one slice take this much, and are copied as two aligned pieces of that size.
 template <class Decoder>
-inline constexpr int scale_piece_bytes = Decoder::window_bytes* slice_columns<Decoder> / k_tile_columns;
+inline constexpr int scale_piece_bytes = Decoder::staged_scale_bytes* slice_columns<Decoder> / k_tile_columns;
 
 /// Long rows take several rounds. A job then holds this many tiles at most, and takes all through one round
 /// before the next, so that a round's inputs are loaded once. NVFP4's scales leave room for fewer.
 template <class Decoder>
-inline constexpr int carried_tiles = Decoder::window_bytes > k_tile_blocks ? 8 : 32;
+inline constexpr int carried_tiles = Decoder::staged_scale_bytes > k_tile_blocks ? 8 : 32;
 
 struct Gemm {
   /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a group.
@@ -152,7 +155,7 @@ struct alignas(1024) Stage {
   /// Runs of eight rows, by part, then half, then side. Vector v of row r lies at v ^ r.
   uint4 values[2 * warps][half_rows][slice_vectors];
   /// By side, then part, as are the shares.
-  uint32_t scales[warps][tile_rows][Decoder::windowed ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
+  uint32_t scales[warps][tile_rows][Decoder::staged_scales ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
   /// Each lane's sums: both halves of its first slot, then of its second.
   float4 shares[warps][warp_size];
 };

@@ -42,8 +42,8 @@ __device__ __forceinline__ uint32_t window_offset(const Gemm& product, int produ
                                                   int index) {
   const int row = tile_row<Decoder>(product_index, warp, lane_index() / 4, index);
   const uint32_t weight_row = row % half_rows * product.row_step + row / half_rows * product.half_step;
-  return row * 2 * Decoder::window_bytes +
-         weight_row * static_cast<uint32_t>(product.weight.scales.row_stride) % Decoder::window_bytes;
+  return row * 2 * Decoder::staged_scale_bytes +
+         weight_row * static_cast<uint32_t>(product.weight.scales.row_stride) % Decoder::staged_scale_bytes;
 }
 
 /// The B operand of a stage's wgmma `step`, each of which takes 32 bytes of every slot.

@@ -97,7 +97,7 @@ template <class Decoder>
 __device__ __forceinline__ void initialize_barriers(SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
   for (int stage = 0; stage < C::stages; ++stage) {
-    shared.stage_full[stage].initialize(1 + (gather_warps + (Decoder::windowed ? 1 : 0)) * warp_size);
+    shared.stage_full[stage].initialize(1 + (gather_warps + (Decoder::staged_scales ? 1 : 0)) * warp_size);
     shared.stage_empty[stage].initialize(consumer_warps * warp_size);
   }
   shared.tickets.initialize(consumer_warps + gather_warps + 1);

@@ -32,7 +32,7 @@ Gemm describe_product(const WeightData& weight, GateLayout layout, const Array2d
 
   // Evict-first lines are gone before a later stage could read the rest of them.
   product.passes_through = C::row_bytes == 128 && (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
-  product.coarse_scales = product.block_scales.span_wide && layout != GateLayout::interleaved &&
+  product.coarse_scales = product.block_scales.covers_k_tile && layout != GateLayout::interleaved &&
                           (weight.block_rows >= weight.rows ||
                            (weight.block_rows % half_rows == 0 && product.half_step % half_rows == 0));
   const int64_t stride = weight.values.row_stride;

@@ -13,7 +13,7 @@ namespace turnout::gpu::sm90::prefill {
 template <class Decoder>
 class ScaleLoader {
   static constexpr int pass_rows = warp_size / 2;
-  static constexpr int stage_bytes = Decoder::window_bytes;
+  static constexpr int stage_bytes = Decoder::staged_scale_bytes;
 
  public:
   __device__ __forceinline__ ScaleLoader(const Gemm& product, int expert, int row_tile)
@@ -90,8 +90,8 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
     int before_next_claim = max((job.end_tile - job.first_tile) * product.steps - C::stages, 0);
 #pragma unroll 1
     for (int row_tile = job.first_tile; row_tile < job.end_tile; ++row_tile) {
-      const std::conditional_t<Decoder::windowed, ScaleLoader<Decoder>, NoScales> scales(product, job.expert,
-                                                                                         row_tile);
+      const std::conditional_t<Decoder::staged_scales, ScaleLoader<Decoder>, NoScales> scales(
+          product, job.expert, row_tile);
       StageOrder order = product.stage_order();
 #pragma unroll 1
       for (int left = product.steps; left > 0; --left, at.advance()) {
@@ -113,7 +113,7 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
           tma_load(shared_address(stage.weights[half_rows]), product.map,
                    product.box(job.expert, row_tile, 1, byte), full, policy);
         }
-        if constexpr (Decoder::windowed) {
+        if constexpr (Decoder::staged_scales) {
           scales.copy(index, stage);
           full.arrive_on_cp_async();
         }

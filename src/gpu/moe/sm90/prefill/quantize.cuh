@@ -39,7 +39,7 @@ class IntermediateRounder {
 #pragma unroll
       for (const float each : shared_.maxima[half][slot]) largest = fmaxf(largest, each);
       const float scale = fp8_input_scale(product_.out.static_scales, job_.expert, largest);
-      shared_.roundings[half][slot] = Fp8Rounding(scale);
+      shared_.roundings[half][slot] = Fp8Quantizer(scale);
       product_.out
           .scales[int64_t{job_.first + slot} * product_.out.scales_per_row + first_channel / half_rows] =
           scale;

@@ -18,15 +18,15 @@ __device__ __forceinline__ Job job_of(const Arguments& arguments, int number, in
   const SlotTile* tiles = arguments.sorted.tiles();
   int slot_tile = product.jobs.divide(number);
   SlotTile tile = tiles[slot_tile];
-  int within = number - (slot_tile - tile.place) * product.jobs.value();
-  if (tile.band > 1) {
-    slot_tile += within % tile.band - tile.place;
-    within /= tile.band;
+  int within = number - (slot_tile - tile.index_in_group) * product.jobs.value();
+  if (tile.group_size > 1) {
+    slot_tile += within % tile.group_size - tile.index_in_group;
+    within /= tile.group_size;
     tile = tiles[slot_tile];
   }
   const int first_tile = within * product.job_tiles;
   return {index,     tile.expert, first_tile, min(first_tile + product.job_tiles, product.row_tiles),
-          slot_tile, tile.first,  tile.count, tile.band == 1};
+          slot_tile, tile.first,  tile.count, tile.group_size == 1};
 }
 
 /// Past the count, the last slot's row repeats.

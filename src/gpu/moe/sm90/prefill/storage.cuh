@@ -2,14 +2,17 @@
 #pragma once
 
 #include "gpu/dequant/decoders.cuh"
-#include "gpu/dequant/fp8_rounding.cuh"
+#include "gpu/dequant/fp8_quantizer.cuh"
 #include "gpu/moe/activation.cuh"
 #include "gpu/moe/sm90/biases.cuh"
 #include "gpu/moe/sm90/prefill/plan.h"
 #include "gpu/pipeline/job_queue.cuh"
 #include "gpu/pipeline/named_barrier.cuh"
-#include "gpu/ptx/copy.cuh"
+#include "gpu/ptx/cache_hints.cuh"
+#include "gpu/ptx/cp_async.cuh"
 #include "gpu/ptx/memory_order.cuh"
+#include "gpu/ptx/tma.cuh"
+#include "gpu/ptx/warp_roles.cuh"
 #include "gpu/ptx/wgmma.cuh"
 
 namespace turnout::gpu::sm90::prefill {
@@ -28,7 +31,7 @@ enum class Barrier : uint8_t {
 template <class Decoder>
 struct Config {
   static constexpr int width =
-      width_of(Decoder::scaling == Scaling::promoted, Decoder::window_bytes > k_tile_blocks);
+      width_of(Decoder::scaling == Scaling::promoted, Decoder::staged_scale_bytes > k_tile_blocks);
   /// Of each weight row, in one stage.
   static constexpr int row_bytes = Decoder::bits == 4 ? 64 : 128;
   static constexpr int columns = row_bytes * 8 / Decoder::bits;
@@ -146,7 +149,8 @@ struct alignas(1024) Stage {
   uint8_t weights[tile_rows][C::row_bytes];
   uint8_t inputs[C::panels][C::width][panel_bytes];
   /// Two aligned pieces around each row's.
-  uint32_t scales[Decoder::windowed ? tile_rows : 1][Decoder::windowed ? Decoder::window_bytes / 2 : 2];
+  uint32_t scales[Decoder::staged_scales ? tile_rows : 1]
+                 [Decoder::staged_scales ? Decoder::staged_scale_bytes / 2 : 2];
   alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
@@ -158,7 +162,7 @@ struct SharedStorage {
   JobQueue<Ticket> tickets;
   /// Under FP8 inputs: for each half and slot, each warp's largest intermediate, and the scale they agree on.
   alignas(16) float maxima[2][Decoder::fp8_inputs ? C::width : 1][consumer_warps];
-  Fp8Rounding roundings[2][Decoder::fp8_inputs ? C::width : 1];
+  Fp8Quantizer roundings[2][Decoder::fp8_inputs ? C::width : 1];
   Mbarrier stage_full[C::stages];
   Mbarrier stage_empty[C::stages];
   /// Jobs are claimed only as the loads run dry, so that the last ones go to the blocks that are free first.

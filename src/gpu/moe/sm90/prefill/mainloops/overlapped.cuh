@@ -27,11 +27,11 @@ class OperandReader {
   __device__ __forceinline__ void open(const Stage<Decoder>& stage) {
     address_ = shared_address(stage.weights) + matrices_;
 
-    ScaleWindow windows[4];
+    StagedScales windows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      windows[i] = ScaleWindow::at(stage.scales[0], windows_[i]);
-      if constexpr (Decoder::window_bytes == 4)
+      windows[i] = StagedScales::at(stage.scales[0], windows_[i]);
+      if constexpr (Decoder::staged_scale_bytes == 4)
         windows[i].words = static_cast<const uint32_t*>(__builtin_assume_aligned(windows[i].words, 8));
     }
     span_ = Fragment(windows);

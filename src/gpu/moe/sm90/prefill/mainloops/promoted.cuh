@@ -26,7 +26,7 @@ class PromotedMainloop : public StageReader<Decoder> {
                        any_in_wave(is_usable_scale(static_scale_of(product.in.static_scales, job.expert)))),
         matrices_{operand_matrices<Decoder>(job.product, warp, 0),
                   operand_matrices<Decoder>(job.product, warp, 1)} {
-    if constexpr (Decoder::windowed) {
+    if constexpr (Decoder::staged_scales) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) scale_offsets_[i] = window_offset<Decoder>(product, job.product, warp, i);
     } else {
@@ -75,16 +75,16 @@ class PromotedMainloop : public StageReader<Decoder> {
   }
 
   [[nodiscard]] __device__ __forceinline__ Fragment span_of(const Stage<Decoder>& stage, int m) const {
-    if constexpr (Decoder::windowed) {
-      return Fragment({ScaleWindow::at(stage.scales[0], scale_offsets_[2 * m]),
-                       ScaleWindow::at(stage.scales[0], scale_offsets_[2 * m + 1])});
+    if constexpr (Decoder::staged_scales) {
+      return Fragment({StagedScales::at(stage.scales[0], scale_offsets_[2 * m]),
+                       StagedScales::at(stage.scales[0], scale_offsets_[2 * m + 1])});
     } else {
       return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]});
     }
   }
 
   [[nodiscard]] __device__ bool spans_share_scales() const {
-    return Decoder::direct_scales && scales_.span_wide;
+    return Decoder::direct_scales && scales_.covers_k_tile;
   }
 
   /// Adds `Blocks` blocks that share their scales to the sums.

@@ -55,7 +55,7 @@ class ReferencedMainloop : public PromotedMainloop<Decoder> {
   static constexpr uint32_t headroom = 4;
 
   [[nodiscard]] __device__ __forceinline__ uint32_t scale_bytes(const Stage<Decoder>& stage, int row) const {
-    return ScaleWindow::at(stage.scales[0], this->scale_offsets_[row]).four_bytes();
+    return StagedScales::at(stage.scales[0], this->scale_offsets_[row]).four_bytes();
   }
 
   /// `reference`, or a higher one that suits the current stage.

@@ -5,20 +5,20 @@
 
 namespace turnout::gpu {
 
-struct Eight {
+struct Fp32x8 {
   float values[8] = {};
 
-  Eight() = default;
+  Fp32x8() = default;
 
   /// Of bf16 or fp16.
-  __device__ Eight(uint4 codes, DType dtype) {
+  __device__ Fp32x8(uint4 codes, DType dtype) {
     const uint32_t pairs[4] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = float_of(pairs[i / 2] >> i % 2 * 16 & 0xFFFFU, dtype);
   }
 
   /// Of e4m3.
-  __device__ Eight(uint2 codes, float scale) {
+  __device__ Fp32x8(uint2 codes, float scale) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 pair = e4m3_values(i < 2 ? codes.x : codes.y, i % 2);
@@ -42,14 +42,14 @@ struct Eight {
     return count;
   }
 
-  [[nodiscard]] __device__ float dot(const Eight& other) const {
+  [[nodiscard]] __device__ float dot(const Fp32x8& other) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum = fmaf(values[i], other.values[i], sum);
     return sum;
   }
 
-  __device__ void add(float factor, const Eight& other) {
+  __device__ void add(float factor, const Fp32x8& other) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = fmaf(factor, other.values[i], values[i]);
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/dequant/pairs.cuh"
-#include "gpu/ptx/tile_layout.h"
 #include "gpu/runtime/device.cuh"
+#include "gpu/runtime/tile_layout.h"
 
 #ifndef TURNOUT_HIP
 #include "gpu/ptx/mma.cuh"
@@ -19,7 +19,7 @@ struct Operand {
   uint32_t pairs[lane_rows][2];
 };
 
-struct Sums {
+struct Accumulator {
   float values[lane_rows][4];
 };
 
@@ -36,7 +36,7 @@ __device__ inline float sum_over_quarters(float value) {
 }
 
 template <DType Type>
-__device__ inline Operand rounded(const Sums& sums) {
+__device__ inline Operand to_operand(const Accumulator& sums) {
   Operand operand;
 #pragma unroll
   for (int row = 0; row < lane_rows; ++row) {
@@ -68,7 +68,7 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
 }
 
 template <DType Type, int Columns = tile_side>
-__device__ inline void multiply(Sums& sums, const Operand& left, const Operand& right) {
+__device__ inline void multiply(Accumulator& sums, const Operand& left, const Operand& right) {
   using Floats = float __attribute__((vector_size(16)));
   using Shorts = short __attribute__((vector_size(8)));
   using Halves = _Float16 __attribute__((vector_size(8)));
@@ -81,7 +81,7 @@ __device__ inline void multiply(Sums& sums, const Operand& left, const Operand& 
   } else {
     floats = __builtin_amdgcn_mfma_f32_16x16x16f16(first, second, floats, 0, 0, 0);
   }
-  sums = __builtin_bit_cast(Sums, floats);
+  sums = __builtin_bit_cast(Accumulator, floats);
 }
 
 template <Side For, class Address>
@@ -105,7 +105,7 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
 
 /// sums[i][j] += left's row i . right's row j, at least for each j below `Columns`.
 template <DType Type, int Columns = tile_side>
-__device__ inline void multiply(Sums& sums, const Operand& left, const Operand& right) {
+__device__ inline void multiply(Accumulator& sums, const Operand& left, const Operand& right) {
 #pragma unroll
   for (int half = 0; half < Columns / 8; ++half) {
     float* upper = &sums.values[0][2 * half];

@@ -7,10 +7,10 @@
 
 namespace turnout::gpu {
 
-class alignas(8) Fp8Rounding {
+class alignas(8) Fp8Quantizer {
  public:
-  Fp8Rounding() = default;
-  __device__ explicit Fp8Rounding(float scale) : scale_(scale), inverse_(1.0F / scale) {}
+  Fp8Quantizer() = default;
+  __device__ explicit Fp8Quantizer(float scale) : scale_(scale), inverse_(1.0F / scale) {}
 
   [[nodiscard]] __device__ uint16_t pair(float first, float second) const {
     return __nv_cvt_float2_to_fp8x2({divided(first), divided(second)}, __NV_SATFINITE, __NV_E4M3);

@@ -1,10 +1,14 @@
-// AsyncCopies from global to shared memory that overlap other work: by cp.async, or through registers on
-// AMD's cards.
+// Copies from global to shared memory that overlap other work: by cp.async on NVIDIA's cards, and through
+// registers on AMD's.
 #pragma once
 
 #include <type_traits>
 
 #include "gpu/runtime/device.cuh"
+
+#ifndef TURNOUT_HIP
+#include "gpu/ptx/cp_async.cuh"
+#endif
 
 namespace turnout::gpu {
 
@@ -22,10 +26,10 @@ class AsyncCopies {
     values_[index] = bits;
   }
 
-  __device__ __forceinline__ void land(int index) const { *to_[index] = values_[index]; }
+  __device__ __forceinline__ void finish(int index) const { *to_[index] = values_[index]; }
 
  private:
-  /// AsyncCopies of HIP's own vector types are left in scratch memory.
+  /// The compiler would keep an array of HIP's own vector types in scratch memory.
   using Vector = uint32_t __attribute__((vector_size(16)));
   using Bits = std::conditional_t<sizeof(T) == 16, Vector, T>;
 
@@ -40,12 +44,10 @@ __device__ inline void cp_async_wait() {}
 
 #else
 
-// NOLINTBEGIN(bugprone-branch-clone): it takes all assembly statements for the same
-
-/// Otherwise the bytes reach shared memory in `land`, and no sooner.
+/// Without it, the bytes reach shared memory in `finish`, and no sooner.
 inline constexpr bool has_cp_async = true;
 
-/// One thread's copies of 4 or 16 bytes.
+/// One thread's `Count` copies of 4 or 16 bytes.
 template <class T, int Count>
 class AsyncCopies {
  public:
@@ -54,31 +56,18 @@ class AsyncCopies {
     const uint32_t address = shared_address(to);
     const int bytes = exists ? sizeof(T) : 0;
     if constexpr (sizeof(T) == 16) {
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                   "r"(bytes)
-                   : "memory");
+      cp_async_cg(address, from, bytes);
     } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes)
-                   : "memory");
+      cp_async_word(address, from, bytes);
     }
   }
 
-  __device__ __forceinline__ void land(int /*index*/) const {}
+  __device__ __forceinline__ void finish(int /*index*/) const {}
 };
-
-__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Returns once all but this thread's newest `Pending` committed groups have landed.
-template <int Pending>
-__device__ inline void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
-
-// NOLINTEND(bugprone-branch-clone)
 
 #endif
 
-/// The same for a count that is known only at run time. It leaves two groups pending at most.
+/// `cp_async_wait` for a count that is known only at run time. It leaves two groups pending at most.
 __device__ inline void cp_async_wait(int pending) {
   if (pending >= 2) {
     cp_async_wait<2>();
