@@ -63,9 +63,8 @@ def explain(
         return _noted(plan, choices, "is not used with kernel, batch_invariant or gate_input")
     tokens, top_k = operator.index(tokens), operator.index(top_k)
     size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
-    note = f"has no times for {tokens} tokens at top-{top_k} in {dtype}"
-    if span := choices.span(tokens, top_k, dtype):
-        note = f"forces {span.kernel} from {span.first} to {span.last} tokens; untuned, it is {plan.kernel}"
+    note = choices.describe(tokens, top_k, dtype, plan.kernel)
+    if choices.find(tokens, top_k, dtype):
         plan = _plan(None, experts, tokens, top_k, dtype, choices.options(tokens, top_k, dtype))
     if size > plan.workspace_bytes:
         note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"

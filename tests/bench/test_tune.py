@@ -1,6 +1,5 @@
 """`turnout tune`, its file, and the calls that choose kernels by it."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -9,7 +8,6 @@ import pickle
 import random
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +19,7 @@ from ops.cases import Case, Draw
 from ops.harness import assert_accurate
 from turnout import _devices, _native
 from turnout._tuning import choices as _choices
-from turnout._tuning.file import Ladder, Setting, Tuning
+from turnout._tuning.file import Environment, LayerTimes, Tuning
 from turnout.bench import measure
 from turnout.cli import app
 
@@ -74,8 +72,8 @@ def _crossing(device, folder, early=-1, late=0):
         pytest.skip("only one kernel runs here")
     early, late = kernels[early], kernels[late]
     times = {2: {early: 10, late: 25}, 12: {early: 30, late: 25}, 32: {early: 70, late: 25}}
-    ladder = Ladder(problem.experts._shape(), 2, "bfloat16", times)
-    path.write_bytes(Tuning("", Setting.of(problem.x.device), [ladder]).to_json())
+    layer = LayerTimes(problem.experts._shape(), 2, "bfloat16", times)
+    path.write_bytes(Tuning("", Environment.of(problem.x.device), [layer]).to_json())
     return Crossing(problem, path, early, late)
 
 
@@ -181,8 +179,8 @@ def test_the_workspace_covers_a_hungrier_kernel_at_fewer_tokens(crossing, monkey
     """The CPU's kernels all need the same, so the early one is made to ask for more."""
     real, experts = _choices.Choices._workspace_bytes, crossing.tuned.experts
 
-    def hungry(choices, span, tokens, *rest):
-        return real(choices, span, tokens, *rest) + 2**30 * tokens * (span.kernel == crossing.early)
+    def hungry(choices, choice, tokens, *rest):
+        return real(choices, choice, tokens, *rest) + 2**30 * tokens * (choice.kernel == crossing.early)
 
     monkeypatch.setattr(_choices.Choices, "_workspace_bytes", hungry)
     gigabytes = [turnout.explain(experts, tokens, 2).workspace_bytes >> 30 for tokens in (1, 5, 9, 20, 40)]
@@ -238,39 +236,40 @@ def test_what_stays_tuned(crossing, monkeypatch):
     assert not any(map(is_tuned, (crossing.problem.experts, experts.shard(tp=(0, 2)))))
     assert experts.down.values.data_ptr() == crossing.problem.experts.down.values.data_ptr()
     monkeypatch.setattr(_native, "__version__", "99")
+    assert is_tuned(pickle.loads(stored))
+    monkeypatch.setattr(_devices, "model_name", lambda _: "another card")
     with pytest.warns(UserWarning, match="no longer tuned: .*crossing.json is stale"):
         assert not is_tuned(pickle.loads(stored))
 
 
-def test_spans_agree_with_trying_every_batch_size():
+def test_choices_agree_with_trying_every_batch_size():
     draw = random.Random(0)
     for _ in range(200):
-        rungs = sorted(draw.sample(range(1, 60), draw.randint(1, 5)))
+        sizes = sorted(draw.sample(range(1, 60), draw.randint(1, 5)))
         times = {
             tokens: {kernel: draw.random() for kernel in draw.sample("abcd", draw.randint(1, 4))}
-            for tokens in rungs
+            for tokens in sizes
         }
         expected = {tokens: min(each, key=each.get) for tokens, each in times.items()}
-        for low, high in itertools.pairwise(rungs):
+        for low, high in itertools.pairwise(sizes):
             for tokens in range(low + 1, high):
                 part = (tokens - low) / (high - low)
                 both = times[low].keys() & times[high].keys()
                 if lines := {each: times[low][each] * (1 - part) + times[high][each] * part for each in both}:
                     expected[tokens] = min(lines, key=lines.get)
-        spans = _choices.spans(times)
-        assert [(t, kernel) for first, last, kernel in spans for t in range(first, last + 1)] == sorted(
+        choices = _choices.fastest_kernels(times)
+        assert [(t, kernel) for first, last, kernel in choices for t in range(first, last + 1)] == sorted(
             expected.items()
         )
 
 
 @pytest.fixture
 def stored(monkeypatch):
-    """Experts, in the setting that the stored file was written in."""
-    setting = Setting("0.1.0", "AMD EPYC", ["avx512", "avx2", "generic"])
-    monkeypatch.setattr(Setting, "of", lambda _: setting)
+    """Experts for the stored file, which commit 67b6e14 wrote, on a CPU that passes for the one it timed."""
+    monkeypatch.setattr(_devices, "model_name", lambda _: "AMD EPYC")
     experts = CASE.build("cpu").experts
     if "avx2" not in _applicable(experts):
-        pytest.skip("the stored file chooses AVX2")
+        pytest.skip("these tests need two kernels")
     return experts
 
 
@@ -278,13 +277,49 @@ def stored(monkeypatch):
 def test_a_file_of_version_1_opens(stored, tmp_path, encoding):
     path = tmp_path / "réglage [1].json"
     path.write_text(STORED.read_text(), encoding, newline="\r\n")
-    assert "forces avx2 from 1 to 64 tokens" in str(turnout.explain(stored.tuned(path), 20, 2))
+    best = "avx512" if "avx512" in _applicable(stored) else "avx2"
+    assert f"forces {best} from 1 to 64 tokens" in str(turnout.explain(stored.tuned(path), 20, 2))
+
+
+def _tuned_elsewhere(experts, folder, kernels, microseconds):
+    """By the stored file, as another version with these kernels would have written it."""
+    document = json.loads(STORED.read_text()) | {"turnout": "99.0", "kernels": kernels}
+    document["layers"][0]["microseconds"] = microseconds
+    (folder / "other.json").write_text(json.dumps(document))
+    return experts.tuned(folder / "other.json")
+
+
+def test_choices_outlive_a_change_of_version_and_kernels(forced, stored, tmp_path):
+    """Untuned, no call would run `generic`. The file never heard of `avx2`, and `gone` is gone."""
+    times = {1: {"generic": 1, "gone": 2}, 8: {"generic": 1, "gone": 2}, 32: {"generic": 2, "gone": 1}}
+    experts = _tuned_elsewhere(stored, tmp_path, ["gone", "generic"], times)
+    problem = CASE.build("cpu")._replace(experts=experts)
+    expected = oracle.moe(*problem)
+    for tokens in (1, 5, 8, 20, 32):
+        assert_accurate(turnout.moe(*problem.rows(slice(tokens))), expected[:tokens], experts)
+    # Where `gone` won, nothing shows that the runner-up beats the untuned choice.
+    assert forced == ["generic"] * 3 + [None] * 2
+    text = str(turnout.explain(experts, 5, 2))
+    assert "forces generic from 1 to 8 tokens" in text
+    assert "gone or refuse these experts: gone" in text
+    assert re.search("never timed .*avx2", text)
+
+
+def test_the_runner_up_to_a_vanished_kernel_is_chosen_if_it_beat_the_untuned_choice(stored, tmp_path):
+    times = {"gone": 1, "generic": 2, turnout.explain(stored, 8, 2).kernel: 3}
+    experts = _tuned_elsewhere(stored, tmp_path, list(times), {8: times})
+    assert turnout.explain(experts, 8, 2).kernel == "generic"
+
+
+def test_a_file_with_no_kernel_left_changes_nothing(stored, tmp_path):
+    experts = _tuned_elsewhere(stored, tmp_path, ["gone"], {1: {"gone": 1}, 8: {"gone": 1}})
+    tuned, untuned = (turnout.explain(each, 4, 2) for each in (experts, stored))
+    assert (tuned.kernel, tuned.workspace_bytes) == (untuned.kernel, untuned.workspace_bytes)
+    assert "has no times for 4 tokens" in str(tuned)
 
 
 SPOILED = [
     ('"AMD EPYC"', '"NVIDIA H200"', "is stale: it was timed on NVIDIA H200, and cpu is AMD EPYC"),
-    ('"0.1.0"', '"0.0.9"', "is stale: it was timed with Turnout 0.0.9, and this is 0.1.0"),
-    ('"avx512"', '"amx"', "is stale: its kernels are amx, avx2, generic, and this build's avx512"),
     ('"format_version": 1', '"format_version": 2', "format_version is 2; this Turnout reads 1"),
     ('"format": "turnout-tuning",', "", "expected a file from `turnout tune`"),
     (r"(?s)\"64\".*", "", "it is not JSON, or is cut off"),
@@ -297,9 +332,8 @@ SPOILED = [
     ('"top_k": 2', '"top_k": 99', "top_k is 99"),
     ('"bfloat16"', '"float32"', "dtype is 'float32'"),
     ('"64"', '"-64"', "a batch size is '-64'"),
-    ('"generic": 97.08', '"fast": 1', "a kernel is 'fast'"),
-    ("97.08", "NaN", "generic takes nan at 1 tokens"),
-    ("97.08", "null", "generic takes None at 1 tokens"),
+    ("109.26", "NaN", "generic takes nan at 1 tokens"),
+    ("109.26", "null", "generic takes None at 1 tokens"),
     ('"hidden": 160', '"hidden": 320', "has no times for 4 of 4 experts with hidden 160"),
     ('"mxfp4"', '"nvfp4"', "has no times for"),
     ('"native"', '"fp8"', "has no times for"),
@@ -315,15 +349,23 @@ def test_a_stale_or_damaged_file_is_refused_by_name(stored, tmp_path, old, new, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_kernel_that_refuses_these_experts(device, tmp_path):
-    experts = Case("fp32").build(device).experts
-    refusing = [each for each in _devices.kernel_names(experts.device) if each not in _applicable(experts)]
+def test_a_kernel_that_refuses_these_experts_is_passed_over(device, tmp_path, monkeypatch):
+    if device == "cpu":  # Its kernels take any experts, so it is given a row that the library refuses.
+        real = _devices.kernel_names
+        monkeypatch.setattr(_devices, "kernel_names", lambda device: ["picky", *real(device)])
+    problem = Case("fp32").build(device)
+    experts, accepting = problem.experts, _applicable(problem.experts)
+    refusing = [each for each in _devices.kernel_names(experts.device) if each not in accepting]
     if not refusing:
         pytest.skip("every kernel runs here")
-    ladder, path = Ladder(experts._shape(), 2, "bfloat16", {3: {refusing[0]: 1}}), tmp_path / "other.json"
-    path.write_bytes(Tuning("", Setting.of(experts.device), [ladder]).to_json())
-    with pytest.raises(ValueError, match=r"other\.json does not suit these experts: at 3 tokens, kernel"):
-        experts.tuned(path)
+    times = {3: {refusing[0]: 1} | dict.fromkeys(accepting, 3) | {accepting[-1]: 2}}
+    layer, path = LayerTimes(experts._shape(), 2, "bfloat16", times), tmp_path / "other.json"
+    path.write_bytes(Tuning("", Environment.of(experts.device), [layer]).to_json())
+    rows = problem._replace(experts=experts.tuned(path)).rows(slice(3))
+    text = str(turnout.explain(rows.experts, 3, 2))
+    assert f"forces {accepting[-1]}" in text
+    assert f"refuse these experts: {refusing[0]}" in text
+    assert_accurate(turnout.moe(*rows), oracle.moe(*rows), experts)
 
 
 def test_what_is_no_file(tmp_path):
@@ -352,12 +394,7 @@ def test_a_checkpoint_with_a_shared_expert(tune, forced, tmp_path, device):
     model = turnout.from_pretrained(folder, device=device, tuning=path)
     model(torch.arange(8, device=device)[None])
     assert forced[-1] == fastest
-    # On Hopper the timed kernels refuse dense weights of another dtype too, which is not the cause to name.
-    refusing = mock.patch.object(_native, "workspace_bytes", side_effect=ValueError("does not apply"))
-    with (
-        refusing if device == "cpu" else contextlib.nullcontext(),
-        pytest.raises(ValueError, match=r"has no times for top-4 in torch\.float16"),
-    ):
+    with pytest.raises(ValueError, match=r"has no times for top-4 in torch\.float16"):
         turnout.from_pretrained(folder, device=device, dtype="float16", tuning=path)
     make_model("deepseek_v3").bfloat16().save_pretrained(folder)
     assert f"forces {fastest}" in str(turnout.load_layer(folder, 1, device=device, tuning=path).explain(8))

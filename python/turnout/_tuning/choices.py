@@ -10,33 +10,37 @@ from typing import NamedTuple
 import torch
 
 from turnout import _arguments, _native, _views
-from turnout._tuning.file import DTYPES, Shape, Tuning
-
-Times = dict[str, float]
+from turnout._tuning.file import DTYPES, Shape, Times, Tuning
 
 
-class Span(NamedTuple):
+class Choice(NamedTuple):
+    """The kernel for batches of `first` to `last` tokens."""
+
     first: int
     last: int
     kernel: str
 
 
-def spans(microseconds: dict[int, Times]) -> list[Span]:
-    """The fastest kernel from the least batch size timed to the greatest, with times linear in between."""
-    rungs = sorted(microseconds.items())
-    pieces = [Span(tokens, tokens, min(times, key=times.__getitem__)) for tokens, times in rungs]
-    for below, above in itertools.pairwise(rungs):
-        pieces += _between(*below, *above)
-    merged: list[Span] = []
-    for span in sorted(pieces):
-        if merged and merged[-1].kernel == span.kernel and merged[-1].last + 1 == span.first:
-            span = span._replace(first=merged.pop().first)
-        merged.append(span)
+def fastest_kernels(microseconds: dict[int, Times]) -> list[Choice]:
+    """From the smallest batch size that was timed to the largest. Times in between are interpolated."""
+    timed = sorted(microseconds.items())
+    choices = [Choice(tokens, tokens, _fastest(times)) for tokens, times in timed if times]
+    for below, above in itertools.pairwise(timed):
+        choices += _between(*below, *above)
+    merged: list[Choice] = []
+    for choice in sorted(choices):
+        if merged and merged[-1].kernel == choice.kernel and merged[-1].last + 1 == choice.first:
+            choice = choice._replace(first=merged.pop().first)
+        merged.append(choice)
     return merged
 
 
-def _between(low: int, low_times: Times, high: int, high_times: Times) -> Iterator[Span]:
-    """A kernel that was timed at one end only may not apply anywhere in between."""
+def _fastest(times: Times) -> str:
+    return min(times, key=times.__getitem__)
+
+
+def _between(low: int, low_times: Times, high: int, high_times: Times) -> Iterator[Choice]:
+    """Only kernels that were timed at both ends count: another may refuse the sizes in between."""
     kernels = [kernel for kernel in low_times if kernel in high_times]
 
     def fastest(tokens: int) -> str:
@@ -45,62 +49,88 @@ def _between(low: int, low_times: Times, high: int, high_times: Times) -> Iterat
         )
 
     def overtaken(first: int) -> int:
-        """Of straight lines, one that has lost the lead never leads again."""
+        """Times are straight lines, so a kernel that has lost the lead never leads again."""
         lead = fastest(first)
         return first + bisect.bisect(range(first, high), False, key=lambda tokens: fastest(tokens) != lead)
 
     first = low + 1
     while kernels and first < high:
         end = overtaken(first)
-        yield Span(first, end - 1, fastest(first))
+        yield Choice(first, end - 1, fastest(first))
         first = end
 
 
 class Choices:
-    """Checked against these experts, so that no call is refused for what the tuning chose."""
+    """The choices that this build can apply to these experts, so that a tuning never makes a call fail."""
 
-    def __init__(self, tuning: Tuning, shape: Shape, experts: _native.Experts) -> None:
+    def __init__(self, tuning: Tuning, shape: Shape, experts: _native.Experts, kernels: list[str]) -> None:
+        """`kernels` are this build's, which may differ from the file's."""
         self.tuning, self._experts = tuning, experts
-        self._spans = {
-            (ladder.top_k, DTYPES[ladder.dtype]): spans(ladder.microseconds)
-            for ladder in tuning.ladders
-            if ladder.shape == shape
-        }
-        if not self._spans:
+        self._options = {name: _native.MoeOptions(False, False, name) for name in kernels}
+        self._ignored: set[str] = set()
+        self._choices: dict[tuple[int, torch.dtype], list[Choice]] = {}
+        for layer in tuning.layers:
+            if layer.shape == shape:
+                call = layer.top_k, DTYPES[layer.dtype]
+                self._choices[call] = fastest_kernels(
+                    {size: self._usable(times, size, *call) for size, times in layer.microseconds.items()}
+                )
+        if not self._choices:
             raise ValueError(
-                f"{tuning.name} has no times for {shape}; its first are for {tuning.ladders[0].shape}."
+                f"{tuning.name} has no times for {shape}; its first are for {tuning.layers[0].shape}."
             )
-        self._options = {name: _native.MoeOptions(False, False, name) for name in tuning.setting.kernels}
-        for (top_k, dtype), chosen in self._spans.items():
-            for span in chosen:
-                self._check_applies(span, top_k, dtype)
 
-    def _check_applies(self, span: Span, top_k: int, dtype: torch.dtype) -> None:
-        for tokens in (span.first, span.last):
+    def _usable(self, times: Times, tokens: int, top_k: int, dtype: torch.dtype) -> Times:
+        """The times of the kernels that still exist, and that accept this call."""
+
+        def planned(options: _native.MoeOptions) -> str | None:
             try:
-                self._workspace_bytes(span, tokens, top_k, dtype)
-            except ValueError as error:
-                cause = f"at {tokens} tokens, {str(error).removeprefix('moe: ')}"
-                raise ValueError(f"{self.tuning.name} does not suit these experts: {cause}") from None
+                return _native.explain(self._experts, tokens, top_k, _views.DTYPES[dtype], options).kernel
+            except ValueError:
+                return None
 
-    def span(self, tokens: int, top_k: int, dtype: torch.dtype) -> Span | None:
-        for span in self._spans.get((top_k, dtype), ()):
-            if span.first <= tokens <= span.last:
-                return span
+        usable = {
+            name: time
+            for name, time in times.items()
+            if name in self._options and planned(self._options[name])
+        }
+        self._ignored |= times.keys() - usable.keys()
+        # A lost winner may have a successor that was never timed, and that is far faster than the runner-up.
+        # So the runner-up is forced only where the untuned choice was timed too.
+        if _fastest(times) in usable or planned(_arguments.DEFAULT_MOE_OPTIONS) in usable:
+            return usable
+        return {}
+
+    def find(self, tokens: int, top_k: int, dtype: torch.dtype) -> Choice | None:
+        for choice in self._choices.get((top_k, dtype), ()):
+            if choice.first <= tokens <= choice.last:
+                return choice
         return None
 
     def options(self, tokens: int, top_k: int, dtype: torch.dtype) -> _native.MoeOptions:
-        span = self.span(tokens, top_k, dtype)
-        return _arguments.DEFAULT_MOE_OPTIONS if span is None else self._options[span.kernel]
+        choice = self.find(tokens, top_k, dtype)
+        return _arguments.DEFAULT_MOE_OPTIONS if choice is None else self._options[choice.kernel]
+
+    def describe(self, tokens: int, top_k: int, dtype: torch.dtype, untuned: str) -> str:
+        """For `explain`: what the tuning does to this call, and where it no longer fits the build."""
+        text = f"has no times for {tokens} tokens at top-{top_k} in {dtype}"
+        if choice := self.find(tokens, top_k, dtype):
+            first, last, kernel = choice
+            text = f"forces {kernel} from {first} to {last} tokens; untuned, it is {untuned}"
+        if ignored := ", ".join(sorted(self._ignored)):
+            text += f"\n  it ignores kernels that are gone or refuse these experts: {ignored}"
+        if new := [name for name in self._options if name not in self.tuning.environment.kernels]:
+            text += f"\n  it never timed {', '.join(new)}; run `turnout tune` again"
+        return text
 
     def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype) -> int:
         """Enough for every kernel that this chooses for so many tokens or fewer."""
-        reached = (span for span in self._spans.get((top_k, dtype), ()) if span.first <= tokens)
+        reached = (choice for choice in self._choices.get((top_k, dtype), ()) if choice.first <= tokens)
         return max(
-            (self._workspace_bytes(span, min(span.last, tokens), top_k, dtype) for span in reached), default=0
+            (self._workspace_bytes(each, min(each.last, tokens), top_k, dtype) for each in reached), default=0
         )
 
-    def _workspace_bytes(self, span: Span, tokens: int, top_k: int, dtype: torch.dtype) -> int:
+    def _workspace_bytes(self, choice: Choice, tokens: int, top_k: int, dtype: torch.dtype) -> int:
         return _native.workspace_bytes(
-            self._experts, tokens, top_k, _views.DTYPES[dtype], self._options[span.kernel]
+            self._experts, tokens, top_k, _views.DTYPES[dtype], self._options[choice.kernel]
         )

@@ -18,14 +18,17 @@ FORMAT = "turnout-tuning"
 FORMAT_VERSION = 1
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # A layer's times take about 2 kB.
-_MOST_BYTES = 2**22
-_MOST_TOKENS = 2**23
-_MOST_MICROSECONDS = 1e12
+_MAX_BYTES = 2**22
+_MAX_TOKENS = 2**23
+_MAX_MICROSECONDS = 1e12
+
+Times = dict[str, float]
+"""The microseconds of each kernel that applied."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """What experts must share for one's times to stand for the other's."""
+    """Experts that agree in these can use each other's times."""
 
     experts: int
     global_experts: int
@@ -42,65 +45,60 @@ class Shape:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ladder:
+class LayerTimes:
     shape: Shape
     top_k: int
     dtype: str
-    microseconds: dict[int, dict[str, float]]
-    """For each batch size, of each kernel that applies."""
+    microseconds: dict[int, Times]
+    """By batch size."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
-    """Where times hold."""
+class Environment:
+    """Where the times were taken. Only the device must match where they are used."""
 
     turnout: str
     device: str
     kernels: list[str]
 
     @classmethod
-    def of(cls, device: torch.device) -> Setting:
+    def of(cls, device: torch.device) -> Environment:
         return cls(_native.__version__, _devices.model_name(device), _devices.kernel_names(device))
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     name: str
-    """Of its file."""
-    setting: Setting
-    ladders: list[Ladder]
+    """The path of its file, for messages."""
+    environment: Environment
+    layers: list[LayerTimes]
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], device: torch.device) -> Tuning:
-        """Refuses a file that is damaged, or stale for this device."""
+        """Refuses a file that is damaged, or was timed on another model of device."""
         if not isinstance(path, str | os.PathLike):
             raise _arguments.wrong_type("tuning", path, "the path of a file from `turnout tune`")
         with Path(path).expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
         try:
             tuning = cls(os.fspath(path), *_parse(content))
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)} cannot be used as a tuning: {error}") from None
-        tuning.check_current(device)
+        tuning.check_device(device)
         return tuning
 
-    def check_current(self, device: torch.device) -> None:
+    def check_device(self, device: torch.device) -> None:
         if device.type == "meta":
             raise ValueError(f"{self.name} was given for meta; expected the CPU or a CUDA device.")
-        then, now = self.setting, Setting.of(device)
-        if then.device != now.device:
-            cause = f"it was timed on {then.device}, and {device} is {now.device}"
-        elif then.turnout != now.turnout:
-            cause = f"it was timed with Turnout {then.turnout}, and this is {now.turnout}"
-        elif then.kernels != now.kernels:
-            cause = f"its kernels are {', '.join(then.kernels)}, and this build's {', '.join(now.kernels)}"
-        else:
-            return
-        raise ValueError(f"{self.name} is stale: {cause}. Run `turnout tune` again.")
+        if (then := self.environment.device) != (now := _devices.model_name(device)):
+            raise ValueError(
+                f"{self.name} is stale: it was timed on {then}, and {device} is {now}. "
+                "Run `turnout tune` again."
+            )
 
     def require(self, shape: Shape, top_k: int, dtype: torch.dtype | None) -> None:
-        """For a caller who knows what its calls will be. A shape with no times is left to `Choices`."""
-        timed = [(ladder.top_k, DTYPES[ladder.dtype]) for ladder in self.ladders if ladder.shape == shape]
+        """Refuses a file that has this shape, but not this top-k and dtype. `Choices` checks the shape."""
+        timed = [(layer.top_k, DTYPES[layer.dtype]) for layer in self.layers if layer.shape == shape]
         if timed and not any(k == top_k and dtype in (None, each) for k, each in timed):
             wanted = f"top-{top_k}" + ("" if dtype is None else f" in {dtype}")
             held = ", ".join(f"top-{k} in {each}" for k, each in timed)
@@ -110,15 +108,15 @@ class Tuning:
         document = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            **dataclasses.asdict(self.setting),
-            "layers": [dataclasses.asdict(ladder) for ladder in self.ladders],
+            **dataclasses.asdict(self.environment),
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
         }
         return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def _parse(content: bytes) -> tuple[Setting, list[Ladder]]:
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"it has more than {_MOST_BYTES} bytes.")
+def _parse(content: bytes) -> tuple[Environment, list[LayerTimes]]:
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"it has more than {_MAX_BYTES} bytes.")
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -129,11 +127,11 @@ def _parse(content: bytes) -> tuple[Setting, list[Ladder]]:
         raise ValueError(f"format_version is {version}; this Turnout reads {FORMAT_VERSION}.")
     kernels = [_checked("a kernel", each, str) for each in _field(document, "kernels", list)]
     layers = [_checked("a layer", each, dict) for each in _field(document, "layers", list)]
-    setting = Setting(_field(document, "turnout", str), _field(document, "device", str), kernels)
-    return setting, [_ladder(layer, kernels) for layer in layers]
+    environment = Environment(_field(document, "turnout", str), _field(document, "device", str), kernels)
+    return environment, [_layer_times(layer) for layer in layers]
 
 
-def _ladder(layer: dict[str, Any], kernels: list[str]) -> Ladder:
+def _layer_times(layer: dict[str, Any]) -> LayerTimes:
     stored = _field(layer, "shape", dict)
     shape = Shape(**{name: _field(stored, name, kind) for name, kind in get_type_hints(Shape).items()})
     if not 1 <= (top_k := _field(layer, "top_k", int)) <= _native.max_top_k:
@@ -142,15 +140,13 @@ def _ladder(layer: dict[str, Any], kernels: list[str]) -> Ladder:
         raise ValueError(f"dtype is {dtype!r}; expected {' or '.join(DTYPES)}.")
     microseconds = {}
     for tokens, times in _field(layer, "microseconds", dict).items():
-        if not (tokens.isdecimal() and 1 <= int(tokens) <= _MOST_TOKENS):
-            raise ValueError(f"a batch size is {tokens!r:.40}; expected 1 to {_MOST_TOKENS}.")
+        if not (tokens.isdecimal() and 1 <= int(tokens) <= _MAX_TOKENS):
+            raise ValueError(f"a batch size is {tokens!r:.40}; expected 1 to {_MAX_TOKENS}.")
         for kernel, time in _checked(f"the batch of {tokens}", times, dict).items():
-            if kernel not in kernels:
-                raise ValueError(f"a kernel is {kernel!r:.40}; expected one of {', '.join(kernels)}.")
-            if type(time) not in (int, float) or not 0 < time < _MOST_MICROSECONDS:
+            if type(time) not in (int, float) or not 0 < time < _MAX_MICROSECONDS:
                 raise ValueError(f"{kernel} takes {time!r:.40} at {tokens} tokens; expected a positive time.")
         microseconds[int(tokens)] = times
-    return Ladder(shape, top_k, dtype, microseconds)
+    return LayerTimes(shape, top_k, dtype, microseconds)
 
 
 def _field(record: dict[str, Any], name: str, kind: type[_T]) -> _T:

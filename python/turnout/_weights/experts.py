@@ -185,7 +185,7 @@ class Experts:
     def tuned(self, tuning: str | os.PathLike[str]) -> Experts:
         """These experts, on the same tensors, with kernels chosen by a file that `turnout tune` wrote.
 
-        A file that is damaged, stale or for other shapes is refused. Its times hold for this device and
+        A file that is damaged, or for another device or shape, is refused. Its times hold for this device and
         shape alone, so experts that are then moved or sharded are not tuned.
         """
         return self._tuned_by(Tuning.read(tuning, self.device))
@@ -198,7 +198,9 @@ class Experts:
     def _adopt(self, tuning: Tuning) -> None:
         # An empty rank multiplies nothing, and has no times.
         if self.count and self.intermediate:
-            vars(self)["_choices"] = Choices(tuning, self._shape(), self._handle())
+            vars(self)["_choices"] = Choices(
+                tuning, self._shape(), self._handle(), _devices.kernel_names(self.device)
+            )
 
     def _shape(self) -> Shape:
         inputs = self.input_precision + ("-static" if self.input_scales else "")
@@ -264,7 +266,7 @@ class Experts:
         self.__post_init__()
         if tuning := vars(self).pop("tuning", None):
             try:
-                tuning.check_current(self.device)
+                tuning.check_device(self.device)
                 self._adopt(tuning)
             except ValueError as error:  # The weights must still load.
                 warnings.warn(f"These experts are no longer tuned: {error}", stacklevel=2)

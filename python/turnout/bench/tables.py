@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from turnout._tuning.file import Ladder
+from turnout._tuning.file import LayerTimes
 from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Result
@@ -77,11 +77,11 @@ def print_attention(console: Console, results: list[AttentionResult], notes: lis
         console.print(note)
 
 
-def print_ladder(console: Console, name: str, ladder: Ladder, untuned: dict[int, str]) -> None:
-    console.print(f"\n{name}: top-{ladder.top_k} in {ladder.dtype}; {ladder.shape}; microseconds")
-    kernels = list(dict.fromkeys(itertools.chain(*ladder.microseconds.values())))
+def print_tuning(console: Console, name: str, layer: LayerTimes, untuned: dict[int, str]) -> None:
+    console.print(f"\n{name}: top-{layer.top_k} in {layer.dtype}; {layer.shape}; microseconds")
+    kernels = list(dict.fromkeys(itertools.chain(*layer.microseconds.values())))
     rows = []
-    for tokens, times in ladder.microseconds.items():
+    for tokens, times in layer.microseconds.items():
         fastest = min(times, key=times.__getitem__)
         cells = (_microseconds(times[kernel]) if kernel in times else "" for kernel in kernels)
         gain = times[untuned[tokens]] / times[fastest]

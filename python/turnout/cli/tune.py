@@ -49,7 +49,7 @@ def tune(
     chosen = options.real_device(device)
 
     from turnout._arguments import dtype_name
-    from turnout._tuning.file import Ladder, Setting, Tuning
+    from turnout._tuning.file import Environment, LayerTimes, Tuning
     from turnout.bench import machine, tables
     from turnout.bench.files import write_whole
     from turnout.bench.measure import Bench
@@ -61,22 +61,24 @@ def tune(
         for name in dict.fromkeys(models)
         for maker in _makers(name, deployment, format, input_precision, revision)
     ]
-    console, setting, facts = options.plain_console(), Setting.of(chosen), machine.describe(chosen)
+    console, environment, facts = options.plain_console(), Environment.of(chosen), machine.describe(chosen)
     tables.print_machine(console, facts)
-    ladders = []
+    layers = []
     for make in makers:
         bench = Bench(make(), facts, deployment.dtype, batch_invariant=False, peers=())
-        layer, rungs = bench.layer, {}
+        layer, results = bench.layer, {}
         for size in options.progress(sizes or _DEFAULT_TOKENS[chosen.type], "Timing"):
-            rungs[size] = bench.measure(size, routing, setting.kernels)
-            _refuse_wrong(layer.name, rungs[size])
-        times = {size: {each.kernel: round(each.microseconds, 2) for each in rungs[size]} for size in rungs}
-        ladders.append(Ladder(layer.experts._shape(), layer.top_k, dtype_name(bench.dtype), times))
-        tables.print_ladder(
-            console, layer.name, ladders[-1], {size: bench.plan(size).kernel for size in times}
+            results[size] = bench.measure(size, routing, environment.kernels)
+            _refuse_wrong(layer.name, results[size])
+        times = {
+            size: {each.kernel: round(each.microseconds, 2) for each in results[size]} for size in results
+        }
+        layers.append(LayerTimes(layer.experts._shape(), layer.top_k, dtype_name(bench.dtype), times))
+        tables.print_tuning(
+            console, layer.name, layers[-1], {size: bench.plan(size).kernel for size in times}
         )
         del bench, layer
-    write_whole(output, Tuning(str(output), setting, ladders).to_json())
+    write_whole(output, Tuning(str(output), environment, layers).to_json())
     console.print(f"\nWrote {output}.")
 
 
