@@ -66,9 +66,9 @@ def _cache(dtype, format, *shape):
 
 def _attention(key_dim, value_dim):
     def explain(dtype, format, page_size, window, softcap, kernel):
-        q = torch.empty(2, 6, key_dim, dtype=dtype)
-        caches = (_cache(dtype, format, 4, page_size, 2, dim) for dim in (key_dim, value_dim))
-        options = 1.0, window, torch.empty(6), softcap, None, None, None, kernel
+        q = torch.empty(2, 24, key_dim, dtype=dtype)
+        caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
+        options = 1.0, window, torch.empty(24), softcap, None, None, None, kernel
         return _attention_launch.paged_inputs(q, *caches, *_batch(), *options, []).explain_on(_explain.H100)
 
     mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))
@@ -120,9 +120,14 @@ def _attention_rows():
         "MLA, rows with four scales, fp16": _mla((512,), (64, 0), ("grouped",), (torch.float16,)),
         "MLA, latent 128": _mla((128,), (64,)),
         "MLA, rope 128": _mla((256,), (128,)),
-        "the indexer, 32 or 64 heads of 128": _indexer((32, 64), (128,)),
-        "the indexer, 16 heads": _indexer((16,), (128,)),
-        "the indexer, heads of 256": _indexer((64,), (256,)),
+    }
+
+
+def _indexer_rows():
+    return {
+        "32 or 64 heads of 128": _indexer((32, 64), (128,)),
+        "16 heads": _indexer((16,), (128,)),
+        "heads of 256": _indexer((64,), (256,)),
     }
 
 
@@ -191,6 +196,7 @@ def page():
     tables.append(
         _table("Problem", _attention_rows(), reasons, _native.attention_kernel_names(_explain.H100))
     )
+    tables.append(_table("Problem", _indexer_rows(), reasons, _native.indexer_kernel_names(_explain.H100)))
     notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
     cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(_explain.CPU))
     return f"""# Which kernel runs what
@@ -224,7 +230,13 @@ A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any p
 window and a soft cap where the operation has them. For MLA it holds dense and sparse, for any head count.
 Cache writes and `merge_attention` have one kernel on each back end.
 
+`kernel="hopper"` means the best of `decode`, `paged` and `mla`.
+
 {tables[3]}
+
+## The indexer
+
+{tables[4]}
 
 ## Why a kernel refuses
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "base/device_facts.h"
 #include "base/workspace.h"
@@ -21,6 +22,13 @@ struct KernelRow {
   /// The steps it takes, for `explain`.
   std::string (*describe)(const Problem&, const DeviceFacts&);
   void (*run)(const Call&);
+  /// A second name, shared by several rows. Forcing it leaves the choice among them to the plan.
+  const char* family = nullptr;
+
+  /// Whether `kernel=forced` allows this row.
+  [[nodiscard]] bool is_called(std::string_view forced) const {
+    return forced.empty() || forced == name || (family != nullptr && forced == family);
+  }
 };
 
 /// The `refuses` or `defers` of a kernel that has no reason to.

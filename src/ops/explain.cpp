@@ -83,12 +83,13 @@ std::string workspace_text(size_t bytes, const WorkspaceLayout& layout) {
 
 template <class Problem>
 std::string others_text(const KernelPlan<Problem>& plan, const Problem& problem, const DeviceFacts& device,
-                        bool forced) {
+                        std::string_view forced) {
   std::string text = "\npassed over:";
   for (const auto& kernel : table_for<Problem>(device)) {
     if (&kernel == plan.kernel) continue;
     const char* reason = kernel.refuses(problem, device);
-    if (reason == nullptr) reason = forced ? "another kernel was forced" : kernel.defers(problem, device);
+    if (reason == nullptr)
+      reason = kernel.is_called(forced) ? kernel.defers(problem, device) : "another kernel was forced";
     text += join("\n  ", kernel.name, ": ", reason != nullptr ? reason : "applies, but ranks lower");
   }
   return text;
@@ -100,11 +101,11 @@ template <class Problem>
 Plan explain_problem(const char* function, const Problem& problem, const DeviceFacts& device,
                      std::string_view forced) {
   const KernelPlan<Problem> plan = plan_for(function, problem, device, forced);
-  return {plan.kernel->name, plan.workspace_bytes,
-          join(problem_text(problem), "kernel:    ", plan.kernel->name,
-               "\nsteps:     ", problem.tokens > 0 ? plan.kernel->describe(problem, device) : "none", '\n',
-               workspace_text(plan.workspace_bytes, plan.layout),
-               others_text(plan, problem, device, !forced.empty()))};
+  return {
+      plan.kernel->name, plan.workspace_bytes,
+      join(problem_text(problem), "kernel:    ", plan.kernel->name,
+           "\nsteps:     ", problem.tokens > 0 ? plan.kernel->describe(problem, device) : "none", '\n',
+           workspace_text(plan.workspace_bytes, plan.layout), others_text(plan, problem, device, forced))};
 }
 
 template Plan explain_problem(const char*, const MoeProblem&, const DeviceFacts&, std::string_view);

@@ -21,20 +21,25 @@ WorkspaceLayout layout_of(const KernelFor<Problem>& kernel, const Problem& probl
   return layout;
 }
 
+/// Says why `forced` gave no plan.
 template <class Problem>
-const KernelFor<Problem>& forced_kernel(const char* function, const Problem& problem,
-                                        const DeviceFacts& device, std::string_view name) {
+[[noreturn]] void refuse(const char* function, const Problem& problem, const DeviceFacts& device,
+                         std::string_view forced) {
   std::string names;
+  std::string reasons;
+  const char* family = nullptr;
   for (const auto& kernel : table_for<Problem>(device)) {
-    if (kernel.name == name) {
-      if (const char* reason = kernel.refuses(problem, device)) {
-        fail(function, "kernel \"", name, "\" does not apply: ", reason, '.');
-      }
-      return kernel;
-    }
-    names.append(names.empty() ? "" : ", ").append(kernel.name);
+    if (kernel.family != nullptr && kernel.family != family)
+      names += join(names.empty() ? "" : ", ", kernel.family);
+    family = kernel.family;
+    names += join(names.empty() ? "" : ", ", kernel.name);
+    const char* reason = kernel.is_called(forced) ? kernel.refuses(problem, device) : nullptr;
+    if (reason == nullptr) continue;
+    if (kernel.name != forced) reasons += join(reasons.empty() ? "" : "; ", "for \"", kernel.name, "\", ");
+    reasons += reason;
   }
-  fail(function, "kernel is \"", name, "\"; expected one of ", names,
+  if (!reasons.empty()) fail(function, "kernel \"", forced, "\" does not apply: ", reasons, '.');
+  fail(function, "kernel is \"", forced, "\"; expected one of ", names,
        device.is_gpu ? " on a GPU." : " on the CPU.");
 }
 
@@ -65,22 +70,17 @@ template <class Problem>
 KernelPlan<Problem> plan_for(const char* function, const Problem& problem, const DeviceFacts& device,
                              std::string_view forced) {
   KernelPlan<Problem> plan;
-  const auto take = [&](const KernelFor<Problem>& kernel) {
-    plan.kernel = &kernel;
-    plan.layout = layout_of(kernel, problem, device);
-    plan.workspace_bytes = std::max(plan.workspace_bytes, plan.layout.bytes());
-  };
-  if (!forced.empty()) {
-    take(forced_kernel(function, problem, device, forced));
-    return plan;
-  }
   const Problem smallest = smallest_batch(problem);
   for (const auto& kernel : table_for<Problem>(device)) {
-    if (kernel.refuses(smallest, device) != nullptr) continue;
-    take(kernel);  // a smaller batch may choose this row, so the workspace covers it
-    if (kernel.refuses(problem, device) == nullptr && kernel.defers(problem, device) == nullptr) return plan;
+    if (!kernel.is_called(forced) || kernel.refuses(smallest, device) != nullptr) continue;
+    plan.kernel = &kernel;
+    plan.layout = layout_of(kernel, problem, device);
+    // A smaller batch may choose this row even if this batch does not, so the workspace covers it.
+    plan.workspace_bytes = std::max(plan.workspace_bytes, plan.layout.bytes());
+    if (kernel.refuses(problem, device) != nullptr) continue;
+    if (kernel.name == forced || kernel.defers(problem, device) == nullptr) return plan;
   }
-  fail(function, "no kernel applies, which is a bug in the kernel table.");
+  refuse(function, problem, device, forced);
 }
 
 template KernelPlan<MoeProblem> plan_for(const char*, const MoeProblem&, const DeviceFacts&,

@@ -10,7 +10,8 @@
 
 namespace turnout {
 
-/// A back end's rows, best first. A larger batch never moves the choice to an earlier row.
+/// A back end's rows, best first. If a larger batch can move the choice to an earlier row, the two must share
+/// a layout.
 std::span<const MoeKernel> kernel_table(const DeviceFacts& device);
 std::span<const AttentionKernel> attention_kernel_table(const DeviceFacts& device);
 std::span<const IndexerKernel> indexer_kernel_table(const DeviceFacts& device);

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "ops/plan.h"
+#include "turnout/error.h"
 
 namespace turnout::test {
 namespace {
@@ -57,14 +58,60 @@ TEST(PagedPlans, AttentionDispatchIsTotalAndAWorkspaceServesSmallerBatches) {
       for (const int max_keys : key_counts) {
         ++variant;
         expect_total_and_growing(
-            AttentionProblem{shape.kind, variant % 2 == 0 ? DType::bf16 : DType::fp16, format, 0, 0,
-                             shape.heads, shape.kv_heads, shape.key_dim, shape.value_dim, 4096,
-                             std::array{1, 7, 64}[variant % 3], max_keys, paged && variant % 4 == 0 ? 128 : 0,
-                             paged && variant % 7 == 0 ? 30.0F : 0},
+            AttentionProblem{shape.kind, variant % 2 == 0 ? DType::bf16 : DType::fp16, format,
+                             paged && variant % 5 == 0, 0, 0, shape.heads, shape.kv_heads, shape.key_dim,
+                             shape.value_dim, 4096, std::array{1, 7, 64}[variant % 3], max_keys,
+                             paged && variant % 4 == 0 ? 128 : 0, paged && variant % 7 == 0 ? 30.0F : 0},
             shape.kind == Kind::sparse_mla);
       }
     }
   }
+}
+
+TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
+  const DeviceFacts hopper = devices[1];
+  const AttentionProblem decode{.tokens = 4,
+                                .requests = 4,
+                                .heads = 64,
+                                .kv_heads = 8,
+                                .key_dim = 64,
+                                .value_dim = 64,
+                                .page_size = 16};
+  const auto changed = [&](auto change) {
+    AttentionProblem problem = decode;
+    change(problem);
+    return problem;
+  };
+  const auto latent = [&](int heads) {
+    return changed([=](auto& p) {
+      p.kind = AttentionKind::mla, p.heads = heads, p.kv_heads = 1, p.key_dim = 576, p.value_dim = 512;
+    });
+  };
+  const AttentionProblem prefill = changed([](auto& p) { p.tokens = 9; });
+  for (const auto& [problem, best] : {std::pair{decode, "decode"},
+                                      {changed([](auto& p) { p.tokens = 8; }), "decode"},
+                                      {prefill, "paged"},
+                                      {changed([](auto& p) { p.heads_apart = true; }), "paged"},
+                                      {latent(16), "decode"},
+                                      {latent(17), "mla"}}) {
+    for (const char* forced : {"", "hopper", best})
+      EXPECT_STREQ(plan_for("plan", problem, hopper, forced).kernel->name, best);
+  }
+  EXPECT_STREQ(plan_for("plan", prefill, hopper, "decode").kernel->name, "decode");
+  EXPECT_STREQ(plan_for("plan", decode, hopper, "paged").kernel->name, "paged");
+  const auto refusal = [&](const AttentionProblem& problem, const char* forced) -> std::string {
+    try {
+      return plan_for("plan", problem, hopper, forced).kernel->name;
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  EXPECT_EQ(refusal(decode, "mla"), "plan: kernel \"mla\" does not apply: it runs only MLA.");
+  EXPECT_EQ(refusal(decode, "fast"),
+            "plan: kernel is \"fast\"; expected one of hopper, decode, paged, mla, portable on a GPU.");
+  EXPECT_EQ(refusal(changed([](auto& p) { p.key_dim = 512; }), "hopper"),
+            "plan: kernel \"hopper\" does not apply: for \"decode\", its largest head size is 256; for "
+            "\"paged\", its largest head size is 256; for \"mla\", it runs only MLA.");
 }
 
 TEST(PagedPlans, IndexerDispatchIsTotalAndItsScratchIsBounded) {

@@ -25,9 +25,39 @@ def output_shape(call):
     return *call["q"].shape[:2], call["v_cache"].shape[-1] if "v_cache" in call else call["latent"]
 
 
+def hopper_rows(call):
+    """The kernels that must accept the call on a Hopper card. The plan must choose the first."""
+    tokens, heads, key_dim = call["q"].shape
+    if "k_cache" in call:
+        caches = call["k_cache"], call["v_cache"]
+        kv_heads, value_dim = caches[1].shape[2:]
+        if max(key_dim, value_dim) > 256:
+            return []
+        wide = "paged"
+        decodes = (
+            key_dim == value_dim in (64, 128)
+            and math.gcd(kv_heads, 8) * key_dim * caches[0].element_size() >= 512
+            and all(each.stride(2) == key_dim for each in caches)
+        )
+    else:
+        latent, kv_heads, wide = call["latent"], 1, "mla"
+        has_group_scales = call["cache"].shape[-1] != key_dim
+        if (
+            latent not in (256, 512)
+            or key_dim - latent > 64
+            or (has_group_scales and call["q"].dtype != torch.bfloat16)
+        ):
+            return []
+        decodes = latent == 512
+    requests = tokens if "indices" in call else len(call["kv_lens"])
+    if not decodes or ("indices" not in call and requests * tokens * heads >= 2**32):
+        return [wide]
+    return ["decode", wide] if tokens * heads // kv_heads <= 16 * requests else [wide, "decode"]
+
+
 @dataclasses.dataclass(frozen=True)
 class AttentionTarget:
-    """One row of the kernel tables, or with no kernel the plan's own choice."""
+    """A row of the kernel tables, "hopper" for all of Hopper's, or with no kernel the plan's own choice."""
 
     device: str
     kernel: str | None = None
@@ -35,17 +65,33 @@ class AttentionTarget:
     def __str__(self):
         return f"{self.device}-{self.kernel or 'auto'}"
 
-    def _planned(self, explain, call):
-        """Skips the test if the kernel may refuse, and does. The support table pins what each one takes."""
+    @property
+    def _on_hopper(self):
+        return self.device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+    def _planned(self, explain, call, must_accept):
+        """Skips the test if the kernel refuses, and fails it if the kernel had to accept."""
         try:
             return explain(**call, kernel=self.kernel)
         except ValueError as error:
-            if "does not apply" not in str(error) or self.kernel in (None, "generic", "portable"):
+            if (
+                "does not apply" not in str(error)
+                or must_accept
+                or self.kernel in (None, "generic", "portable")
+            ):
                 raise
             pytest.skip(str(error))
 
     def plan(self, call):
-        return self._planned(getattr(turnout, f"explain_{operation_of(call)}"), call)
+        """Also checks which kernel the plan names."""
+        rows = hopper_rows(call) if self._on_hopper else []
+        explain = getattr(turnout, f"explain_{operation_of(call)}")
+        plan = self._planned(explain, call, self.kernel in rows or (self.kernel == "hopper" and rows))
+        if self.kernel not in (None, "hopper"):
+            assert plan.kernel == self.kernel
+        elif self.device == "cuda":
+            assert plan.kernel == [*rows, "portable"][0]
+        return plan
 
     def run(self, call, poison=POISON):
         workspace = Guarded((self.plan(call).workspace_bytes,), torch.uint8, self.device, poison)
@@ -64,6 +110,8 @@ class AttentionTarget:
         if expected is None:
             expected = getattr(attention_oracle, operation_of(call))(**call)
         assert_attends(actual, expected, call, label)
+        for row in hopper_rows(call)[1:] if self.kernel == "hopper" else ():
+            AttentionTarget(self.device, row).check(call, expected, f"{label} on {row}")
         return actual
 
     def check_case(self, case):
@@ -72,7 +120,11 @@ class AttentionTarget:
         return self.check(call, expected, str(case))
 
     def index_plan(self, call, top_k=1):
-        return self._planned(turnout.explain_index_top_k, call | {"top_k": top_k})
+        heads, dim = call["q"].shape[1:]
+        must_accept = self._on_hopper and heads in (32, 64) and dim <= 128
+        plan = self._planned(turnout.explain_index_top_k, call | {"top_k": top_k}, must_accept)
+        assert self.kernel in (None, plan.kernel)
+        return plan
 
     def scores(self, call, columns=None):
         self.index_plan(call)

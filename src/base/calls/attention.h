@@ -17,6 +17,8 @@ struct AttentionProblem {
   AttentionKind kind = AttentionKind::paged;
   DType dtype = DType::bf16;
   CacheFormat format = CacheFormat::plain;
+  /// Whether a key's or value's KV heads do not follow each other in memory.
+  bool heads_apart = false;
   int tokens = 0;
   /// For sparse MLA, the tokens.
   int requests = 0;

@@ -155,6 +155,10 @@ class Inputs {
     problem.value_dim = cache.value_dim;
     problem.pages = cache.pages;
     problem.page_size = cache.page_size;
+    const int value_bytes = cache.format == CacheFormat::plain ? 2 : 1;
+    problem.heads_apart =
+        cache.heads > 1 && (cache.keys.head_stride != int64_t{cache.key_dim} * value_bytes ||
+                            cache.values.head_stride != int64_t{cache.value_dim} * value_bytes);
     call_.keys = cache.keys;
     call_.values = cache.values;
     call_.key_scale = cache.key_scale;

@@ -87,19 +87,6 @@ constexpr bool has_sizes_for(const AttentionProblem& problem) {
          span_of(problem) * head_bytes(problem) >= least_row_bytes;
 }
 
-/// It reads the keys again for each tile of rows, so the requests must average one.
-inline bool is_faster(const AttentionProblem& problem) {
-  constexpr int64_t most_rows = FlatShares::tile_rows;
-  return has_sizes_for(problem) && FlatShares::can_count(problem) &&
-         int64_t{problem.tokens} * problem.group() <= most_rows * problem.requests;
-}
-
-/// Whether one copy can take a span's heads.
-inline bool can_read(const AttentionCall& call) {
-  const int bytes = head_bytes(call.problem);
-  return call.problem.kv_heads == 1 || (call.keys.head_stride == bytes && call.values.head_stride == bytes);
-}
-
 void run(const AttentionCall& call);
 
 }  // namespace decode_attention

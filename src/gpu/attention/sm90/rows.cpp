@@ -1,5 +1,4 @@
-// The GPU's rows of the attention kernel table, which also serves dense and sparse MLA.
-#include <array>
+// Hopper's rows of the attention table, which also serves dense and sparse MLA.
 #include <sstream>
 
 #include "gpu/attention/sm90/plan.h"
@@ -8,10 +7,15 @@
 namespace turnout::gpu::sm90 {
 namespace {
 
-const char* hopper_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+const char* paged_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
-  if (problem.kind == AttentionKind::paged)
-    return paged::head_size_of(problem) < paged::head_sizes.size() ? nullptr : "its largest head size is 256";
+  if (problem.kind != AttentionKind::paged) return "it does not run MLA";
+  return paged::head_size_of(problem) < paged::head_sizes.size() ? nullptr : "its largest head size is 256";
+}
+
+const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  if (problem.kind == AttentionKind::paged) return "it runs only MLA";
   if (problem.value_dim != 512 && problem.value_dim != 256) return "latent must be 512 or 256";
   if (problem.key_dim - problem.value_dim > mla::max_rope) return "rope must be at most 64";
   if (problem.format == CacheFormat::e4m3_groups && problem.dtype != DType::bf16)
@@ -19,14 +23,34 @@ const char* hopper_refuses(const AttentionProblem& problem, const DeviceFacts& d
   return nullptr;
 }
 
-AttentionTile hopper_tile(const AttentionProblem& problem) {
+/// It takes a part of what the other two take.
+const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+  const bool is_paged = problem.kind == AttentionKind::paged;
+  if (const char* reason = (is_paged ? paged_refuses : mla_refuses)(problem, device)) return reason;
+  if (!decode_attention::has_sizes_for(problem)) {
+    return is_paged ? "keys and values must both have 64 or 128 channels, and neighbouring KV heads must "
+                      "fill 512 bytes"
+                    : "latent must be 512";
+  }
+  if (problem.heads_apart) return "a key's KV heads must lie side by side";
+  return FlatShares::can_count(problem) ? nullptr : "the batch is too large for its 32-bit scheduler";
+}
+
+/// It reads the keys again for each tile of query rows, so it pays only if requests average one tile.
+const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& /*device*/) {
+  return int64_t{problem.tokens} * problem.group() > int64_t{FlatShares::tile_rows} * problem.requests
+             ? "with more than 16 query rows a request, a wgmma kernel is faster"
+             : nullptr;
+}
+
+AttentionTile wgmma_tile(const AttentionProblem& problem) {
   if (problem.kind != AttentionKind::paged) return mla::tile;
   return paged::tile_of(paged::head_sizes.at(paged::head_size_of(problem)));
 }
 
-void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
-  // With other counts of tokens and requests the choice may change, so there is room for either kernel.
-  int rows = Partials::rows_of(problem, hopper_tile(problem));
+/// The rows share it, since fewer tokens or requests can move the choice either way.
+void lay_out(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
+  int rows = Partials::rows_of(problem, wgmma_tile(problem));
   if (decode_attention::has_sizes_for(problem))
     rows = std::max(rows, decode_attention::span_of(problem) *
                               Partials::rows_of(problem, decode_attention::tile_of(problem)));
@@ -34,35 +58,38 @@ void lay_out_hopper(const AttentionProblem& problem, const DeviceFacts& device, 
   lay_out_segments(problem, device.multiprocessors, segment_floats, layout);
 }
 
-std::string describe_hopper(const AttentionProblem& problem, const DeviceFacts& device) {
-  const bool is_narrow = decode_attention::is_faster(problem);
-  Shares shares =
-      Shares::of(problem, {}, is_narrow ? decode_attention::tile_of(problem) : hopper_tile(problem),
-                 device.multiprocessors);
-  const int span = is_narrow ? decode_attention::span_of(problem) : 1;
-  const bool may_cut =
-      !is_narrow || FlatShares::adopt(shares, problem, span, device.multiprocessors).may_cut();
+std::string steps_text(const char* instruction, const Shares& shares, int kv_heads, bool may_cut) {
   std::ostringstream text;
-  text << "both products by " << (is_narrow ? "mma" : "wgmma") << ", in tiles of " << shares.tile.rows
-       << " query rows by " << shares.tile.keys << " keys";
-  if (span > 1) text << " of " << span << " KV heads (by wgmma if the cache keeps its heads apart)";
+  text << "both products by " << instruction << ", in tiles of " << shares.tile.rows << " query rows by "
+       << shares.tile.keys << " keys";
+  if (kv_heads > 1) text << " of " << kv_heads << " KV heads";
   text << ", cut on the device into " << shares.teams << " equal shares";
   if (shares.team > 1) text << " for " << shares.team << " blocks each";
   if (may_cut) text << "; merge the tiles that were cut";
   return text.str();
 }
 
+std::string describe_wgmma(const AttentionProblem& problem, const DeviceFacts& device) {
+  return steps_text("wgmma", Shares::of(problem, {}, wgmma_tile(problem), device.multiprocessors), 1, true);
+}
+
+std::string describe_decode(const AttentionProblem& problem, const DeviceFacts& device) {
+  Shares shares = Shares::of(problem, {}, decode_attention::tile_of(problem), device.multiprocessors);
+  const int span = decode_attention::span_of(problem);
+  const bool may_cut = FlatShares::adopt(shares, problem, span, device.multiprocessors).may_cut();
+  return steps_text("mma", shares, span, may_cut);
+}
+
 }  // namespace
 
 void add_attention_rows(KernelTables& tables) {
-  tables.attention.push_back({"hopper", hopper_refuses, never, lay_out_hopper, describe_hopper,
-                              TURNOUT_RUN([](const AttentionCall& call) {
-                                if (decode_attention::is_faster(call.problem) &&
-                                    decode_attention::can_read(call))
-                                  return decode_attention::run(call);
-                                if (call.problem.kind == AttentionKind::paged) return paged::run(call);
-                                mla::run(call);
-                              })});
+  constexpr const char* family = "hopper";
+  tables.attention.push_back({"decode", decode_refuses, decode_defers, lay_out, describe_decode,
+                              TURNOUT_RUN(decode_attention::run), family});
+  tables.attention.push_back(
+      {"paged", paged_refuses, never, lay_out, describe_wgmma, TURNOUT_RUN(paged::run), family});
+  tables.attention.push_back(
+      {"mla", mla_refuses, never, lay_out, describe_wgmma, TURNOUT_RUN(mla::run), family});
 }
 
 }  // namespace turnout::gpu::sm90

@@ -1,12 +1,14 @@
-"""Batches of few query rows a request, for which Hopper has a kernel apart."""
+"""The cases that Hopper's decode kernel takes, and the choice between it and the wgmma kernels."""
 
 import math
+import re
 
 import pytest
 import torch
 
 from attention_oracle import raw
 from ops.attention_cases import ATTENTION, BATCHES, MLA, SPARSE_MLA, solved
+from ops.attention_harness import AttentionTarget, hopper_rows
 from ops.cases import DTYPES, Draw
 from ops.harness import LAYOUTS
 
@@ -21,43 +23,53 @@ LATENT_FORMATS = [
 both_latent = pytest.mark.parametrize("case", [MLA, SPARSE_MLA], ids=lambda case: case.operation)
 
 
-def _with_idle_requests(call, group):
-    """Adds requests with no tokens, until the batch has on average at most 16 query rows for each."""
-    if "indices" in call:
-        return call
-    spare = max(0, math.ceil(len(call["q"]) * group / 16) - len(call["kv_lens"]))
-    starts, pad = call["query_starts"], torch.nn.functional.pad
-    return call | {
-        "block_table": pad(call["block_table"], (0, 0, 0, spare)),
-        "query_starts": torch.cat((starts, starts[-1:].expand(spare))),
-        "kv_lens": pad(call["kv_lens"], (0, spare)),
-    }
-
-
-def _assert_product(target, call, product):
-    assert target.kernel != "hopper" or f"products by {product}" in str(target.plan(call))
-
-
-def _narrow(target, case):
-    call, expected = solved(case, "cuda")
-    call = _with_idle_requests(call, case.heads // case.kv_heads)
-    _assert_product(target, call, "mma")
-    return call, expected
+def _check_call(target, call, expected=None, label=""):
+    assert "decode" in hopper_rows(call)
+    target.check(call, expected, label)
 
 
 def _check(target, case):
-    target.check(*_narrow(target, case), str(case))
+    _check_call(target, *solved(case, "cuda"), str(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "kernel", "launched"),
+    [
+        (PAGED.but(requests="decode"), None, "decode"),
+        (PAGED.but(requests="decode"), "paged", "paged"),
+        (PAGED.but(requests="chunked"), "hopper", "paged"),
+        (PAGED.but(requests="chunked"), "decode", "decode"),
+        (MLA.but(requests="decode", heads=16), "hopper", "decode"),
+        (MLA.but(requests="decode", heads=17), None, "mla"),
+        (SPARSE_MLA.but(requests="decode", heads=8), "mla", "mla"),
+        (SPARSE_MLA.but(requests="decode", heads=8), "portable", "portable"),
+    ],
+    ids=str,
+)
+def test_the_kernel_that_explain_names_is_the_one_launched(case, kernel, launched):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it needs a Hopper GPU")
+    call, target = case.build("cuda"), AttentionTarget("cuda", kernel)
+    assert target.plan(call).kernel == launched
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        target.run(call)
+        torch.cuda.synchronize()
+    names = " ".join(event.name for event in profile.events())
+    assert set(re.findall(r"gpu::(?:sm90::)?(decode|paged|mla|portable)", names)) == {launched}
+
+
+def test_many_idle_requests(gpu_attention_target):
+    _check(gpu_attention_target, PAGED.but(requests=((513, 3000), *[(0, 0)] * 120)))
 
 
 @pytest.mark.parametrize("requests", BATCHES)
 @pytest.mark.parametrize(("format", "dtype"), LATENT_FORMATS)
 @both_latent
-def test_latent_rows_on_the_narrow_and_the_wide_kernel(gpu_attention_target, case, format, dtype, requests):
+def test_latent_rows_of_few_and_many_heads(gpu_attention_target, case, format, dtype, requests):
     case = case.but(requests=requests, format=format, dtype=dtype, sinks=True, top_k=600)
     _check(gpu_attention_target, case.but(heads=5))
-    call, expected = solved(case.but(heads=40), "cuda")
-    _assert_product(gpu_attention_target, call, "wgmma")
-    gpu_attention_target.check(call, expected)
+    _check(gpu_attention_target, case.but(heads=40))
 
 
 @pytest.mark.parametrize("rope", [0, 16, 48])
@@ -81,13 +93,13 @@ def test_every_paged_cache(gpu_attention_target, dim, dtype, format):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 2), (4, 4), (30, 6), (32, 16)])
-def test_spans_of_kv_heads(gpu_attention_target, heads, kv_heads):
+def test_kv_heads_per_block(gpu_attention_target, heads, kv_heads):
     case = PAGED.but(requests="decode", heads=heads, kv_heads=kv_heads, key_dim=128, value_dim=128)
     _check(gpu_attention_target, case)
 
 
 def test_kv_heads_that_lie_apart(gpu_attention_target):
-    call, expected = _narrow(gpu_attention_target, PAGED.but(requests="decode"))
+    call, expected = solved(PAGED.but(requests="decode"), "cuda")
     for name in ("k_cache", "v_cache"):
         apart = call[name].transpose(1, 2).contiguous().transpose(1, 2)
         gpu_attention_target.check(call | {name: apart}, expected, name)
@@ -104,8 +116,7 @@ def test_strided_caches(gpu_attention_target, case, layout):
         else:
             strided = LAYOUTS[layout](cache.flatten(2)).unflatten(2, cache.shape[2:])
         call = call | {name: strided}
-        _assert_product(gpu_attention_target, call, "mma")
-        gpu_attention_target.check(call)
+        _check_call(gpu_attention_target, call)
 
 
 @pytest.mark.sanitize
@@ -114,21 +125,20 @@ def test_a_page_id_outside_the_cache_is_skipped(gpu_attention_target, case):
     call = case.but(requests=((1, 700), (1, 90), (2, 33)), page_size=3).build("cuda")
     call["block_table"][0, ::5] = -1
     call["block_table"][1] = 2**30
-    _assert_product(gpu_attention_target, call, "mma")
-    gpu_attention_target.check(call)
+    _check_call(gpu_attention_target, call)
 
 
 @pytest.mark.parametrize("power", [-60, 60])
 @pytest.mark.parametrize("case", [PAGED.but(format="e4m3"), MLA.but(format="e4m3")], ids=str)
 def test_bf16_queries_beyond_fp16s_range(gpu_attention_target, case, power):
-    call, expected = _narrow(gpu_attention_target, case.but(requests="decode"))
+    call, expected = solved(case.but(requests="decode"), "cuda")
     moved = {"q": call["q"] * 2.0**power, "scale": call["scale"] * 2.0**-power}
-    gpu_attention_target.check(call | moved, expected)
+    _check_call(gpu_attention_target, call | moved, expected)
 
 
-@pytest.mark.parametrize(("heads", "product"), [(8, "mma"), (40, "wgmma")])
+@pytest.mark.parametrize("heads", [8, 40])
 @pytest.mark.parametrize(("least", "most"), [(-90, -80), (-30, 30), (60, 70), (-16, -14), (-7, -5), (13, 15)])
-def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most, heads, product):
+def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most, heads):
     """The rope alone scores, and gives the keys with the largest values the least weight."""
     call = MLA.but(requests="decode", format="grouped", heads=heads).build("cuda")
     rows = raw(call["cache"])
@@ -137,5 +147,4 @@ def test_group_scales_beyond_fp16s_range(gpu_attention_target, least, most, head
     rows[..., 528:530].view(torch.bfloat16).copy_(least - powers)
     call["q"][..., :512] = 0
     call["q"][..., 512] = math.log(2) / call["scale"]
-    _assert_product(gpu_attention_target, call, product)
-    gpu_attention_target.check(call)
+    _check_call(gpu_attention_target, call)
