@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 import turnout
 from turnout.bench import machine, measure, shapes, timing, workload
+from turnout.bench.attention_workload import WORKS, Work
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers import transformers as stock
 from turnout.bench.shapes import SHAPES
@@ -153,24 +155,20 @@ def test_which_peers_take_which_shapes():
     assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM", "FlashInfer"]
 
 
-VERSION_1_KEYS = [
-    "format_version turnout torch machine layers",
-    "name cache_bytes ceilings bytes_per_second flops_per_second fp8_flops_per_second",
-    "name weights experts top_k hidden intermediate format dtype input_precision batch_invariant "
-    "weight_bytes copies notes results",
-    "tokens routing kernel microseconds replays calls_per_replay floor_microseconds experts_touched error "
-    "tolerance peers",
-    "name version variant microseconds error weight_bytes",
-]
+def _keys(value, path=""):
+    """The path of every key in a JSON document."""
+    if isinstance(value, dict):
+        return {path}.union(*(_keys(each, f"{path}/{key}") for key, each in value.items()))
+    return {path}.union(*(_keys(each, path) for each in (value if isinstance(value, list) else ())))
 
 
-def test_a_reader_of_version_1_finds_all_its_keys(run):
-    _, document = run(["tiny-dense", "-t", "1"])
-    layer = document["layers"][0]
-    parts = document, document["machine"], layer, layer["results"][0], layer["results"][0]["peers"][0]
+def test_a_reader_of_version_1_finds_all_its_keys(run, monkeypatch):
+    """Release 0.1.0 wrote the stored file."""
+    monkeypatch.setitem(WORKS, "paged-tiny", Work("attention", 3, 1, 70, 4, 2, 64, 64))
+    _, document = run(["tiny-dense", "paged-tiny", "-t", "1"])
+    stored = _keys(json.loads((Path(__file__).with_name("fixtures") / "bench-v1.json").read_text()))
+    assert {"/layers/results/peers/variant", "/attention/work/kv_heads"} <= stored <= _keys(document)
     assert document["format_version"] == 1
-    for keys, part in zip(VERSION_1_KEYS, parts, strict=True):
-        assert set(keys.split()) <= part.keys()
 
 
 def test_a_run_that_is_stopped_keeps_what_it_measured(run, monkeypatch):

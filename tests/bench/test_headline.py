@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "headline.py"
+STORED = Path(__file__).with_name("fixtures") / "bench-v1.json"
 
 
 def _run(cells, machine="card", error=1e-3, **changes):
@@ -44,6 +45,18 @@ def test_each_ratio_is_from_the_run_in_which_a_peer_did_best(headline, tmp_path)
     assert "1.50 times as fast as the best peer over the 2 that have one; behind in 1" in text
     assert "from 0.50 (layer at T = 8, peer10) to 4.50 (layer at T = 1, peer45)" in text
     assert "the best peer in the same run" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_stored_run_and_a_later_one_share_cells_whatever_their_kernels_are_called(headline):
+    """Release 0.1.0 wrote the stored file. It called every attention kernel for Hopper "hopper"."""
+    old, new = (json.loads(STORED.read_text()) for _ in range(2))
+    old["attention"][0]["kernel"], new["attention"][0]["kernel"] = "hopper", "decode"
+    assert "from 4.06 (paged-tiny, SDPA)" in headline(old)
+    new["attention"][0]["microseconds"] *= 2
+    text = headline(old, new)
+    assert "attention: 5% of the floor over 1 cells" in text
+    assert "from 2.03 (paged-tiny, SDPA)" in text
+    assert "from 7.79 (tiny-dense at T = 1, transformers)" in text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`turnout quantize`'s checkpoints, read back by Turnout and by transformers."""
 
 import copy
+import hashlib
 import json
 
 import pytest
@@ -141,6 +142,23 @@ def test_granite_in_its_first_layout_still_loads(format):
         assert torch.equal(weight.dequantize(), expected[f"{format}.{name}"])
         getattr(theirs, f"{name}_proj").data.copy_(expected[f"{format}.{name}"])
     assert_same_model(turnout.from_pretrained(root / format, device="cpu"), stock)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("gpt_oss-mxfp4", "e3c038b69c947316"),
+        ("qwen3_moe-mxfp4", "d1383756a431f245"),
+        ("qwen3_moe-fp8", "312f0439de519aaf"),
+    ],
+)
+def test_other_checkpoints_of_the_first_release_still_load(name, digest):
+    """Release 0.1.0 wrote these, and read back values with this digest. The FP8 one has partial blocks."""
+    model = turnout.from_pretrained(FIXTURES / "quantized-by-0.1.0" / name, device="cpu")
+    experts = block_of(model, 0).layer.experts
+    values = b"".join(weight.dequantize().numpy().tobytes() for weight in (experts.gate_up, experts.down))
+    assert hashlib.sha256(values).hexdigest().startswith(digest)
+    assert model(torch.tensor([[1, 2, 3]])).logits.float().norm() > 0
 
 
 def test_a_failure_leaves_nothing_behind(saved, tmp_path):
