@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
-PYTHON_FROM_THE_BOTTOM = ["", "checkpoint", "integrations", "bench", "cli"]
+PYTHON_FROM_THE_BOTTOM = ["", "checkpoint", "integrations", "_serve", "bench", "cli"]
 # What each folder may include, besides itself and all that those may.
 BELOW = {
     "turnout": [],

@@ -164,3 +164,12 @@ def test_a_shapes_name_means_the_shape_even_beside_such_a_folder(cli, saved, tmp
 def test_check_takes_a_list_of_batch_sizes(cli, saved):
     status, out, _ = cli("check", saved("mixtral")[0], "--layer", 0, "-t", "2,5", "--tokens", 3)
     assert (status, re.findall(r"T=(\d+)", out)) == (0, ["2", "5", "3"])
+
+
+@pytest.mark.parametrize("missing", ["transformers", "fastapi"])
+def test_serve_says_what_to_install(missing):
+    script = f"import sys; sys.modules[{missing!r}] = None; from turnout.cli import main; main()"
+    arguments = "serve", "any/model", "--port", "0", "--device", "cpu"
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert f"Serving needs {missing}: pip install 'turnout[serve]'." in result.stderr

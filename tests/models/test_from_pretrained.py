@@ -71,11 +71,9 @@ def test_config_overrides_reach_the_layers(saved):
     )
 
 
-def test_keywords_that_ask_for_what_it_does_anyway_are_taken(saved):
+def test_a_folder_takes_the_hubs_default_revision(saved):
     folder, original = saved("olmoe")
-    assert_same_model(
-        turnout.from_pretrained(folder, device="cpu", revision="main", use_safetensors=True), original
-    )
+    assert_same_model(turnout.from_pretrained(folder, device="cpu", revision="main"), original)
 
 
 def test_kimi_k2_runs_on_deepseeks_classes(saved, tmp_path):
@@ -117,8 +115,10 @@ def test_what_would_be_silently_wrong_is_refused(saved, tmp_path):
         ({"dtype": torch.float32}, TypeError, "dtype is torch.float32; expected"),
         ({"experts_implementation": "eager"}, ValueError, "does not apply experts_implementation"),
         ({"quantization_config": {}}, ValueError, "does not apply quantization_config"),
-        ({"dtype": "float16", "torch_dtype": "bfloat16"}, ValueError, "expected only one of them"),
-        ({"use_safetensors": False}, ValueError, "does not apply use_safetensors"),
+        ({"torch_dtype": "float16"}, ValueError, "does not apply torch_dtype; expected device, dtype"),
+        ({"low_cpu_mem_usage": True}, ValueError, "does not apply low_cpu_mem_usage"),
+        ({"trust_remote_code": True}, ValueError, "does not apply trust_remote_code"),
+        ({"use_safetensors": True}, ValueError, "does not apply use_safetensors"),
         ({"revision": "v2"}, ValueError, "revision is 'v2'; expected none"),
         ({"tp_plan": "auto"}, ValueError, "does not apply tp_plan"),
         ({"hidden_act": "tanh"}, ValueError, "hidden_act is 'tanh'"),

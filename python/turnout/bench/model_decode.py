@@ -13,9 +13,9 @@ import transformers
 from torch import Tensor
 
 from turnout._layers.paged_batch import Batch
-from turnout._serve.batching import PagedStep
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
+from turnout.integrations.transformers.batching import PagedStep
 
 CONTEXT = 1024
 # Continuous batching's default.

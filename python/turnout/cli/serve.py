@@ -48,7 +48,8 @@ def serve(
 
             from turnout._serve.server import build_app
         except ModuleNotFoundError as error:
-            raise ValueError(f"Serving needs {error.name}: pip install 'turnout[serve]'.") from None
+            package = str(error.name).partition(".")[0]
+            raise ValueError(f"Serving needs {package}: pip install 'turnout[serve]'.") from None
         from turnout._serve.engine import Engine
         from turnout.checkpoint.loader import Checkpoint
         from turnout.integrations.transformers import from_pretrained

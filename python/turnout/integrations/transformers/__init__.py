@@ -7,7 +7,6 @@ except ModuleNotFoundError as error:
         "Running a whole model needs transformers: pip install 'turnout[transformers]'.", name=error.name
     ) from error
 
-from turnout.integrations.transformers.blocks import TurnoutBlock
 from turnout.integrations.transformers.model import from_pretrained, model_config
 
-__all__ = ["TurnoutBlock", "from_pretrained", "model_config"]
+__all__ = ["from_pretrained", "model_config"]

@@ -12,10 +12,10 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32At
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
 
 from turnout._layers.mla import Linear, MlaCache, MlaShape, MlaSteps, rotation
-from turnout._serve.batching import PagedStep
 from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers.attention import NAMES
+from turnout.integrations.transformers.batching import PagedStep
 from turnout.integrations.transformers.fusion import FusedAttention, is_hooked, is_plain, joined
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, table_mask

@@ -19,19 +19,20 @@ from transformers.utils.logging import tqdm
 from turnout import _devices
 from turnout._attention import explain_attention
 from turnout._layers.moe import MoeLayer, input_dtype
-from turnout._serve import batching
 from turnout._tuning.file import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import adapters, attention, fusion, latent
+from turnout.integrations.transformers import adapters, attention, batching, fusion, latent
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 
 # From this release of transformers on, Turnout's attention would give wrong logits with a cache.
 _NEW_CACHES = (5, 24)
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
-_PASSED_ON = ("attn_implementation", "generation_config", "trust_remote_code", "low_cpu_mem_usage")
+_PASSED_ON = ("attn_implementation", "generation_config")
+# transformers' config would take these in silence, and Turnout would not apply them.
+_NOT_OVERRIDES = ("experts_implementation", "torch_dtype")
 
 
 def from_pretrained(
@@ -58,18 +59,9 @@ def from_pretrained(
     """
     device = _one_device(device, kwargs.pop("device_map", None))
     hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-    older_spelling = kwargs.pop("torch_dtype", None)
-    if dtype is not None and older_spelling is not None:
-        raise ValueError(
-            f"dtype is {dtype!r} and torch_dtype is {older_spelling!r}; expected only one of them."
-        )
-    if kwargs.get("use_safetensors"):
-        del kwargs["use_safetensors"]
     adapters.refuse_lone_adapter(checkpoint)
     times = None if tuning is None else Tuning.read(tuning, device)
-    return load_model(
-        Checkpoint(checkpoint, **hub), device, dtype or older_spelling, input_precision, hub, times, **kwargs
-    )
+    return load_model(Checkpoint(checkpoint, **hub), device, dtype, input_precision, hub, times, **kwargs)
 
 
 def load_model(
@@ -175,10 +167,10 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
         config, unused = config_class.from_dict(
             {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
         )
-    if refused := [name for name in overrides if name in unused or name == "experts_implementation"]:
+    if refused := [name for name in overrides if name in unused or name in _NOT_OVERRIDES]:
         raise ValueError(
             f"from_pretrained does not apply {refused[0]}; expected device, dtype, input_precision, tuning, "
-            f"{', '.join((*_PASSED_ON[:2], *_HUB_OPTIONS))} or a key of the model's config."
+            f"{', '.join((*_PASSED_ON, *_HUB_OPTIONS))} or a key of the model's config."
         )
     return config
 
