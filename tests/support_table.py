@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
-from turnout import Experts, Weight, _attention_launch, _explain, _native, quantize
+from turnout import Experts, Weight, _attention_launch, _native, quantize
+from turnout._ops.moe import explain_on_h100
+from turnout._ops.plan import CPU, H100
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "support.md"
-KERNELS = _native.kernel_names(_explain.H100)
+KERNELS = _native.kernel_names(H100)
 HIDDEN, INTERMEDIATE = 1024, 512
 HALVES, E4M3 = (torch.bfloat16, torch.float16), torch.float8_e4m3fn
 PAGE_SIZES = (1, 16, 24, 64)
@@ -51,7 +53,7 @@ def _experts(make, dtype=torch.bfloat16, hidden=HIDDEN, gate_layout="separated",
 
 def _moe(experts, tokens=16, **options):
     """A problem, as a function that explains it on the kernel that it is given."""
-    return functools.partial(_explain.explain_on_h100, experts, tokens, 2, **options)
+    return functools.partial(explain_on_h100, experts, tokens, 2, **options)
 
 
 def _batch():
@@ -69,7 +71,7 @@ def _attention(key_dim, value_dim):
         q = torch.empty(2, 24, key_dim, dtype=dtype)
         caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
         options = 1.0, window, torch.empty(24), softcap, None, None, None, kernel
-        return _attention_launch.paged_inputs(q, *caches, *_batch(), *options, []).explain_on(_explain.H100)
+        return _attention_launch.paged_inputs(q, *caches, *_batch(), *options, []).explain_on(H100)
 
     mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))
     return [functools.partial(explain, *mix) for mix in mixes]
@@ -86,7 +88,7 @@ def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
             inputs = _attention_launch.sparse_mla_inputs(q, cache, _batch()[0], *options, kernel, [])
         else:
             inputs = _attention_launch.mla_inputs(q, cache, *_batch(), *options, None, kernel, [])
-        return inputs.explain_on(_explain.H100)
+        return inputs.explain_on(H100)
 
     mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), (False, True))
     return [functools.partial(explain, *mix) for mix in mixes]
@@ -102,7 +104,7 @@ def _indexer(head_counts, dims):
         inputs = _attention_launch.indexer_inputs(
             q, torch.empty(1, heads), cache, *_batch(), scales, False, kernel, []
         )
-        return inputs.explain_on(_explain.H100, 2048)
+        return inputs.explain_on(H100, 2048)
 
     dtypes = [(E4M3, E4M3), *((half, key) for half in HALVES for key in (half, E4M3))]
     return [
@@ -193,12 +195,10 @@ def page():
     tables = [
         _table(*parts, reasons) for parts in (("Weights", native), ("Weights", fp8), ("Problem", others))
     ]
-    tables.append(
-        _table("Problem", _attention_rows(), reasons, _native.attention_kernel_names(_explain.H100))
-    )
-    tables.append(_table("Problem", _indexer_rows(), reasons, _native.indexer_kernel_names(_explain.H100)))
+    tables.append(_table("Problem", _attention_rows(), reasons, _native.attention_kernel_names(H100)))
+    tables.append(_table("Problem", _indexer_rows(), reasons, _native.indexer_kernel_names(H100)))
     notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
-    cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(_explain.CPU))
+    cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(CPU))
     return f"""# Which kernel runs what
 
 Every valid problem runs on both back ends. This page says which GPU kernels take it on an H100. A plan

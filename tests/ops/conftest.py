@@ -3,13 +3,14 @@ import pytest
 from ops import attention_harness
 from ops.attention_harness import AttentionTarget
 from ops.harness import GPU_KERNELS, Target
-from turnout import _explain, _native
+from turnout import _native
+from turnout._ops.plan import CPU
 
-KERNELS = [Target("cpu", name) for name in _native.kernel_names(_explain.CPU)]
+KERNELS = [Target("cpu", name) for name in _native.kernel_names(CPU)]
 KERNELS += [Target("cuda", name) for name in GPU_KERNELS]
 GPU_ATTENTION = [AttentionTarget("cuda", name) for name in attention_harness.GPU_KERNELS]
-ATTENTION = [AttentionTarget("cpu", name) for name in _native.attention_kernel_names(_explain.CPU)]
-INDEXERS = [AttentionTarget("cpu", name) for name in _native.indexer_kernel_names(_explain.CPU)]
+ATTENTION = [AttentionTarget("cpu", name) for name in _native.attention_kernel_names(CPU)]
+INDEXERS = [AttentionTarget("cpu", name) for name in _native.indexer_kernel_names(CPU)]
 
 
 def _params(targets):

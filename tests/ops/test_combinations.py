@@ -9,11 +9,12 @@ import torch
 import oracle
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case, Draw, solved
 from ops.harness import GPU_KERNELS
-from turnout import Weight, _explain, _native, _reference
+from turnout import Weight, _native, _reference
+from turnout._ops.plan import H100
 
 
 def test_every_gpu_kernel_is_tested():
-    assert set(_native.kernel_names(_explain.H100)) <= set(GPU_KERNELS)
+    assert set(_native.kernel_names(H100)) <= set(GPU_KERNELS)
 
 
 @pytest.mark.parametrize("gate_layout", GATE_LAYOUTS)

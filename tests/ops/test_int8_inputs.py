@@ -6,7 +6,8 @@ import torch
 import oracle
 import turnout
 from ops.cases import FORMATS, Case
-from turnout import _explain, _reference
+from turnout import _reference
+from turnout._ops.moe import explain_on_h100
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -34,7 +35,7 @@ def test_a_plan_for_a_gpu_refuses_it():
     experts = Case(input_precision="int8").build("cpu").experts
     assert "with int8 inputs" in str(turnout.explain(experts, 1, 2))
     with pytest.raises(ValueError, match="input_precision is int8, which is for the CPU only"):
-        _explain.explain_on_h100(experts, 1, 2)
+        explain_on_h100(experts, 1, 2)
 
 
 @pytest.mark.gpu

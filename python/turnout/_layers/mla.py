@@ -12,12 +12,12 @@ from torch.compiler import is_compiling
 from torch.nn.functional import layer_norm, linear, rms_norm
 
 from turnout import _arguments
-from turnout._attention import mla, sparse_mla
-from turnout._cache import write_index_cache, write_mla_cache
-from turnout._indexer import index_top_k
 from turnout._layers.distributed import LAYERS, Groups
 from turnout._layers.paged_batch import Batch
 from turnout._layers.state import Layer, Place, without_casts
+from turnout._ops.attention import mla, sparse_mla
+from turnout._ops.cache import write_index_cache, write_mla_cache
+from turnout._ops.indexer import index_top_k
 
 # DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
 _INDEX_NORM_EPSILON = 1e-6

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from turnout import _arguments
-from turnout._explain import Plan, explain, explain_on_h100
 from turnout._layers.distributed import LAYERS, Groups
 from turnout._layers.router import Router as Router
 from turnout._layers.router import project
 from turnout._layers.state import Layer, Place, experts_tensors, experts_with, without_casts
-from turnout._ops import moe, moe_from_logits, route
+from turnout._ops.moe import explain, explain_on_h100, moe, moe_from_logits
+from turnout._ops.plan import Plan
+from turnout._ops.route import route
 from turnout._tuning.file import Tuning
 from turnout._weights.experts import Experts
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout._arguments import dtype_name
-from turnout._explain import refusal
+from turnout._ops.plan import refusal
 from turnout.bench.attention_workload import Arguments, Work
 from turnout.bench.machine import Machine, free_bytes
 from turnout.bench.peers import attention as attention_peers

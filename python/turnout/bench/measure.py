@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._explain import Plan, explain, refusal
-from turnout._ops import moe, moe_from_logits
+from turnout._ops.moe import explain, moe, moe_from_logits
+from turnout._ops.plan import Plan, refusal
 from turnout.bench.machine import Machine
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, outcome_of, version_of

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._ops import route
+from turnout._ops.route import route
 from turnout._weights.experts import Experts
 from turnout.bench.timing import Timing
 

@@ -12,8 +12,9 @@ from rich.table import Table
 from torch import Tensor
 
 import turnout
-from turnout import _explain, _native, _reference
+from turnout import _native, _reference
 from turnout._arguments import dtype_name
+from turnout._ops.plan import CPU, H100, refusal
 from turnout.bench.attention_workload import Work
 from turnout.bench.shapes import SHAPES, Shape
 
@@ -107,8 +108,8 @@ def _applicable(
     names: Callable[[_native.DeviceFacts], list[str]], device: torch.device, plan: Callable[..., turnout.Plan]
 ) -> list[str]:
     # Every GPU has the same table.
-    kernels = names(_explain.CPU if device.type == "cpu" else _explain.H100)
-    return [kernel for kernel in kernels if _explain.refusal(plan, kernel) is None]
+    kernels = names(CPU if device.type == "cpu" else H100)
+    return [kernel for kernel in kernels if refusal(plan, kernel) is None]
 
 
 def _normal(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from turnout._attention import attention
-from turnout._cache import write_kv_cache
+from turnout._ops.attention import attention
+from turnout._ops.cache import write_kv_cache
 from turnout.integrations.transformers.batching import PagedStep
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, make_mask, single_key_pages, table_mask

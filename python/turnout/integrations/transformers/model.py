@@ -17,8 +17,8 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from turnout import _devices
-from turnout._attention import explain_attention
 from turnout._layers.moe import MoeLayer, input_dtype
+from turnout._ops.attention import explain_attention
 from turnout._tuning.file import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE

@@ -5,10 +5,9 @@ from torch.compiler import is_compiling
 
 from turnout import _attention_custom_ops as custom_ops
 from turnout import _attention_launch as launch
-from turnout import _explain
 from turnout._arguments import integer
 from turnout._custom_ops import deliver
-from turnout._explain import Plan
+from turnout._ops.plan import Plan, public
 
 
 def index_scores(
@@ -89,4 +88,4 @@ def explain_index_top_k(
     """The plan of `index_top_k` with these arguments. It reads no tensor's data, and nothing runs."""
     tensors = q, weights, cache, block_table, query_starts, kv_lens, scales
     inputs = launch.indexer_inputs(*tensors, positions, kernel, [])
-    return _explain.public(inputs.explain(integer("top_k", top_k)))
+    return public(inputs.explain(integer("top_k", top_k)))

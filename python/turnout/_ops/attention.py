@@ -7,11 +7,10 @@ from torch.compiler import is_compiling
 
 from turnout import _attention_custom_ops as custom_ops
 from turnout import _attention_launch as launch
-from turnout import _explain
 from turnout._arguments import flag, tensor_pair, wrong_type
 from turnout._attention_launch import Partial
 from turnout._custom_ops import deliver
-from turnout._explain import Plan
+from turnout._ops.plan import Plan, public
 
 
 def _outputs(out: Tensor | Partial | None, return_lse: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -272,7 +271,7 @@ def explain_attention(
     """The plan of `attention` with these arguments. It reads no tensor's data, and nothing runs."""
     tensors = q, k_cache, v_cache, block_table, query_starts, kv_lens
     arguments = *tensors, scale, window, sinks, softcap, k_scale, v_scale, page_starts, kernel
-    return _explain.public(launch.paged_inputs(*arguments, []).explain())
+    return public(launch.paged_inputs(*arguments, []).explain())
 
 
 def explain_mla(
@@ -292,7 +291,7 @@ def explain_mla(
     """The plan of `mla` with these arguments. It reads no tensor's data, and nothing runs."""
     tensors = q, cache, block_table, query_starts, kv_lens
     arguments = *tensors, scale, latent, sinks, cache_scale, page_starts, kernel
-    return _explain.public(launch.mla_inputs(*arguments, []).explain())
+    return public(launch.mla_inputs(*arguments, []).explain())
 
 
 def explain_sparse_mla(
@@ -308,7 +307,7 @@ def explain_sparse_mla(
 ) -> Plan:
     """The plan of `sparse_mla` with these arguments. It reads no tensor's data, and nothing runs."""
     arguments = q, cache, indices, scale, latent, sinks, cache_scale, kernel
-    return _explain.public(launch.sparse_mla_inputs(*arguments, []).explain())
+    return public(launch.sparse_mla_inputs(*arguments, []).explain())
 
 
 def merge_attention(first: Partial, second: Partial, *, out: Partial | None = None) -> Partial:

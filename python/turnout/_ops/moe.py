@@ -1,52 +1,17 @@
 """The public operations. They are for inference: no gradient flows through them."""
 
+import dataclasses
+import operator
+
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from turnout import _arguments, _custom_ops, _launch
+from turnout import _arguments, _custom_ops, _launch, _native, _views
+from turnout._ops.plan import H100, Plan, public
+from turnout._tuning.choices import Choices
 from turnout._weights import experts as _experts
 from turnout._weights.experts import Experts
-
-
-def route(
-    logits: Tensor,
-    top_k: int,
-    *,
-    score: str = "softmax",
-    normalize: bool = True,
-    epsilon: float = 0.0,
-    bias: Tensor | None = None,
-    groups: int = 1,
-    top_groups: int = 1,
-    scale: float = 1.0,
-    out: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Chooses `top_k` experts for each token, best first. The lower id wins a tie, and NaN ranks last.
-
-    Args:
-        logits: bf16, fp16 or fp32 [T, E].
-        score: "softmax", "sigmoid" or "sqrt_softplus", computed in fp32.
-        normalize: divides the chosen scores by their sum plus `epsilon`.
-        bias: fp32 [E], added to the scores for the choice only.
-        groups, top_groups: chooses only among the best `top_groups` of `groups` equal runs of experts.
-            A group ranks by its best score; with a bias, by the sum of its best two.
-        scale: multiplies the gates last.
-        out: (ids, gates) to write to.
-
-    Returns:
-        (ids, gates): int32 and fp32 [T, top_k].
-    """
-    if out is not None:
-        out = _arguments.tensor_pair("out", out, "(ids, gates)")
-    if is_compiling():
-        bias = None if bias is None else bias.detach()
-        ids, gates = _custom_ops.route(
-            logits.detach(), top_k, score, normalize, epsilon, bias, groups, top_groups, scale
-        )
-        ids_out, gates_out = (None, None) if out is None else out
-        return _custom_ops.deliver(ids, ids_out), _custom_ops.deliver(gates, gates_out)
-    options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
-    return _launch.route(logits, top_k, options, out)
 
 
 def moe(
@@ -121,3 +86,70 @@ def moe_from_logits(
     route_options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
     options = _arguments.moe_options(gate_input, batch_invariant, kernel)
     return _launch.moe_from_logits(x, experts, logits, top_k, route_options, options, out, workspace)
+
+
+def explain(
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    gate_input: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+) -> Plan:
+    """The plan of `moe` for `tokens` rows of `dtype`, with the same options. Nothing runs."""
+    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
+    plan = _plan(None, _experts.checked(experts), tokens, top_k, dtype, options)
+    choices = experts._choices
+    if choices is None:
+        return plan
+    if options is not _arguments.DEFAULT_MOE_OPTIONS:
+        return _noted(plan, choices, "is not used with kernel, batch_invariant or gate_input")
+    tokens, top_k = operator.index(tokens), operator.index(top_k)
+    size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
+    note = choices.describe(tokens, top_k, dtype, plan.kernel)
+    if choices.find(tokens, top_k, dtype):
+        plan = _plan(None, experts, tokens, top_k, dtype, choices.options(tokens, top_k, dtype))
+    if size > plan.workspace_bytes:
+        note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"
+    return _noted(dataclasses.replace(plan, workspace_bytes=size), choices, note)
+
+
+def _noted(plan: Plan, choices: Choices, note: str) -> Plan:
+    return dataclasses.replace(plan, description=f"{plan}\ntuning:    {choices.tuning.name} {note}")
+
+
+def explain_on_h100(
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    gate_input: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+) -> Plan:
+    """`explain` for an H100 that need not be present. The experts may be anywhere, on meta too."""
+    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
+    return _plan(H100, _experts.checked(experts, allow_meta=True), tokens, top_k, dtype, options)
+
+
+def _plan(
+    device: _native.DeviceFacts | None,
+    experts: Experts,
+    tokens: int,
+    top_k: int,
+    dtype: torch.dtype,
+    options: _native.MoeOptions,
+) -> Plan:
+    if not isinstance(dtype, torch.dtype):
+        raise _arguments.wrong_type("dtype", dtype, "torch.bfloat16 or torch.float16")
+    problem = (
+        experts._handle(),
+        _arguments.integer("tokens", tokens),
+        _arguments.integer("top_k", top_k),
+        _views.dtype_code("dtype", dtype),
+        options,
+    )
+    return public(_native.explain(*problem) if device is None else _native.explain_on(device, *problem))
