@@ -21,7 +21,7 @@ import turnout
 from turnout._reference import row_error
 
 PAGE_SIZE = 64
-TURNS = 7
+REPEATS = 7
 TOLERANCE = 1e-2
 
 
@@ -89,10 +89,10 @@ def calls_of(row: Row) -> dict[str, Callable[[], Tensor]]:
 def report(name: str, row: Row) -> None:
     calls = calls_of(row)
     seconds = {side: [timed(call)] for side, call in calls.items()}
-    hopeless = 3 * min(times[0] for side, times in seconds.items() if side != "Turnout")
-    for _ in range(TURNS - 1):
+    too_slow = 3 * min(times[0] for side, times in seconds.items() if side != "Turnout")
+    for _ in range(REPEATS - 1):
         for side, call in calls.items():
-            if seconds[side][0] < hopeless or side == "Turnout":
+            if seconds[side][0] < too_slow or side == "Turnout":
                 seconds[side].append(timed(call))
     error = row_error(calls["Turnout"]().flatten(0, 1), calls[[*calls][-1]]().double().flatten(0, 1))
     if not error <= TOLERANCE:

@@ -16,7 +16,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Each has a contrast of at least 4 to 1 with white and with GitHub's dark page, so the ground stays clear.
+# The plot is transparent, so each has a contrast of at least 4 to 1 with white and with GitHub's dark page.
 OURS, THEIRS, INK = "#2b7de0", "#c8600f", "#757b83"
 STYLE = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
@@ -66,7 +66,7 @@ def cells_in(run: dict[str, Any]) -> Iterator[Cell]:
         yield cell_of(result["work"]["operation"], result["name"], result)
 
 
-def least_flattering(cells: Iterable[Cell]) -> list[Cell]:
+def worst_runs(cells: Iterable[Cell]) -> list[Cell]:
     """Of the runs of each cell, the one in which a peer did best; without peers, the slowest."""
     runs: dict[tuple[str, str, int | None], list[Cell]] = {}
     for cell in cells:
@@ -87,14 +87,14 @@ def check_alike(runs: list[dict[str, Any]]) -> None:
 def summary(group: str, cells: list[Cell]) -> str:
     share = statistics.geometric_mean(cell.floor / cell.ours for cell in cells)
     text = f"{group}: {share:.0%} of the floor over {len(cells)} cells"
-    if contested := [cell for cell in cells if cell.peer]:
-        least, most = (choose(contested, key=lambda cell: cell.ratio) for choose in (min, max))
-        mean = statistics.geometric_mean(cell.ratio for cell in contested)
+    if compared := [cell for cell in cells if cell.peer]:
+        worst, best = (choose(compared, key=lambda cell: cell.ratio) for choose in (min, max))
+        mean = statistics.geometric_mean(cell.ratio for cell in compared)
         text += (
-            f"\n  {mean:.2f} times as fast as the best peer over the {len(contested)} that have one; "
-            f"behind in {sum(cell.ratio < 1 for cell in contested)}"
-            f"\n  from {least.ratio:.2f} ({least}, {least.peer_name}) "
-            f"to {most.ratio:.2f} ({most}, {most.peer_name})"
+            f"\n  {mean:.2f} times as fast as the best peer over the {len(compared)} that have one; "
+            f"behind in {sum(cell.ratio < 1 for cell in compared)}"
+            f"\n  from {worst.ratio:.2f} ({worst}, {worst.peer_name}) "
+            f"to {best.ratio:.2f} ({best}, {best.peer_name})"
         )
     return text
 
@@ -149,7 +149,7 @@ def main() -> None:
         if run.get("format_version") != 1 or "machine" not in run:
             raise SystemExit(f"{path} is not version 1 of `turnout bench`'s JSON.")
     check_alike(runs)
-    cells = least_flattering(cell for run in runs for cell in cells_in(run))
+    cells = worst_runs(cell for run in runs for cell in cells_in(run))
     print("Geometric means")
     for group in dict.fromkeys(cell.group for cell in cells):
         print(summary(group, [cell for cell in cells if cell.group == group]))

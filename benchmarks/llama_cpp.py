@@ -28,7 +28,7 @@ Step = Callable[[Call], tuple[float, Tensor]]
 
 # From ggml.h.
 F32, I32, BF16, MXFP4 = 0, 26, 30, 39
-# llama.cpp rounds inputs to 8 bits by a rule of its own, so all sides are held to the unrounded result.
+# llama.cpp quantises inputs by a rule of its own, so all sides are held to the unquantised result.
 TOLERANCE = 3e-2
 
 

@@ -9,18 +9,18 @@ workspace. Attention runs prompts of 1,024 tokens, and more of them as the batch
 import argparse
 import ctypes
 import functools
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from clock import timed
 from torch import Tensor
 
 import turnout
 from turnout.bench.shapes import SHAPES, Shape
 
 TOKENS = (8192, 81920)
-TURNS = 3
+REPEATS = 3
 SMALL = Shape(experts=16, top_k=4, hidden=256, intermediate=256, format="mxfp4")
 PROMPT, PAGE_SIZE, HEADS, KV_HEADS, DIM = 1024, 64, 8, 2, 64
 
@@ -41,17 +41,6 @@ def attention_call(tokens: int, device: torch.device) -> Call:
     starts = torch.arange(0, tokens + 1, PROMPT, dtype=torch.int32, device=device)
     lengths = starts.diff()
     return lambda: turnout.attention(q, keys, values, table, starts, lengths, scale=DIM**-0.5)
-
-
-def seconds(call: Call, device: torch.device) -> float:
-    """One CPU thread is timed by its own clock, which other processes disturb far less."""
-    clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
-    backend = torch.get_device_module(device)
-    backend.synchronize()
-    start = clock()
-    call()
-    backend.synchronize()
-    return clock() - start
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:
@@ -81,7 +70,7 @@ def main() -> None:
     for name, prepare in (("moe", moe), ("attention", attention_call)):
         for tokens in TOKENS:
             call = prepare(tokens, device)
-            least = min(seconds(call, device) for _ in range(TURNS))
+            least = min(timed(call, device.type) for _ in range(REPEATS))
             print(
                 f"{name:9} {tokens:6} tokens {1e3 * least:9.2f} ms {peak_bytes(call, device) / 1e6:8.1f} MB"
             )

@@ -336,8 +336,8 @@ def test_zipf_routing_follows_its_law():
     harmonic = 1 / torch.arange(1, 9)
     for routing, expected in (("zipf", harmonic / harmonic.sum()), ("uniform", torch.full((8,), 1 / 8))):
         (call,) = workload.random_calls(layer, 20_000, 1, torch.bfloat16, routing)
-        shares = call.choices[0].flatten().bincount().sort(descending=True).values / 20_000
-        torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)
+        frequencies = call.choices[0].flatten().bincount().sort(descending=True).values / 20_000
+        torch.testing.assert_close(frequencies, expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(3, range(1, 4)), (60, range(1))])

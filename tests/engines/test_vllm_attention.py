@@ -59,9 +59,9 @@ def each_step(config, device):
     pages = Pages([(each, each) for each in LENGTHS], block, device)
     builders, table = give_caches(config, pages.count, device), pages.batch["block_table"]
     for before, after in itertools.pairwise(((0, 0), *STEPS)):
-        spans = [torch.arange(*span, device=device) for span in zip(before, after, strict=True)]
-        starts = torch.tensor([0, len(spans[0]), len(spans[0]) + len(spans[1])], dtype=torch.int32)
-        slots = [row[span // block] * block + span % block for row, span in zip(table, spans, strict=True)]
+        ranges = [torch.arange(*each, device=device) for each in zip(before, after, strict=True)]
+        starts = torch.tensor([0, len(ranges[0]), len(ranges[0]) + len(ranges[1])], dtype=torch.int32)
+        slots = [row[each // block] * block + each % block for row, each in zip(table, ranges, strict=True)]
         common = CommonAttentionMetadata(
             query_start_loc=starts.to(device),
             query_start_loc_cpu=starts,
@@ -74,7 +74,7 @@ def each_step(config, device):
             slot_mapping=torch.cat(slots),
         )
         batches = {name: builder.build(0, common) for name, builder in builders.items()}
-        yield torch.cat((spans[0], spans[1] + LENGTHS[0])), torch.cat(spans), batches, table
+        yield torch.cat((ranges[0], ranges[1] + LENGTHS[0])), torch.cat(ranges), batches, table
 
 
 @torch.no_grad()
@@ -150,16 +150,16 @@ def test_glm_5_at_tp8(platform, saved, tmp_path, block):
 
     # vLLM's indexer works in FP8, and so may choose otherwise among near ties.
     indexer, choices = type(stock.model.layers[0].self_attn.indexer), iter(chosen[0].cpu().split(LENGTHS))
-    choose, shares = indexer.forward, []
+    choose, agreements = indexer.forward, []
 
     def choose_as_turnout(*arguments, **options):
         theirs, ours = choose(*arguments, **options)[0], next(choices)
-        shares.append((ours[:, :, None] == theirs[:, None]).any(2)[GLM_5["index_topk"] :].double().mean())
+        agreements.append((ours[:, :, None] == theirs[:, None]).any(2)[GLM_5["index_topk"] :].double().mean())
         return ours[None]
 
     with mock.patch.object(indexer, "forward", choose_as_turnout):
         assert_rows_close(total, stock_attention(stock, x), TOLERANCE)
-    assert min(shares) > 0.96
+    assert min(agreements) > 0.96
 
 
 @pytest.mark.parametrize(("kind", "value"), [("k_scale", 0.0), ("v_scale", math.inf)])

@@ -113,7 +113,7 @@ def block_of(model, layer=LAYER):
 
 @torch.no_grad()
 def stock_case(block, tokens=24, dtype=torch.bfloat16):
-    """x, and what transformers' block gives for it in float64, its router's product rounded as in `dtype`."""
+    """x, and what transformers' block gives for it in float64, its router's GEMM rounded as in `dtype`."""
     block = copy.deepcopy(block).double()
     router = block.router if hasattr(block, "router") else block.gate
     linear = torch.nn.functional.linear

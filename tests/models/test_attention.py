@@ -317,13 +317,13 @@ def test_a_glm_5_rank_at_tp8_from_attention_to_moe(tmp_path, device):
     model = make_model("glm_moe_dsa", attentive=True, **heads | sizes | experts)
     model.save_pretrained(tmp_path / "rank")
 
-    def widen(tensors):
+    def add_heads(tensors):
         for module, dim in (("q_b_proj", 0), ("kv_b_proj", 0), ("o_proj", 1)):
             key = f"model.layers.0.self_attn.{module}.weight"
             tensors[key] = torch.cat((tensors[key], *[torch.zeros_like(tensors[key])] * 7), dim)
 
     all_heads = {"num_attention_heads": 64, "num_key_value_heads": 64}
-    folder = edited(tmp_path / "rank", tmp_path / "whole", all_heads, widen)
+    folder = edited(tmp_path / "rank", tmp_path / "whole", all_heads, add_heads)
     attention = turnout.load_attention(folder, 0, device=device, tp=(0, 8))
     moe = turnout.load_layer(folder, 0, device=device, tp=(0, 8))
     assert (attention.heads, attention.top_k) == (8, 16)

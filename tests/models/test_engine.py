@@ -25,9 +25,9 @@ def test_tokens_are_drawn_by_their_probabilities():
     requests = [types.SimpleNamespace(state=state, has_new_token=True) for state in states]
     arguments = sampler.prepare_tensor_args(requests, torch.zeros(3, count, dtype=torch.int32))
     logits = torch.tensor([0.04, 0.6, 0.11, 0.25]).log() / 2
-    shares = sampler(None, logits.repeat(count, 1), arguments).argmax(1).bincount(minlength=4) / count
-    assert shares[0] == 0
-    assert torch.allclose(shares, torch.tensor([0, 0.6, 0.11, 0.25]) / 0.96, atol=0.025)
+    frequencies = sampler(None, logits.repeat(count, 1), arguments).argmax(1).bincount(minlength=4) / count
+    assert frequencies[0] == 0
+    assert torch.allclose(frequencies, torch.tensor([0, 0.6, 0.11, 0.25]) / 0.96, atol=0.025)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -43,8 +43,8 @@ def test_requests_keep_their_own_sampling_while_others_are_dropped(saved, device
 
     async def tokens_of(generation):
         text = ""
-        while (piece := await generation.queue.get()) is not None:
-            text += piece
+        while (delta := await generation.queue.get()) is not None:
+            text += delta
         return [int(word) for word in text.split()]
 
     async def dropped(length):

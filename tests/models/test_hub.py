@@ -24,8 +24,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         found = repository == MODEL and file.is_file()
         content = file.read_bytes() if found else b""
         tag = hashlib.sha1(content).hexdigest()
-        if span := self.headers.get("Range"):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
+        if requested := self.headers.get("Range"):
+            first, last = map(int, requested.removeprefix("bytes=").split("-"))
             content = content[first : last + 1]
         elif found and self.command == "GET":
             self.server.downloads.add(file.name)

@@ -44,11 +44,11 @@ def peak_growth(load):
 
 @on_linux
 @pytest.mark.parametrize(
-    ("options", "share"), [({}, 1), ({"tp": (1, 4)}, 1 / 4), ({"ep": (3, 4)}, 1 / 4)], ids=str
+    ("options", "fraction"), [({}, 1), ({"tp": (1, 4)}, 1 / 4), ({"ep": (3, 4)}, 1 / 4)], ids=str
 )
-def test_load_layer(large, options, share):
+def test_load_layer(large, options, fraction):
     growth = peak_growth(lambda: turnout.load_layer(large, 0, **options))
-    assert 0.8 * share * WEIGHTS < growth < share * WEIGHTS + SLACK
+    assert 0.8 * fraction * WEIGHTS < growth < fraction * WEIGHTS + SLACK
 
 
 @on_linux

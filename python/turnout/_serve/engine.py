@@ -22,7 +22,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
     ContinuousBatchingLogitsProcessorList,
 )
 
-from turnout._serve.responses import Parser, Piece
+from turnout._serve.responses import Delta, Parser
 
 _PAGE_SIZE = 256
 # The scheduler asks for up to this many pages beyond a request's tokens.
@@ -32,7 +32,7 @@ _MAX_REQUESTS_PER_STEP = 128
 # A step stalls every stream for as long as its prefill takes.
 _MAX_TOKENS_PER_STEP = {"cpu": 512, "cuda": 4096}
 _CPU_CACHE_TOKENS = 32768
-_LEAST_TEMPERATURE = 1e-5
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Sampling:
     stop: Sequence[str]
 
 
-class _Draw(ContinuousBatchingLogitsProcessor):
+class _SeededSampler(ContinuousBatchingLogitsProcessor):
     """Draws each row's token by its request's own seed, and makes it the best. With no seed it is greedy."""
 
     supported_kwargs = {"seed": int}  # noqa: RUF012
@@ -106,7 +106,7 @@ class Engine:
 
 
 def _sampler(defaults: Any) -> ContinuousBatchingLogitsProcessorList:
-    steps = [transformers.TemperatureLogitsWarper(1.0), transformers.TopPLogitsWarper(1.0), _Draw()]
+    steps = [transformers.TemperatureLogitsWarper(1.0), transformers.TopPLogitsWarper(1.0), _SeededSampler()]
     if defaults.do_sample and defaults.top_k:
         steps.insert(1, transformers.TopKLogitsWarper(defaults.top_k))
     sampler = ContinuousBatchingLogitsProcessorList(transformers.LogitsProcessorList(steps), True)
@@ -124,7 +124,7 @@ def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 
 class Generation:
-    """One request, on the event loop. Its queue gets pieces of the answer and then None, or an error."""
+    """One request, on the event loop. Its queue gets the answer's deltas and then None, or an error."""
 
     def __init__(
         self, engine: Engine, prompt: list[int], sampling: Sampling, parser: Parser | None, continues: bool
@@ -133,7 +133,7 @@ class Generation:
         self.sampling = sampling
         self.prompt = prompt
         self.total_tokens = 0
-        self.queue: asyncio.Queue[Piece | _StreamError | None] = asyncio.Queue()
+        self.queue: asyncio.Queue[Delta | _StreamError | None] = asyncio.Queue()
         self._engine, self._parser, self._id = engine, parser, uuid.uuid4().hex
         self._text = _Text(
             engine.tokenizer, prompt[-4:] if continues else [], keep_special=parser is not None
@@ -144,7 +144,7 @@ class Generation:
         manager = engine.manager
         manager.register_result_handler(self._id, self._receive)
         options: dict[str, Any] = {}
-        if sampling.temperature >= _LEAST_TEMPERATURE:
+        if sampling.temperature >= _MIN_TEMPERATURE:
             options = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed}
         taken = manager.add_request(
             prompt,
@@ -207,14 +207,14 @@ class Generation:
         return False
 
     def _emit(self, text: str) -> None:
-        for piece in [text] if self._parser is None else self._parser.feed(text):
-            if piece:
-                self.queue.put_nowait(piece)
+        for delta in [text] if self._parser is None else self._parser.feed(text):
+            if delta:
+                self.queue.put_nowait(delta)
 
     def _finish(self, whole: bool) -> None:
         self._emit(self._held)
-        for piece in (*(self._parser.finish(whole) if self._parser else ()), None):
-            self.queue.put_nowait(piece)
+        for delta in (*(self._parser.finish(whole) if self._parser else ()), None):
+            self.queue.put_nowait(delta)
 
 
 class _Text:

@@ -9,7 +9,7 @@ from transformers.cli.serving.utils import ReasoningText, ToolCall, get_response
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
-Piece = str | ReasoningText | ToolCall
+Delta = str | ReasoningText | ToolCall
 
 _CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 # As in OpenAI's API, arguments that are not valid JSON reach the client as the model wrote them.
@@ -66,38 +66,38 @@ _GLM = {
 }
 
 
-def _wide(text: str) -> str:
+def _full_width(text: str) -> str:
     """DeepSeek's markers have full-width bars, written ¦ here, and lower blocks, written ~."""
     return text.replace("¦", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "\N{LOWER ONE EIGHTH BLOCK}")
 
 
 # V3 and R1 put the type first and fence the arguments; V3.1 does neither.
 _DEEPSEEK_V3 = {
-    "start_anchor_pattern": _wide("<¦Assistant¦>|<¦tool~outputs?~end¦>"),
+    "start_anchor_pattern": _full_width("<¦Assistant¦>|<¦tool~outputs?~end¦>"),
     "fields": {
         "thinking": _THINKING,
         "tool_calls": {
-            "open_pattern": _wide(
+            "open_pattern": _full_width(
                 r"\s*<¦tool~call~begin¦>(?:function<¦tool~sep¦>(?P<name>[^\n]+)\n```json"
                 r"|(?!function<)(?P<name>[^<]+)<¦tool~sep¦>)"
             ),
-            "close_pattern": _wide(r"(?:\s*```)?\s*<¦tool~call~end¦>"),
+            "close_pattern": _full_width(r"(?:\s*```)?\s*<¦tool~call~end¦>"),
             **_JSON_CALL,
         },
-        "content": {"close_pattern": _NO_THINKING + _wide(r"|\s*<¦tool~calls~(?:begin|end)¦>")},
+        "content": {"close_pattern": _NO_THINKING + _full_width(r"|\s*<¦tool~calls~(?:begin|end)¦>")},
     },
 }
 
 _DEEPSEEK_V32 = {
-    "start_anchor": [_wide("<¦Assistant¦>"), "</function_results>"],
+    "start_anchor": [_full_width("<¦Assistant¦>"), "</function_results>"],
     "fields": {
         "thinking": _THINKING,
         "tool_calls": _tagged_call(
-            _wide(r'\s*<¦DSML¦invoke name="(?P<name>[^"]+)">'),
-            _wide("</¦DSML¦invoke>"),
-            _wide(r'<¦DSML¦parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</¦DSML¦parameter>'),
+            _full_width(r'\s*<¦DSML¦invoke name="(?P<name>[^"]+)">'),
+            _full_width("</¦DSML¦invoke>"),
+            _full_width(r'<¦DSML¦parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</¦DSML¦parameter>'),
         ),
-        "content": {"close_pattern": _NO_THINKING + _wide(r"|\s*</?¦DSML¦function_calls>")},
+        "content": {"close_pattern": _NO_THINKING + _full_width(r"|\s*</?¦DSML¦function_calls>")},
     },
 }
 
@@ -150,27 +150,27 @@ class Parser:
         # Such a template drops whatever lies outside its fields.
         self._awaits_header = template.implicit is None
 
-    def feed(self, text: str) -> list[Piece]:
+    def feed(self, text: str) -> list[Delta]:
         if self._parser is None:
             return [text]
         self._written += text
         try:
-            return list(self._pieces(self._parser.feed(text)))
+            return list(self._deltas(self._parser.feed(text)))
         except (ValueError, KeyError, TypeError):
             self._parser = None
             return [self._broken_call()]
 
-    def finish(self, whole: bool) -> list[Piece]:
+    def finish(self, whole: bool) -> list[Delta]:
         """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
         if self._parser is None:
             return []
         try:
-            pieces = list(self._pieces(self._parser.finalize()[1]))
+            deltas = list(self._deltas(self._parser.finalize()[1]))
         except (ValueError, KeyError, TypeError):
             return [self._broken_call()]
         if self._awaits_header and (whole or not self._written.lstrip().startswith(("<|", "to="))):
             return [self._written]
-        return [piece for piece in pieces if whole or not isinstance(piece, ToolCall)]
+        return [delta for delta in deltas if whole or not isinstance(delta, ToolCall)]
 
     def _last_opening(self) -> int:
         opening = self._calls and self._calls.open_re
@@ -181,7 +181,7 @@ class Parser:
         """As the model wrote it, with its marker, which may have been only a word of its prose."""
         return self._written[self._last_opening() if self._call_start is None else self._call_start :]
 
-    def _pieces(self, events: list[dict[str, Any]]) -> Iterator[Piece]:
+    def _deltas(self, events: list[dict[str, Any]]) -> Iterator[Delta]:
         for event in events:
             self._awaits_header = False
             match event["type"], event["field"]:

@@ -166,16 +166,16 @@ class _Served:
 
         return StreamingResponse(events(), media_type=stock.media_type)
 
-    async def whole(self, generation: Generation) -> tuple[list[responses.Piece], str, dict[str, int]]:
-        """The answer's pieces, why it ended, and its usage."""
-        pieces = []
-        while (piece := await generation.queue.get()) is not None:
-            if isinstance(piece, _StreamError):
-                raise HTTPException(500, piece.msg)
-            pieces.append(piece)
+    async def whole(self, generation: Generation) -> tuple[list[responses.Delta], str, dict[str, int]]:
+        """The answer's deltas, why it ended, and its usage."""
+        deltas = []
+        while (delta := await generation.queue.get()) is not None:
+            if isinstance(delta, _StreamError):
+                raise HTTPException(500, delta.msg)
+            deltas.append(delta)
         read, written = len(generation.prompt), generation.total_tokens
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return pieces, "length" if written >= generation.sampling.max_new_tokens else "stop", usage
+        return deltas, "length" if written >= generation.sampling.max_new_tokens else "stop", usage
 
 
 def _first(*values: Any) -> Any:
@@ -205,8 +205,8 @@ class _Completions(CompletionHandler):
         generation = served.start(prompt, served.sampling(request, prompt, request.max_tokens), None, True)
         if request.stream:
             return served.stream(self, request_id, generation)
-        pieces, reason, usage = await served.whole(generation)
-        choice = {"index": 0, "text": "".join(map(str, pieces)), "logprobs": None, "finish_reason": reason}
+        deltas, reason, usage = await served.whole(generation)
+        choice = {"index": 0, "text": "".join(map(str, deltas)), "logprobs": None, "finish_reason": reason}
         heading = {"id": request_id, "object": "text_completion", "created": int(time.time())}
         return JSONResponse({**heading, "model": served.name, "choices": [choice], "usage": usage})
 
@@ -238,17 +238,17 @@ class _Chat(ChatCompletionHandler):
         if request.stream:
             return served.stream(self, request_id, generation)
 
-        pieces, reason, usage = await served.whole(generation)
+        deltas, reason, usage = await served.whole(generation)
         calls: Any = [
             {
                 "id": f"{request_id}_tool_call_{number}",
                 "type": "function",
                 "function": dataclasses.asdict(call),
             }
-            for number, call in enumerate(piece for piece in pieces if isinstance(piece, ToolCall))
+            for number, call in enumerate(delta for delta in deltas if isinstance(delta, ToolCall))
         ]
         content, reasoning = (
-            "".join(str(piece) for piece in pieces if type(piece) is kind) for kind in (str, ReasoningText)
+            "".join(str(delta) for delta in deltas if type(delta) is kind) for kind in (str, ReasoningText)
         )
         answer = self._build_completion(
             request_id,

@@ -14,7 +14,7 @@ from turnout.bench.attention_workload import Arguments, Work
 from turnout.bench.machine import Machine, free_bytes
 from turnout.bench.peers import attention as attention_peers
 from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, version_of
-from turnout.bench.timing import MOST_COPIES, Timing, copies_needed, poison, steps_needed, time_steps
+from turnout.bench.timing import MAX_COPIES, Timing, copies_needed, poison, steps_needed, time_steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class AttentionResult:
 
 
 class AttentionBench:
-    """A call's rotating copies, each with its own queries, caches and tables."""
+    """Calls rotate through copies of the inputs, each with its own queries, caches and tables."""
 
     def __init__(
         self, name: str, work: Work, machine: Machine, device: torch.device, dtype: torch.dtype
@@ -54,7 +54,7 @@ class AttentionBench:
         self.copies = [work.random_call(device, dtype, 0)]
         self.cache_bytes = work.cache_bytes(self.copies[0])
         count = copies_needed(self.cache_bytes, machine.cache_bytes)
-        if count == MOST_COPIES:
+        if count == MAX_COPIES:
             self.notes.append(f"{name} is so small that the cache may serve its keys.")
         self.floor = machine.floor_seconds(
             self.cache_bytes, work.flops, "fp8" if work.is_indexer else "native"
@@ -72,8 +72,8 @@ class AttentionBench:
     def measure(self, kernels: Sequence[str | None], peers: Collection[str]) -> list[AttentionResult]:
         """A result for each kernel that applies, all on the same inputs."""
         kernels = [kernel for kernel in kernels if self._applies(kernel)]
-        rivals = self._measure_peers(peers) if kernels else []
-        return [self._measure_kernel(kernel, rivals) for kernel in kernels]
+        peer_results = self._measure_peers(peers) if kernels else []
+        return [self._measure_kernel(kernel, peer_results) for kernel in kernels]
 
     def _applies(self, kernel: str | None) -> bool:
         if reason := refusal(functools.partial(self.work.plan, self.copies[0]), kernel):
@@ -84,11 +84,9 @@ class AttentionBench:
         return self.copies[number % len(self.copies)]
 
     def _error(self, timing: Timing) -> float:
-        return (
-            self.work.error(self._call(timing.steps[0]), timing.first_output)
-            if timing.all_finite
-            else math.inf
-        )
+        if not timing.all_finite:
+            return math.inf
+        return self.work.error(self._call(timing.steps[0]), timing.first_output)
 
     def _measure_kernel(self, kernel: str | None, peers: list[PeerResult]) -> AttentionResult:
         work, function = self.work, self.work.function

@@ -18,7 +18,7 @@ _GROUPED_ROW_BYTES, _GROUP, _GROUPED_ROPE = 656, 128, 528
 _E4M3 = torch.float8_e4m3fn
 _ROWS_DRAWN_AT_ONCE = 2**17
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
-# Of the scores' spread. FP8 tensor cores keep about 14 bits of a sum.
+# In standard deviations of the scores. FP8 tensor cores accumulate with about 14 bits.
 _INDEX_TOLERANCE = 5e-3
 
 Arguments = dict[str, Any]
@@ -66,13 +66,13 @@ class Work:
         return values + 4 * self.is_indexer if self.cache == "e4m3" else 2 * values
 
     def cache_bytes(self, call: Arguments) -> int:
-        """Of the distinct keys that the call reads."""
+        """The bytes of the distinct keys that the call reads."""
         keys = len(call["indices"].unique()) if "indices" in call else self.requests * self.keys
         return keys * self.key_bytes
 
     @property
     def flops(self) -> int:
-        """Of the pairs that are not masked."""
+        """Masked pairs of a query and a key do not count."""
         pairs = self.requests * (self.queries * self.keys - math.comb(self.queries, 2))
         if self.operation == "sparse_mla":
             pairs = self.tokens * (self.top_k or 0)
@@ -89,7 +89,7 @@ class Work:
 
     def random_call(self, device: torch.device, dtype: torch.dtype, seed: int) -> Arguments:
         """The operation's keyword arguments, with caches of their own whose pages are shuffled."""
-        draw = _Draw(self, device, dtype, seed)
+        draw = _RandomInputs(self, device, dtype, seed)
         q = draw.normal(self.tokens, self.heads, self.key_dim)
         batch = {
             "block_table": draw.table,
@@ -108,7 +108,7 @@ class Work:
         return shared | chosen | {"cache": draw.cache(self.key_dim)}
 
     def error(self, call: Arguments, out: Tensor) -> float:
-        """The worst of some tokens, against float64 on the device."""
+        """The worst error of a few tokens, against float64 on the device."""
         tokens = checked_rows(self.tokens)
         if self.is_indexer:
             return max(self._choice_error(call, token, out[token]) for token in tokens)
@@ -129,14 +129,14 @@ class Work:
             keys = _gathered(call["cache"], slots)[None]
             values = keys[..., : self.value_dim]
         q: Tensor = call["q"][token].double().unflatten(0, (self.kv_heads, -1))
-        shares: Tensor = (q @ keys.mT * call["scale"]).softmax(-1)
-        return (shares @ values).flatten(0, 1)
+        probabilities: Tensor = (q @ keys.mT * call["scale"]).softmax(-1)
+        return (probabilities @ values).flatten(0, 1)
 
     def _choice_error(self, call: Arguments, token: int, chosen: Tensor) -> float:
         """How far the best key that was left out is above the worst that was chosen."""
         slots = self._slots(call, token)
-        products = (call["q"][token].double() @ _gathered(call["cache"], slots).T).relu()
-        scores = call["weights"][token].double() @ products * call["scales"].flatten()[slots]
+        dots = (call["q"][token].double() @ _gathered(call["cache"], slots).T).relu()
+        scores = call["weights"][token].double() @ dots * call["scales"].flatten()[slots]
         taken = torch.isin(slots, chosen)
         if not taken.sum() == (chosen >= 0).sum() == min(len(chosen), len(slots)):
             return math.inf
@@ -159,7 +159,7 @@ def _gathered(cache: Tensor, slots: Tensor) -> Tensor:
     return torch.cat((latent, rope.view(torch.bfloat16).double()), 1)
 
 
-class _Draw:
+class _RandomInputs:
     def __init__(self, work: Work, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         self.work, self.device, self.dtype = work, device, dtype
         self.generator = torch.Generator(device).manual_seed(seed)

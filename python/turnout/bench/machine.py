@@ -1,4 +1,4 @@
-"""What a device is, and the most it can do."""
+"""A device's peak rates, which set the floor: the shortest time that a call's bytes and FLOPs allow."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ import torch
 from turnout import _devices
 from turnout.bench import timing
 
-# Read bandwidth, and the rates of large bf16 and FP8 products, as measured on that card.
+# Read bandwidth, and the rates of large bf16 and FP8 GEMMs, as measured on that card.
 _STATED = {"NVIDIA H100 80GB HBM3": (3196e9, 837e12, 1486e12)}
 
 
@@ -36,22 +36,15 @@ def describe(device: torch.device) -> Machine:
     if device.type == "cpu":
         cache = _cpu_cache_bytes()
         bandwidth = _read_rate(device, max(8 * cache, 2**28))
-        peak = max(_product_rate(device, 1024, dtype) for dtype in (torch.float32, torch.bfloat16))
-        return Machine(
-            f"{_devices.model_name(device)}, {torch.get_num_threads()} threads",
-            cache,
-            "measured",
-            bandwidth,
-            peak,
-            peak,
-        )
+        peak = max(_gemm_rate(device, 1024, dtype) for dtype in (torch.float32, torch.bfloat16))
+        name = f"{_devices.model_name(device)}, {torch.get_num_threads()} threads"
+        return Machine(name, cache, "measured", bandwidth, peak, peak)
     facts = torch.cuda.get_device_properties(device)
     if facts.name in _STATED:
         return Machine(facts.name, facts.L2_cache_size, "stated", *_STATED[facts.name])
-    peak = _product_rate(device, 8192, torch.bfloat16)
-    fp8_peak = (
-        _product_rate(device, 8192, torch.float8_e4m3fn) if (facts.major, facts.minor) >= (8, 9) else peak
-    )
+    peak = _gemm_rate(device, 8192, torch.bfloat16)
+    has_fp8 = (facts.major, facts.minor) >= (8, 9)
+    fp8_peak = _gemm_rate(device, 8192, torch.float8_e4m3fn) if has_fp8 else peak
     return Machine(facts.name, facts.L2_cache_size, "measured", _read_rate(device, 2**31), peak, fp8_peak)
 
 
@@ -66,7 +59,7 @@ def _read_rate(device: torch.device, size: int) -> float:
     return size / min(_best_seconds(device, read) for read in readers)
 
 
-def _product_rate(device: torch.device, size: int, dtype: torch.dtype) -> float:
+def _gemm_rate(device: torch.device, size: int, dtype: torch.dtype) -> float:
     left, right = (torch.randn(size, size, device=device).to(dtype) for _ in range(2))
     multiply = functools.partial(torch.mm, left, right.T)
     if dtype == torch.float8_e4m3fn:

@@ -15,9 +15,9 @@ from turnout._ops.plan import Plan, refusal
 from turnout.bench.machine import Machine
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, outcome_of, version_of
-from turnout.bench.peers.transformers import TransformersContest, TransformersPeer
+from turnout.bench.peers.transformers import TransformersComparison, TransformersPeer
 from turnout.bench.timing import (
-    MOST_COPIES,
+    MAX_COPIES,
     copies_needed,
     host_seconds,
     steps_needed,
@@ -51,7 +51,7 @@ class Result:
 
 
 class Bench:
-    """A layer's rotating copies and its peers, set up once for every batch size."""
+    """A layer and its peers, set up once for all batch sizes. Calls rotate through copies of its weights."""
 
     def __init__(
         self,
@@ -66,15 +66,15 @@ class Bench:
         self.notes: list[str] = []
         count = copies_needed(layer.slots_held(1) * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
-        if count == MOST_COPIES:
+        if count == MAX_COPIES:
             self.notes.append("The layer is so small that the cache may serve its weights.")
-        self.transformers = (
-            TransformersContest(layer, machine, dtype, self.notes) if TransformersPeer.name in peers else None
-        )
+        self.transformers = None
+        if TransformersPeer.name in peers:
+            self.transformers = TransformersComparison(layer, machine, dtype, self.notes)
         self.gpu_peers = self._prepare_gpu_peers(peers)
 
-    def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, gpu_peers.Contestant]:
-        prepared: dict[gpu_peers.Peer, gpu_peers.Contestant] = {}
+    def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, gpu_peers.Prepared]:
+        prepared: dict[gpu_peers.Peer, gpu_peers.Prepared] = {}
         for peer in gpu_peers.applicable(self.layer, self.dtype):
             if peer.name not in names:
                 continue
@@ -94,9 +94,8 @@ class Bench:
             return []
         calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
         touched = [len(_reference.touched(self.layer.experts, call.choices[0])) for call in calls]
-        peers = (self.transformers.measure(calls) if self.transformers else []) + self._measure_gpu_peers(
-            calls
-        )
+        peers = self.transformers.measure(calls) if self.transformers else []
+        peers += self._measure_gpu_peers(calls)
         return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
 
     def _applies(self, tokens: int, kernel: str | None) -> bool:

@@ -25,7 +25,7 @@ _STEPS = 2
 _REPLAYS = 7
 # Rounding to bf16 through 24 random layers of width 576 gave 0.06 and 0.975. Unrelated logits differ by 1.4.
 _MAX_DIFFERENCE = 0.2
-_LEAST_AGREEMENT = 0.85
+_MIN_AGREEMENT = 0.85
 _SPARE_BYTES = 4 << 30
 
 
@@ -35,13 +35,13 @@ class StockResult:
     variant: str
     microseconds: float
     difference: float
-    """Of the worst token's timed logits, relative to transformers' with the same experts chosen."""
+    """The worst token's relative error against transformers' logits, with the same experts chosen."""
     agreement: float
-    """The share of those experts that transformers would have chosen itself."""
+    """The fraction of those experts that transformers would have chosen itself."""
 
     @property
     def matches(self) -> bool:
-        return self.difference < _MAX_DIFFERENCE and self.agreement > _LEAST_AGREEMENT
+        return self.difference < _MAX_DIFFERENCE and self.agreement > _MIN_AGREEMENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,12 +93,11 @@ def measure(
     peak = torch.cuda.max_memory_reserved(device) - before if on_gpu else None
 
     stock, notes = None, []
-    if peers and (needed := random_model.stock_bytes(config)) + 2 * cache + _SPARE_BYTES > _free_bytes(
-        device
-    ):
+    needed = random_model.stock_bytes(config)
+    if peers and needed + 2 * cache + _SPARE_BYTES > _free_bytes(device):
         notes.append(f"transformers is left out: in bf16 it needs {needed / 1e9:.0f} GB more.")
     elif peers:
-        stock = random_model.stock_twin(model, config)
+        stock = random_model.stock_copy(model, config)
     results = [_Decode(model, batch).measure(facts, stock) for batch in batches]
     return ModelReport(name, "random, MXFP4 experts", CONTEXT, stored, peak, notes, results)
 
@@ -146,7 +145,7 @@ class _Decode:
         timed = timing.time_steps(self.step, _STEPS, self._device, _REPLAYS)
         untimed, choices = zip(*map(self._routed_step, timed.steps[:_STEPS]), strict=True)
         touched = statistics.mean(len(ids.unique()) for layers in choices for ids in layers)
-        rival = None if stock is None else self._time_stock(stock, timed, choices[0])
+        theirs = None if stock is None else self._time_stock(stock, timed, choices[0])
         experts = self._model.model.layers[0].mlp.layer.experts
         others = (each for name, each in self._model.named_parameters() if "embed" not in name)
         read = (
@@ -162,8 +161,8 @@ class _Decode:
             floor_microseconds=read / facts.bytes_per_second * 1e6,
             bytes_read=read,
             experts_touched=touched,
-            accurate=repeats and (rival is None or rival.matches),
-            stock=rival,
+            accurate=repeats and (theirs is None or theirs.matches),
+            stock=theirs,
         )
 
     def _routed_step(self, number: int) -> tuple[Tensor, list[Tensor]]:
@@ -179,7 +178,7 @@ class _Decode:
             return self.step(number), choices
 
     def _time_stock(self, stock: Any, ours: timing.Timing, choices: list[Tensor]) -> StockResult:
-        """At its best of the ways to run the experts that a CUDA graph can hold, and spared its masks."""
+        """With the fastest of its experts' implementations that a CUDA graph can hold, and no masks."""
         slots = (
             self._requests.block_table[..., None] * _PAGE_SIZE + torch.arange(_PAGE_SIZE).to(self._device)
         ).flatten(1)
@@ -206,7 +205,7 @@ class _Decode:
             seconds[variant] = timing.time_steps(step, _STEPS, self._device, _REPLAYS).median
         best = min(seconds, key=seconds.__getitem__)
         stock.set_experts_implementation(best)
-        with _choosing(stock, choices) as agreements:
+        with _forcing_choices(stock, choices) as agreements:
             difference = _difference(ours.first_output, step(ours.steps[0]))
         return StockResult(
             transformers.__version__, best, seconds[best] * 1e6, difference, statistics.mean(agreements)
@@ -214,21 +213,21 @@ class _Decode:
 
 
 @contextlib.contextmanager
-def _choosing(stock: Any, choices: list[Tensor]) -> Iterator[list[float]]:
-    """Imposes each layer's ids, and gives the share of them that the layer's router had chosen too.
+def _forcing_choices(stock: Any, choices: list[Tensor]) -> Iterator[list[float]]:
+    """Forces each layer's ids, and yields the fraction of them that the layer's router had chosen too.
 
     Rounding decides near ties, and with random weights one other expert carries a token far away.
     """
     agreements: list[float] = []
 
-    def impose(router: Any, arguments: Any, routed: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    def force(router: Any, arguments: Any, routed: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
         (logits, _, own), ids = routed, choices[len(agreements)]
         agreements.append(float((ids[..., None] == own[:, None]).any(-1).float().mean()))
         return logits, logits.gather(1, ids).softmax(1), ids
 
     with contextlib.ExitStack() as hooks:
         for layer in stock.model.layers:
-            hooks.enter_context(layer.mlp.router.register_forward_hook(impose))
+            hooks.enter_context(layer.mlp.router.register_forward_hook(force))
         yield agreements
 
 

@@ -11,7 +11,7 @@ from turnout.bench.report import LayerReport
 
 
 def check_plot(path: Path) -> None:
-    """Before the work, so that none is lost."""
+    """Runs before the timing, so that a bad path loses no results."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
@@ -55,12 +55,12 @@ def write_plot(
 
 
 def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) -> None:
-    shares: dict[str, dict[str, float]] = {}
+    percentages: dict[str, dict[str, float]] = {}
     for result in results:
         times = {f"Turnout {result.kernel}" if by_kernel else "Turnout": result.microseconds}
         for name, time in (times | {peer.name: peer.microseconds for peer in result.peers}).items():
-            shares.setdefault(name, {})[result.name] = 100 * result.floor_microseconds / time
-    for name, points in shares.items():
+            percentages.setdefault(name, {})[result.name] = 100 * result.floor_microseconds / time
+    for name, points in percentages.items():
         axes.plot(list(points.values()), list(points), "o" if name.startswith("Turnout") else "x", label=name)
     axes.set(xlabel="share of the floor, %", xlim=(0, None))
     axes.invert_yaxis()

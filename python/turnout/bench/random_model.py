@@ -1,4 +1,4 @@
-"""A full-size gpt-oss with random weights, brought up by the loader that a real checkpoint goes through.
+"""A full-size gpt-oss with random weights, loaded by the same code as a real checkpoint.
 
 The checkpoint has the published tensors' headers, and holes for their data. What Turnout's loader would read
 from it is drawn on the device instead, and what transformers reads is overwritten there.
@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from turnout.bench.peers.transformers import dequantize_into
 from turnout.bench.shapes import SCALE_BYTES
 from turnout.checkpoint.files import INDEX, Files
 from turnout.checkpoint.loader import Checkpoint
@@ -49,9 +50,9 @@ def checkpoint_bytes(config: Any) -> int:
 def random_model(config: Any, device: torch.device) -> Any:
     generator = torch.Generator(device).manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        _write_hollow(config, Path(folder))
+        _write_headers(config, Path(folder))
         source = Checkpoint(folder)
-        source.files = _DrawnFiles(folder, generator)
+        source.files = _RandomFiles(folder, generator)
         model = load_model(source, device).requires_grad_(False)
     for name, parameter in model.named_parameters():
         if "norm" in name:
@@ -62,7 +63,7 @@ def random_model(config: Any, device: torch.device) -> Any:
     return model
 
 
-def _write_hollow(config: Any, folder: Path) -> None:
+def _write_headers(config: Any, folder: Path) -> None:
     """safetensors has no way to write a header alone. Each layer's MoE block gets a file of its own."""
     quantized = copy.deepcopy(config)
     quantized.quantization_config = {"quant_method": "mxfp4"}
@@ -88,7 +89,7 @@ def _write_hollow(config: Any, folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-class _DrawnFiles(Files):
+class _RandomFiles(Files):
     def __init__(self, folder: str, generator: torch.Generator) -> None:
         super().__init__(folder)
         self._generator = generator
@@ -116,7 +117,7 @@ def stock_bytes(config: Any) -> int:
     return sum(parameter.nbytes for parameter in _on_meta(config).parameters())
 
 
-def stock_twin(model: Any, config: Any) -> Any:
+def stock_copy(model: Any, config: Any) -> Any:
     """transformers' own model with the same values. Its experts are bf16, as it loads them offline."""
     stock = _on_meta(config).requires_grad_(False).eval()
     tensors = {name: tensor for name, tensor in model.state_dict().items() if ".mlp.layer." not in name}
@@ -126,8 +127,7 @@ def stock_twin(model: Any, config: Any) -> Any:
             weight = getattr(experts, name)
             count, height, width = weight.shape
             dense = torch.empty(count, width, height, dtype=torch.bfloat16, device=weight.device)
-            for expert, matrix in enumerate(dense):
-                matrix.copy_(weight._dequantize_expert(expert).T)
+            dequantize_into(dense.mT, weight)
             tensors[f"{prefix}mlp.experts.{name}_proj"] = dense
             tensors[f"{prefix}mlp.experts.{name}_proj_bias"] = getattr(experts, f"{name}_bias")
     stock.load_state_dict(tensors, assign=True)

@@ -45,10 +45,10 @@ def print_layer(console: Console, layer: LayerReport) -> None:
             f"{name} {peer.version} ({variants}; routing {'timed' if peer.routes else 'not timed'}): "
             f"{peer.weight_bytes / 1e6:,.0f} MB of weights, error up to {max(each.error for each in own):.1e}"
         )
-    if (least := min(layer.results, key=lambda result: result.tokens)).host_microseconds is not None:
+    if (smallest := min(layer.results, key=lambda result: result.tokens)).host_microseconds is not None:
         console.print(
-            f"An eager moe of {least.tokens} tokens costs the host {least.host_microseconds:.1f} us, "
-            f"or {least.allocating_host_microseconds:.1f} us if it allocates."
+            f"An eager moe of {smallest.tokens} tokens costs the host {smallest.host_microseconds:.1f} us, "
+            f"or {smallest.allocating_host_microseconds:.1f} us if it allocates."
         )
     if any(result.microseconds < result.floor_microseconds for result in layer.results):
         console.print("A share above 100% means that the ceilings are too low, as on a busy machine.")
@@ -62,8 +62,8 @@ def print_attention(console: Console, results: list[AttentionResult], notes: lis
     for result in results:
         rates = result.cache_bytes / result.microseconds / 1e3, result.flops / result.microseconds / 1e6
         best = min(result.peers, key=lambda peer: peer.microseconds, default=None)
-        rival = ["", "", ""] if best is None else [best.name, *_peer_cells(result, [best.name])]
-        rows.append([result.name, *_cells(result), *(f"{rate:.4g}" for rate in rates), *rival])
+        peer_cells = ["", "", ""] if best is None else [best.name, *_peer_cells(result, [best.name])]
+        rows.append([result.name, *_cells(result), *(f"{rate:.4g}" for rate in rates), *peer_cells])
     columns = ["work", "kernel", "us", "floor", "share", "error", "GB/s", "TFLOP/s", "peer", "us", "ratio"]
     print_table(console, columns, rows)
     peers = [peer for result in results for peer in result.peers]
@@ -95,7 +95,7 @@ def print_table(console: Console, columns: list[str], rows: list[list[str]]) -> 
         table.add_column(column, justify="left" if column in _TEXT_COLUMNS else "right")
     for row in rows:
         table.add_row(*row, style="red" if any(cell.endswith(_FAILED) for cell in row) else None)
-    # At its own width: a number that is folded or cut would be misread.
+    # At its own width: a number that is wrapped or truncated would be misread.
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table)
 

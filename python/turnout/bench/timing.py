@@ -13,13 +13,13 @@ REPLAYS = 15
 # Idling keeps a GPU from its power limit, which would make a time depend on what ran before it.
 _IDLE_PER_BUSY = 2
 # Calls that take seconds vary little, so on the CPU a slow one is timed fewer times.
-_CPU_PATIENCE_SECONDS = 10.0
-# A graph holds about this much work at the floor, so that its own launch is lost in it.
+_CPU_TIME_LIMIT_SECONDS = 10.0
+# A graph holds about this much work, so that the cost of launching it is negligible.
 _GRAPH_SECONDS = 5e-3
-_GRAPH_CALLS = (8, 128)
-MOST_COPIES = 64
-# A rival whose every replay so far is this much slower than the best is not replayed further.
-_HOPELESS, _TRIAL_REPLAYS = 1.1, 2
+_MIN_GRAPH_CALLS, _MAX_GRAPH_CALLS = 8, 128
+MAX_COPIES = 64
+# A peer's variant that is this much slower than its best, after so many replays, is not replayed further.
+_GIVE_UP_RATIO, _TRIAL_REPLAYS = 1.1, 2
 _UNWRITTEN_INDEX = -2
 # Too few to fill the queue of launches, which would make the host wait for the GPU.
 _HOST_CALLS = 24
@@ -31,13 +31,13 @@ Step = Callable[[int], Tensor]
 @dataclasses.dataclass(frozen=True)
 class Timing:
     seconds: list[float]
-    """Of one call, in each replay."""
+    """The time of one call, for each replay."""
     steps: range
-    """Those that were timed."""
+    """The numbers of the steps that were timed."""
     first_output: Tensor
     """What the first of them wrote while it was timed."""
     all_finite: bool
-    """Of every timed output. They were poisoned before, so this also finds a row that nothing wrote."""
+    """For all timed outputs. They start poisoned, so this also finds a row that nothing wrote."""
 
     @property
     def median(self) -> float:
@@ -46,14 +46,14 @@ class Timing:
 
 def copies_needed(call_bytes: float, cache_bytes: int) -> int:
     """Enough that twice the cache is read between two calls on the same copy."""
-    return min(1 + math.ceil(2 * cache_bytes / call_bytes), MOST_COPIES)
+    return min(1 + math.ceil(2 * cache_bytes / call_bytes), MAX_COPIES)
 
 
 def steps_needed(floor_seconds: float, copies: int, device: torch.device) -> int:
     if device.type == "cpu":
         return REPLAYS + 1
-    least, most = _GRAPH_CALLS
-    return round_up(min(max(round(_GRAPH_SECONDS / floor_seconds), least), most), copies)
+    calls = round(_GRAPH_SECONDS / floor_seconds)
+    return round_up(min(max(calls, _MIN_GRAPH_CALLS), _MAX_GRAPH_CALLS), copies)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -88,11 +88,11 @@ def host_seconds(launch: Callable[[], Tensor]) -> float:
 def _time_calls(step: Step, replays: int) -> Timing:
     seconds: list[float] = []
     outputs = []
-    while len(seconds) <= replays and sum(seconds) < _CPU_PATIENCE_SECONDS:
+    while len(seconds) <= replays and sum(seconds) < _CPU_TIME_LIMIT_SECONDS:
         start = time.perf_counter()
         outputs.append(step(len(seconds)))
         seconds.append(time.perf_counter() - start)
-    # Step 0 only warms up, unless it used up all the time, beside which warming up is nothing.
+    # Step 0 only warms up, unless it took so long that there was no other.
     first = min(1, len(seconds) - 1)
     return Timing(seconds[first:], range(first, len(seconds)), outputs[first], _finite(outputs[first:]))
 
@@ -116,7 +116,7 @@ def _time_graph(step: Step, steps: int, replays: int, give_up_above: float) -> T
         busy = start.elapsed_time(end) / 1000
         seconds.append(busy / steps)
         time.sleep(_IDLE_PER_BUSY * busy)
-        if len(seconds) >= _TRIAL_REPLAYS and min(seconds) > _HOPELESS * give_up_above:
+        if len(seconds) >= _TRIAL_REPLAYS and min(seconds) > _GIVE_UP_RATIO * give_up_above:
             break
     return Timing(seconds, range(steps), outputs[0].clone(), _finite(outputs))
 

@@ -23,7 +23,7 @@ Maker = Callable[[], Layer]
 _META = torch.device("meta")
 
 
-def spelled_shape(name: str) -> Shape | None:
+def parse_shape(name: str) -> Shape | None:
     """From experts, top-k, hidden and intermediate, as in 64x8x2048x1024."""
     if not re.fullmatch(r"\d{1,9}(x\d{1,9}){3}", name):
         return None
@@ -72,7 +72,7 @@ class Deployment:
             loaded = Checkpoint(name, revision=revision).layer(
                 index, self.device, tp=tp, ep=ep, input_precision=input_precision, dtype=self.dtype
             )
-            return _as_it_runs(name, index, loaded)
+            return _with_shared_experts(name, index, loaded)
 
         # A checkpoint may hold some layers in another format than the rest.
         makers: dict[object, Maker] = {}
@@ -90,15 +90,15 @@ class Deployment:
         return list(itertools.product(_distinct(channels, self.tp), _distinct(held, self.ep)))
 
 
-def _distinct(share: Callable[[tuple[int, int]], range], size: int) -> list[tuple[int, int]]:
-    """The first rank with a share of each length but 0."""
+def _distinct(part: Callable[[tuple[int, int]], range], size: int) -> list[tuple[int, int]]:
+    """One rank for each size of part, but none that is empty."""
     places: dict[int, tuple[int, int]] = {}
     for rank in range(size):
-        places.setdefault(len(share((rank, size))), (rank, size))
+        places.setdefault(len(part((rank, size))), (rank, size))
     return [place for length, place in places.items() if length]
 
 
-def _as_it_runs(name: str, index: int, loaded: MoeLayer) -> Layer:
+def _with_shared_experts(name: str, index: int, loaded: MoeLayer) -> Layer:
     experts, router, folded = loaded.experts, loaded.router, loaded._folded
     routing = router.options
     if folded:

@@ -36,7 +36,7 @@ class Layer:
         return self.experts.nbytes / self.experts.count
 
     def slots_held(self, tokens: int) -> float:
-        """An expert-parallel rank's share, under uniform routing."""
+        """The slots that reach this rank's experts, under uniform routing."""
         return tokens * self.top_k * self.experts.count / self.experts.global_count
 
     def flops(self, tokens: int) -> float:
@@ -85,7 +85,7 @@ class Call:
 
     @functools.cached_property
     def _checked_rows(self) -> list[int]:
-        """Of the tokens that reach an expert held here, if any does: the others' zeros prove little."""
+        """Tokens that reach one of this rank's experts, if any does: the others' zeros prove little."""
         held = self.layer.experts.expert_map
         reached = [] if held is None else (held[self.choices[0]] >= 0).any(1).nonzero().flatten().tolist()
         tokens = reached or range(len(self.x))

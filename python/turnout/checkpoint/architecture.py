@@ -45,23 +45,21 @@ def read_architecture(config: dict[str, Any], where: str) -> Architecture:
     optional = Settings({key: config.get(key, value) for key, value in family.defaults.items()}, where)
 
     experts_key = next((key for key in _EXPERT_KEYS if key in given), _EXPERT_KEYS[1])
-    experts = given.integer(experts_key, most=MAX_EXPERTS)
-    intermediate = given.integer(family.intermediate, most=_MAX_CHANNELS)
-    layers = given.integer("num_hidden_layers", most=_MAX_LAYERS)
-    shared = intermediate * optional.integer(
-        "n_shared_experts", 0, least=0, most=_MAX_CHANNELS // intermediate
-    )
+    experts = given.integer(experts_key, high=MAX_EXPERTS)
+    intermediate = given.integer(family.intermediate, high=_MAX_CHANNELS)
+    layers = given.integer("num_hidden_layers", high=_MAX_LAYERS)
+    shared = intermediate * optional.integer("n_shared_experts", 0, low=0, high=_MAX_CHANNELS // intermediate)
     return Architecture(
         model_type=model_type,
         family=family,
         layers=layers,
         moe_layers=_moe_layers(optional, layers),
         experts=experts,
-        top_k=given.integer("num_experts_per_tok", most=min(experts, _native.max_top_k)),
-        hidden=given.integer("hidden_size", most=_MAX_CHANNELS),
+        top_k=given.integer("num_experts_per_tok", high=min(experts, _native.max_top_k)),
+        hidden=given.integer("hidden_size", high=_MAX_CHANNELS),
         intermediate=intermediate,
         shared_intermediate=optional.integer(
-            "shared_expert_intermediate_size", shared, least=0, most=_MAX_CHANNELS
+            "shared_expert_intermediate_size", shared, low=0, high=_MAX_CHANNELS
         ),
         activation=family.activation or ACTIVATIONS[given.choice("hidden_act", ACTIVATIONS, "silu")],
         limit=optional.number("swiglu_limit", 0) if "swiglu_limit" in optional else None,
@@ -75,7 +73,7 @@ def _moe_layers(optional: Settings, layers: int) -> tuple[int, ...]:
         if len(kinds) != layers:
             raise optional.error("mlp_layer_types", f"one entry for each of the {layers} layers")
         return tuple(layer for layer, kind in enumerate(kinds) if kind == "sparse")
-    first = optional.integer("first_k_dense_replace", 0, least=0)
+    first = optional.integer("first_k_dense_replace", 0, low=0)
     step = optional.integer("decoder_sparse_step", 1)
     dense = optional.items("mlp_only_layers", int)
     return tuple(layer for layer in range(first, layers) if (layer + 1) % step == 0 and layer not in dense)
@@ -87,7 +85,7 @@ def _routing(family: Family, optional: Settings, experts: int) -> dict[str, Any]
         groups = optional.integer("n_group", 1)
         if experts % groups != 0:
             raise optional.error("n_group", f"a divisor of the {experts} experts")
-        top_groups = optional.integer("topk_group", 1, most=groups)
+        top_groups = optional.integer("topk_group", 1, high=groups)
     always_normalizes = "norm_topk_prob" not in family.defaults
     return {
         "score": family.score,

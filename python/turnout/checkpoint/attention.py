@@ -46,7 +46,7 @@ def load_attention(
     Args:
         checkpoint, layer, revision: as in `load_layer`.
         dtype: bf16 or fp16. Defaults to the checkpoint's, or bf16 if that is neither.
-        tp: (rank, size). Each rank has a run of the heads, and the whole indexer and cache. Without a
+        tp: (rank, size). Each rank has a range of the heads, and the whole indexer and cache. Without a
             group, the ranks' outputs sum to the layer's.
         tp_group: ranks that hold the same tokens. The layer all-reduces over them. It sets `tp`.
     """
@@ -55,17 +55,7 @@ def load_attention(
     device = _devices.usable(device)
     source = Checkpoint(checkpoint, headers_only=device.type == "meta", revision=revision)
     stored = source.config.values.get("dtype", source.config.values.get("torch_dtype"))
-    return read_attention(source, layer, device, input_dtype(dtype, stored), tp, groups)
-
-
-def read_attention(
-    source: Checkpoint,
-    layer: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    tp: tuple[int, int] = (0, 1),
-    groups: Groups | None = None,
-) -> MlaAttention:
+    dtype = input_dtype(dtype, stored)
     model, config = source.architecture, source.config
     if not model.family.latent_attention:
         latent = (name for name, family in FAMILIES.items() if family.latent_attention)
@@ -92,8 +82,8 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     rope = read_rope(config, rotary)
     shape = MlaShape(
         hidden=model.hidden,
-        heads=config.integer("num_attention_heads", most=_MAX_HEADS),
-        query_rank=config.integer("q_lora_rank", 0, least=0),
+        heads=config.integer("num_attention_heads", high=_MAX_HEADS),
+        query_rank=config.integer("q_lora_rank", 0, low=0),
         latent=_width(config, "kv_lora_rank", 512),
         nope=nope,
         rope=rotary,
@@ -106,8 +96,8 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     shape = dataclasses.replace(shape, top_k=config.integer("index_topk", 2048))
     if model.family.indexer.shared and _reuses_indices(config, layer, model.layers):
         return shape, rope
-    index_heads = config.integer("index_n_heads", most=_MAX_HEADS)
-    index_dim = _width(config, "index_head_dim", 256, least=rotary)
+    index_heads = config.integer("index_n_heads", high=_MAX_HEADS)
+    index_dim = _width(config, "index_head_dim", 256, low=rotary)
     return dataclasses.replace(shape, index_heads=index_heads, index_dim=index_dim), rope
 
 
@@ -118,8 +108,8 @@ def _norm_epsilon(source: Checkpoint) -> float:
     return epsilon
 
 
-def _width(config: Settings, key: str, most: int, least: int = 8) -> int:
-    if (width := config.integer(key, least=least, most=most)) % 8 != 0:
+def _width(config: Settings, key: str, high: int, low: int = 8) -> int:
+    if (width := config.integer(key, low=low, high=high)) % 8 != 0:
         raise config.error(key, "a multiple of 8")
     return width
 
@@ -132,8 +122,8 @@ def _reuses_indices(config: Settings, layer: int, layers: int) -> bool:
             if not isinstance(kinds, str | list) or len(kinds) != layers or kinds[layer] not in known:
                 raise config.error(key, f"{known[0]!r} or {known[1]!r} for each of the {layers} layers")
             return bool(kinds[layer] == known[1])
-    period = max(config.integer("index_topk_freq", 1, least=0), 1)
-    return max(layer - config.integer("index_skip_topk_offset", 2, least=0) + 1, 0) % period != 0
+    period = max(config.integer("index_topk_freq", 1, low=0), 1)
+    return max(layer - config.integer("index_skip_topk_offset", 2, low=0) + 1, 0) % period != 0
 
 
 @dataclasses.dataclass
@@ -152,41 +142,43 @@ class _Tensors:
         biased = config.choice("attention_bias", (True, False), False)
         rank, head, row = shape.query_rank, shape.nope + shape.rope, shape.latent + shape.rope
 
-        def span(width: int) -> range:
+        def of_heads(width: int) -> range:
             return range(heads.start * width, heads.stop * width)
 
-        def turned(rows: Tensor, width: int, start: int, in_pairs: bool = in_pairs) -> Tensor:
+        def permute(rows: Tensor, width: int, start: int, in_pairs: bool = in_pairs) -> Tensor:
             return _halves_for_pairs(rows, width, start, shape.rope) if in_pairs else rows
 
-        down = [turned(self.matrix("kv_a_proj_with_mqa", row, shape.hidden), row, shape.latent)]
-        biases = [turned(self.vector("kv_a_proj_with_mqa", row, "bias"), row, shape.latent)] if biased else []
+        down = [permute(self.matrix("kv_a_proj_with_mqa", row, shape.hidden), row, shape.latent)]
+        biases = (
+            [permute(self.vector("kv_a_proj_with_mqa", row, "bias"), row, shape.latent)] if biased else []
+        )
         if rank:
             down.insert(0, self.matrix("q_a_proj", rank, shape.hidden))
             biases[:0] = [self.vector("q_a_proj", rank, "bias")] if biased else []
         queries = self.matrix(
-            "q_b_proj" if rank else "q_proj", shape.heads * head, rank or shape.hidden, rows=span(head)
+            "q_b_proj" if rank else "q_proj", shape.heads * head, rank or shape.hidden, rows=of_heads(head)
         )
-        up = [turned(queries, head, shape.nope)]
+        up = [permute(queries, head, shape.nope)]
         index_norm = index_norm_bias = None
         if family.indexer is not None and shape.index_heads:
             count, dim, index_pairs = shape.index_heads, shape.index_dim, family.indexer.interleaved
             config.choice("indexer_rope_interleave", (index_pairs,), index_pairs)
             queries = self.matrix("indexer.wq_b", count * dim, config.integer("q_lora_rank"))
-            up.append(turned(queries, dim, 0, index_pairs))
-            down.append(turned(self.matrix("indexer.wk", dim, shape.hidden), dim, 0, index_pairs))
+            up.append(permute(queries, dim, 0, index_pairs))
+            down.append(permute(self.matrix("indexer.wk", dim, shape.hidden), dim, 0, index_pairs))
             down.append(self.matrix("indexer.weights_proj", count, shape.hidden))
             biases += [down[0].new_zeros(dim + count)] if biased else []
             index_norm, index_norm_bias = (
-                turned(self.vector("indexer.k_norm", dim, suffix), dim, 0, index_pairs)
+                permute(self.vector("indexer.k_norm", dim, suffix), dim, 0, index_pairs)
                 for suffix in ("weight", "bias")
             )
         expanded = shape.nope + shape.value
         key_up, value_up = (
-            self.matrix("kv_b_proj", shape.heads * expanded, shape.latent, rows=span(expanded))
+            self.matrix("kv_b_proj", shape.heads * expanded, shape.latent, rows=of_heads(expanded))
             .unflatten(0, (len(heads), expanded))
             .split((shape.nope, shape.value), 1)
         )
-        output = self.matrix("o_proj", shape.hidden, shape.heads * shape.value, columns=span(shape.value))
+        output = self.matrix("o_proj", shape.hidden, shape.heads * shape.value, columns=of_heads(shape.value))
         output_bias = self.vector("o_proj", shape.hidden, "bias") if biased else None
         tensors = {
             "down": torch.cat(down),
@@ -226,7 +218,7 @@ class _Tensors:
 
 
 def _halves_for_pairs(rows: Tensor, width: int, start: int, count: int) -> Tensor:
-    """In each run of `width` rows, puts the even ones of `count` from `start` before the odd ones.
+    """In each group of `width` rows, puts the even ones of `count` from `start` before the odd ones.
 
     Queries and keys move alike, so no score changes, and one form of RoPE serves every model.
     """

@@ -1,4 +1,4 @@
-"""Where one layer's matrices are in a checkpoint, and which pieces of them make each expert."""
+"""Where one layer's matrices are in a checkpoint, and which slices of them make each expert."""
 
 import dataclasses
 import itertools
@@ -8,15 +8,15 @@ from turnout._weights import sharding as _sharding
 from turnout.checkpoint.architecture import Architecture
 from turnout.checkpoint.families import SHARED_PROJECTIONS, Layout
 from turnout.checkpoint.files import CONFIG, Files
-from turnout.checkpoint.matrices import Matrix, Piece, Reader
+from turnout.checkpoint.matrices import Matrix, Reader, Slice
 
 
 @dataclasses.dataclass(frozen=True)
 class Expert:
     """Some channels of one stored MLP."""
 
-    gate_up: list[Piece]
-    down: list[Piece]
+    gate_up: list[Slice]
+    down: list[Slice]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,20 +74,20 @@ class Block:
         return [Matrix(gate, width, hidden), Matrix(up, width, hidden), Matrix(down, hidden, width)]
 
     def routed(self, expert: int, channels: range) -> Expert:
-        return self._cut(self.matrices(expert), channels)
+        return self._slice(self.matrices(expert), channels)
 
     def shared(self, channels: range) -> Expert:
-        return self._cut(self.shared_matrices(), channels)
+        return self._slice(self.shared_matrices(), channels)
 
-    def _cut(self, matrices: list[Matrix], channels: range) -> Expert:
+    def _slice(self, matrices: list[Matrix], channels: range) -> Expert:
         *gate_up, down = matrices
         hidden = range(down.rows)
         if len(gate_up) == 2:
-            pieces = [Piece(matrix, channels, hidden) for matrix in gate_up]
+            slices = [Slice(matrix, channels, hidden) for matrix in gate_up]
         else:
-            spans = _sharding.gate_up_spans(channels, down.columns, self.architecture.family.gate_layout)
-            pieces = [Piece(gate_up[0], span, hidden) for span in spans]
-        return Expert(pieces, [Piece(down, hidden, channels)])
+            ranges = _sharding.gate_up_spans(channels, down.columns, self.architecture.family.gate_layout)
+            slices = [Slice(gate_up[0], rows, hidden) for rows in ranges]
+        return Expert(slices, [Slice(down, hidden, channels)])
 
     def expert_matrices(self) -> Iterator[Matrix]:
         """Of the routed and the shared experts, each set of tensors once."""

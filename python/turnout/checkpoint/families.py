@@ -28,7 +28,7 @@ class Layout:
 @dataclasses.dataclass(frozen=True)
 class Indexer:
     interleaved: bool
-    """Its RoPE turns neighbouring pairs, not the two halves."""
+    """Its RoPE rotates neighbouring pairs, not the two halves."""
     shared: bool = False
     """A layer may reuse the choice of an earlier one."""
 

@@ -21,7 +21,7 @@ from turnout._weights.weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
 from turnout.checkpoint.block import Block, Expert
 from turnout.checkpoint.files import Files
-from turnout.checkpoint.matrices import Piece, Reader, Storage, whole
+from turnout.checkpoint.matrices import Reader, Slice, Storage, whole
 from turnout.checkpoint.scales import refuse_unapplied
 from turnout.checkpoint.schemes import read_scheme
 from turnout.checkpoint.settings import Settings
@@ -183,7 +183,7 @@ class _Builder:
         return Router(reader.dense(matrix), bias, model.top_k, options, family.fp32_logits)
 
     def foldable(self, channels: range) -> list[Expert]:
-        """The shared expert as more routed ones, each a run of its channels, if they can share a Weight."""
+        """The shared expert as more routed ones, each a range of its channels, if they can share a Weight."""
         model = self.block.architecture
         count, rest = divmod(model.shared_intermediate, model.intermediate)
         if (
@@ -221,8 +221,8 @@ class _Builder:
             expert_map=expert_map,
         )
 
-    def _storage(self, experts: list[list[Piece]]) -> Storage:
-        first, *others = (piece.matrix for pieces in experts for piece in pieces)
+    def _storage(self, experts: list[list[Slice]]) -> Storage:
+        first, *others = (part.matrix for slices in experts for part in slices)
         storage = self.reader.storage(first)
         for matrix in others:
             if (other := self.reader.storage(matrix)) != storage:
@@ -232,37 +232,37 @@ class _Builder:
                 )
         return storage
 
-    def _weight(self, storage: Storage, example: list[Piece], experts: list[list[Piece]]) -> Weight:
-        shape = sum(len(piece.rows) for piece in example), len(example[0].columns)
+    def _weight(self, storage: Storage, example: list[Slice], experts: list[list[Slice]]) -> Weight:
+        shape = sum(len(part.rows) for part in example), len(example[0].columns)
         return self.reader.weight(storage, shape, experts)
 
-    def _biases(self, experts: list[list[Piece]]) -> Tensor:
-        return torch.stack([self.reader.bias(pieces) for pieces in experts])
+    def _biases(self, experts: list[list[Slice]]) -> Tensor:
+        return torch.stack([self.reader.bias(slices) for slices in experts])
 
     def _input_scales(
-        self, storages: tuple[Storage, Storage], gate_up: list[list[Piece]], down: list[list[Piece]]
+        self, storages: tuple[Storage, Storage], gate_up: list[list[Slice]], down: list[list[Slice]]
     ) -> tuple[Tensor, Tensor] | None:
         gate_up_suffix, down_suffix = (storage.encoding.input_scale for storage in storages)
         if self.input_precision != "fp8" or (gate_up_suffix is None and down_suffix is None):
             return None
 
-        def read(experts: list[list[Piece]], suffix: str | None) -> Tensor:
+        def read(experts: list[list[Slice]], suffix: str | None) -> Tensor:
             if suffix is None:
                 return torch.zeros(len(experts), dtype=torch.float32, device=self.reader.device)
-            return torch.stack([self._input_scale(pieces, suffix) for pieces in experts]).to(
+            return torch.stack([self._input_scale(slices, suffix) for slices in experts]).to(
                 self.reader.device
             )
 
         return read(gate_up, gate_up_suffix), read(down, down_suffix)
 
-    def _input_scale(self, pieces: list[Piece], suffix: str) -> Tensor:
+    def _input_scale(self, slices: list[Slice], suffix: str) -> Tensor:
         """0 asks for dynamic scales, as is right for an expert that calibration never reached."""
-        scales = self.reader.scalars([piece.matrix for piece in pieces], suffix)
+        scales = self.reader.scalars([part.matrix for part in slices], suffix)
         usable = scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)
         # The gate and the up projection read one input, so the scale that clips neither serves both.
         scale = scales.where(usable, 0).max()
         if not scale.is_meta and scale == 0:
-            self.uncalibrated.append(pieces[0].matrix.tensor(suffix))
+            self.uncalibrated.append(slices[0].matrix.tensor(suffix))
         return scale
 
     def notes(self, example: Expert) -> list[str]:

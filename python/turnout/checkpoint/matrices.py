@@ -46,8 +46,8 @@ class Matrix:
         return f"{self.module}.{suffix}"
 
 
-class Piece(NamedTuple):
-    """Part of a matrix. One expert's projection is one or more pieces, stacked along the rows."""
+class Slice(NamedTuple):
+    """Part of a matrix. One expert's projection is one or more slices, stacked along the rows."""
 
     matrix: Matrix
     rows: range
@@ -131,12 +131,12 @@ class Reader:
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Piece]]) -> Weight:
-        """The [E, *shape] Weight of these pieces, which `storage` has checked."""
+    def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
+        """The [E, *shape] Weight of these slices, which `storage` has checked."""
         encoding = storage.encoding
         values = self._empty(storage.value_dtype, len(experts), shape[0], shape[1] // encoding.packing)
         scales = global_scale = None
-        block = _block_of_cut(encoding, shape, experts)
+        block = _common_block(encoding, shape, experts)
         if storage.scale_dtype is not None:
             grid = (math.ceil(extent / step) for extent, step in zip(shape, block, strict=True))
             scales = self._empty(storage.scale_dtype, len(experts), *grid)
@@ -145,20 +145,20 @@ class Reader:
             halves = (2,) if experts and len(experts[0]) == 2 else ()
             global_scale = self._empty(torch.float32, len(experts), *halves)
 
-        for expert, pieces in enumerate(experts if self.device.type != "meta" else ()):
-            for piece, offset in zip(pieces, _offsets(pieces), strict=True):
-                if piece.rows and piece.columns:
-                    values[expert, offset : offset + len(piece.rows)] = self._values(piece, encoding)
+        for expert, slices in enumerate(experts if self.device.type != "meta" else ()):
+            for part, offset in zip(slices, _offsets(slices), strict=True):
+                if part.rows and part.columns:
+                    values[expert, offset : offset + len(part.rows)] = self._values(part, encoding)
                     if scales is not None:
-                        part = self._scales(piece, encoding, block)
-                        scales[expert, offset // block[0] :][: len(part)] = part
+                        own = self._scales(part, encoding, block)
+                        scales[expert, offset // block[0] :][: len(own)] = own
             if global_scale is not None and encoding.global_scale is not None:
-                stored = self.scalars([piece.matrix for piece in pieces], encoding.global_scale).squeeze(0)
+                stored = self.scalars([part.matrix for part in slices], encoding.global_scale).squeeze(0)
                 global_scale[expert] = 1 / stored if encoding.global_scale_divides else stored
 
         if not all(all_positive(each) for each in (scales, global_scale) if each is not None):
-            for piece in itertools.chain(*experts):
-                self._check_scales(piece.matrix, encoding)
+            for part in itertools.chain(*experts):
+                self._check_scales(part.matrix, encoding)
         if encoding.format == "fp8" and scales is not None and scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
         return Weight(encoding.format, values, scales, global_scale, block)
@@ -180,23 +180,23 @@ class Reader:
             stored = self.scalars([matrix], suffix)
             check_global_scale(name(suffix), stored, encoding.global_scale_divides, scales, codes)
 
-    def _values(self, piece: Piece, encoding: Encoding) -> Tensor:
-        matrix, rows, columns = piece
+    def _values(self, part: Slice, encoding: Encoding) -> Tensor:
+        matrix, rows, columns = part
         stored = self._mapped(matrix, encoding.values, _value_shapes(matrix, encoding)[0])
         if matrix.transposed and encoding == DENSE:
             stored = stored.T
         packing = encoding.packing
         return stored[rows.start : rows.stop, columns.start // packing : columns.stop // packing]
 
-    def _scales(self, piece: Piece, encoding: Encoding, block: tuple[int, int]) -> Tensor:
-        """The piece's scales, one for each `block`: where that is finer than stored, they repeat."""
-        scales = self._mapped(piece.matrix, encoding.scales or "", _scale_shape(piece.matrix, encoding))
-        for dim, span in enumerate((piece.rows, piece.columns)):
+    def _scales(self, part: Slice, encoding: Encoding, block: tuple[int, int]) -> Tensor:
+        """The slice's scales, one for each `block`: where that is finer than stored, they repeat."""
+        scales = self._mapped(part.matrix, encoding.scales or "", _scale_shape(part.matrix, encoding))
+        for dim, indices in enumerate((part.rows, part.columns)):
             stored = encoding.block[dim]
             if stored == block[dim]:
-                scales = scales.narrow(dim, span.start // stored, math.ceil(len(span) / stored))
+                scales = scales.narrow(dim, indices.start // stored, math.ceil(len(indices) / stored))
             else:
-                places = [0 if stored == WHOLE else place // stored for place in span[:: block[dim]]]
+                places = [0 if stored == WHOLE else place // stored for place in indices[:: block[dim]]]
                 scales = _sharding.take(scales, dim, places)
         return scales
 
@@ -209,19 +209,19 @@ class Reader:
         values = [float(self._mapped(matrix, suffix, ())) for matrix in matrices]
         return torch.tensor(values, dtype=torch.float32, device="cpu")
 
-    def bias(self, pieces: Sequence[Piece], suffix: str = "bias") -> Tensor:
-        """One value for each row of the pieces, in memory of its own."""
+    def bias(self, slices: Sequence[Slice], suffix: str = "bias") -> Tensor:
+        """One value for each row of the slices, in memory of its own."""
         parts = []
-        for matrix, rows, _ in pieces:
+        for matrix, rows, _ in slices:
             self._check(matrix, suffix, FLOATS, (matrix.rows,))
             parts.append(self._mapped(matrix, suffix, (matrix.rows,))[rows.start : rows.stop])
         return torch.cat(parts).to(self.device)
 
     def dense(self, matrix: Matrix, rows: range | None = None, columns: range | None = None) -> Tensor:
         """A matrix, or these rows and columns of it, as floats, however it is stored."""
-        piece = Piece(matrix, rows or range(matrix.rows), columns or range(matrix.columns))
-        shape = len(piece.rows), len(piece.columns)
-        weight = self.weight(self.storage(matrix), shape, [[piece]])
+        part = Slice(matrix, rows or range(matrix.rows), columns or range(matrix.columns))
+        shape = len(part.rows), len(part.columns)
+        weight = self.weight(self.storage(matrix), shape, [[part]])
         if weight.format == "dense":
             return weight.values[0]
         if self.device.type == "meta":
@@ -235,8 +235,8 @@ class Reader:
         return values
 
 
-def whole(matrix: Matrix) -> Piece:
-    return Piece(matrix, range(matrix.rows), range(matrix.columns))
+def whole(matrix: Matrix) -> Slice:
+    return Slice(matrix, range(matrix.rows), range(matrix.columns))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -257,20 +257,20 @@ def _scale_shape(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
     return tuple(1 if step == WHOLE else math.ceil(extent / step) for extent, step in extents)
 
 
-def _offsets(pieces: Sequence[Piece]) -> list[int]:
-    return [0, *itertools.accumulate(len(piece.rows) for piece in pieces[:-1])]
+def _offsets(slices: Sequence[Slice]) -> list[int]:
+    return [0, *itertools.accumulate(len(part.rows) for part in slices[:-1])]
 
 
-def _block_of_cut(
-    encoding: Encoding, shape: tuple[int, int], experts: Sequence[Sequence[Piece]]
+def _common_block(
+    encoding: Encoding, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]
 ) -> tuple[int, int]:
-    """The largest block that straddles neither two stored blocks nor two pieces."""
+    """The largest block that straddles neither two stored blocks nor two slices."""
     rows, columns = encoding.block
     row_edges, column_edges = {rows or shape[0]}, {columns or shape[1]}
-    for pieces in experts:
-        row_edges.update(_offsets(pieces))
-        row_edges.update(piece.rows.start for piece in pieces if rows != WHOLE)
-        column_edges.update(piece.columns.start for piece in pieces if columns != WHOLE)
+    for slices in experts:
+        row_edges.update(_offsets(slices))
+        row_edges.update(part.rows.start for part in slices if rows != WHOLE)
+        column_edges.update(part.columns.start for part in slices if columns != WHOLE)
     if encoding.format == "int4":
         column_edges.add(shape[1])
     return math.gcd(*row_edges) or 1, math.gcd(*column_edges) or _sharding.CHANNEL_UNIT

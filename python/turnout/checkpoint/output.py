@@ -30,12 +30,12 @@ def new_checkpoint(destination: Path, mode: int) -> Iterator[Path]:
     if destination.exists():
         if os.path.lexists(place):  # from a run that began before the destination was made
             with contextlib.suppress(PermissionError), _staging.staging(place, destination) as staged:
-                _take_back(staged, destination)
+                _roll_back(staged, destination)
         place = destination / _INSIDE
         if not place.exists():
             _check_empty(destination)
     with _staging.staging(place, destination) as staged:
-        _take_back(staged, destination)
+        _roll_back(staged, destination)
         _staging.remove(staged)
         _check_empty(destination)
         folder = staged / "files"
@@ -49,7 +49,7 @@ def new_checkpoint(destination: Path, mode: int) -> Iterator[Path]:
             else:
                 folder.rename(destination)
         finally:
-            _take_back(staged, destination)
+            _roll_back(staged, destination)
 
 
 def _check_empty(destination: Path) -> None:
@@ -74,7 +74,7 @@ def _move_in(staged: Path, destination: Path) -> None:
         (staged / "files" / name).rename(destination / name)
 
 
-def _take_back(staged: Path, destination: Path) -> None:
+def _roll_back(staged: Path, destination: Path) -> None:
     """Undoes a `_move_in` that was cut short."""
     if (staged / _MOVING).exists() and (staged / "files" / CONFIG).exists():
         moved = set(json.loads((staged / _MOVING).read_text())) - set(os.listdir(staged / "files"))

@@ -42,11 +42,11 @@ def read_rope(config: Settings, dim: int) -> Rope:
     )
     factor = _above(given, "factor", longest / trained, 0)
 
-    def pair_that_turns(times: float) -> float:
-        return dim * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
+    def pair_with_rotations(rotations: float) -> float:
+        return dim * math.log(trained / (rotations * 2 * math.pi)) / (2 * math.log(base))
 
-    first = pair_that_turns(_above(given, "beta_fast", 32, 0))
-    last = pair_that_turns(_above(given, "beta_slow", 1, 0))
+    first = pair_with_rotations(_above(given, "beta_fast", 32, 0))
+    last = pair_with_rotations(_above(given, "beta_slow", 1, 0))
     if given.choice("truncate", (True, False), True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)

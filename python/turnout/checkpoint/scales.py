@@ -12,57 +12,57 @@ from turnout.checkpoint.encodings import FLOATS, KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import Files
 
 _E4M3_NAN = 127
-# They only say how to round activations, so 16-bit activations are right without them.
+# They only say how to quantise activations, so 16-bit activations are right without them.
 _ACTIVATION_SCALES = rf"\.(input|input_global|activation|output)_scale$|{KV_SCALES}"
 # The bits of a byte of codes that are not signs.
 _MAGNITUDE_BITS = {"fp8": 0x7F, "nvfp4": 0x77}
 
 
 def _bounds(scales: Tensor) -> tuple[float, float]:
-    """The least and the largest, or NaN. One pass over the stored bytes, so that loading stays as fast."""
+    """The minimum and the maximum, or NaN. One pass over the stored bytes, so that loading stays as fast."""
     if scales.itemsize > 1:
-        least, most = scales.aminmax()
+        low, high = scales.aminmax()
     else:
         ends = torch.stack(scales.view(torch.uint8).aminmax())
         # Codes are in the order of their values, up to e4m3's NaN. Its negative values follow.
         is_ordered = scales.dtype != torch.float8_e4m3fn or ends[1] < _E4M3_NAN
-        least, most = _codes.scale_values(ends.view(scales.dtype) if is_ordered else scales).aminmax()
-    return float(least), float(most)
+        low, high = _codes.scale_values(ends.view(scales.dtype) if is_ordered else scales).aminmax()
+    return float(low), float(high)
 
 
 def all_positive(scales: Tensor) -> bool:
-    """And finite."""
+    """Whether all are positive and finite."""
     if scales.numel() == 0 or scales.is_meta:
         return True
-    least, most = _bounds(scales)
-    return least > 0 and most < math.inf
+    low, high = _bounds(scales)
+    return low > 0 and high < math.inf
 
 
 def check_weight_scales(name: str, scales: Tensor, format: str, codes: Callable[[], Tensor]) -> None:
-    """Of one matrix. 0 is the right scale for a block of zeros, so `codes` may be asked for."""
-    least, most = _bounds(scales)
+    """Checks one matrix. 0 is the right scale for a block of zeros, so `codes` may be asked for."""
+    low, high = _bounds(scales)
     # Some int4 quantisers put a group's largest value on -8, whatever its sign.
     signed = format == "int4"
-    if not (math.isfinite(least) and math.isfinite(most) and (signed or least >= 0)):
+    if not (math.isfinite(low) and math.isfinite(high) and (signed or low >= 0)):
         values = _codes.scale_values(scales)
         place = (~values.isfinite() | (values < 0) & (not signed)).nonzero()[0].tolist()
         where = f" at {place}" if values.numel() > 1 else ""
         expected = "finite scales" if signed else "finite scales of 0 or more"
         raise ValueError(f"{name} holds {float(values[tuple(place)]):g}{where}; expected {expected}.")
-    if least != 0 or (most != 0 and format != "fp8"):
+    if low != 0 or (high != 0 and format != "fp8"):
         return
     lowest, highest = _magnitudes(codes(), format).aminmax()
     if format == "fp8" and highest == _E4M3_NAN:  # A quantiser divided 0 by 0.
         raise ValueError(f"{name} holds 0, and its weight holds NaN; expected zeros under a scale of 0.")
     # Whatever a quantiser makes of a matrix of zeros, it makes the same code of each.
-    if most == 0 and lowest != highest:
+    if high == 0 and lowest != highest:
         raise ValueError(f"{name} is 0 throughout, but its weight is not; expected a positive scale.")
 
 
 def check_global_scale(
     name: str, stored: Tensor, divides: bool, scales: Tensor, codes: Callable[[], Tensor]
 ) -> None:
-    """Of one NVFP4 matrix. One of zeros may have a scale of 0, or a divisor of infinity."""
+    """Checks one NVFP4 matrix. A matrix of zeros may have a scale of 0, or a divisor of infinity."""
     factor = 1 / stored if divides else stored
     if all_positive(factor):
         return

@@ -26,10 +26,10 @@ class Settings:
     def section(self, key: str) -> Self:
         return type(self)(self.values.get(key, {}), f"{self.where}{key}.")
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
+    def integer(self, key: str, default: int | None = None, *, low: int = 1, high: int = 2**31 - 1) -> int:
         value = self.values.get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            raise self.error(key, f"an integer from {least} to {most}")
+        if type(value) is not int or not low <= value <= high:
+            raise self.error(key, f"an integer from {low} to {high}")
         return value
 
     def number(self, key: str, default: float) -> float:

@@ -25,7 +25,7 @@ from turnout.checkpoint.block import Block
 from turnout.checkpoint.encodings import Encoding
 from turnout.checkpoint.files import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES
 from turnout.checkpoint.loader import Checkpoint
-from turnout.checkpoint.matrices import Matrix, Piece, Reader, whole
+from turnout.checkpoint.matrices import Matrix, Reader, Slice, whole
 from turnout.checkpoint.output import new_checkpoint
 from turnout.checkpoint.text_model import NOT_FOR_TRANSFORMERS
 
@@ -155,19 +155,18 @@ class _Writer:
         for matrix in block.shared_matrices():
             yield from self._encode([whole(matrix)], [matrix])
 
-    def _encode(self, pieces: list[Piece], targets: list[Matrix]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors of `targets`, which split the rows of `pieces` evenly."""
-        first, encoding = pieces[0].matrix, self._encoding()
-        storage, *_ = (self.reader.storage(piece.matrix) for piece in pieces)
-        shape = sum(len(piece.rows) for piece in pieces), first.columns
-        values = self.reader.weight(storage, shape, [pieces]).values
+    def _encode(self, slices: list[Slice], targets: list[Matrix]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of `targets`, which split the rows of `slices` evenly."""
+        first, encoding = slices[0].matrix, self._encoding()
+        storage, *_ = (self.reader.storage(part.matrix) for part in slices)
+        shape = sum(len(part.rows) for part in slices), first.columns
+        values = self.reader.weight(storage, shape, [slices]).values
         if not values.isfinite().all():
-            modules = " or ".join(dict.fromkeys(piece.matrix.module for piece in pieces))
+            modules = " or ".join(dict.fromkeys(part.matrix.module for part in slices))
             raise ValueError(f"{self.source.files.name}: {modules} holds NaN or infinity.")
-        for matrix, part in zip(targets, values.chunk(len(targets), dim=1), strict=True):
-            weight = quantize(part, self.format, block=encoding.block if self.format == "fp8" else None).to(
-                "cpu"
-            )
+        for matrix, rows in zip(targets, values.chunk(len(targets), dim=1), strict=True):
+            block = encoding.block if self.format == "fp8" else None
+            weight = quantize(rows, self.format, block=block).to("cpu")
             assert weight.scales is not None
             codes = weight.values[0]
             if encoding == encodings.OPENAI_MXFP4:
@@ -175,7 +174,7 @@ class _Writer:
             yield matrix.tensor(encoding.values), codes
             yield matrix.tensor(encoding.scales or ""), weight.scales[0]
         if self.source.architecture.family.biased:
-            yield targets[0].tensor("bias"), self.reader.bias(pieces).cpu()
+            yield targets[0].tensor("bias"), self.reader.bias(slices).cpu()
 
     def _encoding(self) -> Encoding:
         model = self.source.architecture

@@ -107,9 +107,9 @@ def bench(
             "--batch-invariant": batch_invariant,
             "--dtype": dtype != "bf16",
         }
-        if given := [name for name, value in (*others.items(), *flags.items()) if value]:
+        if unused := [name for name, value in (*others.items(), *flags.items()) if value]:
             raise ValueError(
-                f"{given[0]} was given with --model; expected only --tokens, --no-peers and --json."
+                f"{unused[0]} was given with --model; expected only --tokens, --no-peers and --json."
             )
         return _bench_models(model, sizes or _DEFAULT_BATCHES, chosen, peers, json)
 
@@ -119,11 +119,11 @@ def bench(
 
     if plot is not None:
         check_plot(plot)
-    choice = _Choice(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
+    given = _LayerFlags(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
     names = layers or _DEFAULT_LAYERS[chosen.type]
     # A checkpoint comes before attention's rows of the same name.
     found = {name: [] if Path(name, "config.json").exists() else works_named(name) for name in names}
-    makers = [maker for name in names if not found[name] for maker in choice.makers(name)]
+    makers = [maker for name in names if not found[name] for maker in given.makers(name)]
     if not makers:
         _refuse_for_attention(
             tokens=tokens,
@@ -139,7 +139,7 @@ def bench(
     cells = list(itertools.product(routings, sizes or _DEFAULT_TOKENS[chosen.type]))
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
 
-    run = Run(chosen, choice.dtype, kernels, _peer_names(peers, peer), json)
+    run = Run(chosen, given.dtype, kernels, _peer_names(peers, peer), json)
     for make in makers:
         run.time_layer(make, cells, batch_invariant)
     run.time_attention(list(dict.fromkeys(itertools.chain(*found.values()))))
@@ -174,11 +174,7 @@ def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
     from turnout.bench.peers import attention, moe
     from turnout.bench.peers.transformers import TransformersPeer
 
-    known = [
-        TransformersPeer.name,
-        *(each.name for each in moe.PEERS),
-        *(each.name for each in attention.PEERS),
-    ]
+    known = [TransformersPeer.name, *(each.name for peers in (moe.PEERS, attention.PEERS) for each in peers)]
     if named and not wanted:
         raise ValueError("--peer was given with --no-peers; expected one or the other.")
     for name in named or []:
@@ -195,7 +191,7 @@ def _refuse_for_attention(**given: object) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Choice:
+class _LayerFlags:
     """The options that shape a layer. One that cannot apply to it is refused before anything is timed."""
 
     device: torch.device

@@ -1,5 +1,6 @@
 """One run of `turnout bench`. A peer may compile for minutes, so each result is kept as it comes."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,24 +15,17 @@ from turnout.bench.workload import Layer
 from turnout.cli import options
 
 
+@dataclasses.dataclass
 class Run:
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        kernels: Sequence[str | None],
-        peers: Sequence[str],
-        json: Path | None,
-    ) -> None:
-        self._device, self._dtype, self._kernels, self._peers, self._json = (
-            device,
-            dtype,
-            kernels,
-            peers,
-            json,
-        )
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Sequence[str | None]
+    peers: Sequence[str]
+    json: Path | None
+
+    def __post_init__(self) -> None:
         self._console = options.plain_console()
-        self.machine = machine.describe(device)
+        self.machine = machine.describe(self.device)
         self.layers: list[report.LayerReport] = []
         self.attention: list[AttentionResult] = []
         tables.print_machine(self._console, self.machine)
@@ -46,11 +40,11 @@ class Run:
     ) -> None:
         """Each cell is a routing and a batch size."""
         with Console(stderr=True).status("Preparing weights"):
-            bench = Bench(make(), self.machine, self._dtype, batch_invariant, self._peers)
+            bench = Bench(make(), self.machine, self.dtype, batch_invariant, self.peers)
         results: list[Result] = []
         try:
             for routing, tokens in options.progress(cells, "Timing"):
-                results += bench.measure(tokens, routing, self._kernels)
+                results += bench.measure(tokens, routing, self.kernels)
                 if results:
                     self._save([*self.layers, report.LayerReport.of(bench, results)])
         finally:
@@ -68,12 +62,12 @@ class Run:
             raise ValueError(notes[-1])
 
     def _time_work(self, name: str) -> list[str]:
-        bench = AttentionBench(name, WORKS[name], self.machine, self._device, self._dtype)
-        self.attention += bench.measure(self._kernels, self._peers)
+        bench = AttentionBench(name, WORKS[name], self.machine, self.device, self.dtype)
+        self.attention += bench.measure(self.kernels, self.peers)
         if self.attention:
             self._save(self.layers)
         return bench.notes
 
     def _save(self, layers: list[report.LayerReport]) -> None:
-        if self._json is not None:
-            report.write_json(self._json, self.machine, layers, self.attention)
+        if self.json is not None:
+            report.write_json(self.json, self.machine, layers, self.attention)

@@ -34,7 +34,7 @@ def explain(
     input_precision: Annotated[
         Literal["native", "fp8", "int8"] | None,
         typer.Option(
-            help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
+            help="What the experts' GEMMs read.", show_default="the shape's; native for a checkpoint"
         ),
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="Force this kernel.")] = None,

@@ -31,7 +31,7 @@ ModelDType = Annotated[
 ]
 InputPrecision = Annotated[
     Literal["native", "fp8", "int8"],
-    typer.Option(help="fp8, or int8 on the CPU, quantises the inputs of the experts' products."),
+    typer.Option(help="fp8, or int8 on the CPU, quantises the inputs of the experts' GEMMs."),
 ]
 Format = Annotated[
     Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"] | None,
@@ -39,9 +39,7 @@ Format = Annotated[
 ]
 ShapeInputPrecision = Annotated[
     Literal["native", "fp8", "fp8-static", "int8"] | None,
-    typer.Option(
-        help="What the experts' products read.", show_default="the shape's; native for a checkpoint"
-    ),
+    typer.Option(help="What the experts' GEMMs read.", show_default="the shape's; native for a checkpoint"),
 ]
 Tuning = Annotated[Path | None, typer.Option(dir_okay=False, help="A file from `turnout tune`.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
@@ -68,7 +66,7 @@ def batch_sizes(lists: list[str]) -> list[int]:
 
 
 def check_writable(option: str, path: Path | None) -> None:
-    """Before the work, so that none is lost."""
+    """Runs before the work, so that a bad path loses no results."""
     if path is None or (path.exists() and not path.is_file() and not path.is_dir()):
         return
     target = Path(os.path.realpath(path))
@@ -121,7 +119,7 @@ def real_device(name: str | None) -> torch.device:
 
 
 def tokenizer(source: Checkpoint, trust_remote_code: bool = False, chat: bool = True) -> Any:
-    """`chat` says that its own template will be used."""
+    """With `chat`, the checkpoint's own chat template will be used, so it is checked."""
     from turnout.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_FILES
     from turnout.integrations.transformers import model_config
 

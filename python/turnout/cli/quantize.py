@@ -16,7 +16,7 @@ def quantize(
     device: options.Device = None,
     revision: options.Revision = None,
 ) -> None:
-    """Write a copy of a checkpoint with its experts rounded to MXFP4 or FP8, one layer at a time."""
+    """Write a copy of a checkpoint with its experts quantised to MXFP4 or FP8, one layer at a time."""
     chosen = options.real_device(device)
 
     from turnout.checkpoint.loader import Checkpoint

@@ -17,6 +17,7 @@ from turnout._arguments import dtype_name
 from turnout._ops.plan import CPU, H100, refusal
 from turnout.bench.attention_workload import Work
 from turnout.bench.shapes import SHAPES, Shape
+from turnout.bench.timing import poison
 
 _DTYPES = (torch.bfloat16, torch.float16)
 # For a route's gates, in fp32.
@@ -67,7 +68,7 @@ class Result:
         return self.error <= self.tolerance
 
     @property
-    def badness(self) -> tuple[bool, float]:
+    def severity(self) -> tuple[bool, float]:
         return not self.passed, self.error / self.tolerance if self.tolerance else self.error
 
 
@@ -83,7 +84,7 @@ def run(device: torch.device) -> bool:
     table = Table("operation", "kernel", "cases", "worst case", "error", "limit", "", box=box.SIMPLE)
     for results in by_kernel.values():
         failures = [each for each in results if not each.passed]
-        for each in failures or [max(results, key=lambda result: result.badness)]:
+        for each in failures or [max(results, key=lambda result: result.severity)]:
             figures = (f"{figure:.1e}" for figure in (each.error, each.tolerance))
             verdict = "ok" if each.passed else "[red]FAILED"
             table.add_row(each.operation, each.kernel, str(len(results)), each.case, *figures, verdict)
@@ -143,9 +144,7 @@ def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
             expected = _reference.moe(x, experts, *_reference.route(logits, 2))
             plan = functools.partial(turnout.explain, experts, tokens, 2, dtype=dtype)
             for kernel in _applicable(_native.kernel_names, device, plan):
-                out = turnout.moe_from_logits(
-                    x, experts, logits, 2, out=torch.full_like(x, math.nan), kernel=kernel
-                )
+                out = turnout.moe_from_logits(x, experts, logits, 2, out=poison(x.clone()), kernel=kernel)
                 error = _reference.row_error(out, expected)
                 yield Result(
                     "moe", kernel, f"{name}, T={tokens}", error, _reference.tolerance(experts, dtype)
@@ -157,9 +156,7 @@ def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
         call = work.random_call(device, dtype, seed=0)
         names = _native.indexer_kernel_names if work.is_indexer else _native.attention_kernel_names
         for kernel in _applicable(names, device, functools.partial(work.plan, call)):
-            out = work.function(
-                **call, out=work.new_output(call).fill_(-2 if work.is_indexer else math.nan), kernel=kernel
-            )
+            out = work.function(**call, out=poison(work.new_output(call)), kernel=kernel)
             yield Result(work.operation, kernel, name, work.error(call, out), work.tolerance(dtype))
 
 
@@ -172,7 +169,7 @@ def _merge(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
 
 
 def _cache_write(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
-    """The error is the share of bytes that differ from PyTorch's rounding."""
+    """The error is the fraction of bytes that differ from PyTorch's conversion."""
     rows = _normal(device, dtype, 2, 12, 2, 48)
     slots = torch.arange(11, -1, -1, device=device)
     for name, stored in (("plain", dtype), ("FP8", torch.float8_e4m3fn)):

@@ -13,9 +13,7 @@ from turnout.cli import options
 
 def serve(
     model: options.Model,
-    host: Annotated[
-        str, typer.Option(help="There is no authentication: widen this with care.")
-    ] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="There is no authentication: expose it with care.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     cache_tokens: Annotated[
         int | None,

@@ -86,9 +86,9 @@ def _makers(
     name: str, deployment: Deployment, format: str | None, input_precision: str | None, revision: str | None
 ) -> list[Maker]:
     from turnout.bench.shapes import SHAPES
-    from turnout.bench.tunable import spelled_shape
+    from turnout.bench.tunable import parse_shape
 
-    if shape := SHAPES.get(name) or spelled_shape(name):
+    if shape := SHAPES.get(name) or parse_shape(name):
         options.refuse_for_shape(name, revision=revision)
         return deployment.of_shape(name, shape.but(format, input_precision))
     if "/" not in name and not Path(name).exists():

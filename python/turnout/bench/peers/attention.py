@@ -16,7 +16,7 @@ _SDPA_BACKENDS = {
     "cuda": {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION},
     "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
 }
-# FlashMLA's sparse kernels take no fewer, so engines pad a narrow rank's queries to this.
+# FlashMLA's sparse kernels take no fewer heads, so engines pad a rank's queries to this.
 _SPARSE_HEADS = 64
 # vLLM allows 32 in a CUDA graph.
 _FLASH_DECODE_SPLITS = {"its own splits": 0, "up to 32 splits": 32, "no splits": 1}

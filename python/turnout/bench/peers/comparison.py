@@ -14,7 +14,7 @@ Variants = Iterator[tuple[str, Step]]
 """Each configuration's name and calls. A setting made before a yield holds while those calls are timed."""
 
 # Far above any peer's rounding, and far below the error of a layer that was set up wrongly.
-_WRONG = 0.15
+_MAX_ERROR = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,11 @@ class PeerResult:
     name: str
     version: str
     variant: str
-    """The fastest of those tried."""
+    """The fastest configuration."""
     microseconds: float
     error: float
     weight_bytes: int
-    """The least that it holds: one copy of the weights, or of the keys that it reads."""
+    """One copy of its weights, or of the keys that it reads."""
     routes: bool = False
     """Whether its time includes routing."""
 
@@ -55,7 +55,7 @@ def fastest(
     where: str,
     notes: list[str],
 ) -> tuple[str, float, float] | None:
-    """The name, microseconds and error of the fastest that is right. A failure becomes a note."""
+    """The name, microseconds and error of the fastest variant that is correct. A failure becomes a note."""
     best: tuple[str, float, float] | None = None
     try:
         for label, step in variants:
@@ -65,7 +65,7 @@ def fastest(
                 notes.append(f"{where}, {label} of {name} {outcome_of(failure)}")
                 continue
             if best is None or timing.median * 1e6 < best[1]:
-                if (error := error_of(timing)) <= _WRONG:
+                if (error := error_of(timing)) <= _MAX_ERROR:
                     best = label, timing.median * 1e6, error
                 else:
                     notes.append(f"{where}, {label} of {name} was left out: its error is {error:.1e}.")

@@ -1,4 +1,4 @@
-"""The GPU's MoE peers, on the same weights. vLLM ships most of them, with the kernels that go between."""
+"""The GPU's MoE peers, on the same weights. vLLM ships most of them, and the kernels between their GEMMs."""
 
 import dataclasses
 import itertools
@@ -34,8 +34,8 @@ _TOP_K_THEN_SOFTMAX = {
 # vLLM has tuned tiles for few shapes on each card, so those of the other Hopper cards are tried too.
 _TUNED_CARDS = ("H200", "H20")
 
-Contestant = Callable[[list[Call]], Variants]
-"""Holds a peer's own copies of the weights."""
+Prepared = Callable[[list[Call]], Variants]
+"""A peer that holds its own copies of the weights, ready for any batch."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Peer:
     name: str
     modules: tuple[str, ...]
     applies: Callable[[Layer], bool]
-    prepare: Callable[[list[Experts]], Contestant]
+    prepare: Callable[[list[Experts]], Prepared]
     routes: bool = False
     by_default: bool = True
     """False for one that may compile for hours."""
@@ -80,7 +80,7 @@ def _scales(weight: Weight) -> Tensor:
 
 
 def _mxfp4_parts(experts: Experts) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Each product's bytes [E, N, K / 2], scale bytes and bias."""
+    """Each GEMM's bytes [E, N, K / 2], scale bytes and bias."""
     pairs = (experts.gate_up, experts.gate_up_bias), (experts.down, experts.down_bias)
     return [
         (weight.values.flatten(2), _scales(weight).view(torch.uint8), bias)
@@ -94,7 +94,7 @@ def _triton_kernels_applies(layer: Layer) -> bool:
     return _is_mxfp4_gpt_oss(layer) and routing.items() <= _TOP_K_THEN_SOFTMAX.items()
 
 
-def _triton_kernels(copies: list[Experts]) -> Contestant:
+def _triton_kernels(copies: list[Experts]) -> Prepared:
     import_module("vllm.utils.import_utils").import_triton_kernels()
     ogs, routing, swiglu, flags = (
         import_module(f"triton_kernels.{name}")
@@ -104,22 +104,22 @@ def _triton_kernels(copies: list[Experts]) -> Contestant:
     specs = ogs.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"))
     activation = ogs.FusedActivation(specs, (_GPT_OSS_ALPHA, _GPT_OSS_LIMIT), 2)
 
-    def product(values: Tensor, scales: Tensor, bias: Tensor, warps: int) -> dict[str, Any]:
+    def gemm(values: Tensor, scales: Tensor, bias: Tensor, warps: int) -> dict[str, Any]:
         swizzled, _, swizzled_scales = swizzle(values, scales, warps)
         precision = ogs.PrecisionConfig(weight_scale=swizzled_scales)
         return {"w": swizzled, "bias": bias.float(), "precision_config": precision}
 
     layouts = {
-        warps: [[product(*part, warps) for part in _mxfp4_parts(each)] for each in copies] for warps in (4, 8)
+        warps: [[gemm(*part, warps) for part in _mxfp4_parts(each)] for each in copies] for warps in (4, 8)
     }
 
-    def run(products: list[dict[str, Any]], call: Call) -> Tensor:
+    def run(gemms: list[dict[str, Any]], call: Call) -> Tensor:
         plan, gather, scatter = routing.routing(call.logits, call.layer.top_k)
         x = ogs.matmul_ogs(
-            call.x, **products[0], routing_data=plan, gather_indx=gather, fused_activation=activation
+            call.x, **gemms[0], routing_data=plan, gather_indx=gather, fused_activation=activation
         )
         out: Tensor = ogs.matmul_ogs(
-            x, **products[1], routing_data=plan, scatter_indx=scatter, gammas=plan.gate_scal
+            x, **gemms[1], routing_data=plan, scatter_indx=scatter, gammas=plan.gate_scal
         )
         return out
 
@@ -128,11 +128,10 @@ def _triton_kernels(copies: list[Experts]) -> Contestant:
         # Its own tile is the first of 16 to 128 rows that holds the mean count, which half the experts pass.
         other_rows = next((2 * rows for rows in (16, 32, 64) if per_expert <= rows), 64)
         tilings = {"its own tiles": {"split_k": 1}}
-        tilings |= (
-            {"split K": {}}
-            if per_expert < 1
-            else {f"tiles of {other_rows}": {"split_k": 1, "block_m": other_rows}}
-        )
+        if per_expert < 1:
+            tilings["split K"] = {}
+        else:
+            tilings[f"tiles of {other_rows}"] = {"split_k": 1, "block_m": other_rows}
         for warps, (tiles, constraints) in itertools.product(layouts, tilings.items()):
             flags.reset_opt_flags_constraints()
             flags.update_opt_flags_constraints(constraints)
@@ -141,7 +140,7 @@ def _triton_kernels(copies: list[Experts]) -> Contestant:
     return variants
 
 
-def _vllm_triton(copies: list[Experts]) -> Contestant:
+def _vllm_triton(copies: list[Experts]) -> Prepared:
     package, kernels = import_module(_FUSED_MOE), import_module(f"{_FUSED_MOE}.fused_moe")
     is_fp8 = copies[0].down.format == "fp8"
 
@@ -167,25 +166,22 @@ def _vllm_triton(copies: list[Experts]) -> Contestant:
         for card in _TUNED_CARDS:
             path = Path(package.__path__[0], "configs", f"{sizes},device_name=NVIDIA_{card}{dtype}.json")
             if path.exists():
-                tuned = {
-                    int(key): value for key, value in json.loads(path.read_text()).items() if key.isdecimal()
-                }
-                with package.override_config(
-                    tuned[min(tuned, key=lambda tokens: abs(tokens - len(calls[0].x)))]
-                ):
+                tuned = json.loads(path.read_text())
+                nearest = min(filter(str.isdecimal, tuned), key=lambda key: abs(int(key) - len(calls[0].x)))
+                with package.override_config(tuned[nearest]):
                     yield f"the {card}'s tiles", _steps(run, held, calls)
 
     return variants
 
 
-def _deep_gemm(copies: list[Experts]) -> Contestant:
+def _deep_gemm(copies: list[Experts]) -> Prepared:
     gemms, moves = import_module("vllm.utils.deep_gemm"), import_module(f"{_FUSED_MOE}.deep_gemm_utils")
     fp8 = import_module(f"{_QUANTIZATION}.fp8_utils")
     held = [
         [(weight.values, _scales(weight).float()) for weight in (each.gate_up, each.down)] for each in copies
     ]
 
-    def product(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], owners: Tensor) -> Tensor:
+    def gemm(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], owners: Tensor) -> Tensor:
         out = x[0].new_empty((len(owners), weight[0].shape[1]), dtype=torch.bfloat16)
         gemms.m_grouped_fp8_gemm_nt_contiguous(x, weight, out, owners)
         return out
@@ -197,8 +193,8 @@ def _deep_gemm(copies: list[Experts]) -> Contestant:
             *x, ids, copies[0].count, None, None
         )
         with gemms.mk_alignment_scope(alignment):
-            gate_up = product((rows, scales), weights[0], owners)
-            down = product(
+            gate_up = gemm((rows, scales), weights[0], owners)
+            down = gemm(
                 fp8.silu_mul_per_token_group_quant_fp8_colmajor(gate_up, use_ue8m0=False), weights[1], owners
             )
         out = torch.empty_like(call.x)
@@ -222,7 +218,7 @@ def _padded_mxfp4_parts(experts: Experts, hidden: int, intermediate: int) -> lis
     ]
 
 
-def _marlin(copies: list[Experts]) -> Contestant:
+def _marlin(copies: list[Experts]) -> Prepared:
     """Over sizes padded as vLLM pads them. The padding of x is not timed."""
     marlin, ops = import_module(f"{_FUSED_MOE}.experts.marlin_moe"), import_module("vllm._custom_ops")
     repack = import_module(f"{_QUANTIZATION}.marlin_utils_fp4").prepare_moe_mxfp4_layer_for_marlin
@@ -262,14 +258,14 @@ def _marlin(copies: list[Experts]) -> Contestant:
     return variants
 
 
-def _humming(copies: list[Experts]) -> Contestant:
-    """Its indexed products, joined as vLLM joins them."""
+def _humming(copies: list[Experts]) -> Prepared:
+    """Its indexed GEMMs, with the kernels that vLLM runs between them."""
     new_layer, tuning = import_module("humming.layer").HummingLayer, import_module("humming.tune")
     align = import_module(f"{_FUSED_MOE}.moe_align_block_size").moe_align_block_size
     total = import_module(f"{_FUSED_MOE}.moe_fused_mul_sum").moe_fused_mul_sum
     count, hidden, intermediate = copies[0].count, copies[0].hidden, copies[0].intermediate
 
-    def product(values: Tensor, scales: Tensor, bias: Tensor) -> Any:
+    def gemm(values: Tensor, scales: Tensor, bias: Tensor) -> Any:
         padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
         options = {"num_experts": count, "has_bias": True, "torch_dtype": torch.bfloat16}
         with values.device:
@@ -280,18 +276,18 @@ def _humming(copies: list[Experts]) -> Contestant:
         layer.transform()
         return layer
 
-    held = [[product(*part) for part in _mxfp4_parts(each)] for each in copies]
+    held = [[gemm(*part) for part in _mxfp4_parts(each)] for each in copies]
 
     def variants(calls: list[Call]) -> Variants:
         tokens, top_k = calls[0].choices[0].shape
         slots = tokens * top_k
         ranges = (tuning.get_heuristics_config(each.humming_config, gemm_type="indexed") for each in held[0])
-        tiles = [next(tile for above, most, tile in each if above < slots <= most) for each in ranges]
+        tiles = [next(tile for low, high, tile in each if low < slots <= high) for each in ranges]
         heights = [tile["block_shape"][0] for tile in tiles]
 
         def run(layers: list[Any], call: Call) -> Tensor:
             ids, gates = call.choices
-            # The products share one sorted order where their tiles have the same rows.
+            # The GEMMs share one sorted order where their tiles have the same rows.
             names = "sorted_ids", "expert_ids", "num_tokens_padded"
             orders = {rows: dict(zip(names, align(ids, rows, count), strict=True)) for rows in set(heights)}
             shared = {"valid_shape_m": slots, "compute_config": {"gemm_type": "indexed"}}
@@ -309,12 +305,10 @@ def _humming(copies: list[Experts]) -> Contestant:
     return variants
 
 
-def _sonic_moe(copies: list[Experts]) -> Contestant:
+def _sonic_moe(copies: list[Experts]) -> Prepared:
     """What its top-k layer runs after the router, in inference mode. It tunes its tiles in the first call."""
-    sonic, swiglu = (
-        import_module("sonicmoe.functional"),
-        import_module("sonicmoe.enums").ActivationType.SWIGLU,
-    )
+    sonic = import_module("sonicmoe.functional")
+    swiglu = import_module("sonicmoe.enums").ActivationType.SWIGLU
     count = copies[0].count
 
     def interleaved(values: Tensor) -> Tensor:
@@ -332,9 +326,9 @@ def _sonic_moe(copies: list[Experts]) -> Contestant:
         sonic.TC_topk_router_metadata_triton(ids, count, counts, starts, *orders)
         # Every token has top_k slots, so there are no offsets by token.
         shared = *orders, None, False, swiglu
-        products = sonic._UpProjection.apply(call.x, weights[0], None, starts, slots, top_k, *shared, True)
+        gate_up = sonic._UpProjection.apply(call.x, weights[0], None, starts, slots, top_k, *shared, True)
         out: Tensor = sonic._DownProjection.apply(
-            *products, weights[1], None, gates, starts, tokens, top_k, *shared
+            *gate_up, weights[1], None, gates, starts, tokens, top_k, *shared
         )
         return out
 
@@ -383,7 +377,7 @@ def _flash_infer_mxfp4(experts: Experts) -> dict[str, Any]:
     }
 
 
-def _flash_infer(copies: list[Experts]) -> Contestant:
+def _flash_infer(copies: list[Experts]) -> Prepared:
     """Its cutlass_fused_moe, tuned for the very batch size. The padding of x is not timed."""
     fused_moe = import_module("flashinfer.fused_moe").cutlass_fused_moe
     autotune = import_module("flashinfer.autotuner").autotune
@@ -403,7 +397,7 @@ def _flash_infer(copies: list[Experts]) -> Contestant:
             return out[:, : copies[0].hidden]
 
         if format == "fp8":
-            # Its block FP8 products ignore the tuner's choice.
+            # Its block FP8 GEMMs ignore the tuner's choice.
             yield "its own tiles", step
             return
         buckets = (len(inputs[0]),)

@@ -19,9 +19,9 @@ from turnout.bench.workload import Call, Layer, timed_error
 
 # batched_mm copies an expert's weights for every slot, so it can win only on the smallest batches.
 BATCHED_MM_SLOTS = 64
-_MOST_OF_MEMORY = 0.8
+_MAX_MEMORY_FRACTION = 0.8
 # On the CPU, a peer's configuration that is this many times slower than its best would take minutes a call.
-_OUTCLASSED = 10
+_MAX_SLOWDOWN = 10
 
 
 class TransformersPeer:
@@ -41,12 +41,12 @@ class TransformersPeer:
 
     @staticmethod
     def dtypes(device: torch.device, dtype: torch.dtype) -> list[torch.dtype]:
-        """On a CPU without 16-bit products, PyTorch is up to tens of times faster in fp32."""
+        """On a CPU without 16-bit GEMMs, PyTorch is up to tens of times faster in fp32."""
         return [dtype, torch.float32] if device.type == "cpu" else [dtype]
 
     @staticmethod
     def weight_bytes(experts: Experts, dtype: torch.dtype) -> int:
-        """Of one copy, in `dtype`."""
+        """The bytes of one copy, in `dtype`."""
         parts = (experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
         return dtype.itemsize * sum(math.prod(part.shape) for part in parts if part is not None)
 
@@ -71,17 +71,17 @@ class TransformersPeer:
         return result
 
 
-class TransformersContest:
+class TransformersComparison:
     """Its dtypes and implementations, timed one against another. What is left out becomes a note."""
 
     def __init__(self, layer: Layer, machine: Machine, dtype: torch.dtype, notes: list[str]) -> None:
         self.layer, self.machine, self.dtype, self.notes = layer, machine, dtype, notes
         self.device = layer.experts.device
-        self._outclassed_from: dict[str, int] = {}
+        self._too_slow_from: dict[str, int] = {}
         self._peers = self._prepare()
 
     def _prepare(self) -> list[TransformersPeer]:
-        """In each dtype that it may be fastest in."""
+        """A peer for each dtype that may be the fastest."""
         experts, name, peers = self.layer.experts, TransformersPeer.name, []
         if obstacle := TransformersPeer.obstacle(experts):
             self.notes.append(f"{name} was not timed: {obstacle}.")
@@ -90,7 +90,7 @@ class TransformersContest:
             size = TransformersPeer.weight_bytes(experts, dtype)
             copies = copies_needed(size / experts.count * self.layer.top_k, self.machine.cache_bytes)
             with contextlib.suppress(torch.OutOfMemoryError):
-                if copies * size < _MOST_OF_MEMORY * free_bytes(self.device):
+                if copies * size < _MAX_MEMORY_FRACTION * free_bytes(self.device):
                     peers.append(TransformersPeer(experts, dtype, copies))
                     continue
             self.notes.append(
@@ -99,7 +99,7 @@ class TransformersContest:
         return peers
 
     def measure(self, calls: list[Call]) -> list[PeerResult]:
-        """In its best configuration, or nothing if none runs."""
+        """The result of its best configuration, or none if none runs."""
         tokens, timings = len(calls[0].x), {}
         for peer in self._peers:
             inputs = [
@@ -108,7 +108,7 @@ class TransformersContest:
             ]
             for variant in peer.variants(calls[0].choices[0].numel()):
                 label = f"{variant} in {dtype_name(peer.dtype)}"
-                if tokens >= self._outclassed_from.get(label, math.inf):
+                if tokens >= self._too_slow_from.get(label, math.inf):
                     continue
                 try:
                     timings[label] = time_steps(
@@ -121,8 +121,8 @@ class TransformersContest:
         best, timing = min(timings.items(), key=lambda item: item[1].median)
         peer = self._peers[0]
         for label, other in timings.items():
-            if self.device.type == "cpu" and (ratio := other.median / timing.median) > _OUTCLASSED:
-                self._outclassed_from[label] = tokens + 1
+            if self.device.type == "cpu" and (ratio := other.median / timing.median) > _MAX_SLOWDOWN:
+                self._too_slow_from[label] = tokens + 1
                 self.notes.append(
                     f"At {tokens} tokens, {label} took {ratio:.0f} times as long as {best}, "
                     "so no larger batch tries it."
@@ -144,13 +144,11 @@ def is_gpt_oss(experts: Experts) -> bool:
 
 def is_plain_swiglu(experts: Experts) -> bool:
     extras = (experts.gate_up_bias, experts.down_bias, experts.limit)
-    return all(each is None for each in extras) and (experts.activation, experts.gate_layout) == (
-        "silu",
-        "separated",
-    )
+    is_swiglu = (experts.activation, experts.gate_layout) == ("silu", "separated")
+    return is_swiglu and all(each is None for each in extras)
 
 
-def _fill(parameter: Tensor, weight: Weight) -> None:
+def dequantize_into(parameter: Tensor, weight: Weight) -> None:
     """One expert at a time, since all of them in fp32 may not fit."""
     for expert, matrix in enumerate(parameter):
         matrix.copy_(weight._dequantize_expert(expert))
@@ -174,7 +172,7 @@ def _experts_module(experts: Experts, dtype: torch.dtype) -> Any:
             module = mixtral.MixtralExperts(transformers.MixtralConfig(**sizes))
     module = module.requires_grad_(False).to(dtype).to_empty(device=experts.device)
     for parameter, weight in ((module.gate_up_proj, experts.gate_up), (module.down_proj, experts.down)):
-        _fill(parameter.mT if module.is_transposed else parameter, weight)
+        dequantize_into(parameter.mT if module.is_transposed else parameter, weight)
     if module.has_bias:
         module.gate_up_proj_bias.copy_(experts.gate_up_bias)
         module.down_proj_bias.copy_(experts.down_bias)

@@ -20,16 +20,16 @@ CACHED_LAYERS = 4096
 
 
 @functools.lru_cache
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """In elements."""
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last in memory."""
     steps = ((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return 1 + sum(steps) if all(shape) else 0
 
 
 def check_in_storage(name: str, tensor: Tensor) -> None:
     """An offloader may have freed the storage, which an alias of the tensor would not show."""
-    span, held = _span(tensor.shape, tensor.stride()), tensor.untyped_storage().nbytes()
-    if span and held < (needed := (int(tensor.storage_offset()) + span) * tensor.itemsize):
+    extent, held = _extent(tensor.shape, tensor.stride()), tensor.untyped_storage().nbytes()
+    if extent and held < (needed := (int(tensor.storage_offset()) + extent) * tensor.itemsize):
         raise ValueError(f"fused_moe: {name} has a storage of {held} bytes; expected at least {needed}.")
 
 
@@ -47,7 +47,7 @@ class Place(NamedTuple):
         return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def alias(self) -> Tensor:
-        nbytes = _span(self.shape, self.strides) * self.dtype.itemsize
+        nbytes = _extent(self.shape, self.strides) * self.dtype.itemsize
         storage = torch._C._construct_storage_from_data_pointer(self.address, self.device, nbytes)
         dtype = torch.uint8 if self.dtype == torch.float4_e2m1fn_x2 else self.dtype
         return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, self.shape, self.strides)

@@ -86,7 +86,7 @@ def _watch(module: Any) -> None:
         module.__class__ = _Watched
 
 
-class _Front(_Parent):
+class _Overlay(_Parent):
     """One of AITER's modules: Turnout's names, then those of the installed module."""
 
     def __init__(self, name: str, ours: dict[str, Any], installed: types.ModuleType | None) -> None:
@@ -122,7 +122,7 @@ def install() -> None:
 
     Names that Turnout lacks, and the enums, come from an installed AITER if there is one.
     """
-    if isinstance(sys.modules.get("aiter"), _Front):
+    if isinstance(sys.modules.get("aiter"), _Overlay):
         return
     calls = sys.modules[__package__]
     _layouts.start(is_late="aiter.ops.shuffle" in sys.modules)
@@ -135,7 +135,7 @@ def install() -> None:
                 ours[each] = _guards.for_experts_only(ours[each], getattr(module, each))
         elif name == "aiter":
             ours["dtypes"] = types.SimpleNamespace(**_DTYPES, d_dtypes=_DTYPES)
-        sys.modules[name] = _Front(name, ours, module)
+        sys.modules[name] = _Overlay(name, ours, module)
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, sys.modules[name])

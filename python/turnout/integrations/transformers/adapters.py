@@ -34,7 +34,7 @@ def refuse_lone_adapter(checkpoint: object) -> None:
             )
 
 
-def is_in(files: Files) -> bool:
+def has_adapter(files: Files) -> bool:
     """Whether the checkpoint has an adapter beside its own weights."""
     if files.path(_CONFIG) is None:
         return False
@@ -46,7 +46,7 @@ def is_in(files: Files) -> bool:
 
 
 @contextlib.contextmanager
-def hidden(files: Files) -> Iterator[str]:
+def without_adapter(files: Files) -> Iterator[str]:
     """A folder of links to all but the adapter, which transformers would load before the model is whole."""
     with tempfile.TemporaryDirectory() as folder:
         for path in files.folder.absolute().iterdir():
@@ -123,9 +123,9 @@ def _with_stock_blocks(module: nn.Module) -> Any:
     children = {
         name: None if each is None else _with_stock_blocks(each) for name, each in module._modules.items()
     }
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=children)
-    return twin
+    shallow = object.__new__(type(module))
+    vars(shallow).update(vars(module), _modules=children)
+    return shallow
 
 
 with contextlib.suppress(ImportError):

@@ -38,7 +38,7 @@ def attend(
     if dropout:
         raise ValueError(f"attention_dropout is {dropout} in training mode; expected model.eval().")
     batch, _heads, queries, _dim = query.shape
-    # The kernels never form the weights, and latent attention comes here only with its heads expanded.
+    # The kernels never store the probabilities, and latent attention comes here only with its heads expanded.
     if paged_step is None and (output_attentions or hasattr(module, "kv_b_proj")):
         mask = additive_mask(attention_mask, query[:, 0].shape[:2], query.dtype)
         if indices is not None:

@@ -72,9 +72,9 @@ def _init_manager(
     if getattr(model, "_cached_continuous_batching_manager", None) is not None:
         return stock(continuous_batching_config, workload_hints)
     if not model.config._attn_implementation.endswith("turnout"):
-        theirs = stock(continuous_batching_config, workload_hints)
-        theirs.__class__ = _CancellingManager
-        return theirs
+        stock_manager = stock(continuous_batching_config, workload_hints)
+        stock_manager.__class__ = _CancellingManager
+        return stock_manager
     generation = generation_config or model.generation_config
     given = (
         continuous_batching_config

@@ -14,7 +14,7 @@ from turnout.integrations.transformers.attention import NAMES
 
 class FusedNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # Autocast widens a norm's result, and the model's own norms keep x's dtype.
+        # Autocast promotes a norm's result to fp32, and the model's own norms keep x's dtype.
         return super().forward(x).to(x.dtype)
 
 
@@ -28,7 +28,7 @@ def fuse_norms(model: Any) -> None:
 
 
 def join(layers: Sequence[Any], device: torch.device) -> None:
-    """Makes the weights of linear layers of one input views of one matrix, and their biases of one vector."""
+    """For linear layers with the same input: puts their weights in one matrix, their biases in one vector."""
     for parameters in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
         if all(each is not None for each in parameters):
             first, rows = parameters[0], [len(each) for each in parameters]
@@ -46,14 +46,14 @@ def joined(layers: Sequence[Any]) -> Linear | None:
     """
     if torch.compiler.is_compiling() or any(type(layer) is not nn.Linear for layer in layers):
         return None
-    weight, biases = _spanning([layer.weight for layer in layers]), [layer.bias for layer in layers]
+    weight, biases = _as_one_tensor([layer.weight for layer in layers]), [layer.bias for layer in layers]
     if weight is None or all(bias is None for bias in biases):
         return None if weight is None else (weight, None)
-    bias = _spanning(biases)
+    bias = _as_one_tensor(biases)
     return None if bias is None else (weight, bias)
 
 
-def _spanning(parts: list[Any]) -> Tensor | None:
+def _as_one_tensor(parts: list[Any]) -> Tensor | None:
     first, rows = parts[0], 0
     if any(type(part) is not nn.Parameter for part in parts):
         return None
@@ -96,7 +96,7 @@ class FusedAttention(nn.Module):
         return [joined(layers) is not None for layers in self._groups()]
 
     def _join_again(self, were_joined: list[bool]) -> None:
-        """Moves and copies take one parameter at a time. Those that a user has parted stay apart."""
+        """Moves and copies take one parameter at a time. Those that a user has separated stay apart."""
         for layers, was_joined in zip(self._groups(), were_joined, strict=True):
             if was_joined and joined(layers) is None:
                 join(layers, layers[0].weight.device)
@@ -148,15 +148,15 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
             projected = nn.functional.linear(hidden_states, *qkv)
         else:
             projected = torch.cat([layer(hidden_states) for layer in layers], -1)
-        turning, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)
-        query, key = rotate(turning, *position_embeddings).transpose(1, 2).split((heads, kv_heads), 1)
+        q_and_k, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)
+        query, key = rotate(q_and_k, *position_embeddings).transpose(1, 2).split((heads, kv_heads), 1)
         value = value.transpose(1, 2)
         if past_key_values is not None:
             key, value = past_key_values.update(key, value, self.layer_idx)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, eager_attention_forward
         )
-        out, weights = attend(
+        out, probabilities = attend(
             self,
             query,
             key,
@@ -168,4 +168,4 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
             s_aux=self.sinks,
             **kwargs,
         )
-        return self.o_proj(out.flatten(2)), weights
+        return self.o_proj(out.flatten(2)), probabilities

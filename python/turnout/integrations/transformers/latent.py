@@ -98,7 +98,7 @@ class LatentAttention(FusedAttention):
     def _steps(self) -> MlaSteps:
         stock: Any = self
         shape = self._shape
-        down, up = map(_products, self._groups())
+        down, up = map(_linears, self._groups())
         key_up, value_up = stock.kv_b_proj.weight.unflatten(0, (shape.heads, -1)).split(
             (shape.nope, shape.value), 1
         )
@@ -171,8 +171,8 @@ class LatentAttention(FusedAttention):
         indices: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         steps, shape, rows = self._steps(), self._shape, hidden_states.shape[:2]
-        turns = (each.expand(*rows, -1).flatten(0, 1) for each in _cos_and_sin(position_embeddings))
-        new = steps.project(hidden_states.flatten(0, 1), *rotation(*turns))
+        cos_and_sin = (each.expand(*rows, -1).flatten(0, 1) for each in _cos_and_sin(position_embeddings))
+        new = steps.project(hidden_states.flatten(0, 1), *rotation(*cos_and_sin))
         if paged_step is None:
             keys, index_keys = (
                 each.unflatten(0, rows)[:, None].contiguous()
@@ -206,7 +206,7 @@ class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...  # typ
 _CLASSES = LatentAttention.__subclasses__()
 
 
-def _products(layers: list[Any]) -> list[Linear]:
+def _linears(layers: list[Any]) -> list[Linear]:
     whole = joined(layers) if len(layers) > 1 else None
     return [(layer.weight, layer.bias) for layer in layers] if whole is None else [whole]
 

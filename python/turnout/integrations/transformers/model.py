@@ -88,7 +88,7 @@ def load_model(
         files.check_for_transformers(INDEX)
     if passed_on.get("generation_config") is None:
         files.check_for_transformers(GENERATION_CONFIG)
-    has_adapter = adapters.is_in(files)
+    has_adapter = adapters.has_adapter(files)
     if source.text.wrapper_ties_embeddings:
         config.tie_word_embeddings = True
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -111,7 +111,7 @@ def load_model(
             layers[blocks[index]] = layer
     config.quantization_config = TurnoutConfig(list(layers), list(linears), source.text.is_wrapped)
     hub = (hub or {}) | ({} if files.revision is None else {"revision": files.revision})
-    with adapters.hidden(files) if has_adapter else contextlib.nullcontext(files.source) as location:
+    with adapters.without_adapter(files) if has_adapter else contextlib.nullcontext(files.source) as location:
         model, report = model_class.from_pretrained(
             location,
             config=config,
@@ -163,7 +163,7 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
     dropped = ("quantization_config", "compression_config", "auto_map")
     stored = {key: value for key, value in source.text.config.items() if key not in dropped}
     config_class: Any = transformers.CONFIG_MAPPING[model_type]
-    with _blaming_the_config(source):
+    with _as_config_error(source):
         config, unused = config_class.from_dict(
             {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
         )
@@ -176,7 +176,7 @@ def model_config(source: Checkpoint, **overrides: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming_the_config(source: Checkpoint) -> Iterator[None]:
+def _as_config_error(source: Checkpoint) -> Iterator[None]:
     """A bad value raises whatever it happens to cause in transformers."""
     try:
         yield
@@ -187,7 +187,7 @@ def _blaming_the_config(source: Checkpoint) -> Iterator[None]:
 
 def _check_shapes(source: Checkpoint, model_class: Any, config: Any, read_by_turnout: list[str]) -> None:
     """Before any memory is taken. Under a quantizer, transformers does not check them at all."""
-    with _blaming_the_config(source), torch.device("meta"):
+    with _as_config_error(source), torch.device("meta"):
         wanted = model_class._from_config(copy.deepcopy(config), attn_implementation="eager").state_dict()
     files, skipped = source.files, tuple(f"{module}." for module in read_by_turnout)
     for stored in files.shards:

@@ -98,7 +98,7 @@ class TurnoutMethod(FusedMoEMethodBase):
             config.tp_size,
             self._options["gate_layout"],
         )
-        # gpt-oss's Quark loader cuts by this name.
+        # gpt-oss's Quark loader shards by this name.
         self.weight_dtype = scheme.format
         # The keywords of `turnout.route`, if it routes as the layer's router does.
         self.routing: dict[str, Any] | None = None
@@ -196,7 +196,7 @@ class TurnoutRoutedExperts(RoutedExperts):
             # Imported late, to spare every other model the import of gpt-oss.
             from turnout.integrations.vllm import quark_gpt_oss
 
-            quark_gpt_oss.mend_loader()
+            quark_gpt_oss.patch_loader()
         logger.info_once("Turnout runs the %s experts.", method.layout.scheme.format)
         return method
 

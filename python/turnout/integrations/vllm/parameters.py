@@ -40,7 +40,7 @@ class Layout:
 
     @classmethod
     def of(cls, scheme: Scheme, hidden: int, channels: int, ranks: int, gate_layout: str) -> "Layout":
-        """`channels` is a tensor-parallel rank's even share of the intermediate."""
+        """`channels` is a tensor-parallel rank's equal part of the intermediate."""
         intermediate = _held_channels(scheme, channels, gate_layout)
         rows = intermediate if gate_layout == "none" else 2 * intermediate
         if scheme.scaling == "tensor":
@@ -95,7 +95,7 @@ class Layout:
         return values, torch.ones(experts, grid[0], dtype=torch.float32)
 
     def fit_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
-        """A checkpoint's FP8 weight scales in the form that vLLM's loader cuts into these parameters."""
+        """A checkpoint's FP8 weight scales in the form that vLLM's loader slices into these parameters."""
         scales = scale_values(scales)
         if self.scheme.scaling == "channel":
             return scales.reshape(-1)
@@ -141,7 +141,7 @@ def _held_channels(scheme: Scheme, channels: int, gate_layout: str) -> int:
         return channels
     padded = math.ceil(channels / CHANNEL_UNIT) * CHANNEL_UNIT
     if gate_layout == "interleaved":
-        # gpt-oss has loaders of its own. They deal MXFP4 in whole blocks, and leave no room in other formats.
+        # gpt-oss has loaders of its own. They shard MXFP4 in whole blocks, and allow no padding otherwise.
         if scheme.format == "mxfp4":
             return padded
         if scheme.format == "dense" and channels % 8 == 0:

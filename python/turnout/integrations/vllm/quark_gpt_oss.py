@@ -32,7 +32,7 @@ def _after_placing_experts(model: Any, weights: _Weights, loaded: set[str]) -> I
 
 
 @functools.cache
-def mend_loader() -> None:
+def patch_loader() -> None:
     load = GptOssModel.load_weights
 
     def load_weights(model: Any, weights: _Weights) -> set[str]:
