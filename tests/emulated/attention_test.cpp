@@ -38,7 +38,7 @@ TEST(EmulatedAttention, EachShapeAndFormat) {
   }
 }
 
-TEST(EmulatedAttention, WindowsCapsAndSinksOverCutTiles) {
+TEST(EmulatedAttention, WindowsCapsAndSinksOverSplitTiles) {
   for (const int window : {0, 1, 65}) {
     EXPECT_TRUE(matches({.requests = {{70, 150}, {1, 900}, {0, 9}, {8, 66}},
                          .heads = 3,

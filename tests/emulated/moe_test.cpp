@@ -18,7 +18,7 @@ bool on_tensor_cores(const Experts& experts, DType dtype) {
   return explain(experts, 1, 1, dtype).description.find("MFMA") != std::string::npos;
 }
 
-TEST(EmulatedMoe, EachFormatInNarrowAndWideJobs) {
+TEST(EmulatedMoe, EachFormatInNarrowAndWideTiles) {
   Random random;
   int turn = 0;
   int scalar = 0;

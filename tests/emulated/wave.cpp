@@ -20,7 +20,7 @@ namespace {
 constexpr int max_threads = 1024;
 constexpr size_t stack_bytes = 64 << 10;
 
-/// Where a wave's lanes have parted, those at an earlier one of these go first, to catch up.
+/// Where a wave's lanes have diverged, those that wait at an earlier one of these run first, to catch up.
 enum class Wait : uint8_t { nothing, permute, ballot, mfma, barrier, next_block };
 
 struct Lane {
@@ -31,7 +31,7 @@ struct Lane {
   uint64_t result;
   turnout::DType dtype;
   Halves a, b;
-  Floats sums;
+  Floats acc;
 };
 
 std::jmp_buf scheduler;
@@ -89,7 +89,7 @@ void multiply(std::span<Lane> wave) {
     for (int k = 0; k < 16; ++k) {
       for (int j = 0; j < 16; ++j) row[j] += a[i][k] * b[k][j];
     }
-    for (int j = 0; j < 16; ++j) wave[holder_of_d(i, j).lane].sums[holder_of_d(i, j).item] += row[j];
+    for (int j = 0; j < 16; ++j) wave[holder_of_d(i, j).lane].acc[holder_of_d(i, j).item] += row[j];
   }
 }
 
@@ -115,7 +115,7 @@ void run_wave(std::span<Lane> wave) {
   }
 }
 
-/// Either the first wave leads or the last.
+/// Runs the waves first to last, or last to first.
 void run_block(std::span<Lane> block, bool backwards) {
   const size_t waves = turnout::ceil_div(block.size(), lanes);
   for (Lane& lane : block) lane.wait = Wait::barrier;
@@ -174,9 +174,9 @@ Floats mfma(turnout::DType dtype, Halves a, Halves b, Floats c) {
   lane.dtype = dtype;
   lane.a = a;
   lane.b = b;
-  lane.sums = c;
+  lane.acc = c;
   wait_for(Wait::mfma);
-  return lane.sums;
+  return lane.acc;
 }
 
 }  // namespace emulated

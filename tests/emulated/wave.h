@@ -45,7 +45,7 @@ inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
   return bytes;
 }
 
-/// Where an element lies: its lane, and its place among that lane's values.
+/// Where an element lies: its lane, and its index among that lane's values.
 struct Holder {
   int lane;
   int item;
@@ -61,10 +61,10 @@ using Halves = std::array<uint16_t, 4>;
 using Floats = std::array<float, 4>;
 Floats mfma(turnout::DType dtype, Halves a, Halves b, Floats c);
 
-template <class Operand, class Sums>
-Sums mfma(turnout::DType dtype, Operand a, Operand b, Sums c) {
-  return __builtin_bit_cast(Sums, mfma(dtype, __builtin_bit_cast(Halves, a), __builtin_bit_cast(Halves, b),
-                                       __builtin_bit_cast(Floats, c)));
+template <class Operand, class Accumulator>
+Accumulator mfma(turnout::DType dtype, Operand a, Operand b, Accumulator c) {
+  return __builtin_bit_cast(Accumulator, mfma(dtype, __builtin_bit_cast(Halves, a),
+                                              __builtin_bit_cast(Halves, b), __builtin_bit_cast(Floats, c)));
 }
 
 }  // namespace emulated

@@ -1,4 +1,5 @@
-// Cache writes. A warp owns one head's row of one part, and a lane eight values at a time; memory bounds it.
+// Cache writes. A warp owns one head's row of one `CachePart`, and a lane eight values at a time; memory
+// bounds it.
 #include "gpu/dequant/fp32x8.cuh"
 #include "gpu/gpu.h"
 #include "gpu/runtime/device.cuh"

@@ -7,14 +7,14 @@
 
 namespace turnout::gpu {
 
-/// Finds a weight's scales. Thread t of a quad reads that of block t of a span.
+/// Finds a weight's scales. In a K tile, lane t of each four reads the scale of block t.
 struct BlockScales {
   ByteRows scales;
   FloatReader reader;
   FastDivmod block_rows;
   FastDivmod block_width;
   int last_column;
-  /// One scale covers a whole span of a row.
+  /// One scale covers a whole K tile of a row.
   bool covers_k_tile;
 
   static BlockScales of(const WeightData& weight) {
@@ -37,13 +37,13 @@ struct BlockScales {
     return block_rows.divide(row) * static_cast<uint32_t>(scales.row_stride);
   }
 
-  /// From a row's first scale to that of `column`, or of the last column.
+  /// From a row's first scale to that of `column`, or of the last column if it is past that.
   [[nodiscard]] __device__ uint32_t offset(int column) const {
     return block_width.divide(min(column, last_column)) * reader.bytes();
   }
 
-  [[nodiscard]] __device__ uint32_t own_offset(int span_column) const {
-    return offset(span_column + lane_index() % 4 * block_columns);
+  [[nodiscard]] __device__ uint32_t own_offset(int k_tile_column) const {
+    return offset(k_tile_column + lane_index() % 4 * block_columns);
   }
 };
 

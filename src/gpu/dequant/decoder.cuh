@@ -1,14 +1,11 @@
-// A weight format is one decoder type, which the tensor-core kernels are templated on. This is what they
-// share.
+// What every weight decoder has in common. docs/internals/portable.md has the overview.
 //
-// Rows are decoded in blocks of 32 columns. Thread t of a quad holds word t of each 16 bytes, and a decoder
-// turns its words of a block into registers of `operand_type`. A decoder's `Fragment<Rows>` does that for
-// `Rows` rows over up to 128 columns, and holds their scales.
+// A row is decoded in blocks of 32 columns. Four lanes share a block, and each converts its eight codes to
+// registers of the tensor cores' operand type.
 #pragma once
 
-#include "formats/codes.h"
+#include "formats/traits.h"
 #include "gpu/dequant/pairs.cuh"
-#include "gpu/runtime/device.cuh"
 
 namespace turnout::gpu {
 
@@ -17,68 +14,60 @@ inline constexpr int k_tile_blocks = 4;
 inline constexpr int k_tile_columns = k_tile_blocks * block_columns;
 static_assert(k_tile_columns == fp8_input_group);
 
+/// Where a block's scale is applied.
 enum class Scaling : uint8_t {
   none,
-  /// Code times scale is exact in the operand's type, so `decode` applies the scale.
+  /// To the converted codes, since code times scale is exact in the operand's type.
   folded,
-  /// `decode` gives bare codes, and the fp32 sums are multiplied by `factor`.
+  /// To the block's fp32 accumulators.
   promoted,
 };
 
-/// `Type` is x's. `WindowBytes` is what a span's scales take in a row, if they come through shared memory.
-template <DType Type, int Bits, Scaling How, int WindowBytes = 0, DType Operand = Type>
+/// A lane's eight codes of one block of a row: in `x` if they have 4 bits, and in both words if 8.
+using BlockWords = uint2;
+
+/// Each format specialises this in formats/<name>.cuh. `Type` is x's dtype, and `Operand` the tensor cores'.
+/// A specialisation derives from `DecoderTraits` and, unless it is dense, has:
+/// - `convert(words, out)`, which gives a lane's codes without their scale;
+/// - `scale_value(bits)`, a staged scale in fp32, if one may be promoted;
+/// - `folded_scales(bits)`, if they are folded: the factors of a block's two halves, as a `Pair`;
+/// - `Fragment<Rows>`, which holds a K tile's scales for the warp-specialised kernels: see fragments.cuh.
+template <Format F, DType Type, DType Operand = Type>
+struct FormatDecoder;
+
+/// `ScaleBytes` is the size of one scale if the format fixes it, and 0 if each weight has a dtype for them.
+template <Format F, DType Type, Scaling How, int ScaleBytes = 0, DType Operand = Type>
 struct DecoderTraits {
+  static_assert((How != Scaling::none) == traits_of(F).has_scales);
+
   static constexpr DType dtype = Type;
   static constexpr DType operand_type = Operand;
-  static constexpr int bits = Bits;
-  static constexpr Scaling scaling = How;
   static constexpr bool fp8_inputs = Operand == DType::e4m3;
-  static constexpr bool staged_scales = WindowBytes > 0;
-  /// Otherwise each thread reads its own from global memory: see `BlockScales`.
+  static constexpr int bits = traits_of(F).bits;
+  static constexpr bool has_global_scale = traits_of(F).has_global_scale;
+  static constexpr Scaling scaling = How;
+
+  /// Scales of a fixed size and block can be copied to shared memory beside the codes.
+  static constexpr bool staged_scales = ScaleBytes > 0;
+  /// Any others are read by each thread from global memory: see `BlockScales`.
   static constexpr bool direct_scales = How != Scaling::none && !staged_scales;
-  static constexpr int staged_scale_bytes = WindowBytes;
-  static constexpr bool has_global_scale = false;
+  /// What one row's staged scales take for a K tile.
+  static constexpr int staged_scale_bytes =
+      staged_scales ? ScaleBytes * k_tile_columns / traits_of(F).block_columns : 0;
+
+  /// If so, `can_fold(bits)` tells which scales are too large to fold, and `folded_one` stands in for them.
+  static constexpr bool has_unfoldable_scales = false;
   /// Undoes a power of two that decoding leaves in every weight.
   static constexpr float output_factor = 1.0F;
 
-  /// The bytes of a row's windowed scales that come before `column`, which starts a block.
+  /// The bytes of a row's staged scales that come before `column`, which starts a block.
   static constexpr __device__ int scale_bytes_before(unsigned column) {
-    return static_cast<int>(column / block_columns * (WindowBytes / k_tile_blocks));
+    return static_cast<int>(column / block_columns * (staged_scale_bytes / k_tile_blocks));
   }
 };
 
-template <DType Type>
-struct Dense : DecoderTraits<Type, 16, Scaling::none> {};
-
-/// A thread's words of one block of a row: one if 4-bit, two if 8-bit.
-using BlockWords = uint2;
-
-/// Picks them from ldmatrix results, each of which holds two rows of one vector and then of the next.
-template <class Decoder, int Loads>
-__device__ __forceinline__ BlockWords block_words(const uint32_t (&words)[Loads][4], int block, int row) {
-  if constexpr (Decoder::bits == 4) {
-    return {words[block / 2][block % 2 * 2 + row], 0};
-  } else {
-    return {words[block][row], words[block][2 + row]};
-  }
-}
-
-/// A row's scales as they were copied: whole aligned words, the span's first scale `shift` % 32 bits in.
-struct StagedScales {
-  const uint32_t* words;
-  uint32_t shift;
-
-  static __device__ StagedScales at(const uint32_t* words, uint32_t offset) {
-    return {words + offset / 4, 8 * offset};
-  }
-
-  [[nodiscard]] __device__ uint32_t four_bytes(int word = 0) const {
-    return __funnelshift_r(words[word], words[word + 1], shift);
-  }
-};
-
-/// A word of eight 4-bit codes decodes to the pairs (0, 4), (1, 5), (2, 6), (3, 7), since those lie 16 bits
-/// apart. This puts eight inputs in the same order.
+/// Eight 4-bit codes convert to the pairs (0, 4), (1, 5), (2, 6), (3, 7), since those lie 16 bits apart in
+/// their word. This puts eight inputs in the same order.
 __device__ inline uint4 in_nibble_order(uint4 inputs) {
   return {byte_perm(inputs.x, inputs.z, 0x5410), byte_perm(inputs.x, inputs.z, 0x7632),
           byte_perm(inputs.y, inputs.w, 0x5410), byte_perm(inputs.y, inputs.w, 0x7632)};
@@ -88,11 +77,5 @@ __device__ inline uint4 from_nibble_order(uint4 values) {
   return {byte_perm(values.x, values.y, 0x5410), byte_perm(values.z, values.w, 0x5410),
           byte_perm(values.x, values.y, 0x7632), byte_perm(values.z, values.w, 0x7632)};
 }
-
-/// A span whose `decode` may have to be followed by `rescale`.
-template <class Fragment>
-concept Rescales = requires(const Fragment& span) {
-  span.needs_rescale();
-};
 
 }  // namespace turnout::gpu

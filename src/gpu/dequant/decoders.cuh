@@ -1,29 +1,39 @@
-// Every decoder, and which one a problem takes.
+// Every decoder, and the dispatch to them. A `Format` with no decoder here fails to compile.
 #pragma once
 
 #include "base/calls/moe.h"
-#include "gpu/dequant/block_decoders.cuh"
-#include "gpu/dequant/e2m1_decoders.cuh"
+#include "gpu/dequant/block_scales.cuh"
+#include "gpu/dequant/formats/dense.cuh"
+#include "gpu/dequant/formats/fp8.cuh"
+#include "gpu/dequant/formats/int4.cuh"
+#include "gpu/dequant/formats/mxfp4.cuh"
+#include "gpu/dequant/formats/nvfp4.cuh"
 
 namespace turnout::gpu {
 
-/// Calls `body` with a value of the problem's decoder. FP8 inputs go with FP8 and MXFP4 weights only.
+/// Calls `body` with a value of the decoder from `format` to `dtype`.
+template <class Body>
+void with_decoder(Format format, DType dtype, Body body) {
+  with_dtype(dtype, [&]<DType Type>(std::integral_constant<DType, Type>) {
+    visit_format(format, [&]<Format F>(FormatConstant<F>) { body(FormatDecoder<F, Type>{}); });
+  });
+}
+
+template <Format F, DType Type>
+concept DecodesToFp8 = requires {
+  FormatDecoder<F, Type, DType::e4m3>{};
+};
+
+/// The same for a kernel that runs FP8 inputs on the FP8 tensor cores. Its row must refuse them for a format
+/// that has no such decoder.
 template <class Body>
 void with_decoder(const MoeProblem& problem, Body body) {
-  const bool fp8_inputs = problem.experts->fp8_inputs();
-  with_dtype(problem.dtype, [&]<DType Type>(std::integral_constant<DType, Type>) {
-    switch (problem.experts->down.format) {
-      case Format::dense:
-        return body(Dense<Type>{});
-      case Format::mxfp4:
-        return fp8_inputs ? body(Mxfp4ToFp8<Type>{}) : body(Mxfp4<Type>{});
-      case Format::fp8:
-        return fp8_inputs ? body(Fp8<Type, DType::e4m3>{}) : body(Fp8<Type>{});
-      case Format::nvfp4:
-        return body(Nvfp4<Type>{});
-      case Format::int4:
-        return body(Int4<Type>{});
+  const ExpertsData& experts = *problem.experts;
+  with_decoder(experts.down.format, problem.dtype, [&]<Format F, DType Type>(FormatDecoder<F, Type> decoder) {
+    if constexpr (DecodesToFp8<F, Type>) {
+      if (experts.fp8_inputs()) return body(FormatDecoder<F, Type, DType::e4m3>{});
     }
+    body(decoder);
   });
 }
 

@@ -17,7 +17,7 @@ __device__ inline uint32_t e4m3_fp16_pair(uint32_t word, int half) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
   return Pair<DType::fp16>::bits(__nv_cvt_fp8x2_to_halfraw2(halves[half], __NV_E4M3));
 #else
-  // sm_80 has no such instruction, and gfx942's reads e4m3fnuz. Laid on fp16's bits a code is its value /
+  // sm_80 has no such instruction, and gfx942's reads e4m3fnuz. On fp16's bits a code reads as its value /
   // 256, and only NaN's carries into the top bit of the exponent.
   const uint32_t codes = byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
   const uint32_t magnitudes = codes >> 1 & 0x3F803F80U;

@@ -5,13 +5,13 @@
 
 namespace turnout::gpu {
 
-/// `load` gives bits, well before `value` is asked for, so that nothing waits for memory in between.
+/// `load` gives raw bits and `value` converts them, so that a load can be issued long before it is needed.
 class FloatReader {
  public:
   FloatReader() = default;
   /// bf16, fp16, fp32, or one byte of E8M0.
   explicit FloatReader(DType dtype) : bytes_(size_of(dtype)), is_fp16_(dtype == DType::fp16) {
-    if (bytes_ < 4) lift_ = bytes_ == 2 ? 1U << 16 : 1U << 23;
+    if (bytes_ < 4) multiplier_ = bytes_ == 2 ? 1U << 16 : 1U << 23;
   }
 
   [[nodiscard]] __device__ int bytes() const { return bytes_; }
@@ -39,11 +39,11 @@ class FloatReader {
 
   /// Of any type but E8M0.
   [[nodiscard]] __device__ float value(uint32_t bits) const {
-    return is_fp16_ ? Pair<DType::fp16>::unpack(bits).x : float_from_bits(bits * lift_);
+    return is_fp16_ ? Pair<DType::fp16>::unpack(bits).x : float_from_bits(bits * multiplier_);
   }
 
   [[nodiscard]] __device__ float scale(uint32_t bits) const {
-    // E8M0's ends would read as 0 and infinity. They are 2^-127 and NaN: one more bit makes either.
+    // E8M0's 0 and 255 would read as 0 and infinity. They mean 2^-127 and NaN: bit 22 makes either.
     const bool is_end = bytes_ == 1 && bits - 1 >= 254;
     return float_from_bits(bits_of(value(bits)) | (is_end ? 1U << 22 : 0U));
   }
@@ -51,7 +51,7 @@ class FloatReader {
  private:
   int bytes_ = 0;
   bool is_fp16_ = false;
-  uint32_t lift_ = 1;
+  uint32_t multiplier_ = 1;
 };
 
 }  // namespace turnout::gpu

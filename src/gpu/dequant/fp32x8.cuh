@@ -1,4 +1,4 @@
-// Eight neighbouring values in fp32, of a dtype that is known only at run time.
+// Eight neighbouring values in fp32, converted from or to a dtype that is known only at run time.
 #pragma once
 
 #include "gpu/dequant/e4m3_pairs.cuh"
@@ -27,7 +27,7 @@ struct Fp32x8 {
     }
   }
 
-  /// NaN is passed over, so that it spoils only its own code.
+  /// NaN is ignored, so that it changes only its own code.
   [[nodiscard]] __device__ float largest_magnitude() const {
     float largest = 0;
 #pragma unroll

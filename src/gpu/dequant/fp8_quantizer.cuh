@@ -1,4 +1,4 @@
-// The rounding of FP8 inputs, by the rule of `fp8_input_scale` and `e4m3_code`.
+// Quantises inputs to FP8, by the rule of `fp8_input_scale` and `e4m3_code`.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -21,7 +21,7 @@ class alignas(8) Fp8Quantizer {
   }
 
  private:
-  /// 16-bit inputs often fall on a tie, which the product with an inverse alone would break either way.
+  /// 16-bit inputs often fall on a tie, which multiplying by the inverse alone would round either way.
   [[nodiscard]] __device__ float divided(float value) const {
     const float quotient = value * inverse_;
     return isinf(quotient) ? quotient : fmaf(fmaf(-quotient, scale_, value), inverse_, quotient);

@@ -36,7 +36,7 @@ struct Pair<DType::fp16> {
   static __device__ uint32_t subtract(uint32_t a, uint32_t b) { return bits(native(a) - native(b)); }
 };
 
-/// These cards have no bf16 arithmetic. `multiply` and `subtract` truncate: the decoders' results are exact.
+/// These cards have no bf16 arithmetic. Truncating is enough, since the decoders' results are exact.
 template <>
 struct Pair<DType::bf16> {
   static __device__ uint32_t pack(float low, float high) {
@@ -104,12 +104,18 @@ struct Pair {
 
 #endif
 
+template <DType Type>
+__device__ inline void multiply_pairs(uint32_t (&pairs)[4], uint32_t factors) {
+#pragma unroll
+  for (uint32_t& pair : pairs) pair = Pair<Type>::multiply(pair, factors);
+}
+
 __device__ inline uint32_t pack_as(DType dtype, float low, float high) {
   return dtype == DType::bf16 ? Pair<DType::bf16>::pack(low, high) : Pair<DType::fp16>::pack(low, high);
 }
 
-/// `load_float` with no branches, for the three dtypes that biases, gates and logits have. Apart from
-/// `float_bits`, so that a load can be issued long before its value is needed.
+/// `load_float` with no branches, for the three dtypes that biases, gates and logits have. It is separate
+/// from `float_bits`, so that a load can be issued long before its value is needed.
 __device__ inline float float_of(uint32_t bits, DType dtype) {
   if (dtype == DType::fp16) return Pair<DType::fp16>::unpack(bits).x;
   return __uint_as_float(dtype == DType::bf16 ? bits << 16 : bits);

@@ -1,4 +1,4 @@
-// A batch too large for a kernel's 32-bit offsets runs in pieces, one after another in the same workspace.
+// A batch too large for a kernel's 32-bit offsets runs in chunks, one after another in the same workspace.
 #pragma once
 
 #include <algorithm>
@@ -7,10 +7,10 @@
 
 namespace turnout::gpu {
 
-/// Of a piece's slot outputs, and of its intermediate: 8 GiB in 16 bits.
+/// The most values in a chunk's slot outputs, and in its intermediate: 8 GiB in 16 bits.
 inline constexpr int64_t max_chunk_values = int64_t{1} << 32;
 
-/// The first piece, which is the largest.
+/// The first chunk, which is the largest.
 inline MoeProblem first_chunk(MoeProblem problem) {
   const int channels = std::max(problem.experts->hidden, problem.experts->intermediate);
   problem.tokens =
@@ -20,22 +20,22 @@ inline MoeProblem first_chunk(MoeProblem problem) {
 
 template <void (*Run)(const MoeCall&)>
 void run_in_chunks(const MoeCall& call) {
-  const int piece_tokens = first_chunk(call.problem).tokens;
-  for (int first = 0; first < call.problem.tokens; first += piece_tokens) {
+  const int chunk_tokens = first_chunk(call.problem).tokens;
+  for (int first = 0; first < call.problem.tokens; first += chunk_tokens) {
     const auto from_first = [first](Array2d rows) {
       if (rows.data != nullptr)
         rows.data = static_cast<uint8_t*>(rows.data) + rows.index(first, 0) * size_of(rows.dtype);
       return rows;
     };
-    MoeCall piece = call;
-    piece.problem.tokens = std::min(piece_tokens, call.problem.tokens - first);
-    piece.x.data = call.x.row(first);
-    piece.out.data = call.out.row(first);
-    piece.choices = {from_first(call.choices.ids), from_first(call.choices.gates)};
+    MoeCall chunk = call;
+    chunk.problem.tokens = std::min(chunk_tokens, call.problem.tokens - first);
+    chunk.x.data = call.x.row(first);
+    chunk.out.data = call.out.row(first);
+    chunk.choices = {from_first(call.choices.ids), from_first(call.choices.gates)};
     Router router = call.router != nullptr ? *call.router : Router{};
     router.logits = from_first(router.logits);
-    if (call.router != nullptr) piece.router = &router;
-    Run(piece);
+    if (call.router != nullptr) chunk.router = &router;
+    Run(chunk);
   }
 }
 

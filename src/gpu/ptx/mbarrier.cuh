@@ -1,4 +1,4 @@
-// Barriers in shared memory that count arrivals and bytes.
+// Barriers in shared memory that count arrivals and bytes, on sm_90 and later.
 #pragma once
 
 #include "gpu/runtime/device.cuh"
@@ -16,13 +16,13 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Arrives, and makes the phase wait for this many bytes of tensor copies too.
+  /// Arrives, and makes the phase wait for this many bytes of TMA copies too.
   __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 
-  /// Arrives once this thread's earlier `cp_async` calls have landed.
+  /// Arrives once this thread's earlier `cp_async` calls are complete.
   __device__ void arrive_on_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -54,7 +54,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-/// Shows freshly initialised barriers to the tensor copy engine.
+/// Makes freshly initialised barriers visible to TMA.
 __device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

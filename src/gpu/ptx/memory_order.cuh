@@ -24,7 +24,7 @@ __device__ inline void store_relaxed(uint32_t* to, uint32_t bits) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(bits));
 }
 
-/// Whoever sees the sum by `load_acquire` also sees the writes that came before this.
+/// A thread that sees the new count by `load_acquire` also sees the writes that came before this.
 __device__ inline void red_add_release(int32_t* counter, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }

@@ -1,4 +1,4 @@
-// NVIDIA's instructions for one warp's matrix product, and for loading its operands.
+// NVIDIA's instructions for one warp's matrix multiply, and for loading its operands.
 #pragma once
 
 #include "base/base.h"
@@ -8,14 +8,14 @@ namespace turnout::gpu {
 
 #define TURNOUT_MMA(shape_and_types)                                                                         \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                           \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 /// Adds 16 rows of `a` times 8 columns of `b`, over 32 bytes of each. Lane 4g + t holds words t and 4 + t: of
-/// row g in a[0] and a[2], of row g + 8 in a[1] and a[3], and of column g in b0 and b1. Its sums are columns
-/// 2t and 2t + 1 of row g, then of row g + 8.
+/// row g in a[0] and a[2], of row g + 8 in a[1] and a[3], and of column g in b0 and b1. Its accumulators are
+/// columns 2t and 2t + 1 of row g, then of row g + 8.
 template <DType Type>
-__device__ inline void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ inline void mma(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   static_assert(Type == DType::bf16 || Type == DType::fp16 || Type == DType::e4m3);
   if constexpr (Type == DType::bf16) TURNOUT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
   if constexpr (Type == DType::fp16) TURNOUT_MMA("m16n8k16.row.col.f32.f16.f16.f32");

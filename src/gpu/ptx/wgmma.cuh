@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix products.
+// wgmma: a warpgroup's asynchronous matrix multiply, which only Hopper has.
 #pragma once
 
 #include "base/base.h"
@@ -28,7 +28,7 @@ __device__ inline void fence_operand(T (&values)[Count]) {
 }
 
 /// Describes B: columns of 128 bytes each under the 128-byte swizzle, eight to an aligned 1024 bytes.
-/// `address` is that of the first column, plus 32 for each product already taken along it.
+/// `address` is that of the first column, plus 32 for each wgmma already issued along K.
 __device__ inline uint64_t smem_descriptor(uint32_t address) {
   constexpr uint64_t group_stride = uint64_t{1024 / 16} << 32;
   constexpr uint64_t swizzle_128 = uint64_t{1} << 62;
@@ -49,8 +49,8 @@ __device__ inline uint64_t advance_descriptor(uint64_t operand, int bytes) {
 // clang-format off
 #define TURNOUT_WGMMA_OF(width, types, options, operands, flag)                                       \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                 \
-               : TURNOUT_SUMS_##width                                                                 \
+               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                \
+               : TURNOUT_ACC_##width                                                                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)))
 #define TURNOUT_WGMMA(width, operands, flag)                                                          \
   if constexpr (Width == (width) && Type == DType::bf16)                                              \
@@ -61,9 +61,9 @@ __device__ inline uint64_t advance_descriptor(uint64_t operand, int bytes) {
     TURNOUT_WGMMA_OF(width, "k32.f32.e4m3.e4m3", "1, 1", operands, flag);
 
 /// 64 rows of `a` times `Width` columns of `b`, over 32 bytes of each, stored in or added to the first
-/// `Width / 2` sums. Each warp holds 16 rows as `mma` does, with four sums for each eight columns.
+/// `Width / 2` accumulators. Each warp holds 16 rows as `mma` does, with four accumulators for each eight columns.
 template <DType Type, int Width, int Capacity>
-__device__ inline void wgmma(float (&sums)[Capacity], const uint32_t (&a)[4], uint64_t b, bool add) {
+__device__ inline void wgmma(float (&acc)[Capacity], const uint32_t (&a)[4], uint64_t b, bool add) {
   static_assert(Width % 16 == 0 && Width <= 144 && Width / 2 <= Capacity);
   TURNOUT_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13")
   TURNOUT_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")
@@ -84,7 +84,7 @@ __device__ inline void wgmma(float (&sums)[Capacity], const uint32_t (&a)[4], ui
 
 /// `wgmma` of 16-bit values that always adds, where `b` is a `transposed_smem_descriptor`.
 template <DType Type, int Capacity, int Width = 2 * Capacity>
-__device__ inline void wgmma_transposed(float (&sums)[Capacity], const uint32_t (&a)[4], uint64_t b) {
+__device__ inline void wgmma_transposed(float (&acc)[Capacity], const uint32_t (&a)[4], uint64_t b) {
   static_assert((Width == 64 || Width == 128 || Width == 256) && Type != DType::e4m3);
   constexpr bool add = true;
   TURNOUT_WGMMA_TRANSPOSED(64, "{%32, %33, %34, %35}, %36", "%37")
@@ -94,8 +94,8 @@ __device__ inline void wgmma_transposed(float (&sums)[Capacity], const uint32_t 
 
 #define TURNOUT_WGMMA_SHARED_OF(width, types, options, operands, flag)                                \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                 \
-               : TURNOUT_SUMS_##width                                                                 \
+               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                \
+               : TURNOUT_ACC_##width                                                                  \
                : "l"(a), "l"(b), "r"(static_cast<int>(add)))
 #define TURNOUT_WGMMA_SHARED(width, operands, flag)                                                   \
   if constexpr (Width == (width) && Type == DType::bf16)                                              \
@@ -107,7 +107,7 @@ __device__ inline void wgmma_transposed(float (&sums)[Capacity], const uint32_t 
 
 /// `wgmma` where `a` is a `smem_descriptor` too.
 template <DType Type, int Capacity, int Width = 2 * Capacity>
-__device__ inline void wgmma_ss(float (&sums)[Capacity], uint64_t a, uint64_t b, bool add) {
+__device__ inline void wgmma_ss(float (&acc)[Capacity], uint64_t a, uint64_t b, bool add) {
   static_assert(Width == 64 || Width == 128);
   TURNOUT_WGMMA_SHARED(64, "%32, %33", "%34")
   TURNOUT_WGMMA_SHARED(128, "%64, %65", "%66")

@@ -1,5 +1,6 @@
 // One warp finds the best of a token's experts by their `rank_key`s. Lane l holds those of the `PerLane`
-// experts from l * `PerLane` on. A lone warp takes some five cycles an instruction, so few count for much.
+// experts from l * `PerLane` on. A warp on its own takes some five cycles an instruction, so every
+// instruction counts.
 #pragma once
 
 #include "base/calls/route.h"
@@ -7,7 +8,7 @@
 
 namespace turnout::gpu::routing {
 
-/// `lane_index`. AMD's compiler would keep all that follows from it across a loop over tokens, and spill.
+/// `lane_index`. AMD's compiler would hoist all that depends on it out of a loop over tokens, and spill.
 __device__ inline int own_lane() { return no_hoist(lane_index()); }
 
 /// The inverse of `rank_key`.
@@ -20,15 +21,15 @@ struct Best {
   int expert;
 };
 
-/// The largest key among the experts that `counts` accepts; the lower expert in a tie.
+/// The largest key among the experts that the filter accepts; the lower expert in a tie.
 template <int PerLane, class Filter>
-__device__ inline Best best_of(const uint32_t (&keys)[PerLane], Filter counts) {
+__device__ inline Best best_of(const uint32_t (&keys)[PerLane], Filter accepts) {
   uint32_t key = 0;
   int expert = 0;
 #pragma unroll
   for (int i = 0; i < PerLane; ++i) {
     const int candidate = own_lane() * PerLane + i;
-    if (keys[i] > key && counts(candidate)) {
+    if (keys[i] > key && accepts(candidate)) {
       key = keys[i];
       expert = candidate;
     }
@@ -39,7 +40,7 @@ __device__ inline Best best_of(const uint32_t (&keys)[PerLane], Filter counts) {
 
 /// Zeroes the keys of the experts outside the best groups.
 template <int PerLane>
-__device__ inline void close_any_groups(const Router& router, uint32_t (&keys)[PerLane]) {
+__device__ inline void mask_any_groups(const Router& router, uint32_t (&keys)[PerLane]) {
   const int size = router.experts / router.groups;
   const auto within = [size](int first, int expert) { return expert >= first && expert < first + size; };
   uint32_t group_keys[PerLane] = {};
@@ -71,7 +72,7 @@ __device__ inline void close_any_groups(const Router& router, uint32_t (&keys)[P
 
 /// The same where the groups fill the warp and each is some whole lanes, as DeepSeek's are.
 template <int PerLane>
-__device__ inline void close_groups_of_lanes(const Router& router, uint32_t (&keys)[PerLane]) {
+__device__ inline void mask_groups_of_lanes(const Router& router, uint32_t (&keys)[PerLane]) {
   uint32_t best = 0;
   uint32_t second = 0;
   const auto join = [&](uint32_t other_best, uint32_t other_second) {
@@ -100,10 +101,10 @@ __device__ inline void close_groups_of_lanes(const Router& router, uint32_t (&ke
 }
 
 template <int PerLane>
-__device__ inline void close_groups(const Router& router, uint32_t (&keys)[PerLane]) {
+__device__ inline void mask_groups(const Router& router, uint32_t (&keys)[PerLane]) {
   if (router.experts == PerLane * warp_size && router.groups <= warp_size)
-    return close_groups_of_lanes(router, keys);
-  close_any_groups(router, keys);
+    return mask_groups_of_lanes(router, keys);
+  mask_any_groups(router, keys);
 }
 
 /// Lane j < `top_k` gets the j-th best expert, and the others some number below `PerLane` * 32.
@@ -123,8 +124,8 @@ __device__ inline int choose_one_by_one(uint32_t (&keys)[PerLane], int top_k) {
 }
 
 /// The same in fewer instructions. An expert's number replaces the low bits of its key, so that one
-/// reduction finds both, and nothing need be struck out: in unsigned arithmetic, what lies before the last
-/// choice lies farthest after it. Where the lost bits could matter, it chooses again.
+/// reduction finds both, and chosen keys need no masking: subtracting the last choice wraps them round to the
+/// largest values. Where the lost bits could matter, it chooses again.
 template <int PerLane>
 __device__ inline int choose(uint32_t (&keys)[PerLane], int top_k) {
   constexpr uint32_t id_bits = PerLane * warp_size - 1;
@@ -133,18 +134,18 @@ __device__ inline int choose(uint32_t (&keys)[PerLane], int top_k) {
   for (int i = 0; i < PerLane; ++i) ranks[i] = select_bits(id_bits, own_lane() * PerLane + i, ~keys[i]);
   uint32_t own = 0;
   uint32_t last = ~0U;
-  uint32_t least_difference = ~0U;
+  uint32_t min_difference = ~0U;
 #pragma unroll 1
   for (int place = 0; place <= top_k; ++place) {
     uint32_t gaps[2] = {~0U, ~0U};
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) gaps[i % 2] = min(gaps[i % 2], ranks[i] + ~last);
     const uint32_t next = last + 1 + warp_min(min(gaps[0], gaps[1]));
-    least_difference = min(least_difference, next ^ last);
+    min_difference = min(min_difference, next ^ last);
     if (own_lane() == place) own = next;
     last = next;
   }
-  if (__builtin_expect(least_difference <= id_bits, 0)) {
+  if (__builtin_expect(min_difference <= id_bits, 0)) {
     // Logits of 16 bits often tie, but lose no bits.
     uint32_t all = 0;
 #pragma unroll

@@ -20,7 +20,8 @@ __device__ inline float sigmoid(float logit) {
   return fmaf(fmaf(-divisor, guess, 1), guess, guess);
 }
 
-/// Of this lane's experts in a row, the first `count` of which exist. The others' bits are left as they are.
+/// Loads a row's values for this lane's experts, the first `count` of which exist. The others' bits are left
+/// as they are.
 template <class Bits, int PerLane>
 __device__ inline void load_own(const Array2d& array, int64_t row, int count, uint32_t (&bits)[PerLane]) {
   const Bits* from = static_cast<const Bits*>(array.data) + array.index(row, own_lane() * PerLane);
@@ -54,8 +55,8 @@ template <int PerLane>
 __device__ __forceinline__ Choice route_token(const Router& router, int64_t token) {
   const int lane = routing::own_lane();
   const int count = router.experts - lane * PerLane;
-  uint32_t steers[PerLane] = {};
-  if (!router.ranks_by_logit()) routing::load_own<uint32_t>(router.bias, 0, count, steers);
+  uint32_t biases[PerLane] = {};
+  if (!router.ranks_by_logit()) routing::load_own<uint32_t>(router.bias, 0, count, biases);
   float logits[PerLane];
   routing::load_logits(router.logits, token, count, logits);
 
@@ -78,18 +79,18 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
   const auto rank_by = [&](auto value_of) TURNOUT_INLINE {
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
-      const uint32_t key = rank_key(value_of(logits[i], float_from_bits(steers[i])));
+      const uint32_t key = rank_key(value_of(logits[i], float_from_bits(biases[i])));
       keys[i] = i < count ? key : 0;
     }
   };
   if (router.ranks_by_logit()) {
-    rank_by([](float logit, float /*steer*/) { return logit; });
+    rank_by([](float logit, float /*bias*/) { return logit; });
   } else if (__builtin_expect(router.score == Score::sigmoid, 1)) {
-    rank_by([](float logit, float steer) { return routing::sigmoid(logit) + steer; });
+    rank_by([](float logit, float bias) { return routing::sigmoid(logit) + bias; });
   } else {
-    rank_by([&](float logit, float steer) { return router.score_of(logit, largest, exp_sum) + steer; });
+    rank_by([&](float logit, float bias) { return router.score_of(logit, largest, exp_sum) + bias; });
   }
-  if (router.top_groups < router.groups) routing::close_groups(router, keys);
+  if (router.top_groups < router.groups) routing::mask_groups(router, keys);
   const int id = routing::choose(keys, router.top_k);
 
   float logit = 0;

@@ -15,11 +15,12 @@ inline constexpr int sm_threads = 2048;
 inline constexpr int sm_threads = 1536;
 #endif
 
-/// `value`. AMD's compiler then moves nothing that follows from it out of a loop; nvcc needs no such help.
+/// Returns `value`. AMD's compiler then hoists nothing that depends on it out of a loop; nvcc needs no such
+/// help.
 __device__ inline int no_hoist(int value) { return value; }
 
-/// `threadIdx.x` for a rare path: nothing that follows from it is worked out ahead, in the usual one's
-/// registers.
+/// `threadIdx.x` for a rare path: nothing that depends on it is computed early, at the cost of the common
+/// path's registers.
 __device__ inline int reread_thread_index() {
   int index = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -59,7 +60,7 @@ __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x
 /// Orders the accesses of a wave's lanes to shared memory.
 __device__ inline void sync_wave() { __syncwarp(); }
 
-/// The launch's `shared_bytes`.
+/// The launch's dynamic shared memory.
 template <class Storage>
 __device__ inline Storage& shared_storage() {
   extern __shared__ uint4 launch_shared_memory[];
@@ -70,7 +71,7 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Reads past L1, which may be stale in a kernel that started early.
+/// Bypasses L1, which may be stale in a kernel that started early.
 template <class T>
 __device__ inline T load_cache_global(const T* address) {
   return __ldcg(address);
@@ -82,7 +83,7 @@ __device__ inline T load_streaming(const T* address) {
   return __ldcs(address);
 }
 
-/// Gives up 128 aligned bytes, which then hold anything. L2 need not write them back.
+/// Discards 128 aligned bytes, whose value is then undefined. L2 need not write them back.
 __device__ inline void discard_line(const void* address) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
@@ -114,13 +115,23 @@ __device__ inline uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
+/// `byte_perm` without the instruction that masks `selector`. The top bit of each nibble must be clear.
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+/// The minimum of each 16-bit half.
+__device__ inline uint32_t min_u16x2(uint32_t a, uint32_t b) { return __vminu2(a, b); }
+
 /// Unlike fminf and fmaxf, these keep NaN.
-__device__ inline float min_nan(float value, float most) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
+__device__ inline float min_nan(float value, float upper) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(upper));
   return value;
 }
-__device__ inline float max_nan(float value, float least) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+__device__ inline float max_nan(float value, float lower) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(lower));
   return value;
 }
 

@@ -1,4 +1,4 @@
-// What device code knows of its lanes and of the kernels beside it, on CUDA and on HIP.
+// The device layer: lanes, shuffles, loads and dependent launches, under one set of names for CUDA and HIP.
 //
 // A wave is the lanes that multiply a matrix tile together: 32 on NVIDIA's cards and 64 on AMD's. A warp is
 // always 32 lanes, and so half a wave on AMD's.

@@ -1,6 +1,6 @@
 // HIP's side of the device layer, for gfx942 and gfx950. `cuda_device.cuh` says what each function does.
 //
-// The two warps of a wave may branch apart, so nothing that is said of a warp reads the other one's lanes.
+// The two warps of a wave may diverge, so no function of a warp reads the other one's lanes.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -117,8 +117,16 @@ __device__ inline uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, bytes);
 }
 
-__device__ inline float min_nan(float value, float most) { return value > most ? most : value; }
-__device__ inline float max_nan(float value, float least) { return value < least ? least : value; }
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  return byte_perm(low, high, selector);
+}
+
+__device__ inline uint32_t min_u16x2(uint32_t a, uint32_t b) {
+  return min(a & 0xFFFFU, b & 0xFFFFU) | min(a >> 16, b >> 16) << 16;
+}
+
+__device__ inline float min_nan(float value, float upper) { return value > upper ? upper : value; }
+__device__ inline float max_nan(float value, float lower) { return value < lower ? lower : value; }
 
 __device__ inline float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 __device__ inline float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }

@@ -4,8 +4,8 @@
 
 namespace turnout::gpu {
 
-/// `value`, by a way that the compiler cannot see through. It then keeps it in registers, where it would
-/// otherwise work it out again in every turn of a loop.
+/// Returns `value` through a shuffle that the compiler cannot see through. ptxas then keeps it in registers,
+/// where it would otherwise recompute it in every iteration of a loop.
 template <class T>
 __device__ __forceinline__ T keep_in_registers(T value) {
   uint32_t words[sizeof(T) / 4];

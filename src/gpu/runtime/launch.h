@@ -3,7 +3,7 @@
 
 #ifdef TURNOUT_HIP
 #include <hip/hip_runtime.h>
-/// A name that CUDA and HIP spell alike but for its start.
+/// A name that CUDA and HIP spell alike but for its prefix.
 #define TURNOUT_RUNTIME(name) hip##name
 #else
 #include <cuda_runtime.h>
@@ -22,8 +22,9 @@ namespace turnout::gpu {
 /// Throws an Error of kind `device` unless `status` is success.
 void check(TURNOUT_RUNTIME(Error_t) status, const char* what);
 
-/// A kernel that may start early, where the card can do that, calls `griddepcontrol_wait` before it
-/// touches what earlier ones use. If it is a call's first, it does so before it lets the next one start.
+/// `early` is a programmatic dependent launch, on cards that have them. Such a kernel calls
+/// `griddepcontrol_wait` before it touches what earlier ones use. If it is a call's first, it does so before
+/// it lets the next one start.
 enum class Start : uint8_t { after_previous, early };
 
 struct Launch {

@@ -1,4 +1,5 @@
-// A wave's product of 16 x 16 tiles, by mma or by MFMA. `TileLayout` says where their elements lie.
+// A wave multiplies 16 x 16 tiles, by mma on NVIDIA's cards and by MFMA on AMD's. `TileLayout` says where
+// their elements lie.
 #pragma once
 
 #include "gpu/dequant/pairs.cuh"
@@ -36,17 +37,17 @@ __device__ inline float sum_over_quarters(float value) {
 }
 
 template <DType Type>
-__device__ inline Operand to_operand(const Accumulator& sums) {
+__device__ inline Operand to_operand(const Accumulator& acc) {
   Operand operand;
 #pragma unroll
   for (int row = 0; row < lane_rows; ++row) {
-    operand.pairs[row][0] = Pair<Type>::pack(sums.values[row][0], sums.values[row][1]);
-    operand.pairs[row][1] = Pair<Type>::pack(sums.values[row][2], sums.values[row][3]);
+    operand.pairs[row][0] = Pair<Type>::pack(acc.values[row][0], acc.values[row][1]);
+    operand.pairs[row][1] = Pair<Type>::pack(acc.values[row][2], acc.values[row][3]);
   }
   return operand;
 }
 
-/// Half `half` of each lane row's eight values. A product does not depend on the order of its columns, so a
+/// Half `half` of each lane row's eight values. A GEMM does not depend on the order along K, so a
 /// lane may take any eight, provided that it takes the same of both operands.
 __device__ inline Operand operand_of(const uint4 (&rows)[lane_rows], int half) {
   Operand operand;
@@ -58,7 +59,8 @@ __device__ inline Operand operand_of(const uint4 (&rows)[lane_rows], int half) {
   return operand;
 }
 
-/// Which operand a tile is loaded for. The two lie alike, but mma wants their registers in different orders.
+/// Which operand a tile is loaded for. The two have one layout, but mma wants their registers in different
+/// orders.
 enum class Side : uint8_t { left, right };
 
 #ifdef TURNOUT_HIP
@@ -68,20 +70,20 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
 }
 
 template <DType Type, int Columns = tile_side>
-__device__ inline void multiply(Accumulator& sums, const Operand& left, const Operand& right) {
+__device__ inline void multiply(Accumulator& acc, const Operand& left, const Operand& right) {
   using Floats = float __attribute__((vector_size(16)));
   using Shorts = short __attribute__((vector_size(8)));
   using Halves = _Float16 __attribute__((vector_size(8)));
   using Values = std::conditional_t<Type == DType::bf16, Shorts, Halves>;
   const auto first = __builtin_bit_cast(Values, right);
   const auto second = __builtin_bit_cast(Values, left);
-  auto floats = __builtin_bit_cast(Floats, sums);
+  auto floats = __builtin_bit_cast(Floats, acc);
   if constexpr (Type == DType::bf16) {
     floats = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(first, second, floats, 0, 0, 0);
   } else {
     floats = __builtin_amdgcn_mfma_f32_16x16x16f16(first, second, floats, 0, 0, 0);
   }
-  sums = __builtin_bit_cast(Accumulator, floats);
+  acc = __builtin_bit_cast(Accumulator, floats);
 }
 
 template <Side For, class Address>
@@ -103,13 +105,13 @@ __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
   return __shfl_sync(full_mask, value, quarter, 4);
 }
 
-/// sums[i][j] += left's row i . right's row j, at least for each j below `Columns`.
+/// acc[i][j] += left's row i . right's row j, at least for each j below `Columns`.
 template <DType Type, int Columns = tile_side>
-__device__ inline void multiply(Accumulator& sums, const Operand& left, const Operand& right) {
+__device__ inline void multiply(Accumulator& acc, const Operand& left, const Operand& right) {
 #pragma unroll
   for (int half = 0; half < Columns / 8; ++half) {
-    float* upper = &sums.values[0][2 * half];
-    float* lower = &sums.values[1][2 * half];
+    float* upper = &acc.values[0][2 * half];
+    float* lower = &acc.values[1][2 * half];
     float four[4] = {upper[0], upper[1], lower[0], lower[1]};
     mma<Type>(four, {left.pairs[0][0], left.pairs[1][0], left.pairs[0][1], left.pairs[1][1]},
               right.pairs[half][0], right.pairs[half][1]);

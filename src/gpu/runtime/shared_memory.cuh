@@ -4,10 +4,10 @@
 
 namespace turnout::gpu {
 
-/// The most that a block can have.
+/// The most that a block can have on any card. Hopper and the B200 have this much.
 inline constexpr size_t max_block_shared_bytes = size_t{227} * 1024;
 
-/// The launch's `shared_bytes`, aligned as swizzled tiles need.
+/// The launch's dynamic shared memory, aligned as swizzled tiles need.
 template <class Storage>
 __device__ inline Storage& tile_storage() {
   static_assert(sizeof(Storage) <= max_block_shared_bytes);

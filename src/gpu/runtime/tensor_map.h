@@ -14,8 +14,8 @@ inline bool can_map(const std::array<int64_t, 3>& strides) {
   return std::ranges::min(strides) > 0 && std::ranges::max(strides) < int64_t{1} << 40;
 }
 
-/// Describes a 4-D tensor of bytes, innermost size first, to the tensor copy engine. A box's first size is 64
-/// or 128, and it lands under the swizzle of that width.
+/// Describes a 4-D tensor of bytes, innermost size first, to TMA. A box's first size is 64
+/// or 128, and it arrives in shared memory under the swizzle of that width.
 CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& sizes,
                                 const std::array<int64_t, 3>& strides, const std::array<int, 3>& box);
 

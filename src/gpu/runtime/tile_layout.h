@@ -1,4 +1,4 @@
-// Which lane of a wave holds which element of a 16 x 16 tile. Operands and sums lie alike.
+// Which lane of a wave holds which element of a 16 x 16 tile. Operands and accumulators have the same layout.
 #pragma once
 
 #include "base/base.h"

@@ -30,9 +30,10 @@ __device__ void combine_vector(const CombineLaunch& call, int token, int vector)
   if (!call.discards) return;
   sync_wave();
   // The eight lanes that read a line of each slot take a slot each.
-  const int place = lane_index() % line_vectors;
+  const int lane_in_line = lane_index() % line_vectors;
   for (int first = 0; first < combine.top_k; first += line_vectors) {
-    if (const uint4* line = combine.vector_of(own, first + place, vector - place)) discard_line(line);
+    if (const uint4* line = combine.vector_of(own, first + lane_in_line, vector - lane_in_line))
+      discard_line(line);
   }
 }
 

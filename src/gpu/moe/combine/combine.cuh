@@ -1,4 +1,5 @@
-// The sum of a token's slots. A warp takes 256 of its channels, and a lane eight.
+// The combine: the sum of a token's slot outputs, weighted by their gates. A warp takes 256 of its channels,
+// and a lane eight.
 #pragma once
 
 #include "gpu/dequant/pairs.cuh"
@@ -6,7 +7,7 @@
 
 namespace turnout::gpu {
 
-/// Lane j holds the token's j-th.
+/// Lane j holds the token's j-th slot.
 struct OwnSlot {
   /// Negative if it adds nothing.
   int position = -1;
@@ -32,19 +33,19 @@ struct Combine {
             call.problem.experts->hidden / vector_channels};
   }
 
-  /// Past L1, where the call before may have left its own, at the same addresses.
+  /// Bypasses L1, which may still hold the previous call's values at the same addresses.
   [[nodiscard]] __device__ OwnSlot own_slot(int token) const {
     const int lane = lane_index();
     OwnSlot own;
     if (lane < top_k) {
       own.position = load_cache_global(positions + token * top_k + lane);
-      if (gates.data != nullptr) own.gate = fresh_gate(gates.index(token, lane));
+      if (gates.data != nullptr) own.gate = load_gate(gates.index(token, lane));
     }
     if (own.position < 0) own.gate = 0;
     return own;
   }
 
-  /// Of one of the token's slots, or null where there is nothing to add.
+  /// A vector of one slot's output, or null where there is nothing to add.
   [[nodiscard]] __device__ const uint4* vector_of(OwnSlot own, int choice, int vector) const {
     const int64_t position = shuffle(own.position, choice);
     return position >= 0 && vector < row_vectors ? slot_outputs + position * row_vectors + vector : nullptr;
@@ -53,7 +54,7 @@ struct Combine {
   /// Sums in the order of the choices. `load(from, rows)` reads `Batch` vectors at once, and zeros for null.
   template <DType Type, int Batch, class Load>
   __device__ __forceinline__ void sum(OwnSlot own, int token, int vector, Load load) const {
-    float2 sums[4] = {};
+    float2 acc[4] = {};
 #pragma unroll 1
     for (int first = 0; first < top_k; first += Batch) {
       const uint4* from[Batch];
@@ -68,17 +69,17 @@ struct Combine {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const float2 values = Pair<Type>::unpack(pairs[j]);
-          sums[j] = {fmaf(gate, values.x, sums[j].x), fmaf(gate, values.y, sums[j].y)};
+          acc[j] = {fmaf(gate, values.x, acc[j].x), fmaf(gate, values.y, acc[j].y)};
         }
       }
     }
-    const auto packed = [&](int j) { return Pair<Type>::pack(sums[j].x, sums[j].y); };
+    const auto packed = [&](int j) { return Pair<Type>::pack(acc[j].x, acc[j].y); };
     if (vector < row_vectors)
       reinterpret_cast<uint4*>(out.row(token))[vector] = {packed(0), packed(1), packed(2), packed(3)};
   }
 
  private:
-  [[nodiscard]] __device__ float fresh_gate(int64_t at) const {
+  [[nodiscard]] __device__ float load_gate(int64_t at) const {
     return float_of(gates.dtype == DType::fp32
                         ? load_cache_global(static_cast<const uint32_t*>(gates.data) + at)
                         : load_cache_global(static_cast<const uint16_t*>(gates.data) + at),

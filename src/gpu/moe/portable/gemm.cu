@@ -1,12 +1,11 @@
-// Either product of the portable MoE kernel, on the tensor cores.
+// Either GEMM of the portable MoE kernel, on the tensor cores.
 //
-// Weights are the rows of the matrix tile, decoded in registers, and slots its columns. A narrow job is 64
-// rows by 8 slots in four waves, and memory bounds it; a wide one is 256 rows by 128 slots in eight waves,
-// and the reading of shared memory does. Every wave copies, multiplies and finishes. The stages take 9 to 50
-// KB each, and there are as many as the device has room for.
+// Weights are the rows of the matrix tile, decoded in registers, and slots its columns. A narrow work tile is
+// 64 rows by 8 slots in four waves, and global memory bounds it; a wide one is 256 rows by 128 slots in eight
+// waves, and shared memory's bandwidth does. Waves have no roles: each loads, multiplies and runs the
+// epilogue. The stages take 9 to 50 KB each, and there are as many as the device has room for.
 #include "gpu/moe/combine/plan.h"
 #include "gpu/moe/portable/epilogue.cuh"
-#include "gpu/moe/portable/formats.cuh"
 #include "gpu/moe/portable/loader.cuh"
 #include "gpu/moe/portable/mainloop.cuh"
 #include "gpu/runtime/launch.h"
@@ -14,135 +13,143 @@
 namespace turnout::gpu::portable {
 namespace {
 
-/// The tiles of a band take turns, so that they find their expert's rows in L2.
-__device__ Job job_at(const ProductCall& call, int64_t item, int rows) {
-  const int index = static_cast<int>(item / call.row_tiles);
-  const int row_tile = static_cast<int>(item - int64_t{index} * call.row_tiles);
-  const SlotTile tile = call.sorted.tiles()[index];
+/// Neighbouring work tiles take the same weight rows for each slot tile of a group, and so share them in L2.
+__device__ WorkTile work_tile_at(const GemmArguments& gemm, int64_t item, int rows) {
+  const int index = static_cast<int>(item / gemm.row_tiles);
+  const int row_tile = static_cast<int>(item - int64_t{index} * gemm.row_tiles);
+  const SlotTile tile = gemm.sorted.tiles()[index];
   if (tile.group_size == 1) return {tile, row_tile * rows};
-  const int within = tile.index_in_group * call.row_tiles + row_tile;
-  return {call.sorted.tiles()[index - tile.index_in_group + within % tile.group_size],
+  const int within = tile.index_in_group * gemm.row_tiles + row_tile;
+  return {gemm.sorted.tiles()[index - tile.index_in_group + within % tile.group_size],
           within / tile.group_size * rows};
 }
 
 template <class Config>
-__device__ __forceinline__ void run_job(const ProductCall& call, const Job& job) {
+__device__ __forceinline__ void run_work_tile(const GemmArguments& gemm, const WorkTile& work) {
   auto& shared = shared_storage<typename Config::SharedStorage>();
-  Multiplier<Config> multiplier(call, job);
+  Mainloop<Config> mainloop(gemm, work);
   if (thread_index() < Config::slots) {
     shared.input_offsets[thread_index()] =
-        input_row(call, job.tile.first + min(thread_index(), job.tile.count - 1)) * call.inputs.stride;
+        input_row(gemm, work.tile.first + min(thread_index(), work.tile.count - 1)) * gemm.inputs.stride;
   }
   __syncthreads();
-  StageLoader<Config> loader(call, job, shared.input_offsets);
-  typename Config::Sums sums = {};
-  const bool has_rows = job.first_row + wave_index() * Config::wave_rows < call.weight.rows;
-  const int ahead = has_cp_async ? call.stages - 1 : 1;
-  // Where a block is alone on its multiprocessor, half its waves copy while the other half keep the tensor
+  StageLoader<Config> loader(gemm, work, shared.input_offsets);
+  typename Config::Accumulators acc = {};
+  const bool has_rows = work.first_row + wave_index() * Config::wave_rows < gemm.weight.rows;
+  const int ahead = has_cp_async ? gemm.stages - 1 : 1;
+  // Where a block is alone on its SM, half its waves copy while the other half keep the tensor
   // cores busy.
-  const bool copies_late = Config::resident == 1 && ahead > 1 && wave_index() >= Config::waves / 2;
+  const bool copies_late = Config::blocks_per_sm == 1 && ahead > 1 && wave_index() >= Config::waves / 2;
   int filled = 0;
-  for (int column = -ahead * Config::columns; column < call.weight.columns; column += Config::columns) {
+  for (int column = -ahead * Config::columns; column < gemm.weight.columns; column += Config::columns) {
     if (column >= 0) {
       cp_async_wait(ahead - 1);
       __syncthreads();
     }
     const int next_column = column + ahead * Config::columns;
     const auto copy = [&, to = filled]() TURNOUT_INLINE {
-      if (next_column < call.weight.columns) loader.start(next_column, shared.stage(to));
+      if (next_column < gemm.weight.columns) loader.start(next_column, shared.stage(to));
       cp_async_commit();
     };
     const bool multiplies = column >= 0 && has_rows;
     // The stage after the one being filled is the oldest.
     if (has_cp_async) filled = filled == ahead ? 0 : filled + 1;
-    if (multiplies) multiplier.begin_stage(column);
+    if (multiplies) mainloop.begin_stage(column);
     if (!copies_late) copy();
-    if (multiplies) multiplier.add(shared.stage(filled), column, sums);
+    if (multiplies) mainloop.add(shared.stage(filled), column, acc);
     if (copies_late) copy();
-    if (!has_cp_async && next_column < call.weight.columns) {
+    if (!has_cp_async && next_column < gemm.weight.columns) {
       __syncthreads();
-      loader.land();
+      loader.finish();
     }
   }
-  const Finisher<Config> finisher(call, job);
+  const Epilogue<Config> epilogue(gemm, work);
   __syncthreads();
-  finisher.finish(sums, shared.spill(wave_index()));
+  epilogue.run(acc, shared.epilogue_buffer(wave_index()));
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::threads, Config::resident)
-    product_kernel(const __grid_constant__ ProductCall call) {
+__global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
+    gemm_kernel(const __grid_constant__ GemmArguments gemm) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
-  const int64_t items = int64_t{call.sorted.header->count} * call.row_tiles;
+  const int64_t items = int64_t{gemm.sorted.header->count} * gemm.row_tiles;
   for (int64_t item = blockIdx.x; item < items; item += gridDim.x)
-    run_job<Config>(call, job_at(call, item, Config::rows));
+    run_work_tile<Config>(gemm, work_tile_at(gemm, item, Config::rows));
 }
 
-Ending ending_of(const ExpertsData& experts, Gemm which) {
-  if (which == Gemm::down) return Ending::slot_output;
-  if (!experts.gated()) return Ending::ungated;
-  return experts.gate_layout == GateLayout::separated ? Ending::separated : Ending::interleaved;
+EpilogueKind epilogue_kind(const ExpertsData& experts, GemmKind which) {
+  if (which == GemmKind::down) return EpilogueKind::slot_output;
+  if (!experts.gated()) return EpilogueKind::ungated;
+  return experts.gate_layout == GateLayout::separated ? EpilogueKind::separated : EpilogueKind::interleaved;
 }
 
-ProductCall product_call(const MoeCall& call, Gemm which) {
+GemmArguments gemm_arguments(const MoeCall& call, GemmKind which) {
   const ExpertsData& experts = *call.problem.experts;
-  const bool first = which == Gemm::gate_up;
-  const bool rounded = experts.fp8_inputs();
+  const bool first = which == GemmKind::gate_up;
+  const bool quantized = experts.fp8_inputs();
   const WeightData& weight = first ? experts.gate_up : experts.down;
-  const Ending ending = ending_of(experts, which);
-  const TokenRows scratch{call.region<uint16_t>(rounded ? Region::inputs : Region::intermediate),
+  const EpilogueKind epilogue = epilogue_kind(experts, which);
+  const TokenRows scratch{call.region<uint16_t>(quantized ? Region::inputs : Region::intermediate),
                           weight.columns};
   return {.weight = weight,
           .scales = BlockScales::of(weight),
-          .order = {weight.rows, ending == Ending::separated},
+          .order = {weight.rows, epilogue == EpilogueKind::separated},
           .sorted = SortedSlots::of(call),
           .row_tiles = 0,
           .stages = 0,
           .top_k = call.problem.top_k,
-          .inputs = first && !rounded ? call.x : scratch,
-          .inputs_by_token = first && !rounds_by_slot(experts),
-          .input_scales = rounded ? rounded_scales(call, which) : nullptr,
-          .ending = ending,
+          .inputs = first && !quantized ? call.x : scratch,
+          .inputs_by_token = first && !quantizes_by_slot(experts),
+          .input_scales = quantized ? quantized_scales(call, which) : nullptr,
+          .epilogue = epilogue,
           .input_gates = first && call.problem.gate_input ? call.choices.gates : Array2d{},
           .bias = first ? experts.gate_up_bias : experts.down_bias,
           .activation = FastActivation(experts.activation),
           .out = call.region<void>(first ? Region::intermediate : Region::slot_outputs),
           .out_columns = first ? experts.intermediate : experts.hidden,
-          .fp32_out = first && rounded};
+          .fp32_out = first && quantized};
 }
 
 template <class Config>
-void launch_jobs(const MoeCall& call, ProductCall product) {
-  product.row_tiles = ceil_div(product.weight.rows, Config::rows);
-  product.stages = Config::shape.stages(Config::Format::bits, call.device);
-  const int64_t items = int64_t{max_slot_tiles(call.problem, Config::shape.tile_shape())} * product.row_tiles;
-  const size_t shared_bytes = Config::shape.shared_bytes(Config::Format::bits, call.device);
-  launch<product_kernel<Config>>(
-      "launching the portable kernel",
-      {grid_blocks(items), Config::threads, shared_bytes, call.stream, Start::early}, product);
+void launch_tiles(const MoeCall& call, GemmArguments gemm) {
+  gemm.row_tiles = ceil_div(gemm.weight.rows, Config::rows);
+  gemm.stages = Config::shape.stages(Config::Decoder::bits, call.device);
+  const int64_t items = int64_t{max_slot_tiles(call.problem, Config::shape.tile_shape())} * gemm.row_tiles;
+  const size_t shared_bytes = Config::shape.shared_bytes(Config::Decoder::bits, call.device);
+  launch<gemm_kernel<Config>>("launching the portable kernel",
+                              {grid_blocks(items), Config::threads, shared_bytes, call.stream, Start::early},
+                              gemm);
+}
+
+template <class Decoder, bool Transposed>
+void launch_with(const MoeCall& call, const GemmArguments& gemm) {
+  if (is_narrow(call.problem)) return launch_tiles<Config<Decoder, true, Transposed>>(call, gemm);
+  launch_tiles<Config<Decoder, false, Transposed>>(call, gemm);
 }
 
 }  // namespace
 
-void launch_product(const MoeCall& call, Gemm which) {
-  const ProductCall product = product_call(call, which);
-  formats::with_format(product.weight, call.problem.dtype, [&]<class Format>(Format) {
-    if (is_narrow(call.problem)) return launch_jobs<Config<Format, true>>(call, product);
-    launch_jobs<Config<Format, false>>(call, product);
+void launch_gemm(const MoeCall& call, GemmKind which) {
+  const GemmArguments gemm = gemm_arguments(call, which);
+  with_decoder(gemm.weight.format, call.problem.dtype, [&]<class Decoder>(Decoder) {
+    if constexpr (Decoder::scaling == Scaling::none) {
+      if (gemm.weight.column_stride != 1) return launch_with<Decoder, true>(call, gemm);
+    }
+    launch_with<Decoder, false>(call, gemm);
   });
 }
 
 void run_moe(const MoeCall& call) {
   const bool scalar = why_scalar(call.problem) != nullptr;
-  launch_sort(call, scalar ? scalar_tile : job_shape(call.problem).tile_shape());
-  for (const Gemm which : {Gemm::gate_up, Gemm::down}) {
+  launch_sort(call, scalar ? scalar_tile : work_tile_shape(call.problem).tile_shape());
+  for (const GemmKind which : {GemmKind::gate_up, GemmKind::down}) {
     if (scalar) {
-      launch_scalar_product(call, which);
+      launch_scalar_gemm(call, which);
       continue;
     }
-    if (call.problem.experts->fp8_inputs()) launch_rounding(call, which);
-    launch_product(call, which);
+    if (call.problem.experts->fp8_inputs()) launch_quantize(call, which);
+    launch_gemm(call, which);
   }
   launch_combine(call);
 }

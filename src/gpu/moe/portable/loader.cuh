@@ -1,5 +1,4 @@
-// One thread's part in filling a stage of the portable product. What lies past the weight's end becomes
-// zeros.
+// One thread's part in filling a stage of the portable GEMM. Past the weight's end it writes zeros.
 #pragma once
 
 #include "gpu/moe/portable/storage.cuh"
@@ -12,24 +11,24 @@ class StageLoader {
  public:
   using Stage = typename Config::Stage;
 
-  __device__ __forceinline__ StageLoader(const ProductCall& call, const Job& job,
+  __device__ __forceinline__ StageLoader(const GemmArguments& gemm, const WorkTile& work,
                                          const int64_t* input_offsets)
-      : call_(call), input_offsets_(input_offsets), slots_(job.tile.count) {
-    const int row = job.first_row + (transposed ? 8 * vector() : line());
-    if (copies_scale()) scale_row_ = input_row(call, job.tile.first + thread_index() / Config::groups);
-    rows_left_ = call.weight.rows - row;
-    first_ = call.weight.values.row(job.tile.expert, call.order.weight_row(row)) +
-             (transposed ? line() * 2 * call.weight.column_stride : 16 * vector());
-    pass_stride_ = transposed ? pass_lines * 2 * call.weight.column_stride
-                              : call.order.weight_row(pass_lines) * call.weight.values.row_stride;
+      : gemm_(gemm), input_offsets_(input_offsets), slots_(work.tile.count) {
+    const int row = work.first_row + (transposed ? 8 * vector() : line());
+    if (copies_scale()) scale_row_ = input_row(gemm, work.tile.first + thread_index() / Config::groups);
+    rows_left_ = gemm.weight.rows - row;
+    first_ = gemm.weight.values.row(work.tile.expert, gemm.order.weight_row(row)) +
+             (transposed ? line() * 2 * gemm.weight.column_stride : 16 * vector());
+    pass_stride_ = transposed ? pass_lines * 2 * gemm.weight.column_stride
+                              : gemm.order.weight_row(pass_lines) * gemm.weight.values.row_stride;
   }
 
   __device__ __forceinline__ void start(int first_column, Stage& stage) {
     start_weights(first_column, stage);
     const int own_vector = thread_index() % input_vectors;
     const int column = first_column + 8 * own_vector;
-    const uint16_t* from = call_.inputs.data + column;
-    const int slots = column < call_.weight.columns ? slots_ : 0;
+    const uint16_t* from = gemm_.inputs.data + column;
+    const int slots = column < gemm_.weight.columns ? slots_ : 0;
     uint4* to = stage.input(thread_index() / input_vectors, own_vector);
     for_each_input_pass([&](int pass, int slot) TURNOUT_INLINE {
       inputs_.start(pass, to + pass * Config::threads, from + input_offsets_[slot], slot < slots);
@@ -37,12 +36,13 @@ class StageLoader {
     if (!copies_scale()) return;
     const int group = thread_index() % Config::groups;
     scale_.start(0, &stage.input_scales[group][thread_index() / Config::groups],
-                 call_.input_scales + int64_t{scale_row_} * groups() +
+                 gemm_.input_scales + int64_t{scale_row_} * groups() +
                      min(first_column / fp8_input_group + group, groups() - 1),
                  true);
   }
 
-  __device__ __forceinline__ void land() const {
+  /// Without cp.async, stores what `start` loaded.
+  __device__ __forceinline__ void finish() const {
 #pragma unroll
     for (int pass = 0; pass < weight_passes; ++pass) weights_.finish(pass);
     for_each_input_pass([&](int pass, int /*slot*/) TURNOUT_INLINE { inputs_.finish(pass); });
@@ -50,8 +50,8 @@ class StageLoader {
   }
 
  private:
-  static constexpr bool transposed = Config::Format::transposed;
-  static constexpr int bits = Config::Format::bits;
+  static constexpr bool transposed = Config::transposed;
+  static constexpr int bits = Config::Decoder::bits;
   static constexpr int line_vectors = Config::line_vectors;
   static constexpr int pass_lines = Config::threads / line_vectors;
   static constexpr int weight_passes = Config::lines / pass_lines;
@@ -77,17 +77,17 @@ class StageLoader {
     }
   }
 
-  [[nodiscard]] __device__ int groups() const { return ceil_div(call_.weight.columns, fp8_input_group); }
+  [[nodiscard]] __device__ int groups() const { return ceil_div(gemm_.weight.columns, fp8_input_group); }
   [[nodiscard]] __device__ bool copies_scale() const {
-    return call_.input_scales != nullptr && thread_index() < slots_ * Config::groups;
+    return gemm_.input_scales != nullptr && thread_index() < slots_ * Config::groups;
   }
 
   __device__ __forceinline__ void start_weights(int first_column, Stage& stage) {
-    const int columns_left = call_.weight.columns - first_column;
+    const int columns_left = gemm_.weight.columns - first_column;
     const uint8_t* from = first_ + static_cast<uint32_t>(first_column) / 8 * bits;
     int lines_left = vector() * (128 / bits) < columns_left ? rows_left_ : 0;
     if constexpr (transposed) {
-      from = first_ + int64_t{first_column} * 2 * call_.weight.column_stride;
+      from = first_ + int64_t{first_column} * 2 * gemm_.weight.column_stride;
       lines_left = rows_left_ > 0 ? columns_left - line() : 0;
     }
     uint4* to = stage.weight(line(), vector());
@@ -96,7 +96,7 @@ class StageLoader {
       weights_.start(pass, to + pass * Config::threads, from, pass * pass_lines < lines_left);
   }
 
-  const ProductCall& call_;
+  const GemmArguments& gemm_;
   const int64_t* input_offsets_;
   int slots_;
   int scale_row_ = 0;

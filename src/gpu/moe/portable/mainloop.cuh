@@ -1,39 +1,42 @@
-// One wave's part in the portable product: it decodes its rows of a stage, and multiplies them by every slot.
+// One wave's part in the portable GEMM: it decodes its rows of a stage, and multiplies them by every slot.
 #pragma once
 
+#include "gpu/moe/portable/dequantize.cuh"
 #include "gpu/moe/portable/storage.cuh"
 
 namespace turnout::gpu::portable {
 
 template <class Config>
-class Multiplier {
+class Mainloop {
  public:
   using Stage = typename Config::Stage;
-  using Sums = typename Config::Sums;
+  using Accumulators = typename Config::Accumulators;
 
-  __device__ __forceinline__ Multiplier(const ProductCall& call, const Job& job)
-      : call_(call), first_row_(wave_index() * Config::wave_rows), slots_(job.tile.count) {
+  __device__ __forceinline__ Mainloop(const GemmArguments& gemm, const WorkTile& work)
+      : gemm_(gemm), first_row_(wave_index() * Config::wave_rows), slots_(work.tile.count) {
     if constexpr (!Config::dense) {
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
-        const int row = min(job.first_row + own_row(i), call.weight.rows - 1);
-        scale_rows_[i] = call.scales.row(job.tile.expert, call.order.weight_row(row));
+        const int row = min(work.first_row + own_row(i), gemm.weight.rows - 1);
+        scale_rows_[i] = gemm.scales.row(work.tile.expert, gemm.order.weight_row(row));
       }
       load_scales(0);
     }
   }
 
-  /// Readies this stage's scales, and loads the next one's. Call it before starting copies: loads return in
+  /// Prepares this stage's scales, and loads the next one's. Call it before starting copies: loads return in
   /// order, and these are needed sooner.
   __device__ __forceinline__ void begin_stage(int first_column) {
-    promoted_ = call_.input_scales != nullptr;
+    promoted_ = gemm_.input_scales != nullptr;
     if constexpr (!Config::dense) {
-      bool unfoldable = false;
+      if constexpr (Decoder::has_unfoldable_scales) {
+        bool unfoldable = false;
 #pragma unroll
-      for (int i = 0; i < spans * own_rows; ++i)
-        unfoldable |= Format::must_promote(next_scales_[i / own_rows][i % own_rows]);
-      if constexpr (Format::may_be_unfoldable) promoted_ = any_in_wave(promoted_ || unfoldable);
-      if (Format::always_promoted || promoted_) {
+        for (int i = 0; i < k_tiles * own_rows; ++i)
+          unfoldable |= !Decoder::can_fold(next_scales_[i / own_rows][i % own_rows]);
+        promoted_ = any_in_wave(promoted_ || unfoldable);
+      }
+      if (always_promoted || promoted_) {
         prepare<true>();
       } else {
         prepare<false>();
@@ -42,27 +45,29 @@ class Multiplier {
     }
   }
 
-  __device__ __forceinline__ void add(Stage& stage, int first_column, Sums& sums) const {
-    // AMD's compiler gives each branch sums of its own, and two that promote would fill the registers.
-    if (promoted_ || (wave_size == 64 && Format::always_promoted)) {
-      add_blocks<true, true>(stage, call_.weight.columns - first_column, sums);
+  __device__ __forceinline__ void add(Stage& stage, int first_column, Accumulators& acc) const {
+    // AMD's compiler gives each branch its own accumulators, and two that promote would fill the registers.
+    if (promoted_ || (wave_size == 64 && always_promoted)) {
+      add_blocks<true, true>(stage, gemm_.weight.columns - first_column, acc);
     } else {
-      add_blocks<Format::always_promoted, false>(stage, call_.weight.columns - first_column, sums);
+      add_blocks<always_promoted, false>(stage, gemm_.weight.columns - first_column, acc);
     }
   }
 
  private:
-  using Format = typename Config::Format;
+  using Decoder = typename Config::Decoder;
+  using Dequant = Dequantizer<Decoder>;
+  static constexpr bool always_promoted = Decoder::scaling == Scaling::promoted;
   static constexpr int lane_rows = matrix::lane_rows;
   static constexpr int own_rows = Config::row_tiles * lane_rows;
-  /// Each quarter of a row's lanes holds the scale of one of a span's four blocks.
-  static constexpr int spans = ceil_div(Config::blocks, 4);
+  /// Each quarter of a row's lanes holds the scale of one of a K tile's four blocks.
+  static constexpr int k_tiles = ceil_div(Config::blocks, 4);
   /// 4-bit codes decode out of order. Whichever operand has fewer values is put in the other's order.
-  static constexpr bool reorders_inputs = Format::bits == 4 && Config::slot_tiles == 1;
-  static constexpr bool reorders_weights = Format::bits == 4 && !reorders_inputs;
-  /// A wide job's block is long enough by itself, and has one span.
+  static constexpr bool reorders_inputs = Decoder::bits == 4 && Config::slot_tiles == 1;
+  static constexpr bool reorders_weights = Decoder::bits == 4 && !reorders_inputs;
+  /// A wide tile has enough work in one block, and its stage is at most one K tile.
   static constexpr int unrolled_blocks = Config::slot_tiles == 1 ? Config::blocks : 1;
-  using Scales = uint32_t[spans][own_rows];
+  using Scales = uint32_t[k_tiles][own_rows];
 
   struct Block {
     matrix::Operand halves[Config::row_tiles][2];
@@ -75,40 +80,40 @@ class Multiplier {
 
   __device__ __forceinline__ void load_scales(int first_column) {
 #pragma unroll
-    for (int span = 0; span < spans; ++span) {
-      const int block = 4 * span + matrix::own_quarter() % Config::blocks;
-      const uint32_t offset = Format::scale_offset(
-          call_.scales, min(first_column + block * block_values, call_.weight.columns - block_values));
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      const int block = 4 * k_tile + matrix::own_quarter() % Config::blocks;
+      const uint32_t offset = Dequant::scale_offset(
+          gemm_.scales, min(first_column + block * block_columns, gemm_.weight.columns - block_columns));
 #pragma unroll
       for (int i = 0; i < own_rows; ++i)
-        next_scales_[span][i] = Format::load_scale(call_.scales, scale_rows_[i] + offset);
+        next_scales_[k_tile][i] = Dequant::load_scale(gemm_.scales, scale_rows_[i] + offset);
     }
   }
 
   template <bool Promoted>
   __device__ __forceinline__ void prepare() {
 #pragma unroll
-    for (int i = 0; i < spans * own_rows; ++i) {
+    for (int i = 0; i < k_tiles * own_rows; ++i) {
       scales_[i / own_rows][i % own_rows] =
-          Format::prepare(call_.scales, next_scales_[i / own_rows][i % own_rows], Promoted);
+          Dequant::template prepare<Promoted>(gemm_.scales, next_scales_[i / own_rows][i % own_rows]);
     }
   }
 
   template <bool Promoted, bool ScalesInputs>
-  __device__ __forceinline__ void add_blocks(Stage& stage, int columns_left, Sums& sums) const {
+  __device__ __forceinline__ void add_blocks(Stage& stage, int columns_left, Accumulators& acc) const {
 #pragma unroll unrolled_blocks
     for (int index = 0; index < Config::blocks; ++index) {
-      if ((Config::slot_tiles > 1 || index == 4) && index * block_values >= columns_left) break;
-      const Block block = decode<Promoted>(stage, index, scales_[spans == 1 ? 0 : index / 4]);
+      if ((Config::slot_tiles > 1 || index == 4) && index * block_columns >= columns_left) break;
+      const Block block = decode<Promoted>(stage, index, scales_[k_tiles == 1 ? 0 : index / 4]);
 #pragma unroll
       for (int first = 0; first < Config::slots; first += Config::slot_step) {
-        // Each compiler spills with the other's way out.
+        // nvcc spills with `continue` here, and AMD's compiler with `break`.
         const bool unused = first > 0 && first >= slots_;
         if (unused && wave_size == 32) break;
         if (unused) continue;
 #pragma unroll
         for (int slot = first; slot < first + Config::slot_step; slot += tile_side)
-          add_tile<Promoted, ScalesInputs>(stage, index, block, slot, sums[slot / tile_side]);
+          add_tile<Promoted, ScalesInputs>(stage, index, block, slot, acc[slot / tile_side]);
       }
     }
   }
@@ -117,10 +122,10 @@ class Multiplier {
     return reinterpret_cast<const uint16_t*>(vector) + index % 8;
   }
 
-  /// Rows that are a multiple of eight apart are swizzled alike, so a lane finds one place for them all.
+  /// Rows that are a multiple of eight apart are swizzled alike, so a lane computes one address for them all.
   static __device__ __forceinline__ matrix::Operand load_dense(Stage& stage, int first_row,
                                                                int first_column) {
-    if constexpr (Format::transposed) {
+    if constexpr (Config::transposed) {
       return matrix::load_transposed<matrix::Side::left>([&](int column, int row) {
         return value_in(stage.weight(column, row / 8, first_row / 8) + first_column * Config::line_vectors,
                         row);
@@ -133,13 +138,13 @@ class Multiplier {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ typename Format::Codes load_codes(Stage& stage, int index,
-                                                                             int i) const {
+  [[nodiscard]] __device__ __forceinline__ typename Dequant::Codes load_codes(Stage& stage, int index,
+                                                                              int i) const {
     constexpr int vector_lanes = 4 / Config::block_vectors;
     const int quarter = matrix::own_quarter();
     const uint4* vector = stage.weight(own_row(0), quarter / vector_lanes, index * Config::block_vectors) +
                           i * (tile_side / lane_rows) * Config::line_vectors;
-    return reinterpret_cast<const typename Format::Codes*>(vector)[quarter % vector_lanes];
+    return reinterpret_cast<const typename Dequant::Codes*>(vector)[quarter % vector_lanes];
   }
 
   template <bool Promoted>
@@ -154,8 +159,8 @@ class Multiplier {
         block.factors[i] = 1.0F;
         if constexpr (!Config::dense) {
           const uint32_t scale = matrix::from_quarter(scales[i], index % 4);
-          block.factors[i] = Format::factor(scale);
-          rows[r] = Format::decode(load_codes(stage, index, i), scale, Promoted);
+          block.factors[i] = Dequant::template factor<Promoted>(scale);
+          rows[r] = Dequant::template decode<Promoted>(load_codes(stage, index, i), scale);
           if constexpr (reorders_weights) rows[r] = from_nibble_order(rows[r]);
         }
       }
@@ -163,7 +168,7 @@ class Multiplier {
       for (int half = 0; half < 2; ++half) {
         if constexpr (Config::dense) {
           block.halves[tile][half] =
-              load_dense(stage, first_row_ + tile * tile_side, index * block_values + half * tile_side);
+              load_dense(stage, first_row_ + tile * tile_side, index * block_columns + half * tile_side);
         } else {
           block.halves[tile][half] = matrix::operand_of(rows, half);
         }
@@ -197,7 +202,7 @@ class Multiplier {
 
   template <bool Promoted, bool ScalesInputs>
   __device__ __forceinline__ void add_tile(Stage& stage, int index, const Block& block, int first_slot,
-                                           matrix::Accumulator (&sums)[Config::row_tiles]) const {
+                                           matrix::Accumulator (&acc)[Config::row_tiles]) const {
     matrix::Operand inputs[2];
     load_inputs(stage, index, first_slot, inputs);
     float input_scales[4];
@@ -205,26 +210,27 @@ class Multiplier {
     for (int element = 0; element < 4; ++element) {
       const int slot = first_slot + matrix::own_column(element) % Config::tile_slots;
       input_scales[element] =
-          ScalesInputs && call_.input_scales != nullptr ? stage.input_scales[index / 4][slot] : 1.0F;
+          ScalesInputs && gemm_.input_scales != nullptr ? stage.input_scales[index / 4][slot] : 1.0F;
     }
 #pragma unroll
     for (int tile = 0; tile < Config::row_tiles; ++tile) {
-      matrix::Accumulator products = Promoted ? matrix::Accumulator{} : sums[tile];
+      matrix::Accumulator block_acc = Promoted ? matrix::Accumulator{} : acc[tile];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        matrix::multiply<Format::dtype, Config::tile_slots>(products, block.halves[tile][half], inputs[half]);
+        matrix::multiply<Decoder::dtype, Config::tile_slots>(block_acc, block.halves[tile][half],
+                                                             inputs[half]);
       }
 #pragma unroll
       for (int i = 0; i < 4 * lane_rows; ++i) {
-        const float product = products.values[i / 4][i % 4];
-        float& sum = sums[tile].values[i / 4][i % 4];
-        sum = Promoted ? fmaf(product * input_scales[i % 4], block.factors[tile * lane_rows + i / 4], sum)
-                       : product;
+        const float partial = block_acc.values[i / 4][i % 4];
+        float& sum = acc[tile].values[i / 4][i % 4];
+        sum = Promoted ? fmaf(partial * input_scales[i % 4], block.factors[tile * lane_rows + i / 4], sum)
+                       : partial;
       }
     }
   }
 
-  const ProductCall& call_;
+  const GemmArguments& gemm_;
   int first_row_;
   int slots_;
   const uint8_t* scale_rows_[own_rows];

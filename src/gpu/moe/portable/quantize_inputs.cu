@@ -1,4 +1,4 @@
-// FP8 inputs for 16-bit tensor cores: e4m3 codes, each exact in x's dtype, and their scales.
+// Quantises inputs to FP8 for 16-bit tensor cores: e4m3 values, each exact in x's dtype, and their scales.
 // A warp owns a group of 128 channels; memory bounds it.
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/moe/portable/plan.h"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int warps = 8;
 
-struct Rounding {
+struct QuantizeArguments {
   /// The fp32 intermediate by position, or null for x.
   const float* intermediate;
   TokenRows x;
@@ -30,11 +30,11 @@ struct Rounding {
 /// The nearest e4m3 value, ties to even, saturating: the sum keeps only the bits that e4m3 has room for.
 __device__ float nearest_e4m3(float value) {
   const float magnitude = min_nan(fabsf(value), e4m3_max);
-  const float lift = fmaxf(float_from_bits(bits_of(magnitude) & infinity_bits), 0x1p-6F) * 0x1p20F;
-  return copysignf(magnitude + lift - lift, value);
+  const float shifter = fmaxf(float_from_bits(bits_of(magnitude) & infinity_bits), 0x1p-6F) * 0x1p20F;
+  return copysignf(magnitude + shifter - shifter, value);
 }
 
-__device__ float4 read_four(const Rounding& call, int token, int64_t row, int column) {
+__device__ float4 read_four(const QuantizeArguments& call, int token, int64_t row, int column) {
   if (column >= call.columns) return {0, 0, 0, 0};
   if (call.intermediate != nullptr)
     return load_cache_global(
@@ -44,7 +44,7 @@ __device__ float4 read_four(const Rounding& call, int token, int64_t row, int co
           float_of(pairs.y & 0xFFFFU, call.dtype), float_of(pairs.y >> 16, call.dtype)};
 }
 
-__device__ void round_row(const Rounding& call, int index) {
+__device__ void quantize_row(const QuantizeArguments& call, int index) {
   const int token = call.by_slot ? index / call.top_k : index;
   const int64_t row = call.by_slot ? call.positions[index] : index;
   if (row < 0) return;
@@ -66,36 +66,37 @@ __device__ void round_row(const Rounding& call, int index) {
   }
 }
 
-__global__ void __launch_bounds__(warps* warp_size) rounding_kernel(const __grid_constant__ Rounding call) {
+__global__ void __launch_bounds__(warps* warp_size)
+    quantize_kernel(const __grid_constant__ QuantizeArguments call) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   for (int index = static_cast<int>(blockIdx.x); index < call.rows; index += static_cast<int>(gridDim.x))
-    round_row(call, index);
+    quantize_row(call, index);
 }
 
 }  // namespace
 
-void launch_rounding(const MoeCall& call, Gemm which) {
+void launch_quantize(const MoeCall& call, GemmKind which) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  const bool first = which == Gemm::gate_up;
-  const bool by_slot = !first || rounds_by_slot(experts);
-  const Rounding rounding{first ? nullptr : call.region<float>(Region::intermediate),
-                          call.x,
-                          problem.dtype,
-                          first ? experts.hidden : experts.intermediate,
-                          by_slot ? problem.slots() : problem.tokens,
-                          by_slot,
-                          problem.top_k,
-                          call.choices,
-                          experts.map,
-                          SortedSlots::of(call).positions,
-                          first ? experts.gate_up_input_scale : experts.down_input_scale,
-                          call.region<uint16_t>(Region::inputs),
-                          rounded_scales(call, which)};
-  const int threads = std::min(warps, ceil_div(rounding.columns, fp8_input_group)) * warp_size;
-  launch<rounding_kernel>("launching the rounding of FP8 inputs",
-                          {grid_blocks(rounding.rows), threads, 0, call.stream, Start::early}, rounding);
+  const bool first = which == GemmKind::gate_up;
+  const bool by_slot = !first || quantizes_by_slot(experts);
+  const QuantizeArguments arguments{first ? nullptr : call.region<float>(Region::intermediate),
+                                    call.x,
+                                    problem.dtype,
+                                    first ? experts.hidden : experts.intermediate,
+                                    by_slot ? problem.slots() : problem.tokens,
+                                    by_slot,
+                                    problem.top_k,
+                                    call.choices,
+                                    experts.map,
+                                    SortedSlots::of(call).positions,
+                                    first ? experts.gate_up_input_scale : experts.down_input_scale,
+                                    call.region<uint16_t>(Region::inputs),
+                                    quantized_scales(call, which)};
+  const int threads = std::min(warps, ceil_div(arguments.columns, fp8_input_group)) * warp_size;
+  launch<quantize_kernel>("launching the quantisation of FP8 inputs",
+                          {grid_blocks(arguments.rows), threads, 0, call.stream, Start::early}, arguments);
 }
 
 }  // namespace turnout::gpu::portable

@@ -9,11 +9,12 @@
 namespace turnout::gpu::portable {
 namespace {
 
-/// A narrow job reads its weights again for every 8 of an expert's slots.
+/// A narrow tile reads its weights again for every 8 of an expert's slots.
 constexpr int max_narrow_slots_per_expert = 5;
 
 const char* why_scalar(const WeightData& weight, DType dtype) {
-  if (weight.format == Format::dense && weight.values.dtype != dtype)
+  const FormatTraits traits = traits_of(weight.format);
+  if (traits.code == Code::of_dtype && weight.values.dtype != dtype)
     return "dense weights are not in x's dtype";
   const ByteRows& values = weight.values;
   const bool transposed = weight.column_stride != 1;
@@ -24,7 +25,8 @@ const char* why_scalar(const WeightData& weight, DType dtype) {
     return "a weight's rows are not whole, aligned runs of 16 bytes";
   }
   const ByteRows& scales = weight.scales;
-  if (weight.format == Format::nvfp4 &&
+  // The two scales of a block of 32 columns are read by one load.
+  if (traits.block_columns == 16 &&
       (reinterpret_cast<intptr_t>(scales.data) | scales.row_stride | scales.expert_stride) % 2 != 0) {
     return "a weight's rows of scales start at odd addresses";
   }
@@ -49,43 +51,43 @@ bool is_narrow(const MoeProblem& problem) {
 
 int moe_shared_bytes(const MoeProblem& problem, const DeviceFacts& device) {
   if (why_scalar(problem) != nullptr) return scalar_shared_bytes;
-  const JobShape shape = job_shape(problem);
-  return std::max(shape.shared_bytes(weight_bits(problem.experts->gate_up.format), device),
-                  shape.shared_bytes(weight_bits(problem.experts->down.format), device));
+  const WorkTileShape shape = work_tile_shape(problem);
+  return std::max(shape.shared_bytes(traits_of(problem.experts->gate_up.format).bits, device),
+                  shape.shared_bytes(traits_of(problem.experts->down.format).bits, device));
 }
 
 void lay_out_moe(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   const ExpertsData& experts = *problem.experts;
   const int64_t slots = problem.slots();
   const bool scalar = why_scalar(problem) != nullptr;
-  // The narrowest tiles are the most, and a smaller batch may use them.
+  // Narrow tiles are the most numerous, and a smaller batch in this workspace may use them.
   lay_out_sort(problem, narrow_tile.tile_shape(), layout);
   layout.add<uint8_t>(Region::intermediate,
                       slots * experts.intermediate * (scalar || experts.fp8_inputs() ? 4 : 2));
   layout.add<uint16_t>(Region::slot_outputs, slots * experts.hidden);
   if (scalar || !experts.fp8_inputs()) return;
-  const int64_t x_rows = rounds_by_slot(experts) ? slots : problem.tokens;
+  const int64_t x_rows = quantizes_by_slot(experts) ? slots : problem.tokens;
   layout.add<uint16_t>(Region::inputs, std::max(x_rows * experts.hidden, slots * experts.intermediate));
   layout.add<float>(Region::input_scales, x_rows * ceil_div(experts.hidden, fp8_input_group));
   layout.add<float>(Region::intermediate_scales, slots * ceil_div(experts.intermediate, fp8_input_group));
 }
 
-static std::string describe_products(const MoeProblem& problem, const DeviceFacts& device) {
+static std::string describe_gemms(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
   if (const char* reason = why_scalar(problem)) {
-    text << "both products in fp32, decoding one weight at a time, since " << reason;
+    text << "both GEMMs in fp32, decoding one weight at a time, since " << reason;
     return text.str();
   }
-  const JobShape shape = job_shape(problem);
-  text << "both products by " << (device.is_amd ? "MFMA" : "mma")
-       << (problem.experts->fp8_inputs() ? " in 16 bits, on inputs rounded to FP8," : "") << " in tiles of "
+  const WorkTileShape shape = work_tile_shape(problem);
+  text << "both GEMMs by " << (device.is_amd ? "MFMA" : "mma")
+       << (problem.experts->fp8_inputs() ? " in 16 bits, on inputs quantised to FP8," : "") << " in tiles of "
        << shape.rows() << " rows by up to " << shape.slots << " slots, through "
        << ceil_div(moe_shared_bytes(problem, device), 1024) << " KB of shared memory";
   return text.str();
 }
 
 static std::string describe(const MoeProblem& problem, const DeviceFacts& device) {
-  return sort_text + describe_products(problem, device) + combine_text(problem);
+  return sort_text + describe_gemms(problem, device) + combine_text(problem);
 }
 
 void add_moe_rows(KernelTables& tables) {

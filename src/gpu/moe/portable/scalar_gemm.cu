@@ -1,9 +1,9 @@
-// The products of the portable MoE kernel where the tensor cores cannot take the weights: any dtype and
+// The GEMMs of the portable MoE kernel where the tensor cores cannot take the weights: any dtype and
 // stride.
 //
 // A block multiplies 64 rows of a weight by 16 slots, 128 columns at a time, through 41 KB of shared memory.
 // It decodes one weight at a time and multiplies in fp32, and that decoding bounds it. The intermediate stays
-// in fp32, so FP8 inputs are rounded as they are staged.
+// in fp32, so FP8 inputs are quantised as they are staged.
 #include "gpu/moe/portable/plan.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
@@ -18,7 +18,7 @@ constexpr int tile_columns = fp8_input_group;
 /// A lane owns two rows: the gate and the up of one channel, or two plain rows 32 apart.
 constexpr int tile_rows = 2 * warp_size;
 
-struct ScalarCall {
+struct ScalarArguments {
   ExpertsData experts;
   SortedSlots sorted;
   TokenRows x;
@@ -66,17 +66,16 @@ __device__ void stage_weights(const ExpertsData& experts, int expert, int row_ti
 
 /// One warp stages the input of the slot at `position`.
 template <bool GateUp>
-__device__ void stage_input(const ScalarCall& product, int expert, int position, int first_column,
+__device__ void stage_input(const ScalarArguments& gemm, int expert, int position, int first_column,
                             float* staged) {
-  const ExpertsData& experts = product.experts;
+  const ExpertsData& experts = gemm.experts;
   const int columns = GateUp ? experts.hidden : experts.intermediate;
-  const void* row =
-      GateUp ? static_cast<const void*>(product.x.row(product.sorted.order[position] / product.top_k))
-             : product.intermediate + int64_t{position} * columns;
+  const void* row = GateUp ? static_cast<const void*>(gemm.x.row(gemm.sorted.order[position] / gemm.top_k))
+                           : gemm.intermediate + int64_t{position} * columns;
   float largest = 0;
   for (int i = lane_index(); i < tile_columns; i += warp_size) {
     const int column = first_column + i;
-    staged[i] = column < columns ? load_float(row, GateUp ? product.dtype : DType::fp32, column) : 0.0F;
+    staged[i] = column < columns ? load_float(row, GateUp ? gemm.dtype : DType::fp32, column) : 0.0F;
     largest = fmaxf(largest, fabsf(staged[i]));
   }
   if (!experts.fp8_inputs()) return;
@@ -87,43 +86,45 @@ __device__ void stage_input(const ScalarCall& product, int expert, int position,
 }
 
 template <bool GateUp>
-__device__ void finish(const ScalarCall& product, int expert, int row_tile, int64_t position, float2 sums) {
-  const ExpertsData& experts = product.experts;
+__device__ void epilogue(const ScalarArguments& gemm, int expert, int row_tile, int64_t position,
+                         float2 acc) {
+  const ExpertsData& experts = gemm.experts;
   if (GateUp) {
-    const int slot = product.sorted.order[position];
-    const float gate = product.input_gates.at_or(slot / product.top_k, slot % product.top_k, 1.0F);
-    sums = {sums.x * gate, sums.y * gate};
+    const int slot = gemm.sorted.order[position];
+    const float gate = gemm.input_gates.at_or(slot / gemm.top_k, slot % gemm.top_k, 1.0F);
+    acc = {acc.x * gate, acc.y * gate};
   }
-  float* intermediate = product.intermediate + position * experts.intermediate;
+  float* intermediate = gemm.intermediate + position * experts.intermediate;
   if (GateUp && experts.gated()) {
     const int channel = row_tile * warp_size + lane_index();
     if (channel < experts.intermediate)
-      intermediate[channel] = experts.activate(expert, channel, sums.x, sums.y);
+      intermediate[channel] = experts.activate(expert, channel, acc.x, acc.y);
     return;
   }
   for (int half = 0; half < 2; ++half) {
     const int row = weight_row<GateUp>(experts, row_tile, half * warp_size + lane_index());
-    const float sum = half == 0 ? sums.x : sums.y;
+    const float sum = half == 0 ? acc.x : acc.y;
     if (row < 0) return;
     if (GateUp) {
       intermediate[row] = experts.activate(expert, row, sum, sum);
     } else {
-      product.slot_outputs[position * experts.hidden + row] =
-          half_code(sum + experts.down_bias.at_or(expert, row, 0.0F), product.dtype);
+      gemm.slot_outputs[position * experts.hidden + row] =
+          half_code(sum + experts.down_bias.at_or(expert, row, 0.0F), gemm.dtype);
     }
   }
 }
 
 template <bool GateUp>
-__device__ void multiply_tile(const ScalarCall& product, const SlotTile& tile, int row_tile, Staged& staged) {
-  const int columns = GateUp ? product.experts.hidden : product.experts.intermediate;
+__device__ void multiply_tile(const ScalarArguments& gemm, const SlotTile& tile, int row_tile,
+                              Staged& staged) {
+  const int columns = GateUp ? gemm.experts.hidden : gemm.experts.intermediate;
   const int warp = warp_index();
   const int lane = lane_index();
-  float2 sums[warp_slots] = {};
+  float2 acc[warp_slots] = {};
   for (int first_column = 0; first_column < columns; first_column += tile_columns) {
-    stage_weights<GateUp>(product.experts, tile.expert, row_tile, first_column, staged);
+    stage_weights<GateUp>(gemm.experts, tile.expert, row_tile, first_column, staged);
     for (int slot = warp; slot < tile.count; slot += warps) {
-      stage_input<GateUp>(product, tile.expert, tile.first + slot, first_column, staged.inputs[slot]);
+      stage_input<GateUp>(gemm, tile.expert, tile.first + slot, first_column, staged.inputs[slot]);
     }
     __syncthreads();
 #pragma unroll
@@ -131,8 +132,8 @@ __device__ void multiply_tile(const ScalarCall& product, const SlotTile& tile, i
       if (warp + i * warps >= tile.count) break;
       for (int column = 0; column < min(tile_columns, columns - first_column); ++column) {
         const float input = staged.inputs[warp + i * warps][column];
-        sums[i] = {fmaf(staged.weights[lane][column], input, sums[i].x),
-                   fmaf(staged.weights[warp_size + lane][column], input, sums[i].y)};
+        acc[i] = {fmaf(staged.weights[lane][column], input, acc[i].x),
+                  fmaf(staged.weights[warp_size + lane][column], input, acc[i].y)};
       }
     }
     __syncthreads();
@@ -140,18 +141,18 @@ __device__ void multiply_tile(const ScalarCall& product, const SlotTile& tile, i
 #pragma unroll
   for (int i = 0; i < warp_slots; ++i) {
     if (warp + i * warps < tile.count)
-      finish<GateUp>(product, tile.expert, row_tile, tile.first + warp + i * warps, sums[i]);
+      epilogue<GateUp>(gemm, tile.expert, row_tile, tile.first + warp + i * warps, acc[i]);
   }
 }
 
 template <bool GateUp>
-__global__ void __launch_bounds__(threads) scalar_kernel(const __grid_constant__ ScalarCall product) {
+__global__ void __launch_bounds__(threads) scalar_kernel(const __grid_constant__ ScalarArguments gemm) {
   __shared__ Staged staged;
   griddepcontrol_wait();
-  const int64_t items = int64_t{product.sorted.header->count} * product.row_tiles;
+  const int64_t items = int64_t{gemm.sorted.header->count} * gemm.row_tiles;
   for (int64_t item = blockIdx.x; item < items; item += gridDim.x) {
-    const SlotTile tile = product.sorted.tiles()[item / product.row_tiles];
-    multiply_tile<GateUp>(product, tile, static_cast<int>(item % product.row_tiles), staged);
+    const SlotTile tile = gemm.sorted.tiles()[item / gemm.row_tiles];
+    multiply_tile<GateUp>(gemm, tile, static_cast<int>(item % gemm.row_tiles), staged);
   }
 }
 
@@ -159,24 +160,24 @@ template <bool GateUp>
 void launch_tiles(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  const ScalarCall product{experts,
-                           SortedSlots::of(call),
-                           call.x,
-                           problem.gate_input ? call.choices.gates : Array2d{},
-                           call.region<float>(Region::intermediate),
-                           call.region<uint16_t>(Region::slot_outputs),
-                           problem.dtype,
-                           problem.top_k,
-                           ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
-  const int blocks = grid_blocks(int64_t{max_slot_tiles(problem, scalar_tile)} * product.row_tiles);
+  const ScalarArguments gemm{experts,
+                             SortedSlots::of(call),
+                             call.x,
+                             problem.gate_input ? call.choices.gates : Array2d{},
+                             call.region<float>(Region::intermediate),
+                             call.region<uint16_t>(Region::slot_outputs),
+                             problem.dtype,
+                             problem.top_k,
+                             ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
+  const int blocks = grid_blocks(int64_t{max_slot_tiles(problem, scalar_tile)} * gemm.row_tiles);
   launch<scalar_kernel<GateUp>>("launching the portable kernel",
-                                {blocks, threads, 0, call.stream, Start::early}, product);
+                                {blocks, threads, 0, call.stream, Start::early}, gemm);
 }
 
 }  // namespace
 
-void launch_scalar_product(const MoeCall& call, Gemm which) {
-  if (which == Gemm::gate_up) return launch_tiles<true>(call);
+void launch_scalar_gemm(const MoeCall& call, GemmKind which) {
+  if (which == GemmKind::gate_up) return launch_tiles<true>(call);
   launch_tiles<false>(call);
 }
 

@@ -1,4 +1,4 @@
-// What the parts of the portable tensor-core product share: its arguments, its sizes, and one block's job.
+// What the parts of the portable tensor-core GEMM share: its arguments, its sizes and its shared memory.
 #pragma once
 
 #include "gpu/dequant/block_scales.cuh"
@@ -8,10 +8,10 @@
 
 namespace turnout::gpu::portable {
 
-/// What is made of the sums.
-enum class Ending : uint8_t { slot_output, ungated, separated, interleaved };
+/// What the epilogue computes: down's output, or the activation in one of gate_up's layouts.
+enum class EpilogueKind : uint8_t { slot_output, ungated, separated, interleaved };
 
-struct ProductCall {
+struct GemmArguments {
   WeightData weight;
   BlockScales scales;
   RowOrder order;
@@ -21,12 +21,12 @@ struct ProductCall {
   int top_k;
 
   TokenRows inputs;
-  /// Otherwise by position.
+  /// Otherwise its rows are by position.
   bool inputs_by_token;
   /// [input rows, groups of 128 columns], under FP8 inputs.
   const float* input_scales;
 
-  Ending ending;
+  EpilogueKind epilogue;
   /// Present under `gate_input`.
   Array2d input_gates;
   Array2d bias;
@@ -37,22 +37,25 @@ struct ProductCall {
   bool fp32_out;
 };
 
-__device__ inline int input_row(const ProductCall& call, int position) {
-  return call.inputs_by_token ? call.sorted.order[position] / call.top_k : position;
+__device__ inline int input_row(const GemmArguments& gemm, int position) {
+  return gemm.inputs_by_token ? gemm.sorted.order[position] / gemm.top_k : position;
 }
 
-struct Job {
+struct WorkTile {
   SlotTile tile;
   int first_row;
 };
 
-template <class WeightFormat, bool Narrow>
+/// Only dense weights may be `Transposed`, that is, have contiguous columns.
+template <class WeightDecoder, bool Narrow, bool Transposed>
 struct Config {
-  using Format = WeightFormat;
-  static constexpr JobShape shape = Narrow ? narrow_tile : wide_tile;
+  using Decoder = WeightDecoder;
+  static constexpr bool transposed = Transposed;
+  static constexpr WorkTileShape shape = Narrow ? narrow_tile : wide_tile;
   static constexpr int threads = shape.waves * wave_size;
-  /// AMD's waves hold a stage in registers too, and would spill if as many had to fit.
-  static constexpr int resident = wave_size == 64 ? ceil_div(shape.resident, 3) : shape.resident;
+  /// AMD's waves hold a stage in registers too, and would spill if as many blocks had to fit.
+  static constexpr int blocks_per_sm =
+      wave_size == 64 ? ceil_div(shape.blocks_per_sm, 3) : shape.blocks_per_sm;
   static constexpr int waves = shape.waves;
   static constexpr int rows = shape.rows();
   static constexpr int wave_rows = shape.wave_rows;
@@ -61,17 +64,17 @@ struct Config {
   static constexpr int row_tiles = wave_rows / tile_side;
   static constexpr int slot_tiles = ceil_div(slots, tile_side);
   static constexpr int tile_slots = slots < tile_side ? slots : tile_side;
-  static constexpr int columns = shape.stage_columns(Format::bits);
-  static constexpr int blocks = columns / block_values;
-  static constexpr int block_vectors = Format::bits / 4;
+  static constexpr int columns = shape.stage_columns(Decoder::bits);
+  static constexpr int blocks = columns / block_columns;
+  static constexpr int block_vectors = Decoder::bits / 4;
   static constexpr int groups = ceil_div(columns, fp8_input_group);
-  static constexpr bool dense = Format::bits == 16;
+  static constexpr bool dense = Decoder::scaling == Scaling::none;
   /// A line is what is contiguous in a weight: a row, or a column if it is transposed.
-  static constexpr int lines = Format::transposed ? columns : rows;
-  static constexpr int line_vectors = Format::transposed ? rows / 8 : blocks * block_vectors;
+  static constexpr int lines = transposed ? columns : rows;
+  static constexpr int line_vectors = transposed ? rows / 8 : blocks * block_vectors;
   static constexpr int input_vectors = columns / 8;
 
-  /// Dense tiles are read a vector of each row at a time, and the others a block.
+  /// The swizzle's unit is what is read of a row at once: a vector if dense, else a block of 32 columns.
   struct alignas(128) Stage {
     uint4 weights[lines * line_vectors];
     uint4 inputs[slots * input_vectors];
@@ -91,25 +94,27 @@ struct Config {
                                       (16 * place ^ more % 8 * 16));
     }
   };
-  static_assert(sizeof(Stage) == shape.stage_bytes(Format::bits));
+  static_assert(sizeof(Stage) == shape.stage_bytes(Decoder::bits));
 
-  /// A tile of one wave's sums, by slot. It is padded for the banks' sake, and lies over the stages.
-  using Spill = float[tile_slots][wave_rows + 4];
-  static_assert(shape.waves * sizeof(Spill) <= sizeof(Stage));
+  /// One wave's accumulators for 16 slots. It is padded against bank conflicts, and reuses the first stage.
+  using EpilogueBuffer = float[tile_slots][wave_rows + 4];
+  static_assert(shape.waves * sizeof(EpilogueBuffer) <= sizeof(Stage));
 
   struct SharedStorage {
-    /// Where each slot's row of `ProductCall::inputs` starts.
+    /// Where each slot's row of `GemmArguments::inputs` starts.
     int64_t input_offsets[slots];
-    /// As many as `ProductCall::stages`.
+    /// The others follow it, `GemmArguments::stages` in all.
     Stage first_stage;
 
     __device__ Stage& stage(int index) { return (&first_stage)[index]; }
-    __device__ Spill& spill(int wave) { return reinterpret_cast<Spill*>(&first_stage)[wave]; }
+    __device__ EpilogueBuffer& epilogue_buffer(int wave) {
+      return reinterpret_cast<EpilogueBuffer*>(&first_stage)[wave];
+    }
   };
 
   static_assert(sizeof(SharedStorage) == shape.header_bytes() + sizeof(Stage));
 
-  using Sums = matrix::Accumulator[slot_tiles][row_tiles];
+  using Accumulators = matrix::Accumulator[slot_tiles][row_tiles];
 };
 
 }  // namespace turnout::gpu::portable

@@ -1,8 +1,9 @@
-// The sort in one launch, whose spare blocks do a caller's chores. A small batch is routed in it too.
+// The sort in one launch, which also routes a small batch. Extra blocks run a back end's fused work: small
+// tasks that would otherwise need a launch of their own.
 //
 // `FusedWork` has:
-// - `count()`, and `run(index)`, which a warp calls for each of those, and for a few past them;
-// - `reads_choices()`, if they must wait for the routing.
+// - `count()`, the number of tasks, and `run(index)`, which one warp calls for each and for a few past them;
+// - `reads_choices()`, which says whether they must wait for the routing.
 #pragma once
 
 #include "gpu/gpu.h"
@@ -16,17 +17,17 @@ template <class FusedWork>
 struct SortLaunch {
   Sort sort;
   Router router;
-  FusedWork chores;
-  /// The launch before has waited for all that the chores need.
-  bool chores_are_ready;
+  FusedWork fused_work;
+  /// The previous launch has already waited for all that the fused work reads.
+  bool fused_work_is_ready;
 
-  /// Returns false in the sort's blocks, once they may read. The others do the chores.
-  [[nodiscard]] __device__ __forceinline__ bool does_chores() const {
+  /// Returns false in the sort's blocks, once their inputs are ready. The other blocks run the fused work.
+  [[nodiscard]] __device__ __forceinline__ bool runs_fused_work() const {
     const int block = static_cast<int>(blockIdx.x) - sort.blocks;
-    if (block < 0 || !chores_are_ready) griddepcontrol_wait();
+    if (block < 0 || !fused_work_is_ready) griddepcontrol_wait();
     griddepcontrol_launch_dependents();
     if (__builtin_expect(block < 0, 1)) return false;
-    chores.run(block * static_cast<int>(blockDim.x / warp_size) + warp_index());
+    fused_work.run(block * static_cast<int>(blockDim.x / warp_size) + warp_index());
     return true;
   }
 
@@ -49,9 +50,9 @@ struct SortLaunch {
 /// A block is one warp.
 template <int PerLane, class FusedWork>
 __global__ void __launch_bounds__(warp_size)
-    lone_token_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
-  if (call.does_chores()) return;
-  place_lone_token(call.sort, call.template chosen_expert<PerLane>(0));
+    single_token_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+  if (call.runs_fused_work()) return;
+  place_single_token(call.sort, call.template chosen_expert<PerLane>(0));
 }
 
 /// Routing among 257 to 512 experts needs the registers of half as many threads.
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(routing_threads<PerLane>)
   __shared__ int counts[max_experts];
   __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
   const Sort& sort = call.sort;
-  if (call.does_chores()) return;
+  if (call.runs_fused_work()) return;
   counts[thread_index()] = 0;
   __syncthreads();
   const int top_k = sort.top_k.value();
@@ -76,19 +77,19 @@ __global__ void __launch_bounds__(routing_threads<PerLane>)
     if (lane_index() < top_k) slot_experts[token * top_k + lane_index()] = static_cast<int16_t>(expert);
   }
   __syncthreads();
-  cut_tiles(sort, counts[thread_index()], 0, counts);
+  make_tiles(sort, counts[thread_index()], 0, counts);
   for (int slot = thread_index(); slot < sort.slots; slot += static_cast<int>(blockDim.x))
     place_slot(sort, slot, slot_experts[slot], counts);
 }
 
-/// Every block counts all the slots for itself, which spares a launch.
+/// Every block counts all the slots for itself, which saves a launch.
 template <class FusedWork>
 __global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
     sort_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
   __shared__ int earlier[max_experts];
   __shared__ int others[max_experts];
   const Sort& sort = call.sort;
-  if (call.does_chores()) return;
+  if (call.runs_fused_work()) return;
   const int thread = thread_index();
   earlier[thread] = 0;
   others[thread] = 0;
@@ -97,44 +98,44 @@ __global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
     if (expert >= 0) atomicAdd((slot < sort.first_slot() ? earlier : others) + expert, 1);
   });
   __syncthreads();
-  cut_tiles(sort, earlier[thread] + others[thread], earlier[thread], earlier);
+  make_tiles(sort, earlier[thread] + others[thread], earlier[thread], earlier);
   place_own_slots(sort, earlier);
 }
 
 /// As `launch_sort`, for a batch of any size. Its time grows with the slots, however many SMs there are.
 template <class FusedWork>
-void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& chores) {
-  // Keys a lane that a sort's block has the registers for.
-  constexpr int most_keys = wave_size == 64 ? 8 : 16;
+void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& fused_work) {
+  // The most keys a lane that the sort's blocks have registers for.
+  constexpr int max_keys = wave_size == 64 ? 8 : 16;
   const MoeProblem& problem = call.problem;
   const Router router = call.router != nullptr ? *call.router : Router{};
   const int experts = std::max(router.experts, problem.experts->count);
-  const bool routes = call.router != nullptr && !chores.reads_choices() && experts <= most_keys * warp_size &&
-                      problem.tokens <= max_one_block_tokens &&
+  const bool routes = call.router != nullptr && !fused_work.reads_choices() &&
+                      experts <= max_keys * warp_size && problem.tokens <= max_one_block_tokens &&
                       problem.tokens * experts <= max_one_block_logits;
-  const bool routes_apart = call.router != nullptr && !routes;
-  if (routes_apart) route(call.route_call());
+  const bool routes_separately = call.router != nullptr && !routes;
+  if (routes_separately) route(call.route_call());
 
   const auto start = [&]<auto Kernel>(int blocks, int threads) {
-    const int chore_blocks = ceil_div(chores.count(), threads / warp_size);
-    launch<Kernel>("launching the sort", {blocks + chore_blocks, threads, 0, call.stream, Start::early},
-                   SortLaunch<FusedWork>{Sort(call, shape, blocks), router, chores,
-                                         routes_apart && !chores.reads_choices()});
+    const int fused_blocks = ceil_div(fused_work.count(), threads / warp_size);
+    launch<Kernel>("launching the sort", {blocks + fused_blocks, threads, 0, call.stream, Start::early},
+                   SortLaunch<FusedWork>{Sort(call, shape, blocks), router, fused_work,
+                                         routes_separately && !fused_work.reads_choices()});
   };
-  const auto threads_for = [&](int wanted, int most) {
-    return round_up(std::max(std::min(wanted, most), problem.experts->count), warp_size);
+  const auto threads_for = [&](int wanted, int limit) {
+    return round_up(std::max(std::min(wanted, limit), problem.experts->count), warp_size);
   };
   if (routes) {
-    // As `route` chooses, since a softmax's bits depend on it.
+    // The same `PerLane` as in `route`, since a softmax's bits depend on it.
     with_keys_per_lane(router.experts, [&](auto per_lane) {
-      constexpr int keys = std::min(decltype(per_lane)::value, most_keys);
+      constexpr int keys = std::min(decltype(per_lane)::value, max_keys);
       if (problem.tokens == 1)
-        return start.template operator()<lone_token_kernel<keys, FusedWork>>(1, warp_size);
+        return start.template operator()<single_token_kernel<keys, FusedWork>>(1, warp_size);
       start.template operator()<route_and_sort_kernel<keys, FusedWork>>(
           1, threads_for(problem.tokens * warp_size, routing_threads<keys>));
     });
   } else if (problem.tokens == 1) {
-    start.template operator()<lone_token_kernel<0, FusedWork>>(1, warp_size);
+    start.template operator()<single_token_kernel<0, FusedWork>>(1, warp_size);
   } else {
     const int threads = threads_for(std::max(problem.slots() / 4, 4 * warp_size), sort_threads);
     start.template operator()<sort_kernel<FusedWork>>(

@@ -1,5 +1,6 @@
-// The sizes of the device sort, which groups slots by expert and cuts each expert's run into tiles.
-// A slot's position is its place in that order; the intermediate and the slot outputs are stored by position.
+// The host side of the sort, which every GPU back end starts with. It groups slots by expert, and divides
+// each expert's slots into tiles. A slot's position is its index in that order; the intermediate and the slot
+// outputs are stored by position.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@ struct alignas(16) SlotTile {
   int32_t first;
   int32_t count;
   int16_t expert;
-  /// An expert's tiles come in bands that share its weights in L2: this one's place, and the band's size.
+  /// An expert's tiles form groups, which kernels run side by side so that they share its weights in L2.
   uint8_t index_in_group;
   uint8_t group_size;
   /// Zeroed by the sort, for a kernel to count its progress in.
@@ -36,13 +37,13 @@ struct TileShape {
     const int longer = steps % tiles;
     const int begin = step * (index * (steps / tiles) + (index < longer ? index : longer));
     const int room = step * (steps / tiles + (index < longer ? 1 : 0));
-    const int place = index % max_tile_group;
-    const int band = tiles - (index - place);
+    const int in_group = index % max_tile_group;
+    const int tiles_left = tiles - (index - in_group);
     return {first + begin,
             room < slots - begin ? room : slots - begin,
             static_cast<int16_t>(expert),
-            static_cast<uint8_t>(place),
-            static_cast<uint8_t>(band < max_tile_group ? band : max_tile_group),
+            static_cast<uint8_t>(in_group),
+            static_cast<uint8_t>(tiles_left < max_tile_group ? tiles_left : max_tile_group),
             0};
   }
 };
@@ -75,13 +76,12 @@ inline constexpr int max_one_block_logits = 4096;
 inline constexpr int max_recounted_slots = 16384;
 inline constexpr int max_recounting_blocks = 32;
 
-/// The blocks that do share them.
+/// Beyond that, this many blocks share their counts through the workspace.
 inline int counting_blocks(const MoeProblem& problem) {
   return std::min(ceil_div(problem.slots(), 2048), 128);
 }
 
-/// Each expert has at most one tile that its slots do not pay for in full. A lone token has one for each
-/// slot.
+/// An expert has at most one tile more than its slots would fill. A single token has a tile for each slot.
 inline int max_slot_tiles(const MoeProblem& problem, TileShape shape) {
   return std::min(problem.slots(),
                   std::max(problem.top_k, problem.slots() / shape.width + problem.experts->count));

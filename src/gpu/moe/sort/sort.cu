@@ -1,11 +1,11 @@
-// The sort with no chores beside it. A large batch takes two launches: blocks count their own slots, and then
+// The sort with no fused work. A large batch takes two launches: blocks count their own slots, and then
 // learn from all blocks' counts where those go.
 #include "gpu/moe/sort/launch.cuh"
 
 namespace turnout::gpu {
 namespace {
 
-struct NoChores {
+struct NoFusedWork {
   static int count() { return 0; }
   static bool reads_choices() { return false; }
   static __device__ void run(int /*index*/) {}
@@ -57,14 +57,14 @@ __global__ void __launch_bounds__(sort_threads) place_kernel(const __grid_consta
     atomicAdd(cursors + thread % experts, earlier);
   }
   __syncthreads();
-  cut_tiles(sort, totals[thread], cursors[thread], cursors);
+  make_tiles(sort, totals[thread], cursors[thread], cursors);
   place_own_slots(sort, cursors);
 }
 
 }  // namespace
 
 void launch_sort(const MoeCall& call, TileShape shape) {
-  if (call.problem.slots() <= max_recounted_slots) return launch_sort_fused(call, shape, NoChores{});
+  if (call.problem.slots() <= max_recounted_slots) return launch_sort_fused(call, shape, NoFusedWork{});
   if (call.router != nullptr) route(call.route_call());
   const int blocks = counting_blocks(call.problem);
   const LargeSort sort{Sort(call, shape, blocks), call.region<int32_t>(Region::counts)};

@@ -1,8 +1,8 @@
 // The steps of a counting sort of slots by expert, which its kernels share.
 //
-// Each block owns a run of slots. It learns from the counts where its own begin, and places them. The order
-// within an expert varies from run to run, but no result depends on it: each slot is a column of its own in
-// every product.
+// Each thread block owns a range of slots. It learns from the counts where its own begin, and places them.
+// The order within an expert varies from run to run, but no result depends on it: each slot is a column of
+// its own in both GEMMs.
 #pragma once
 
 #include "gpu/moe/sort/plan.h"
@@ -28,7 +28,7 @@ struct Sort {
         block_slots(ceil_div(slots, blocks)) {}
 
   Choices choices;
-  /// As a router writes them. Instructions bound the sort, and these take a third as many.
+  /// Contiguous int32, as a router writes them. Instructions bound the sort, and these take a third as many.
   bool plain_ids;
   ExpertMap map;
   SortedSlots sorted;
@@ -38,7 +38,7 @@ struct Sort {
   int blocks;
   int block_slots;
 
-  /// This block's run.
+  /// This block's range.
   [[nodiscard]] __device__ int first_slot() const { return static_cast<int>(blockIdx.x) * block_slots; }
   [[nodiscard]] __device__ int end_slot() const { return min(first_slot() + block_slots, slots); }
 
@@ -73,9 +73,9 @@ struct Starts {
   int tile;
 };
 
-/// Thread e brings expert e's slots: in all, and in the blocks before this one. Leaves this block's first
-/// position for each expert in `cursors`. The blocks share the writing of the tiles.
-__device__ inline void cut_tiles(const Sort& sort, int slots, int earlier_slots, int* cursors) {
+/// Thread e passes the number of expert e's slots: in all, and in the blocks before this one. Leaves this
+/// block's first position for each expert in `cursors`. The blocks share the writing of the tiles.
+__device__ inline void make_tiles(const Sort& sort, int slots, int earlier_slots, int* cursors) {
   __shared__ Starts warp_totals[sort_warps];
   const int expert = thread_index();
   const int warp = warp_index();
@@ -94,7 +94,7 @@ __device__ inline void cut_tiles(const Sort& sort, int slots, int earlier_slots,
     const Starts starts{ends.slot - slots + warp_sum(earlier.slot),
                         ends.tile - tiles + warp_sum(earlier.tile)};
     cursors[expert] = starts.slot + earlier_slots;
-    if (tiles == 1) {  // the usual case at decode, spared the divisions
+    if (tiles == 1) {  // the usual case at decode, with no divisions
       if (blockIdx.x == 0)
         sort.sorted.tiles()[starts.tile] = {starts.slot, slots, static_cast<int16_t>(expert), 0, 1, 0};
     } else {
@@ -118,8 +118,8 @@ __device__ inline void place_own_slots(const Sort& sort, int* cursors) {
   });
 }
 
-/// One token's slots need no sorting: each is a tile. Lane j brings the expert of slot j.
-__device__ inline void place_lone_token(const Sort& sort, int expert) {
+/// One token's slots need no sorting: each is a tile. Lane j passes the expert of slot j.
+__device__ inline void place_single_token(const Sort& sort, int expert) {
   const int slot = lane_index();
   const uint32_t real = ballot(expert >= 0);
   const int position = expert >= 0 ? __popc(real & ((1U << slot) - 1)) : -1;

@@ -1,18 +1,14 @@
-// A word of eight 4-bit codes as four pairs of 16-bit values, in the order of `in_nibble_order`.
+// E2M1 codes, which MXFP4 and NVFP4 share, as 16-bit values. A code's bits are moved onto those of the wider
+// float, where they read as its value times a tiny power of two. That holds for the subnormal code too.
 #pragma once
 
-#include "gpu/dequant/pairs.cuh"
-#include "gpu/runtime/device.cuh"
+#include "gpu/dequant/fragments.cuh"
 
 namespace turnout::gpu {
 
-struct PlainShifts {
-  static __device__ uint32_t left(uint32_t value, int bits) { return value << bits; }
-};
-
-/// E2M1 codes, times 2^-126 in bf16 or 2^-14 in fp16.
-template <DType Type, class Shifts = PlainShifts>
-__device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
+/// Eight codes in nibble order, times 2^-126 in bf16 or 2^-14 in fp16.
+template <DType Type, class Shifts = ShiftsFor<1>>
+__device__ inline void e2m1_pairs(uint32_t word, uint32_t (&out)[4]) {
   if constexpr (Type == DType::bf16) {
     // Of each byte: the high nibble's sign goes to bit 15 and its magnitude to bits 6 to 8, where bf16 wants
     // them, and the low nibble's go four bits lower.
@@ -29,16 +25,6 @@ __device__ inline void spread_e2m1(uint32_t word, uint32_t (&out)[4]) {
     out[2] = even & 0xFF00FF00U;
     out[3] = odd & 0xFF00FF00U;
   }
-}
-
-/// Codes stored as q + 8.
-template <DType Type>
-__device__ inline void spread_int4(uint32_t word, uint32_t (&out)[4]) {
-  // 128 in bf16 and 1024 in fp16, whose last mantissa bit is worth 1.
-  constexpr uint32_t base = Type == DType::bf16 ? 0x43004300U : 0x64006400U;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    out[i] = Pair<Type>::subtract(select_bits(0x000F000FU, word >> 4 * i, base), base + 0x00080008U);
 }
 
 }  // namespace turnout::gpu
