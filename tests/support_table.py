@@ -118,8 +118,8 @@ def _attention_rows():
         f"`attention`, keys of {key} and values of {value}": _attention(key, value) for key, value in sizes
     } | {
         "MLA, latent 512 or 256, rope 64 or 0": _mla((512, 256), (64, 0)),
-        "MLA, rows with four scales, bf16": _mla((512,), (64, 0), ("grouped",), (torch.bfloat16,)),
-        "MLA, rows with four scales, fp16": _mla((512,), (64, 0), ("grouped",), (torch.float16,)),
+        "MLA, a cache with group scales, bf16": _mla((512,), (64, 0), ("grouped",), (torch.bfloat16,)),
+        "MLA, a cache with group scales, fp16": _mla((512,), (64, 0), ("grouped",), (torch.float16,)),
         "MLA, latent 128": _mla((128,), (64,)),
         "MLA, rope 128": _mla((256,), (128,)),
     }
@@ -187,7 +187,7 @@ def page():
         "`gate_up` and `down` in different formats": [
             _moe(dataclasses.replace(mxfp4, down=_experts(_dense).down))
         ],
-        "an FP8 shard cut inside a scale block": [
+        "an FP8 shard that starts inside a scale block": [
             _moe(_experts(WEIGHTS["FP8, 128 x 128 scales"]).shard(tp=(1, 8)))
         ],
         "an empty rank": [_moe(mxfp4.shard(ep=(8, 9)))],
@@ -199,38 +199,45 @@ def page():
     tables.append(_table("Problem", _indexer_rows(), reasons, _native.indexer_kernel_names(H100)))
     notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
     cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(CPU))
-    return f"""# Which kernel runs what
+    return f"""# Kernel support
 
-Every valid problem runs on both back ends. This page says which GPU kernels take it on an H100. A plan
-picks the first that applies and suits the batch size; `explain` says which, and `kernel=` forces one. A
-"yes" beside a weight format holds for every activation, gate layout and bias, in bf16 and fp16.
-Other cards run `portable`, which is compiled for them but has never run there: see [targets.md](targets.md).
+Every valid problem runs on both the GPU and the CPU. This page says which of an H100's kernels can take each
+kind of problem. Turnout picks the first one that applies and suits the batch size. `explain` reports that
+choice, and `kernel=` forces another. A number in brackets refers to [a reason](#why-a-kernel-refuses).
 
-The CPU's kernels are {cpu}. Each takes every problem, and a plan picks the first
-whose instructions the processor has. `input_precision="int8"` is for the CPU only: it takes every format
-there, and a GPU refuses it.
+[Other cards](targets.md) run `portable`. The [CPU's kernels](../guide/cpu.md#kernels) are {cpu},
+and each takes every problem. `input_precision="int8"` works with every format on the CPU; a GPU refuses it.
 
-`python tests/support_table.py` writes this page from the kernel table, and a test keeps it current.
+`python tests/support_table.py` writes this page by asking the library, and a test keeps it current.
 
-## MoE, native inputs
+## MoE with 16-bit inputs
+
+On Hopper, `decode` is for small batches and `prefill` for large ones. A "yes" beside a weight format holds
+for every activation, gate layout and bias, in bf16 and fp16.
 
 {tables[0]}
 
-## MoE, FP8 inputs
+## MoE with FP8 inputs
 
 {tables[1]}
 
-## MoE, other cases
+## Other MoE problems
 
 {tables[2]}
 
 ## Attention
 
-A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a
-window and a soft cap where the operation has them. For MLA it holds dense and sparse, for any head count.
-Cache writes and `merge_attention` have one kernel on each back end.
+| Hopper's kernel | Chosen for |
+| --- | --- |
+| `decode` | Batches that average at most 16 query rows a request, counting tokens x heads of one KV head |
+| `paged` | Other batches of `attention` |
+| `mla` | Other batches of `mla` and `sparse_mla` |
 
-`kernel="hopper"` means the best of `decode`, `paged` and `mla`.
+`kernel="hopper"` means the best of those three. Cache writes and `merge_attention` have only one kernel.
+
+A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a
+window and a soft cap where the operation has them. For MLA, it holds dense and sparse, for any number of
+heads. The rows of `attention` have 8 KV heads; `decode` also needs them to be adjacent in memory.
 
 {tables[3]}
 

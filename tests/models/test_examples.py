@@ -23,7 +23,7 @@ X = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 @pytest.fixture
 def run(saved, tmp_path):
-    """run(page, changes, **names) -> all its names afterwards. It takes `names` for granted."""
+    """Runs a page's examples, with `changes` to their text and `names` predefined. Returns their globals."""
 
     def run_page(page, changes=None, **names):
         code = "\n".join(EXAMPLE.findall((ROOT / page).read_text()))
@@ -51,7 +51,7 @@ def test_every_page_with_an_example_has_a_test():
 
 
 @pytest.mark.parametrize(
-    ("page", "rows"), [("README.md", "x"), ("docs/reference/api.md", "x"), ("docs/guide/attention.md", "q")]
+    ("page", "rows"), [("README.md", "x"), ("docs/guide/moe.md", "x"), ("docs/guide/attention.md", "q")]
 )
 def test_operations(run, page, rows):
     names = run(page)
@@ -63,7 +63,9 @@ def test_checkpoints(run):
     given = {name: torch.tensor(values, dtype=torch.int32) for name, values in tables.items()}
     # The small model has two heads, and too narrow a latent for scales in groups.
     changes = {"tp=(0, 8)": "tp=(0, 2)", '"fp8_groups"': '"fp8"'}
-    assert_like(run("docs/guide/checkpoints.md", changes, turnout=turnout, x=X, **given)["y"], X)
+    names = run("docs/guide/checkpoints.md", changes, x=X, **given)
+    assert_like(names["y"], X)
+    assert torch.equal(names["restored"](X), names["layer"](X))
 
 
 def test_parallel(run, saved, monkeypatch):
@@ -71,9 +73,7 @@ def test_parallel(run, saved, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        names = run(
-            "docs/guide/parallel.md", turnout=turnout, checkpoint=checkpoint, x=X, group=dist.group.WORLD
-        )
+        names = run("docs/guide/parallel.md", checkpoint=checkpoint, x=X, group=dist.group.WORLD)
         whole = names["layer"](X).float()
     finally:
         dist.destroy_process_group()

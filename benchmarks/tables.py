@@ -1,0 +1,243 @@
+"""Rewrites the measured tables of the README and docs/reference/benchmarks.md from the stored runs.
+
+    python benchmarks/tables.py
+
+Each table replaces what stands between `<!-- generated: NAME -->` and `<!-- end -->`. A table whose runs
+are not stored is left out.
+"""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import headline
+
+FOLDER = Path(__file__).parent
+PAGES = (FOLDER.parent / "README.md", FOLDER.parent / "docs/reference/benchmarks.md")
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Json = dict[str, Any]
+Row = Sequence[str]
+
+HEADLINE_GROUPS = {
+    "MoE, uniform routing": "MoE layers, as plotted",
+    "MoE, zipf routing": "MoE layers, with skewed routing",
+    "mla": "MLA decode",
+    "sparse_mla": "Sparse MLA",
+    "attention": "Paged attention",
+}
+
+
+def table(header: Row, rows: Iterable[Row], text_columns: int = 1) -> str:
+    rule = ["---" if column < text_columns else "--:" for column in range(len(header))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def time(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
+
+
+def of_floor(result: Json) -> str:
+    return f"{result['floor_microseconds'] / result['microseconds']:.0%}"
+
+
+def largest_error(results: Iterable[Json]) -> str:
+    return f"{max(result['error'] for result in results):.1e}".replace("e-0", "e-")
+
+
+def ratio(result: Json, peer_name: str) -> float | None:
+    peers = (peer for peer in result["peers"] if peer["name"] == peer_name)
+    return next((peer["microseconds"] / result["microseconds"] for peer in peers), None)
+
+
+def ratio_text(result: Json, peer_name: str) -> str:
+    return f"{value:.2f}" if (value := ratio(result, peer_name)) else ""
+
+
+def peer_names(results: Iterable[Json]) -> list[str]:
+    return list(dict.fromkeys(peer["name"] for result in results for peer in result["peers"]))
+
+
+def layers_in(runs: list[Json]) -> list[Json]:
+    return [layer for run in runs for layer in run["layers"]]
+
+
+def results_in(runs: list[Json]) -> list[Json]:
+    moe = [result for layer in layers_in(runs) for result in layer["results"]]
+    return moe + [result for run in runs for result in run["attention"]]
+
+
+def caption(runs: list[Json]) -> str:
+    def package(peer: Json) -> str:
+        """A peer's version is "from PACKAGE VERSION", or just a number if it is a package itself."""
+        version: str = peer["version"]
+        return version.removeprefix("from ") if " " in version else f"{peer['name']} {version}"
+
+    machines = dict.fromkeys(run["machine"]["name"] for run in runs)
+    packages = [f"torch {run['torch']}" for run in runs]
+    packages += (package(peer) for result in results_in(runs) for peer in result["peers"])
+    stocks = (result["stock"] for run in runs for model in run["models"] for result in model["results"])
+    packages += (f"transformers {stock['version']}" for stock in stocks if stock)
+    return f"Hardware: {'; '.join(machines)}. Software: {', '.join(dict.fromkeys(packages))}."
+
+
+def token_header(layer: Json) -> list[str]:
+    return [f"T = {result['tokens']}" for result in layer["results"]]
+
+
+def layer_rows(layers: list[Json], unit: str, microseconds_each: int) -> Iterator[Row]:
+    """One layer's times from the first of its runs, then its peers from them all, the fastest first."""
+    first = layers[0]["results"]
+    name = f"`{layers[0]['name']}`" + (", int8 inputs" if layers[0]["input_precision"] == "int8" else "")
+    yield [name, f"Turnout, {unit}", *(f"**{time(r['microseconds'] / microseconds_each)}**" for r in first)]
+    yield ["", "% of floor", *map(of_floor, first)]
+    peers = {peer: layer["results"] for layer in layers for peer in peer_names(layer["results"])}
+
+    def mean_ratio(peer: str) -> float:
+        return statistics.geometric_mean(filter(None, (ratio(result, peer) for result in peers[peer])))
+
+    for peer in sorted(peers, key=mean_ratio):
+        yield ["", peer, *(ratio_text(result, peer) for result in peers[peer])]
+
+
+def layer_table(runs: list[Json], unit: str = "us", microseconds_each: int = 1) -> str:
+    alike: dict[tuple[str, str], list[Json]] = {}
+    for layer in layers_in(runs):
+        alike.setdefault((layer["name"], layer["input_precision"]), []).append(layer)
+    rows = [row for layers in alike.values() for row in layer_rows(layers, unit, microseconds_each)]
+    return table(["Shape", "", *token_header(layers_in(runs)[0])], rows, text_columns=2)
+
+
+def layer_notes(runs: list[Json]) -> str:
+    results = results_in(runs)
+
+    def worst_error(input_precision: str) -> str:
+        layers = (layer for layer in layers_in(runs) if layer["input_precision"] == input_precision)
+        return largest_error(result for layer in layers for result in layer["results"])
+
+    def span(key: str) -> str:
+        return f"{min(r[key] for r in results):.0f} to {max(r[key] for r in results):.0f} us"
+
+    return (
+        f"The largest row error was {worst_error('native')} with bf16 inputs, and {worst_error('fp8')} with "
+        f"FP8 inputs.\nOver these runs, an eager `moe` from Python cost the host {span('host_microseconds')} "
+        f"given `out` and `workspace`,\nand {span('allocating_host_microseconds')} without them."
+    )
+
+
+def attention_table(runs: list[Json]) -> str:
+    def rate(result: Json) -> str:
+        """In the unit of the ceiling that sets its floor."""
+        bandwidth = runs[0]["machine"]["bytes_per_second"]
+        if result["cache_bytes"] / bandwidth * 1e6 > 0.999 * result["floor_microseconds"]:
+            return f"{result['cache_bytes'] / result['microseconds'] / 1e3:.0f} GB/s"
+        return f"{result['flops'] / result['microseconds'] / 1e6:.0f} TFLOP/s"
+
+    results = [result for run in runs for result in run["attention"]]
+    peers = peer_names(results)
+    rows = (
+        [f"`{result['name']}`", f"**{time(result['microseconds'])}**", of_floor(result), rate(result)]
+        + [ratio_text(result, peer) for peer in peers]
+        for result in results
+    )
+    header = ["Workload", "Turnout, us", "% of floor", "Rate", *peers]
+    return f"{table(header, rows)}\n\nThe largest row error was {largest_error(results)}."
+
+
+def option_table(runs: list[Json]) -> str:
+    def option(layer: Json) -> str:
+        flags = {
+            "--scales wide": "wide" in layer["weights"],
+            "--batch-invariant": layer["batch_invariant"],
+            "--dtype fp16": layer["dtype"] == "float16",
+            f"--format {layer['format']}": layer["format"] != "mxfp4",
+            f"--input-precision {layer['input_precision']}": layer["input_precision"] != "native",
+        }
+        return ", ".join(f"`{flag}`" for flag, given in flags.items() if given) or "None"
+
+    layers = layers_in(runs)
+    rows = ([option(layer), *(time(r["microseconds"]) for r in layer["results"])] for layer in layers)
+    return table(["Option (times in us)", *token_header(layers[0])], rows)
+
+
+def model_tables(runs: list[Json]) -> str:
+    def step_cells(result: Json) -> Row:
+        ours, peer = result["microseconds"], result["stock"]
+        stock = f"{peer['microseconds'] / ours:.2f}" if peer else "not run"
+        rate = f"{result['tokens_per_second']:.0f}"
+        return str(result["batch"]), f"**{time(ours / 1e3)}**", rate, of_floor(result), stock
+
+    models = [model for run in runs for model in run["models"]]
+    steps = ([model["name"], *step_cells(result)] for model in models for result in model["results"])
+    sizes = (
+        [model["name"], *(f"{model[key] / 1e9:.2f} GB" for key in ("checkpoint_bytes", "peak_load_bytes"))]
+        for model in models
+    )
+    header = ["Model", "Batch", "Turnout, ms", "Tokens/s", "% of floor", "transformers"]
+    return f"{table(header, steps)}\n\n{table(['Model', 'Checkpoint', 'Peak memory while loading'], sizes)}"
+
+
+def headline_table(runs: list[Json]) -> str:
+    headline.check_alike(runs)
+    cells = [cell for run in runs for cell in headline.cells_in(run)]
+    peers: dict[str, list[Json]] = {}
+    for cell, result in zip(cells, (result for run in runs for result in results_in([run])), strict=True):
+        peers.setdefault(cell.group, []).append(result)
+    rows = []
+    for group, label in HEADLINE_GROUPS.items():
+        own = [cell for cell in headline.worst_runs(cells) if cell.group == group]
+        ratios = [cell.ratio for cell in own if cell.peer]
+        floor = statistics.geometric_mean(cell.floor / cell.ours for cell in own)
+        speed = f"**{statistics.geometric_mean(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([label, ", ".join(peer_names(peers[group])), f"{floor:.0%}", speed])
+    header = ["Work", "Peers", "% of floor", "Speed over the fastest peer"]
+    machine = runs[0]["machine"]["name"]
+    return f"On an {machine}, as geometric means with the range in brackets:\n\n{table(header, rows, 2)}"
+
+
+def stored(folder: str, *names: str) -> list[Path]:
+    return [FOLDER / folder / f"{name}.json" for name in names]
+
+
+UNIFORM = stored("h100", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
+OPTIONS = stored("h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "fp8-inputs")
+
+# For each block of a page: its runs, and the paragraphs that are made of them.
+BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
+    "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
+    "layers": (UNIFORM, [caption, layer_table, layer_notes]),
+    "skewed": (stored("h100", "zipf"), [caption, layer_table]),
+    "attention": (stored("h100", "attention"), [caption, attention_table]),
+    "options": (OPTIONS, [caption, option_table]),
+    "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
+    "portable": (stored("h100/more", "portable"), [caption, layer_table, attention_table]),
+    "models": (stored("h100/more", "models"), [caption, model_tables]),
+    "cpu": (stored("cpu", "layers", "int8"), [caption, lambda runs: layer_table(runs, "ms", 1000)]),
+}
+
+
+def read(path: Path) -> Json:
+    run: Json = json.loads(path.read_bytes())
+    wrong = [r["error"] is None or r["error"] > r["tolerance"] for r in results_in([run])]
+    wrong += [not result["accurate"] for model in run["models"] for result in model["results"]]
+    if any(wrong):
+        raise SystemExit(f"{path} holds a wrong output, so its times count for nothing.")
+    return run
+
+
+def block(name: str) -> str:
+    paths, paragraphs = BLOCKS[name]
+    runs = [read(path) for path in paths if path.exists()]
+    return "".join(f"\n{make(runs)}\n" for make in paragraphs) + "\n" if runs else ""
+
+
+def rewritten(page: str) -> str:
+    return BLOCK.sub(lambda match: match[1] + block(match[2]) + match[3], page)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text()))
