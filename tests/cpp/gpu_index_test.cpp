@@ -48,11 +48,11 @@ TEST(SlotTiles, AreEven) {
 
 TEST(StoredColumn, PermutesEachBlock) {
   for (const InputOrder order : orders) {
-    std::set<int> places;
-    for (int column = 64; column < 96; ++column) places.insert(sm90::stored_column(column, order));
-    EXPECT_EQ(places.size(), 32U);
-    EXPECT_EQ(*places.begin(), 64);
-    EXPECT_EQ(*places.rbegin(), 95);
+    std::set<int> columns;
+    for (int column = 64; column < 96; ++column) columns.insert(sm90::stored_column(column, order));
+    EXPECT_EQ(columns.size(), 32U);
+    EXPECT_EQ(*columns.begin(), 64);
+    EXPECT_EQ(*columns.rbegin(), 95);
   }
 }
 
@@ -94,30 +94,30 @@ TEST(PrefillRows, DownRowsComeInFoursFreeOfBankConflicts) {
   EXPECT_EQ(rows.size(), size_t{prefill::tile_rows});
 }
 
-TEST(PrefillStages, ComeOnceEachAndFromBothEndsTheLastFirst) {
-  for (int stages = 1; stages < 60; ++stages) {
+TEST(PrefillKOrder, VisitsEachIterationOnceAndFromBothEndsTheLastFirst) {
+  for (int k_iters = 1; k_iters < 60; ++k_iters) {
     for (const bool from_both_ends : {false, true}) {
-      prefill::StageOrder order(stages, from_both_ends);
+      prefill::KOrder order(k_iters, from_both_ends);
       std::set<int> taken{order.next()};
-      ASSERT_EQ(*taken.begin(), from_both_ends ? stages - 1 : 0);
-      for (int step = 1; step < stages; ++step) ASSERT_TRUE(taken.insert(order.next()).second);
+      ASSERT_EQ(*taken.begin(), from_both_ends ? k_iters - 1 : 0);
+      for (int step = 1; step < k_iters; ++step) ASSERT_TRUE(taken.insert(order.next()).second);
       ASSERT_EQ(*taken.begin(), 0);
-      ASSERT_EQ(*taken.rbegin(), stages - 1);
+      ASSERT_EQ(*taken.rbegin(), k_iters - 1);
     }
   }
 }
 
-TEST(DecodeSplit, CoversEveryColumnAndRowWithinABlock) {
+TEST(DecodeSplitK, CoversEveryColumnAndRowWithinABlock) {
   namespace decode = sm90::decode;
   WeightData weight;
   weight.format = Format::mxfp4;
   for (weight.columns = 32; weight.columns <= 16384; weight.columns += 32) {
     for (weight.rows = 32; weight.rows <= 448; weight.rows += 32) {
-      const decode::Split split = decode::Split::of(weight);
-      ASSERT_GE(split.splits * split.rounds * decode::slice_bytes, weight.row_bytes());
-      ASSERT_LT(split.splits * (split.rounds - 1) * decode::slice_bytes, weight.row_bytes());
-      ASSERT_LE(split.splits * split.side_by_side, decode::warps);
-      ASSERT_EQ(weight.rows % (split.side_by_side * decode::tile_rows), 0);
+      const decode::SplitK split_k = decode::SplitK::of(weight);
+      ASSERT_GE(split_k.splits * split_k.k_iters * decode::slice_bytes, weight.row_bytes());
+      ASSERT_LT(split_k.splits * (split_k.k_iters - 1) * decode::slice_bytes, weight.row_bytes());
+      ASSERT_LE(split_k.splits * split_k.group_tiles, decode::consumer_warps);
+      ASSERT_EQ(weight.rows % (split_k.group_tiles * decode::tile_rows), 0);
     }
   }
 }

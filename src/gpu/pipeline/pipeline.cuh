@@ -45,19 +45,21 @@ class Pipeline {
   }
 
   /// Waits until the stage is empty.
-  __device__ void producer_acquire(State at) { done_[roles - 1][at.index].wait(at.phase ^ 1); }
-  __device__ void producer_commit(State at) { full_barrier(at).arrive(); }
+  __device__ void producer_acquire(const State& at) { done_[roles - 1][at.index].wait(at.phase ^ 1); }
+  __device__ void producer_commit(const State& at) { full_barrier(at).arrive(); }
   /// For asynchronous copies, which arrive by themselves.
-  __device__ Mbarrier& full_barrier(State at) { return done_[0][at.index]; }
+  __device__ Mbarrier& full_barrier(const State& at) { return done_[0][at.index]; }
 
   /// Waits until the stage is full.
-  __device__ void consumer_wait(State at) { full_barrier(at).wait(at.phase); }
-  __device__ void consumer_release(State at) { done_[1][at.index].arrive(); }
+  __device__ void consumer_wait(const State& at) { full_barrier(at).wait(at.phase); }
+  __device__ void consumer_release(const State& at) { done_[1][at.index].arrive(); }
   /// Whether all the consumers have released the stage. A whole warp asks.
-  [[nodiscard]] __device__ bool is_released(State at) { return done_[1][at.index].test_wait(at.phase); }
+  [[nodiscard]] __device__ bool is_released(const State& at) {
+    return done_[1][at.index].test_wait(at.phase);
+  }
 
-  __device__ void epilogue_wait(State at) { done_[1][at.index].wait(at.phase); }
-  __device__ void epilogue_release(State at) { done_[2][at.index].arrive(); }
+  __device__ void epilogue_wait(const State& at) { done_[1][at.index].wait(at.phase); }
+  __device__ void epilogue_release(const State& at) { done_[2][at.index].arrive(); }
 
  private:
   static constexpr int roles = Epilogue ? 3 : 2;

@@ -19,7 +19,4 @@ struct FormatDecoder<Format::int4, Type> : DecoderTraits<Format::int4, Type, Sca
   }
 };
 
-template <DType Type>
-using Int4 = FormatDecoder<Format::int4, Type>;
-
 }  // namespace turnout::gpu

@@ -96,8 +96,6 @@ struct FormatDecoder<Format::mxfp4, DType::bf16>
 };
 
 template <DType Type>
-using Mxfp4 = FormatDecoder<Format::mxfp4, Type>;
-template <DType Type>
 using Mxfp4ToFp8 = FormatDecoder<Format::mxfp4, Type, DType::e4m3>;
 
 }  // namespace turnout::gpu

@@ -38,7 +38,4 @@ struct FormatDecoder<Format::nvfp4, Type> : DecoderTraits<Format::nvfp4, Type, S
   };
 };
 
-template <DType Type>
-using Nvfp4 = FormatDecoder<Format::nvfp4, Type>;
-
 }  // namespace turnout::gpu

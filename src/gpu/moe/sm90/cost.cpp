@@ -1,6 +1,6 @@
-// Each product takes the longer of two times: to read its weights, and to issue the instructions of its
-// stages. The figures are an H100's. Only the order of two predictions is used, and faster memory hardly
-// changes that.
+// A roofline: each GEMM takes the longer of the time to read its weights and the time to issue its stages'
+// instructions. The figures are an H100's. Only which prediction is shorter matters, and faster memory
+// hardly changes that.
 #include "gpu/moe/sm90/cost.h"
 
 #include <cmath>
@@ -11,20 +11,20 @@
 namespace turnout::gpu::sm90 {
 namespace {
 
-/// One SM's share of 3080 GB/s.
-constexpr double bytes_a_microsecond = 23'300;
+/// One SM's part of 3080 GB/s.
+constexpr double bytes_per_microsecond = 23'300;
 /// From the launch to the first bytes, and from the last to the end of the combine.
 constexpr Microseconds fixed{7, 10};
 /// Prefill reads the ends of rows that are no multiple of 256 bytes twice.
 constexpr double odd_rows_factor = 1.1;
-/// Decode's blocks have equal shares, and so it waits for the slowest.
+/// Decode's blocks get equal ranges, so it waits for the slowest.
 constexpr double slowest_block_factor = 1.025;
-/// What each further tile in a stage adds to decode's finishing.
-constexpr double side_microseconds = 0.04;
+/// What each further row tile in a stage adds to decode's epilogue.
+constexpr double extra_tile_microseconds = 0.04;
 /// What each of prefill's tiles costs beside its stages.
 constexpr double tile_microseconds = 0.15;
 
-/// One stage, with its operands at hand and up to 16 slots.
+/// One pipeline stage, with its operands already loaded and up to 16 slots.
 Microseconds stage_time(const MoeProblem& problem) {
   const bool fp8_inputs = problem.experts->fp8_inputs();
   switch (problem.experts->down.format) {
@@ -43,50 +43,51 @@ Microseconds stage_time(const MoeProblem& problem) {
   return {};
 }
 
-/// One SM's time for one expert's weight, and for prefill's longest job in it.
+/// One SM's time for one expert's whole weight, and for one of prefill's row tiles.
 struct WeightTime {
   Microseconds whole;
-  double job;
+  double tile;
 };
 
 WeightTime time_of(const WeightData& weight, Microseconds stage) {
-  const double scale_bytes =
-      weight.format == Format::dense
-          ? 0
-          : 1.0 * size_of(weight.scales.dtype) * weight.columns / weight.block_columns / weight.block_rows;
-  const double reading = weight.rows * (weight.row_bytes() + scale_bytes) / bytes_a_microsecond;
+  const FormatTraits traits = traits_of(weight.format);
+  const double scale_bytes = traits.has_scales ? 1.0 * size_of(weight.scales.dtype) * weight.columns /
+                                                     weight.block_columns / weight.block_rows
+                                               : 0;
+  const double reading = weight.rows * (weight.row_bytes() + scale_bytes) / bytes_per_microsecond;
 
-  const decode::Split split = decode::Split::of(weight);
-  const int decode_stages = weight.rows / decode::tile_rows / split.side_by_side * split.rounds;
-  const double decode_stage = stage.decode + side_microseconds * (split.side_by_side - 1);
+  const decode::SplitK split_k = decode::SplitK::of(weight);
+  const int decode_stages = weight.rows / decode::tile_rows / split_k.group_tiles * split_k.k_iters;
+  const double decode_stage = stage.decode + extra_tile_microseconds * (split_k.group_tiles - 1);
 
-  const double job = stage.prefill * ceil_div(weight.columns, weight.format == Format::dense ? 64 : 128);
+  const double tile = stage.prefill * ceil_div(weight.columns, prefill::stage_columns(traits.bits));
   const int row_tiles = ceil_div(weight.rows, prefill::tile_rows);
   const double prefill_reading = weight.row_bytes() % 256 == 0 ? reading : odd_rows_factor * reading;
   return {{std::max(reading, decode_stages * decode_stage),
-           std::max(prefill_reading, job * row_tiles) + tile_microseconds * row_tiles},
-          job};
+           std::max(prefill_reading, tile * row_tiles) + tile_microseconds * row_tiles},
+          tile};
 }
 
-/// How many of decode's tiles an expert's slots make on average, and how often it has any.
-struct Load {
+/// How many of decode's slot tiles an expert has on average, and the chance that it has any.
+struct ExpertLoad {
   double tiles = 0;
-  double touched = 0;
+  double active = 0;
 };
 
-Load load_of(const MoeProblem& problem) {
+/// An expert's count of slots is binomial.
+ExpertLoad expert_load(const MoeProblem& problem) {
   const int tokens = problem.tokens;
   const double chance = std::min(1.0 * problem.top_k / problem.experts->map.global_count, 0.999);
   // Past this, the mean alone says enough.
-  const int most = std::min(tokens, 6 * decode::tile_shape.width);
+  const int max_terms = std::min(tokens, 6 * decode::tile_shape.width);
   const double odds = chance / (1 - chance);
   double term = std::pow(1 - chance, tokens);
-  double beyond = 1 - term;
-  Load load{0, beyond};
-  for (int slots = 0; slots < most; ++slots) {
-    if (slots % decode::tile_shape.width == 0) load.tiles += beyond;
+  double tail = 1 - term;
+  ExpertLoad load{0, tail};
+  for (int slots = 0; slots < max_terms; ++slots) {
+    if (slots % decode::tile_shape.width == 0) load.tiles += tail;
     term *= odds * (tokens - slots) / (slots + 1);
-    beyond -= term;
+    tail -= term;
   }
   load.tiles = std::max(load.tiles, tokens * chance / decode::tile_shape.width);
   return load;
@@ -99,14 +100,14 @@ Microseconds predict(const MoeProblem& problem, const DeviceFacts& device) {
   const Microseconds stage = stage_time(problem);
   const WeightTime gate_up = time_of(experts.gate_up, stage);
   const WeightTime down = time_of(experts.down, stage);
-  const Load load = load_of(problem);
-  const double experts_an_sm = 1.0 * experts.count / device.multiprocessors;
-  // Blocks end up to a job apart, and no call is shorter than one job of each product.
+  const ExpertLoad load = expert_load(problem);
+  const double experts_per_sm = 1.0 * experts.count / device.multiprocessors;
+  // Blocks end up to a tile apart, and no call is shorter than one tile of each GEMM.
   const double prefill_work =
-      load.touched * experts_an_sm * (gate_up.whole.prefill + down.whole.prefill) + down.job / 2;
+      load.active * experts_per_sm * (gate_up.whole.prefill + down.whole.prefill) + down.tile / 2;
   return {fixed.decode +
-              slowest_block_factor * load.tiles * experts_an_sm * (gate_up.whole.decode + down.whole.decode),
-          fixed.prefill + std::max(prefill_work, gate_up.job + down.job)};
+              slowest_block_factor * load.tiles * experts_per_sm * (gate_up.whole.decode + down.whole.decode),
+          fixed.prefill + std::max(prefill_work, gate_up.tile + down.tile)};
 }
 
 }  // namespace turnout::gpu::sm90

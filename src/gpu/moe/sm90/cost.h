@@ -1,4 +1,4 @@
-// How long each Hopper kernel should take, which is how one is chosen.
+// The cost model that chooses between Hopper's two MoE kernels.
 #pragma once
 
 #include "base/calls/moe.h"
@@ -10,8 +10,8 @@ struct Microseconds {
   double prefill;
 };
 
-/// For even routing and a few slots an expert. Once prefill is ahead, it stays so for every larger batch. It
-/// must: a plan that picks decode has no room for prefill, yet serves every smaller batch.
+/// Assumes even routing and a few slots per expert. Once prefill is ahead, it must stay so for every larger
+/// batch: a workspace planned for decode has no room for prefill, yet has to serve every smaller batch.
 Microseconds predict(const MoeProblem& problem, const DeviceFacts& device);
 
 }  // namespace turnout::gpu::sm90

@@ -1,12 +1,15 @@
-// The copy of x that a kernel reads when it cannot take x as it is.
+// The permuted or quantised copy of x that a kernel reads when it cannot take x as it is.
 #pragma once
 
-#include "base/calls/moe.h"
+#include <optional>
+#include <span>
+
+#include "gpu/moe/sort/plan.h"
 
 namespace turnout::gpu::sm90 {
 
-/// Packed weights decode in an order of their own within each 32 columns, so their inputs are stored in it
-/// too.
+/// Packed weights decode cheaply only in a permuted order within each 32 columns. A dot product does not
+/// mind, if the inputs are stored in the same order.
 enum class InputOrder : uint8_t { natural, nibbles_to_16_bits, bytes_to_16_bits, nibbles_to_8_bits };
 
 TURNOUT_HOST_DEVICE constexpr InputOrder input_order(int weight_bits, bool fp8_inputs) {
@@ -28,20 +31,27 @@ TURNOUT_HOST_DEVICE constexpr int stored_column(int column, InputOrder order) {
   }
 }
 
-/// With a static FP8 scale for each expert, a token's slots round it differently, and each has its own row.
-inline bool rounds_by_slot(const ExpertsData& experts) { return experts.gate_up_input_scale.row_stride != 0; }
+/// With a static FP8 scale for each expert, a token's slots quantise it differently, so each has its own row.
+inline bool quantizes_by_slot(const ExpertsData& experts) {
+  return experts.gate_up_input_scale.row_stride != 0;
+}
 
 /// How many slots share a row of gate_up's input.
-inline int row_slots(const MoeProblem& problem) {
-  return rounds_by_slot(*problem.experts) ? 1 : problem.top_k;
+inline int slots_per_row(const MoeProblem& problem) {
+  return quantizes_by_slot(*problem.experts) ? 1 : problem.top_k;
 }
 
 inline void lay_out_inputs(const MoeProblem& problem, WorkspaceLayout& layout) {
   const ExpertsData& experts = *problem.experts;
-  const int64_t rows = problem.slots() / row_slots(problem);
+  const int64_t rows = problem.slots() / slots_per_row(problem);
   layout.add<uint8_t>(Region::inputs, rows * experts.hidden * (experts.fp8_inputs() ? 1 : 2));
   if (experts.fp8_inputs())
     layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
 }
+
+/// Launches the sort. Its spare blocks copy x in `order`, if there is one, and fill `polled`, whose ends are
+/// 16-byte aligned, with decode's sentinel.
+void launch_sort_and_copy(const MoeCall& call, TileShape shape, std::optional<InputOrder> order,
+                          std::span<uint8_t> polled = {});
 
 }  // namespace turnout::gpu::sm90

@@ -16,32 +16,30 @@ namespace {
 /// Bounds decode's workspace, which every larger batch's must cover.
 constexpr int max_decode_slots = 4096;
 
-/// Steps between rows are kept in 32 bits, and those between halves in a tensor map's 40.
+/// The kernels keep strides between rows in 32 bits, and a tensor map those between halves in 40.
 constexpr int64_t max_row_stride = int64_t{1} << 22;
 
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
-  if (weight.format == Format::dense && weight.values.dtype != dtype)
+  if (traits_of(weight.format).code == Code::of_dtype && weight.values.dtype != dtype)
     return "dense weights must have x's dtype";
   if (weight.column_stride != 1)
     return "each row of a weight must be contiguous, which a transposed view's is not";
   const ByteRows& values = weight.values;
-  if (!is_aligned(values.data) || values.row_stride % 16 != 0 || values.expert_stride % 16 != 0) {
+  if (!is_aligned(values.data) || values.row_stride % 16 != 0 || values.expert_stride % 16 != 0)
     return "a weight's rows must be 16-byte aligned";
-  }
   const ByteRows& scales = weight.scales;
-  if ((weight.format == Format::mxfp4 || weight.format == Format::nvfp4) &&
+  if (decoder_facts(weight.format, dtype).staged_scale_bytes > 0 &&
       (!is_aligned(scales.data) || scales.expert_stride % 16 != 0 ||
        scales.row_stride * weight.block_columns % 32 != 0)) {
     return "each expert's scales must be 16-byte aligned, and each row's start where a block of 32 could";
   }
-  if (ceil_div(weight.rows, weight.block_rows) * scales.row_stride > std::numeric_limits<int32_t>::max()) {
+  if (ceil_div(weight.rows, weight.block_rows) * scales.row_stride > std::numeric_limits<int32_t>::max())
     return "an expert's scales must lie within 2 GiB";
-  }
   if (values.row_stride == 0 || values.expert_stride == 0)
     return "a weight must not repeat its rows by a stride of 0";
-  if (std::max(values.row_stride, weight.scales.row_stride) > max_row_stride)
+  if (std::max(values.row_stride, scales.row_stride) > max_row_stride)
     return "a weight's rows must lie within 4 MiB of each other";
   return nullptr;
 }
@@ -53,21 +51,24 @@ const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device)
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.hidden % 32 != 0 || experts.intermediate % 32 != 0)
     return "hidden and intermediate must be multiples of 32";
-  if (problem.experts->fp8_inputs() && experts.down.format != Format::fp8 &&
-      experts.down.format != Format::mxfp4) {
+  if (experts.fp8_inputs() && !decoder_facts(experts.down.format, problem.dtype).takes_fp8_inputs)
     return "FP8 inputs need FP8 or MXFP4 weights";
-  }
   if (experts.gate_up.format != experts.down.format) return "gate_up and down must share a format";
   const char* reason = hopper_refuses_weight(experts.gate_up, problem.dtype);
   return reason != nullptr ? reason : hopper_refuses_weight(experts.down, problem.dtype);
 }
 
-/// Adds the regions that hold the intermediate and each slot's output.
+/// Adds the sort's regions, and those that hold the intermediate and each slot's output.
 void lay_out_slots(const MoeProblem& problem, TileShape shape, int64_t intermediate_bytes,
                    WorkspaceLayout& layout) {
   lay_out_sort(problem, shape, layout);
   layout.add<uint8_t>(Region::intermediate, intermediate_bytes);
   layout.add<uint16_t>(Region::slot_outputs, int64_t{problem.slots()} * problem.experts->hidden);
+}
+
+const char* copy_text(const MoeProblem& problem, bool permutes) {
+  if (problem.experts->fp8_inputs()) return "quantise x to FP8; ";
+  return permutes ? "permute x's channels; " : "";
 }
 
 const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device) {
@@ -76,9 +77,9 @@ const char* decode_refuses(const MoeProblem& problem, const DeviceFacts& device)
 }
 
 const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) {
-  if (problem.batch_invariant) return "batch_invariant needs one order of summing for every batch size";
+  if (problem.batch_invariant) return "batch_invariant needs one order of summation for every batch size";
   const Microseconds time = predict(problem, device);
-  return time.prefill < time.decode ? "with this many slots an expert, prefill is faster" : nullptr;
+  return time.prefill < time.decode ? "with this many slots per expert, prefill is faster" : nullptr;
 }
 
 void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
@@ -90,37 +91,31 @@ void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, Worksp
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text << (problem.experts->fp8_inputs() ? "round x to FP8; " : "")
-       << "stream the weights through " << decode::block_count(problem, device)
-       << " blocks, splitting gate_up's columns " << decode::Split::of(problem.experts->gate_up).splits
-       << " ways and down's " << decode::Split::of(problem.experts->down).splits << combine_text(problem);
+  text << sort_text << copy_text(problem, false) << "both GEMMs by mma in "
+       << decode::block_count(problem, device) << " persistent blocks, with K split among "
+       << decode::SplitK::of(problem.experts->gate_up).splits << " warps for gate_up and "
+       << decode::SplitK::of(problem.experts->down).splits << " for down" << combine_text(problem);
   return text.str();
 }
 
 void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
   const MoeProblem problem = first_chunk(whole);
   const ExpertsData& experts = *problem.experts;
-  const int value_bytes = problem.experts->fp8_inputs() ? 1 : 2;
+  const int64_t slots = problem.slots();
   lay_out_slots(problem, prefill::tile_shape(problem),
-                int64_t{problem.slots()} * experts.intermediate * value_bytes, layout);
-  if (experts.down.format != Format::dense) lay_out_inputs(problem, layout);
-  if (!experts.fp8_inputs()) return;
-  layout.add<float>(Region::intermediate_scales,
-                    int64_t{problem.slots()} * ceil_div(experts.intermediate, fp8_input_group));
-}
-
-const char* inputs_text(const MoeProblem& problem) {
-  if (problem.experts->fp8_inputs()) return "round x to FP8; ";
-  return problem.experts->down.format == Format::dense ? "" : "reorder x's channels; ";
+                slots * experts.intermediate * (experts.fp8_inputs() ? 1 : 2), layout);
+  if (prefill::copies_inputs(problem)) lay_out_inputs(problem, layout);
+  if (experts.fp8_inputs())
+    layout.add<float>(Region::intermediate_scales, slots * ceil_div(experts.intermediate, fp8_input_group));
 }
 
 std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
-  text << sort_text << inputs_text(problem) << "both products by wgmma in " << device.multiprocessors
-       << " persistent blocks, in tiles of " << prefill::tile_rows << " rows by up to "
-       << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
-  const int piece_tokens = first_chunk(problem).tokens;
-  if (piece_tokens < problem.tokens) text << "; all that for each " << piece_tokens << " tokens";
+  text << sort_text << copy_text(problem, prefill::copies_inputs(problem)) << "both GEMMs by wgmma in "
+       << device.multiprocessors << " persistent blocks, in tiles of " << prefill::tile_rows
+       << " rows by up to " << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
+  const int chunk_tokens = first_chunk(problem).tokens;
+  if (chunk_tokens < problem.tokens) text << "; all that for each " << chunk_tokens << " tokens";
   return text.str();
 }
 

@@ -1,5 +1,4 @@
-// A small batch's combine, which the multiplying warps do once their jobs are over. The slot outputs are
-// their own flags, as the intermediate is.
+// A small batch's combine, which the consumers do once the queue has closed. They poll the slot outputs.
 #pragma once
 
 #include "gpu/moe/sm90/decode/inputs.cuh"
@@ -7,27 +6,27 @@
 namespace turnout::gpu::sm90::decode {
 
 template <DType Type>
-__device__ __forceinline__ void combine_piece(const Arguments& arguments, int piece) {
+__device__ __forceinline__ void combine_task(const Arguments& arguments, int task) {
   constexpr int batch = 8;
-  const int token = arguments.row_pieces.divide(piece);
-  const int vector = (piece - token * arguments.row_pieces.value()) * warp_size + lane_index();
-  const auto await = [](const auto& from, auto& rows) TURNOUT_INLINE {
+  const int token = arguments.tasks_per_token.divide(task);
+  const int vector = (task - token * arguments.tasks_per_token.value()) * warp_size + lane_index();
+  const auto load_rows = [](const auto& from, auto& rows) TURNOUT_INLINE {
     const auto load = [&](int i) TURNOUT_INLINE { return load_relaxed<uint4>(from[i]); };
 #pragma unroll
     for (int i = 0; i < batch; ++i) rows[i] = from[i] != nullptr ? load(i) : uint4{};
-    await_words(rows, load);
+    poll(rows, load);
   };
-  arguments.combine.sum<Type, batch>(arguments.combine.own_slot(token), token, vector, await);
+  arguments.combine.sum<Type, batch>(arguments.combine.own_slot(token), token, vector, load_rows);
 }
 
 template <DType Type>
-__device__ __forceinline__ void combine_pieces(const Arguments& arguments, StretchSet stretches, int warp) {
+__device__ __forceinline__ void run_combine(const Arguments& arguments, RangeSet ranges, int warp) {
   const int blocks = arguments.blocks.value();
 #pragma unroll 1
-  for (int stretch = stretches.take(); stretch >= 0; stretch = stretches.take()) {
+  for (int range = ranges.pop(); range >= 0; range = ranges.pop()) {
 #pragma unroll 1
-    for (int piece = warp * blocks + stretch; piece < arguments.combined_pieces; piece += warps * blocks)
-      combine_piece<Type>(arguments, piece);
+    for (int task = warp * blocks + range; task < arguments.combine_tasks; task += consumer_warps * blocks)
+      combine_task<Type>(arguments, task);
   }
 }
 

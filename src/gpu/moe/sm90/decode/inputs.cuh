@@ -1,26 +1,21 @@
-// A multiplying warp's inputs: one slice's columns of each slot, in registers. Quad g holds slot g.
+// A consumer's inputs: one slice's columns of each slot, in registers. Quad g holds slot g.
 #pragma once
-
-#include "gpu/dequant/fp8_quantizer.cuh"
 
 #include "gpu/moe/sm90/decode/storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
-template <class Decoder>
-inline constexpr int slice_blocks = slice_columns<Decoder> / block_columns;
-
 /// As the mma's B operands, in the order that the decoder gives the weights.
 template <class Decoder>
 struct Inputs {
   /// e4m3 fills only the first two words.
-  uint4 blocks[slice_blocks<Decoder>];
-  /// FP8 inputs only: each span's scales of the two slots that this lane's sums belong to.
-  float2 scales[ceil_div(slice_blocks<Decoder>, k_tile_blocks)];
+  uint4 blocks[Config<Decoder>::slice_blocks];
+  /// FP8 inputs only: each K tile's scales of the two slots that this lane's accumulators belong to.
+  float2 scales[ceil_div(Config<Decoder>::slice_blocks, k_tile_blocks)];
 };
 
-/// Where a lane's slot is, and which columns of it the warp takes in the first round.
-struct InputPlace {
+/// The row of a lane's slot, and where the warp's slice starts in the first K iteration.
+struct InputRow {
   int64_t row;
   int first_column;
   /// Of the whole row; 0 for a lane with no slot.
@@ -31,22 +26,22 @@ struct InputPlace {
 template <class Decoder>
 inline constexpr int run_gap = Decoder::bits == 8 ? 16 : 4;
 
-__device__ inline uint32_t largest_word(uint4 words, uint32_t least = 0) {
-  return __vimax3_u32(__vimax3_u32(least, words.x, words.y), words.z, words.w);
+__device__ inline uint32_t max_word(uint4 words, uint32_t initial = 0) {
+  return __vimax3_u32(__vimax3_u32(initial, words.x, words.y), words.z, words.w);
 }
 
-/// Loads again, by `load(index)`, whatever is still blank, until nothing in the warp is.
+/// Reloads, by `load(index)`, each vector that holds the sentinel, until none in the warp does.
 template <int Count, class Load>
-__device__ __forceinline__ void await_words(uint4 (&words)[Count], Load load) {
+__device__ __forceinline__ void poll(uint4 (&words)[Count], Load load) {
   for (;;) {
     uint32_t largest = 0;
 #pragma unroll
-    for (const uint4& each : words) largest = largest_word(each, largest);
-    if (!any_in_wave(largest == blank)) return;
+    for (const uint4& each : words) largest = max_word(each, largest);
+    if (!any_in_wave(largest == sentinel)) return;
     __nanosleep(200);
     bool missing[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) missing[i] = largest_word(words[i]) == blank;
+    for (int i = 0; i < Count; ++i) missing[i] = max_word(words[i]) == sentinel;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (missing[i]) words[i] = load(i);
@@ -54,24 +49,25 @@ __device__ __forceinline__ void await_words(uint4 (&words)[Count], Load load) {
   }
 }
 
-/// `fetch` starts the loads of a slice, and `take` finishes them. Down's wait there until they are written.
+/// `fetch` starts the loads of a slice, and `take` finishes them. In down, it polls until they are written.
 template <class Decoder>
 class NativeInputReader {
+  static constexpr int blocks = Config<Decoder>::slice_blocks;
   static constexpr int lane_step = Decoder::bits == 16 ? 16 : 32 / Decoder::bits;
   static constexpr int block_step = Decoder::bits == 16 ? 8 : block_columns;
 
  public:
-  __device__ NativeInputReader(const Arguments& /*arguments*/, const Gemm& product, const Job& job,
-                               const InputPlace& place)
-      : down_(uniform(job.product) == 1) {
-    const int own = place.first_column + lane_index() % 4 * lane_step;
-    row_ = product.in.row(place.row) + own;
-    columns_ = place.columns - own;
+  __device__ NativeInputReader(const Arguments& /*arguments*/, const Gemm& gemm, const WorkTile& work,
+                               const InputRow& input)
+      : down_(uniform(work.gemm) == down_gemm) {
+    const int own = input.first_column + lane_index() % 4 * lane_step;
+    row_ = gemm.in.row(input.row) + own;
+    columns_ = input.columns - own;
   }
 
   __device__ __forceinline__ void fetch(int column) {
 #pragma unroll
-    for (int block = 0; block < slice_blocks<Decoder>; ++block) {
+    for (int block = 0; block < blocks; ++block) {
       const int at = column + block * block_step;
       fetched_[block] = at < columns_ ? load_runs(row_ + at) : uint4{};
     }
@@ -79,13 +75,11 @@ class NativeInputReader {
 
   [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int column) {
     if (down_)
-      await_words(fetched_,
-                  [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
+      poll(fetched_, [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
     Inputs<Decoder> inputs;
 #pragma unroll
-    for (int block = 0; block < slice_blocks<Decoder>; ++block) {
+    for (int block = 0; block < blocks; ++block)
       inputs.blocks[block] = Decoder::bits == 4 ? in_nibble_order(fetched_[block]) : fetched_[block];
-    }
     return inputs;
   }
 
@@ -98,43 +92,44 @@ class NativeInputReader {
   }
 
   bool down_;
-  /// This lane's first column of the first round, and the columns left from there.
+  /// This lane's first column, and the columns left from there.
   const uint16_t* row_;
   int columns_;
-  uint4 fetched_[slice_blocks<Decoder>];
+  uint4 fetched_[blocks];
 };
 
-/// gate_up's inputs come rounded. The intermediate's scales span the work of many blocks, so it comes as
-/// fp32, and is rounded here.
+/// gate_up's inputs come quantised. Each scale of the intermediate depends on the work of several thread
+/// blocks, so it comes as fp32, and is quantised here.
 template <class Decoder>
 class Fp8InputReader {
-  static constexpr int spans = slice_blocks<Decoder> / k_tile_blocks;
+  static constexpr int blocks = Config<Decoder>::slice_blocks;
+  static constexpr int k_tiles = blocks / k_tile_blocks;
 
  public:
-  __device__ Fp8InputReader(const Arguments& arguments, const Gemm& product, const Job& job,
-                            const InputPlace& place)
-      : down_(uniform(job.product) == 1), columns_(place.columns - place.first_column) {
-    const uint16_t* row = product.in.row(place.row);
+  __device__ Fp8InputReader(const Arguments& arguments, const Gemm& gemm, const WorkTile& work,
+                            const InputRow& input)
+      : down_(uniform(work.gemm) == down_gemm), columns_(input.columns - input.first_column) {
+    const uint16_t* row = gemm.in.row(input.row);
     const int t = lane_index() % 4;
     if (down_) {
-      row_ = reinterpret_cast<const float*>(row) + place.first_column + t * 32 / Decoder::bits;
+      row_ = reinterpret_cast<const float*>(row) + input.first_column + t * 32 / Decoder::bits;
       const Array2d& scale = arguments.intermediate_scale;
-      scales_ = scale.data != nullptr ? static_cast<const float*>(scale.data) + scale.index(job.expert, 0)
+      scales_ = scale.data != nullptr ? static_cast<const float*>(scale.data) + scale.index(work.expert, 0)
                                       : nullptr;
     } else {
-      row_ = reinterpret_cast<const uint32_t*>(row) + place.first_column / 4 + t;
-      scales_ = arguments.input_scales + place.row * ceil_div(product.weight.columns, k_tile_columns) +
-                place.first_column / k_tile_columns;
+      row_ = reinterpret_cast<const uint32_t*>(row) + input.first_column / 4 + t;
+      scales_ = arguments.input_scales + input.row * ceil_div(gemm.weight.columns, k_tile_columns) +
+                input.first_column / k_tile_columns;
     }
   }
 
   __device__ __forceinline__ void fetch(int column) {
 #pragma unroll
-    for (int span = 0; span < spans; ++span) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       if (down_) {
-        round_span(span, column + span * k_tile_columns);
+        poll_and_quantize(k_tile, column + k_tile * k_tile_columns);
       } else {
-        load_span(span, column + span * k_tile_columns);
+        load_quantized(k_tile, column + k_tile * k_tile_columns);
       }
     }
   }
@@ -142,30 +137,28 @@ class Fp8InputReader {
   [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int /*column*/) const {
     Inputs<Decoder> inputs;
 #pragma unroll
-    for (int block = 0; block < slice_blocks<Decoder>; ++block)
+    for (int block = 0; block < blocks; ++block)
       inputs.blocks[block] = {codes_[block].x, codes_[block].y, 0, 0};
     const int first_lane = lane_index() % 4 * 8;
 #pragma unroll
-    for (int span = 0; span < spans; ++span) {
-      inputs.scales[span] = {__shfl_sync(full_mask, own_scales_[span], first_lane),
-                             __shfl_sync(full_mask, own_scales_[span], first_lane + 4)};
-    }
+    for (int i = 0; i < k_tiles; ++i)
+      inputs.scales[i] = {shuffle(own_scales_[i], first_lane), shuffle(own_scales_[i], first_lane + 4)};
     return inputs;
   }
 
  private:
-  __device__ __forceinline__ void load_span(int span, unsigned column) {
+  __device__ __forceinline__ void load_quantized(int k_tile, unsigned column) {
     const int left = columns_ - static_cast<int>(column);
     const uint32_t* words = static_cast<const uint32_t*>(row_) + column / 4;
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block) {
-      codes_[span * k_tile_blocks + block] =
+      codes_[k_tile * k_tile_blocks + block] =
           block * block_columns < left ? uint2{words[8 * block], words[8 * block + 4]} : uint2{};
     }
-    own_scales_[span] = left > 0 ? scales_[column / k_tile_columns] : 0.0F;
+    own_scales_[k_tile] = left > 0 ? scales_[column / k_tile_columns] : 0.0F;
   }
 
-  __device__ __forceinline__ void round_span(int span, int column) {
+  __device__ __forceinline__ void poll_and_quantize(int k_tile, int column) {
     uint4 words[2 * k_tile_blocks];
     const auto load = [&](int i) TURNOUT_INLINE {
       return load_relaxed<uint4>(static_cast<const float*>(row_) + column + i / 2 * block_columns +
@@ -174,22 +167,22 @@ class Fp8InputReader {
 #pragma unroll
     for (int i = 0; i < 2 * k_tile_blocks; ++i)
       words[i] = column + i / 2 * block_columns < columns_ ? load(i) : uint4{};
-    await_words(words, load);
+    poll(words, load);
     float4 runs[2 * k_tile_blocks];
-    float largest = 0;
+    float amax = 0;
 #pragma unroll
     for (int i = 0; i < 2 * k_tile_blocks; ++i) {
       runs[i] = __builtin_bit_cast(float4, words[i]);
-      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(runs[i].x), fabsf(runs[i].y)),
-                                     fmaxf(fabsf(runs[i].z), fabsf(runs[i].w))));
+      amax = fmaxf(
+          amax, fmaxf(fmaxf(fabsf(runs[i].x), fabsf(runs[i].y)), fmaxf(fabsf(runs[i].z), fabsf(runs[i].w))));
     }
-    largest = max_over_lanes<1, 4>(largest);
-    own_scales_[span] = scales_ != nullptr && is_usable_scale(*scales_) ? *scales_ : fp8_input_scale(largest);
-    const Fp8Quantizer rounding(own_scales_[span]);
-    const auto word = [&](const float4& run) { return rounding.four(run.x, run.y, run.z, run.w); };
+    amax = max_over_lanes<1, 4>(amax);
+    own_scales_[k_tile] = scales_ != nullptr && is_usable_scale(*scales_) ? *scales_ : fp8_input_scale(amax);
+    const Fp8Quantizer quantizer(own_scales_[k_tile]);
+    const auto word = [&](const float4& run) { return quantizer.four(run.x, run.y, run.z, run.w); };
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block)
-      codes_[span * k_tile_blocks + block] = {word(runs[2 * block]), word(runs[2 * block + 1])};
+      codes_[k_tile * k_tile_blocks + block] = {word(runs[2 * block]), word(runs[2 * block + 1])};
   }
 
   bool down_;
@@ -198,8 +191,8 @@ class Fp8InputReader {
   const void* row_;
   /// gate_up's scales, or down's static one, or null.
   const float* scales_;
-  uint2 codes_[slice_blocks<Decoder>];
-  float own_scales_[spans];
+  uint2 codes_[blocks];
+  float own_scales_[k_tiles];
 };
 
 template <class Decoder>

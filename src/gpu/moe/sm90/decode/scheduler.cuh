@@ -1,66 +1,67 @@
-// The decode kernel's dealing warp: it turns the sort's tiles into this block's jobs.
+// The decode kernel's scheduler warp: it turns the sort's slot tiles into this block's work tiles.
 #pragma once
 
 #include "gpu/moe/sm90/decode/storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
-/// Cuts a product's groups, over all slot tiles, into one equal stretch for each block.
-class Dealer {
+/// Divides a GEMM's row groups, over all slot tiles, into one equal range for each block.
+class TileScheduler {
  public:
-  /// The starts of both lists are read along with the header, which saves a small batch two trips to L2.
-  __device__ Dealer(const Arguments& arguments, JobQueue<Job>& jobs)
+  /// The first tiles and slots are read along with the header, which saves a small batch two trips to L2.
+  __device__ TileScheduler(const Arguments& arguments, WorkQueue<WorkTile>& queue)
       : arguments_(arguments),
-        jobs_(jobs),
+        queue_(queue),
         own_entry_(
             load_relaxed<uint4>(arguments.sorted.header + min(lane_index(), arguments.max_slot_tiles))),
         own_slot_(load_relaxed<uint32_t>(arguments.sorted.order + min(lane_index(), arguments.slots - 1))) {}
 
-  __device__ __forceinline__ void deal(int index, int stretch, int most_carried) {
-    const Gemm& product = arguments_.products[index];
-    const int row_groups = product.row_groups.value();
-    const int all = uniform(as_tile(own_entry_).count) * row_groups;
-    int next = arguments_.stretch_start(stretch, all);
-    const int end = arguments_.stretch_start(stretch + 1, all);
+  __device__ __forceinline__ void schedule(int gemm_index, int range, int max_carried) {
+    const Gemm& gemm = arguments_.gemms[gemm_index];
+    const int row_groups = gemm.row_groups.value();
+    const int total = uniform(as_tile(own_entry_).count) * row_groups;
+    int next = arguments_.range_start(range, total);
+    const int end = arguments_.range_start(range + 1, total);
 #pragma unroll 1
     while (next < end) {
-      int slot_tile = product.row_groups.divide(next);
+      int slot_tile = gemm.row_groups.divide(next);
       SlotTile tile = tile_at(slot_tile);
-      const int band = tile.group_size;
+      const int slot_tiles = tile.group_size;
       slot_tile -= tile.index_in_group;
       int group = next - slot_tile * row_groups;
       int end_group = end - slot_tile * row_groups;
-      int most = product.split.rounds > 1 ? most_carried : row_groups;
-      if (__builtin_expect(band > 1, 0)) {
-        // The stretch's part of the band becomes the same groups in each of its tiles.
-        group /= band;
-        end_group /= band;
-        most = min(most, product.shared_groups);
+      int max_groups = gemm.split_k.k_iters > 1 ? max_carried : row_groups;
+      if (__builtin_expect(slot_tiles > 1, 0)) {
+        // The range's part of a tile group becomes the same row groups in each of its slot tiles.
+        group /= slot_tiles;
+        end_group /= slot_tiles;
+        max_groups = min(max_groups, gemm.l2_reuse_groups);
       }
       end_group = min(end_group, row_groups);
-      next = (slot_tile + band) * row_groups;
+      next = (slot_tile + slot_tiles) * row_groups;
 #pragma unroll 1
-      for (int place = 0; group < end_group;) {
-        if (__builtin_expect(band > 1, 0)) tile = tile_at(slot_tile + place);
-        const bool repeats = ++place < band;
-        publish({index, tile.expert, tile.first, tile.count, group, min(end_group - group, most), repeats});
-        if (repeats) continue;
-        place = 0;
-        group += most;
+      for (int index = 0; group < end_group;) {
+        if (__builtin_expect(slot_tiles > 1, 0)) tile = tile_at(slot_tile + index);
+        const bool reused = ++index < slot_tiles;
+        push({gemm_index, tile.expert, tile.first, tile.count, group, min(end_group - group, max_groups),
+              reused});
+        if (reused) continue;
+        index = 0;
+        group += max_groups;
       }
     }
   }
 
-  __device__ void close() { jobs_.close(at_); }
+  __device__ void close() { queue_.close(state_); }
 
  private:
-  __device__ __forceinline__ void publish(const Stretch& stretch) {
-    const int position = stretch.first + min(lane_index(), stretch.count - 1);
-    const int row = stretch.product == 0 ? arguments_.row_slots.divide(slot_at(position)) : position;
-    Job& job = jobs_.reserve(at_);
-    if (lane_index() == 0) static_cast<Stretch&>(job) = stretch;
-    if (lane_index() < tile_shape.width) job.input_rows[lane_index()] = row;
-    jobs_.publish(at_);
+  __device__ __forceinline__ void push(const WorkTileInfo& info) {
+    const int position = info.first + min(lane_index(), info.count - 1);
+    const int row = info.gemm == gate_up_gemm ? arguments_.slots_per_row.divide(slot_at(position)) : position;
+    WorkTile& work = queue_.acquire(state_);
+    if (lane_index() == 0) static_cast<WorkTileInfo&>(work) = info;
+    if (lane_index() < tile_shape.width) work.input_rows[lane_index()] = row;
+    queue_.commit(state_);
   }
 
   static __device__ SlotTile as_tile(uint4 words) { return __builtin_bit_cast(SlotTile, words); }
@@ -78,64 +79,63 @@ class Dealer {
   }
 
   const Arguments& arguments_;
-  JobQueue<Job>& jobs_;
+  WorkQueue<WorkTile>& queue_;
   uint4 own_entry_;
   uint32_t own_slot_;
-  JobQueue<Job>::Cursor at_;
+  WorkQueue<WorkTile>::State state_;
 };
 
-/// The last stretch that no block has taken, or -1.
-__device__ __forceinline__ int untaken_stretch(const Arguments& arguments) {
+/// The last range that no block has taken, or -1.
+__device__ __forceinline__ int unowned_range(const Arguments& arguments) {
   uint32_t end = 0;
 #pragma unroll 1
   for (int first = 4 * lane_index(); first < arguments.blocks.value(); first += 4 * warp_size) {
-    const auto words = load_relaxed<uint4>(arguments.takers + first);
-    const uint32_t takers[4] = {words.x, words.y, words.z, words.w};
+    const auto words = load_relaxed<uint4>(arguments.range_owners + first);
+    const uint32_t owners[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      end = takers[i] == blank && first + i < arguments.blocks.value() ? first + i + 1 : end;
+      end = owners[i] == sentinel && first + i < arguments.blocks.value() ? first + i + 1 : end;
   }
   return static_cast<int>(warp_max(end)) - 1;
 }
 
-/// A stretch that this block must do in another's stead, or -1 once running blocks hold them all.
-__device__ __forceinline__ int stretch_to_take_over(const Arguments& arguments, int& patience) {
+/// Takes the range of a block that has not started in time. Returns -1 once running blocks own all ranges.
+__device__ __forceinline__ int steal_range(const Arguments& arguments, int& polls_left) {
   for (;;) {
-    const int stretch = untaken_stretch(arguments);
-    if (stretch < 0) return -1;
-    if (--patience > 0) continue;
-    if (uniform(lane_index() == 0 && atomicExch(arguments.takers + stretch, blockIdx.x) == blank ? 1 : 0) !=
-        0)
-      return stretch;
+    const int range = unowned_range(arguments);
+    if (range < 0) return -1;
+    if (--polls_left > 0) continue;
+    const bool won = lane_index() == 0 && atomicExch(arguments.range_owners + range, blockIdx.x) == sentinel;
+    if (uniform(won ? 1 : 0) != 0) return range;
   }
 }
 
-/// Down and the combine wait for other blocks' work, which is safe only once running blocks hold all of it.
-/// So a block takes on the stretches of blocks that fail to start. One that starts late after all writes the
-/// same bits again. All other warps wait for a job, and so through this one for the sort.
+/// Down and the combine wait for other blocks' work, which is safe only once running blocks own all of it.
+/// So a block steals the ranges of blocks that fail to start. One that starts late after all writes the
+/// same bits again. All other warps wait for a work tile, and so through this warp for the sort.
 template <class Decoder>
-__device__ __forceinline__ void deal_jobs(const Arguments& arguments, SharedStorage<Decoder>& shared) {
-  // Polls: some 15 us. On an idle GPU all blocks start within two.
-  int patience = 16;
-  int stretch = static_cast<int>(blockIdx.x);
+__device__ __forceinline__ void run_scheduler(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+  // Some 15 us. On an idle GPU all blocks start within two.
+  int polls_left = 16;
+  int range = static_cast<int>(blockIdx.x);
   griddepcontrol_wait();
-  Dealer dealer(arguments, shared.jobs);
-  if (lane_index() == 0) store_relaxed(arguments.takers + stretch, blockIdx.x);
-  if (arguments.combined_pieces == 0) griddepcontrol_launch_dependents();
-  StretchSet stretches;
-  // One call of `deal`, since a second copy would be cold in the instruction cache.
-  for (int product = 0; stretch >= 0;) {
-    dealer.deal(product, stretch, carried_tiles<Decoder>);
-    if (product == 0) {
-      stretches.add(stretch);
-      stretch = stretch_to_take_over(arguments, patience);
-      if (stretch >= 0) continue;
-      shared.stretches[lane_index()] = stretches;
-      product = 1;
+  TileScheduler scheduler(arguments, shared.queue);
+  if (lane_index() == 0) store_relaxed(arguments.range_owners + range, blockIdx.x);
+  if (arguments.combine_tasks == 0) griddepcontrol_launch_dependents();
+  RangeSet ranges;
+  // One call of `schedule`, since a second copy would be cold in the instruction cache.
+  for (int gemm = gate_up_gemm; range >= 0;) {
+    scheduler.schedule(gemm, range, Config<Decoder>::max_carried_tiles);
+    if (gemm == gate_up_gemm) {
+      ranges.add(range);
+      range = steal_range(arguments, polls_left);
+      if (range >= 0) continue;
+      shared.ranges[lane_index()] = ranges;
+      gemm = down_gemm;
     }
-    stretch = stretches.take();
+    range = ranges.pop();
   }
-  dealer.close();
+  scheduler.close();
 }
 
 }  // namespace turnout::gpu::sm90::decode

@@ -1,67 +1,65 @@
-// What the decode kernel's warp roles share: its arguments and its shared memory.
+// What the decode kernel's warp roles share: its configuration, its arguments and its shared memory.
 #pragma once
 
-#include "gpu/dequant/decoders.cuh"
-#include "gpu/moe/activation.cuh"
 #include "gpu/moe/combine/combine.cuh"
-#include "gpu/moe/sm90/biases.cuh"
 #include "gpu/moe/sm90/decode/plan.h"
-#include "gpu/moe/sm90/inputs.h"
-#include "gpu/pipeline/job_queue.cuh"
-#include "gpu/ptx/cache_hints.cuh"
-#include "gpu/ptx/cp_async.cuh"
-#include "gpu/ptx/memory_order.cuh"
-#include "gpu/ptx/tma.cuh"
-#include "gpu/ptx/warp_roles.cuh"
+#include "gpu/moe/sm90/gemm.cuh"
 
 namespace turnout::gpu::sm90::decode {
 
-/// What the sort leaves in each word that warps will wait for. It is a NaN in every type.
-inline constexpr uint32_t blank = 0xFFFFFFFFU;
+/// The sort's launch leaves this, a NaN in every type, in each word that warps will poll. The data is then
+/// its own ready flag, which saves a fence and a counter: 3 us under load.
+inline constexpr uint32_t sentinel = 0xFFFFFFFFU;
 
-/// Stores a word that others wait for. It is a whole one, as their loads are, since PTX orders only accesses
-/// of one size. A NaN that reads as `blank` becomes the NaN below it.
-__device__ inline void fill_blank(uint32_t* to, uint32_t word) { store_relaxed(to, min(word, blank - 1)); }
+/// Stores a whole word, as the polls load, since PTX orders only accesses of one size. A NaN that equals the
+/// sentinel becomes the NaN below it.
+__device__ inline void store_polled(uint32_t* to, uint32_t word) {
+  store_relaxed(to, min(word, sentinel - 1));
+}
 
 inline constexpr int stages = 6;
-inline constexpr int finisher_warps = 4;
+inline constexpr int epilogue_warps = 4;
 inline constexpr int half_rows = tile_rows / 2;
 inline constexpr int slice_vectors = slice_bytes / 16;
 
 template <class Decoder>
-inline constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
+struct Config {
+  static constexpr bool has_scales = Decoder::scaling != Scaling::none;
+  /// The warps are consumers, epilogue, a producer of scales if there are any, one of weights, scheduler.
+  static constexpr int first_producer = consumer_warps + epilogue_warps;
+  static constexpr int weight_warp = first_producer + (has_scales ? 1 : 0);
+  static constexpr int scheduler_warp = weight_warp + 1;
+  static constexpr int warps = scheduler_warp + 1;
 
-/// A row's windowed scales for one slice take this much, and are copied as two aligned pieces of that size.
-template <class Decoder>
-inline constexpr int scale_piece_bytes = Decoder::staged_scale_bytes* slice_columns<Decoder> / k_tile_columns;
-
-/// Long rows take several rounds. A job then holds this many tiles at most, and takes all through one round
-/// before the next, so that a round's inputs are loaded once. NVFP4's scales leave room for fewer.
-template <class Decoder>
-inline constexpr int carried_tiles = Decoder::staged_scale_bytes > k_tile_blocks ? 8 : 32;
+  static constexpr int slice_columns = slice_bytes * 8 / Decoder::bits;
+  static constexpr int slice_blocks = slice_columns / block_columns;
+  /// One row's staged scales for a slice. Two aligned vectors of this size are copied around them.
+  static constexpr int scale_bytes = Decoder::staged_scale_bytes * slice_columns / k_tile_columns;
+  /// A work tile takes all its row tiles through one K iteration before the next, so that it loads each input
+  /// once. Their accumulators wait in shared memory, where NVFP4's scales leave room for fewer.
+  static constexpr int max_carried_tiles = Decoder::staged_scale_bytes > k_tile_blocks ? 8 : 32;
+};
 
 struct Gemm {
-  /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a group.
+  /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a stage.
   CUtensorMap map;
   WeightData weight;
   BlockScales block_scales;
   Biases biases;
-
   /// gate_up reads rows by token; down reads them by position. Both write by position.
   /// Under FP8 inputs gate_up's are e4m3 and down's fp32, but strides still count 16 bits.
   TokenRows in;
   TokenRows out;
-  /// The halves of a tile are gates and their ups if so, and even and odd rows if not.
+  /// If so, a tile's halves are gate rows and their up rows. If not, they are even and odd rows.
   bool gated;
   /// Row r of half h is the weight's row r * row_step + h * half_step.
   int row_step;
   int half_step;
-  Split split;
-  /// By `split.side_by_side`.
-  FastDivmod sides;
-  /// Groups of tiles side by side, in one expert.
+  SplitK split_k;
+  FastDivmod group_tiles;
+  /// In one expert.
   FastDivmod row_groups;
-  int shared_groups;
+  int l2_reuse_groups;
 
   /// The weight's row behind row `index` (0 to 15) of a tile.
   [[nodiscard]] __device__ int weight_row(int tile, int index) const {
@@ -72,18 +70,17 @@ struct Gemm {
     return weight_row(1, 0) * static_cast<uint32_t>(weight.scales.row_stride);
   }
 
-  /// Where the scales of row `index` start within their first piece. Tiles, slices and experts all move on by
-  /// whole pieces, so it is the same for each of them.
+  /// Where row `index`'s scales start in their first aligned vector. It is the same for every tile, slice and
+  /// expert, since those are whole vectors apart.
   template <class Decoder>
   [[nodiscard]] __device__ uint32_t scale_offset(int index) const {
     return weight_row(0, index) * static_cast<uint32_t>(weight.scales.row_stride) %
-           scale_piece_bytes<Decoder>;
+           Config<Decoder>::scale_bytes;
   }
 };
 
 struct Arguments {
-  /// gate_up, then down.
-  Gemm products[2];
+  Gemm gemms[2];
   SortedSlots sorted;
   FastActivation activation;
   /// Present under `gate_input`.
@@ -93,36 +90,36 @@ struct Arguments {
   Array2d intermediate_scale;
   int top_k;
   int slots;
-  FastDivmod row_slots;
+  FastDivmod slots_per_row;
   int max_slot_tiles;
-  /// For each stretch: `blank` until some block has taken it.
-  uint32_t* takers;
+  /// For each range: the sentinel, until some block has taken it.
+  uint32_t* range_owners;
   FastDivmod blocks;
   Combine combine;
-  /// A piece is what one warp sums. There are none if the combine has a launch of its own.
-  FastDivmod row_pieces;
-  int combined_pieces;
+  /// A task is 256 channels of a token, for one warp. There are none if the combine has its own launch.
+  FastDivmod tasks_per_token;
+  int combine_tasks;
 
-  [[nodiscard]] __device__ bool lone_token() const { return slots == top_k; }
+  [[nodiscard]] __device__ bool single_token() const { return slots == top_k; }
 
-  /// Among `all` groups. The last stretch is a short one, since its block waits for the sort to leave an SM.
-  [[nodiscard]] __device__ int stretch_start(int stretch, int all) const {
-    const int even = blocks.divide(all);
-    const int longer = all - even * blocks.value();
-    return stretch * even + blocks.divide(stretch * longer + blocks.value() - 1);
+  /// Among `total` row groups. The last range is short, since its block waits for the sort to leave an SM.
+  [[nodiscard]] __device__ int range_start(int range, int total) const {
+    const int even = blocks.divide(total);
+    const int longer = total - even * blocks.value();
+    return range * even + blocks.divide(range * longer + blocks.value() - 1);
   }
 };
 
-/// Stretches, of which there are as many as blocks. Lane l has a bit for each of l, l + 32, and so on.
-struct StretchSet {
+/// A warp's set of ranges, of which there are as many as blocks. Lane l has a bit for l, l + 32, and so on.
+struct RangeSet {
   uint32_t bits = 0;
 
-  __device__ void add(int stretch) {
-    if (lane_index() == stretch % warp_size) bits |= 1U << stretch / warp_size;
+  __device__ void add(int range) {
+    if (lane_index() == range % warp_size) bits |= 1U << range / warp_size;
   }
 
   /// Removes and returns the last, or -1.
-  __device__ int take() {
+  __device__ int pop() {
     const int end =
         static_cast<int>(warp_max(bits != 0 ? (31 - __clz(bits)) * warp_size + lane_index() + 1 : 0));
     if (end > 0 && lane_index() == (end - 1) % warp_size) bits ^= 1U << (end - 1) / warp_size;
@@ -130,47 +127,44 @@ struct StretchSet {
   }
 };
 
-/// A stretch of groups of row tiles, by one tile of slots.
-struct Stretch {
-  /// An index into `Arguments::products`.
-  int product;
-
+/// Consecutive row groups of one expert, by the slot tile at positions `first` to `first + count - 1`.
+struct WorkTileInfo {
+  int gemm;
   int expert;
   int first;
   int count;
   int first_group;
   int groups;
-  /// The next job reads the same weights.
-  bool repeats;
+  /// The next work tile reads the same weights.
+  bool reused;
 };
 
-struct Job : Stretch {
-  /// Of each slot, or of the last past the count.
+struct WorkTile : WorkTileInfo {
+  /// Of each slot. Past the count, the last one's repeats.
   int input_rows[tile_shape.width];
 };
 
-/// One round of one group.
+/// One K iteration of one row group: a slice for each consumer.
 template <class Decoder>
 struct alignas(1024) Stage {
-  /// Runs of eight rows, by part, then half, then side. Vector v of row r lies at v ^ r.
-  uint4 values[2 * warps][half_rows][slice_vectors];
-  /// By side, then part, as are the shares.
-  uint32_t scales[warps][tile_rows][Decoder::staged_scales ? 2 * scale_piece_bytes<Decoder> / 4 : 1];
-  /// Each lane's sums: both halves of its first slot, then of its second.
-  float4 shares[warps][warp_size];
+  /// Runs of eight rows, by split, then half, then tile. Vector v of row r lies at v ^ r.
+  uint4 weights[2 * consumer_warps][half_rows][slice_vectors];
+  /// By tile, then split, as are the partials.
+  uint32_t scales[consumer_warps][tile_rows]
+                 [Decoder::staged_scales ? 2 * Config<Decoder>::scale_bytes / 4 : 1];
+  /// Each lane's split-K partials: both halves of its first slot, then of its second.
+  float4 partials[consumer_warps][warp_size];
 };
 
 template <class Decoder>
 struct SharedStorage {
-  Stage<Decoder> ring[stages];
-  /// The sums of earlier rounds, laid out as the shares are.
-  float4 carried[carried_tiles<Decoder>][warp_size];
-  JobQueue<Job> jobs;
-  /// Those that this block has taken, by lane. Written before the jobs end.
-  StretchSet stretches[warp_size];
-  Mbarrier loaded[stages];
-  Mbarrier multiplied[stages];
-  Mbarrier finished[stages];
+  Stage<Decoder> stages[decode::stages];
+  /// The accumulators of earlier K iterations, laid out as the partials are.
+  float4 carried[Config<Decoder>::max_carried_tiles][warp_size];
+  WorkQueue<WorkTile> queue;
+  /// Those that this block has taken, by lane. Written before the queue closes.
+  RangeSet ranges[warp_size];
+  Pipeline<decode::stages, true> pipeline;
 };
 
 }  // namespace turnout::gpu::sm90::decode

@@ -1,40 +1,38 @@
-// A prefill consumer's products for formats that decode to finished weights. Each group of blocks is read
-// while the wgmmas of the one before it run, and the other warpgroup fills the gap between two stages.
+// The mainloop for weights that are dense or dequantise exactly, scale included. Each wgmma's operands are
+// prepared while those before it run, and the other warpgroup fills the gap between two stages.
 #pragma once
 
 #include "gpu/moe/sm90/prefill/consumer.cuh"
-#include "gpu/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
 /// A block of a thread's four rows, as A operands: indexed by wgmma, then by step of 16 columns.
 using Operands = uint32_t[2][2][4];
 
-/// Reads the blocks of a stage, after `open`.
+/// Reads and dequantises the blocks of a stage, after `start_stage`.
 template <class Decoder>
 class OperandReader {
   using Fragment = typename Decoder::template Fragment<4>;
 
  public:
   /// One ldmatrix takes a block of all four rows.
-  __device__ __forceinline__ OperandReader(const Gemm& product, const Job& job, int warp)
-      : matrices_(
-            swizzled_row<Decoder>(tile_row<Decoder>(job.product, warp, lane_index() % 8, lane_index() / 8))) {
+  __device__ __forceinline__ OperandReader(const Gemm& gemm, const WorkTile& work, int warp)
+      : ldmatrix_offset_(
+            swizzled_row<Decoder>(tile_row<Decoder>(work.gemm, warp, lane_index() % 8, lane_index() / 8))) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) windows_[i] = window_offset<Decoder>(product, job.product, warp, i);
+    for (int i = 0; i < 4; ++i) scale_offsets_[i] = staged_scale_offset<Decoder>(gemm, work.gemm, warp, i);
   }
 
-  __device__ __forceinline__ void open(const Stage<Decoder>& stage) {
-    address_ = shared_address(stage.weights) + matrices_;
-
-    StagedScales windows[4];
+  __device__ __forceinline__ void start_stage(const Stage<Decoder>& stage) {
+    address_ = shared_address(stage.weights) + ldmatrix_offset_;
+    StagedScales scales[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      windows[i] = StagedScales::at(stage.scales[0], windows_[i]);
+      scales[i] = StagedScales::at(stage.scales[0], scale_offsets_[i]);
       if constexpr (Decoder::staged_scale_bytes == 4)
-        windows[i].words = static_cast<const uint32_t*>(__builtin_assume_aligned(windows[i].words, 8));
+        scales[i].words = static_cast<const uint32_t*>(__builtin_assume_aligned(scales[i].words, 8));
     }
-    span_ = Fragment(windows);
+    fragment_ = Fragment(scales);
   }
 
   template <int Blocks>
@@ -45,12 +43,12 @@ class OperandReader {
     for (int i = 0; i < Blocks; ++i) ldmatrix(words[i], address_ ^ (first + i) * 16);
 #pragma unroll
     for (int i = 0; i < Blocks; ++i)
-      span_.decode({{words[i][0], 0}, {words[i][1], 0}, {words[i][2], 0}, {words[i][3], 0}}, first + i,
-                   pairs[i]);
+      fragment_.decode({{words[i][0], 0}, {words[i][1], 0}, {words[i][2], 0}, {words[i][3], 0}}, first + i,
+                       pairs[i]);
     if constexpr (Rescales<Fragment>) {
-      if (span_.needs_rescale()) {
+      if (fragment_.needs_rescale()) {
 #pragma unroll
-        for (int i = 0; i < Blocks; ++i) span_.rescale(first + i, pairs[i]);
+        for (int i = 0; i < Blocks; ++i) fragment_.rescale(first + i, pairs[i]);
       }
     }
 #pragma unroll
@@ -63,124 +61,123 @@ class OperandReader {
   }
 
  private:
-  /// Byte offsets: of this lane's part in ldmatrix, and of the scales of this thread's four rows.
-  uint32_t matrices_;
-  uint32_t windows_[4];
+  uint32_t ldmatrix_offset_;
+  /// Of this thread's four rows.
+  uint32_t scale_offsets_[4];
   uint32_t address_;
-
-  Fragment span_;
+  Fragment fragment_;
 };
 
 template <DType Type>
 class OperandReader<Dense<Type>> {
  public:
-  __device__ __forceinline__ OperandReader(const Gemm& /*product*/, const Job& job, int warp)
-      : matrices_{operand_matrices<Dense<Type>>(job.product, warp, 0),
-                  operand_matrices<Dense<Type>>(job.product, warp, 1)} {}
+  __device__ __forceinline__ OperandReader(const Gemm& /*gemm*/, const WorkTile& work, int warp)
+      : ldmatrix_offsets_{ldmatrix_offset<Dense<Type>>(work.gemm, warp, 0),
+                          ldmatrix_offset<Dense<Type>>(work.gemm, warp, 1)} {}
 
-  __device__ __forceinline__ void open(const Stage<Dense<Type>>& stage) {
+  __device__ __forceinline__ void start_stage(const Stage<Dense<Type>>& stage) {
     address_ = shared_address(stage.weights);
   }
 
   __device__ __forceinline__ void read(int block, Operands (&operands)[1]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      ldmatrix(operands[0][i % 2][i / 2], address_ + (matrices_[i % 2] ^ (2 * block + i / 2) * 32));
+      ldmatrix(operands[0][i % 2][i / 2], address_ + (ldmatrix_offsets_[i % 2] ^ (2 * block + i / 2) * 32));
   }
 
  private:
-  uint32_t matrices_[2];
+  uint32_t ldmatrix_offsets_[2];
   uint32_t address_;
 };
 
 template <class Decoder>
-class OverlappedMainloop : public StageReader<Decoder> {
+class OverlappedMainloop : public MainloopBase<Decoder> {
   using C = Config<Decoder>;
 
  public:
-  __device__ __forceinline__ OverlappedMainloop(SharedStorage<Decoder>& shared, PipelineState<C::stages>& at,
-                                                const Gemm& product, const Job& job, int warp)
-      : StageReader<Decoder>(shared, at, product), reader_(product, job, warp) {}
+  __device__ __forceinline__ OverlappedMainloop(SharedStorage<Decoder>& shared, typename C::State& state,
+                                                const Gemm& gemm, const WorkTile& work, int warp)
+      : MainloopBase<Decoder>(shared, state, gemm), reader_(gemm, work, warp) {}
 
-  /// No wgmma is in flight from one turn of a loop to the next, or ptxas would hold its operands' registers
+  /// No wgmma is in flight across a loop's back edge, or ptxas would hold its operands' registers
   /// throughout the kernel, for every width.
   template <int Width>
-  __device__ __forceinline__ void multiply(Sums<Width>& sums) {
+  __device__ __forceinline__ void multiply(Accumulators<Width>& acc) {
     int remaining = this->blocks();
     // A row that ends within a stage is walked from both ends, so that stage comes first.
     if (remaining % C::blocks != 0) {
-      reader_.open(this->await_stage());
+      reader_.start_stage(this->wait());
 #pragma unroll 1
       for (int block = 0; remaining % C::blocks != 0; ++block, --remaining) {
         Operands operands[1];
         reader_.read(block, operands);
-        issue<Width>(this->stage(), block, operands, sums);
+        issue<Width>(this->stage(), block, operands, acc);
         wgmma_wait<0>();
       }
       this->release(this->advance());
     }
-    // As many blocks at once as the sums leave registers for.
+    // As many blocks at once as the accumulators leave registers for.
     if constexpr (Decoder::bits == 16 || Width > 112) {
-      multiply_singly<Width>(sums, remaining);
+      multiply_double_buffered<Width>(acc, remaining);
     } else {
-      multiply_in_groups<Width, (Width > 32 ? 2 : 4)>(sums, remaining);
+      multiply_batched<Width, (Width > 32 ? 2 : 4)>(acc, remaining);
     }
-    fence_operand(sums);
+    fence_operand(acc);
   }
 
  private:
-  template <int Width, int Group>
-  __device__ __forceinline__ void multiply_in_groups(Sums<Width>& sums, int remaining) {
+  template <int Width, int Batch>
+  __device__ __forceinline__ void multiply_batched(Accumulators<Width>& acc, int remaining) {
 #pragma unroll 1
     for (; remaining > 0; remaining -= C::blocks) {
-      reader_.open(this->await_stage());
-      Operands operands[C::blocks / Group][Group];
+      reader_.start_stage(this->wait());
+      Operands operands[C::blocks / Batch][Batch];
 #pragma unroll
-      for (int i = 0; i < C::blocks / Group; ++i) {
-        reader_.read(i * Group, operands[i]);
-        issue<Width>(this->stage(), i * Group, operands[i], sums);
+      for (int i = 0; i < C::blocks / Batch; ++i) {
+        reader_.read(i * Batch, operands[i]);
+        issue<Width>(this->stage(), i * Batch, operands[i], acc);
       }
       wgmma_wait<0>();
       this->release(this->advance());
     }
   }
 
-  /// A stage's first block is read while the last of the stage before it runs.
+  /// A block at a time. A stage's first is read while the last of the stage before it runs.
   template <int Width>
-  __device__ __forceinline__ void multiply_singly(Sums<Width>& sums, int remaining) {
+  __device__ __forceinline__ void multiply_double_buffered(Accumulators<Width>& acc, int remaining) {
     Operands operands[2][1];
-    const auto open_stage = [&]() TURNOUT_INLINE {
-      reader_.open(this->await_stage());
+    const auto read_first_block = [&]() TURNOUT_INLINE {
+      reader_.start_stage(this->wait());
       reader_.read(0, operands[0]);
     };
     if (remaining == 0) return;
-    open_stage();
+    read_first_block();
 #pragma unroll 1
     while (remaining > 0) {
       const Stage<Decoder>& stage = this->stage();
-      const int index = this->advance();
+      const auto state = this->advance();
       remaining -= C::blocks;
 #pragma unroll
       for (int block = 0; block < C::blocks; ++block) {
-        issue<Width>(stage, block, operands[block % 2], sums);
+        issue<Width>(stage, block, operands[block % 2], acc);
         if (block > 0) wgmma_wait<1>();
         if (block + 1 < C::blocks) reader_.read(block + 1, operands[(block + 1) % 2]);
       }
-      if (remaining > 0) open_stage();
+      if (remaining > 0) read_first_block();
       wgmma_wait<0>();
-      this->release(index);
+      this->release(state);
     }
   }
 
   template <int Width, int Blocks>
   static __device__ __forceinline__ void issue(const Stage<Decoder>& stage, int first,
-                                               Operands (&operands)[Blocks], Sums<Width>& sums) {
+                                               Operands (&operands)[Blocks], Accumulators<Width>& acc) {
     fence_operand(operands);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4 * Blocks; ++i) {
-      wgmma<Decoder::dtype, Width>(sums[i % 2], operands[i / 4][i % 2][i / 2 % 2],
-                                   inputs_of(stage, 2 * first + i / 2), true);
+      wgmma<Decoder::dtype, Width>(acc[i % 2], operands[i / 4][i % 2][i / 2 % 2],
+                                   b_descriptor(stage, 2 * first + i / 2), true);
     }
     wgmma_commit();
   }

@@ -1,15 +1,32 @@
+// What decode and prefill share: the numbers of their two GEMMs, and their epilogues' biases and gates.
 #pragma once
 
-#include "gpu/dequant/float_reader.cuh"
+#include "gpu/dequant/decoders.cuh"
+#include "gpu/dequant/fp8_quantizer.cuh"
+#include "gpu/moe/activation.cuh"
+#include "gpu/pipeline/work_queue.cuh"
 #include "gpu/ptx/cache_hints.cuh"
 #include "gpu/ptx/cp_async.cuh"
+#include "gpu/ptx/memory_order.cuh"
+#include "gpu/ptx/mma.cuh"
 #include "gpu/ptx/tma.cuh"
 #include "gpu/ptx/warp_roles.cuh"
 #include "gpu/runtime/keep_in_registers.cuh"
 
 namespace turnout::gpu::sm90 {
 
-/// A product's biases, or zeros where it has none.
+/// Indices into each kernel's `Arguments::gemms`.
+inline constexpr int gate_up_gemm = 0;
+inline constexpr int down_gemm = 1;
+
+/// Under `gate_input`, the gate of the slot at a position of the sorted order.
+template <class Arguments>
+__device__ __forceinline__ float input_gate(const Arguments& arguments, int position) {
+  const int slot = arguments.sorted.order[position];
+  return float_of(arguments.input_gates, slot / arguments.top_k, slot % arguments.top_k);
+}
+
+/// A GEMM's biases, if any. They are loaded as raw bits and converted later, so a load does not stall.
 class Biases {
  public:
   Biases() = default;
@@ -19,7 +36,7 @@ class Biases {
         expert_bytes_(bias.row_stride * size_of(bias.dtype)),
         row_bytes_(bias.column_stride * size_of(bias.dtype)) {}
 
-  /// Leaves `bits` as they are where there are no biases. `row(i)` names the i-th.
+  /// Loads the bias of `row(i)` into `bits[i]`. Without biases, it leaves `bits` as they are.
   template <int Count, class Row>
   __device__ __forceinline__ void load(uint32_t (&bits)[Count], int expert, Row row) const {
     if (data_ == nullptr) return;
@@ -28,8 +45,8 @@ class Biases {
                  [&](int i) TURNOUT_INLINE { return first + static_cast<uint32_t>(row(i)) * row_bytes_; });
   }
 
-  /// Two rows of each tile of one expert.
-  struct Walk {
+  /// Addresses the same two rows in every tile of one expert.
+  struct TileView {
     const uint8_t* first;
     int64_t tile_bytes;
     int64_t second_bytes;
@@ -42,14 +59,14 @@ class Biases {
     [[nodiscard]] __device__ float value(uint32_t bits) const { return reader.value(bits); }
   };
 
-  [[nodiscard]] __device__ __forceinline__ Walk walk(int expert, int row, int tile_step,
-                                                     int second_step) const {
+  [[nodiscard]] __device__ __forceinline__ TileView view(int expert, int row, int tile_step,
+                                                         int second_step) const {
     return keep_in_registers(
-        Walk{data_ != nullptr ? data_ + expert * expert_bytes_ + row * row_bytes_ : nullptr,
-             tile_step * row_bytes_, second_step * row_bytes_, reader_});
+        TileView{data_ != nullptr ? data_ + expert * expert_bytes_ + row * row_bytes_ : nullptr,
+                 tile_step * row_bytes_, second_step * row_bytes_, reader_});
   }
 
-  /// A warp brings some rows' to L2, as far as they are neighbours.
+  /// A warp prefetches some rows' biases to L2. It touches every 16th, which covers them if contiguous.
   __device__ __forceinline__ void prefetch(int expert, int first_row, int rows) const {
     if (data_ == nullptr) return;
     constexpr int step = 16;

@@ -1,0 +1,32 @@
+// What the host must know of each format's decoder to plan for the Hopper kernels.
+#pragma once
+
+#include "formats/traits.h"
+
+namespace turnout::gpu::sm90 {
+
+struct DecoderFacts {
+  /// As in `DecoderTraits`.
+  int staged_scale_bytes;
+  /// Under 16-bit inputs, the scales multiply the accumulators and not the weights.
+  bool promoted;
+  bool takes_fp8_inputs;
+};
+
+constexpr DecoderFacts decoder_facts(Format format, DType dtype) {
+  switch (format) {
+    case Format::dense:
+      return {0, false, false};
+    case Format::mxfp4:
+      return {4, dtype == DType::fp16, true};
+    case Format::fp8:
+      return {0, true, true};
+    case Format::nvfp4:
+      return {8, false, false};
+    case Format::int4:
+      return {0, true, false};
+  }
+  return {};
+}
+
+}  // namespace turnout::gpu::sm90
