@@ -33,7 +33,7 @@ target_compile_options(turnout PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Werror=switch $<$<BOOL:${TURNOUT_WERROR}>:-Werror>>)
 target_link_libraries(turnout PRIVATE OpenMP::OpenMP_CXX)
 
-# No file gets a -m flag: see simd/prelude.h. The compiler may not fuse a multiply and an add by itself, since
+# No file gets a -m flag: see cpu/simd/target.h. The compiler may not fuse a multiply and an add by itself, since
 # it could choose differently in two loops that must give the same bits.
 list(FILTER sources INCLUDE REGEX /src/cpu/simd/)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

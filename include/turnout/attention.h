@@ -18,7 +18,7 @@ struct PagedBatch {
   TensorView query_starts;  ///< [requests + 1], ascending
   TensorView kv_lens;       ///< [requests], the new tokens included
   /// [requests]. With it, `block_table` is one flat list, and this says where each request's pages begin. A
-  /// length that would pass the list's end is cut to fit.
+  /// length that would pass the list's end is clamped to fit.
   std::optional<TensorView> page_starts = std::nullopt;
 };
 
@@ -86,7 +86,7 @@ Plan explain_mla(const TensorView& q, const TensorView& cache, const PagedBatch&
 Plan explain_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
                         const MlaOptions& options);
 
-/// Joins the results of attention over two disjoint sets of keys. Both need their `lse`; `out` may be
+/// Merges the results of attention over two disjoint sets of keys. Both need their `lse`; `out` may be
 /// either. The values of a part whose `lse` is minus infinity are ignored.
 void merge_attention(const AttentionOutput& first, const AttentionOutput& second, const AttentionOutput& out,
                      Stream stream = nullptr);

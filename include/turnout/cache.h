@@ -1,4 +1,4 @@
-// Writes of new tokens into paged caches, rounded to the cache's format on the way.
+// Writes of new tokens into paged caches, converted to the cache's format on the way.
 //
 // `slots`: int32 or int64 [tokens] of page * page_size + offset, all different. One outside the cache is
 // skipped. Inputs are bf16 or fp16. An e4m3 cache holds value / scale, saturating at 448.

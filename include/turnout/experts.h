@@ -16,7 +16,7 @@ enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, swiglu_oai, relu2 
 /// Where the gate rows of `gate_up` are: the first half, the even rows, or nowhere.
 enum class GateLayout : std::uint8_t { separated, interleaved, none };
 
-/// What both products read: x's own dtype, or e4m3 or int8 with a scale per token and 128 channels.
+/// What both GEMMs read: x's own dtype, or e4m3 or int8 with a scale per token and 128 channels.
 /// int8 is for the CPU only.
 enum class InputPrecision : std::uint8_t { native, fp8, int8 };
 

@@ -50,7 +50,7 @@ struct TensorView {
                                Device device = Device::cpu());
 };
 
-/// A `cudaStream_t`. The CPU back end ignores it.
+/// A `cudaStream_t` or `hipStream_t`. The CPU back end ignores it.
 using Stream = void*;
 
 }  // namespace turnout

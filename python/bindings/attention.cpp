@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <string>
 
+#include "base/calls/attention.h"
+#include "base/calls/indexer.h"
 #include "binding.h"
 #include "ops/access.h"
 #include "ops/plan.h"
@@ -131,7 +133,7 @@ void bind_indexer(nb::module_& module) {
           },
           nb::arg(), nb::arg().none());
   module.def("indexer_kernel_names",
-             [](const DeviceFacts& device) { return names_in(indexer_kernel_table(device)); });
+             [](const DeviceFacts& device) { return names_in(kernel_table(IndexerProblem{}, device)); });
 }
 
 void bind_cache_writes(nb::module_& module) {
@@ -165,7 +167,7 @@ void bind_attention(nb::module_& module) {
   bind_inputs<MlaInputs, TensorView, TensorView, PagedBatch, MlaOptions>(module, "MlaInputs");
   bind_inputs<SparseMlaInputs, TensorView, TensorView, TensorView, MlaOptions>(module, "SparseMlaInputs");
   module.def("attention_kernel_names",
-             [](const DeviceFacts& device) { return names_in(attention_kernel_table(device)); });
+             [](const DeviceFacts& device) { return names_in(kernel_table(AttentionProblem{}, device)); });
   module.def("merge_attention",
              [](View first, View first_lse, View second, View second_lse, View out, View lse) {
                run_on(first.device, [&](Stream stream) {

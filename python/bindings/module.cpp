@@ -101,7 +101,8 @@ void bind_plans(nb::module_& module) {
   module.def("explain", &explain);
   module.def("explain_on", &explain_on);
   module.def("workspace_bytes", &workspace_bytes);
-  module.def("kernel_names", [](const DeviceFacts& device) { return names_in(kernel_table(device)); });
+  module.def("kernel_names",
+             [](const DeviceFacts& device) { return names_in(kernel_table(MoeProblem{}, device)); });
 }
 
 /// What the two calls of a layer share. Their tensors cross as they are, since a `View` object for each would

@@ -1,4 +1,4 @@
-// What code shared by the host and the GPU needs first.
+// The integer types, helpers and limits that host and device code share.
 #pragma once
 
 #include <cstddef>

@@ -4,56 +4,12 @@
 #include <array>
 
 namespace turnout {
-namespace {
-
-bool is_empty(const TensorView& view) {
-  return std::any_of(view.shape.begin(), view.shape.begin() + view.rank,
-                     [](int64_t size) { return size == 0; });
-}
-
-uint64_t bytes_between(const TensorView& view, int axis) {
-  return static_cast<uint64_t>(view.strides[axis]) * size_of(view.dtype);
-}
-
-/// The bytes from a view's first to its last, leaving out the axes that step by a multiple of any `period`.
-uint64_t extent_of(const TensorView& view, uint64_t period = 0) {
-  uint64_t extent = size_of(view.dtype);
-  for (int axis = 0; axis < view.rank; ++axis) {
-    const uint64_t step = bytes_between(view, axis);
-    if (period == 0 || step % period != 0) extent += (view.shape[axis] - 1) * step;
-  }
-  return extent;
-}
-
-bool are_apart(const TensorView& a, const TensorView& b) {
-  if (is_empty(a) || is_empty(b)) return true;
-  const auto start_a = reinterpret_cast<uintptr_t>(a.data);
-  const auto start_b = reinterpret_cast<uintptr_t>(b.data);
-  if (start_a > start_b) return are_apart(b, a);
-  const uint64_t distance = start_b - start_a;
-  if (distance >= extent_of(a)) return true;
-  // Interleaved views each keep to their own part of some period.
-  for (int axis = 0; axis < a.rank + b.rank; ++axis) {
-    const uint64_t period = axis < a.rank ? bytes_between(a, axis) : bytes_between(b, axis - a.rank);
-    if (period == 0) continue;
-    const uint64_t phase = distance % period;
-    if (phase >= extent_of(a, period) && phase + extent_of(b, period) <= period) return true;
-  }
-  return false;
-}
-
-}  // namespace
 
 const char* name_of(DType dtype) {
   constexpr std::array names{"bfloat16",       "float16", "float32", "float64", "float8_e4m3fn",
                              "float8_e8m0fnu", "uint8",   "int32",   "int64"};
   const auto index = static_cast<size_t>(dtype);
   return index < names.size() ? names[index] : "unknown";
-}
-
-const char* name_of(Format format) {
-  constexpr std::array names{"dense", "mxfp4", "fp8", "nvfp4", "int4"};
-  return names.at(static_cast<size_t>(format));
 }
 
 const char* name_of(InputPrecision precision) {
@@ -69,39 +25,13 @@ std::string list_of(std::span<const int64_t> sizes) {
   return join('[', text, ']');
 }
 
-void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least || value > most)
-    fail(function, name, " is ", value, "; expected ", least, " to ", most, '.');
+void check_range(const char* function, const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value < low || value > high) fail(function, name, " is ", value, "; expected ", low, " to ", high, '.');
 }
 
 void check_input_precision(const char* function, InputPrecision precision, bool on_gpu) {
   if (on_gpu && precision == InputPrecision::int8) {
     fail(function, "input_precision is int8, which is for the CPU only; expected native or fp8 on a GPU.");
-  }
-}
-
-void check_apart(const char* function, std::initializer_list<NamedView> written,
-                 std::span<const NamedView> read) {
-  const auto check = [&](const NamedView& output, const NamedView& other) {
-    if (output.view != nullptr && other.view != nullptr && !are_apart(*output.view, *other.view)) {
-      fail(function, output.name, " overlaps ", other.name, "; expected memory of its own.");
-    }
-  };
-  for (const NamedView* output = written.begin(); output != written.end(); ++output) {
-    for (const NamedView* later = output + 1; later != written.end(); ++later) check(*output, *later);
-    for (const NamedView& input : read) check(*output, input);
-  }
-}
-
-void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input) {
-  if (output.view == nullptr) return;
-  bool same = output.view->data == input.view->data;
-  for (int axis = 0; axis < input.view->rank; ++axis) {
-    same &= input.view->shape[axis] == 1 || output.view->strides[axis] == input.view->strides[axis];
-  }
-  if (!same && !are_apart(*output.view, *input.view)) {
-    fail(function, output.name, " overlaps ", input.name, " in part; expected ", input.name,
-         " itself, or memory of its own.");
   }
 }
 
@@ -120,6 +50,13 @@ TensorView workspace_of(const char* function, const TensorView& workspace, size_
     }
   }
   return TensorView::contiguous(workspace.data, DType::uint8, {static_cast<int64_t>(needed)}, device);
+}
+
+double* reference_output(const Anchor& anchor, const char* name, const TensorView& out,
+                         std::initializer_list<Extent> shape) {
+  Argument(anchor.function, anchor.name, anchor.view).on(Device::cpu(), "the reference");
+  anchor.argument(name, out).dtype({DType::fp64}).shape(shape).contiguous();
+  return static_cast<double*>(out.data);
 }
 
 Argument::Argument(const char* function, const char* name, const TensorView& view)
@@ -212,7 +149,7 @@ const Argument& Argument::vector_rows() const { return contiguous_rows().aligned
 const Argument& Argument::writable() const {
   if (empty()) return *this;
   for (int axis = 0; axis < view_.rank; ++axis) {
-    // An axis must step past all that the finer ones reach.
+    // An axis must step past everything that the axes with smaller strides reach.
     uint64_t reach = 0;
     for (int finer = 0; finer < view_.rank; ++finer) {
       if (finer != axis && view_.strides[finer] <= view_.strides[axis]) {
@@ -226,8 +163,6 @@ const Argument& Argument::writable() const {
   }
   return *this;
 }
-
-bool Argument::empty() const { return is_empty(view_); }
 
 int64_t Argument::byte_stride(int axis) const {
   if (view_.shape[axis] > 1 && !empty()) return view_.strides[axis] * size_of(view_.dtype);

@@ -1,6 +1,7 @@
-// Argument checks, and the words their errors are made of.
+// Argument checks, and the text of their errors.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -17,7 +18,7 @@ namespace turnout {
 inline constexpr int vector_bytes = 16;
 
 const char* name_of(DType dtype);
-const char* name_of(Format format);
+inline const char* name_of(Format format) { return traits_of(format).name; }
 const char* name_of(InputPrecision precision);
 std::string name_of(Device device);
 std::string list_of(std::span<const int64_t> sizes);
@@ -32,6 +33,15 @@ std::string join(const Parts&... parts) {
 template <class... Parts>
 [[noreturn]] void fail(const char* function, const Parts&... parts) {
   throw Error(Error::Kind::value, join(function, ": ", parts...));
+}
+
+inline bool is_empty(const TensorView& view) {
+  return std::any_of(view.shape.begin(), view.shape.begin() + view.rank,
+                     [](int64_t size) { return size == 0; });
+}
+
+inline uint64_t bytes_between(const TensorView& view, int axis) {
+  return static_cast<uint64_t>(view.strides[axis]) * size_of(view.dtype);
 }
 
 /// An expected size: a number, or a name that stands for any.
@@ -53,6 +63,7 @@ class Argument {
   const Argument& floating() const;
   /// `advice` is added when the number of dimensions is wrong.
   const Argument& shape(std::initializer_list<Extent> expected, const char* advice = "") const;
+  /// `beside` names the argument that is on `device`.
   const Argument& on(Device device, const char* beside) const;
   const Argument& contiguous_rows() const;
   /// Row-major, with no gaps.
@@ -65,7 +76,7 @@ class Argument {
   const Argument& writable() const;
 
   [[nodiscard]] const TensorView& view() const { return view_; }
-  [[nodiscard]] bool empty() const;
+  [[nodiscard]] bool empty() const { return is_empty(view_); }
   /// In bytes. The stride of an axis with one index is arbitrary, so this gives that of a view with no gap.
   [[nodiscard]] int64_t byte_stride(int axis) const;
   /// A 2-D view as it is.
@@ -82,7 +93,23 @@ class Argument {
   const TensorView& view_;
 };
 
-void check_range(const char* function, const char* name, int64_t value, int64_t least, int64_t most);
+/// The tensor argument whose device and dtype the others must match.
+struct Anchor {
+  const char* function;
+  const char* name;
+  const TensorView& view;
+
+  /// Checks that an argument is on the anchor's device.
+  [[nodiscard]] Argument argument(const char* argument_name, const TensorView& tensor) const {
+    return Argument(function, argument_name, tensor).on(view.device, name);
+  }
+};
+
+/// Checks a contiguous fp64 output of the reference.
+double* reference_output(const Anchor& anchor, const char* name, const TensorView& out,
+                         std::initializer_list<Extent> shape);
+
+void check_range(const char* function, const char* name, int64_t value, int64_t low, int64_t high);
 
 void check_input_precision(const char* function, InputPrecision precision, bool on_gpu);
 
@@ -97,8 +124,8 @@ struct NamedView {
   const TensorView* view = nullptr;
 };
 
-/// Each of `written` shares no memory with the others, nor with any of `read`. Views that take turns in one
-/// buffer pass.
+/// Each of `written` shares no memory with the others, nor with any of `read`. Views that are interleaved in
+/// one buffer pass.
 void check_apart(const char* function, std::initializer_list<NamedView> written,
                  std::span<const NamedView> read);
 inline void check_apart(const char* function, std::initializer_list<NamedView> written,
@@ -106,10 +133,10 @@ inline void check_apart(const char* function, std::initializer_list<NamedView> w
   check_apart(function, written, std::span(read.begin(), read.size()));
 }
 
-/// For an output that may be the input, element for element, but not straddle it.
+/// For an output that may be the input, element for element, but not overlap it in any other way.
 void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input);
 
-/// Checks a workspace, and gives the `needed` bytes of it. `explain` is the function that tells their number.
+/// Checks a workspace, and gives the `needed` bytes of it. `explain` names the function that sizes it.
 TensorView workspace_of(const char* function, const TensorView& workspace, size_t needed, Device device,
                         const char* beside, const char* explain);
 

@@ -33,10 +33,9 @@ TURNOUT_HOST_DEVICE inline float static_scale_of(const Array2d& scales, int expe
 }
 
 /// An expert's static scale if it has a usable one, or else the dynamic scale of a group of FP8 inputs.
-TURNOUT_HOST_DEVICE inline float fp8_input_scale(const Array2d& static_scales, int expert,
-                                                 float largest_magnitude) {
+TURNOUT_HOST_DEVICE inline float fp8_input_scale(const Array2d& static_scales, int expert, float amax) {
   const float scale = static_scale_of(static_scales, expert);
-  return is_usable_scale(scale) ? scale : fp8_input_scale(largest_magnitude);
+  return is_usable_scale(scale) ? scale : fp8_input_scale(amax);
 }
 
 /// `count` and `intermediate` may be 0, on an empty rank; a down bias still counts.
@@ -72,7 +71,7 @@ struct ExpertsData {
     return gate_layout == GateLayout::separated ? intermediate + channel : channel;
   }
 
-  /// One channel of the intermediate from the two products, before their biases.
+  /// One channel of the intermediate from the gate_up GEMM's accumulators, before their biases.
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real activate(int expert, int channel, Real gate, Real up) const {
     up += gate_up_bias.at_or(expert, up_row(channel), 0.0F);

@@ -1,13 +1,30 @@
-// What a kernel must offer to stand in a kernel table.
+// The rows of a kernel table, and what a plan gives the row that it chooses.
+//
+// An operation with a table overloads `kernel_table(problem, device)`, which gives a back end's rows, best
+// first. If a larger batch can move the choice to an earlier row, the two must share a layout.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "base/device_facts.h"
 #include "base/workspace.h"
+#include "turnout/tensor.h"
 
 namespace turnout {
+
+struct PlannedCall {
+  DeviceFacts device;
+  uint8_t* workspace = nullptr;
+  WorkspaceLayout layout;
+  Stream stream = nullptr;
+
+  template <class T>
+  [[nodiscard]] T* region(Region which) const {
+    return reinterpret_cast<T*>(workspace + layout.offset(which));
+  }
+};
 
 /// One row of a kernel table. All but `run` are pure host functions.
 template <class Problem, class Call>

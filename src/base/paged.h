@@ -59,26 +59,28 @@ inline constexpr int64_t max_cache_slots = (int64_t{1} << 31) - 1;
 inline constexpr int64_t max_query_rows = int64_t{1} << 28;
 inline constexpr int max_requests = 1 << 24;
 inline constexpr int max_heads = 1024;
+inline constexpr int max_key_dim = 576;
+inline constexpr int max_value_dim = 512;
 
-TURNOUT_HOST_DEVICE constexpr int clamped(int value, int least, int most) {
-  return value < least ? least : (value > most ? most : value);
+TURNOUT_HOST_DEVICE constexpr int clamped(int value, int low, int high) {
+  return value < low ? low : (value > high ? high : value);
 }
 
 struct Request {
   int first_token = 0;
   int queries = 0;
-  /// That of the first query. Negative if there are more queries than keys.
+  /// The position of the first query. Negative if there are more queries than keys.
   int first_position = 0;
 };
 
-/// A validated `PagedBatch`. Whatever the arrays hold, what is read through this lies within the tensors,
-/// so long as a request's pages are read only up to the last key that one of its queries sees.
+/// A validated `PagedBatch`. Its values are clamped, so no content of the arrays makes a read leave the
+/// tensors, provided that a request's pages are read only up to the last key that one of its queries sees.
 struct Requests {
   const int32_t* block_table = nullptr;
   int64_t table_stride = 0;
   const int32_t* query_starts = nullptr;
   const int32_t* kv_lens = nullptr;
-  /// Null, unless the table is one flat list, of `listed_pages` pages of `page_size`.
+  /// Null, unless the table is one flat list, whose length is `listed_pages`.
   const int32_t* page_starts = nullptr;
   int listed_pages = 0;
   int page_size = 0;
@@ -103,13 +105,13 @@ struct Requests {
   }
 };
 
-/// Positions from `begin` up to `end`; none if `end` is not the greater.
+/// The positions [begin, end). Empty if `end` is not the greater.
 struct KeyRange {
   int begin = 0;
   int end = 0;
 };
 
-/// What a query at `position` sees, of a table that holds `max_keys`. `window` is 0 for none.
+/// The keys that a query at `position` sees, in a block table that covers `max_keys`. `window` is 0 for none.
 TURNOUT_HOST_DEVICE constexpr KeyRange visible_keys(int position, int window, int max_keys) {
   const int end = clamped(position + 1, 0, max_keys);
   return {window > 0 ? clamped(position + 1 - window, 0, end) : 0, end};

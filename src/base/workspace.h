@@ -6,7 +6,7 @@
 
 namespace turnout {
 
-/// The parts of a workspace. Each kernel uses some, and gives them its own inner layout.
+/// The parts of a workspace. Each kernel uses some, with its own layout inside. ops/explain.h names them.
 enum class Region : uint8_t {
   ids,
   gates,

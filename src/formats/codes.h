@@ -1,4 +1,5 @@
-// The value of each number code, one at a time, as its specification gives it.
+// Scalar conversions between fp32 and the small floats, as their specifications give them. A code is a
+// value's bit pattern.
 #pragma once
 
 #include <cmath>
@@ -27,8 +28,8 @@ inline constexpr float e4m3_max = 448.0F;
 
 TURNOUT_HOST_DEVICE inline bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
-/// A small float's exponent and mantissa, laid on fp32's own, read as value * 2^(bias - 127), subnormals too.
-/// Counting the subnormal codes instead keeps this right where fp32 subnormals are flushed.
+/// Shifts a small float's exponent and mantissa into fp32's fields, and corrects the bias. Subnormal codes
+/// are converted as integers, so that this stays right where fp32 subnormals are flushed.
 template <int MantissaBits, int Bias>
 TURNOUT_HOST_DEVICE inline float small_float_magnitude(uint32_t magnitude) {
   if (magnitude < (1U << MantissaBits)) {
@@ -121,14 +122,11 @@ TURNOUT_HOST_DEVICE inline uint16_t half_code(float value, DType dtype) {
 /// 8-bit inputs share one dynamic scale per token and this many channels; the last group may be shorter.
 inline constexpr int fp8_input_group = 128;
 
-/// An input is stored as e4m3_code(value / scale). The floor keeps an all-zero group from dividing by zero.
-TURNOUT_HOST_DEVICE inline float fp8_input_scale(float largest_magnitude) {
-  return fmaxf(largest_magnitude, 1e-30F) / e4m3_max;
-}
+/// An input is stored as e4m3_code(value / scale). The lower bound keeps an all-zero group from dividing by
+/// zero.
+TURNOUT_HOST_DEVICE inline float fp8_input_scale(float amax) { return fmaxf(amax, 1e-30F) / e4m3_max; }
 
 /// An input is stored as the integer nearest to value / scale, ties to even.
-TURNOUT_HOST_DEVICE inline float int8_input_scale(float largest_magnitude) {
-  return fmaxf(largest_magnitude, 1e-30F) / 127;
-}
+TURNOUT_HOST_DEVICE inline float int8_input_scale(float amax) { return fmaxf(amax, 1e-30F) / 127; }
 
 }  // namespace turnout

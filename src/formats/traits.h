@@ -22,21 +22,23 @@ struct FormatTraits {
   int block_columns = 0;
   bool has_scales = false;
   bool has_global_scale = false;
+  /// Its codes are small integers times a constant, so the CPU multiplies them by int8 inputs in integers.
+  bool integer_codes = false;
 };
 
 /// A `Format` with no row here fails to compile, by -Werror=switch.
 TURNOUT_HOST_DEVICE constexpr FormatTraits traits_of(Format format) {
   switch (format) {
     case Format::dense:
-      return {"dense", Code::of_dtype, 16, 8, 0, false, false};
+      return {"dense", Code::of_dtype, 16, 8, 0, false, false, false};
     case Format::mxfp4:
-      return {"mxfp4", Code::e2m1, 4, 32, 32, true, false};
+      return {"mxfp4", Code::e2m1, 4, 32, 32, true, false, true};
     case Format::fp8:
-      return {"fp8", Code::e4m3, 8, 32, 0, true, false};
+      return {"fp8", Code::e4m3, 8, 32, 0, true, false, false};
     case Format::nvfp4:
-      return {"nvfp4", Code::e2m1, 4, 16, 16, true, true};
+      return {"nvfp4", Code::e2m1, 4, 16, 16, true, true, false};
     case Format::int4:
-      return {"int4", Code::int4, 4, 32, 0, true, false};
+      return {"int4", Code::int4, 4, 32, 0, true, false, true};
   }
   return {};
 }

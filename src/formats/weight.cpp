@@ -9,8 +9,9 @@ namespace turnout {
 namespace {
 
 /// Starts a weight from the tensor `name` that holds its values, whose rank is already checked.
-WeightData describe(const char* function, const char* name, Format format, const TensorView& values,
-                    int64_t columns, int column_multiple) {
+WeightData make_weight(const char* function, const char* name, Format format, const TensorView& values,
+                       int64_t columns) {
+  const int column_multiple = traits_of(format).column_multiple;
   if (values.shape[0] > max_experts || values.shape[1] > int64_t{2} * max_channels ||
       columns > max_channels) {
     fail(function, name, " holds ", values.shape[0], " experts of ", values.shape[1], " x ", columns,
@@ -30,8 +31,10 @@ WeightData describe(const char* function, const char* name, Format format, const
   return data;
 }
 
-void add_scales(WeightData& data, const Argument& scales, const char* beside, int64_t block_rows,
-                int64_t block_columns) {
+/// Only a format whose traits leave the block's size open passes one.
+void add_scales(WeightData& data, const Argument& scales, const char* beside, int64_t block_rows = 1,
+                int64_t block_columns = 0) {
+  if (block_columns == 0) block_columns = traits_of(data.format).block_columns;
   scales
       .shape({data.experts, ceil_div(int64_t{data.rows}, block_rows),
               ceil_div(int64_t{data.columns}, block_columns)})
@@ -50,7 +53,7 @@ Weight::Weight(const WeightData& data, std::vector<TensorView> tensors)
 Weight Weight::dense(const TensorView& values) {
   constexpr const char* function = "Weight.dense";
   Argument(function, "values", values).floating().shape({"experts", "rows", "columns"});
-  WeightData data = describe(function, "values", Format::dense, values, values.shape[2], 8);
+  WeightData data = make_weight(function, "values", Format::dense, values, values.shape[2]);
   data.column_stride = values.strides[2];
   return {data, {values}};
 }
@@ -71,8 +74,8 @@ Weight Weight::mxfp4(const TensorView& blocks, const TensorView& scales) {
     packed.shape({"experts", "rows", "columns / 2"}, "[experts, rows, columns / 32, 16] will do too.");
   }
   packed.contiguous_rows();
-  WeightData data = describe(function, "blocks", Format::mxfp4, blocks, 2 * row_bytes, 32);
-  add_scales(data, Argument(function, "scales", scales).dtype({DType::uint8, DType::e8m0}), "blocks", 1, 32);
+  WeightData data = make_weight(function, "blocks", Format::mxfp4, blocks, 2 * row_bytes);
+  add_scales(data, Argument(function, "scales", scales).dtype({DType::uint8, DType::e8m0}), "blocks");
   data.scales.dtype = DType::e8m0;
   return {data, {blocks, scales}};
 }
@@ -84,7 +87,7 @@ Weight Weight::fp8(const TensorView& values, const TensorView& scales, int64_t b
       .dtype({DType::e4m3})
       .shape({"experts", "rows", "columns"})
       .contiguous_rows();
-  WeightData data = describe(function, "values", Format::fp8, values, values.shape[2], 32);
+  WeightData data = make_weight(function, "values", Format::fp8, values, values.shape[2]);
   if (block_rows < 1 || block_columns < 1 || block_columns % 32 != 0) {
     fail(function, "block is (", block_rows, ", ", block_columns,
          "); expected at least 1 row, and a multiple of 32 columns.");
@@ -102,8 +105,8 @@ Weight Weight::nvfp4(const TensorView& blocks, const TensorView& scales, const T
       .dtype({DType::uint8})
       .shape({"experts", "rows", "columns / 2"})
       .contiguous_rows();
-  WeightData data = describe(function, "blocks", Format::nvfp4, blocks, 2 * blocks.shape[2], 16);
-  add_scales(data, Argument(function, "scales", scales).dtype({DType::e4m3}), "blocks", 1, 16);
+  WeightData data = make_weight(function, "blocks", Format::nvfp4, blocks, 2 * blocks.shape[2]);
+  add_scales(data, Argument(function, "scales", scales).dtype({DType::e4m3}), "blocks");
   const Argument global(function, "global_scale", global_scale);
   global.dtype({DType::fp32}).on(data.device, "blocks");
   if (global_scale.rank == 2) {
@@ -121,7 +124,7 @@ Weight Weight::int4(const TensorView& packed, const TensorView& scales) {
       .dtype({DType::int32})
       .shape({"experts", "rows", "columns / 8"})
       .contiguous_rows();
-  WeightData data = describe(function, "packed", Format::int4, packed, 8 * packed.shape[2], 32);
+  WeightData data = make_weight(function, "packed", Format::int4, packed, 8 * packed.shape[2]);
   const Argument grouped(function, "scales", scales);
   grouped.floating().shape({data.experts, data.rows, "columns / group"});
   const int64_t groups = scales.shape[2];

@@ -21,6 +21,12 @@ struct Array2d {
   [[nodiscard]] TURNOUT_HOST_DEVICE float at(int64_t row, int64_t column) const {
     return load_float(data, dtype, index(row, column));
   }
+  /// For int32 or int64.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t integer_at(int64_t row, int64_t column) const {
+    const int64_t at = index(row, column);
+    return dtype == DType::int64 ? static_cast<const int64_t*>(data)[at]
+                                 : static_cast<const int32_t*>(data)[at];
+  }
   [[nodiscard]] TURNOUT_HOST_DEVICE float at_or(int64_t row, int64_t column, float absent) const {
     return data != nullptr ? at(row, column) : absent;
   }
@@ -51,13 +57,14 @@ struct WeightData {
   ByteRows scales;
   int block_rows = 1;
   int block_columns = 1;
-  /// NVFP4 only: [experts, 2], for each half of the rows. The column stride is 0 if both share one.
+  /// With `has_global_scale` only: [experts, 2], for each half of the rows. The column stride is 0 if both
+  /// share one.
   Array2d global_scale;
 
   /// The bytes that a row's values take.
-  [[nodiscard]] TURNOUT_HOST_DEVICE int row_bytes() const {
-    if (format == Format::dense) return columns * (values.dtype == DType::fp32 ? 4 : 2);
-    return format == Format::fp8 ? columns : columns / 2;
+  [[nodiscard]] int row_bytes() const {
+    const FormatTraits traits = traits_of(format);
+    return columns * (traits.code == Code::of_dtype ? 8 * size_of(values.dtype) : traits.bits) / 8;
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE float block_scale(int expert, int row, int column) const {
@@ -71,17 +78,23 @@ struct WeightData {
   /// The element before any scale.
   [[nodiscard]] TURNOUT_HOST_DEVICE float code_value(int expert, int row, int column) const {
     const uint8_t* bytes = values.row(expert, row);
-    if (format == Format::dense || format == Format::fp8) {
-      return load_float(bytes, values.dtype, column * column_stride);
+    const auto nibble = [&]() -> uint32_t { return bytes[column / 2] >> (column % 2 * 4) & 15U; };
+    switch (traits_of(format).code) {
+      case Code::e2m1:
+        return e2m1_value(nibble());
+      case Code::int4:
+        return static_cast<float>(nibble()) - 8.0F;
+      case Code::of_dtype:
+      case Code::e4m3:
+        break;
     }
-    const uint32_t nibble = bytes[column / 2] >> (column % 2 * 4) & 15U;
-    return format == Format::int4 ? static_cast<float>(nibble) - 8.0F : e2m1_value(nibble);
+    return load_float(bytes, values.dtype, column * column_stride);
   }
 
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real value(int expert, int row, int column) const {
     const Real code = code_value(expert, row, column);
-    if (format == Format::dense) return code;
+    if (!traits_of(format).has_scales) return code;
     return code * block_scale(expert, row, column) * row_scale(expert, row);
   }
 };

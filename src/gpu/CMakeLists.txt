@@ -51,6 +51,7 @@ set_on_sources(COMPILE_DEFINITIONS "TURNOUT_BACK_ENDS=${tuned_rows}${portable_ro
 
 if(NOT TURNOUT_BUILT_TARGETS)
   target_sources(turnout PRIVATE runtime/absent.cpp)
+  target_compile_definitions(turnout PRIVATE TURNOUT_PLANS_ONLY)
   return()
 endif()
 

@@ -1,28 +1,30 @@
-// What the GPU back end offers the core. No CUDA header is needed to read this.
+// What every GPU operation needs from the runtime. No CUDA header is needed to read this.
 #pragma once
 
-#include <span>
+#include "base/device_facts.h"
+#include "turnout/error.h"
+#include "turnout/tensor.h"
 
-#include "base/calls/attention.h"
-#include "base/calls/cache.h"
-#include "base/calls/indexer.h"
-#include "base/calls/moe.h"
+/// Names a GPU entry point from host code that is in every build, so that any card's plans can be made
+/// anywhere. A build without that kernel gets `not_built`, and so needs no stub for it.
+#ifdef TURNOUT_PLANS_ONLY
+#define TURNOUT_RUN(...) ::turnout::gpu::not_built
+#else
+#define TURNOUT_RUN(...) __VA_ARGS__
+#endif
 
 namespace turnout::gpu {
 
-/// This back end's rows of the kernel tables, best first. They plan in any build, and run in a CUDA build.
-std::span<const MoeKernel> moe_kernels();
-std::span<const AttentionKernel> attention_kernels();
-std::span<const IndexerKernel> indexer_kernels();
-
-void route(const RouteCall& call);
-void write_cache(const CacheWrite& call);
-void merge(const MergeCall& call);
+/// No call reaches this, since a card that the build has no code for is refused first.
+template <class Call>
+void not_built(const Call& /*call*/) {
+  throw Error(Error::Kind::value, "this Turnout was built without that kernel's code.");
+}
 
 /// Throws if the device is not there, or this build has no code for it.
 DeviceFacts facts_of(Device device);
 
-/// Makes a device current, and gives the caller's own back. A context of the caller's on that device stays.
+/// Makes a device current until the scope ends. If the caller's context is on that device already, it stays.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device) : entered_(enter(device.ordinal)) {}
@@ -32,7 +34,7 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
-  /// Those that run the stream's work, of the card's `all`. A green context has fewer.
+  /// How many of the card's `all` SMs run this stream's work. A green context has fewer than all.
   static int multiprocessors(Stream stream, int all);
 
  private:

@@ -1,53 +1,72 @@
-// The choice of a kernel and the layout of its workspace: pure host functions, for any operation's table.
+// The choice of a kernel and the layout of its workspace, for any operation's table; and the launch.
 #pragma once
 
-#include <span>
-#include <string_view>
-#include <type_traits>
+#include <algorithm>
 
+#include "base/checks.h"
+#include "base/kernel_row.h"
 #include "gpu/gpu.h"
-#include "turnout/plan.h"
 
 namespace turnout {
 
-/// A back end's rows, best first. If a larger batch can move the choice to an earlier row, the two must share
-/// a layout.
-std::span<const MoeKernel> kernel_table(const DeviceFacts& device);
-std::span<const AttentionKernel> attention_kernel_table(const DeviceFacts& device);
-std::span<const IndexerKernel> indexer_kernel_table(const DeviceFacts& device);
-
-template <class Problem>
-auto table_for(const DeviceFacts& device) {
-  if constexpr (std::is_same_v<Problem, MoeProblem>) return kernel_table(device);
-  if constexpr (std::is_same_v<Problem, AttentionProblem>) return attention_kernel_table(device);
-  if constexpr (std::is_same_v<Problem, IndexerProblem>) return indexer_kernel_table(device);
-}
-
-template <class Problem>
-using KernelFor = typename decltype(table_for<Problem>({}))::value_type;
+inline DeviceFacts facts_of(Device device) { return device.is_cpu() ? DeviceFacts{} : gpu::facts_of(device); }
 
 template <class Problem>
 struct KernelPlan {
-  const KernelFor<Problem>* kernel = nullptr;
+  typename decltype(kernel_table(Problem{}, {}))::pointer kernel = nullptr;
   WorkspaceLayout layout;
   /// Enough for `layout`, and for the plan of any smaller batch.
   size_t workspace_bytes = 0;
 };
 
-/// Throws if `forced` is not empty and names no kernel that applies.
+/// Says why `forced` gave no plan.
+template <class Problem>
+[[noreturn]] void refuse_forced(const char* function, const Problem& problem, const DeviceFacts& device,
+                                std::string_view forced) {
+  std::string names;
+  std::string reasons;
+  const char* family = nullptr;
+  for (const auto& kernel : kernel_table(problem, device)) {
+    if (kernel.family != nullptr && kernel.family != family)
+      names += join(names.empty() ? "" : ", ", kernel.family);
+    family = kernel.family;
+    names += join(names.empty() ? "" : ", ", kernel.name);
+    const char* reason = kernel.is_called(forced) ? kernel.refuses(problem, device) : nullptr;
+    if (reason == nullptr) continue;
+    if (kernel.name != forced) reasons += join(reasons.empty() ? "" : "; ", "for \"", kernel.name, "\", ");
+    reasons += reason;
+  }
+  if (!reasons.empty()) fail(function, "kernel \"", forced, "\" does not apply: ", reasons, '.');
+  fail(function, "kernel is \"", forced, "\"; expected one of ", names,
+       device.is_gpu ? " on a GPU." : " on the CPU.");
+}
+
+/// A pure host function. Throws if `forced` is not empty and names no kernel that applies.
 template <class Problem>
 KernelPlan<Problem> plan_for(const char* function, const Problem& problem, const DeviceFacts& device,
-                             std::string_view forced = {});
-
-/// That plan, in words.
-template <class Problem>
-Plan explain_problem(const char* function, const Problem& problem, const DeviceFacts& device,
-                     std::string_view forced = {});
-
-DeviceFacts facts_of(Device device);
+                             std::string_view forced = {}) {
+  Problem smallest = problem;
+  smallest.tokens = std::min(problem.tokens, 1);
+  if constexpr (requires { problem.requests; }) smallest.requests = std::min(problem.requests, 1);
+  KernelPlan<Problem> plan;
+  for (const auto& kernel : kernel_table(problem, device)) {
+    if (!kernel.is_called(forced) || kernel.refuses(smallest, device) != nullptr) continue;
+    plan.kernel = &kernel;
+    plan.layout = {};
+    if (problem.tokens > 0) {
+      if constexpr (requires { problem.lay_out_common(plan.layout); }) problem.lay_out_common(plan.layout);
+      kernel.lay_out(problem, device, plan.layout);
+    }
+    // A smaller batch may choose this row even if this batch does not, so the workspace covers it.
+    plan.workspace_bytes = std::max(plan.workspace_bytes, plan.layout.bytes());
+    if (kernel.refuses(problem, device) != nullptr) continue;
+    if (kernel.name == forced || kernel.defers(problem, device) == nullptr) return plan;
+  }
+  refuse_forced(function, problem, device, forced);
+}
 
 /// Calls `run(call)` with its device current. A plan is for the whole card, so that one workspace serves on
-/// any stream; the grids are for the stream's share of it.
+/// any stream; the grids are for the SMs that the stream may use.
 template <class Call>
 void run_on(Device device, void (*run)(const Call&), Call call) {
   if (device.is_cpu()) return run(call);
@@ -55,6 +74,12 @@ void run_on(Device device, void (*run)(const Call&), Call call) {
   if constexpr (requires { call.device; })
     call.device.multiprocessors = gpu::DeviceScope::multiprocessors(call.stream, call.device.multiprocessors);
   run(call);
+}
+
+/// For an operation with no kernel table. `on_gpu` is wrapped in `TURNOUT_RUN`.
+template <class Call>
+void run_on(Device device, void (*on_cpu)(const Call&), void (*on_gpu)(const Call&), const Call& call) {
+  run_on(device, device.is_cpu() ? on_cpu : on_gpu, call);
 }
 
 }  // namespace turnout

@@ -31,7 +31,7 @@ extern "C" void* memalign(size_t alignment, size_t bytes) noexcept {
 namespace turnout::test {
 namespace {
 
-/// On a busy machine, one run may start a spare team: see cpu/contention.cpp.
+/// On a busy machine, one run may start a spare team: see cpu/threads/contention.cpp.
 int fewest(const auto& allocations_of_a_run) {
   int count = allocations_of_a_run();
   for (int tries = 0; tries < 5 && count > 0; ++tries) count = allocations_of_a_run();

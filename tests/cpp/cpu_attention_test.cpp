@@ -79,7 +79,7 @@ TEST_P(CpuAttention, SoftCaps) {
   }
 }
 
-TEST_P(CpuAttention, TheSinkCountsOnceForAnyNumberOfChunks) {
+TEST_P(CpuAttention, TheSinkCountsOnceForAnyNumberOfSplits) {
   for (const int keys : {511, 512, 1025, 17000}) {
     AttentionCase inputs({.requests = {{2, keys}, {1, 3}},
                           .heads = 4,
@@ -228,7 +228,7 @@ TEST_P(CpuAttention, BitsDependOnNeitherThreadsNorOtherRequests) {
   EXPECT_TRUE(same_bytes(inputs.run(options.kernel).lse, expected.lse.rows(0, 1)));
 }
 
-TEST_P(CpuAttention, MoreBlocksThanOnePassLists) {
+TEST_P(CpuAttention, MoreQueryBlocksThanOneChunkHolds) {
   EXPECT_TRUE(matches({.requests = std::vector<RequestSpec>(1100, {1, 2}),
                        .heads = 1,
                        .key_dim = 8,
@@ -236,8 +236,8 @@ TEST_P(CpuAttention, MoreBlocksThanOnePassLists) {
                        .page_size = 1}));
 }
 
-TEST_P(CpuAttention, MoreChunksThanTheWorkspaceHolds) {
-  // Each token has 64 chunks of 32 rows, and few valid keys in them.
+TEST_P(CpuAttention, MoreSplitsThanTheWorkspaceHolds) {
+  // Each token has 64 splits of 32 rows, and few valid keys in them.
   AttentionCase inputs({.operation = Operation::sparse_mla,
                         .requests = {{5, 40}},
                         .heads = 32,

@@ -102,11 +102,11 @@ TEST(CpuCacheWrites, IndexKeysAndTheirScales) {
   }
 }
 
-using CpuRounding = OnEachCpuKernel;
-TURNOUT_ON_EACH_CPU_KERNEL(CpuRounding);
+using CpuConversion = OnEachCpuKernel;
+TURNOUT_ON_EACH_CPU_KERNEL(CpuConversion);
 
-TEST_P(CpuRounding, GivesTheScalarCodeAtAndAroundEveryTie) {
-  const cpu::TileSteps& steps = instructions_of(options.kernel).tiles;
+TEST_P(CpuConversion, GivesTheScalarCodeAtAndAroundEveryTie) {
+  const cpu::TileOps& ops = instructions_of(options.kernel).tile_ops;
   // Every sign, exponent and first three bits of mantissa, with low bits at the ties of each format.
   constexpr std::array<uint32_t, 16> lows{0,       1,       0xFFF,   0x1000,  0x1001,  0x3000,
                                           0x7FFF,  0x8000,  0x8001,  0x18000, 0x7FFFF, 0x80000,
@@ -116,7 +116,7 @@ TEST_P(CpuRounding, GivesTheScalarCodeAtAndAroundEveryTie) {
     for (size_t i = 0; i < lows.size(); ++i) values[i] = float_from_bits(high << 20 | lows[i]);
     std::array<uint8_t, 32> bytes{};
     for (const DType dtype : {DType::bf16, DType::fp16, DType::e4m3}) {
-      steps.narrow(values.data(), {dtype, 16}, bytes.data());
+      ops.from_float(values.data(), {dtype, 16}, bytes.data());
       for (size_t i = 0; i < lows.size(); ++i) {
         const bool fp8 = dtype == DType::e4m3;
         ASSERT_EQ(fp8 ? bytes[i] : bytes[2 * i] | bytes[2 * i + 1] << 8,

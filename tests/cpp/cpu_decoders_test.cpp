@@ -1,4 +1,4 @@
-// Every code of every format through each instruction set's own product, where no later rounding hides a
+// Every code of every format through each instruction set's own GEMM, where no later rounding hides a
 // fault, and its activations against float64.
 #include <functional>
 
@@ -19,13 +19,13 @@ void expect_column(const std::string& kernel, const Weight& weight, int column, 
   std::vector<float> one_hot(cpu::block_columns);
   one_hot.at(instructions.position(data.format, column)) = input;
   const std::vector<const float*> inputs(5, one_hot.data());
-  const int64_t stride = round_up(data.rows, cpu::sum_row_multiple);
+  const int64_t stride = round_up(data.rows, cpu::acc_row_multiple);
   for (const int tokens : {1, 5}) {
-    std::vector<float> sums(tokens * stride, 1.0F);
-    instructions.multiply({&data, 0, 0, data.rows, inputs.data(), tokens, sums.data(), stride});
+    std::vector<float> acc(tokens * stride, 1.0F);
+    instructions.gemm({&data, 0, 0, data.rows, inputs.data(), tokens, acc.data(), stride});
     for (int row = 0; row < data.rows; ++row) {
       const auto expected = static_cast<float>(data.value<double>(0, row, column) * input);
-      const float sum = sums[(tokens - 1) * stride + row];
+      const float sum = acc[(tokens - 1) * stride + row];
       ASSERT_TRUE(sum == expected || (std::isnan(sum) && std::isnan(expected)))
           << sum << " for " << expected << " at row " << row << ", column " << column << ", " << tokens
           << " tokens";
@@ -61,25 +61,25 @@ TEST_P(CpuDecoders, EveryBf16AndFp16Code) {
   }
 }
 
-/// Integer products with 32 equal inputs, whose code is then 127 or -127. Each sum must be the row's,
+/// An integer GEMM with 32 equal inputs, whose code is then 127 or -127. Each sum must be the row's,
 /// exactly.
-void expect_integer_sums(const cpu::IntegerProducts& integers, const Weight& weight, float input) {
+void expect_integer_sums(const cpu::IntegerGemm& integers, const Weight& weight, float input) {
   const WeightData& data = Access::data(weight);
-  alignas(cpu::cache_line) std::array<float, cpu::int8_chunk_floats> packed{};
+  alignas(cpu::cache_line) std::array<float, cpu::superblock_floats> packed{};
   packed.fill(input);
-  integers.pack(data.format, packed.data(), cpu::block_columns);
+  integers.quantize(data.format, packed.data(), cpu::block_columns);
   const float* inputs = packed.data();
-  std::vector<float> sums(round_up(data.rows, cpu::sum_row_multiple));
-  integers.multiply({&data, 0, 0, data.rows, &inputs, 1, sums.data(), 0});
+  std::vector<float> acc(round_up(data.rows, cpu::acc_row_multiple));
+  integers.run({&data, 0, 0, data.rows, &inputs, 1, acc.data(), 0});
   for (int row = 0; row < data.rows; ++row) {
     const auto expected = static_cast<float>(data.value<double>(0, row, 0) * cpu::block_columns * input);
-    ASSERT_TRUE(sums[row] == expected || (std::isnan(sums[row]) && std::isnan(expected)))
-        << sums[row] << " for " << expected << " at row " << row;
+    ASSERT_TRUE(acc[row] == expected || (std::isnan(acc[row]) && std::isnan(expected)))
+        << acc[row] << " for " << expected << " at row " << row;
   }
 }
 
 TEST_P(CpuDecoders, TheLargestIntegerSumsOfEveryCodeUnderEveryScale) {
-  const cpu::IntegerProducts* integers = instructions_of(options.kernel).integers;
+  const cpu::IntegerGemm* integers = instructions_of(options.kernel).integer_gemm;
   if (integers == nullptr) GTEST_SKIP() << "this kernel multiplies int8 inputs in fp32";
   const auto one_code = [](int row, int) { return row % 16 * 0x11; };
   const Buffer blocks = bytes_of(DType::uint8, 4096, 16, one_code);

@@ -95,7 +95,7 @@ TEST_P(CpuIndexer, SlotsAreThoseOfTheReference) {
   }
 }
 
-TEST(CpuIndexerPasses, MoreScoresThanTheWorkspaceHolds) {
+TEST(CpuIndexerChunks, MoreScoresThanTheWorkspaceHolds) {
   // 128k positions, of which only the last page and one in the middle are in the cache.
   constexpr int keys = 1 << 17;
   IndexerCase inputs({.requests = {{100, 256}}, .heads = 4, .dim = 16, .page_size = 128});

@@ -1,5 +1,5 @@
 // Each CPU kernel against the float64 reference.
-#include "cpu/moe/passes.h"
+#include "cpu/moe/chunk.h"
 #include "layer.h"
 
 namespace turnout::test {
@@ -8,7 +8,7 @@ namespace {
 using CpuValues = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuValues);
 
-/// Tokens for each expert: every streaming kernel, and every way to cut a panel's tokens into tiles.
+/// Tokens for each expert: every streaming kernel, and every way to divide a panel's tokens into tiles.
 std::vector<int> every_path() { return {1, 2, 3, 4, 5, 7, 12}; }
 
 TEST_P(CpuValues, EveryFormatActivationLayoutAndDtype) {
@@ -31,7 +31,7 @@ TEST_P(CpuValues, EveryFormatActivationLayoutAndDtype) {
   }
 }
 
-TEST_P(CpuValues, SizesThatEndInsideABlockASpanOrATask) {
+TEST_P(CpuValues, SizesThatEndInsideABlockAKTileOrATask) {
   for (const Storage storage : all_storages()) {
     const int step = size_multiple(storage);
     for (const auto& [hidden, intermediate] :
@@ -44,7 +44,7 @@ TEST_P(CpuValues, SizesThatEndInsideABlockASpanOrATask) {
   }
 }
 
-TEST_P(CpuValues, EveryGroupSizeWithGapsBetweenRows) {
+TEST_P(CpuValues, EverySlotTileSizeWithGapsBetweenRows) {
   for (const Storage storage : all_storages()) {
     const Experts experts = random.experts({.gate_up = storage, .experts = 7, .hidden = 128, .row_gap = 3});
     EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, every_path(), DType::fp16)))
@@ -67,20 +67,20 @@ TEST_P(CpuValues, OneExpertTakesEveryToken) {
   for (const Storage storage : {Storage::mxfp4, Storage::bf16_transposed}) {
     const Experts experts =
         random.experts({.gate_up = storage, .experts = 2, .hidden = 288, .intermediate = 160});
-    for (const int tokens : {cpu::max_group_slots, cpu::max_group_slots + 1, 129}) {
+    for (const int tokens : {cpu::max_tile_slots, cpu::max_tile_slots + 1, 129}) {
       EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, {0, tokens}))) << tokens;
     }
   }
 }
 
-TEST_P(CpuValues, FarMoreGroupsThanExperts) {
+TEST_P(CpuValues, FarMoreSlotTilesThanExperts) {
   const Experts experts = random.experts({.experts = 64, .hidden = 16, .intermediate = 8});
   std::vector counts(64, 1);
-  std::fill_n(counts.begin(), 60, cpu::max_group_slots + 1);
+  std::fill_n(counts.begin(), 60, cpu::max_tile_slots + 1);
   EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, counts)));
 }
 
-TEST_P(CpuValues, ABatchOfSeveralPassesInPlace) {
+TEST_P(CpuValues, ABatchOfSeveralChunksInPlace) {
   const Experts experts = random.experts({.hidden = 16, .intermediate = 8});
   const Batch batch = random.batch(experts, 1001, 3);
   ASSERT_NE(explain(experts, 1001, 3).description.find("at most 341 tokens"), std::string::npos);
@@ -139,7 +139,7 @@ TEST_P(CpuValues, Fp8Inputs) {
 TEST_P(CpuValues, Int8Inputs) {
   for (const Storage storage : {Storage::mxfp4, Storage::int4_groups_of_32, Storage::int4_two_groups,
                                 Storage::nvfp4, Storage::fp8_blocks, Storage::bf16_transposed}) {
-    // One block, chunks that are whole or not, and more than one span.
+    // One block, superblocks that are whole or not, and more than one K tile.
     for (const auto& [hidden, intermediate] : {std::pair{1, 1}, {8, 15}, {131, 2}}) {
       const int step = std::max(32, size_multiple(storage));
       LayerSpec spec{

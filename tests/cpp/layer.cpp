@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/cpu.h"
 #include "ops/access.h"
 #include "ops/reference_calls.h"
 
@@ -201,11 +200,9 @@ void OnEachCpuKernel::SetUp() {
   if (const char* reason = kernel->refuses({{}, &Access::data(experts), 1, 1}, {})) GTEST_SKIP() << reason;
 }
 
-const cpu::InstructionSet& instructions_of([[maybe_unused]] const std::string& kernel) {
-#ifdef __x86_64__
+const cpu::InstructionSet& instructions_of(const std::string& kernel) {
   if (kernel == "avx512") return cpu::avx512_set;
   if (kernel == "avx2") return cpu::avx2_set;
-#endif
   return cpu::generic_set;
 }
 

@@ -65,7 +65,7 @@ struct Batch {
   }
 };
 
-/// Owns what it makes. Weights are scaled so that products have a standard deviation near 1.
+/// Owns what it makes. Weights are scaled so that GEMM outputs have a standard deviation near 1.
 class Random {
  public:
   /// Uniform values from `low` to `high`.

@@ -1,6 +1,8 @@
 // Plans of attention and the indexer, for devices that need not be present.
 #include <gtest/gtest.h>
 
+#include "base/calls/attention.h"
+#include "base/calls/indexer.h"
 #include "ops/plan.h"
 #include "turnout/error.h"
 
@@ -23,9 +25,12 @@ void expect_total_and_growing(Problem problem, bool request_for_each_token = fal
         problem.tokens = tokens;
         problem.requests = request_for_each_token ? tokens : requests;
         const auto plan = plan_for("plan", problem, device);
-        const auto text = [&] { return explain_problem("plan", problem, device).description; };
+        const auto text = [&] {
+          return join(plan.kernel->name, " on sm_", device.compute_capability, ", ", tokens, " tokens, ",
+                      problem.heads, " heads, ", problem.max_keys, " keys");
+        };
         ASSERT_EQ(plan.kernel->refuses(problem, device), nullptr) << text();
-        ASSERT_EQ(table_for<Problem>(device).back().refuses(problem, device), nullptr) << text();
+        ASSERT_EQ(kernel_table(problem, device).back().refuses(problem, device), nullptr) << text();
         ASSERT_GE(plan.workspace_bytes, std::max({before[i], with_fewer_requests, plan.layout.bytes()}))
             << text();
         before[i++] = with_fewer_requests = plan.workspace_bytes;

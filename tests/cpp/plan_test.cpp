@@ -110,7 +110,7 @@ TEST(Plans, DispatchIsTotal) {
             problem.dtype = dtype;
             problem.tokens = tokens;
             ASSERT_EQ(plan_for("moe", problem, device).kernel->refuses(problem, device), nullptr);
-            ASSERT_EQ(kernel_table(device).back().refuses(problem, device), nullptr);
+            ASSERT_EQ(kernel_table(problem, device).back().refuses(problem, device), nullptr);
           }
         }
       });
@@ -134,7 +134,7 @@ TEST(Plans, AWorkspaceServesEverySmallerBatch) {
 
 TEST(Plans, NoKernelComesBackAtALargerBatch) {
   for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
-    const MoeKernel* before = kernel_table(device).data();
+    const MoeKernel* before = kernel_table(problem, device).data();
     for (const int tokens : token_counts(problem.top_k)) {
       problem.tokens = std::max(tokens, 1);
       const MoeKernel* kernel = plan_for("moe", problem, device).kernel;
@@ -207,7 +207,7 @@ void expect_disjoint(const WorkspaceLayout& layout) {
 
 TEST(Plans, AForcedKernelGetsDisjointRegionsOrIsRefusedWithItsReason) {
   for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
-    for (const MoeKernel& kernel : kernel_table(device)) {
+    for (const MoeKernel& kernel : kernel_table(problem, device)) {
       for (const int tokens : {1, 33, 40000}) {
         problem.tokens = tokens;
         const char* reason = kernel.refuses(problem, device);

@@ -68,7 +68,7 @@ TEST(Reference, BiasesAndTheGate) {
   EXPECT_EQ(first_output(options, 2, 4, 0.5, true), 2 * 2 * 5 + 10);
 }
 
-TEST(Reference, Fp8InputsAreRoundedBeforeBothProducts) {
+TEST(Reference, Fp8InputsAreQuantizedBeforeBothGemms) {
   ExpertsOptions options = with(Activation::relu2);
   options.input_precision = InputPrecision::fp8;
   // The scale of x is 1, so 17 ties to 16. All 8 channels of the intermediate are the largest, and keep their

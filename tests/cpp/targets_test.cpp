@@ -4,6 +4,8 @@
 #include <set>
 
 #include "../emulated/wave.h"
+#include "base/calls/attention.h"
+#include "base/calls/indexer.h"
 #include "gpu/attention/portable/plan.h"
 #include "gpu/indexer/plan.h"
 #include "gpu/indexer/top_k/selection.h"
@@ -32,7 +34,7 @@ const std::array cards{nvidia_card(80, 108, 163 << 10),
 template <class Problem>
 void expect_only_portable(const Problem& problem, const Card& card) {
   EXPECT_STREQ(plan_for("plan", problem, card.facts).kernel->name, "portable") << card.architecture;
-  for (const auto& kernel : table_for<Problem>(card.facts)) {
+  for (const auto& kernel : kernel_table(problem, card.facts)) {
     EXPECT_EQ(kernel.refuses(problem, card.facts) == nullptr, std::string(kernel.name) == "portable")
         << kernel.name << " on " << card.architecture;
   }

@@ -1,6 +1,6 @@
 // Stands in for the CPU back end, so that calls on host tensors reach the emulated GPU's portable kernels.
-#include "cpu/cpu.h"
-#include "gpu/gpu.h"
+#include "gpu/runtime/back_end.h"
+#include "base/calls/cache.h"
 
 namespace turnout::cpu {
 namespace {

@@ -9,9 +9,6 @@ namespace turnout {
 
 enum class AttentionKind : uint8_t { paged, mla, sparse_mla };
 
-inline constexpr int max_key_dim = 576;
-inline constexpr int max_value_dim = 512;
-
 /// All that a plan may know of a call. MLA is attention with one KV head, whose values start its keys.
 struct AttentionProblem {
   AttentionKind kind = AttentionKind::paged;
@@ -52,9 +49,8 @@ struct AttentionRows {
 };
 
 /// `problem.tokens` is at least 1; requests, pages and max_keys may be 0. A kernel writes every row of `out`.
-struct AttentionCall {
+struct AttentionCall : PlannedCall {
   AttentionProblem problem;
-  DeviceFacts device;
   HeadRows q;
   /// For MLA, `values` is `keys` and `value_scale` is `key_scale`.
   PagedRows keys;
@@ -67,14 +63,6 @@ struct AttentionCall {
   /// Row 0 holds one for each head. Its `data` is null if there are none.
   Array2d sinks;
   AttentionRows out;
-  uint8_t* workspace = nullptr;
-  WorkspaceLayout layout;
-  Stream stream = nullptr;
-
-  template <class T>
-  [[nodiscard]] T* region(Region which) const {
-    return reinterpret_cast<T*>(workspace + layout.offset(which));
-  }
 };
 
 using AttentionKernel = KernelRow<AttentionProblem, AttentionCall>;
@@ -90,5 +78,27 @@ struct MergeCall {
   AttentionRows out;
   Stream stream = nullptr;
 };
+
+namespace cpu {
+std::span<const AttentionKernel> attention_kernels();
+void merge(const MergeCall& call);
+}  // namespace cpu
+namespace gpu {
+std::span<const AttentionKernel> attention_kernels();
+void merge(const MergeCall& call);
+}  // namespace gpu
+inline auto kernel_table(const AttentionProblem& /*problem*/, const DeviceFacts& device) {
+  return device.is_gpu ? gpu::attention_kernels() : cpu::attention_kernels();
+}
+
+namespace reference {
+/// Contiguous: [tokens, heads, value_dim] and [tokens, heads]. It takes the place of the call's own output.
+struct AttentionResult {
+  double* values;
+  double* lse;
+};
+void attention(const AttentionCall& call, const AttentionResult& out);
+void merge(const MergeCall& call, const AttentionResult& out);
+}  // namespace reference
 
 }  // namespace turnout

@@ -5,6 +5,7 @@
 
 namespace turnout {
 
+/// How a part's values are stored.
 enum class CacheConversion : uint8_t {
   none,           ///< a copy
   to_bf16,        ///< the rope values of a `GroupedRow`
@@ -19,14 +20,14 @@ TURNOUT_HOST_DEVICE inline float raised_to_power_of_two(float scale) {
   return float_from_bits((bits_of(scale) + mantissa) & ~mantissa);
 }
 
-/// A power of two, so that bf16 holds every value exactly.
-TURNOUT_HOST_DEVICE inline float group_scale(float largest_magnitude) {
-  return raised_to_power_of_two(fp8_input_scale(largest_magnitude));
+/// A power of two, so that bf16 holds every dequantised value exactly.
+TURNOUT_HOST_DEVICE inline float group_scale(float amax) {
+  return raised_to_power_of_two(fp8_input_scale(amax));
 }
 
 /// The scale of `row_scale` and `row_scale_pow2`.
-TURNOUT_HOST_DEVICE inline float index_key_scale(float largest_magnitude, bool power_of_two) {
-  const float scale = fmaxf(largest_magnitude, 1e-4F) / e4m3_max;
+TURNOUT_HOST_DEVICE inline float index_key_scale(float amax, bool power_of_two) {
+  const float scale = fmaxf(amax, 1e-4F) / e4m3_max;
   return power_of_two ? raised_to_power_of_two(scale) : scale;
 }
 
@@ -55,11 +56,19 @@ struct CacheWrite {
 
   /// A token's slot, or -1 if that is outside the cache.
   [[nodiscard]] TURNOUT_HOST_DEVICE int slot(int token) const {
-    const int64_t index = slots.index(0, token);
-    const int64_t given = slots.dtype == DType::int64 ? static_cast<const int64_t*>(slots.data)[index]
-                                                      : static_cast<const int32_t*>(slots.data)[index];
+    const int64_t given = slots.integer_at(0, token);
     return given >= 0 && given < int64_t{pages} * page_size ? static_cast<int>(given) : -1;
   }
 };
+
+namespace cpu {
+void write_cache(const CacheWrite& call);
+}
+namespace gpu {
+void write_cache(const CacheWrite& call);
+}
+namespace reference {
+void write_cache(const CacheWrite& call);
+}
 
 }  // namespace turnout

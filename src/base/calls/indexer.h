@@ -50,9 +50,8 @@ struct ScoreRows {
 };
 
 /// `problem.tokens` is at least 1; requests, pages and max_keys may be 0.
-struct IndexerCall {
+struct IndexerCall : PlannedCall {
   IndexerProblem problem;
-  DeviceFacts device;
   HeadRows q;
   Array2d weights;
   PagedRows keys;
@@ -65,16 +64,24 @@ struct IndexerCall {
   int32_t* indices = nullptr;
   int64_t indices_stride = 0;
   bool positions = false;
-  uint8_t* workspace = nullptr;
-  WorkspaceLayout layout;
-  Stream stream = nullptr;
-
-  template <class T>
-  [[nodiscard]] T* region(Region which) const {
-    return reinterpret_cast<T*>(workspace + layout.offset(which));
-  }
 };
 
 using IndexerKernel = KernelRow<IndexerProblem, IndexerCall>;
+
+namespace cpu {
+std::span<const IndexerKernel> indexer_kernels();
+}
+namespace gpu {
+std::span<const IndexerKernel> indexer_kernels();
+}
+inline auto kernel_table(const IndexerProblem& /*problem*/, const DeviceFacts& device) {
+  return device.is_gpu ? gpu::indexer_kernels() : cpu::indexer_kernels();
+}
+
+namespace reference {
+/// Writes to `out`, and not to the call's own output.
+void index_scores(const IndexerCall& call, double* out, int64_t columns);
+void index_top_k(const IndexerCall& call);
+}  // namespace reference
 
 }  // namespace turnout

@@ -16,9 +16,15 @@ struct MoeProblem : MoeOptions {
   DType dtype = DType::bf16;
 
   [[nodiscard]] int slots() const { return tokens * top_k; }
+  /// Room for the router's choices, before any kernel's regions, so that one plan serves `moe_from_logits`
+  /// too.
+  void lay_out_common(WorkspaceLayout& layout) const {
+    layout.add<int32_t>(Region::ids, slots());
+    layout.add<float>(Region::gates, slots());
+  }
 };
 
-/// Rows of bf16 or fp16 codes, each contiguous and 16-byte aligned.
+/// Rows of bf16 or fp16, each contiguous and 16-byte aligned.
 struct TokenRows {
   uint16_t* data = nullptr;
   int64_t stride = 0;
@@ -27,25 +33,32 @@ struct TokenRows {
 };
 
 /// `problem.tokens` is at least 1. `out` may be `x`.
-struct MoeCall {
+struct MoeCall : PlannedCall {
   MoeProblem problem;
-  DeviceFacts device;
   TokenRows x;
   TokenRows out;
   /// If not null, the kernel routes first, and `choices` is room in the workspace for the result.
   const Router* router = nullptr;
   Choices choices;
-  uint8_t* workspace = nullptr;
-  WorkspaceLayout layout;
-  Stream stream = nullptr;
 
-  template <class T>
-  [[nodiscard]] T* region(Region which) const {
-    return reinterpret_cast<T*>(workspace + layout.offset(which));
-  }
   [[nodiscard]] RouteCall route_call() const { return {*router, problem.tokens, choices, stream}; }
 };
 
 using MoeKernel = KernelRow<MoeProblem, MoeCall>;
+
+namespace cpu {
+std::span<const MoeKernel> moe_kernels();
+}
+namespace gpu {
+std::span<const MoeKernel> moe_kernels();
+}
+inline auto kernel_table(const MoeProblem& /*problem*/, const DeviceFacts& device) {
+  return device.is_gpu ? gpu::moe_kernels() : cpu::moe_kernels();
+}
+
+namespace reference {
+/// Writes contiguous [tokens, hidden] to `out`. Only 8-bit inputs are quantised; nothing else is rounded.
+void moe(const MoeProblem& problem, TokenRows x, const Choices& choices, double* out);
+}  // namespace reference
 
 }  // namespace turnout

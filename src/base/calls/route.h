@@ -23,7 +23,7 @@ struct Router {
   int top_groups = 1;
   float scale = 1.0F;
 
-  /// Scores rise with logits, so without a bias the logits themselves rank: rounding then makes no ties.
+  /// Scores rise with logits, so without a bias experts are ranked by logit, where rounding makes no ties.
   [[nodiscard]] TURNOUT_HOST_DEVICE bool ranks_by_logit() const { return bias.data == nullptr; }
 
   /// The score of a logit, given its row's largest logit and sum of exp(logit - largest).
@@ -53,6 +53,7 @@ struct Router {
     return top == -INFINITY ? 0 : std::exp((logit - top) / (score == Score::sqrt_softplus ? 2 : 1));
   }
 
+  /// The gate, from one `ratio_to_top` and the sum of them all.
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real gate_of_ratio(Real ratio, Real ratio_sum, Real top, Real largest,
                                                        Real exp_sum) const {
@@ -80,8 +81,8 @@ struct Router {
   }
 };
 
-/// Orders floats as unsigned integers. NaN ranks last, but leaves 0 for what cannot be chosen. Low bits that
-/// are zero stay so, and NaN's key has as many as an expert's number takes.
+/// Orders floats as unsigned integers. NaN ranks last, but above 0, which marks what cannot be chosen. Low
+/// bits that are zero stay zero, and NaN's key has as many zero bits as an expert's id takes.
 TURNOUT_HOST_DEVICE inline uint32_t rank_key(float value) {
   const uint32_t bits = bits_of(value);
   const uint32_t key = bits >= 0x80000000U ? 0 - bits : bits | 0x80000000U;
@@ -94,9 +95,7 @@ struct Choices {
   Array2d gates;
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int64_t id(int64_t token, int choice) const {
-    const int64_t at = ids.index(token, choice);
-    return ids.dtype == DType::int64 ? static_cast<const int64_t*>(ids.data)[at]
-                                     : static_cast<const int32_t*>(ids.data)[at];
+    return ids.integer_at(token, choice);
   }
   [[nodiscard]] TURNOUT_HOST_DEVICE float gate(int64_t token, int choice) const {
     return gates.at(token, choice);
@@ -114,5 +113,15 @@ struct RouteCall {
   Choices out;
   Stream stream = nullptr;
 };
+
+namespace cpu {
+void route(const RouteCall& call);
+}
+namespace gpu {
+void route(const RouteCall& call);
+}
+namespace reference {
+void route(const RouteCall& call);
+}
 
 }  // namespace turnout

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "cpu/cpu.h"
+#include "base/calls/route.h"
 #include "cpu/threads/team.h"
 
 namespace turnout::cpu {
@@ -87,8 +87,8 @@ void route_token(const Router& router, int token, const Choices& out) {
 void route(const RouteCall& call) {
   const int task_tokens = ceil_div(task_logits, call.router.experts);
   const int tasks = ceil_div(call.tokens, task_tokens);
-  run_team(tasks > 1, [&](Member& member) {
-    member.share(tasks, [&](int task) {
+  run_team(tasks > 1, [&](TeamThread& thread) {
+    thread.parallel_for(tasks, [&](int task) {
       const int end = std::min(call.tokens, (task + 1) * task_tokens);
       for (int token = task * task_tokens; token < end; ++token) route_token(call.router, token, call.out);
     });

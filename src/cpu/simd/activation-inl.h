@@ -12,7 +12,8 @@ TURNOUT_INLINE Vec exponential(Vec x) {
   constexpr float rounder = 0x1.8p23F + 127;
   const Vec rounded = x * 1.44269504F + rounder;
   const Vec n = rounded - rounder;
-  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln(2) in two parts, the first product exact
+  const Vec r =
+      x - n * 0.693359375F + n * 2.12194440e-4F;  // ln(2) in two parts, so n times the first is exact
   Vec series = splat(1.0F / 720);
   for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = multiply_add(series, r, splat(term));

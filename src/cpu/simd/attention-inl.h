@@ -1,51 +1,51 @@
-// The products and the softmax of attention and the indexer. Part of kernels-inl.h.
+// The GEMMs and the softmax of attention and the indexer. Part of kernels-inl.h.
 //
-// Scores lie by key, with vectors across the query rows, so the softmax sums no lanes. Both products are then
-// one kernel, which broadcasts its left operand: keys times transposed queries, and weights times values.
-// Rows too few to fill a vector are scored by dot products, into the same layout.
+// Scores are stored as [key, query row], with vectors along the rows, so the softmax never reduces over
+// lanes. Both GEMMs are then one kernel, which broadcasts its left operand: keys times transposed queries,
+// and probabilities times values. Rows too few to fill a vector use dot products, in the same layout.
 
-/// Asks for the cache lines of a `Lookahead` in `steps` equal shares.
-class Fetcher {
+/// Prefetches the cache lines of a `PrefetchList` in `steps` equal parts.
+class RowPrefetcher {
  public:
-  Fetcher(const Lookahead& ahead, int steps)
+  RowPrefetcher(const PrefetchList& ahead, int steps)
       : ahead_(ahead), step_bytes_(ceil_div(ahead.rows.count * (ahead.bytes + cache_line), steps)) {}
 
   TURNOUT_INLINE void advance(int steps) {
-    int owed = owed_ + steps * step_bytes_;
-    while (owed > 0) {
+    int due = due_ + steps * step_bytes_;
+    while (due > 0) {
       if (line_ >= end_) {
         if (row_ == ahead_.rows.count) break;
         const auto start = std::bit_cast<uintptr_t>(ahead_.rows[row_++]);
         line_ = start - start % cache_line;
         end_ = start + ahead_.bytes;
       }
-      for (; line_ < end_ && owed > 0; line_ += cache_line, owed -= cache_line) {
+      for (; line_ < end_ && due > 0; line_ += cache_line, due -= cache_line) {
         __builtin_prefetch(std::bit_cast<const void*>(line_), 0, 2);  // into the L2 cache
       }
     }
-    owed_ = owed;
+    due_ = due;
   }
 
  private:
-  Lookahead ahead_;
+  PrefetchList ahead_;
   int step_bytes_;
-  int owed_ = 0;
+  int due_ = 0;
   int row_ = 0;
   uintptr_t line_ = 0;
   uintptr_t end_ = 0;
 };
 
-/// out[m] = the sum over k of left(m, k) * right[k]. If `Adds`, left(m, k) is left[k * left_stride + m] and
-/// factors[m] * out[m] joins the sum; if not, it is left[m * left_stride + k].
-template <bool Adds>
-struct Broadcasting {
+/// out[m] = the sum over k of left(m, k) * right[k]. If `Accumulates`, left(m, k) is left[k * left_stride +
+/// m] and rescale[m] * out[m] is added too; if not, it is left[m * left_stride + k].
+template <bool Accumulates>
+struct BroadcastGemm {
   const float* left;
   int64_t left_stride;
   const float* right;
   int64_t right_stride;
   float* out;
   int64_t out_stride;
-  const float* factors;
+  const float* rescale;
   int rows;
   int vectors;
   int depth;
@@ -53,44 +53,45 @@ struct Broadcasting {
   /// The register tile is 6 rows of this many vectors.
   static constexpr int tile_vectors = panel_rows / 2;
 
-  void run(const Lookahead& ahead) const {
-    Fetcher fetcher(ahead, rows * vectors);
+  void run(const PrefetchList& ahead) const {
+    RowPrefetcher prefetcher(ahead, rows * vectors);
     // Fewer rows take more vectors, since 8 accumulators are needed to hide the latency.
-    if (rows == 1) return columns_from<8>(0, fetcher);
-    if (rows == 2) return columns_from<4>(0, fetcher);
-    columns_from<tile_vectors>(0, fetcher);
+    if (rows == 1) return columns_from<8>(0, prefetcher);
+    if (rows == 2) return columns_from<4>(0, prefetcher);
+    columns_from<tile_vectors>(0, prefetcher);
   }
 
   template <int Vectors>
-  void columns_from(int vector, Fetcher& fetcher) const {
-    constexpr int tallest = Vectors == 1 ? 8 : (Vectors <= tile_vectors ? 6 : 8 / Vectors);
-    for (; vector + Vectors <= vectors; vector += Vectors) rows_from<tallest, Vectors>(0, vector, fetcher);
-    if constexpr (Vectors > 1) columns_from<Vectors / 2>(vector, fetcher);
+  void columns_from(int vector, RowPrefetcher& prefetcher) const {
+    constexpr int max_rows = Vectors == 1 ? 8 : (Vectors <= tile_vectors ? 6 : 8 / Vectors);
+    for (; vector + Vectors <= vectors; vector += Vectors)
+      rows_from<max_rows, Vectors>(0, vector, prefetcher);
+    if constexpr (Vectors > 1) columns_from<Vectors / 2>(vector, prefetcher);
   }
 
   template <int Rows, int Vectors>
-  void rows_from(int row, int vector, Fetcher& fetcher) const {
-    for (; row + Rows <= rows && (Rows != 6 || rows - row != 8); row += Rows) {  // 8 go as 4 and 4
-      fetcher.advance(Rows * Vectors);
+  void rows_from(int row, int vector, RowPrefetcher& prefetcher) const {
+    for (; row + Rows <= rows && (Rows != 6 || rows - row != 8); row += Rows) {  // 8 rows run as 4 + 4
+      prefetcher.advance(Rows * Vectors);
       multiply<Rows, Vectors>(row, vector * lanes);
     }
-    if constexpr (Rows > 1) rows_from<Rows == 6 ? 4 : Rows / 2, Vectors>(row, vector, fetcher);
+    if constexpr (Rows > 1) rows_from<Rows == 6 ? 4 : Rows / 2, Vectors>(row, vector, prefetcher);
   }
 
   template <int Rows, int Vectors>
   __attribute__((noinline)) void multiply(int64_t row, int64_t column) const {
     float* const to = out + row * out_stride + column;
     const int64_t to_stride = out_stride;
-    Tile<Vectors, Rows> tile{};
-    const float* a = left + (Adds ? row : row * left_stride);
+    RegisterTile<Vectors, Rows> tile{};
+    const float* a = left + (Accumulates ? row : row * left_stride);
     const float* b = right + column;
-    for (int k = depth; k > 0; --k, a += Adds ? left_stride : 1, b += right_stride) {
+    for (int k = depth; k > 0; --k, a += Accumulates ? left_stride : 1, b += right_stride) {
       std::array<Vec, Vectors> values;
       TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) {
         values[i] = Rows > 1 ? in_register(load(b + i * lanes)) : load(b + i * lanes);
       }
       TURNOUT_UNROLL for (int m = 0; m < Rows; ++m) {
-        const Vec factor = splat(a[Adds ? m : m * left_stride]);
+        const Vec factor = splat(a[Accumulates ? m : m * left_stride]);
         TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) {
           tile[m][i] = multiply_add(factor, values[i], tile[m][i]);
         }
@@ -98,42 +99,42 @@ struct Broadcasting {
     }
     TURNOUT_UNROLL for (int m = 0; m < Rows; ++m) {
       TURNOUT_UNROLL for (int i = 0; i < Vectors; ++i) {
-        // The earlier sum joins last, so that a long one is rounded once a tile and not once a key.
+        // The old accumulator is added last, so that it is rounded once a tile and not once a key.
         float* const at = to + m * to_stride + i * lanes;
-        store(at, Adds ? multiply_add(load(at), splat(factors[row + m]), tile[m][i]) : tile[m][i]);
+        store(at, Accumulates ? multiply_add(load(at), splat(rescale[row + m]), tile[m][i]) : tile[m][i]);
       }
     }
   }
 };
 
-/// Eight scores at a time. The keys past the last are whatever the tile holds, and so are their scores.
+/// Eight scores at a time. Past the last key the tile holds stale data, whose scores are never used.
 template <int Width>
-void score_by_dot_products(const Scoring& scoring, const Lookahead& ahead) {
+void score_by_dot_products(const QkGemm& qk, const PrefetchList& ahead) {
   if constexpr (2 * Width < lanes) {
-    if (scoring.width > Width) return score_by_dot_products<2 * Width>(scoring, ahead);
+    if (qk.width > Width) return score_by_dot_products<2 * Width>(qk, ahead);
   }
   constexpr int keys = 8 / Width;
-  const int64_t stride = stride_of(scoring.dim);
-  Fetcher fetcher(ahead, ceil_div(scoring.count, keys));
-  for (int first = 0; first < scoring.count; first += keys) {
-    fetcher.advance(1);
-    const float* rows = scoring.keys + first * stride;
-    std::array<Vec, 8> sums{};
-    for (int64_t i = 0; i < scoring.dim; i += lanes) {
+  const int64_t stride = padded_stride(qk.dim);
+  RowPrefetcher prefetcher(ahead, ceil_div(qk.count, keys));
+  for (int first = 0; first < qk.count; first += keys) {
+    prefetcher.advance(1);
+    const float* rows = qk.keys + first * stride;
+    std::array<Vec, 8> acc{};
+    for (int64_t i = 0; i < qk.dim; i += lanes) {
       std::array<Vec, Width> queries;
       TURNOUT_UNROLL for (int row = 0; row < Width; ++row) {
-        queries[row] = in_register(load(scoring.queries + row * stride + i));
+        queries[row] = in_register(load(qk.queries + row * stride + i));
       }
       TURNOUT_UNROLL for (int key = 0; key < keys; ++key) {
         const Vec values = in_register(load(rows + key * stride + i));
         TURNOUT_UNROLL for (int row = 0; row < Width; ++row) {
-          sums[key * Width + row] = multiply_add(values, queries[row], sums[key * Width + row]);
+          acc[key * Width + row] = multiply_add(values, queries[row], acc[key * Width + row]);
         }
       }
     }
     TURNOUT_UNROLL for (int i = 0; i < 8; i += 4) {
-      const Quad four = sum_lanes(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
-      std::memcpy(scoring.scores + first * Width + i, &four, sizeof four);
+      const F32x4 four = sum_lanes(acc[i], acc[i + 1], acc[i + 2], acc[i + 3]);
+      std::memcpy(qk.scores + first * Width + i, &four, sizeof four);
     }
   }
 }
@@ -147,27 +148,23 @@ TURNOUT_INLINE Vec capped(Vec scores, float softcap) {
   return square < 0.0625F ? scores * series : softcap * (1.0F - 2.0F / (exponential(x + x) + 1.0F));
 }
 
-inline void score(const Scoring& scoring, Lookahead ahead) {
-  if (scoring.width < lanes) {
-    score_by_dot_products<1>(scoring, ahead);
+inline void qk_gemm(const QkGemm& qk, PrefetchList ahead) {
+  if (qk.width < lanes) {
+    score_by_dot_products<1>(qk, ahead);
   } else {
-    Broadcasting<false>{scoring.keys,  stride_of(scoring.dim), scoring.queries,
-                        scoring.width, scoring.scores,         scoring.width,
-                        nullptr,       scoring.count,          scoring.width / lanes,
-                        scoring.dim}
+    BroadcastGemm<false>{qk.keys,  padded_stride(qk.dim), qk.queries, qk.width, qk.scores, qk.width, nullptr,
+                         qk.count, qk.width / lanes,      qk.dim}
         .run(ahead);
   }
-  if (scoring.softcap == 0) return;
-  for (int i = 0; i < scoring.count * scoring.width; i += lanes) {
-    store(scoring.scores + i, capped(load(scoring.scores + i), scoring.softcap));
+  if (qk.softcap == 0) return;
+  for (int i = 0; i < qk.count * qk.width; i += lanes) {
+    store(qk.scores + i, capped(load(qk.scores + i), qk.softcap));
   }
 }
 
-inline void weigh(const Weighing& weighing, Lookahead ahead) {
-  Broadcasting<true>{weighing.weights,       weighing.width, weighing.values,
-                     weighing.values_stride, weighing.sums,  stride_of(weighing.dim),
-                     weighing.factors,       weighing.rows,  ceil_div(weighing.dim, lanes),
-                     weighing.count}
+inline void pv_gemm(const PvGemm& pv, PrefetchList ahead) {
+  BroadcastGemm<true>{pv.probabilities,      pv.width,   pv.values, pv.values_stride,        pv.acc,
+                      padded_stride(pv.dim), pv.rescale, pv.rows,   ceil_div(pv.dim, lanes), pv.count}
       .run(ahead);
 }
 
@@ -181,11 +178,11 @@ TURNOUT_INLINE Vec power_of_two(Vec x) {
   for (const float term : {9.61812911e-3F, 5.55041087e-2F, 0.240226507F, 0.693147181F, 1.0F}) {
     series = multiply_add(series, r, splat(term));
   }
-  return series * __builtin_bit_cast(Vec, (bits_in(rounded) & 255) << 23);
+  return series * __builtin_bit_cast(Vec, (as_ints(rounded) & 255) << 23);
 }
 
 /// Gives each lane the largest of the lanes that hold its row.
-TURNOUT_INLINE Vec largest_of_each_row(Vec values, int width) {
+TURNOUT_INLINE Vec row_max(Vec values, int width) {
   std::array<float, 2 * lanes> twice;
   for (int step = width; step < lanes; step *= 2) {
     store(twice.data(), values);
@@ -195,26 +192,26 @@ TURNOUT_INLINE Vec largest_of_each_row(Vec values, int width) {
   return values;
 }
 
-inline void soften(const Softmax& softmax) {
-  const int span = std::max(softmax.width, lanes);
+inline void softmax_step(const SoftmaxStep& softmax) {
+  const int stride = std::max(softmax.width, lanes);
   const int size = softmax.count * softmax.width;
   float* const scores = softmax.scores;
   if (size % lanes != 0) store(scores + size, splat(-INFINITY));
-  for (int first = 0; first < span; first += lanes) {
-    const Vec before = load(softmax.largest + first);
-    Vec largest = before;
-    for (int i = first; i < size; i += span) largest = larger(largest, load(scores + i));
-    largest = largest_of_each_row(largest, softmax.width);
+  for (int first = 0; first < stride; first += lanes) {
+    const Vec before = load(softmax.running_max + first);
+    Vec max = before;
+    for (int i = first; i < size; i += stride) max = larger(max, load(scores + i));
+    max = row_max(max, softmax.width);
     Vec total{};
-    for (int i = first; i < size; i += span) {
-      const Vec weights = power_of_two(load(scores + i) - largest);
-      store(scores + i, weights);
-      total += weights;
+    for (int i = first; i < size; i += stride) {
+      const Vec probabilities = power_of_two(load(scores + i) - max);
+      store(scores + i, probabilities);
+      total += probabilities;
     }
-    const Vec factor = power_of_two(before - largest);
-    store(softmax.largest + first, largest);
-    store(softmax.totals + first, multiply_add(load(softmax.totals + first), factor, total));
-    store(softmax.factors + first, factor);
+    const Vec factor = power_of_two(before - max);
+    store(softmax.running_max + first, max);
+    store(softmax.running_sum + first, multiply_add(load(softmax.running_sum + first), factor, total));
+    store(softmax.rescale + first, factor);
   }
 }
 
@@ -228,9 +225,9 @@ inline void sum_heads(const float* scores, int width, int count, const float* we
                                    load(weights + row), totals[key]);
       }
     }
-    const Quad four = sum_lanes(totals[0], totals[1], totals[2], totals[3]);
+    const F32x4 four = sum_lanes(totals[0], totals[1], totals[2], totals[3]);
     std::memcpy(sums + first, &four, sizeof four);
   }
 }
 
-constexpr TileSteps tile_steps{lanes, widen, narrow, largest_magnitude, score, soften, weigh, sum_heads};
+constexpr TileOps tile_ops{lanes, to_float, from_float, amax, qk_gemm, softmax_step, pv_gemm, sum_heads};

@@ -1,55 +1,51 @@
 // The SIMD layer for AVX2 with FMA and F16C: 16 registers of 8 floats. generic.cpp says what each name means.
-#include "cpu/simd/prelude.h"
+#include "cpu/simd/target.h"
 
 #ifdef __x86_64__
 TURNOUT_BEGIN_TARGET("avx2,fma,f16c")
 namespace turnout::cpu {
 namespace {
 
-#include "cpu/simd/eights-inl.h"
+#include "cpu/simd/vec256-inl.h"
 
 constexpr int lanes = 8;
 constexpr int panel_rows = 4;
 constexpr int panel_tokens = 3;
-constexpr int span_columns = 1024;
+constexpr int k_tile_columns = 1024;
 
-using Vec = EightFloats;
-using Ints = EightInts;
-using Block = std::array<Vec, block_columns / lanes>;
+using Vec = F32x8;
+using Ints = I32x8;
+using Fragment = std::array<Vec, block_columns / lanes>;
 
 TURNOUT_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
 /// Costs a load, and no arithmetic.
-TURNOUT_INLINE __m256i in_both_halves(const uint8_t* bytes) {
+TURNOUT_INLINE __m256i broadcast_128(const uint8_t* bytes) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128(as<__m128i>(bytes)));
 }
 
 TURNOUT_INLINE Vec load_bf16(const uint8_t* bytes) {
   const __m256i spread = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
                                           -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
-  return _mm256_castsi256_ps(_mm256_shuffle_epi8(in_both_halves(bytes), spread));
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(broadcast_128(bytes), spread));
 }
 
 TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
   return _mm256_cvtph_ps(_mm_loadu_si128(as<__m128i>(bytes)));
 }
 
-TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
-  Block values;
+TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
+  Fragment values;
   TURNOUT_UNROLL for (int64_t half = 0; half < 2; ++half) {
-    const __m128i codes = _mm_loadu_si128(as<__m128i>(bytes + 16 * half));
-    // Bit 14 starts as a copy of the sign, and must end as 1 for NaN alone: only NaN carries into it.
-    const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), 7);
-    const __m256i fp16 =
-        fields ^ (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000));
+    const __m256i fp16 = e4m3_to_fp16(bytes + 16 * half);
     values[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(fp16));
     values[2 * half + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(fp16, 1));
   }
   return values;
 }
 
-/// The two bytes of each value in bf16, apart, since a shuffle looks up single bytes.
+/// The low and the high byte of each value in bf16, since a shuffle looks up single bytes.
 struct alignas(32) NibbleTable {
   std::array<uint8_t, 16> low;
   std::array<uint8_t, 16> high;
@@ -65,11 +61,11 @@ NibbleTable make_table(const NibbleValues& values) {
 }
 
 TURNOUT_INLINE __m256i shuffle(const std::array<uint8_t, 16>& table, __m256i codes) {
-  return _mm256_shuffle_epi8(in_both_halves(table.data()), codes);
+  return _mm256_shuffle_epi8(broadcast_128(table.data()), codes);
 }
 
-TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
-  const __m256i codes = _mm256_srlv_epi32(in_both_halves(bytes), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) &
+TURNOUT_INLINE Fragment lookup(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
+  const __m256i codes = _mm256_srlv_epi32(broadcast_128(bytes), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) &
                         _mm256_set1_epi8(15);
   const __m256i a = _mm256_unpacklo_epi8(shuffle(first.low, codes), shuffle(first.high, codes));
   const __m256i b = _mm256_unpackhi_epi8(shuffle(second.low, codes), shuffle(second.high, codes));
@@ -82,15 +78,15 @@ constexpr int nibble_position(int column) {
   return column / 16 * 16 + column / 2 % 2 * 8 + column % 2 * 4 + column % 16 / 4;
 }
 
-// The rest is for int8-inl.h. A vector holds one row here, and two in AVX-512.
+// The rest is for gemm/int8-inl.h. A vector holds one row here, and two in AVX-512.
 
 constexpr int int8_tile_tokens = 2;
 
-TURNOUT_INLINE Ints join_rows(const std::array<EightInts, 1>& rows) { return rows[0]; }
-TURNOUT_INLINE EightFloats row_of(Vec values, int /*row*/) { return values; }
+TURNOUT_INLINE Ints join_rows(const std::array<I32x8, 1>& rows) { return rows[0]; }
+TURNOUT_INLINE F32x8 row_of(Vec values, int /*row*/) { return values; }
 TURNOUT_INLINE Vec load_for_each_row(const void* eight) { return _mm256_loadu_ps(as<float>(eight)); }
 
-/// Within each 128 bits, the 32-bit words of one half of `a` and of `b`, in turn.
+/// Within each 128 bits, interleaves the 32-bit words of one half of `a` and of `b`.
 TURNOUT_INLINE Ints interleave_words(Ints a, Ints b, int half) {
   return ints(half == 0 ? _mm256_unpacklo_epi32(raw(a), raw(b)) : _mm256_unpackhi_epi32(raw(a), raw(b)));
 }
@@ -100,27 +96,27 @@ TURNOUT_INLINE Ints interleave_pairs(Ints a, Ints b, int half) {
   return ints(half == 0 ? _mm256_unpacklo_epi64(raw(a), raw(b)) : _mm256_unpackhi_epi64(raw(a), raw(b)));
 }
 
-TURNOUT_INLINE Ints look_up_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
+TURNOUT_INLINE Ints lookup_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
   return ints(shuffle(table, raw(codes)));
 }
 
-/// Adds products of unsigned and signed bytes, two to each 16-bit lane.
-TURNOUT_INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
-  return ints(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(weights), raw(inputs))));
+/// Multiplies unsigned by signed bytes, and adds two neighbouring results to each 16-bit lane.
+TURNOUT_INLINE Ints multiply_add_bytes(Ints acc, Ints weights, Ints inputs) {
+  return ints(_mm256_add_epi16(raw(acc), _mm256_maddubs_epi16(raw(weights), raw(inputs))));
 }
 
 /// Adds the two 16-bit halves of each lane.
-TURNOUT_INLINE Vec sum_halves(Ints sums) {
-  return _mm256_cvtepi32_ps(_mm256_madd_epi16(raw(sums), _mm256_set1_epi16(1)));
+TURNOUT_INLINE Vec sum_halves(Ints acc) {
+  return _mm256_cvtepi32_ps(_mm256_madd_epi16(raw(acc), _mm256_set1_epi16(1)));
 }
 
 #include "cpu/simd/kernels-inl.h"
 
-#include "cpu/simd/int8-inl.h"
+#include "cpu/simd/gemm/int8-inl.h"
 
 }  // namespace
 
-const InstructionSet avx2_set{position, multiply, activate, tile_steps, &integer_products};
+const InstructionSet avx2_set{position, run_gemm, activate, tile_ops, &integer_gemm};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -1,26 +1,26 @@
 // The SIMD layer for AVX-512F and BW: 32 registers of 16 floats. generic.cpp says what each name means.
-#include "cpu/simd/prelude.h"
+#include "cpu/simd/target.h"
 
 #ifdef __x86_64__
 TURNOUT_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 namespace turnout::cpu {
 namespace {
 
-#include "cpu/simd/eights-inl.h"
+#include "cpu/simd/vec256-inl.h"
 
 constexpr int lanes = 16;
 constexpr int panel_rows = 8;
 constexpr int panel_tokens = 3;
-constexpr int span_columns = 768;
+constexpr int k_tile_columns = 768;
 
 using Vec = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
-using Block = std::array<Vec, block_columns / lanes>;
+using Fragment = std::array<Vec, block_columns / lanes>;
 
 TURNOUT_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
-TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
+TURNOUT_INLINE F32x4 sum_lanes(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
   const Vec all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
@@ -37,16 +37,8 @@ TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(as<__m256i>(bytes)));
 }
 
-TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
-  Block values;
-  TURNOUT_UNROLL for (int64_t half = 0; half < 2; ++half) {
-    const __m128i codes = _mm_loadu_si128(as<__m128i>(bytes + 16 * half));
-    // Bit 14 starts as a copy of the sign, and must end as 1 for NaN alone: only NaN carries into it.
-    const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), 7);
-    values[half] = _mm512_cvtph_ps(
-        fields ^ (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
-  }
-  return values;
+TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
+  return {_mm512_cvtph_ps(e4m3_to_fp16(bytes)), _mm512_cvtph_ps(e4m3_to_fp16(bytes + 16))};
 }
 
 struct alignas(64) NibbleTable {
@@ -56,7 +48,7 @@ struct alignas(64) NibbleTable {
 NibbleTable make_table(const NibbleValues& values) { return {values}; }
 
 /// 16 nibbles. The permutation reads only the low four bits of a lane, so none needs masking.
-TURNOUT_INLINE Vec look_up_half(const uint8_t* bytes, const NibbleTable& table) {
+TURNOUT_INLINE Vec lookup_half(const uint8_t* bytes, const NibbleTable& table) {
   int64_t nibbles = 0;
   std::memcpy(&nibbles, bytes, sizeof nibbles);
   const __m512i shifts = _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
@@ -64,24 +56,24 @@ TURNOUT_INLINE Vec look_up_half(const uint8_t* bytes, const NibbleTable& table) 
                                _mm512_load_ps(table.values.data()));
 }
 
-TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
-  return {look_up_half(bytes, first), look_up_half(bytes + 8, second)};
+TURNOUT_INLINE Fragment lookup(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
+  return {lookup_half(bytes, first), lookup_half(bytes + 8, second)};
 }
 
 constexpr int nibble_position(int column) { return column / 16 * 16 + column % 8 * 2 + column / 8 % 2; }
 
-// The rest is for int8-inl.h. avx2.cpp says what each name means.
+// The rest is for gemm/int8-inl.h. avx2.cpp says what each name means.
 
 constexpr int int8_tile_tokens = 4;
 
 TURNOUT_INLINE __m512i raw(Ints values) { return __builtin_bit_cast(__m512i, values); }
 TURNOUT_INLINE Ints ints(__m512i values) { return __builtin_bit_cast(Ints, values); }
 
-TURNOUT_INLINE Ints join_rows(const std::array<EightInts, 2>& rows) {
+TURNOUT_INLINE Ints join_rows(const std::array<I32x8, 2>& rows) {
   return ints(_mm512_inserti64x4(_mm512_castsi256_si512(raw(rows[0])), raw(rows[1]), 1));
 }
 
-TURNOUT_INLINE EightFloats row_of(Vec values, int row) {
+TURNOUT_INLINE F32x8 row_of(Vec values, int row) {
   return row == 0 ? _mm512_castps512_ps256(values)
                   : _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(values), 1));
 }
@@ -98,26 +90,26 @@ TURNOUT_INLINE Ints interleave_pairs(Ints a, Ints b, int half) {
   return ints(half == 0 ? _mm512_unpacklo_epi64(raw(a), raw(b)) : _mm512_unpackhi_epi64(raw(a), raw(b)));
 }
 
-TURNOUT_INLINE Ints look_up_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
+TURNOUT_INLINE Ints lookup_bytes(const std::array<uint8_t, 16>& table, Ints codes) {
   return ints(
       _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(as<__m128i>(table.data()))), raw(codes)));
 }
 
-TURNOUT_INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
-  return ints(_mm512_add_epi16(raw(sums), _mm512_maddubs_epi16(raw(weights), raw(inputs))));
+TURNOUT_INLINE Ints multiply_add_bytes(Ints acc, Ints weights, Ints inputs) {
+  return ints(_mm512_add_epi16(raw(acc), _mm512_maddubs_epi16(raw(weights), raw(inputs))));
 }
 
-TURNOUT_INLINE Vec sum_halves(Ints sums) {
-  return _mm512_cvtepi32_ps(_mm512_madd_epi16(raw(sums), _mm512_set1_epi16(1)));
+TURNOUT_INLINE Vec sum_halves(Ints acc) {
+  return _mm512_cvtepi32_ps(_mm512_madd_epi16(raw(acc), _mm512_set1_epi16(1)));
 }
 
 #include "cpu/simd/kernels-inl.h"
 
-#include "cpu/simd/int8-inl.h"
+#include "cpu/simd/gemm/int8-inl.h"
 
 }  // namespace
 
-const InstructionSet avx512_set{position, multiply, activate, tile_steps, &integer_products};
+const InstructionSet avx512_set{position, run_gemm, activate, tile_ops, &integer_gemm};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

@@ -1,21 +1,24 @@
 // The SIMD layer for any CPU, in the compiler's own vectors of 4 floats: SSE2 on x86-64, NEON on aarch64.
-#include "cpu/simd/prelude.h"
+//
+// The layer is Turnout's own, and not Google Highway, because a source install from PyPI could not get that.
+#include "cpu/simd/target.h"
 
 namespace turnout::cpu {
 namespace {
 
 constexpr int lanes = 4;
-/// The register tile: this many accumulators each way, a vector for each token, and one for weights.
+/// The GEMM's register tile: `panel_rows` x `panel_tokens` accumulators. That must leave one register for
+/// each token's input, and one for the weights.
 constexpr int panel_rows = 4;
 constexpr int panel_tokens = 2;
-/// Lanes are summed after this many columns. A panel of `panel_rows` such spans must stay in the L1 cache.
-constexpr int span_columns = 1024;
+/// The width of a K tile, after which lanes are summed. `panel_rows` of them must stay in the L1 cache.
+constexpr int k_tile_columns = 1024;
 
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
-using Quad = Vec;
-/// One decoded block of a row.
-using Block = std::array<Vec, block_columns / lanes>;
+using F32x4 = Vec;
+/// One decoded block of a row, in registers.
+using Fragment = std::array<Vec, block_columns / lanes>;
 
 TURNOUT_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
 
@@ -29,9 +32,9 @@ TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 
 /// The sum of each argument's lanes, in the same order for all four.
-TURNOUT_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
-  return (Quad{a[0], b[0], c[0], d[0]} + Quad{a[2], b[2], c[2], d[2]}) +
-         (Quad{a[1], b[1], c[1], d[1]} + Quad{a[3], b[3], c[3], d[3]});
+TURNOUT_INLINE F32x4 sum_lanes(Vec a, Vec b, Vec c, Vec d) {
+  return (F32x4{a[0], b[0], c[0], d[0]} + F32x4{a[2], b[2], c[2], d[2]}) +
+         (F32x4{a[1], b[1], c[1], d[1]} + F32x4{a[3], b[3], c[3], d[3]});
 }
 
 /// Four 16-bit codes, each in the top half of its lane.
@@ -58,13 +61,13 @@ TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
 }
 
 /// 32 e4m3 values, each divided by `e4m3_over_fp16`.
-TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
+TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
   static const std::array<float, 256> table = [] {
     std::array<float, 256> all{};
     for (uint32_t code = 0; code < all.size(); ++code) all[code] = e4m3_value(code) / e4m3_over_fp16;
     return all;
   }();
-  Block values;
+  Fragment values;
   TURNOUT_UNROLL for (Vec& four : values) {
     four = Vec{table[bytes[0]], table[bytes[1]], table[bytes[2]], table[bytes[3]]};
     bytes += lanes;
@@ -72,14 +75,14 @@ TURNOUT_INLINE Block load_e4m3_as_fp16(const uint8_t* bytes) {
   return values;
 }
 
-/// `NibbleValues` in whatever form `look_up` reads fastest.
+/// `NibbleValues` in whatever form `lookup` reads fastest.
 using NibbleTable = NibbleValues;
 
 NibbleTable make_table(const NibbleValues& values) { return values; }
 
 /// The values of 32 nibbles, 16 from each table. Nibble c lands at `nibble_position(c)`.
-TURNOUT_INLINE Block look_up(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
-  Block values;
+TURNOUT_INLINE Fragment lookup(const uint8_t* bytes, const NibbleTable& first, const NibbleTable& second) {
+  Fragment values;
   TURNOUT_UNROLL for (size_t i = 0; i < values.size(); ++i) {
     const NibbleTable& table = i < values.size() / 2 ? first : second;
     uint64_t sixteen = 0;
@@ -97,6 +100,6 @@ constexpr int nibble_position(int column) { return column; }
 
 }  // namespace
 
-const InstructionSet generic_set{position, multiply, activate, tile_steps, nullptr};
+const InstructionSet generic_set{position, run_gemm, activate, tile_ops, nullptr};
 
 }  // namespace turnout::cpu

@@ -1,7 +1,7 @@
 // The kernels, written once. Each instruction set includes this after its SIMD layer, inside its namespace.
 
 constexpr int block_vectors = block_columns / lanes;
-constexpr int span_blocks = span_columns / block_columns;
+constexpr int k_tile_blocks = k_tile_columns / block_columns;
 
 TURNOUT_INLINE Vec load(const void* from) {
   Vec values;
@@ -11,13 +11,13 @@ TURNOUT_INLINE Vec load(const void* from) {
 
 TURNOUT_INLINE void store(float* to, Vec values) { std::memcpy(to, &values, sizeof values); }
 
-/// Asks for the cache line `offset` bytes on, which may lie past the end of the tensor.
+/// Prefetches the cache line `offset` bytes on, which may lie past the end of the tensor.
 TURNOUT_INLINE void prefetch(const uint8_t* bytes, int64_t offset) {
   __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<uintptr_t>(bytes) + offset));
 }
 
 /// Makes the compiler load a vector once, where it would read memory again in each instruction that uses it.
-/// It also keeps it from reordering integer sums, which spills them.
+/// It also keeps it from reordering integer additions, which would spill the accumulators.
 template <class Vector>
 TURNOUT_INLINE Vector in_register(Vector values) {
 #ifdef __x86_64__
@@ -26,48 +26,44 @@ TURNOUT_INLINE Vector in_register(Vector values) {
   return values;
 }
 
+/// Every 4-bit decoder yields its columns in the order of `lookup`.
 inline int position(Format format, int column) {
-  return format == Format::dense || format == Format::fp8 ? column : nibble_position(column);
+  return traits_of(format).bits == 4 ? nibble_position(column) : column;
 }
 
 #include "cpu/simd/activation-inl.h"
-#include "cpu/simd/decoders-inl.h"
-#include "cpu/simd/row_major-inl.h"
-#include "cpu/simd/transposed-inl.h"
+#include "cpu/simd/gemm/decoders-inl.h"
+#include "cpu/simd/gemm/row_major-inl.h"
+#include "cpu/simd/gemm/transposed-inl.h"
 
 // These use the parts above.
-#include "cpu/simd/rows-inl.h"
+#include "cpu/simd/convert-inl.h"
 
 #include "cpu/simd/attention-inl.h"
 
 template <DType Type>
-void multiply_dense(const Product& product) {
-  if (is_transposed(*product.weight)) return multiply_transposed<Type>(product);
-  multiply_row_major<Dense<Type>>(product);
+void gemm_dense(const Gemm& gemm) {
+  if (is_transposed(*gemm.weight)) return gemm_transposed<Type>(gemm);
+  gemm_row_major<DenseDecoder<Type>>(gemm);
 }
 
-inline void clear_sums(const Product& product) {
-  for (int token = 0; token < product.tokens; ++token) {
-    std::fill_n(product.sums + token * product.sums_stride, round_up(product.rows, sum_row_multiple), 0.0F);
+inline void clear_acc(const Gemm& gemm) {
+  for (int token = 0; token < gemm.tokens; ++token) {
+    std::fill_n(gemm.acc + token * gemm.acc_stride, round_up(gemm.rows, acc_row_multiple), 0.0F);
   }
 }
 
-inline void multiply(const Product& product) {
-  clear_sums(product);
-  const WeightData& weight = *product.weight;
+inline void run_gemm(const Gemm& gemm) {
+  clear_acc(gemm);
+  const WeightData& weight = *gemm.weight;
   if (weight.columns == 0) return;
-  switch (weight.format) {
-    case Format::mxfp4:
-      return multiply_row_major<Mxfp4>(product);
-    case Format::nvfp4:
-      return multiply_row_major<Nvfp4>(product);
-    case Format::int4:
-      return multiply_row_major<Int4>(product);
-    case Format::fp8:
-      return multiply_row_major<Fp8>(product);
-    case Format::dense:
-      if (weight.values.dtype == DType::bf16) return multiply_dense<DType::bf16>(product);
-      if (weight.values.dtype == DType::fp16) return multiply_dense<DType::fp16>(product);
-      return multiply_dense<DType::fp32>(product);
-  }
+  visit_format(weight.format, [&]<Format F>(FormatConstant<F>) {
+    if constexpr (traits_of(F).code == Code::of_dtype && !traits_of(F).has_scales) {
+      if (weight.values.dtype == DType::bf16) return gemm_dense<DType::bf16>(gemm);
+      if (weight.values.dtype == DType::fp16) return gemm_dense<DType::fp16>(gemm);
+      gemm_dense<DType::fp32>(gemm);
+    } else {
+      gemm_row_major<FormatDecoder<F>>(gemm);
+    }
+  });
 }

@@ -1,7 +1,7 @@
 // Cache writes. A warp owns one head's row of one `CachePart`, and a lane eight values at a time; memory
 // bounds it.
+#include "base/calls/cache.h"
 #include "gpu/dequant/fp32x8.cuh"
-#include "gpu/gpu.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
 

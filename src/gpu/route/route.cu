@@ -1,5 +1,5 @@
 // Routing in a launch of its own: a warp for each token.
-#include "gpu/gpu.h"
+#include "base/calls/route.h"
 #include "gpu/route/router.cuh"
 #include "gpu/runtime/launch.h"
 

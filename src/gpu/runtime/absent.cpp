@@ -1,6 +1,5 @@
-// What stands for the GPU code in a build without any: plans work, and any run is refused.
+// The runtime of a build with no GPU code: plans work, and any run is refused.
 #include "gpu/gpu.h"
-#include "turnout/error.h"
 
 namespace turnout::gpu {
 namespace {
@@ -18,8 +17,5 @@ DeviceFacts facts_of(Device /*device*/) { refuse(); }
 int DeviceScope::multiprocessors(Stream /*stream*/, int /*all*/) { refuse(); }
 int DeviceScope::enter(int /*ordinal*/) { refuse(); }
 void DeviceScope::leave(int /*entered*/) noexcept {}
-void route(const RouteCall& /*call*/) { refuse(); }
-void write_cache(const CacheWrite& /*call*/) { refuse(); }
-void merge(const MergeCall& /*call*/) { refuse(); }
 
 }  // namespace turnout::gpu

@@ -6,8 +6,10 @@
 
 #include <vector>
 
+#include "base/calls/attention.h"
+#include "base/calls/indexer.h"
+#include "base/calls/moe.h"
 #include "gpu/gpu.h"
-#include "turnout/error.h"
 
 namespace turnout::gpu {
 
@@ -18,17 +20,4 @@ struct KernelTables {
   std::vector<IndexerKernel> indexer;
 };
 
-/// No plan reaches this, since a card that the build has no code for is refused before.
-template <class Call>
-void not_built(const Call& /*call*/) {
-  throw Error(Error::Kind::value, "this Turnout was built without that kernel's code.");
-}
-
 }  // namespace turnout::gpu
-
-/// A row's `run`. Rows are in every build, so that any card's plans can be made anywhere; kernels are not.
-#ifdef TURNOUT_PLANS_ONLY
-#define TURNOUT_RUN(...) ::turnout::gpu::not_built
-#else
-#define TURNOUT_RUN(...) __VA_ARGS__
-#endif

@@ -4,14 +4,31 @@
 #include <array>
 #include <cmath>
 
-#include "cpu/cpu.h"
 #include "ops/access.h"
 #include "ops/cache/checks.h"
-#include "ops/plan.h"
-#include "ops/reference.h"
+#include "ops/explain.h"
 #include "ops/reference_calls.h"
 
 namespace turnout {
+
+static std::string problem_text(const AttentionProblem& problem) {
+  std::string text = join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype));
+  text += problem.kind == AttentionKind::sparse_mla
+              ? join(", ", counted(problem.max_keys, "chosen key"), " each")
+              : join(" in ", counted(problem.requests, "request"), " of up to ",
+                     counted(problem.max_keys, "key"));
+  text += join(", ", counted(problem.heads, "head"));
+  text += problem.kind == AttentionKind::paged
+              ? join(" over ", counted(problem.kv_heads, "KV head"), ", keys of ", problem.key_dim,
+                     ", values of ", problem.value_dim)
+              : join(", latent ", problem.value_dim, ", rope ", problem.key_dim - problem.value_dim);
+  if (problem.window > 0) text += join(", window ", problem.window);
+  if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
+  return join(text, "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
+              name_of(problem.format == CacheFormat::plain ? problem.dtype : DType::e4m3),
+              problem.format == CacheFormat::e4m3_groups ? ", with four scales a row\n" : "\n");
+}
+
 namespace {
 
 AttentionRows attention_rows(const Anchor& anchor, const char* values_name, const char* lse_name,
@@ -272,7 +289,7 @@ void merge_attention(const AttentionOutput& first, const AttentionOutput& second
   check_apart(function, {{"out", out.values}}, {{"lse", out.lse}, first_lse, second_lse});
   check_apart(function, {{"lse", out.lse}}, {{"first", first.values}, {"second", second.values}});
   const Device device = first.values.device;
-  run_on(device, device.is_cpu() ? cpu::merge : gpu::merge, call);
+  run_on(device, cpu::merge, TURNOUT_RUN(gpu::merge), call);
 }
 
 Plan explain_attention_on(const DeviceFacts& device, const TensorView& q, const TensorView& k_cache,

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/calls/attention.h"
 #include "ops/cache/reference_rows.h"
-#include "ops/reference.h"
 
 namespace turnout::reference {
 namespace {
@@ -37,7 +37,7 @@ Vector cached_values(const AttentionProblem& problem, const uint8_t* row, int co
 
 /// Writes the softmax-weighted sum of `values`, and returns the log of the denominator. Logits past the last
 /// value only add to the denominator, and the value of a logit of minus infinity is ignored.
-double weigh(const Vector& logits, const std::vector<Vector>& values, double* out, int value_dim) {
+double softmax_sum(const Vector& logits, const std::vector<Vector>& values, double* out, int value_dim) {
   std::fill_n(out, value_dim, 0.0);
   double largest = -INFINITY;
   for (const double logit : logits) largest = logit > largest || std::isnan(logit) ? logit : largest;
@@ -46,8 +46,8 @@ double weigh(const Vector& logits, const std::vector<Vector>& values, double* ou
   for (const double logit : logits) total += std::exp(logit - largest);
   for (size_t key = 0; key < values.size(); ++key) {
     if (logits[key] == -INFINITY) continue;
-    const double weight = std::exp(logits[key] - largest) / total;
-    for (int i = 0; i < value_dim; ++i) out[i] += weight * values[key][i];
+    const double probability = std::exp(logits[key] - largest) / total;
+    for (int i = 0; i < value_dim; ++i) out[i] += probability * values[key][i];
   }
   return largest + std::log(total);
 }
@@ -71,7 +71,7 @@ void attend(const AttentionCall& call, int token, int kv_head, const AttentionRe
     }
     logits.push_back(call.sinks.at_or(0, head, -INFINITY));
     const int64_t row = int64_t{token} * problem.heads + head;
-    out.lse[row] = weigh(logits, values, out.values + row * problem.value_dim, problem.value_dim);
+    out.lse[row] = softmax_sum(logits, values, out.values + row * problem.value_dim, problem.value_dim);
   }
 }
 
@@ -89,10 +89,10 @@ void merge(const MergeCall& call, const AttentionResult& out) {
   for (int64_t row = 0; row < int64_t{call.tokens} * call.heads; ++row) {
     const int token = static_cast<int>(row / call.heads);
     const int head = static_cast<int>(row % call.heads);
-    out.lse[row] = weigh({call.first.lse_of(token, head), call.second.lse_of(token, head)},
-                         {values_of(call.first.values.row(token, head), call.dtype, call.value_dim),
-                          values_of(call.second.values.row(token, head), call.dtype, call.value_dim)},
-                         out.values + row * call.value_dim, call.value_dim);
+    out.lse[row] = softmax_sum({call.first.lse_of(token, head), call.second.lse_of(token, head)},
+                               {values_of(call.first.values.row(token, head), call.dtype, call.value_dim),
+                                values_of(call.second.values.row(token, head), call.dtype, call.value_dim)},
+                               out.values + row * call.value_dim, call.value_dim);
   }
 }
 

@@ -1,9 +1,8 @@
 #include "turnout/cache.h"
 
-#include "cpu/cpu.h"
+#include "base/calls/cache.h"
 #include "ops/cache/checks.h"
 #include "ops/plan.h"
-#include "ops/reference.h"
 #include "ops/reference_calls.h"
 
 namespace turnout {
@@ -105,7 +104,7 @@ CacheWrite index_write(const char* function, const TensorView& keys, const Index
 void run(CacheWrite call, Device device, Stream stream) {
   if (call.tokens == 0 || call.pages == 0) return;
   call.stream = stream;
-  run_on(device, device.is_cpu() ? cpu::write_cache : gpu::write_cache, call);
+  run_on(device, cpu::write_cache, TURNOUT_RUN(gpu::write_cache), call);
 }
 
 void run_reference(const char* function, const CacheWrite& call, const TensorView& slots) {

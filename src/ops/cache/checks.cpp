@@ -41,15 +41,11 @@ CacheScale scale_of(const Anchor& anchor, const char* name, const std::optional<
 
 }  // namespace
 
-Argument Anchor::argument(const char* argument_name, const TensorView& tensor) const {
-  return Argument(function, argument_name, tensor).on(view.device, name);
-}
-
-void check_dim(const char* function, const char* name, int64_t dim, CacheFormat format, int most) {
+void check_dim(const char* function, const char* name, int64_t dim, CacheFormat format, int max_dim) {
   const int multiple = format == CacheFormat::plain ? vector_bytes / 2 : vector_bytes;
-  if (dim < multiple || dim > most || dim % multiple != 0) {
-    fail(function, name, " is ", dim, "; expected a multiple of ", multiple, " from ", multiple, " to ", most,
-         format == CacheFormat::plain ? "." : " for an FP8 cache.");
+  if (dim < multiple || dim > max_dim || dim % multiple != 0) {
+    fail(function, name, " is ", dim, "; expected a multiple of ", multiple, " from ", multiple, " to ",
+         max_dim, format == CacheFormat::plain ? "." : " for an FP8 cache.");
   }
 }
 
@@ -173,13 +169,6 @@ HeadRows head_rows(const Argument& argument) {
   argument.vector_rows();
   return {static_cast<uint8_t*>(argument.view().data), argument.byte_stride(0),
           argument.byte_stride(argument.view().rank - 2)};
-}
-
-double* reference_output(const Anchor& anchor, const char* name, const TensorView& out,
-                         std::initializer_list<Extent> shape) {
-  Argument(anchor.function, anchor.name, anchor.view).on(Device::cpu(), "the reference");
-  anchor.argument(name, out).dtype({DType::fp64}).shape(shape).contiguous();
-  return static_cast<double*>(out.data);
 }
 
 }  // namespace turnout

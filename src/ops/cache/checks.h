@@ -8,16 +8,6 @@
 
 namespace turnout {
 
-/// The tensor whose device and dtype the other arguments of a call must follow.
-struct Anchor {
-  const char* function;
-  const char* name;
-  const TensorView& view;
-
-  /// Checks that an argument is on the anchor's device.
-  [[nodiscard]] Argument argument(const char* argument_name, const TensorView& tensor) const;
-};
-
 struct CacheShape {
   CacheFormat format = CacheFormat::plain;
   int pages = 0;
@@ -45,8 +35,8 @@ struct KeyCache : CacheShape {
   KeyScales scales;
 };
 
-/// Rows are whole vectors.
-void check_dim(const char* function, const char* name, int64_t dim, CacheFormat format, int most);
+/// Checks that rows of `dim` values are whole 16-byte vectors.
+void check_dim(const char* function, const char* name, int64_t dim, CacheFormat format, int max_dim);
 
 KvCache kv_cache_of(const Anchor& anchor, int64_t key_dim, const TensorView& k_cache,
                     const TensorView& v_cache, const std::optional<TensorView>& k_scale,
@@ -71,9 +61,5 @@ void check_query_rows(const Anchor& queries);
 
 /// Checks the rows of a view of [tokens, heads, dim] or [tokens, dim].
 HeadRows head_rows(const Argument& argument);
-
-/// Checks a contiguous fp64 output of the reference.
-double* reference_output(const Anchor& anchor, const char* name, const TensorView& out,
-                         std::initializer_list<Extent> shape);
 
 }  // namespace turnout

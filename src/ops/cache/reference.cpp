@@ -1,15 +1,15 @@
 #include <cmath>
 #include <cstring>
 
-#include "ops/reference.h"
+#include "base/calls/cache.h"
 
 namespace turnout::reference {
 namespace {
 
 float next_power_of_two(double scale) { return static_cast<float>(std::exp2(std::ceil(std::log2(scale)))); }
 
-/// NaN is passed over, so that it spoils only its own code.
-float largest_magnitude(const uint8_t* from, DType dtype, int first, int count) {
+/// NaN is ignored, so that it spoils only its own code.
+float amax(const uint8_t* from, DType dtype, int first, int count) {
   float largest = 0;
   for (int i = first; i < first + count; ++i)
     largest = std::fmax(largest, std::fabs(load_float(from, dtype, i)));
@@ -19,7 +19,7 @@ float largest_magnitude(const uint8_t* from, DType dtype, int first, int count) 
 void write_row(const CachePart& part, DType dtype, int token, int head, int page, int offset) {
   const uint8_t* from = part.from.row(token, head);
   uint8_t* to = part.to.row(page, offset, head);
-  const auto round_to_e4m3 = [&](int first, int count, float scale) {
+  const auto quantize = [&](int first, int count, float scale) {
     for (int i = first; i < first + count; ++i) to[i] = e4m3_code(load_float(from, dtype, i) / scale);
   };
   switch (part.conversion) {
@@ -32,22 +32,21 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
       }
       break;
     case CacheConversion::given_scale:
-      round_to_e4m3(0, part.dim, part.scale.of(head));
+      quantize(0, part.dim, part.scale.of(head));
       break;
     case CacheConversion::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
-        const float scale =
-            next_power_of_two(fp8_input_scale(largest_magnitude(from, dtype, first, GroupedRow::group)));
+        const float scale = next_power_of_two(fp8_input_scale(amax(from, dtype, first, GroupedRow::group)));
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[first / GroupedRow::group] = scale;
-        round_to_e4m3(first, GroupedRow::group, scale);
+        quantize(first, GroupedRow::group, scale);
       }
       break;
     case CacheConversion::row_scale:
     case CacheConversion::row_scale_pow2: {
-      float scale = std::fmax(largest_magnitude(from, dtype, 0, part.dim), 1e-4F) / e4m3_max;
+      float scale = std::fmax(amax(from, dtype, 0, part.dim), 1e-4F) / e4m3_max;
       if (part.conversion == CacheConversion::row_scale_pow2) scale = next_power_of_two(scale);
       part.row_scales.at(page, offset) = scale;
-      round_to_e4m3(0, part.dim, scale);
+      quantize(0, part.dim, scale);
     }
   }
 }
@@ -56,10 +55,7 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
 
 void write_cache(const CacheWrite& call) {
   for (int token = 0; token < call.tokens; ++token) {
-    const int64_t index = call.slots.index(0, token);
-    const int64_t slot = call.slots.dtype == DType::int64
-                             ? static_cast<const int64_t*>(call.slots.data)[index]
-                             : static_cast<const int32_t*>(call.slots.data)[index];
+    const int64_t slot = call.slots.integer_at(0, token);
     if (slot < 0 || slot / call.page_size >= call.pages) continue;
     for (const CachePart& part : call.parts) {
       for (int head = 0; head < call.heads && part.dim > 0; ++head) {

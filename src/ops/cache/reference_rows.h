@@ -1,4 +1,4 @@
-// Which keys a token sees, and what a row holds.
+// For the references of attention and the indexer: which keys a token sees, and a row's values.
 #pragma once
 
 #include <vector>

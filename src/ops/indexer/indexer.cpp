@@ -2,11 +2,19 @@
 
 #include "ops/access.h"
 #include "ops/cache/checks.h"
-#include "ops/plan.h"
-#include "ops/reference.h"
+#include "ops/explain.h"
 #include "ops/reference_calls.h"
 
 namespace turnout {
+
+static std::string problem_text(const IndexerProblem& problem) {
+  return join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.q_dtype), " in ",
+              counted(problem.requests, "request"), ", top-", problem.top_k, " of up to ",
+              counted(problem.max_keys, "key"), ", ", counted(problem.heads, "head"), " of ", problem.dim,
+              "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
+              name_of(problem.key_dtype), '\n');
+}
+
 namespace {
 
 /// The checked inputs of `index_scores` or `index_top_k`, and all that can be done with them.

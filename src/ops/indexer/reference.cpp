@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/calls/indexer.h"
 #include "ops/cache/reference_rows.h"
-#include "ops/reference.h"
 
 namespace turnout::reference {
 namespace {
@@ -22,8 +22,8 @@ std::vector<ScoredKey> scored_keys(const IndexerCall& call, int token) {
     const Vector values = values_of(call.keys.row(key.page, key.offset), problem.key_dtype, problem.dim);
     double sum = 0;
     for (int head = 0; head < problem.heads; ++head) {
-      const double product = dot(queries[head], values);
-      sum += call.weights.at(token, head) * (product < 0 ? 0 : product);
+      const double score = dot(queries[head], values);
+      sum += call.weights.at(token, head) * (score < 0 ? 0 : score);
     }
     scored.push_back({key, call.scales.data != nullptr ? call.scales.at(key.page, key.offset) * sum : sum});
   }

@@ -2,12 +2,27 @@
 
 #include "base/checks.h"
 #include "ops/access.h"
-#include "ops/plan.h"
-#include "ops/reference.h"
+#include "ops/explain.h"
 #include "ops/reference_calls.h"
 #include "ops/route/router.h"
 
 namespace turnout {
+
+static const char* name_of(const WeightData& weight) {
+  return traits_of(weight.format).code == Code::of_dtype ? name_of(weight.values.dtype)
+                                                         : name_of(weight.format);
+}
+
+static std::string problem_text(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  return join(
+      "problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype), ", top-",
+      problem.top_k, " of ", experts.map.global_count, " experts, hidden ", experts.hidden, ", intermediate ",
+      experts.intermediate, "\nweights:   gate_up ", name_of(experts.gate_up), ", down ",
+      name_of(experts.down),
+      experts.quantizes_inputs() ? join(", with ", name_of(experts.input_precision), " inputs\n") : "\n");
+}
+
 namespace {
 
 TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {

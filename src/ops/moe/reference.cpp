@@ -2,7 +2,7 @@
 #include <cmath>
 #include <vector>
 
-#include "ops/reference.h"
+#include "base/calls/moe.h"
 
 namespace turnout::reference {
 namespace {
@@ -14,9 +14,9 @@ struct Slot {
   double gate;
 };
 
-/// Rounds an input as FP8 or int8 would hold it. The rule itself is in fp32, so every back end finds the same
+/// Quantises an input to FP8 or int8, and back. The rule itself is in fp32, so every back end finds the same
 /// codes.
-void round_input(Vector& input, InputPrecision precision, const Array2d& static_scale, int expert) {
+void quantize_input(Vector& input, InputPrecision precision, const Array2d& static_scale, int expert) {
   if (precision == InputPrecision::native) return;
   const bool fp8 = precision == InputPrecision::fp8;
   for (size_t first = 0; first < input.size(); first += fp8_input_group) {
@@ -33,8 +33,8 @@ void round_input(Vector& input, InputPrecision precision, const Array2d& static_
 }
 
 /// One expert's matrix times each input.
-std::vector<Vector> multiply(const WeightData& weight, int expert, const std::vector<Vector>& inputs) {
-  std::vector<Vector> products(inputs.size(), Vector(weight.rows));
+std::vector<Vector> gemm(const WeightData& weight, int expert, const std::vector<Vector>& inputs) {
+  std::vector<Vector> outputs(inputs.size(), Vector(weight.rows));
 #pragma omp parallel
   {
     Vector values(weight.columns);
@@ -46,11 +46,11 @@ std::vector<Vector> multiply(const WeightData& weight, int expert, const std::ve
       for (size_t slot = 0; slot < inputs.size(); ++slot) {
         double sum = 0;
         for (int column = 0; column < weight.columns; ++column) sum += values[column] * inputs[slot][column];
-        products[slot][row] = sum;
+        outputs[slot][row] = sum;
       }
     }
   }
-  return products;
+  return outputs;
 }
 
 void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::vector<Slot>& slots,
@@ -60,10 +60,10 @@ void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::v
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     for (int i = 0; i < experts.hidden; ++i)
       inputs[slot][i] = load_float(x.row(slots[slot].token), problem.dtype, i);
-    round_input(inputs[slot], experts.input_precision, experts.gate_up_input_scale, expert);
+    quantize_input(inputs[slot], experts.input_precision, experts.gate_up_input_scale, expert);
   }
 
-  const std::vector<Vector> gate_up = multiply(experts.gate_up, expert, inputs);
+  const std::vector<Vector> gate_up = gemm(experts.gate_up, expert, inputs);
   std::vector<Vector> intermediate(slots.size(), Vector(experts.intermediate));
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     const double gate = problem.gate_input ? slots[slot].gate : 1.0;
@@ -71,10 +71,10 @@ void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::v
       intermediate[slot][i] = experts.activate(expert, i, gate * gate_up[slot][experts.gate_row(i)],
                                                gate * gate_up[slot][experts.up_row(i)]);
     }
-    round_input(intermediate[slot], experts.input_precision, experts.down_input_scale, expert);
+    quantize_input(intermediate[slot], experts.input_precision, experts.down_input_scale, expert);
   }
 
-  const std::vector<Vector> down = multiply(experts.down, expert, intermediate);
+  const std::vector<Vector> down = gemm(experts.down, expert, intermediate);
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     const double gate = problem.gate_input ? 1.0 : slots[slot].gate;
     double* row = out + int64_t{slots[slot].token} * experts.hidden;

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <vector>
 
-#include "ops/reference.h"
+#include "base/calls/route.h"
 
 namespace turnout::reference {
 namespace {

@@ -3,9 +3,7 @@
 #include <cmath>
 
 #include "base/checks.h"
-#include "cpu/cpu.h"
 #include "ops/plan.h"
-#include "ops/reference.h"
 #include "ops/reference_calls.h"
 #include "ops/route/router.h"
 
@@ -80,7 +78,7 @@ void route(const TensorView& logits, int top_k, const TensorView& ids, const Ten
   const RouteCall call = make_call(logits, top_k, ids, gates, options, stream);
   if (call.tokens == 0) return;
   check_apart("route", {{"ids", ids}, {"gates", gates}}, {{"logits", logits}, {"bias", options.bias}});
-  run_on(logits.device, logits.device.is_cpu() ? cpu::route : gpu::route, call);
+  run_on(logits.device, cpu::route, TURNOUT_RUN(gpu::route), call);
 }
 
 void reference_route(const TensorView& logits, int top_k, const TensorView& ids, const TensorView& gates,

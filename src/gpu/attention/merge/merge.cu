@@ -1,7 +1,7 @@
 // `merge_attention`. A warp owns a row, so that it has read both parts' log-sum-exps before it overwrites
 // either.
+#include "base/calls/attention.h"
 #include "gpu/dequant/pairs.cuh"
-#include "gpu/gpu.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
 

@@ -6,7 +6,7 @@
 // - `reads_choices()`, which says whether they must wait for the routing.
 #pragma once
 
-#include "gpu/gpu.h"
+#include "base/calls/moe.h"
 #include "gpu/moe/sort/steps.cuh"
 #include "gpu/route/router.cuh"
 #include "gpu/runtime/launch.h"

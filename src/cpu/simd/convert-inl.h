@@ -1,9 +1,9 @@
-// Rows of codes to fp32 and back. Part of kernels-inl.h.
+// Converts rows of bf16, fp16 or e4m3 to fp32, and back. Part of kernels-inl.h.
 
 template <DType Type>
-TURNOUT_INLINE void widen_block(const uint8_t* bytes, Vec scale, float* to) {
+TURNOUT_INLINE void block_to_float(const uint8_t* bytes, Vec scale, float* to) {
   if constexpr (Type == DType::e4m3) {
-    const Block values = load_e4m3_as_fp16(bytes);
+    const Fragment values = load_e4m3_as_fp16(bytes);
     TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) store(to + i * lanes, values[i] * scale);
   } else {
     TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) {
@@ -13,51 +13,51 @@ TURNOUT_INLINE void widen_block(const uint8_t* bytes, Vec scale, float* to) {
 }
 
 template <DType Type>
-TURNOUT_INLINE void widen_row(const uint8_t* bytes, int dim, float scale, float* to) {
+TURNOUT_INLINE void row_to_float(const uint8_t* bytes, int dim, float scale, float* to) {
   constexpr int block_bytes = block_columns * size_of(Type);
   const Vec factor = splat(scale * e4m3_over_fp16);
   for (; dim >= block_columns; dim -= block_columns, bytes += block_bytes, to += block_columns) {
-    widen_block<Type>(bytes, factor, to);
+    block_to_float<Type>(bytes, factor, to);
   }
   if (dim > 0) [[unlikely]] {
     std::array<uint8_t, block_bytes> padded{};
     std::memcpy(padded.data(), bytes, dim * size_of(Type));
-    widen_block<Type>(padded.data(), factor, to);
+    block_to_float<Type>(padded.data(), factor, to);
   }
 }
 
 template <DType Type>
-void widen_rows(RowList rows, RowFormat format, float* tile) {
-  const int stride = stride_of(format.dim);
+void rows_to_float(RowList rows, RowFormat format, float* tile) {
+  const int stride = padded_stride(format.dim);
   for (int row = 0; row < rows.count; ++row, tile += stride) {
     if constexpr (Type == DType::uint8) {
       const auto* scales = as<float>(rows[row] + GroupedRow::scales_offset);
       for (int first = 0; first < GroupedRow::latent; first += GroupedRow::group) {
-        widen_row<DType::e4m3>(rows[row] + first, GroupedRow::group, *scales++, tile + first);
+        row_to_float<DType::e4m3>(rows[row] + first, GroupedRow::group, *scales++, tile + first);
       }
-      widen_row<DType::bf16>(rows[row] + GroupedRow::rope_offset, format.dim - GroupedRow::latent, 1,
-                             tile + GroupedRow::latent);
+      row_to_float<DType::bf16>(rows[row] + GroupedRow::rope_offset, format.dim - GroupedRow::latent, 1,
+                                tile + GroupedRow::latent);
     } else {
-      widen_row<Type>(rows[row], format.dim, format.scale, tile);
+      row_to_float<Type>(rows[row], format.dim, format.scale, tile);
     }
   }
 }
 
-inline void widen(RowList rows, const RowFormat& format, float* tile) {
+inline void to_float(RowList rows, const RowFormat& format, float* tile) {
   switch (format.dtype) {
     case DType::bf16:
-      return widen_rows<DType::bf16>(rows, format, tile);
+      return rows_to_float<DType::bf16>(rows, format, tile);
     case DType::fp16:
-      return widen_rows<DType::fp16>(rows, format, tile);
+      return rows_to_float<DType::fp16>(rows, format, tile);
     case DType::e4m3:
-      return widen_rows<DType::e4m3>(rows, format, tile);
+      return rows_to_float<DType::e4m3>(rows, format, tile);
     default:
-      return widen_rows<DType::uint8>(rows, format, tile);
+      return rows_to_float<DType::uint8>(rows, format, tile);
   }
 }
 
-TURNOUT_INLINE Ints bits_in(Vec values) { return __builtin_bit_cast(Ints, values); }
-TURNOUT_INLINE Vec magnitudes(Vec values) { return __builtin_bit_cast(Vec, bits_in(values) & INT32_MAX); }
+TURNOUT_INLINE Ints as_ints(Vec values) { return __builtin_bit_cast(Ints, values); }
+TURNOUT_INLINE Vec magnitudes(Vec values) { return __builtin_bit_cast(Vec, as_ints(values) & INT32_MAX); }
 
 /// As `nearest_magnitude_code`. Magnitudes past `largest`, and NaN, get its code.
 template <int MantissaBits, int Bias>
@@ -66,28 +66,28 @@ TURNOUT_INLINE Ints nearest_magnitude_codes(Vec values, float largest) {
   const Vec magnitude = magnitudes(values) < largest ? magnitudes(values) : splat(largest);
   // The last place of this number is the smallest subnormal, so adding it rounds to one.
   const Vec rounder = splat(float_from_bits(uint32_t{128 - Bias + dropped} << 23));
-  const Ints bits = bits_in(magnitude) - ((127 - Bias) << 23);
-  return bits < (1 << 23) ? bits_in(magnitude + rounder) - bits_in(rounder)
+  const Ints bits = as_ints(magnitude) - ((127 - Bias) << 23);
+  return bits < (1 << 23) ? as_ints(magnitude + rounder) - as_ints(rounder)
                           : (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
 }
 
 /// As `bf16_code`, `fp16_code` and `e4m3_code`.
 template <DType Type>
 TURNOUT_INLINE Ints nearest_codes(Vec values) {
-  const Ints is_nan = bits_in(magnitudes(values)) > int32_t{infinity_bits};
-  const Ints sign = bits_in(values) >> 31 & 1 << (8 * size_of(Type) - 1);
+  const Ints is_nan = as_ints(magnitudes(values)) > int32_t{infinity_bits};
+  const Ints sign = as_ints(values) >> 31 & 1 << (8 * size_of(Type) - 1);
   if constexpr (Type == DType::e4m3) {
     return is_nan ? 0x7F : nearest_magnitude_codes<3, 7>(values, e4m3_max) | sign;
   } else if constexpr (Type == DType::fp16) {
     return is_nan ? 0x7E00 : nearest_magnitude_codes<10, 15>(values, 0x1p16F) | sign;
   } else {
-    const Ints bits = bits_in(magnitudes(values)) & ~is_nan;
+    const Ints bits = as_ints(magnitudes(values)) & ~is_nan;
     return is_nan ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 | sign;
   }
 }
 
 template <DType Type>
-void narrow_row(const float* values, RowFormat format, uint8_t* row) {
+void row_from_float(const float* values, RowFormat format, uint8_t* row) {
   using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
   using Bytes = uint8_t __attribute__((vector_size(lanes)));
   constexpr int step = std::min(lanes, 8);  // a row may end halfway through the widest vector
@@ -104,16 +104,16 @@ void narrow_row(const float* values, RowFormat format, uint8_t* row) {
   }
 }
 
-inline void narrow(const float* values, const RowFormat& format, uint8_t* row) {
-  if (format.dtype == DType::bf16) return narrow_row<DType::bf16>(values, format, row);
-  if (format.dtype == DType::fp16) return narrow_row<DType::fp16>(values, format, row);
-  narrow_row<DType::e4m3>(values, format, row);
+inline void from_float(const float* values, const RowFormat& format, uint8_t* row) {
+  if (format.dtype == DType::bf16) return row_from_float<DType::bf16>(values, format, row);
+  if (format.dtype == DType::fp16) return row_from_float<DType::fp16>(values, format, row);
+  row_from_float<DType::e4m3>(values, format, row);
 }
 
 /// `a`, if `b` is NaN.
 TURNOUT_INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
 
-inline float largest_magnitude(const float* values, int count) {
+inline float amax(const float* values, int count) {
   Vec largest{};
   for (int i = 0; i < count; i += lanes) largest = larger(largest, magnitudes(load(values + i)));
   float result = 0;

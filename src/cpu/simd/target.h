@@ -1,8 +1,8 @@
 // Every header that the SIMD kernels use, and the macros that switch instruction sets.
 //
 // The linker keeps one copy of each inline function, from any file. Under a flag like -mavx2, that copy could
-// be one the baseline cannot run. So all files are compiled for the baseline, shared headers come first, and
-// only what stands between TURNOUT_BEGIN_TARGET and TURNOUT_END_TARGET, in an unnamed namespace, gets more.
+// be one the baseline cannot run. So all files are compiled for the baseline, and shared headers come first.
+// Only the code between TURNOUT_BEGIN_TARGET and TURNOUT_END_TARGET, in an unnamed namespace, may use more.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,7 @@ TURNOUT_INLINE const T* as(const void* bytes) {
   return static_cast<const T*>(bytes);
 }
 
-/// An e4m3 code laid on fp16's fields reads as its value divided by this, subnormals too.
+/// An e4m3 code, shifted into the fields of an fp16, reads as its value divided by this, subnormals too.
 inline constexpr float e4m3_over_fp16 = 256.0F;
 
 }  // namespace turnout::cpu

@@ -1,0 +1,68 @@
+// How a batch is divided into chunks, and what one chunk keeps in the workspace.
+#pragma once
+
+#include <algorithm>
+
+#include "base/calls/moe.h"
+#include "cpu/simd/instruction_set.h"
+
+namespace turnout::cpu {
+
+/// Slots of one expert that are multiplied together: `order[first]` and the `count - 1` after it.
+struct SlotTile {
+  int32_t expert;
+  int32_t first;
+  int32_t count;
+};
+
+/// A K tile of this many inputs must stay in a 512 KiB L2 cache: 64 ran at 78 GFLOP/s, and 96 at 75.
+inline constexpr int max_tile_slots = 64;
+
+/// Each chunk decodes the weights again, so it should fill a slot tile for each expert, within these bounds.
+inline constexpr int64_t min_chunk_slots = 1024;
+inline constexpr int64_t max_chunk_bytes = int64_t{256} << 20;
+
+/// The sizes of a chunk. Strides count floats.
+struct ChunkShape {
+  explicit ChunkShape(const MoeProblem& problem)
+      : inputs_per_token(problem.experts->gate_up_input_scale.row_stride != 0 ? problem.top_k : 1),
+        hidden_stride(std::max(padded_stride(problem.experts->hidden), superblock_floats)),
+        intermediate_stride(std::max(padded_stride(problem.experts->intermediate), superblock_floats)) {
+    const int64_t slots =
+        std::max(min_chunk_slots, int64_t{problem.experts->map.global_count} * max_tile_slots);
+    const int64_t token_floats =
+        inputs_per_token * hidden_stride + problem.top_k * (intermediate_stride + hidden_stride);
+    const int64_t fitting = max_chunk_bytes / int64_t{sizeof(float)} / token_floats;
+    tokens = static_cast<int>(std::min({int64_t{problem.tokens}, slots / problem.top_k, fitting}));
+  }
+
+  /// Where each expert quantises x with its own scale, each slot has an input; otherwise each token does.
+  int inputs_per_token;
+  /// Of inputs and of slot outputs.
+  int64_t hidden_stride;
+  int64_t intermediate_stride;
+  int tokens;
+};
+
+inline void lay_out(const MoeProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+  const ChunkShape shape(problem);
+  const int64_t slots = int64_t{shape.tokens} * problem.top_k;
+  layout.add<int32_t>(Region::order, slots);
+  layout.add<SlotTile>(Region::tiles, problem.experts->count + slots / max_tile_slots);
+  layout.add<float>(Region::inputs,
+                    shape.hidden_stride * shape.tokens * shape.inputs_per_token + line_floats);
+  layout.add<float>(Region::intermediate, shape.intermediate_stride * slots + line_floats);
+  layout.add<float>(Region::slot_outputs, shape.hidden_stride * slots + line_floats);
+}
+
+/// The regions that `lay_out` adds. All but `order` and `tiles` are indexed by slot within the chunk.
+struct ChunkBuffers {
+  const MoeCall& call;
+  int32_t* order = call.region<int32_t>(Region::order);
+  SlotTile* tiles = call.region<SlotTile>(Region::tiles);
+  float* inputs = align_to_cache_line(call.region<float>(Region::inputs));
+  float* intermediate = align_to_cache_line(call.region<float>(Region::intermediate));
+  float* slot_outputs = align_to_cache_line(call.region<float>(Region::slot_outputs));
+};
+
+}  // namespace turnout::cpu
