@@ -37,8 +37,7 @@ __device__ __forceinline__ void run_work_tile(const GemmArguments& gemm, const W
   typename Config::Accumulators acc = {};
   const bool has_rows = work.first_row + wave_index() * Config::wave_rows < gemm.weight.rows;
   const int ahead = has_cp_async ? gemm.stages - 1 : 1;
-  // Where a block is alone on its SM, half its waves copy while the other half keep the tensor
-  // cores busy.
+  // Where a block is alone on its SM, half its waves copy while the others keep the tensor cores busy.
   const bool copies_late = Config::blocks_per_sm == 1 && ahead > 1 && wave_index() >= Config::waves / 2;
   int filled = 0;
   for (int column = -ahead * Config::columns; column < gemm.weight.columns; column += Config::columns) {

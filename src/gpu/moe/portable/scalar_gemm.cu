@@ -2,8 +2,9 @@
 // stride.
 //
 // A block multiplies 64 rows of a weight by 16 slots, 128 columns at a time, through 41 KB of shared memory.
-// It decodes one weight at a time and multiplies in fp32, and that decoding bounds it. The intermediate stays
-// in fp32, so FP8 inputs are quantised as they are staged.
+// It decodes one weight at a time and multiplies in fp32, and that decoding bounds it: it is some 40 times
+// slower than the tensor-core kernel. The intermediate stays in fp32, so FP8 inputs are quantised as they are
+// staged.
 #include "gpu/moe/portable/plan.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"

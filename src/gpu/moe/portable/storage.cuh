@@ -80,7 +80,8 @@ struct Config {
     uint4 inputs[slots * input_vectors];
     float input_scales[groups][slots];
 
-    /// Vector `vector + more`, whose parts share no bit. `more` is the same for all lanes, and costs less.
+    /// The address of vector `vector + more`. The two must share no bit. `more` is the same for all lanes,
+    /// and is cheaper to apply.
     __device__ uint4* weight(int line, int vector, int more = 0) {
       return find(weights, swizzled(line, vector, line_vectors, dense ? 1 : block_vectors), more);
     }

@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
 /// As `launch_sort`, for a batch of any size. Its time grows with the slots, however many SMs there are.
 template <class FusedWork>
 void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& fused_work) {
-  // The most keys a lane that the sort's blocks have registers for.
+  // The sort's blocks have the registers to route with this many keys in each lane.
   constexpr int max_keys = wave_size == 64 ? 8 : 16;
   const MoeProblem& problem = call.problem;
   const Router router = call.router != nullptr ? *call.router : Router{};

@@ -76,7 +76,7 @@ inline constexpr int max_one_block_logits = 4096;
 inline constexpr int max_recounted_slots = 16384;
 inline constexpr int max_recounting_blocks = 32;
 
-/// Beyond that, this many blocks share their counts through the workspace.
+/// Past `max_recounted_slots`, this many blocks share their counts through the workspace.
 inline int counting_blocks(const MoeProblem& problem) {
   return std::min(ceil_div(problem.slots(), 2048), 128);
 }
