@@ -157,16 +157,16 @@ TEST(TileLayouts, EachElementHasOneLaneAndARowsQuartersMeetByShuffles) {
 
 TEST(Selection, RanksFollowScoresThenPositions) {
   const std::array scores{-3e38F, -1.0F, -1e-45F, 0.0F, 1e-45F, 1.0F, INFINITY};
-  uint64_t below = gpu::least_rank;
+  uint64_t below = gpu::min_rank;
   for (const float score : scores) {
     EXPECT_GT(gpu::rank_of(score, max_positions), below) << score;
     below = gpu::rank_of(score, 0);
     EXPECT_GT(below, gpu::rank_of(score, 1));
-    EXPECT_EQ(gpu::least_score(below), score);
+    EXPECT_EQ(gpu::min_score(below), score);
   }
   EXPECT_EQ(gpu::rank_of(-0.0F, 3), gpu::rank_of(0.0F, 3));
-  for (const float never : {NAN, -NAN, -INFINITY}) EXPECT_LT(gpu::rank_of(never, 0), gpu::least_rank);
-  EXPECT_GT(gpu::least_score(gpu::least_rank), -INFINITY);
+  for (const float never : {NAN, -NAN, -INFINITY}) EXPECT_LT(gpu::rank_of(never, 0), gpu::min_rank);
+  EXPECT_GT(gpu::min_score(gpu::min_rank), -INFINITY);
 }
 
 }  // namespace

@@ -138,8 +138,8 @@ TEST(EmulatedIndexer, ScoresForAnyHeadsAndFormat) {
   }
 }
 
-TEST(EmulatedIndexer, TopKIsExactWithAndWithoutThinning) {
-  // With one head, half of the scores tie at 0: too many to thin, where the weight is negative.
+TEST(EmulatedIndexer, TopKIsExactWithAndWithoutThePrefilter) {
+  // With one head, half of the scores tie at 0: too many to prefilter, where the weight is negative.
   for (const int heads : {1, 3}) {
     const IndexerCase inputs(
         {.requests = {{2, 17001}, {3, 2}, {1, 70}}, .heads = heads, .dim = 16, .cache = DType::e4m3});

@@ -67,7 +67,7 @@ def _persistent_grids(work, path):
         work()
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(path))
-    names = [f"{name}_kernel" for name in ("decode", "prefill", "paged", "narrow", "mla")]
+    names = [f"{name}_kernel" for name in ("decode", "prefill", "paged", "decode_attention", "mla")]
     events = json.loads(path.read_text())["traceEvents"]
     return [
         each["args"]["grid"][0]

@@ -115,7 +115,7 @@ def _far_apart(values):
 def test_a_batch_that_runs_in_pieces(from_logits):
     target = Target("cuda", "prefill")
     problem = Case(tokens=17_000, experts=32, top_k=32, hidden=8192, intermediate=32).build("cuda")
-    assert "for each 16384 tokens" in str(target.plan(problem))
+    assert "in chunks of 16384 tokens" in str(target.plan(problem))
     logits = Draw("cuda").normal(17_000, 32) if from_logits else None
     if from_logits:
         ids, gates = turnout.route(logits, 32)

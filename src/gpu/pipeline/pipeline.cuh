@@ -20,6 +20,11 @@ struct PipelineState {
   /// once.
   static __device__ PipelineState before_start(int count) { return {Stages - count, 1}; }
 
+  /// The state after `count` calls of `advance`, for a role that counts its stages anyway.
+  static __device__ PipelineState after(uint32_t count) {
+    return {static_cast<int>(count % Stages), count / Stages % 2};
+  }
+
   /// `stages` is for a pipeline whose depth the host chooses.
   __device__ void advance(int stages = Stages) {
     if (++index == stages) {

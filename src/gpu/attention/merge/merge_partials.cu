@@ -1,8 +1,8 @@
-// Merges the partial results of cut tiles. Each block of the attention kernel whose share starts inside a
-// tile stands for a slice of that tile's outputs, so the work is even however the cuts fall. An item is eight
-// values of one row; where a tile has many parts, several lanes share an item. Latency bounds it.
-#include "gpu/attention/item.cuh"
-#include "gpu/attention/scheduler/partials.h"
+// Merges the partial results of split tiles. Each attention block whose range starts inside a tile has four
+// blocks here, which take a slice of that tile's outputs, so the work is even however the splits fall. A
+// thread merges vectors of eight values; where a tile has many splits, several lanes take one vector. It uses
+// no shared memory, and latency bounds it.
+#include "gpu/attention/merge/partials.h"
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
@@ -11,44 +11,44 @@ namespace turnout::gpu {
 namespace {
 
 constexpr int threads = 128;
-constexpr int blocks_per_cut = 4;
+constexpr int blocks_per_task = 4;
 /// On AMD's cards, more than one would leave too few registers.
-constexpr int resident_blocks = wave_size == 64 ? 1 : blocks_per_cut;
-constexpr int item_values = 8;
-/// The items of partial results that a thread has in flight.
+constexpr int resident_blocks = wave_size == 64 ? 1 : blocks_per_task;
+constexpr int vector_values = 8;
+/// The loads of partial results that a thread has in flight.
 constexpr int in_flight = 12;
 
-struct Merge {
-  Shares shares;
+struct MergeParams {
+  StreamKSchedule schedule;
   Partials partials;
   AttentionRows out;
-  FastDivmod row_items;
+  FastDivmod row_vectors;
   int heads;
   Array2d sinks;
 
-  [[nodiscard]] __device__ int items_of(const Cut& cut) const {
-    return (cut.rows.count << partials.span_bits) * row_items.value();
+  [[nodiscard]] __device__ int vectors_of(const MergeTask& task) const {
+    return (task.rows.count << partials.head_bits) * row_vectors.value();
   }
 };
 
-struct WeightedSum {
-  float largest = lowest_score;
-  float weight = 0;
-  float values[item_values] = {};
+struct Accumulator {
+  float max_lse = lowest_score;
+  float exp_sum = 0;
+  float values[vector_values] = {};
 
-  __device__ void raise(float to) {
-    const float factor = fast_exp2(largest - to);
-    largest = to;
-    weight *= factor;
+  __device__ void raise_max(float to) {
+    const float factor = fast_exp2(max_lse - to);
+    max_lse = to;
+    exp_sum *= factor;
 #pragma unroll
     for (float& value : values) value *= factor;
   }
 
   template <DType Type>
-  __device__ void add(float lse, uint4 item) {
-    const float factor = fast_exp2(lse - largest);
-    const uint32_t pairs[4] = {item.x, item.y, item.z, item.w};
-    weight += factor;
+  __device__ void add(float lse, uint4 vector) {
+    const float factor = fast_exp2(lse - max_lse);
+    const uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+    exp_sum += factor;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 pair = Pair<Type>::unpack(pairs[i]);
@@ -57,176 +57,180 @@ struct WeightedSum {
     }
   }
 
-  /// With the lanes a multiple of `apart` away.
-  __device__ void join_lanes(int apart) {
-    float to = largest;
+  /// Merges the lanes that are a multiple of `apart` away.
+  __device__ void merge_lanes(int apart) {
+    float to = max_lse;
     for (int distance = apart; distance < warp_size; distance *= 2) to = fmaxf(to, shuffle_xor(to, distance));
-    raise(to);
+    raise_max(to);
     for (int distance = apart; distance < warp_size; distance *= 2) {
-      weight += shuffle_xor(weight, distance);
+      exp_sum += shuffle_xor(exp_sum, distance);
 #pragma unroll
       for (float& value : values) value += shuffle_xor(value, distance);
     }
   }
 };
 
-/// An item of every `step`-th part from `first` on.
+/// One vector of every `step`-th split from `first` on.
 template <int Count>
-struct Batch {
+struct Loads {
   float lses[Count];
-  uint4 items[Count];
+  uint4 vectors[Count];
 
-  __device__ void load(const Merge& merge, const Cut& cut, int item, int first, int step) {
-    const Partials& partials = merge.partials;
-    const int row = merge.row_items.divide(item);
-    const int parts = item < merge.items_of(cut) ? cut.parts : 0;
+  __device__ void load(const MergeParams& params, const MergeTask& task, int vector, int first, int step) {
+    const Partials& partials = params.partials;
+    const int row = params.row_vectors.divide(vector);
+    const int splits = vector < params.vectors_of(task) ? task.splits : 0;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const int part = first + i * step;
-      const int partial = 2 * (cut.first_block + part * merge.shares.team) + (i == 0 && part == 0 ? 1 : 0);
+      const int split = first + i * step;
+      const int partial =
+          2 * (task.first_block + split * params.schedule.blocks_per_group) + (i == 0 && split == 0 ? 1 : 0);
       const int first_row = partials.index_of(partial, 0, 0);
       const auto* from =
-          reinterpret_cast<const uint4*>(partials.values) + (first_row * merge.row_items.value() + item);
-      lses[i] = part < parts ? load_cache_global(partials.lses + (first_row + row)) : -INFINITY;
-      items[i] = part < parts ? load_cache_global(from) : uint4{};
+          reinterpret_cast<const uint4*>(partials.values) + (first_row * params.row_vectors.value() + vector);
+      lses[i] = split < splits ? load_cache_global(partials.lses + (first_row + row)) : -INFINITY;
+      vectors[i] = split < splits ? load_cache_global(from) : uint4{};
     }
   }
 
   template <DType Type>
-  __device__ void add_to(WeightedSum& sum) const {
-    float largest = sum.largest;
+  __device__ void add_to(Accumulator& acc) const {
+    float max_lse = acc.max_lse;
 #pragma unroll
-    for (const float lse : lses) largest = fmaxf(largest, lse);
-    sum.raise(largest);
+    for (const float lse : lses) max_lse = fmaxf(max_lse, lse);
+    acc.raise_max(max_lse);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sum.add<Type>(lses[i], items[i]);
+    for (int i = 0; i < Count; ++i) acc.add<Type>(lses[i], vectors[i]);
   }
 };
 
 template <DType Type>
-__device__ void store(const Merge& merge, TileRows rows, int item, const WeightedSum& sum) {
-  const int spanned_row = merge.row_items.divide(item);
-  const int column = item - spanned_row * merge.row_items.value();
-  const int row = spanned_row >> merge.partials.span_bits;
+__device__ void store(const MergeParams& params, TileRows rows, int vector, const Accumulator& acc) {
+  const int head_row = params.row_vectors.divide(vector);
+  const int column = vector - head_row * params.row_vectors.value();
+  const int row = head_row >> params.partials.head_bits;
   if (row >= rows.count) return;
-  rows.kv_head += spanned_row - (row << merge.partials.span_bits);
-  const QueryRow at(merge.shares, rows, row);
+  rows.kv_head += head_row - (row << params.partials.head_bits);
+  const QueryRow at(params.schedule, rows, row);
   const int token = rows.first_token + at.query;
   const int head = at.head;
-  const float inverse = sum.weight == 0 ? 0 : fast_reciprocal(sum.weight);
+  const float inverse = acc.exp_sum == 0 ? 0 : fast_reciprocal(acc.exp_sum);
   const auto pair = [&](int i) {
-    return Pair<Type>::pack(sum.values[2 * i] * inverse, sum.values[2 * i + 1] * inverse);
+    return Pair<Type>::pack(acc.values[2 * i] * inverse, acc.values[2 * i + 1] * inverse);
   };
-  store_item(merge.out.values.row(token, head), column, {pair(0), pair(1), pair(2), pair(3)},
-             merge.partials.transposed);
-  if (column == 0 && merge.out.lse != nullptr)
-    merge.out.lse_of(token, head) = (sum.largest + log2f(sum.weight)) * ln_2;
+  store_vector(params.out.values.row(token, head), column, uint4{pair(0), pair(1), pair(2), pair(3)},
+               params.partials.transposed);
+  if (column == 0 && params.out.lse != nullptr)
+    params.out.lse_of(token, head) = (acc.max_lse + log2f(acc.exp_sum)) * ln_2;
 }
 
-__device__ void clear_tokens(const Merge& merge, int first, int end) {
-  const int row_items = merge.row_items.value();
+__device__ void clear_tokens(const MergeParams& params, int first, int end) {
+  const int row_vectors = params.row_vectors.value();
   for (int token = first + static_cast<int>(blockIdx.x); token < end; token += static_cast<int>(gridDim.x)) {
-    for (int item = static_cast<int>(threadIdx.x); item < merge.heads * row_items; item += threads) {
-      const int head = merge.row_items.divide(item);
-      reinterpret_cast<uint4*>(merge.out.values.row(token, head))[item - head * row_items] = {};
-      if (item == head * row_items && merge.out.lse != nullptr)
-        merge.out.lse_of(token, head) =
-            merge.sinks.data != nullptr ? float_of(merge.sinks, 0, head) : -INFINITY;
+    for (int vector = static_cast<int>(threadIdx.x); vector < params.heads * row_vectors; vector += threads) {
+      const int head = params.row_vectors.divide(vector);
+      reinterpret_cast<uint4*>(params.out.values.row(token, head))[vector - head * row_vectors] = {};
+      if (vector == head * row_vectors && params.out.lse != nullptr)
+        params.out.lse_of(token, head) =
+            params.sinks.data != nullptr ? float_of(params.sinks, 0, head) : -INFINITY;
     }
   }
 }
 
-__device__ void clear_unclaimed_tokens(const Merge& merge) {
-  const Shares& shares = merge.shares;
-  if (shares.sparse) return;
-  const bool any = shares.request_count > 0;
-  const int first = any ? clamped(shares.requests.query_starts[0], 0, shares.tokens) : 0;
-  const int end = any ? clamped(shares.requests.query_starts[shares.request_count], first, shares.tokens) : 0;
-  clear_tokens(merge, 0, first);
-  clear_tokens(merge, end, shares.tokens);
+__device__ void clear_padding_tokens(const MergeParams& params) {
+  const StreamKSchedule& schedule = params.schedule;
+  if (schedule.sparse) return;
+  const bool any = schedule.request_count > 0;
+  const int first = any ? clamped(schedule.requests.query_starts[0], 0, schedule.tokens) : 0;
+  const int end =
+      any ? clamped(schedule.requests.query_starts[schedule.request_count], first, schedule.tokens) : 0;
+  clear_tokens(params, 0, first);
+  clear_tokens(params, end, schedule.tokens);
 }
 
-/// This warp's place among those that merge a cut.
+/// This warp's index among those that merge one tile.
 struct Slice {
   int index;
   int count;
 };
 
-template <DType Type, int Parts, int AtOnce>
-__device__ void merge_few_parts(const Merge& merge, const Cut& cut, Slice slice) {
-  const int items = merge.items_of(cut);
+template <DType Type, int Splits, int AtOnce>
+__device__ void merge_few_splits(const MergeParams& params, const MergeTask& task, Slice slice) {
+  const int vectors = params.vectors_of(task);
   const int step = slice.count * warp_size;
-  for (int first = slice.index * warp_size + lane_index(); first < items; first += AtOnce * step) {
-    Batch<Parts> batches[AtOnce];
+  for (int first = slice.index * warp_size + lane_index(); first < vectors; first += AtOnce * step) {
+    Loads<Splits> loads[AtOnce];
 #pragma unroll
-    for (int i = 0; i < AtOnce; ++i) batches[i].load(merge, cut, first + i * step, 0, 1);
+    for (int i = 0; i < AtOnce; ++i) loads[i].load(params, task, first + i * step, 0, 1);
 #pragma unroll
     for (int i = 0; i < AtOnce; ++i) {
-      WeightedSum sum;
-      batches[i].template add_to<Type>(sum);
-      store<Type>(merge, cut.rows, first + i * step, sum);
+      Accumulator acc;
+      loads[i].template add_to<Type>(acc);
+      store<Type>(params, task.rows, first + i * step, acc);
     }
   }
 }
 
 template <DType Type>
-__device__ void merge_many_parts(const Merge& merge, const Cut& cut, Slice slice) {
-  const int items = merge.items_of(cut);
-  // Each sharer reads another line, and an SM asks for only one line every other cycle.
-  const int most_sharers = items > 2048 ? 4 : 8;
-  int sharers = 1;
-  int warp_items = warp_size;
-  for (; sharers < most_sharers && sharers * in_flight < cut.parts; sharers *= 2) warp_items /= 2;
-  const int sharer = lane_index() * sharers / warp_size;
-  for (int first = slice.index * warp_items; first < items; first += slice.count * warp_items) {
-    const int item = first + lane_index() - sharer * warp_items;
-    WeightedSum sum;
-    for (int part = sharer; part < cut.parts; part += in_flight * sharers) {
-      Batch<in_flight> batch;
-      batch.load(merge, cut, item, part, sharers);
-      batch.add_to<Type>(sum);
+__device__ void merge_many_splits(const MergeParams& params, const MergeTask& task, Slice slice) {
+  const int vectors = params.vectors_of(task);
+  // Each of a vector's lanes reads a different cache line, and an SM requests only one every other cycle.
+  const int max_lanes = vectors > 2048 ? 4 : 8;
+  int lanes = 1;
+  int warp_vectors = warp_size;
+  for (; lanes < max_lanes && lanes * in_flight < task.splits; lanes *= 2) warp_vectors /= 2;
+  const int sublane = lane_index() * lanes / warp_size;
+  for (int first = slice.index * warp_vectors; first < vectors; first += slice.count * warp_vectors) {
+    const int vector = first + lane_index() - sublane * warp_vectors;
+    Accumulator acc;
+    for (int split = sublane; split < task.splits; split += in_flight * lanes) {
+      Loads<in_flight> loads;
+      loads.load(params, task, vector, split, lanes);
+      loads.add_to<Type>(acc);
     }
-    sum.join_lanes(warp_items);
-    if (sharer == 0) store<Type>(merge, cut.rows, item, sum);
+    acc.merge_lanes(warp_vectors);
+    if (sublane == 0) store<Type>(params, task.rows, vector, acc);
   }
 }
 
 template <DType Type>
 __global__ void __launch_bounds__(threads, resident_blocks)
-    merge_kernel(const __grid_constant__ Merge merge) {
-  const int block = static_cast<int>(blockIdx.x / blocks_per_cut);
-  const Cut cut = merge.partials.cuts[block];
-  clear_unclaimed_tokens(merge);
-  const int blocks = (cut.parts - 1) * blocks_per_cut;
-  const Slice slice{warp_index() * blocks +
-                        ((block - cut.first_block) / merge.shares.team - 1) * blocks_per_cut +
-                        static_cast<int>(blockIdx.x % blocks_per_cut),
-                    threads / warp_size * blocks};
-  const bool item_each = merge.items_of(cut) <= slice.count * warp_size;
-  // The call ends only once this kernel has, so one block must wait in any case.
-  if (cut.rows.count == 0 && blockIdx.x > 0) return;
+    merge_kernel(const __grid_constant__ MergeParams params) {
+  const int block = static_cast<int>(blockIdx.x / blocks_per_task);
+  const MergeTask task = params.partials.merge_tasks[block];
+  clear_padding_tokens(params);
+  const int blocks = (task.splits - 1) * blocks_per_task;
+  const Slice slice{
+      warp_index() * blocks +
+          ((block - task.first_block) / params.schedule.blocks_per_group - 1) * blocks_per_task +
+          static_cast<int>(blockIdx.x % blocks_per_task),
+      threads / warp_size * blocks};
+  const bool one_vector_each = params.vectors_of(task) <= slice.count * warp_size;
+  // The stream sees only this kernel end, so one block must wait for the attention kernel in any case.
+  if (task.rows.count == 0 && blockIdx.x > 0) return;
   griddepcontrol_wait();
 
-  if (cut.rows.count == 0) return;
-  if (item_each && cut.parts <= 5) {
-    merge_few_parts<Type, 5, 1>(merge, cut, slice);
-  } else if (cut.parts <= 3) {
-    merge_few_parts<Type, 3, in_flight / 3>(merge, cut, slice);
+  if (task.rows.count == 0) return;
+  if (one_vector_each && task.splits <= 5) {
+    merge_few_splits<Type, 5, 1>(params, task, slice);
+  } else if (task.splits <= 3) {
+    merge_few_splits<Type, 3, in_flight / 3>(params, task, slice);
   } else {
-    merge_many_parts<Type>(merge, cut, slice);
+    merge_many_splits<Type>(params, task, slice);
   }
 }
 
 }  // namespace
 
-void launch_merge_partials(const AttentionCall& call, const Shares& shares, const Partials& partials) {
-  const Merge merge{
-      shares,    partials, call.out, FastDivmod(call.problem.value_dim / item_values), call.problem.heads,
-      call.sinks};
+void launch_merge_partials(const AttentionCall& call, const StreamKSchedule& schedule,
+                           const Partials& partials) {
+  const MergeParams params{schedule,           partials,
+                           call.out,           FastDivmod(call.problem.value_dim / vector_values),
+                           call.problem.heads, call.sinks};
 
-  const Launch shape{shares.blocks() * blocks_per_cut, threads, 0, call.stream, Start::early};
+  const Launch shape{schedule.blocks() * blocks_per_task, threads, 0, call.stream, Start::early};
   with_dtype(call.problem.dtype, [&](auto type) {
-    launch<merge_kernel<type.value>>("launching the merge of partial results", shape, merge);
+    launch<merge_kernel<type.value>>("launching the merge of partial results", shape, params);
   });
 }
 

@@ -1,5 +1,4 @@
-// Keys and values on their way from a cache of any format, through registers, to 16-bit rows in shared
-// memory.
+// Moves keys or values from a cache of any format, through registers, to 16-bit rows in shared memory.
 #pragma once
 
 #include "gpu/attention/portable/plan.h"
@@ -8,58 +7,58 @@
 
 namespace turnout::gpu::portable {
 
-/// A thread's share of `Keys` rows, in vectors of eight values. What is skipped or past `dim` becomes zeros.
-template <DType Type, int Threads, int Keys, int Columns, bool Latent>
-class RowsInFlight {
+/// A thread's part of `Keys` rows, in vectors of eight values. What is skipped or past `dim` becomes zeros.
+template <DType Type, int Threads, int Keys, int Columns, bool IsMla>
+class RowLoader {
  public:
-  using Staged = uint16_t[Keys][Columns + FlashShape::row_padding];
-  /// Of each group's scales. Only the power of two goes into a staged value, which so stays exact.
-  using Significands = float[Latent ? GroupedRow::latent / GroupedRow::group : 1][Latent ? Keys : 1];
+  using SmemRows = uint16_t[Keys][Columns + FlashShape::row_padding];
+  /// Of the group scales. Only their powers of two are applied to the stored values, which so stay exact.
+  using Significands = float[IsMla ? GroupedRow::latent / GroupedRow::group : 1][IsMla ? Keys : 1];
 
-  __device__ __forceinline__ void fetch(const PagedRows& cache, CacheFormat format, int head, int dim,
-                                        const KeyPlace (&places)[Keys]) {
+  __device__ __forceinline__ void load(const PagedRows& cache, CacheFormat format, int head, int dim,
+                                       const KeyLocation (&locations)[Keys]) {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
-      const KeyPlace place = places[key(pass)];
-      const uint8_t* row = cache.row(place.page, place.offset, head);
-      const auto fetch_row = [&](auto read) TURNOUT_INLINE {
+      const KeyLocation location = locations[key(pass)];
+      const uint8_t* row = cache.row(location.page, location.offset, head);
+      const auto load_row = [&](auto read) TURNOUT_INLINE {
 #pragma unroll
         for (int i = 0; i < row_vectors; ++i) {
           vectors_[pass][i] = uint4{};
-          if (place.page >= 0 && column(i) < dim) read(column(i), vectors_[pass][i]);
+          if (location.page >= 0 && column(i) < dim) read(column(i), vectors_[pass][i]);
         }
       };
       if (format == CacheFormat::plain) {
-        fetch_row([&](int at, uint4& vector) { vector = *reinterpret_cast<const uint4*>(row + 2 * at); });
-      } else if (!Latent || format == CacheFormat::e4m3) {
-        fetch_row([&](int at, uint4& vector) { read_codes(row + at, vector); });
+        load_row([&](int at, uint4& vector) { vector = *reinterpret_cast<const uint4*>(row + 2 * at); });
+      } else if (!IsMla || format == CacheFormat::e4m3) {
+        load_row([&](int at, uint4& vector) { read_codes(row + at, vector); });
       } else {
-        fetch_row([&](int at, uint4& vector) { read_grouped(row, at, vector); });
+        load_row([&](int at, uint4& vector) { read_grouped(row, at, vector); });
       }
     }
   }
 
-  __device__ __forceinline__ void stage(CacheFormat format, Staged& staged) const {
-    const auto stage_all = [&](auto decode) TURNOUT_INLINE {
+  __device__ __forceinline__ void store(CacheFormat format, SmemRows& rows) const {
+    const auto store_all = [&](auto decode) TURNOUT_INLINE {
 #pragma unroll
       for (int pass = 0; pass < passes; ++pass) {
 #pragma unroll
         for (int i = 0; i < row_vectors; ++i) {
           if (Columns % (8 * row_threads) == 0 || column(i) < Columns)
-            *reinterpret_cast<uint4*>(&staged[key(pass)][column(i)]) = decode(column(i), vectors_[pass][i]);
+            *reinterpret_cast<uint4*>(&rows[key(pass)][column(i)]) = decode(column(i), vectors_[pass][i]);
         }
       }
     };
     if (format == CacheFormat::plain) {
-      stage_all([](int, uint4 vector) { return vector; });
-    } else if (!Latent || format == CacheFormat::e4m3) {
-      stage_all([](int, uint4 vector) { return e4m3_pairs<Type>(vector.x, vector.y); });
+      store_all([](int, uint4 vector) { return vector; });
+    } else if (!IsMla || format == CacheFormat::e4m3) {
+      store_all([](int, uint4 vector) { return e4m3_pairs<Type>(vector.x, vector.y); });
     } else {
-      stage_all([](int at, uint4 vector) { return decode_grouped(at, vector); });
+      store_all([](int at, uint4 vector) { return decode_grouped(at, vector); });
     }
   }
 
-  __device__ __forceinline__ void stage_significands(CacheFormat format, Significands& significands) const {
+  __device__ __forceinline__ void store_significands(CacheFormat format, Significands& significands) const {
     if (format != CacheFormat::e4m3_groups) return;
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {

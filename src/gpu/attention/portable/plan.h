@@ -4,44 +4,42 @@
 #include <algorithm>
 #include <array>
 
-#include "gpu/attention/arguments.h"
-#include "gpu/attention/key_place.h"
-#include "gpu/attention/scheduler/stream_k.h"
+#include "gpu/attention/params.h"
 #include "gpu/runtime/tile_layout.h"
 
 namespace turnout::gpu::portable {
 
-/// Each 16 query rows belong to `sharers` waves, which split the columns of the keys and of the values.
+/// Each 16 query rows belong to `slices` waves, each with a slice of the keys' and values' columns.
 struct FlashShape {
   int key_columns;
   int value_columns;
   int waves;
-  int sharers;
-  /// Staged at a time.
+  int slices;
+  /// The keys of one tile.
   int keys;
-  /// The values are the first columns of the keys.
-  bool latent;
+  /// MLA: the values are the first columns of the keys.
+  bool is_mla;
   /// The blocks that a multiprocessor has registers for.
   int resident;
 
-  [[nodiscard]] constexpr AttentionTile tile() const { return {waves / sharers * tile_side, keys, 64, 128}; }
+  [[nodiscard]] constexpr AttentionTile tile() const { return {waves / slices * tile_side, keys, 64, 128}; }
 
   [[nodiscard]] constexpr int shared_bytes() const {
-    const int row_values = key_columns + row_padding + (latent ? 0 : value_columns + row_padding);
-    const int exchanged_sums = sharers > 1 ? waves * tile_side * keys : 0;
-    return keys * (row_values * 2 + 2 * 8 + (latent ? 4 * 4 : 0)) + exchanged_sums * 4 + 512;
+    const int row_values = key_columns + row_padding + (is_mla ? 0 : value_columns + row_padding);
+    const int exchanged_scores = slices > 1 ? waves * tile_side * keys : 0;
+    return keys * (row_values * 2 + 2 * 8 + (is_mla ? 4 * 4 : 0)) + exchanged_scores * 4 + 512;
   }
 
-  /// Each row of a wave has its share of the output, and four lanes keep its log-sum-exp and first key.
+  /// For each of a wave's rows: its slice of the output, and four lanes' log-sum-exp and first key.
   [[nodiscard]] constexpr int segment_floats() const {
-    return waves * tile_side * (value_columns / sharers + 8);
+    return waves * tile_side * (value_columns / slices + 8);
   }
 
   /// Puts eight rows' vectors in different banks.
   static constexpr int row_padding = 8;
 };
 
-/// Narrowest first. A narrower problem is padded with zeros.
+/// Smallest first. A smaller head is padded with zeros.
 inline constexpr std::array<FlashShape, 5> flash_shapes{{{64, 64, 4, 1, 64, false, 3},
                                                          {128, 128, 4, 1, 32, false, 2},
                                                          {256, 256, 8, 2, 32, false, 1},
@@ -50,7 +48,7 @@ inline constexpr std::array<FlashShape, 5> flash_shapes{{{64, 64, 4, 1, 64, fals
 
 inline int flash_shape_index(const AttentionProblem& problem) {
   const auto fits = [&](const FlashShape& shape) {
-    return shape.latent == (problem.kind != AttentionKind::paged) && problem.key_dim <= shape.key_columns &&
+    return shape.is_mla == (problem.kind != AttentionKind::paged) && problem.key_dim <= shape.key_columns &&
            problem.value_dim <= shape.value_columns;
   };
   return static_cast<int>(std::ranges::find_if(flash_shapes, fits) - flash_shapes.begin());
@@ -63,13 +61,6 @@ inline FlashShape flash_shape(const AttentionProblem& problem) {
 inline int flash_blocks(const AttentionProblem& problem, const DeviceFacts& device) {
   const FlashShape shape = flash_shape(problem);
   return device.multiprocessors * std::clamp(device.shared_bytes / shape.shared_bytes(), 1, shape.resident);
-}
-
-inline void lay_out_attention(const AttentionProblem& problem, const DeviceFacts& device,
-                              WorkspaceLayout& layout) {
-  Partials::lay_out(problem, Partials::rows_of(problem, flash_shape(problem).tile()),
-                    flash_blocks(problem, device), layout);
-  lay_out_segments(problem, flash_blocks(problem, device), flash_shape(problem).segment_floats(), layout);
 }
 
 void run_attention(const AttentionCall& call);

@@ -7,12 +7,15 @@ namespace turnout::gpu::portable {
 void add_attention_rows(KernelTables& tables) {
   const auto describe = [](const AttentionProblem& /*problem*/,
                            const DeviceFacts& /*device*/) -> std::string {
-    return "both products by warp-wide tensor core tiles, cut on the device into equal shares; merge the "
-           "tiles "
-           "that were cut";
+    return "QK and PV GEMMs by warp-level MMA, scheduled on the device by stream-K; merge the split tiles";
   };
-  tables.attention.push_back(
-      {"portable", never, never, lay_out_attention, describe, TURNOUT_RUN(run_attention)});
+  const auto lay_out = [](const AttentionProblem& problem, const DeviceFacts& device,
+                          WorkspaceLayout& layout) {
+    const FlashShape shape = flash_shape(problem);
+    lay_out_attention(problem, flash_blocks(problem, device), Partials::rows_of(problem, shape.tile()),
+                      shape.segment_floats(), layout);
+  };
+  tables.attention.push_back({"portable", never, never, lay_out, describe, TURNOUT_RUN(run_attention)});
 }
 
 }  // namespace turnout::gpu::portable

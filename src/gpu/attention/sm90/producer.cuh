@@ -1,66 +1,65 @@
-// The first warpgroup of every attention kernel: it walks the block's share, and gathers queries and keys.
+// The producer warpgroup of the wgmma kernels and of the indexer: it iterates over the block's range, looks
+// up pages and loads queries and keys. The decode kernel uses some of its parts.
 #pragma once
 
-#include "gpu/attention/arguments.h"
-#include "gpu/attention/scheduler/find_range.cuh"
-#include "gpu/attention/sm90/tile.cuh"
+#include "gpu/attention/params.h"
+#include "gpu/attention/scheduler/range_search.cuh"
+#include "gpu/attention/sm90/smem_tile.cuh"
 #include "gpu/pipeline/pipeline.cuh"
 
 namespace turnout::gpu::sm90 {
 
-inline constexpr int attention_threads = 3 * warpgroup_size;
-inline constexpr int consumer_threads = 2 * warpgroup_size;
-/// Each thread that fills a buffer arrives twice: for its asynchronous copies, and for its ordinary stores.
-inline constexpr int filling_arrivals = 2 * warpgroup_size;
+/// Each producer thread arrives on a full barrier twice: for its `cp.async` copies, and for its stores.
+inline constexpr int producer_arrivals = 2 * warpgroup_size;
 
-/// The cache row that a lane stands for.
-struct OwnKey {
+/// The cache row that a lane has looked up.
+struct LaneKey {
   int page;
   int offset;
-  /// By lane: the key is in the piece, and its page in the cache.
-  uint32_t present;
+  /// A bit for each lane whose key is in the split, and on a page inside the cache.
+  uint32_t valid;
 
   /// From the table's `entry` for `position`, which is negative if there is no such key.
-  static __device__ OwnKey of(const Gather& gather, bool sparse, int position, int entry) {
+  static __device__ LaneKey of(const LoadParams& params, bool sparse, int position, int entry) {
     const int slot = sparse ? entry : position;
-    const int quotient = gather.page_size.divide(slot);
+    const int quotient = params.page_size.divide(slot);
     const int page = sparse ? quotient : entry;
-    return {page, slot - quotient * gather.page_size.value(), ballot(entry >= 0 && page < gather.pages)};
+    return {page, slot - quotient * params.page_size.value(), ballot(entry >= 0 && page < params.pages)};
   }
 
-  [[nodiscard]] __device__ OwnRow in(const PagedRows& rows, int head = 0) const {
-    return {rows.row(page, offset, head), present};
+  [[nodiscard]] __device__ LaneRow in(const PagedRows& rows, int head = 0) const {
+    return {rows.row(page, offset, head), valid};
   }
 
-  /// Whether `copy_boxes` can take this warp's keys, given that their positions follow each other.
-  [[nodiscard]] __device__ bool in_boxes() const {
-    return present == full_mask && __all_sync(full_mask, offset >= lane_index() % box_rows);
+  /// Whether `copy_tma` can take this warp's keys, given that their positions are consecutive.
+  [[nodiscard]] __device__ bool fits_tma() const {
+    return valid == full_mask && __all_sync(full_mask, offset >= lane_index() % box_rows);
   }
 };
 
-/// Looks up a piece's keys two tiles ahead of their use, since a table is seldom in L2.
+/// Reads the block table, or the sparse indices, two tiles ahead of their use, since they are seldom in L2.
 class KeyLookup {
  public:
-  __device__ KeyLookup(const Gather& gather, const Piece& piece, int own_row)
-      : table_(gather.shares.requests.pages_of(piece.request)),
-        position_(piece.keys.begin + own_row),
-        end_(piece.keys.end),
-        entry_(load(gather, position_)),
-        next_entry_(load(gather, position_ + gather.shares.tile.keys)) {}
+  __device__ KeyLookup(const LoadParams& params, const Split& split, int lane_row)
+      : table_(params.schedule.requests.pages_of(split.request)),
+        position_(split.keys.begin + lane_row),
+        end_(split.keys.end),
+        entry_(load(params, position_)),
+        next_entry_(load(params, position_ + params.schedule.tile.keys)) {}
 
-  [[nodiscard]] __device__ OwnKey current(const Gather& gather) const {
-    return OwnKey::of(gather, gather.shares.sparse, position_, entry_);
+  [[nodiscard]] __device__ LaneKey current(const LoadParams& params) const {
+    return LaneKey::of(params, params.schedule.sparse, position_, entry_);
   }
 
-  __device__ void advance(const Gather& gather) {
-    position_ += gather.shares.tile.keys;
+  __device__ void advance(const LoadParams& params) {
+    position_ += params.schedule.tile.keys;
     entry_ = next_entry_;
-    next_entry_ = load(gather, position_ + gather.shares.tile.keys);
+    next_entry_ = load(params, position_ + params.schedule.tile.keys);
   }
 
  private:
-  [[nodiscard]] __device__ int load(const Gather& gather, int position) const {
-    const int column = gather.shares.sparse ? position : gather.page_size.divide(position);
+  [[nodiscard]] __device__ int load(const LoadParams& params, int position) const {
+    const int column = params.schedule.sparse ? position : params.page_size.divide(position);
     return position < end_ ? __ldg(table_ + column) : -1;
   }
 
@@ -71,121 +70,97 @@ class KeyLookup {
   int next_entry_;
 };
 
-/// Bit i tells whether key i of a tile is present.
+/// Bit i tells whether key i of a tile is valid.
 template <int Keys>
 struct alignas(std::max(Keys / 8, 4)) KeyMask {
   /// The bits past a tile of 16 are set.
   uint32_t words[ceil_div(Keys, 32)];
 
-  __device__ void set(uint32_t present) {
+  __device__ void set(uint32_t valid) {
     using Part = std::conditional_t<Keys == 64, uint16_t, uint32_t>;
-    const auto part = static_cast<Part>(present);
+    const auto part = static_cast<Part>(valid);
     reinterpret_cast<Part*>(words)[threadIdx.x / warp_size] = part;
   }
 };
 
-/// The barriers of a ring of stages that a warpgroup fills.
-template <int Stages>
-struct Ring {
-  Mbarrier full[Stages];
-  Mbarrier empty[Stages];
-
-  __device__ void initialize(int consumers = consumer_threads) {
-    for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].initialize(filling_arrivals);
-      empty[stage].initialize(consumers);
-    }
-  }
-};
-
 template <int Stages, int Keys>
-struct KeyRing : Ring<Stages> {
+struct KeyPipeline : Pipeline<Stages> {
   KeyMask<Keys> masks[Stages];
 };
 
-/// Hands pieces to the consumers, each with its queries. A piece stays readable after its queries are
-/// released, for the epilogue. One with no rows ends the share. `count` is the number of pieces before it.
-class PieceChannel {
+/// A one-stage pipeline that passes splits to the consumers, each with its queries. A split stays readable
+/// after `release`, for the epilogue. One with no rows ends the range. `count` numbers the splits.
+class SplitPipeline {
  public:
-  __device__ void initialize(int consumers = consumer_threads) {
-    full_.initialize(filling_arrivals);
-    empty_.initialize(consumers);
-  }
+  __device__ void initialize(int producers, int consumers) { pipeline_.initialize(producers, consumers); }
 
-  /// For the `send` that loads nothing.
-  __device__ void initialize_for_one_sender(int consumers) {
-    full_.initialize(1);
-    empty_.initialize(consumers);
-  }
+  /// One thread calls this, between the previous `send` and this split's. It does not wait, so the producer
+  /// need not keep the split in registers.
+  __device__ void write(uint32_t count, const Split& split) { splits_[count % capacity] = split; }
 
-  /// One thread calls this, before `send` and after the last piece's. It need not wait, and so frees its
-  /// registers.
-  __device__ void write(uint32_t count, const Piece& piece) { pieces_[count % slots] = piece; }
-
-  __device__ void send(uint32_t count) {
-    empty_.wait(count % 2 ^ 1);
-    full_.arrive();
-  }
-
-  /// `load` starts the copies of the queries.
+  /// `load` may start `cp.async` copies of the queries, and must then arrive on its barrier for them.
   template <class Load>
   __device__ void send(uint32_t count, Load load) {
-    empty_.wait(count % 2 ^ 1);
-    load();
-    full_.arrive_on_cp_async();
-    full_.arrive();
+    const auto state = PipelineState<1>::after(count);
+    pipeline_.producer_acquire(state);
+    load(pipeline_.full_barrier(state));
+    pipeline_.producer_commit(state);
   }
 
-  /// Calls `body` with each piece. It must call `release` once.
+  /// Calls `body` with each split. It must call `release` once, when it no longer needs the queries.
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) {
     for (uint32_t count = 0;; ++count) {
-      full_.wait(count % 2);
-      if (uniform(pieces_[count % slots].rows.count) == 0) return;
-      body(pieces_[count % slots]);
+      pipeline_.consumer_wait(PipelineState<1>::after(count));
+      if (uniform(splits_[count % capacity].rows.count) == 0) return;
+      body(splits_[count % capacity]);
     }
   }
 
-  __device__ void release() { empty_.arrive(); }
+  __device__ void release() { pipeline_.consumer_release({}); }
 
  private:
-  /// The last `send` waited for the release of the piece before it, so the one before that is over.
-  static constexpr uint32_t slots = 4;
+  /// At a `write`, the last two splits may still be in use, but none before them.
+  static constexpr uint32_t capacity = 4;
 
-  Mbarrier full_;
-  Mbarrier empty_;
-  Piece pieces_[slots];
+  Pipeline<1> pipeline_;
+  Split splits_[capacity];
 };
 
-__device__ inline OwnRow own_query(const Gather& gather, const TileRows& rows, int row) {
-  const QueryRow at(gather.shares, rows, row);
-  return {gather.q.row(rows.first_token + at.query, at.head), __ballot_sync(full_mask, row < rows.count)};
+__device__ inline LaneRow lane_query(const LoadParams& params, const TileRows& rows, int row) {
+  const QueryRow at(params.schedule, rows, row);
+  return {params.q.row(rows.first_token + at.query, at.head), __ballot_sync(full_mask, row < rows.count)};
 }
 
-/// A `Loader` has `own_key_row()`, `load_queries(piece)`, and `step(piece, key, starts, finishes)`. A step
-/// starts to read the tile of `key`, and finishes the tile that was started `lag` steps before.
+/// A `Loader` has `lane_key_row()`, `load_queries(split)` and `step(split, key, starts, finishes)`. A step
+/// starts to load the tile of `key`, and finishes the one started `lag` steps before.
 template <bool MaySegment = true, class Loader>
-__device__ __forceinline__ void produce(const Gather& gather, const ShareStart& start, PieceChannel& channel,
-                                        Loader loader) {
-  ShareWalk walk(gather.shares, static_cast<int>(blockIdx.x), start);
+__device__ __forceinline__ void produce(const LoadParams& params, const RangeStart& start,
+                                        SplitPipeline& splits, Loader loader) {
+  RangeIterator range(params.schedule, static_cast<int>(blockIdx.x), start);
   uint32_t count = 0;
-  Piece piece;
-  for (; walk.next<MaySegment>(gather.shares, piece); ++count) {
-    KeyLookup lookup(gather, piece, loader.own_key_row());
-    if (threadIdx.x == 0) channel.write(count, piece);
-    const int tiles = gather.shares.key_tiles(piece.keys);
-    // A stage comes free before the queries' buffer does.
+  Split split;
+  for (; range.next<MaySegment>(params.schedule, split); ++count) {
+    KeyLookup lookup(params, split, loader.lane_key_row());
+    if (threadIdx.x == 0) splits.write(count, split);
+    const int tiles = params.schedule.key_tiles(split.keys);
+    // A stage of keys is released before the queries are, so later splits start with their keys.
     const int queries_step = count == 0 || tiles < 2 ? 0 : 1 + Loader::lag;
     for (int step = 0; step == 0 || step < tiles + Loader::lag; ++step) {
-      if (step == queries_step) channel.send(count, [&]() TURNOUT_INLINE { loader.load_queries(piece); });
+      if (step == queries_step) {
+        splits.send(count, [&](Mbarrier& full) TURNOUT_INLINE {
+          loader.load_queries(split);
+          full.arrive_on_cp_async();
+        });
+      }
       if (tiles == 0) break;
-      const OwnKey key = lookup.current(gather);
-      lookup.advance(gather);
-      loader.step(piece, key, step < tiles, step >= Loader::lag);
+      const LaneKey key = lookup.current(params);
+      lookup.advance(params);
+      loader.step(split, key, step < tiles, step >= Loader::lag);
     }
   }
-  if (threadIdx.x == 0) channel.write(count, Piece{});
-  channel.send(count, [] {});
+  if (threadIdx.x == 0) splits.write(count, Split{});
+  splits.send(count, [](Mbarrier& full) { full.arrive_on_cp_async(); });
   cp_async_wait_all();
 }
 

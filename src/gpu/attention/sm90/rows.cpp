@@ -1,7 +1,9 @@
 // Hopper's rows of the attention table, which also serves dense and sparse MLA.
 #include <sstream>
 
-#include "gpu/attention/sm90/plan.h"
+#include "gpu/attention/sm90/decode/plan.h"
+#include "gpu/attention/sm90/mla/plan.h"
+#include "gpu/attention/sm90/paged/plan.h"
 #include "gpu/runtime/back_end.h"
 
 namespace turnout::gpu::sm90 {
@@ -23,7 +25,7 @@ const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& devi
   return nullptr;
 }
 
-/// It takes a part of what the other two take.
+/// The decode kernel takes a subset of what the other two take.
 const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   const bool is_paged = problem.kind == AttentionKind::paged;
   if (const char* reason = (is_paged ? paged_refuses : mla_refuses)(problem, device)) return reason;
@@ -33,12 +35,12 @@ const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& d
                     : "latent must be 512";
   }
   if (problem.heads_apart) return "a key's KV heads must lie side by side";
-  return FlatShares::can_count(problem) ? nullptr : "the batch is too large for its 32-bit scheduler";
+  return DecodeSchedule::can_count(problem) ? nullptr : "the batch is too large for its 32-bit scheduler";
 }
 
 /// It reads the keys again for each tile of query rows, so it pays only if requests average one tile.
 const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& /*device*/) {
-  return int64_t{problem.tokens} * problem.group() > int64_t{FlatShares::tile_rows} * problem.requests
+  return int64_t{problem.tokens} * problem.group() > int64_t{DecodeSchedule::tile_rows} * problem.requests
              ? "with more than 16 query rows a request, a wgmma kernel is faster"
              : nullptr;
 }
@@ -48,36 +50,39 @@ AttentionTile wgmma_tile(const AttentionProblem& problem) {
   return paged::tile_of(paged::head_sizes.at(paged::head_size_of(problem)));
 }
 
-/// The rows share it, since fewer tokens or requests can move the choice either way.
+/// All three rows have one layout, since fewer tokens or requests can move the choice either way.
 void lay_out(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   int rows = Partials::rows_of(problem, wgmma_tile(problem));
   if (decode_attention::has_sizes_for(problem))
-    rows = std::max(rows, decode_attention::span_of(problem) *
+    rows = std::max(rows, decode_attention::heads_per_block_of(problem) *
                               Partials::rows_of(problem, decode_attention::tile_of(problem)));
-  Partials::lay_out(problem, rows, device.multiprocessors, layout);
-  lay_out_segments(problem, device.multiprocessors, segment_floats, layout);
+  lay_out_attention(problem, device.multiprocessors, rows, segment_floats, layout);
 }
 
-std::string steps_text(const char* instruction, const Shares& shares, int kv_heads, bool may_cut) {
+std::string steps_text(const char* instruction, const StreamKSchedule& schedule, int kv_heads,
+                       bool may_split) {
   std::ostringstream text;
-  text << "both products by " << instruction << ", in tiles of " << shares.tile.rows << " query rows by "
-       << shares.tile.keys << " keys";
+  text << "QK and PV GEMMs by " << instruction << ", in tiles of " << schedule.tile.rows << " query rows by "
+       << schedule.tile.keys << " keys";
   if (kv_heads > 1) text << " of " << kv_heads << " KV heads";
-  text << ", cut on the device into " << shares.teams << " equal shares";
-  if (shares.team > 1) text << " for " << shares.team << " blocks each";
-  if (may_cut) text << "; merge the tiles that were cut";
+  text << ", scheduled on the device as " << schedule.block_groups << " stream-K ranges";
+  if (schedule.blocks_per_group > 1) text << " for " << schedule.blocks_per_group << " blocks each";
+  if (may_split) text << "; merge the split tiles";
   return text.str();
 }
 
 std::string describe_wgmma(const AttentionProblem& problem, const DeviceFacts& device) {
-  return steps_text("wgmma", Shares::of(problem, {}, wgmma_tile(problem), device.multiprocessors), 1, true);
+  return steps_text("wgmma", StreamKSchedule::of(problem, {}, wgmma_tile(problem), device.multiprocessors), 1,
+                    true);
 }
 
 std::string describe_decode(const AttentionProblem& problem, const DeviceFacts& device) {
-  Shares shares = Shares::of(problem, {}, decode_attention::tile_of(problem), device.multiprocessors);
-  const int span = decode_attention::span_of(problem);
-  const bool may_cut = FlatShares::adopt(shares, problem, span, device.multiprocessors).may_cut();
-  return steps_text("mma", shares, span, may_cut);
+  StreamKSchedule schedule =
+      StreamKSchedule::of(problem, {}, decode_attention::tile_of(problem), device.multiprocessors);
+  const int heads_per_block = decode_attention::heads_per_block_of(problem);
+  const bool may_split =
+      DecodeSchedule::adapt(schedule, problem, heads_per_block, device.multiprocessors).may_split();
+  return steps_text("mma", schedule, heads_per_block, may_split);
 }
 
 }  // namespace

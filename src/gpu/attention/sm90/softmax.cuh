@@ -1,11 +1,11 @@
-// The running softmax of the two rows that a thread has in a warp's tile of scores.
+// The online softmax, for the two rows that a thread has in an MMA accumulator.
 #pragma once
 
-#include "gpu/attention/sm90/arguments.cuh"
+#include "gpu/attention/sm90/params.cuh"
 
 namespace turnout::gpu::sm90 {
 
-/// Which of a thread's two rows a sum belongs to.
+/// Which of a thread's two rows an accumulator belongs to: 0 among its warp's first eight, else 1.
 constexpr __device__ int half_of(int index) { return index / 2 % 2; }
 
 /// The row of a warp's 16 that holds this thread's `half`.
@@ -14,42 +14,42 @@ __device__ inline int row_of(int half) { return lane_index() / 4 + 8 * half; }
 /// This warp's first row of a warpgroup's 64.
 __device__ inline int warp_row() { return thread_index() / warp_size % warpgroup_warps * 16; }
 
-/// What a row's sums must be multiplied by.
+/// What the accumulators of each of a thread's rows must be multiplied by.
 struct alignas(8) RowFactors {
   float of[2];
 
   template <int Count>
-  __device__ __forceinline__ void apply(float (&sums)[Count]) const {
+  __device__ __forceinline__ void apply(float (&acc)[Count]) const {
     if (__all_sync(full_mask, of[0] == 1 && of[1] == 1)) return;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] *= of[half_of(i)];
+    for (int i = 0; i < Count; ++i) acc[i] *= of[half_of(i)];
   }
 };
 
-/// Works in base 2, for weights of `Type`. A row's reference moves only when a score passes it by `headroom`,
-/// which after the first tiles is rare, and so is the rescaling of the output.
+/// Works in base 2, for probabilities of `Type`. The running max is lazy: it rises only when a score exceeds
+/// it by `rescale_threshold`. After the first tiles that is rare, and so is the rescaling of the output.
 template <int Keys, DType Type>
 class Softmax {
  public:
   using Scores = float[Keys / 2];
 
   /// For the 16 rows from `first_row` on.
-  __device__ Softmax(const Attention& attention, const Piece& piece, int first_row)
-      : first_key_(piece.keys.begin) {
-    scale_ = attention.scale * attention.key_scale.of(piece.rows.kv_head) * log2_e;
+  __device__ Softmax(const HopperParams& params, const Split& split, int first_row)
+      : first_key_(split.keys.begin) {
+    scale_ = params.scale * params.key_scale.of(split.rows.kv_head) * log2_e;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      ends_[half] = piece.first_position + query_row(attention, piece, first_row, half).query + 1;
+      ends_[half] = split.first_position + query_row(params, split, first_row, half).query + 1;
   }
 
-  /// Caps and masks the next tile's scores, and moves the references.
+  /// Soft-caps and masks the next tile's scores, and updates the running max.
   template <bool MayCap>
-  __device__ __forceinline__ RowFactors prepare(const Attention& attention, Scores& scores,
-                                                const KeyMask<Keys>& mask) {
-    if (MayCap && attention.problem.softcap > 0) cap(scores, attention.problem.softcap);
-    hide(scores, mask, attention.shares.window);
+  __device__ __forceinline__ RowFactors update_max(const HopperParams& params, Scores& scores,
+                                                   const KeyMask<Keys>& mask) {
+    if (MayCap && params.problem.softcap > 0) apply_softcap(scores, params.problem.softcap);
+    apply_mask(scores, mask, params.schedule.window);
     first_key_ += Keys;
-    if (!may_move(scores)) return {1, 1};
+    if (!may_raise_max(scores)) return {1, 1};
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < Keys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
@@ -57,11 +57,11 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = scale_ * max_over_lanes<1, 4>(fmaxf(largest[2 * half], largest[2 * half + 1]));
-      const bool moves = top > references_[half] + headroom;
-      const float moved = top - weight_lift<Type>;
-      factors.of[half] = moves ? fast_exp2(references_[half] - moved) : 1;
-      references_[half] = moves ? moved : references_[half];
-      totals_[half] *= factors.of[half];
+      const bool rises = top > row_max_[half] + rescale_threshold;
+      const float new_max = top - max_offset<Type>;
+      factors.of[half] = rises ? fast_exp2(row_max_[half] - new_max) : 1;
+      row_max_[half] = rises ? new_max : row_max_[half];
+      row_sum_[half] *= factors.of[half];
     }
     return factors;
   }
@@ -69,58 +69,58 @@ class Softmax {
   /// For a tile that other warps take.
   __device__ void skip() { first_key_ += Keys; }
 
-  /// Turns the prepared scores of 16 keys into weights.
+  /// After `update_max`, turns the scores of 16 keys into unnormalised probabilities.
   __device__ __forceinline__ void exponentiate(Scores& scores, int step) {
 #pragma unroll
     for (int i = 8 * step; i < 8 * step + 8; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale_, -references_[half_of(i)]));
-      totals_[half_of(i)] += scores[i];
+      scores[i] = fast_exp2(fmaf(scores[i], scale_, -row_max_[half_of(i)]));
+      row_sum_[half_of(i)] += scores[i];
     }
   }
 
-  /// The weights of 16 keys as an A operand.
-  static __device__ __forceinline__ void pack(const Scores& weights, int step, uint32_t (&operand)[4]) {
+  /// The probabilities of 16 keys, as the PV GEMM's A operand.
+  static __device__ __forceinline__ void pack(const Scores& probs, int step, uint32_t (&operand)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      operand[i] = Pair<Type>::pack(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+      operand[i] = Pair<Type>::pack(probs[8 * step + 2 * i], probs[8 * step + 2 * i + 1]);
   }
 
-  /// The factors that normalise the output, and each row's log-sum-exp. A sink joins only here, since beside
-  /// a large one the weights would underflow fp16.
-  __device__ __forceinline__ RowFactors finish(const Attention& attention, const Piece& piece, int first_row,
-                                               float value_scale, float (&lses)[2]) const {
+  /// Returns the factors that normalise the output, and sets each row's log-sum-exp. The sink is added only
+  /// here, since beside a large one the probabilities would underflow fp16.
+  __device__ __forceinline__ RowFactors finalize(const HopperParams& params, const Split& split,
+                                                 int first_row, float value_scale, float (&lses)[2]) const {
     RowFactors factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float total = totals_[half] + __shfl_xor_sync(full_mask, totals_[half], 1);
-      total += __shfl_xor_sync(full_mask, total, 2);
-      float reference = references_[half];
-      float kept = 1;
-      if (attention.sinks.data != nullptr && piece.leads) {
-        const int head = query_row(attention, piece, first_row, half).head;
-        const float sink = min_nan(float_of(attention.sinks, 0, head) * log2_e, -lowest_score);
-        reference = fmaxf(reference, sink);
-        kept = fast_exp2(references_[half] - reference);
-        total = fmaf(total, kept, fast_exp2(sink - reference));
+      float row_sum = row_sum_[half] + __shfl_xor_sync(full_mask, row_sum_[half], 1);
+      row_sum += __shfl_xor_sync(full_mask, row_sum, 2);
+      float row_max = row_max_[half];
+      float rescale = 1;
+      if (params.sinks.data != nullptr && split.is_first) {
+        const int head = query_row(params, split, first_row, half).head;
+        const float sink = min_nan(float_of(params.sinks, 0, head) * log2_e, -lowest_score);
+        row_max = fmaxf(row_max, sink);
+        rescale = fast_exp2(row_max_[half] - row_max);
+        row_sum = fmaf(row_sum, rescale, fast_exp2(sink - row_max));
       }
-      factors.of[half] = total == 0 ? 0 : __fdividef(value_scale, total) * kept;
-      lses[half] = reference + __log2f(total);
+      factors.of[half] = row_sum == 0 ? 0 : __fdividef(value_scale, row_sum) * rescale;
+      lses[half] = row_max + __log2f(row_sum);
     }
     return factors;
   }
 
  private:
-  /// Weights stay below 2^15, which fp16 holds.
-  static constexpr float headroom = 8 + weight_lift<Type>;
+  /// Probabilities stay below 2^15, which fp16 holds.
+  static constexpr float rescale_threshold = 8 + max_offset<Type>;
 
-  static __device__ QueryRow query_row(const Attention& attention, const Piece& piece, int first_row,
+  static __device__ QueryRow query_row(const HopperParams& params, const Split& split, int first_row,
                                        int half) {
-    return {attention.shares, piece.rows, min(first_row + row_of(half), piece.rows.count - 1)};
+    return {params.schedule, split.rows, min(first_row + row_of(half), split.rows.count - 1)};
   }
 
-  /// False if no score can move a reference, at half the instructions of the maxima and with no shuffle. As
-  /// integers, positive floats keep their order, and an instruction takes the largest of three.
-  [[nodiscard]] __device__ __forceinline__ bool may_move(const Scores& scores) const {
+  /// False if no score can raise the running max. It takes half the instructions of the true maxima, and no
+  /// shuffle: positive floats keep their order as integers, and one instruction gives the largest of three.
+  [[nodiscard]] __device__ __forceinline__ bool may_raise_max(const Scores& scores) const {
     int bounds[2] = {};
 #pragma unroll
     for (int i = 0; i < Keys / 2; i += 2) {
@@ -128,14 +128,14 @@ class Softmax {
       bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
     const auto stays = [&](int half) {
-      return scale_ * __int_as_float(bounds[half]) <= references_[half] + headroom;
+      return scale_ * __int_as_float(bounds[half]) <= row_max_[half] + rescale_threshold;
     };
     return !__all_sync(full_mask, stays(0) && stays(1));
   }
 
-  /// Leaves the scores unscaled. The tanh instruction's 11 bits would not do under a cap of 50. The form by
-  /// an exponential is off by some 2^-22 of the cap, so under a large one a series takes the scores near 0.
-  __device__ __forceinline__ void cap(Scores& scores, float softcap) const {
+  /// Leaves the scores unscaled. The 11 bits of `tanh.approx` are too few under a cap of 50. tanh from an
+  /// exponential is off by about 2^-22 of the cap, so under a large cap a series handles the scores near 0.
+  __device__ __forceinline__ void apply_softcap(Scores& scores, float softcap) const {
     const float inner = __fdividef(2 * scale_, softcap);
     const float outer = __fdividef(softcap * log2_e, scale_);
     const auto capped = [&](float score) TURNOUT_INLINE {
@@ -158,7 +158,7 @@ class Softmax {
   /// The bits below `count`, which may be out of range either way.
   static __device__ uint32_t low_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
 
-  __device__ __forceinline__ void hide(Scores& scores, KeyMask<Keys> mask, int window) const {
+  __device__ __forceinline__ void apply_mask(Scores& scores, KeyMask<Keys> mask, int window) const {
     const int reach = window > 0 ? window : 2 * max_positions;
     uint32_t all = ~0U;
 #pragma unroll
@@ -185,9 +185,9 @@ class Softmax {
   int first_key_;
   /// The position after each row's own.
   int ends_[2];
-  float references_[2] = {lowest_score, lowest_score};
-  /// Over this thread's keys only.
-  float totals_[2] = {};
+  float row_max_[2] = {lowest_score, lowest_score};
+  /// The running sum, over this thread's keys only.
+  float row_sum_[2] = {};
 };
 
 }  // namespace turnout::gpu::sm90

@@ -1,28 +1,25 @@
-// The indexer's scores.
+// The indexer's scoring kernel, by wgmma.
 //
-// A tile is 128 keys by 256 query rows (tokens x heads). The keys are the products' rows, so that the sum
-// over heads stays within a thread and its three neighbours. One warpgroup gathers by cp.async, and widens
-// FP8 keys for 16-bit queries. Two score, 64 keys each.
-//
-// Shared memory holds the queries, their weights, and as many stages of keys as fit. Memory bounds decode;
-// the tensor cores, and the two instructions that each product costs, bound prefill.
-#include "gpu/attention/sm90/plan.h"
+// Tile: 128 keys by 256 query rows (tokens x heads). The keys are the GEMM's rows, so that the sum over heads
+//   stays within a quad of lanes.
+// Warp roles: a producer warpgroup loads by cp.async, and converts FP8 keys for 16-bit queries. Two consumer
+//   warpgroups score 64 keys each.
+// Shared memory: the queries, their heads' weights, and 128 KiB of keys in four or eight stages.
+// Bound: memory in decode. In prefill, the tensor cores and the two instructions that each accumulator costs.
 #include "gpu/attention/sm90/producer.cuh"
+#include "gpu/indexer/sm90/plan.h"
 #include "gpu/runtime/launch.h"
 
 namespace turnout::gpu::sm90::indexer {
 namespace {
 
-constexpr int producer_registers = 56;
-constexpr int consumer_registers = 224;
 constexpr int keys = tile.keys;
-/// The query rows of one product.
-constexpr int pass_rows = 128;
-constexpr int passes = tile.rows / pass_rows;
-constexpr int least_heads = 32;
+/// The query rows of one GEMM.
+constexpr int gemm_rows = 128;
+constexpr int gemms = tile.rows / gemm_rows;
+constexpr int min_heads = 32;
 
-struct Scoring {
-  Gather gather;
+struct Params : LoadParams {
   Array2d weights;
   PagedRows keys;
   KeyScales scales;
@@ -33,117 +30,119 @@ struct Scoring {
 template <DType Type>
 struct Config {
   static constexpr DType type = Type;
+  static constexpr int threads = 3 * warpgroup_size;
+  static constexpr int producer_registers = 56;
+  static constexpr int consumer_registers = 224;
   static constexpr int value_bytes = size_of(Type);
   static constexpr int stages = 8 / value_bytes;
-  using Rows = Tile<keys, dim * value_bytes / block_row_bytes>;
+  using Rows = SmemTile<keys, dim * value_bytes / line_bytes>;
 };
 
 template <class C>
 struct SharedStorage {
-  typename C::Rows queries[passes];
+  typename C::Rows queries[gemms];
   typename C::Rows keys[C::stages];
   float2 weights[tile.rows / 2];
   float scales[C::stages][indexer::keys];
-  KeyRing<C::stages, indexer::keys> ring;
-  PieceChannel channel;
-  ShareSearch<attention_threads> search;
+  KeyPipeline<C::stages, indexer::keys> pipeline;
+  SplitPipeline splits;
+  RangeSearch<C::threads> search;
 
   __device__ void initialize() {
-    ring.initialize();
-    channel.initialize();
+    pipeline.initialize(producer_arrivals, 2 * warpgroup_size);
+    splits.initialize(producer_arrivals, 2 * warpgroup_size);
   }
 };
 
-template <class C, bool Widens>
+template <class C, bool Converts>
 struct Loader {
-  static constexpr int lag = Widens ? C::stages - 2 : 0;
+  static constexpr int lag = Converts ? C::stages - 2 : 0;
 
-  const Scoring& scoring;
+  const Params& params;
   SharedStorage<C>& shared;
   PipelineState<C::stages> started = {};
   PipelineState<C::stages> finished = {};
 
-  static __device__ int own_key_row() { return C::Rows::own_row(); }
+  static __device__ int lane_key_row() { return C::Rows::lane_row(); }
 
-  __device__ void load_queries(const Piece& piece) {
-    for (int pass = 0; pass < passes; ++pass) {
-      const int row = pass * pass_rows + C::Rows::own_row();
-      shared.queries[pass].copy(own_query(scoring.gather, piece.rows, row), scoring.dim * C::value_bytes);
-      const QueryRow at(scoring.gather.shares, piece.rows, row);
+  __device__ void load_queries(const Split& split) {
+    for (int gemm = 0; gemm < gemms; ++gemm) {
+      const int row = gemm * gemm_rows + C::Rows::lane_row();
+      shared.queries[gemm].copy(lane_query(params, split.rows, row), params.dim * C::value_bytes);
+      const QueryRow at(params.schedule, split.rows, row);
       reinterpret_cast<float*>(shared.weights)[row] =
-          row < piece.rows.count ? float_of(scoring.weights, piece.rows.first_token + at.query, at.head) : 0;
+          row < split.rows.count ? float_of(params.weights, split.rows.first_token + at.query, at.head) : 0;
     }
   }
 
-  __device__ __forceinline__ void step(const Piece& /*piece*/, const OwnKey& key, bool starts,
+  __device__ __forceinline__ void step(const Split& /*split*/, const LaneKey& key, bool starts,
                                        bool finishes) {
     if (starts) start(key);
-    if constexpr (Widens) {
+    if constexpr (Converts) {
       cp_async_commit();
       cp_async_wait<lag>();
       if (finishes) finish();
     }
   }
 
-  __device__ void start(const OwnKey& key) {
-    const int stage = started.index;
-    shared.ring.empty[stage].wait(started.phase ^ 1);
-    if (scoring.scales.data != nullptr) {
-      cp_async_if<4>((key.present >> lane_index() & 1) != 0,
-                     shared_address(&shared.scales[stage][threadIdx.x]),
-                     &scoring.scales.at(key.page, key.offset));
+  __device__ void start(const LaneKey& key) {
+    shared.pipeline.producer_acquire(started);
+    if (params.scales.data != nullptr) {
+      cp_async_if<4>((key.valid >> lane_index() & 1) != 0,
+                     shared_address(&shared.scales[started.index][threadIdx.x]),
+                     &params.scales.at(key.page, key.offset));
     }
-    if constexpr (Widens) {
-      shared.keys[stage].stage(key.in(scoring.keys), scoring.dim);
+    if constexpr (Converts) {
+      shared.keys[started.index].copy_fp8(key.in(params.keys), params.dim);
     } else {
-      shared.keys[stage].copy(key.in(scoring.keys), scoring.dim * C::value_bytes);
-      shared.ring.full[stage].arrive_on_cp_async();
+      shared.keys[started.index].copy(key.in(params.keys), params.dim * C::value_bytes);
+      shared.pipeline.full_barrier(started).arrive_on_cp_async();
     }
-    shared.ring.masks[stage].set(key.present);
-    shared.ring.full[stage].arrive();
+    shared.pipeline.masks[started.index].set(key.valid);
+    shared.pipeline.producer_commit(started);
     started.advance();
   }
 
   __device__ void finish() {
-    shared.keys[finished.index].template widen<C::type>();
+    shared.keys[finished.index].template convert_fp8<C::type>();
     fence_proxy_async();
-    shared.ring.full[finished.index].arrive();
+    shared.pipeline.producer_commit(finished);
     finished.advance();
   }
 };
 
-/// One product's share of a piece. Lane t of each four ends with the sums of its t-th 32 query rows.
-class Pass {
+/// One GEMM's epilogue: ReLU, and the weighted sum over heads. Lane t of a quad ends with the t-th 32 rows.
+class Epilogue {
  public:
-  using Sums = float[pass_rows / 2];
+  using Acc = float[gemm_rows / 2];
 
-  __device__ Pass(const Scoring& scoring, const Piece& piece, const float2* weights, int first_row) {
+  __device__ Epilogue(const Params& params, const Split& split, const float2* weights, int first_row) {
 #pragma unroll
-    for (int i = 0; i < pass_rows / 8; ++i) weights_[i] = weights[first_row / 2 + 4 * i + lane_index() % 4];
-    const int row = first_row + lane_index() % 4 * least_heads;
-    const QueryRow at(scoring.gather.shares, piece.rows, row);
-    token_ = piece.rows.first_token + at.query;
+    for (int i = 0; i < gemm_rows / 8; ++i) weights_[i] = weights[first_row / 2 + 4 * i + lane_index() % 4];
+    const int row = first_row + lane_index() % 4 * min_heads;
+    const QueryRow at(params.schedule, split.rows, row);
+    token_ = split.rows.first_token + at.query;
     end_ =
-        row < piece.rows.count && at.head == 0 ? min(piece.first_position + at.query + 1, piece.keys.end) : 0;
+        row < split.rows.count && at.head == 0 ? min(split.first_position + at.query + 1, split.keys.end) : 0;
   }
 
   /// This thread's keys are at `position` and eight further on. A skipped key's `offset` is minus infinity.
-  __device__ __forceinline__ void store(const Scoring& scoring, const Sums& sums, int position,
+  __device__ __forceinline__ void store(const Params& params, const Acc& acc, int position,
                                         const float (&scales)[2], const float (&offsets)[2]) const {
-    float* out = scoring.out.row(token_) + position;
+    float* out = params.out.row(token_) + position;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float totals[4] = {};
 #pragma unroll
-      for (int i = 0; i < pass_rows / 8; ++i) {
+      for (int i = 0; i < gemm_rows / 8; ++i) {
         // Twice the ReLU, by an instruction that runs at twice the rate of a maximum.
-        const float first = sums[4 * i + 2 * half];
-        const float second = sums[4 * i + 2 * half + 1];
+        const float first = acc[4 * i + 2 * half];
+        const float second = acc[4 * i + 2 * half + 1];
         totals[i / 4] = fmaf(first + fabsf(first), weights_[i].x, totals[i / 4]);
         totals[i / 4] = fmaf(second + fabsf(second), weights_[i].y, totals[i / 4]);
       }
       float total = exchange(exchange(totals[0], totals[1], 1), exchange(totals[2], totals[3], 1), 2);
-      if (scoring.gather.shares.group.value() > least_heads) total += __shfl_xor_sync(full_mask, total, 1);
+      if (params.schedule.gqa_group.value() > min_heads) total += __shfl_xor_sync(full_mask, total, 1);
       if (position + 8 * half < end_)
         out[8 * half] = offsets[half] < 0 ? offsets[half] : total * scales[half];
     }
@@ -156,105 +155,103 @@ class Pass {
     return (upper ? high : low) + __shfl_xor_sync(full_mask, upper ? low : high, bit);
   }
 
-  float2 weights_[pass_rows / 8];
+  float2 weights_[gemm_rows / 8];
   int token_;
   int end_;
 };
 
-template <class C, bool BothPasses>
-__device__ __forceinline__ void score(const Scoring& scoring, SharedStorage<C>& shared, const Piece& piece,
-                                      PipelineState<C::stages>& at, int first_key) {
-  const Pass first(scoring, piece, shared.weights, 0);
-  const Pass second(scoring, piece, shared.weights, pass_rows);
+template <class C, bool BothGemms>
+__device__ __forceinline__ void score(const Params& params, SharedStorage<C>& shared, const Split& split,
+                                      PipelineState<C::stages>& state, int first_key) {
+  const Epilogue first(params, split, shared.weights, 0);
+  const Epilogue second(params, split, shared.weights, gemm_rows);
   const int own_key = static_cast<int>(threadIdx.x - warpgroup_size) / warp_size * 16 + lane_index() / 4;
-  int position = piece.keys.begin + own_key;
-  for (int left = uniform(scoring.gather.shares.key_tiles(piece.keys)); left > 0; --left, position += keys) {
-    Pass::Sums first_sums;
-    Pass::Sums second_sums;
-    shared.ring.full[at.index].wait(at.phase);
-    multiply_rows<C::type>(first_sums, shared.keys[at.index], first_key, shared.queries[0]);
-    if constexpr (BothPasses)
-      multiply_rows<C::type>(second_sums, shared.keys[at.index], first_key, shared.queries[1]);
+  int position = split.keys.begin + own_key;
+  for (int left = uniform(params.schedule.key_tiles(split.keys)); left > 0; --left, position += keys) {
+    Epilogue::Acc first_acc;
+    Epilogue::Acc second_acc;
+    shared.pipeline.consumer_wait(state);
+    issue_gemm<C::type>(first_acc, shared.keys[state.index], first_key, shared.queries[0]);
+    if constexpr (BothGemms)
+      issue_gemm<C::type>(second_acc, shared.keys[state.index], first_key, shared.queries[1]);
     float scales[2];
     float offsets[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int key = own_key + 8 * half;
-      scales[half] = scoring.scales.data != nullptr ? shared.scales[at.index][key] / 2 : 0.5F;
-      offsets[half] = (shared.ring.masks[at.index].words[key / 32] >> key % 32 & 1) != 0 ? 0 : -INFINITY;
+      scales[half] = params.scales.data != nullptr ? shared.scales[state.index][key] / 2 : 0.5F;
+      offsets[half] =
+          (shared.pipeline.masks[state.index].words[key / 32] >> key % 32 & 1) != 0 ? 0 : -INFINITY;
     }
-    wgmma_wait<BothPasses ? 1 : 0>();
-    fence_operand(first_sums);
-    first.store(scoring, first_sums, position, scales, offsets);
-    if constexpr (BothPasses) {
+    wgmma_wait<BothGemms ? 1 : 0>();
+    fence_operand(first_acc);
+    first.store(params, first_acc, position, scales, offsets);
+    if constexpr (BothGemms) {
       wgmma_wait<0>();
-      fence_operand(second_sums);
-      second.store(scoring, second_sums, position, scales, offsets);
+      fence_operand(second_acc);
+      second.store(params, second_acc, position, scales, offsets);
     }
-    shared.ring.empty[at.index].arrive();
-    at.advance();
+    shared.pipeline.consumer_release(state);
+    state.advance();
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(attention_threads, 1)
-    scores_kernel(const __grid_constant__ Scoring scoring) {
-  auto& shared = tile_storage<SharedStorage<C>>();
-  if (threadIdx.x == attention_threads - 1) shared.initialize();
+__device__ __forceinline__ void consume(const Params& params, SharedStorage<C>& shared, int first_key) {
+  PipelineState<C::stages> state;
+  shared.splits.for_each([&](const Split& split) TURNOUT_INLINE {
+    if (uniform(split.rows.count) > gemm_rows) {
+      score<C, true>(params, shared, split, state, first_key);
+    } else {
+      score<C, false>(params, shared, split, state, first_key);
+    }
+    shared.splits.release();
+  });
+}
 
-  shared.search.run(scoring.gather.shares);
+template <class C>
+__global__ void __launch_bounds__(C::threads, 1) scores_kernel(const __grid_constant__ Params params) {
+  auto& shared = tile_storage<SharedStorage<C>>();
+  if (threadIdx.x == C::threads - 1) shared.initialize();
+
+  shared.search.run(params.schedule);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
-    setmaxnreg_dec<producer_registers>();
-    if (C::type == DType::e4m3 || scoring.scales.data == nullptr) {
-      produce(scoring.gather, shared.search.start(), shared.channel, Loader<C, false>{scoring, shared});
+    setmaxnreg_dec<C::producer_registers>();
+    if (C::type == DType::e4m3 || params.scales.data == nullptr) {
+      produce(params, shared.search.start(), shared.splits, Loader<C, false>{params, shared});
     } else if constexpr (C::type != DType::e4m3) {
-      produce(scoring.gather, shared.search.start(), shared.channel, Loader<C, true>{scoring, shared});
+      produce(params, shared.search.start(), shared.splits, Loader<C, true>{params, shared});
     }
   } else {
-    setmaxnreg_inc<consumer_registers>();
-    PipelineState<C::stages> at;
-    const int first_key = (warpgroup - 1) * keys / 2;
-    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE {
-      if (uniform(piece.rows.count) > pass_rows) {
-        score<C, true>(scoring, shared, piece, at, first_key);
-      } else {
-        score<C, false>(scoring, shared, piece, at, first_key);
-      }
-      shared.channel.release();
-    });
+    setmaxnreg_inc<C::consumer_registers>();
+    consume(params, shared, (warpgroup - 1) * keys / 2);
   }
 }
 
 template <DType Type>
-void launch_for(const Scoring& scoring, Stream stream) {
+void launch_for(const Params& params, Stream stream) {
   using C = Config<Type>;
-  launch<scores_kernel<C>>("launching the indexer's scores",
-                           {scoring.gather.shares.blocks(), attention_threads, sizeof(SharedStorage<C>),
-                            stream, Start::after_previous},
-                           scoring);
+  launch<scores_kernel<C>>(
+      "launching the indexer's scores",
+      {params.schedule.blocks(), C::threads, sizeof(SharedStorage<C>), stream, Start::after_previous},
+      params);
 }
 
 }  // namespace
 
 void launch_scores(const IndexerCall& call, const ScoreRows& rows) {
   const IndexerProblem& problem = call.problem;
-  Shares shares = Shares::of({.tokens = problem.tokens,
-                              .requests = problem.requests,
-                              .heads = problem.heads,
-                              .kv_heads = 1,
-                              .max_keys = std::min(problem.max_keys, rows.columns)},
-                             call.requests, tile, call.device.multiprocessors);
-  shares.first_token = rows.first_token;
-  shares.end_token = rows.end_token;
-  const Scoring scoring{{shares, problem.pages, FastDivmod(problem.page_size), call.q},
-                        call.weights,
-                        call.keys,
-                        call.scales,
-                        rows,
-                        problem.dim};
-  if (problem.q_dtype == DType::e4m3) return launch_for<DType::e4m3>(scoring, call.stream);
-  with_dtype(problem.q_dtype, [&](auto type) { launch_for<type.value>(scoring, call.stream); });
+  const StreamKSchedule schedule =
+      scoring_schedule(call, rows, problem.heads, tile, call.device.multiprocessors);
+  const Params params{{schedule, problem.pages, FastDivmod(problem.page_size), call.q},
+                      call.weights,
+                      call.keys,
+                      call.scales,
+                      rows,
+                      problem.dim};
+  if (problem.q_dtype == DType::e4m3) return launch_for<DType::e4m3>(params, call.stream);
+  with_dtype(problem.q_dtype, [&](auto type) { launch_for<type.value>(params, call.stream); });
 }
 
 }  // namespace turnout::gpu::sm90::indexer

@@ -1,6 +1,5 @@
 // Hopper's row of the indexer's table.
-#include "gpu/attention/sm90/plan.h"
-#include "gpu/indexer/plan.h"
+#include "gpu/indexer/sm90/plan.h"
 #include "gpu/runtime/back_end.h"
 
 namespace turnout::gpu::sm90 {
@@ -13,7 +12,7 @@ const char* hopper_refuses(const IndexerProblem& problem, const DeviceFacts& dev
 }
 
 std::string describe_hopper(const IndexerProblem& problem, const DeviceFacts& /*device*/) {
-  return "score the keys by wgmma" + choice_text(problem);
+  return "score the keys by wgmma" + top_k_text(problem);
 }
 
 }  // namespace

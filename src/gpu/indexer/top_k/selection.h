@@ -5,7 +5,7 @@
 
 namespace turnout::gpu {
 
-/// Higher for a better score, then for an earlier index; so no two of a row are equal.
+/// The sort key: higher for a better score, then for an earlier index, so no two of a row are equal.
 TURNOUT_HOST_DEVICE inline uint64_t rank_of(float score, int index) {
   const uint32_t bits = bits_of(score + 0.0F);  // -0 ties with 0
   const uint32_t key = bits >= 0x80000000U ? ~bits : bits | 0x80000000U;
@@ -13,10 +13,10 @@ TURNOUT_HOST_DEVICE inline uint64_t rank_of(float score, int index) {
 }
 
 /// Only NaN and minus infinity, which are never chosen, rank below this.
-inline constexpr uint64_t least_rank = uint64_t{1} << 32;
+inline constexpr uint64_t min_rank = uint64_t{1} << 32;
 
-/// The least score that can reach `rank`.
-TURNOUT_HOST_DEVICE inline float least_score(uint64_t rank) {
+/// The lowest score that can reach `rank`.
+TURNOUT_HOST_DEVICE inline float min_score(uint64_t rank) {
   constexpr uint32_t lowest_key = 0x00800000U;
   const auto key = static_cast<uint32_t>(rank >> 32);
   return float_from_bits(key >= 0x80000000U ? key & 0x7FFFFFFFU : ~(key > lowest_key ? key : lowest_key));

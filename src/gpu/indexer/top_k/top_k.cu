@@ -1,10 +1,10 @@
-// The exact choice of each token's best keys from its scores, in order of position. A block owns a token.
+// Selects each token's exact top-k keys from its scores, in order of position. A block of 16 warps owns a
+// token, with 57 KB of shared memory.
 //
-// Radix selection finds the rank of the last key chosen, and one ordered pass writes those that reach it. Its
-// histograms cost far more a score than reading does, so a long row is thinned first: of the maxima of 4096
-// interleaved groups, the k-th best bounds the k-th best score from below, and little more than k scores
-// reach that. They are gathered in shared memory, 57 KB in all. Where too many do, the whole row is selected
-// from.
+// A radix select finds the k-th rank, and one ordered pass writes the keys that reach it. Histograms cost far
+// more a score than reading does, so a long row is prefiltered: of the maxima of 4096 interleaved groups, the
+// k-th best is a lower bound on the k-th best score, and little more than k scores reach it. These candidates
+// are compacted into shared memory. If they do not fit, the radix select reads the whole row.
 #include "gpu/indexer/plan.h"
 #include "gpu/indexer/top_k/selection.h"
 #include "gpu/runtime/device.cuh"
@@ -20,10 +20,10 @@ constexpr int bins = 1 << digit_bits;
 constexpr int groups = 4096;
 constexpr int max_candidates = 6144;
 /// With random scores, -groups x ln(1 - k / groups) reach the bound: 5678 at this k.
-constexpr int max_thinned_top_k = 3072;
+constexpr int max_prefiltered_top_k = 3072;
 static_assert(bins == 4 * threads && groups % (4 * threads) == 0);
 
-struct Selection {
+struct Params {
   IndexerProblem problem;
   Requests requests;
   ScoreRows scores;
@@ -66,13 +66,13 @@ __device__ __forceinline__ void for_each_of(float4 four, int index, Body body) {
   body(four.w, index + 3);
 }
 
-struct Sums {
+struct PrefixSum {
   int before;
   int all;
 };
 
-/// Of the totals that each warp's last lane brings. Calls in a row alternate between the two `warp_totals`.
-__device__ Sums sum_over_warps(int total, int (&warp_totals)[warps]) {
+/// Sums the `total` of each warp's last lane. Consecutive calls must alternate between the two `warp_totals`.
+__device__ PrefixSum sum_over_warps(int total, int (&warp_totals)[warps]) {
   const int warp = warp_index();
   if (lane_index() == warp_size - 1) warp_totals[warp] = total;
   __syncthreads();
@@ -85,9 +85,9 @@ __device__ bool find_bin(SharedStorage& shared, int wanted) {
   const int4 own = shared.histogram[thread_index()];
   const int sizes[4] = {own.x, own.y, own.z, own.w};
   const int own_total = own.x + own.y + own.z + own.w;
-  const int through = warp_inclusive_sum(own_total);
-  const Sums sums = sum_over_warps(through, shared.warp_totals[0]);
-  int before = sums.before + through - own_total;
+  const int inclusive = warp_inclusive_sum(own_total);
+  const PrefixSum prefix_sum = sum_over_warps(inclusive, shared.warp_totals[0]);
+  int before = prefix_sum.before + inclusive - own_total;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (before < wanted && before + sizes[i] >= wanted) {
@@ -98,7 +98,7 @@ __device__ bool find_bin(SharedStorage& shared, int wanted) {
     before += sizes[i];
   }
   __syncthreads();
-  return sums.all > wanted;
+  return prefix_sum.all > wanted;
 }
 
 /// A rank that exactly `wanted` scores reach, or all that may be chosen if there are no more.
@@ -118,7 +118,7 @@ __device__ uint64_t find_threshold(SharedStorage& shared, Scores scores, int wan
       });
     }
     __syncthreads();
-    if (!find_bin(shared, wanted)) return least_rank;
+    if (!find_bin(shared, wanted)) return min_rank;
     prefix |= static_cast<uint64_t>(shared.digit) << shift;
     known = ~uint64_t{0} << shift;
     wanted = shared.wanted;
@@ -126,10 +126,10 @@ __device__ uint64_t find_threshold(SharedStorage& shared, Scores scores, int wan
   }
 }
 
-/// Calls `keep(place, score, index)` for each score that `passes(score, index)`, with places in order of
-/// index. Returns how many did.
+/// Calls `keep(place, score, index)` for each score that `passes(score, index)`, where `place` counts them in
+/// order of index. Returns their number.
 template <class Test, class Keep>
-__device__ __forceinline__ int gather(SharedStorage& shared, Scores scores, Test passes, Keep keep) {
+__device__ __forceinline__ int compact(SharedStorage& shared, Scores scores, Test passes, Keep keep) {
   // A warp takes four runs of 128 scores at a time, and counts each run in one byte.
   constexpr int runs = 4;
   constexpr int run = 4 * warp_size;
@@ -149,16 +149,17 @@ __device__ __forceinline__ int gather(SharedStorage& shared, Scores scores, Test
       for_each_of(fours[i], first + own_first + i * run,
                   [&](float score, int index) { counts += passes(score, index) ? 1U << 8 * i : 0U; });
     }
-    const uint32_t through = warp_inclusive_sum(counts);
-    const uint32_t totals = shuffle(through, warp_size - 1);
+    const uint32_t inclusive = warp_inclusive_sum(counts);
+    const uint32_t totals = shuffle(inclusive, warp_size - 1);
     const auto byte = [](uint32_t word, int i) { return static_cast<int>(word >> 8 * i & 255U); };
-    const Sums sums = sum_over_warps(byte(totals, 0) + byte(totals, 1) + byte(totals, 2) + byte(totals, 3),
-                                     shared.warp_totals[first / step % 2]);
-    int run_place = kept + sums.before;
-    kept += sums.all;
+    const PrefixSum prefix_sum =
+        sum_over_warps(byte(totals, 0) + byte(totals, 1) + byte(totals, 2) + byte(totals, 3),
+                       shared.warp_totals[first / step % 2]);
+    int run_place = kept + prefix_sum.before;
+    kept += prefix_sum.all;
 #pragma unroll
     for (int i = 0; i < runs; ++i) {
-      int place = run_place + byte(through - counts, i);
+      int place = run_place + byte(inclusive - counts, i);
       run_place += byte(totals, i);
       for_each_of(fours[i], first + own_first + i * run, [&](float score, int index) {
         if (passes(score, index)) keep(place++, score, index);
@@ -170,7 +171,7 @@ __device__ __forceinline__ int gather(SharedStorage& shared, Scores scores, Test
 }
 
 /// Leaves in `shared` some scores that include the `top_k` best. Returns their number, which may not fit.
-__device__ int thin(SharedStorage& shared, Scores row, int top_k) {
+__device__ int prefilter(SharedStorage& shared, Scores row, int top_k) {
   constexpr int own_fours = groups / (4 * threads);
   float4 maxima[own_fours];
 #pragma unroll
@@ -187,8 +188,8 @@ __device__ int thin(SharedStorage& shared, Scores row, int top_k) {
 #pragma unroll
   for (int i = 0; i < own_fours; ++i)
     reinterpret_cast<float4*>(shared.scores)[i * threads + thread_index()] = maxima[i];
-  const float bound = least_score(find_threshold(shared, {shared.scores, groups}, top_k));
-  return gather(
+  const float bound = min_score(find_threshold(shared, {shared.scores, groups}, top_k));
+  return compact(
       shared, row, [bound](float score, int) { return score >= bound; },
       [&](int place, float score, int position) {
         if (place >= max_candidates) return;
@@ -197,30 +198,30 @@ __device__ int thin(SharedStorage& shared, Scores row, int top_k) {
       });
 }
 
-__global__ void __launch_bounds__(threads, 2) top_k_kernel(const __grid_constant__ Selection call) {
+__global__ void __launch_bounds__(threads, 2) top_k_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_storage<SharedStorage>();
-  const IndexerProblem& problem = call.problem;
-  const int token = call.scores.end_token - 1 - static_cast<int>(blockIdx.x);
-  const SeenKeys seen = keys_seen_by(problem, call.requests, token);
-  Scores scores{call.scores.row(token), seen.count};
-  bool thinned = false;
-  if (seen.count > max_candidates && problem.top_k <= max_thinned_top_k) {
-    const int candidates = thin(shared, scores, problem.top_k);
-    thinned = candidates <= max_candidates;
-    if (thinned) scores = {shared.scores, candidates};
+  const IndexerProblem& problem = params.problem;
+  const int token = params.scores.end_token - 1 - static_cast<int>(blockIdx.x);
+  const SeenKeys seen = keys_seen_by(problem, params.requests, token);
+  Scores scores{params.scores.row(token), seen.count};
+  bool prefiltered = false;
+  if (seen.count > max_candidates && problem.top_k <= max_prefiltered_top_k) {
+    const int candidates = prefilter(shared, scores, problem.top_k);
+    prefiltered = candidates <= max_candidates;
+    if (prefiltered) scores = {shared.scores, candidates};
   }
   const uint64_t threshold =
-      scores.count > problem.top_k ? find_threshold(shared, scores, problem.top_k) : least_rank;
-  int32_t* out = call.indices + token * call.indices_stride;
-  const int chosen = gather(
+      scores.count > problem.top_k ? find_threshold(shared, scores, problem.top_k) : min_rank;
+  int32_t* out = params.indices + token * params.indices_stride;
+  const int chosen = compact(
       shared, scores, [threshold](float score, int index) { return rank_of(score, index) >= threshold; },
-      [&](int place, float, int index) { out[place] = thinned ? shared.positions[index] : index; });
-  // Apart from the gathering, so that the table's entries are read side by side.
+      [&](int place, float, int index) { out[place] = prefiltered ? shared.positions[index] : index; });
+  // Separate from the compaction, so that the block table's loads overlap.
 #pragma unroll 4
   for (int place = thread_index(); place < problem.top_k; place += threads) {
     if (place >= chosen) {
       out[place] = -1;
-    } else if (!call.positions) {
+    } else if (!params.positions) {
       const int position = out[place];
       const auto page = static_cast<uint32_t>(seen.pages[position / problem.page_size]);
       out[place] = static_cast<int32_t>(page * problem.page_size + position % problem.page_size);
@@ -228,12 +229,12 @@ __global__ void __launch_bounds__(threads, 2) top_k_kernel(const __grid_constant
   }
 }
 
-__global__ void __launch_bounds__(threads) unseen_kernel(const __grid_constant__ Selection call) {
-  for (int token = static_cast<int>(blockIdx.x); token < call.problem.tokens;
+__global__ void __launch_bounds__(threads) fill_unseen_kernel(const __grid_constant__ Params params) {
+  for (int token = static_cast<int>(blockIdx.x); token < params.problem.tokens;
        token += static_cast<int>(gridDim.x)) {
-    float* row = call.scores.row(token);
-    const int seen = keys_seen_by(call.problem, call.requests, token).count;
-    for (int64_t column = seen + thread_index(); column < call.scores.columns; column += threads)
+    float* row = params.scores.row(token);
+    const int seen = keys_seen_by(params.problem, params.requests, token).count;
+    for (int64_t column = seen + thread_index(); column < params.scores.columns; column += threads)
       row[column] = -INFINITY;
   }
 }
@@ -242,23 +243,23 @@ __global__ void __launch_bounds__(threads) unseen_kernel(const __grid_constant__
 
 void run_indexer(const IndexerCall& call, ScoreLauncher launch_scoring) {
   const IndexerProblem& problem = call.problem;
-  Selection selection{problem, call.requests, call.scores, call.indices, call.indices_stride, call.positions};
+  Params params{problem, call.requests, call.scores, call.indices, call.indices_stride, call.positions};
   const bool any_keys = problem.requests > 0 && problem.max_keys > 0;
   if (problem.top_k == 0) {
     if (any_keys && call.scores.columns > 0) launch_scoring(call, call.scores);
-    return launch<unseen_kernel>(
+    return launch<fill_unseen_kernel>(
         "launching the indexer",
-        {grid_blocks(problem.tokens), threads, 0, call.stream, Start::after_previous}, selection);
+        {grid_blocks(problem.tokens), threads, 0, call.stream, Start::after_previous}, params);
   }
-  const int piece_tokens = indexer_piece_tokens(problem);
-  for (int first = 0; first < problem.tokens; first += piece_tokens) {
-    const int tokens = std::min(piece_tokens, problem.tokens - first);
-    selection.scores = {call.region<float>(Region::scores), round_up(problem.max_keys, 4), problem.max_keys,
-                        first, first + tokens};
-    if (any_keys) launch_scoring(call, selection.scores);
-    launch<top_k_kernel>("launching the choice of keys",
+  const int chunk_tokens = indexer_chunk_tokens(problem);
+  for (int first = 0; first < problem.tokens; first += chunk_tokens) {
+    const int tokens = std::min(chunk_tokens, problem.tokens - first);
+    params.scores = {call.region<float>(Region::scores), round_up(problem.max_keys, 4), problem.max_keys,
+                     first, first + tokens};
+    if (any_keys) launch_scoring(call, params.scores);
+    launch<top_k_kernel>("launching the indexer's top-k",
                          {tokens, threads, sizeof(SharedStorage), call.stream, Start::after_previous},
-                         selection);
+                         params);
   }
 }
 

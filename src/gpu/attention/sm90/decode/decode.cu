@@ -1,44 +1,40 @@
-// Attention for requests of few query rows: paged decode, and MLA on a tensor-parallel rank.
+// Attention by mma for requests of few query rows: paged decode, and MLA on a tensor-parallel rank.
 //
-// A tile is 16 query rows by 16 keys and values, or by 32 latent rows. Four warps gather, with one copy
-// for each row, into a ring of up to 112 KiB. Each other warp multiplies one slice of those rows by
-// mma: a KV head, or 128 of the latent's channels, whose scores it adds to the other warps'. FP8 codes are
-// widened in registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair. FP8
-// latents have two crews of such warps, which take tiles in turn.
-//
-// Memory bounds it, so what counts besides is the instructions before the first copy and after the last.
-
+// Tile: 16 query rows by 16 keys and values of up to eight KV heads, or by 32 MLA keys.
+// Warp roles: four producer warps issue one TMA copy for each row. Each consumer warp takes one slice of the
+//   rows: a KV head, or 128 columns of the latent. FP8 latents have two consumer groups, for alternate tiles.
+// Shared memory: up to eight stages in 112 KiB, and MLA's exchanges between consumer warps.
+// Bound: memory. What else counts is the instructions before the first copy and after the last.
 #include "gpu/attention/sm90/decode/consumer.cuh"
-#include "gpu/runtime/launch.h"
 
 namespace turnout::gpu::sm90::decode_attention {
 namespace {
 
-/// `ShareSearch` for `FlatShares`. All the block's threads call this. It synchronises them twice.
+/// `RangeSearch` for a `DecodeSchedule`. All the block's threads call this. It synchronises them twice.
 template <class C>
-__device__ __forceinline__ void find_start(const Narrow& narrow, SharedStorage<C>& shared) {
-  const Shares& shares = narrow.shares;
-  const int each = ceil_div(shares.request_count, C::threads);
-  int request = min(thread_index() * each, shares.request_count);
+__device__ __forceinline__ void find_start(const Params& params, SharedStorage<C>& shared) {
+  const StreamKSchedule& schedule = params.schedule;
+  const int per_thread = ceil_div(schedule.request_count, C::threads);
+  int request = min(thread_index() * per_thread, schedule.request_count);
   int own = 0;
-  FlatCost cost;
+  DecodeCost cost;
 #pragma unroll 1
-  for (int index = min(request + each, shares.request_count) - 1; index >= request; --index) {
-    cost = narrow.flat.cost_of(shares, index);
+  for (int index = min(request + per_thread, schedule.request_count) - 1; index >= request; --index) {
+    cost = params.decode.cost_of(schedule, index);
     own += cost.total();
   }
-  const int through = warp_inclusive_sum(own);
-  if (lane_index() == warp_size - 1) shared.warp_totals[thread_index() / warp_size] = through;
+  const int inclusive = warp_inclusive_sum(own);
+  if (lane_index() == warp_size - 1) shared.warp_totals[thread_index() / warp_size] = inclusive;
   if (thread_index() == 0) shared.start.length = 0;
   __syncthreads();
   const int warp_total = lane_index() < C::threads / warp_size ? shared.warp_totals[lane_index()] : 0;
   const int total = warp_sum(warp_total);
-  const int before = warp_sum(lane_index() < thread_index() / warp_size ? warp_total : 0) + through - own;
-  const int share = narrow.flat.share_of(total);
-  const int begin = share * static_cast<int>(blockIdx.x);
+  const int before = warp_sum(lane_index() < thread_index() / warp_size ? warp_total : 0) + inclusive - own;
+  const int range_cost = params.decode.range_cost_of(total);
+  const int begin = range_cost * static_cast<int>(blockIdx.x);
   if (int offset = begin - before; offset >= 0 && offset < own) {
-    for (; offset >= cost.total(); cost = narrow.flat.cost_of(shares, ++request)) offset -= cost.total();
-    shared.start = {request, offset, share, min(total - begin, share), cost};
+    for (; offset >= cost.total(); cost = params.decode.cost_of(schedule, ++request)) offset -= cost.total();
+    shared.start = {request, offset, range_cost, min(total - begin, range_cost), cost};
   }
   __syncthreads();
 }
@@ -47,159 +43,160 @@ __device__ __forceinline__ void find_start(const Narrow& narrow, SharedStorage<C
 template <class C>
 class Producer {
  public:
-  __device__ Producer(const Narrow& narrow, SharedStorage<C>& shared)
-      : narrow_(narrow), shared_(shared), warp_(warp_index()) {}
+  __device__ Producer(const Params& params, SharedStorage<C>& shared)
+      : params_(params), shared_(shared), warp_(warp_index()) {}
 
   __device__ __forceinline__ void run() {
-    FlatWalk walk(static_cast<int>(blockIdx.x), shared_.start);
-    Piece piece;
+    DecodeRangeIterator range(static_cast<int>(blockIdx.x), shared_.start);
+    Split split;
     uint32_t count = 0;
-    for (; walk.next(narrow_.shares, narrow_.flat, piece); ++count) gather(piece, count);
-    piece.rows.count = 0;
-    send(piece, count);
+    for (; range.next(params_.schedule, params_.decode, split); ++count) load_split(split, count);
+    split.rows.count = 0;
+    send(split, count);
   }
 
  private:
-  __device__ void send(const Piece& piece, uint32_t count) {
+  __device__ void send(const Split& split, uint32_t count) {
     if (thread_index() != 0) return;
-    shared_.channel.write(count, piece);
-    shared_.channel.send(count);
+    shared_.splits.write(count, split);
+    shared_.splits.send(count, [](Mbarrier& /*full*/) {});
   }
 
-  /// A table's entry takes as long to come as a tile does, so they are fetched several tiles ahead.
-  __device__ __forceinline__ void gather(const Piece& piece, uint32_t count) {
-    const Gather& gather = narrow_;
-    const int32_t* table = gather.shares.requests.pages_of(piece.request);
-    const int first = piece.keys.begin + warp_ * producer_rows % C::keys + lane_index();
-    const bool copies_keys = C::latent || warp_ * producer_rows < C::keys;
-    const int end = lane_index() < producer_rows ? piece.keys.end : 0;
-    const bool sparse = C::latent && gather.shares.sparse;
+  /// A block table's entry takes as long to arrive as a tile does, so entries are loaded several tiles ahead.
+  __device__ __forceinline__ void load_split(const Split& split, uint32_t count) {
+    const int32_t* table = params_.schedule.requests.pages_of(split.request);
+    const int first = split.keys.begin + warp_ * producer_rows % C::keys + lane_index();
+    const bool copies_keys = C::is_mla || warp_ * producer_rows < C::keys;
+    const int end = lane_index() < producer_rows ? split.keys.end : 0;
+    const bool sparse = C::is_mla && params_.schedule.sparse;
     const auto entry = [&](uint32_t tile) -> int& {
       return shared_.entries[tile % lookahead][thread_index()];
     };
     const auto look_up = [&](int tile) TURNOUT_INLINE {
       const int position = first + tile * C::keys;
       cp_async_if<4>(position < end, shared_address(&entry(tile)),
-                     table + (sparse ? position : gather.page_size.divide(position)));
+                     table + (sparse ? position : params_.page_size.divide(position)));
       cp_async_commit();
     };
 #pragma unroll 1
     for (int tile = 0; tile < lookahead - 1; ++tile) look_up(tile);
-    send(piece, count);
-    const PagedRows& rows = copies_keys ? narrow_.keys : narrow_.values;
-    const Landing& landing = narrow_.landing;
-    const CUtensorMap& map = landing.maps[copies_keys ? 0 : 1];
-    const int first_line = piece.rows.kv_head * static_cast<int>(rows.head_stride) / block_row_bytes;
-    const uint64_t policy = narrow_.policy();
-    const int tiles = gather.shares.key_tiles(piece.keys);
+    send(split, count);
+    const PagedRows& rows = copies_keys ? params_.keys : params_.values;
+    const RowLayout& layout = params_.layout;
+    const CUtensorMap& map = layout.maps[copies_keys ? 0 : 1];
+    const int first_line = split.rows.kv_head * static_cast<int>(rows.head_stride) / line_bytes;
+    const uint64_t policy = params_.policy();
+    const int tiles = params_.schedule.key_tiles(split.keys);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, at_.advance(narrow_.stages)) {
+    for (int tile = 0; tile < tiles; ++tile, state_.advance(params_.stages)) {
       look_up(tile + lookahead - 1);
       cp_async_wait<lookahead - 1>();
       const int position = first + tile * C::keys;
-      const OwnKey key = OwnKey::of(gather, sparse, position, position < end ? entry(tile) : -1);
-      const uint8_t* from = rows.row(key.page, key.offset, piece.rows.kv_head);
+      const LaneKey key = LaneKey::of(params_, sparse, position, position < end ? entry(tile) : -1);
+      const uint8_t* from = rows.row(key.page, key.offset, split.rows.kv_head);
       const int row = warp_ * producer_rows + lane_index();
-      uint32_t place = (at_.index * stage_rows + row) * landing.pitch;
-      if (C::grouped) place += reinterpret_cast<uintptr_t>(from) & landing.kept_bits;
-      Mbarrier& full = shared_.full[at_.index];
+      uint32_t row_offset = (state_.index * stage_rows + row) * layout.pitch;
+      if (C::group_scales) row_offset += reinterpret_cast<uintptr_t>(from) & layout.kept_bits;
+      Mbarrier& full = shared_.pipeline.full_barrier(state_);
 
-      shared_.empty[at_.index].wait(at_.phase ^ 1);
-      if (C::grouped && lane_index() < producer_rows) {
-        shared_.places[at_.index][row] = place;
+      shared_.pipeline.producer_acquire(state_);
+      if (C::group_scales && lane_index() < producer_rows) {
+        shared_.row_offsets[state_.index][row] = row_offset;
         if (lane_index() > 0) full.arrive();
       }
       if (lane_index() == 0) {
-        reinterpret_cast<uint8_t*>(&shared_.masks[at_.index])[warp_] = copies_keys ? key.present : 0xFF;
-        full.arrive_expect_tx(__popc(key.present) * narrow_.row_bytes);
+        reinterpret_cast<uint8_t*>(&shared_.masks[state_.index])[warp_] = copies_keys ? key.valid : 0xFF;
+        full.arrive_expect_tx(__popc(key.valid) * params_.row_bytes);
       }
       __syncwarp();
-      if ((key.present >> lane_index() & 1) == 0) continue;
-      const uint32_t to = shared_address(shared_.rows()) + place;
-      if (C::swizzles && landing.swizzled_bits != 0) {
+      if ((key.valid >> lane_index() & 1) == 0) continue;
+      const uint32_t to = shared_address(shared_.rows()) + row_offset;
+      if (C::swizzles && layout.swizzled_bits != 0) {
         tma_load(to, map, {0, first_line, key.offset, key.page}, full, policy);
       } else {
-        tma_load_bulk(to, from, narrow_.row_bytes, full, policy);
+        tma_load_bulk(to, from, params_.row_bytes, full, policy);
       }
     }
   }
 
-  const Narrow& narrow_;
+  const Params& params_;
   SharedStorage<C>& shared_;
   int warp_;
-  StageCursor at_;
+  PipelineState<max_stages> state_;
 };
 
 template <class C>
-__global__ void __maxnreg__(C::registers) narrow_kernel(const __grid_constant__ Narrow narrow) {
+__global__ void __maxnreg__(C::registers) decode_attention_kernel(const __grid_constant__ Params params) {
   auto& shared = tile_storage<SharedStorage<C>>();
-  const int slices = C::latent ? latent_slices : narrow.flat.span();
+  const int slices = C::is_mla ? latent_slices : params.decode.heads_per_block();
   const int warp = warp_index() - producer_warps;
-  if (warp == C::most_slices - 1) shared.initialize(slices);
-  if (C::swizzles && narrow.landing.swizzled_bits != 0 && threadIdx.x < (C::latent ? 1 : 2))
-    prefetch_tensor_map(narrow.landing.maps[threadIdx.x]);
-  find_start(narrow, shared);
-  if (warp < 0) return Producer<C>(narrow, shared).run();
-  if (warp >= C::crews * slices) return;
+  if (warp == C::max_slices - 1) shared.initialize(slices);
+  if (C::swizzles && params.layout.swizzled_bits != 0 && threadIdx.x < (C::is_mla ? 1 : 2))
+    prefetch_tensor_map(params.layout.maps[threadIdx.x]);
+  find_start(params, shared);
+  if (warp < 0) return Producer<C>(params, shared).run();
+  if (warp >= C::consumer_groups * slices) return;
   if (warp == 0 && lane_index() == 0) {
-    const FlatWalk walk(static_cast<int>(blockIdx.x), shared.start);
-    narrow.record(walk.cut(narrow.shares, narrow.flat));
+    const DecodeRangeIterator range(static_cast<int>(blockIdx.x), shared.start);
+    params.publish(range.merge_task(params.schedule, params.decode));
   }
-  Consumer<C> consumer(narrow, shared, warp);
-  shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+  Consumer<C> consumer(params, shared, warp);
+  shared.splits.for_each([&](const Split& split) TURNOUT_INLINE { consumer.run(split); });
 }
 
 std::array<int64_t, 3> line_strides(const PagedRows& rows) {
-  return {block_row_bytes, rows.row_stride, rows.page_stride};
+  return {line_bytes, rows.row_stride, rows.page_stride};
 }
 
 /// Whether rows are whole lines of 128 bytes, at strides that a tensor map can hold.
 bool has_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
-  return row_bytes % block_row_bytes == 0 && problem.pages > 0 && can_map(line_strides(rows));
+  return row_bytes % line_bytes == 0 && problem.pages > 0 && can_map(line_strides(rows));
 }
 
 CUtensorMap map_of_lines(const AttentionProblem& problem, const PagedRows& rows, int row_bytes) {
-  const int lines = problem.kv_heads * head_bytes(problem) / block_row_bytes;
-  return swizzled_tensor_map(rows.data, {block_row_bytes, lines, problem.page_size, problem.pages},
-                             line_strides(rows), {block_row_bytes, row_bytes / block_row_bytes, 1});
+  const int lines = problem.kv_heads * head_bytes(problem) / line_bytes;
+  return swizzled_tensor_map(rows.data, {line_bytes, lines, problem.page_size, problem.pages},
+                             line_strides(rows), {line_bytes, row_bytes / line_bytes, 1});
 }
 
 template <class C>
-Landing landing_for(const AttentionCall& call, int row_bytes) {
-  constexpr int chunk_bits = block_row_bytes - chunk_bytes;
+RowLayout layout_for(const AttentionCall& call, int row_bytes) {
+  constexpr int vector_bits = line_bytes - vector_bytes;
   const AttentionProblem& problem = call.problem;
   if (C::swizzles && has_lines(problem, call.keys, row_bytes) &&
-      (C::latent || has_lines(problem, call.values, row_bytes))) {
-    Landing landing{.pitch = row_bytes | block_row_bytes, .swizzled_bits = chunk_bits};
-    landing.maps[0] = map_of_lines(problem, call.keys, row_bytes);
-    if (!C::latent) landing.maps[1] = map_of_lines(problem, call.values, row_bytes);
-    return landing;
+      (C::is_mla || has_lines(problem, call.values, row_bytes))) {
+    RowLayout layout{.pitch = row_bytes | line_bytes, .swizzled_bits = vector_bits};
+    layout.maps[0] = map_of_lines(problem, call.keys, row_bytes);
+    if (!C::is_mla) layout.maps[1] = map_of_lines(problem, call.values, row_bytes);
+    return layout;
   }
-  if (C::grouped && call.keys.row_stride / chunk_bytes % 2 == 1)
-    return {.pitch = round_up(row_bytes + chunk_bits, block_row_bytes), .kept_bits = chunk_bits};
-  return {.pitch = row_bytes | chunk_bytes};
+  if (C::group_scales && call.keys.row_stride / vector_bytes % 2 == 1)
+    return {.pitch = round_up(row_bytes + vector_bits, line_bytes), .kept_bits = vector_bits};
+  return {.pitch = row_bytes | vector_bytes};
 }
 
 template <class C>
 void launch_for(const AttentionCall& call) {
   const AttentionProblem& problem = call.problem;
-  Shares shares = Shares::of(problem, call.requests, tile_of(problem), 1);
-  int span = span_of(problem);
-  const FlatShares flat = FlatShares::adopt(shares, problem, span, call.device.multiprocessors);
-  const int row_bytes = span * head_bytes(problem);
-  const Landing landing = landing_for<C>(call, row_bytes);
-  const int stage_bytes = stage_rows * landing.pitch;
-  int stages = std::min(most_stages, ring_bytes / stage_bytes) / C::crews * C::crews;
-  Narrow narrow{Attention::of(call, shares), flat, row_bytes, stages, landing};
-  narrow.partials.span_bits = std::countr_zero<unsigned>(span);
-  narrow.partials.transposed = !C::coded;
+  StreamKSchedule schedule = StreamKSchedule::of(problem, call.requests, tile_of(problem), 1);
+  int heads_per_block = heads_per_block_of(problem);
+  const DecodeSchedule decode =
+      DecodeSchedule::adapt(schedule, problem, heads_per_block, call.device.multiprocessors);
+  const int row_bytes = heads_per_block * head_bytes(problem);
+  const RowLayout layout = layout_for<C>(call, row_bytes);
+  const int stage_bytes = stage_rows * layout.pitch;
+  int stages = std::min(max_stages, pipeline_bytes / stage_bytes) / C::consumer_groups * C::consumer_groups;
+  Params params{HopperParams::of(call, schedule), decode, row_bytes, stages, layout};
+  params.partials.head_bits = std::countr_zero<unsigned>(heads_per_block);
+  params.partials.transposed = !C::fp8;
   // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster.
-  if (C::latent) narrow.reads_once = false;
-  launch<narrow_kernel<C>>("launching the narrow attention kernel",
-                           {shares.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes,
-                            call.stream, Start::after_previous},
-                           narrow);
-  if (flat.may_cut()) launch_merge_partials(call, shares, narrow.partials);
+  if (C::is_mla) params.reads_once = false;
+  launch<decode_attention_kernel<C>>(
+      "launching the decode attention kernel",
+      {schedule.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes, call.stream,
+       Start::after_previous},
+      params);
+  if (decode.may_split()) launch_merge_partials(call, schedule, params.partials);
 }
 
 template <DType Type, CacheFormat Format>

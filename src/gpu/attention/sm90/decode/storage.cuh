@@ -1,21 +1,19 @@
-// What the narrow kernel's warps share: its arguments, its sizes and its shared memory.
+// The decode kernel's parameters, sizes and shared memory.
 #pragma once
 
-#include "gpu/attention/sm90/arguments.cuh"
+#include "gpu/attention/sm90/decode/plan.h"
+#include "gpu/attention/sm90/params.cuh"
 #include "gpu/pipeline/named_barrier.cuh"
-#include "gpu/ptx/cache_hints.cuh"
-#include "gpu/ptx/cp_async.cuh"
-#include "gpu/ptx/tma.cuh"
-#include "gpu/ptx/warp_roles.cuh"
 
 namespace turnout::gpu::sm90::decode_attention {
 
 inline constexpr int producer_warps = warpgroup_warps;
 inline constexpr int producer_rows = 8;
 inline constexpr int stage_rows = producer_warps * producer_rows;
-inline constexpr int most_stages = 8;
-/// With more on its way, requests queue and some SMs get less than others.
-inline constexpr int ring_bytes = 112 * 1024;
+inline constexpr int max_stages = 8;
+/// With more bytes in flight, memory requests queue, and some SMs finish long after the others.
+inline constexpr int pipeline_bytes = 112 * 1024;
+/// The tiles whose block table entries are in shared memory or on their way.
 inline constexpr int lookahead = 8;
 inline constexpr int latent_slices = GroupedRow::latent / GroupedRow::group;
 
@@ -26,89 +24,73 @@ enum class Barrier : uint8_t {
   group_merge = 3,
 };
 
-/// How rows lie in shared memory. A copy is fastest if it keeps each byte's place within its line of 128, but
-/// `ldmatrix` must not find eight rows in the same banks. So whole lines are swizzled, and rows that lie out
-/// of step in the cache stay so. Any others are put out of step by the pitch.
-struct Landing {
+/// How rows lie in shared memory. A copy is 2 to 4% faster if each byte keeps its offset within its 128-byte
+/// line, but `ldmatrix` must not find eight rows in the same banks. So rows of whole lines are swizzled, rows
+/// that are staggered in the cache stay so, and the pitch staggers any others.
+struct RowLayout {
   int pitch;
   int swizzled_bits = 0;
-  /// Of a row's address in the cache.
+  /// The bits of a row's address in the cache that its address here keeps.
   int kept_bits = 0;
-  /// If swizzled: of keys, and of values. Dimensions: bytes of a line, lines, offsets, pages.
+  /// If swizzled, the maps of K and V. Their dimensions are bytes of a line, lines, offsets and pages.
   CUtensorMap maps[2] = {};
 };
 
-struct Narrow : Attention {
-  FlatShares flat;
+struct Params : HopperParams {
+  DecodeSchedule decode;
   int row_bytes;
   int stages;
-  Landing landing;
+  RowLayout layout;
 };
 
-/// `Type` is that of the products.
-template <DType Type, CacheFormat Format, bool Latent, int Channels = GroupedRow::group>
+/// `Type` is that of the GEMMs' operands. `Columns` make a slice: one consumer warp's part of a row.
+template <DType Type, CacheFormat Format, bool IsMla, int Columns = GroupedRow::group>
 struct Config {
   static constexpr DType type = Type;
-  static constexpr bool coded = Format != CacheFormat::plain;
-  static constexpr bool grouped = Format == CacheFormat::e4m3_groups;
-  static constexpr bool latent = Latent;
-  /// The usual rows of FP8 latents are no whole lines.
-  static constexpr bool swizzles = !(Latent && coded);
-  /// Of a slice.
-  static constexpr int channels = Channels;
-  static constexpr int slice_bytes = coded ? Channels : 2 * Channels;
-  static constexpr int keys = Latent ? latent_tile.keys : paged_tile.keys;
-  static constexpr int most_slices =
-      Latent ? latent_slices : std::min(most_span, most_row_bytes / slice_bytes);
-  /// One crew takes as long over a tile of FP8 latents as memory does. Each has stages of its own.
-  static constexpr int crews = Latent && coded ? 2 : 1;
-  static constexpr int threads = (producer_warps + crews * most_slices) * warp_size;
-  /// Of each thread. With fewer, ptxas makes each product wait for the last one to free its operands.
-  static constexpr int registers = crews * most_slices == most_span ? 168 : 192;
+  static constexpr bool fp8 = Format != CacheFormat::plain;
+  static constexpr bool group_scales = Format == CacheFormat::e4m3_groups;
+  static constexpr bool is_mla = IsMla;
+  /// The usual rows of FP8 latents are not whole lines.
+  static constexpr bool swizzles = !(IsMla && fp8);
+  static constexpr int columns = Columns;
+  static constexpr int slice_bytes = fp8 ? Columns : 2 * Columns;
+  static constexpr int keys = IsMla ? mla_tile.keys : paged_tile.keys;
+  static constexpr int max_slices =
+      IsMla ? latent_slices : std::min(max_heads_per_block, max_row_bytes / slice_bytes);
+  /// One consumer group takes as long over a tile of FP8 latents as memory does. Each has stages of its own.
+  static constexpr int consumer_groups = IsMla && fp8 ? 2 : 1;
+  static constexpr int threads = (producer_warps + consumer_groups * max_slices) * warp_size;
+  /// For each thread. With fewer, ptxas makes each mma wait for the previous one to free its operands.
+  static constexpr int registers = consumer_groups * max_slices == max_heads_per_block ? 168 : 192;
 };
 
-/// A `PipelineState` whose size the host chooses.
-struct StageCursor {
-  int index = 0;
-  uint32_t phase = 0;
-
-  __device__ void advance(int stages) {
-    if (++index < stages) return;
-    index = 0;
-    phase ^= 1;
-  }
-};
-
-/// The stages follow it.
+/// The pipeline's stages follow this, as many as the host chooses.
 template <class C>
 struct alignas(1024) SharedStorage {
-  /// Read in place of a key that is absent, whose row holds anything.
-  uint4 zeros[2 * block_row_bytes / chunk_bytes];
-  /// The second crew's sums, then its factors and log-sum-exps.
-  float4 handed[C::crews > 1 ? latent_slices : 1][C::crews > 1 ? C::channels / 8 + 1 : 1][warp_size];
-  float4 scores[C::latent ? 2 * C::crews : 1][C::latent ? latent_slices : 1][C::keys / 8][warp_size];
+  /// Read in place of an invalid key, whose row may hold anything.
+  uint4 zeros[2 * line_bytes / vector_bytes];
+  /// The second consumer group's accumulators, then its factors and log-sum-exps.
+  float4 group_results[C::consumer_groups > 1 ? latent_slices : 1]
+                      [C::consumer_groups > 1 ? C::columns / 8 + 1 : 1][warp_size];
+  float4 scores[C::is_mla ? 2 * C::consumer_groups : 1][C::is_mla ? latent_slices : 1][C::keys / 8]
+               [warp_size];
   int entries[lookahead][producer_warps * warp_size];
-  KeyMask<C::keys> masks[most_stages];
+  KeyMask<C::keys> masks[max_stages];
   /// Where each row starts among the `rows`.
-  uint32_t places[C::grouped ? most_stages : 1][stage_rows];
-  Mbarrier full[most_stages];
-  Mbarrier empty[most_stages];
-  PieceChannel channel;
+  uint32_t row_offsets[C::group_scales ? max_stages : 1][stage_rows];
+  Pipeline<max_stages> pipeline;
+  SplitPipeline splits;
   int warp_totals[C::threads / warp_size];
-  FlatStart start;
+  DecodeRangeStart start;
 
   [[nodiscard]] __device__ const uint8_t* rows() const { return reinterpret_cast<const uint8_t*>(this + 1); }
 
   /// One warp calls this.
   __device__ void initialize(int slices) {
-    if (lane_index() < sizeof zeros / chunk_bytes) zeros[lane_index()] = {};
+    if (lane_index() < sizeof zeros / vector_bytes) zeros[lane_index()] = {};
     if (!elect_one()) return;
-#pragma unroll
-    for (int stage = 0; stage < most_stages; ++stage) {
-      full[stage].initialize(C::grouped ? stage_rows : producer_warps);
-      empty[stage].initialize(slices * warp_size);
-    }
-    channel.initialize_for_one_sender(C::crews * slices * warp_size);
+    pipeline.initialize(C::group_scales ? stage_rows : producer_warps, slices * warp_size);
+    splits.initialize(1, C::consumer_groups * slices * warp_size);
     fence_barrier_init();
   }
 };

@@ -1,36 +1,40 @@
-// The wide MLA kernel's sizes and shared memory.
+// The MLA kernel's sizes and shared memory.
 #pragma once
 
-#include "gpu/attention/sm90/mla/remainders.cuh"
+#include "gpu/attention/sm90/mla/significands.cuh"
 
 namespace turnout::gpu::sm90::mla {
 
-/// Only a `Careful` kernel joins segments, and keeps a bad value from the rows that mask it. The code for
-/// that costs a short call 2 us, even unused.
-template <DType Type, int Latent, bool Careful = true, bool Grouped = false>
+/// `SlowPaths` compiles in segments and recomputation, whose code costs a short call 2 to 3 us even when
+/// unused. `GroupScales` is for the cache with four scales a key.
+template <DType Type, int Latent, bool SlowPaths = true, bool GroupScales = false>
 struct Config {
-  static constexpr bool careful = Careful;
-  static constexpr bool grouped = Grouped;
+  static constexpr bool slow_paths = SlowPaths;
+  static constexpr bool group_scales = GroupScales;
   static constexpr DType type = Type;
   static constexpr int latent = Latent;
-  static constexpr int latent_blocks = Latent / 64;
+  static constexpr int latent_panels = Latent / 64;
+  static constexpr int threads = 3 * warpgroup_size;
+  static constexpr int producer_registers = 120;
+  static constexpr int qk_registers = 208;
+  static constexpr int pv_registers = 176;
   static constexpr int stages = Latent == 512 ? 2 : 4;
-  /// The blocks that the second warpgroup sums. The scorer sums the rest of the latent's.
-  static constexpr int late_blocks = latent_blocks / 2;
-  using Rows = Tile<keys, latent_blocks + max_rope / 64>;
+  /// The panels of the latent's low half, which is the PV warpgroup's. The QK warpgroup has the high half.
+  static constexpr int low_panels = latent_panels / 2;
+  using Rows = SmemTile<keys, latent_panels + max_rope / 64>;
   /// A warpgroup's half of the output.
-  using Sums = float[Latent / 4];
-  /// That half's groups. The fast path multiplies them apart too: ptxas serialises sums that have two shapes.
-  static constexpr int parts = Grouped ? 2 : 1;
+  using Acc = float[Latent / 4];
+  /// That half's scale groups. The fast path keeps them apart too, as ptxas serialises wgmma on accumulators
+  /// that are used in two shapes.
+  static constexpr int parts = GroupScales ? 2 : 1;
 };
 
-/// One tile's weights with the factors that go before them, or a piece's last factors with its log-sum-exps
-/// in place of weights.
-struct Handover {
-  uint4 weights[steps][warpgroup_size];
+/// What the QK warpgroup passes to the PV warpgroup, thread by thread: a tile's P with the factors that
+/// rescale the output first, or at a split's end the log-sum-exps with the normalising factors.
+struct ProbsBuffer {
+  uint4 probs[steps][warpgroup_size];
   RowFactors quad_factors[warpgroup_size / 4];
-  Mbarrier full;
-  Mbarrier empty;
+  Pipeline<1> pipeline;
 
   [[nodiscard]] __device__ RowFactors factors(uint32_t thread) const { return quad_factors[thread / 4]; }
   __device__ void set(uint32_t thread, RowFactors factors) {
@@ -42,21 +46,20 @@ template <class C>
 struct SharedStorage {
   typename C::Rows queries;
   typename C::Rows keys[C::stages];
-  Handover handover;
-  /// For the scorer's blocks and the rope's, which are filled again while the `late` ones are still in use.
-  KeyRing<C::stages, mla::keys> ring;
-  Ring<C::stages> late;
-  PieceChannel channel;
-  ShareSearch<attention_threads> search;
-  /// Unused unless `C::grouped`.
-  Remainders remainders[C::stages];
+  ProbsBuffer p_buffer;
+  /// A stage's high half and rope have their own pipeline, to be refilled while its low half is in use.
+  KeyPipeline<C::stages, mla::keys> high_pipeline;
+  Pipeline<C::stages> low_pipeline;
+  SplitPipeline splits;
+  RangeSearch<C::threads> search;
+  /// Unused unless `C::group_scales`.
+  Significands significands[C::stages];
 
   __device__ void initialize() {
-    ring.initialize(warpgroup_size);
-    late.initialize(warpgroup_size);
-    handover.full.initialize(warpgroup_size);
-    handover.empty.initialize(warpgroup_size);
-    channel.initialize();
+    high_pipeline.initialize(producer_arrivals, warpgroup_size);
+    low_pipeline.initialize(producer_arrivals, warpgroup_size);
+    p_buffer.pipeline.initialize(warpgroup_size, warpgroup_size);
+    splits.initialize(producer_arrivals, 2 * warpgroup_size);
     fence_barrier_init();
   }
 };

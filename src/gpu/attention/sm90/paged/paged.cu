@@ -1,13 +1,12 @@
-// Paged attention, for prefill and decode alike.
+// Paged attention by wgmma: prefill, and any decode that the decode kernel does not take.
 //
-// A tile is 128 query rows (tokens x grouped heads) by 128 keys; 192 rows at head size 64, and 64 keys at
-// 256. One warpgroup gathers, by tensor copies where 16 keys share a page and by cp.async elsewhere, and
-// widens an FP8 cache in place. The others multiply, 64 rows each. They take turns on the tensor cores, so
-// that one's exponentials run under another's products.
-//
-// Shared memory holds the queries, and as many stages of keys and values as fit. Memory bounds decode, and
-// the tensor cores prefill; at head size 64 the exponentials take as long as they do.
+// Tile: 128 query rows by 128 keys; 192 rows at head size 64, and 64 keys at 256.
+// Warp roles: a producer warpgroup loads Q, K and V, and converts an FP8 cache in place. Two or three
+//   consumer warpgroups have 64 rows each, and ping-pong: one's softmax runs under another's GEMMs.
+// Shared memory: Q, and as many stages of K and V as fit in 227 KiB.
+// Bound: memory in decode, the tensor cores in prefill. At head size 64 the exponentials take as long.
 #include "gpu/attention/sm90/epilogue.cuh"
+#include "gpu/attention/sm90/paged/plan.h"
 #include "gpu/pipeline/named_barrier.cuh"
 
 namespace turnout::gpu::sm90::paged {
@@ -25,9 +24,9 @@ struct Config {
   static constexpr int producer_registers = consumers == 2 ? 72 : 56;
   static constexpr int consumer_registers = consumers == 2 ? 216 : 152;
   static constexpr int keys = tile_of(head_sizes[Size]).keys;
-  using Queries = Tile<consumer_rows, key_dim / 64>;
-  using Keys = Tile<keys, key_dim / 64>;
-  using Values = Tile<keys, value_dim / 64>;
+  using Queries = SmemTile<consumer_rows, key_dim / 64>;
+  using Keys = SmemTile<keys, key_dim / 64>;
+  using Values = SmemTile<keys, value_dim / 64>;
   static constexpr int stages =
       (max_block_shared_bytes - 1024 - consumers * sizeof(Queries)) / (sizeof(Keys) + sizeof(Values));
 };
@@ -37,42 +36,42 @@ struct SharedStorage {
   typename C::Queries queries[C::consumers];
   typename C::Keys keys[C::stages];
   typename C::Values values[C::stages];
-  KeyRing<C::stages, C::keys> ring;
-  Ring<C::stages> value_ring;
-  PieceChannel channel;
-  ShareSearch<C::threads> search;
+  KeyPipeline<C::stages, C::keys> k_pipeline;
+  Pipeline<C::stages> v_pipeline;
+  SplitPipeline splits;
+  RangeSearch<C::threads> search;
 
   __device__ void initialize() {
-    constexpr int readers = C::consumers * warpgroup_size;
-    ring.initialize(readers);
-    value_ring.initialize(readers);
-    channel.initialize(readers);
+    constexpr int consumer_threads = C::consumers * warpgroup_size;
+    k_pipeline.initialize(producer_arrivals, consumer_threads);
+    v_pipeline.initialize(producer_arrivals, consumer_threads);
+    splits.initialize(producer_arrivals, consumer_threads);
     fence_barrier_init();
   }
 };
 
 template <class C, bool Fp8>
 struct Loader {
-  /// The consumers free a tile's values only once they have scored the next tile.
+  /// The consumers release a tile's V only after the next tile's QK GEMM.
   static constexpr int lag = Fp8 ? std::max(C::stages - 3, 0) : 0;
 
-  const Wide& attention;
+  const WgmmaParams& params;
   SharedStorage<C>& shared;
   PipelineState<C::stages> started = {};
   PipelineState<C::stages> finished = {};
 
-  static __device__ int own_key_row() { return C::Keys::own_row(); }
+  static __device__ int lane_key_row() { return C::Keys::lane_row(); }
 
-  __device__ void load_queries(const Piece& piece) {
+  __device__ void load_queries(const Split& split) {
 #pragma unroll
     for (int consumer = 0; consumer < C::consumers; ++consumer) {
-      const int row = consumer * consumer_rows + C::Queries::own_row();
-      shared.queries[consumer].copy(own_query(attention, piece.rows, row), 2 * attention.problem.key_dim);
+      const int row = consumer * consumer_rows + C::Queries::lane_row();
+      shared.queries[consumer].copy(lane_query(params, split.rows, row), 2 * params.problem.key_dim);
     }
   }
 
-  __device__ __forceinline__ void step(const Piece& piece, const OwnKey& key, bool starts, bool finishes) {
-    if (starts) start(piece, key);
+  __device__ __forceinline__ void step(const Split& split, const LaneKey& key, bool starts, bool finishes) {
+    if (starts) start(split, key);
     if constexpr (Fp8) {
       cp_async_commit();
       cp_async_wait<lag>();
@@ -80,38 +79,37 @@ struct Loader {
     }
   }
 
-  __device__ void start(const Piece& piece, const OwnKey& key) {
-    const int stage = started.index;
-    shared.ring.empty[stage].wait(started.phase ^ 1);
-    shared.ring.masks[stage].set(key.present);
-    fetch(shared.keys[stage], attention.key_boxes, attention.keys, attention.problem.key_dim, key,
-          piece.rows.kv_head, shared.ring.full[stage]);
-    shared.value_ring.empty[stage].wait(started.phase ^ 1);
-    fetch(shared.values[stage], attention.value_boxes, attention.values, attention.problem.value_dim, key,
-          piece.rows.kv_head, shared.value_ring.full[stage]);
+  __device__ void start(const Split& split, const LaneKey& key) {
+    shared.k_pipeline.producer_acquire(started);
+    shared.k_pipeline.masks[started.index].set(key.valid);
+    load(shared.keys[started.index], params.key_tma, params.keys, params.problem.key_dim, key,
+         split.rows.kv_head, shared.k_pipeline.full_barrier(started));
+    shared.v_pipeline.producer_acquire(started);
+    load(shared.values[started.index], params.value_tma, params.values, params.problem.value_dim, key,
+         split.rows.kv_head, shared.v_pipeline.full_barrier(started));
     started.advance();
   }
 
   __device__ void finish() {
-    widen(shared.keys[finished.index], shared.ring.full[finished.index]);
-    widen(shared.values[finished.index], shared.value_ring.full[finished.index]);
+    convert(shared.keys[finished.index], shared.k_pipeline.full_barrier(finished));
+    convert(shared.values[finished.index], shared.v_pipeline.full_barrier(finished));
     finished.advance();
   }
 
   template <class Rows>
-  __device__ __forceinline__ void fetch(Rows& tile, const BoxedCache& boxes, const PagedRows& rows, int dim,
-                                        const OwnKey& key, int head, Mbarrier& full) const {
+  __device__ __forceinline__ void load(Rows& tile, const TmaCache& tma, const PagedRows& rows, int dim,
+                                       const LaneKey& key, int head, Mbarrier& full) const {
     if constexpr (Fp8) {
-      tile.stage(key.in(rows, head), dim, attention.policy());
+      tile.copy_fp8(key.in(rows, head), dim, params.policy());
       full.arrive();
     } else {
-      boxes.template fetch<0, 0, Rows::blocks>(tile, rows, dim, key, head, full, attention.policy());
+      tma.template load<0, 0, Rows::panels>(tile, rows, dim, key, head, full, params.policy());
     }
   }
 
   template <class Rows>
-  static __device__ void widen(Rows& tile, Mbarrier& full) {
-    tile.template widen<C::type>();
+  static __device__ void convert(Rows& tile, Mbarrier& full) {
+    tile.template convert_fp8<C::type>();
     fence_proxy_async();
     full.arrive();
   }
@@ -122,208 +120,209 @@ enum class Barrier : uint8_t {
   mma_turn = 1,
 };
 
-/// The turns to start products of the `count` warpgroups that have rows.
-class Turns {
+/// Makes the `count` consumer warpgroups that have rows take turns to issue their GEMMs.
+class PingPong {
  public:
-  __device__ Turns(int consumer, int count)
+  __device__ PingPong(int consumer, int count)
       : own_(Barrier::mma_turn, consumer),
         next_(Barrier::mma_turn, consumer + 1 < count ? consumer + 1 : 0),
-        shared_(count > 1) {}
+        enabled_(count > 1) {}
 
   static __device__ void open() { NamedBarrier(Barrier::mma_turn).arrive(threads); }
 
-  __device__ void take() const {
-    if (shared_) own_.sync(threads);
+  __device__ void wait_turn() const {
+    if (enabled_) own_.sync(threads);
   }
-  __device__ void give() const {
-    if (shared_) next_.arrive(threads);
+  __device__ void pass_turn() const {
+    if (enabled_) next_.arrive(threads);
   }
 
  private:
   static constexpr int threads = 2 * warpgroup_size;
   NamedBarrier own_;
   NamedBarrier next_;
-  bool shared_;
+  bool enabled_;
 };
 
 template <class C>
 class Consumer {
  public:
-  __device__ Consumer(const Wide& attention, SharedStorage<C>& shared, int index)
-      : attention_(attention), shared_(shared), index_(index) {}
+  __device__ Consumer(const WgmmaParams& params, SharedStorage<C>& shared, int index)
+      : params_(params), shared_(shared), index_(index) {}
 
-  __device__ __forceinline__ void run(const Piece& piece) {
-    const int tiles = uniform(attention_.shares.key_tiles(piece.keys));
-    const int rows = uniform(piece.rows.count);
+  __device__ __forceinline__ void run(const Split& split) {
+    const int tiles = uniform(params_.schedule.key_tiles(split.keys));
+    const int rows = uniform(split.rows.count);
     const int first_row = index_ * consumer_rows;
-    if (rows <= first_row) return pass(tiles);
-    Weigher softmax(attention_, piece, first_row + warp_row());
-    const float value_scale = attention_.value_scale.of(piece.rows.kv_head);
-    Sums sums = {};
+    if (rows <= first_row) return skip_tiles(tiles);
+    TileSoftmax softmax(params_, split, first_row + warp_row());
+    const float value_scale = params_.value_scale.of(split.rows.kv_head);
+    Acc acc = {};
     if (tiles > 0) {
-      const Turns turns(index_, ceil_div(rows, consumer_rows));
+      const PingPong ping_pong(index_, ceil_div(rows, consumer_rows));
       if constexpr (C::consumers == 2) {
-        attend_overlapped(softmax, sums, tiles, turns);
+        mainloop_overlapped(softmax, acc, tiles, ping_pong);
       } else {
-        attend_tile_by_tile(softmax, sums, tiles, turns);
+        mainloop_serial(softmax, acc, tiles, ping_pong);
       }
     } else {
-      shared_.channel.release();
+      shared_.splits.release();
     }
     float lses[2];
-    const RowFactors factors = softmax.finish(attention_, piece, first_row + warp_row(), value_scale, lses);
-    finish_piece<C::threads>(attention_, piece, first_row + warp_row(), 0, sums, factors, lses,
-                             [&](RowFactors last) TURNOUT_INLINE {
-                               store_piece<C::type>(attention_, piece, first_row + warp_row(), 0, sums, last,
-                                                    lses);
-                             });
+    const RowFactors factors = softmax.finalize(params_, split, first_row + warp_row(), value_scale, lses);
+    finish_split<C::threads>(
+        params_, split, first_row + warp_row(), 0, acc, factors, lses, [&](RowFactors last) TURNOUT_INLINE {
+          store_split<C::type>(params_, split, first_row + warp_row(), 0, acc, last, lses);
+        });
   }
 
  private:
   static constexpr int steps = C::keys / 16;
-  using Sums = float[C::value_dim / 2];
-  using Weigher = Softmax<C::keys, C::type>;
-  using Scores = typename Weigher::Scores;
-  using Weights = uint32_t[steps][4];
+  using Acc = float[C::value_dim / 2];
+  using TileSoftmax = Softmax<C::keys, C::type>;
+  using Scores = typename TileSoftmax::Scores;
+  using Probs = uint32_t[steps][4];
 
-  __device__ void pass(int tiles) {
-    shared_.channel.release();
-    for (int tile = 0; tile < tiles; ++tile, at_.advance()) {
-      shared_.ring.full[at_.index].wait(at_.phase);
-      shared_.ring.empty[at_.index].arrive();
-      shared_.value_ring.full[at_.index].wait(at_.phase);
-      shared_.value_ring.empty[at_.index].arrive();
+  /// For a warpgroup with no rows in this split.
+  __device__ void skip_tiles(int tiles) {
+    shared_.splits.release();
+    for (int tile = 0; tile < tiles; ++tile, state_.advance()) {
+      shared_.k_pipeline.consumer_wait(state_);
+      shared_.k_pipeline.consumer_release(state_);
+      shared_.v_pipeline.consumer_wait(state_);
+      shared_.v_pipeline.consumer_release(state_);
     }
   }
 
-  __device__ __forceinline__ KeyMask<C::keys> start_scores(Scores& scores, const Turns& turns) {
-    shared_.ring.full[at_.index].wait(at_.phase);
-    const KeyMask<C::keys> mask = shared_.ring.masks[at_.index];
-    turns.take();
-    multiply_rows<C::type>(scores, shared_.queries[index_], 0, shared_.keys[at_.index]);
+  __device__ __forceinline__ KeyMask<C::keys> issue_qk(Scores& scores, const PingPong& ping_pong) {
+    shared_.k_pipeline.consumer_wait(state_);
+    const KeyMask<C::keys> mask = shared_.k_pipeline.masks[state_.index];
+    ping_pong.wait_turn();
+    issue_gemm<C::type>(scores, shared_.queries[index_], 0, shared_.keys[state_.index]);
     return mask;
   }
 
-  __device__ __forceinline__ void start_sums(Sums& sums, const Weights& weights, int stage) {
-    const uint64_t values = shared_.values[stage].columns_operand();
+  __device__ __forceinline__ void issue_pv(Acc& acc, const Probs& probs, int stage) {
+    const uint64_t values = shared_.values[stage].mn_major_descriptor();
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < steps; ++step)
-      wgmma_transposed<C::type>(sums, weights[step], advance_descriptor(values, step * 16 * block_row_bytes));
+      wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
     wgmma_commit();
   }
 
-  __device__ __forceinline__ RowFactors weigh(Weigher& softmax, Scores& scores, KeyMask<C::keys> mask,
-                                              bool last) {
+  __device__ __forceinline__ RowFactors softmax_step(TileSoftmax& softmax, Scores& scores,
+                                                     KeyMask<C::keys> mask, bool last) {
     fence_operand(scores);
-    shared_.ring.empty[at_.index].arrive();
-    if (last) shared_.channel.release();
-    const RowFactors factors = softmax.template prepare<true>(attention_, scores, mask);
+    shared_.k_pipeline.consumer_release(state_);
+    if (last) shared_.splits.release();
+    const RowFactors factors = softmax.template update_max<true>(params_, scores, mask);
 #pragma unroll
     for (int step = 0; step < steps; ++step) softmax.exponentiate(scores, step);
     fence_operand(scores);
-    // Its branch also keeps ptxas from moving the wait for the last tile's sums above the exponentials.
-    shared_.value_ring.full[at_.index].wait(at_.phase);
+    // This wait's branch also keeps ptxas from moving the next `wgmma_wait` above the exponentials.
+    shared_.v_pipeline.consumer_wait(state_);
     return factors;
   }
 
-  static __device__ __forceinline__ void pack(const Scores& scores, Weights& weights) {
+  static __device__ __forceinline__ void pack(const Scores& scores, Probs& probs) {
 #pragma unroll
-    for (int step = 0; step < steps; ++step) Weigher::pack(scores, step, weights[step]);
-    fence_operand(weights);
+    for (int step = 0; step < steps; ++step) TileSoftmax::pack(scores, step, probs[step]);
+    fence_operand(probs);
   }
 
-  /// Scores a tile while the last one's weights meet its values.
-  __device__ __forceinline__ void attend_overlapped(Weigher& softmax, Sums& sums, int tiles, Turns turns) {
+  /// For two consumers: a tile's softmax runs under the previous tile's PV GEMM.
+  __device__ __forceinline__ void mainloop_overlapped(TileSoftmax& softmax, Acc& acc, int tiles,
+                                                      PingPong ping_pong) {
     Scores scores = {};
-    Weights weights;
-    const KeyMask<C::keys> first_mask = start_scores(scores, turns);
-    turns.give();
+    Probs probs;
+    const KeyMask<C::keys> first_mask = issue_qk(scores, ping_pong);
+    ping_pong.pass_turn();
     wgmma_wait<0>();
-    weigh(softmax, scores, first_mask, tiles == 1);
-    pack(scores, weights);
+    softmax_step(softmax, scores, first_mask, tiles == 1);
+    pack(scores, probs);
     for (int left = tiles - 1; left > 0; --left) {
-      const int previous = at_.index;
-      at_.advance();
-      fence_operand(sums);
-      const KeyMask<C::keys> mask = start_scores(scores, turns);
-      start_sums(sums, weights, previous);
-      turns.give();
+      const auto previous = state_;
+      state_.advance();
+      fence_operand(acc);
+      const KeyMask<C::keys> mask = issue_qk(scores, ping_pong);
+      issue_pv(acc, probs, previous.index);
+      ping_pong.pass_turn();
       wgmma_wait<1>();
-      const RowFactors factors = weigh(softmax, scores, mask, left == 1);
+      const RowFactors factors = softmax_step(softmax, scores, mask, left == 1);
       wgmma_wait<0>();
-      fence_operand(sums);
-      shared_.value_ring.empty[previous].arrive();
-      factors.apply(sums);
-      pack(scores, weights);
+      fence_operand(acc);
+      shared_.v_pipeline.consumer_release(previous);
+      factors.apply(acc);
+      pack(scores, probs);
     }
-    fence_operand(sums);
-    start_sums(sums, weights, at_.index);
+    fence_operand(acc);
+    issue_pv(acc, probs, state_.index);
     wgmma_wait<0>();
-    fence_operand(sums);
-    shared_.value_ring.empty[at_.index].arrive();
-    at_.advance();
+    fence_operand(acc);
+    shared_.v_pipeline.consumer_release(state_);
+    state_.advance();
   }
 
-  /// Three warpgroups have registers for one tile each. A product runs under the next one's exponentials.
-  __device__ __forceinline__ void attend_tile_by_tile(Weigher& softmax, Sums& sums, int tiles, Turns turns) {
-    for (int left = tiles; left > 0; --left, at_.advance()) {
+  /// Three consumers have registers for only one tile, so they overlap the PV GEMM with its own exponentials.
+  __device__ __forceinline__ void mainloop_serial(TileSoftmax& softmax, Acc& acc, int tiles,
+                                                  PingPong ping_pong) {
+    for (int left = tiles; left > 0; --left, state_.advance()) {
       Scores scores = {};
-      shared_.ring.full[at_.index].wait(at_.phase);
-      turns.take();
-      multiply_rows<C::type>(scores, shared_.queries[index_], 0, shared_.keys[at_.index]);
-      turns.give();
-      const KeyMask<C::keys> mask = shared_.ring.masks[at_.index];
-      shared_.value_ring.full[at_.index].wait(at_.phase);
+      shared_.k_pipeline.consumer_wait(state_);
+      ping_pong.wait_turn();
+      issue_gemm<C::type>(scores, shared_.queries[index_], 0, shared_.keys[state_.index]);
+      ping_pong.pass_turn();
+      const KeyMask<C::keys> mask = shared_.k_pipeline.masks[state_.index];
+      shared_.v_pipeline.consumer_wait(state_);
       wgmma_wait<0>();
       fence_operand(scores);
-      shared_.ring.empty[at_.index].arrive();
-      if (left == 1) shared_.channel.release();
-      softmax.template prepare<true>(attention_, scores, mask).apply(sums);
-      fence_operand(sums);
-      Weights weights;
-      const uint64_t values = shared_.values[at_.index].columns_operand();
+      shared_.k_pipeline.consumer_release(state_);
+      if (left == 1) shared_.splits.release();
+      softmax.template update_max<true>(params_, scores, mask).apply(acc);
+      fence_operand(acc);
+      Probs probs;
+      const uint64_t values = shared_.values[state_.index].mn_major_descriptor();
 #pragma unroll
       for (int step = 0; step < steps; ++step) {
         softmax.exponentiate(scores, step);
-        Weigher::pack(scores, step, weights[step]);
-        fence_operand(weights[step]);
+        TileSoftmax::pack(scores, step, probs[step]);
+        fence_operand(probs[step]);
         wgmma_fence();
-        wgmma_transposed<C::type>(sums, weights[step],
-                                  advance_descriptor(values, step * 16 * block_row_bytes));
+        wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
       }
       wgmma_commit();
       wgmma_wait<0>();
-      fence_operand(sums);
-      shared_.value_ring.empty[at_.index].arrive();
+      fence_operand(acc);
+      shared_.v_pipeline.consumer_release(state_);
     }
   }
 
-  const Wide& attention_;
+  const WgmmaParams& params_;
   SharedStorage<C>& shared_;
   int index_;
-  PipelineState<C::stages> at_;
+  PipelineState<C::stages> state_;
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::threads, 1) paged_kernel(const __grid_constant__ Wide attention) {
+__global__ void __launch_bounds__(C::threads, 1) paged_kernel(const __grid_constant__ WgmmaParams params) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == C::threads - 1) shared.initialize();
-  shared.search.run(attention.shares);
+  shared.search.run(params.schedule);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
     setmaxnreg_dec<C::producer_registers>();
-    if (attention.problem.format == CacheFormat::plain) {
-      produce(attention, shared.search.start(), shared.channel, Loader<C, false>{attention, shared});
+    if (params.problem.format == CacheFormat::plain) {
+      produce(params, shared.search.start(), shared.splits, Loader<C, false>{params, shared});
     } else {
-      produce(attention, shared.search.start(), shared.channel, Loader<C, true>{attention, shared});
+      produce(params, shared.search.start(), shared.splits, Loader<C, true>{params, shared});
     }
   } else {
     setmaxnreg_inc<C::consumer_registers>();
-    if (warpgroup == 2) Turns::open();
-    if (threadIdx.x == C::threads - 1) attention.record_cut(shared.search.start());
-    Consumer<C> consumer(attention, shared, warpgroup - 1);
-    shared.channel.for_each([&](const Piece& piece) TURNOUT_INLINE { consumer.run(piece); });
+    if (warpgroup == 2) PingPong::open();
+    if (threadIdx.x == C::threads - 1) params.publish_merge_task(shared.search.start());
+    Consumer<C> consumer(params, shared, warpgroup - 1);
+    shared.splits.for_each([&](const Split& split) TURNOUT_INLINE { consumer.run(split); });
   }
 }
 
@@ -333,8 +332,8 @@ void launch_for_head_size(const AttentionCall& call) {
     if (head_size_of(call.problem) > Size) return launch_for_head_size<Type, Size + 1>(call);
   }
   using C = Config<Type, Size>;
-  launch_wide<paged_kernel<C>, SharedStorage<C>>("launching the attention kernel", call,
-                                                 tile_of(head_sizes[Size]), C::threads);
+  launch_wgmma<paged_kernel<C>, SharedStorage<C>>("launching the attention kernel", call,
+                                                  tile_of(head_sizes[Size]), C::threads);
 }
 
 }  // namespace

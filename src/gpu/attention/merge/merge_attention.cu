@@ -1,5 +1,5 @@
-// `merge_attention`. A warp owns a row, so that it has read both parts' log-sum-exps before it overwrites
-// either.
+// `merge_attention`'s kernel, which memory bounds. A warp owns a row, so it has read both inputs'
+// log-sum-exps before it overwrites either.
 #include "base/calls/attention.h"
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/runtime/device.cuh"
@@ -14,19 +14,19 @@ __device__ float2 unpack(DType dtype, uint32_t pair) {
   return dtype == DType::bf16 ? Pair<DType::bf16>::unpack(pair) : Pair<DType::fp16>::unpack(pair);
 }
 
-struct Joined {
+struct MergedLse {
   float lse;
-  float first_share;
-  float second_share;
+  float first_factor;
+  float second_factor;
 };
 
-__device__ Joined join(float first, float second) {
+__device__ MergedLse merge_lses(float first, float second) {
   if (first == -INFINITY && second == -INFINITY) return {-INFINITY, 0, 0};
   const float largest = fmaxf(first, second);
-  const float first_weight = expf(first - largest);
-  const float second_weight = expf(second - largest);
-  const float total = first_weight + second_weight;
-  return {largest + logf(total), first_weight / total, second_weight / total};
+  const float first_exp = expf(first - largest);
+  const float second_exp = expf(second - largest);
+  const float total = first_exp + second_exp;
+  return {largest + logf(total), first_exp / total, second_exp / total};
 }
 
 __device__ void merge_row(const MergeCall& call, int token, int head) {
@@ -38,13 +38,13 @@ __device__ void merge_row(const MergeCall& call, int token, int head) {
   }
   first_lse = shuffle(first_lse, 0);
   second_lse = shuffle(second_lse, 0);
-  const Joined joined = join(first_lse, second_lse);
-  if (lane_index() == 0 && call.out.lse != nullptr) call.out.lse_of(token, head) = joined.lse;
+  const MergedLse merged = merge_lses(first_lse, second_lse);
+  if (lane_index() == 0 && call.out.lse != nullptr) call.out.lse_of(token, head) = merged.lse;
   const auto mix = [&](uint32_t first_pair, uint32_t second_pair) {
     const float2 first = unpack(call.dtype, first_pair);
     const float2 second = unpack(call.dtype, second_pair);
-    return pack_as(call.dtype, joined.first_share * first.x + joined.second_share * second.x,
-                   joined.first_share * first.y + joined.second_share * second.y);
+    return pack_as(call.dtype, merged.first_factor * first.x + merged.second_factor * second.x,
+                   merged.first_factor * first.y + merged.second_factor * second.y);
   };
   for (int vector = lane_index(); vector < call.value_dim / 8; vector += warp_size) {
     const auto at = [&](const AttentionRows& rows) {
