@@ -43,6 +43,19 @@ TURNOUT_HOST_DEVICE constexpr FormatTraits traits_of(Format format) {
   return {};
 }
 
+/// Whether `traits_of(format).*Field == Value`, for inner loops. This compiles to comparisons with constants,
+/// where `traits_of` of a run-time format loads from a table.
+template <auto Field, auto Value, int Index = 0>
+TURNOUT_HOST_DEVICE constexpr bool trait_is(Format format) {
+  constexpr auto candidate = static_cast<Format>(Index);
+  if constexpr (traits_of(candidate).bits == 0) {
+    return false;
+  } else {
+    constexpr bool matches = traits_of(candidate).*Field == Value;
+    return (matches && format == candidate) || trait_is<Field, Value, Index + 1>(format);
+  }
+}
+
 template <Format F>
 using FormatConstant = std::integral_constant<Format, F>;
 

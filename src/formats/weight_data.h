@@ -75,28 +75,41 @@ struct WeightData {
     return global_scale.at_or(expert, 2 * row >= rows ? 1 : 0, 1.0F);
   }
 
+  template <Code C>
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool has_code() const {
+    return trait_is<&FormatTraits::code, C>(format);
+  }
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool has_scales() const {
+    return !trait_is<&FormatTraits::has_scales, false>(format);
+  }
+
   /// The element before any scale.
   [[nodiscard]] TURNOUT_HOST_DEVICE float code_value(int expert, int row, int column) const {
     const uint8_t* bytes = values.row(expert, row);
-    const auto nibble = [&]() -> uint32_t { return bytes[column / 2] >> (column % 2 * 4) & 15U; };
-    switch (traits_of(format).code) {
-      case Code::e2m1:
-        return e2m1_value(nibble());
-      case Code::int4:
-        return static_cast<float>(nibble()) - 8.0F;
-      case Code::of_dtype:
-      case Code::e4m3:
-        break;
+    if (has_code<Code::of_dtype>() || has_code<Code::e4m3>()) {
+      return load_float(bytes, values.dtype, column * column_stride);
     }
-    return load_float(bytes, values.dtype, column * column_stride);
+    const uint32_t nibble = bytes[column / 2] >> (column % 2 * 4) & 15U;
+    return has_code<Code::int4>() ? static_cast<float>(nibble) - 8.0F : e2m1_value(nibble);
   }
 
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real value(int expert, int row, int column) const {
     const Real code = code_value(expert, row, column);
-    if (!traits_of(format).has_scales) return code;
+    if (!has_scales()) return code;
     return code * block_scale(expert, row, column) * row_scale(expert, row);
   }
 };
+
+static_assert(
+    [] {
+      for (int index = 0; traits_of(static_cast<Format>(index)).bits != 0; ++index) {
+        const Code code = traits_of(static_cast<Format>(index)).code;
+        if (code != Code::of_dtype && code != Code::e4m3 && code != Code::e2m1 && code != Code::int4)
+          return false;
+      }
+      return true;
+    }(),
+    "Decode the new Code in WeightData::code_value, then list it here.");
 
 }  // namespace turnout

@@ -28,7 +28,7 @@ TURNOUT_INLINE Vector in_register(Vector values) {
 
 /// Every 4-bit decoder yields its columns in the order of `lookup`.
 inline int position(Format format, int column) {
-  return traits_of(format).bits == 4 ? nibble_position(column) : column;
+  return trait_is<&FormatTraits::bits, 4>(format) ? nibble_position(column) : column;
 }
 
 #include "cpu/simd/activation-inl.h"

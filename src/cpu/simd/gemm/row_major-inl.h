@@ -169,8 +169,7 @@ inline void decode_scalar(const WeightData& weight, const KTile& k_tile, int blo
   const int first = (k_tile.first_block + block) * block_columns;
   for (int i = 0; i < std::min(block_columns, weight.columns - first); ++i) {
     float value = weight.code_value(k_tile.expert, k_tile.row, first + i) / post_scale;
-    if (traits_of(weight.format).has_scales)
-      value *= weight.block_scale(k_tile.expert, k_tile.row, first + i);
+    if (weight.has_scales()) value *= weight.block_scale(k_tile.expert, k_tile.row, first + i);
     values[position(weight.format, i)] = value;
   }
   Fragment vectors;
