@@ -53,7 +53,7 @@ struct QueryBlock {
   int first_head;
   int heads;
   KeyRange keys;
-  /// Of its keys, each a task.
+  /// The ranges that its keys are divided into. Each is one task.
   int splits;
   /// The accumulators of each split, if there are several.
   float* partials;

@@ -25,7 +25,7 @@ struct QueryBlock {
   int columns;
   float* scores;
   int64_t stride;
-  /// Of its keys, each a task.
+  /// The ranges that its keys are divided into. Each is one task.
   int splits;
 };
 

@@ -84,7 +84,8 @@ constexpr int int8_tile_tokens = 2;
 
 TURNOUT_INLINE Ints join_rows(const std::array<I32x8, 1>& rows) { return rows[0]; }
 TURNOUT_INLINE F32x8 row_of(Vec values, int /*row*/) { return values; }
-TURNOUT_INLINE Vec load_for_each_row(const void* eight) { return _mm256_loadu_ps(as<float>(eight)); }
+/// The same 256 bits for every row of a vector.
+TURNOUT_INLINE Vec load_for_each_row(const void* bytes) { return _mm256_loadu_ps(as<float>(bytes)); }
 
 /// Within each 128 bits, interleaves the 32-bit words of one half of `a` and of `b`.
 TURNOUT_INLINE Ints interleave_words(Ints a, Ints b, int half) {

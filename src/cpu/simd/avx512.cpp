@@ -78,8 +78,8 @@ TURNOUT_INLINE F32x8 row_of(Vec values, int row) {
                   : _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(values), 1));
 }
 
-TURNOUT_INLINE Vec load_for_each_row(const void* eight) {
-  return _mm512_castsi512_ps(_mm512_broadcast_i64x4(_mm256_loadu_si256(as<__m256i>(eight))));
+TURNOUT_INLINE Vec load_for_each_row(const void* bytes) {
+  return _mm512_castsi512_ps(_mm512_broadcast_i64x4(_mm256_loadu_si256(as<__m256i>(bytes))));
 }
 
 TURNOUT_INLINE Ints interleave_words(Ints a, Ints b, int half) {
