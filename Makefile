@@ -70,7 +70,7 @@ test-vllm: build .venv/test.stamp .venv/vllm.stamp
 test-targets: .venv/run.stamp
 	.ci/targets $(JOBS)
 
-lint: .venv/lint.stamp
+lint: .venv/lint.stamp python/turnout/_native.pyi
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
@@ -80,6 +80,10 @@ lint: .venv/lint.stamp
 format: .venv/lint.stamp
 	.venv/bin/ruff format
 	@.venv/bin/clang-format -i $(CXX_FILES)
+
+# The build generates the stub, and mypy looks for it beside the package's sources.
+python/turnout/_native.pyi: $(BUILT)
+	cp $(BUILD)/python/bindings/_native.pyi $@
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from turnout import Experts, Weight, _attention_launch, _native, quantize
+from turnout import Experts, Weight, _native, quantize
 from turnout._ops.moe import explain_on_h100
 from turnout._ops.plan import CPU, H100
 
@@ -71,7 +71,7 @@ def _attention(key_dim, value_dim):
         q = torch.empty(2, 24, key_dim, dtype=dtype)
         caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
         options = 1.0, window, torch.empty(24), softcap, None, None, None, kernel
-        return _attention_launch.paged_inputs(q, *caches, *_batch(), *options, []).explain_on(H100)
+        return _native.explain_attention(H100, q, *caches, *_batch(), *options)
 
     mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))
     return [functools.partial(explain, *mix) for mix in mixes]
@@ -85,10 +85,8 @@ def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
         )
         options = 1.0, latent, torch.empty(heads), None
         if sparse:
-            inputs = _attention_launch.sparse_mla_inputs(q, cache, _batch()[0], *options, kernel, [])
-        else:
-            inputs = _attention_launch.mla_inputs(q, cache, *_batch(), *options, None, kernel, [])
-        return inputs.explain_on(H100)
+            return _native.explain_sparse_mla(H100, q, cache, _batch()[0], *options, kernel)
+        return _native.explain_mla(H100, q, cache, *_batch(), *options, None, kernel)
 
     mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), (False, True))
     return [functools.partial(explain, *mix) for mix in mixes]
@@ -101,10 +99,9 @@ def _indexer(head_counts, dims):
             torch.empty(4, page_size, dim, dtype=dtypes[1]),
         )
         scales = torch.empty(4, page_size) if cache.dtype == E4M3 else None
-        inputs = _attention_launch.indexer_inputs(
-            q, torch.empty(1, heads), cache, *_batch(), scales, False, kernel, []
+        return _native.explain_index_top_k(
+            H100, q, torch.empty(1, heads), cache, *_batch(), 2048, scales, False, kernel
         )
-        return inputs.explain_on(H100, 2048)
 
     dtypes = [(E4M3, E4M3), *((half, key) for half in HALVES for key in (half, E4M3))]
     return [
@@ -136,8 +133,8 @@ def _indexer_rows():
 def _refusal(explain):
     try:
         explain()
-    except ValueError as error:
-        return str(error).split("does not apply: ")[1]
+    except _native.KernelRefused as refused:
+        return f"{refused.reason}."
     return None
 
 

@@ -1,181 +1,154 @@
-// Attention, the indexer and the cache writes. A call's inputs cross once, to be explained or run.
-#include "turnout/attention.h"
+#include <cmath>
+#include <functional>
+#include <limits>
 
-#include <algorithm>
-#include <string>
-
-#include "base/calls/attention.h"
-#include "base/calls/indexer.h"
 #include "binding.h"
-#include "ops/access.h"
+#include "ops/attention/internal.h"
 #include "ops/plan.h"
-#include "turnout/cache.h"
-#include "turnout/indexer.h"
 
 namespace turnout::python {
 namespace {
 
-/// For sizing an output before the call has checked its arguments: 0 if there is no such axis.
-std::int64_t size_at(View view, int axis) { return axis < view.rank ? view.shape[axis] : 0; }
+using OptionalTensor = const std::optional<Tensor>&;
+using Outputs = std::pair<std::optional<AlignedRows>, std::optional<Tensor>>;
 
-WorkspaceSource source_of(Workspace& workspace) {
-  return [&workspace](std::size_t bytes) { return workspace.of_size(bytes); };
-}
-
-struct PagedInputs {
-  TensorView q;
-  TensorView k_cache;
-  TensorView v_cache;
-  PagedBatch batch;
-  AttentionOptions options;
-
-  [[nodiscard]] std::int64_t value_dim() const { return size_at(v_cache, 3); }
-  [[nodiscard]] Plan explain() const { return explain_attention(q, k_cache, v_cache, batch, options); }
-  [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
-    return explain_attention_on(device, q, k_cache, v_cache, batch, options);
-  }
-  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
-    run_attention(q, k_cache, v_cache, batch, out, workspace, options, stream);
-  }
+/// Whether to run or to explain. The checked inputs refer to their caller's arguments, so they are handed to
+/// `use` and not returned.
+struct Request {
+  const char* function;
+  const std::string& kernel;
+  std::function<nb::object(const Tensor& q, AttentionInputs inputs)> use;
 };
 
-std::int64_t latent_of(View q, const MlaOptions& options) {
-  return std::clamp<std::int64_t>(options.latent, 0, size_at(q, 2));
+/// C++ spells None as 0, which a caller must not reach by accident or by underflow.
+template <class Number>
+Number or_zero(const char* name, std::optional<Number> value) {
+  if (value && std::abs(static_cast<double>(*value)) < std::numeric_limits<float>::min()) {
+    throw Error(Error::Kind::value, join(name, " is ", nb::str(nb::cast(*value)).c_str(),
+                                         "; expected a positive number, or None."));
+  }
+  return value.value_or(0);
 }
 
-struct MlaInputs {
-  TensorView q;
-  TensorView cache;
-  PagedBatch batch;
-  MlaOptions options;
-
-  [[nodiscard]] std::int64_t value_dim() const { return latent_of(q, options); }
-  [[nodiscard]] Plan explain() const { return explain_mla(q, cache, batch, options); }
-  [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
-    return explain_mla_on(device, q, cache, batch, options);
-  }
-  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
-    run_mla(q, cache, batch, out, workspace, options, stream);
-  }
-};
-
-struct SparseMlaInputs {
-  TensorView q;
-  TensorView cache;
-  TensorView indices;
-  MlaOptions options;
-
-  [[nodiscard]] std::int64_t value_dim() const { return latent_of(q, options); }
-  [[nodiscard]] Plan explain() const { return explain_sparse_mla(q, cache, indices, options); }
-  [[nodiscard]] Plan explain_on(const DeviceFacts& device) const {
-    return explain_sparse_mla_on(device, q, cache, indices, options);
-  }
-  void run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) const {
-    run_sparse_mla(q, cache, indices, out, workspace, options, stream);
-  }
-};
-
-template <class Inputs, class... Fields>
-void bind_inputs(nb::module_& module, const char* name) {
-  nb::class_<Inputs>(module, name)
-      .def(nb::init<const Fields&...>())
-      .def("value_dim", &Inputs::value_dim)
-      .def("explain", &Inputs::explain)
-      .def("explain_on", &Inputs::explain_on)
-      .def(
-          "run",
-          [](const Inputs& in, View out, OptionalView lse, nb::handle workspace) {
-            Workspace scratch(workspace, in.q.device);
-            run_on(in.q.device, [&](Stream stream) { in.run({out, lse}, source_of(scratch), stream); });
-          },
-          nb::arg(), nb::arg().none(), nb::arg().none());
+nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tensor& k_cache,
+                        const Tensor& v_cache, const ContiguousRows& block_table,
+                        const ContiguousRows& query_starts, const ContiguousRows& kv_lens, float scale,
+                        std::optional<int> window, OptionalTensor sinks, std::optional<double> softcap,
+                        OptionalTensor k_scale, OptionalTensor v_scale,
+                        const std::optional<ContiguousRows>& page_starts) {
+  const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
+  const AttentionOptions options{scale,
+                                 or_zero("window", window),
+                                 static_cast<float>(or_zero("softcap", softcap)),
+                                 sinks,
+                                 k_scale,
+                                 v_scale,
+                                 request.kernel};
+  return request.use(q, {request.function, q, k_cache, v_cache, batch, options});
 }
 
-struct IndexerInputs {
-  TensorView q;
-  TensorView weights;
-  IndexCache cache;
-  PagedBatch batch;
-  IndexerOptions options;
-};
-
-void bind_indexer(nb::module_& module) {
-  using In = const IndexerInputs&;
-  nb::class_<IndexerInputs>(module, "IndexerInputs")
-      .def("__init__",
-           [](IndexerInputs* self, View q, View weights, View keys, OptionalView scales,
-              const PagedBatch& batch, bool positions, const std::string& kernel) {
-             new (self) IndexerInputs{q, weights, {keys, scales}, batch, {positions, kernel}};
-           })
-      .def("max_keys", [](In in) { return size_at(in.batch.block_table, 1) * size_at(in.cache.keys, 1); })
-      .def("explain",
-           [](In in, int top_k) {
-             return explain_index_top_k(in.q, in.weights, in.cache, in.batch, top_k, in.options);
-           })
-      .def("explain_on",
-           [](In in, const DeviceFacts& device, int top_k) {
-             return explain_index_top_k_on(device, in.q, in.weights, in.cache, in.batch, top_k, in.options);
-           })
-      .def("scores",
-           [](In in, View out) {
-             run_on(in.q.device, [&](Stream stream) {
-               index_scores(in.q, in.weights, in.cache, in.batch, out, in.options, stream);
-             });
-           })
-      .def(
-          "top_k",
-          [](In in, View out, nb::handle workspace) {
-            Workspace scratch(workspace, in.q.device);
-            run_on(in.q.device, [&](Stream stream) {
-              run_index_top_k(in.q, in.weights, in.cache, in.batch, out, source_of(scratch), in.options,
-                              stream);
-            });
-          },
-          nb::arg(), nb::arg().none());
-  module.def("indexer_kernel_names",
-             [](const DeviceFacts& device) { return names_in(kernel_table(IndexerProblem{}, device)); });
+nb::object mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
+                      const ContiguousRows& block_table, const ContiguousRows& query_starts,
+                      const ContiguousRows& kv_lens, float scale, int latent, OptionalTensor sinks,
+                      OptionalTensor cache_scale, const std::optional<ContiguousRows>& page_starts) {
+  const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
+  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel};
+  return request.use(q, {request.function, q, cache, batch, options});
 }
 
-void bind_cache_writes(nb::module_& module) {
-  module.def("write_kv_cache", [](View k, View v, View k_cache, View v_cache, View slots,
-                                  OptionalView k_scale, OptionalView v_scale) {
-    run_on(k.device,
-           [&](Stream stream) { write_kv_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale, stream); });
+nb::object sparse_mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
+                             const ContiguousRows& indices, float scale, int latent, OptionalTensor sinks,
+                             OptionalTensor cache_scale) {
+  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel};
+  return request.use(q, {request.function, q, cache, indices, options});
+}
+
+/// The operation sees only the copy of an `out` whose rows are not aligned, so it cannot check this itself.
+void check_out_apart_from_lse(const char* function, const Outputs& given) {
+  const auto& [out, lse] = given;
+  if (out && out->copy && lse)
+    check_apart(function, {{"out", tensor_of("out", out->object)}}, {{"lse", *lse}});
+}
+
+Outputs outputs_of(nb::handle out, bool return_lse) {
+  using Values = Outputs::first_type;
+  if (nb::isinstance<nb::tuple>(out) || nb::isinstance<nb::list>(out)) {
+    if (return_lse) return pair_of<Values, Outputs::second_type>("out", out, "(out, lse)", "out", "lse");
+    throw Error(Error::Kind::type,
+                join("out is of type ", nb::type_name(out.type()).c_str(),
+                     "; expected a torch.Tensor, or with return_lse=True a pair (out, lse)."));
+  }
+  return {Parameter<Values>::from("out", out), std::nullopt};
+}
+
+nb::object attend(const Tensor& q, AttentionInputs& inputs, nb::handle out, OptionalTensor workspace,
+                  bool return_lse) {
+  const Outputs given = outputs_of(out, return_lse);
+  check_out_apart_from_lse("attention", given);
+  Launch launch(q);
+  const Tensor values = launch.output(given.first, q.dtype, {q.size(0), q.size(1), inputs.value_dim()});
+  std::optional<Tensor> lse;
+  if (return_lse) lse = launch.output(given.second, DType::fp32, {q.size(0), q.size(1)});
+  const WorkspaceSource scratch = launch.workspace(workspace);
+  launch.run([&](Stream stream) { inputs.run({values, lse}, scratch, stream); });
+  return lse ? nb::make_tuple(values.object, lse->object) : values.object;
+}
+
+/// Defines an operation and its `explain_...`. `names` are those of the parameters that they share.
+template <class... Inputs>
+void def_with_explain(nb::module_& module, const std::string& name, const char* names,
+                      nb::object (*with_inputs)(const Request&, Inputs...)) {
+  const std::string explain_name = "explain_" + name;
+  def(module,
+      join(name, '(', names,
+           ", out, workspace, return_lse, kernel) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]"),
+      [=](Inputs... given, nb::handle out, OptionalTensor workspace, bool return_lse,
+          const std::string& kernel) {
+        const auto run = [&](const Tensor& q, AttentionInputs inputs) {
+          return attend(q, inputs, out, workspace, return_lse);
+        };
+        return with_inputs({name.c_str(), kernel, std::ref(run)}, given...);
+      });
+  def(module, join(explain_name, "(device: DeviceFacts | None, ", names, ", kernel) -> Plan"),
+      [=](const std::optional<DeviceFacts>& device, Inputs... given, const std::string& kernel) {
+        const auto explain = [&](const Tensor& q, const AttentionInputs& inputs) {
+          return nb::cast(inputs.explain(device ? *device : facts_of(q.device)));
+        };
+        return with_inputs({explain_name.c_str(), kernel, explain}, given...);
+      });
+}
+
+nb::object call_merge(nb::handle first_pair, nb::handle second_pair, nb::handle out) {
+  const auto first = pair_of<AlignedRows, Tensor>("first", first_pair, "(out, lse)", "first[0]", "first[1]");
+  const auto second =
+      pair_of<AlignedRows, Tensor>("second", second_pair, "(out, lse)", "second[0]", "second[1]");
+  Outputs given;
+  if (!out.is_none()) given = pair_of<AlignedRows, Tensor>("out", out, "(out, lse)", "out", "lse");
+  check_out_apart_from_lse("merge_attention", given);
+  const Tensor& like = first.first;
+  Launch launch(like);
+  const Tensor values = launch.output(given.first, like.dtype, {like.size(0), like.size(1), like.size(2)});
+  const Tensor lse = launch.output(given.second, DType::fp32, {like.size(0), like.size(1)});
+  launch.run([&](Stream stream) {
+    merge_attention({first.first, first.second}, {second.first, second.second}, {values, lse}, stream);
   });
-  module.def("write_mla_cache", [](View latent, View rope, View cache, View slots, OptionalView cache_scale) {
-    run_on(latent.device,
-           [&](Stream stream) { write_mla_cache(latent, rope, cache, slots, cache_scale, stream); });
-  });
-  module.def("write_index_cache",
-             [](View keys, View cache, OptionalView scales, View slots, bool round_scales) {
-               run_on(keys.device, [&](Stream stream) {
-                 write_index_cache(keys, {cache, scales}, slots, round_scales, stream);
-               });
-             });
+  return nb::make_tuple(values.object, lse.object);
 }
+
+const Registration registration([](nb::module_& module) {
+  def_with_explain(
+      module, "attention",
+      "q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap, k_scale, "
+      "v_scale, page_starts",
+      paged_inputs);
+  def_with_explain(
+      module, "mla",
+      "q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale, page_starts",
+      mla_inputs);
+  def_with_explain(module, "sparse_mla", "q, cache, indices, scale, latent, sinks, cache_scale",
+                   sparse_mla_inputs);
+  def(module, "merge_attention(first, second, out) -> tuple[torch.Tensor, torch.Tensor]", call_merge);
+});
 
 }  // namespace
-
-void bind_attention(nb::module_& module) {
-  nb::class_<PagedBatch>(module, "PagedBatch").def(nb::init<View, View, View, OptionalView>());
-  nb::class_<AttentionOptions>(module, "AttentionOptions")
-      .def(nb::init<float, int, float, OptionalView, OptionalView, OptionalView, const std::string&>());
-  nb::class_<MlaOptions>(module, "MlaOptions")
-      .def(nb::init<float, int, OptionalView, OptionalView, const std::string&>());
-  bind_inputs<PagedInputs, TensorView, TensorView, TensorView, PagedBatch, AttentionOptions>(module,
-                                                                                             "PagedInputs");
-  bind_inputs<MlaInputs, TensorView, TensorView, PagedBatch, MlaOptions>(module, "MlaInputs");
-  bind_inputs<SparseMlaInputs, TensorView, TensorView, TensorView, MlaOptions>(module, "SparseMlaInputs");
-  module.def("attention_kernel_names",
-             [](const DeviceFacts& device) { return names_in(kernel_table(AttentionProblem{}, device)); });
-  module.def("merge_attention",
-             [](View first, View first_lse, View second, View second_lse, View out, View lse) {
-               run_on(first.device, [&](Stream stream) {
-                 merge_attention({first, first_lse}, {second, second_lse}, {out, lse}, stream);
-               });
-             });
-  bind_indexer(module);
-  bind_cache_writes(module);
-}
-
 }  // namespace turnout::python

@@ -1,113 +1,105 @@
 #include "tensors.h"
 
-#include <nanobind/ndarray.h>
+#include <dlpack/dlpack.h>
 #include <nanobind/stl/vector.h>
+#include <nanobind/typing.h>
 
 #include <algorithm>
-#include <array>
-#include <utility>
-#include <vector>
 
-#include "base/checks.h"
 #include "binding.h"
 
 namespace turnout::python {
-
-/// `DLManagedTensorVersioned`.
-struct ManagedTensor {
-  std::array<std::uint32_t, 2> version;
-  void* context;
-  void (*release)(ManagedTensor* self);
-  std::uint64_t flags;
-  nb::dlpack::dltensor tensor;
-};
-
 namespace {
 
-/// `DLPackExchangeAPI`, as DLPack 1.3 defines it.
-struct ExchangeApi {
-  using SetError = void (*)(void* context, const char* kind, const char* message);
+static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3,
+              "The exchange API is that of DLPack 1.3.");
 
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  const void* previous_api;
-  int (*allocate)(nb::dlpack::dltensor* prototype, ManagedTensor** out, void* context, SetError set_error);
-  std::array<void (*)(), 2> owning_conversions;
-  int (*borrow)(void* object, nb::dlpack::dltensor* out);
-  int (*current_stream)(std::int32_t device_type, std::int32_t ordinal, void** out);
+struct KnownDType {
+  const char* name;
+  DType dtype;
+  DLDataTypeCode code;
 };
+
+constexpr std::array<KnownDType, 9> known_dtypes{{{"bf16", DType::bf16, kDLBfloat},
+                                                  {"fp16", DType::fp16, kDLFloat},
+                                                  {"fp32", DType::fp32, kDLFloat},
+                                                  {"fp64", DType::fp64, kDLFloat},
+                                                  {"e4m3", DType::e4m3, kDLFloat8_e4m3fn},
+                                                  {"e8m0", DType::e8m0, kDLFloat8_e8m0fnu},
+                                                  {"uint8", DType::uint8, kDLUInt},
+                                                  {"int32", DType::int32, kDLInt},
+                                                  {"int64", DType::int64, kDLInt}}};
 
 /// What `use_tensors` was given, once, as the package loaded. Its references are never released.
 struct Framework {
-  const ExchangeApi* api = nullptr;
-  std::int32_t gpu_type = 0;
+  const DLPackExchangeAPI* api = nullptr;
+  DLDeviceType gpu_type = kDLCUDA;
   nb::handle tensor_type;
   nb::handle refuse;
   nb::handle copy;
+  nb::handle empty;
   nb::handle empty_like;
   nb::handle empty_bytes;
+  nb::handle mark_written;
   /// The names of methods.
   nb::handle untyped_storage;
   nb::handle storage_offset;
+  /// By `DType`.
+  std::array<nb::handle, known_dtypes.size()> dtypes{};
 } framework;
 
-void use_tensors(nb::type_object tensor_type, bool is_rocm, nb::callable refuse, nb::callable copy,
-                 nb::callable empty_like, nb::callable empty_bytes) {
-  const auto* api = static_cast<const ExchangeApi*>(
+using Callback = nb::typed<nb::callable, nb::ellipsis, nb::any>;
+using Tensors = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
+
+void use_tensors(nb::type_object tensor_type, bool is_rocm, const nb::typed<nb::dict, nb::any, DType>& dtypes,
+                 Callback refuse, Callback copy, Callback empty, Callback empty_like, Callback empty_bytes,
+                 Callback mark_written) {
+  const auto* api = static_cast<const DLPackExchangeAPI*>(
       nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"));
-  if (api->major_version != 1 || api->borrow == nullptr) {
+  if (api->header.version.major != DLPACK_MAJOR_VERSION || api->dltensor_from_py_object_no_sync == nullptr) {
     throw nb::import_error("Turnout needs tensors that offer version 1 of DLPack's C exchange API.");
   }
   framework = {api,
-               is_rocm ? nb::device::rocm::value : nb::device::cuda::value,
+               is_rocm ? kDLROCM : kDLCUDA,
                tensor_type.release(),
                refuse.release(),
                copy.release(),
+               empty.release(),
                empty_like.release(),
                empty_bytes.release(),
+               mark_written.release(),
                PyUnicode_InternFromString("untyped_storage"),
                PyUnicode_InternFromString("storage_offset")};
+  for (const auto [dtype, code] : dtypes) {
+    framework.dtypes.at(static_cast<size_t>(nb::cast<DType>(code))) = dtype.inc_ref();
+  }
 }
 
 void* pointer(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-void* first_element(const nb::dlpack::dltensor& tensor) {
+void* first_element(const DLTensor& tensor) {
   return pointer(reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset);
 }
 
-std::optional<DType> dtype_of(nb::dlpack::dtype given) {
-  using Code = nb::dlpack::dtype_code;
-  constexpr std::array<std::pair<Code, DType>, 9> known{{{Code::Bfloat, DType::bf16},
-                                                         {Code::Float, DType::fp16},
-                                                         {Code::Float, DType::fp32},
-                                                         {Code::Float, DType::fp64},
-                                                         {Code::Float8_E4M3FN, DType::e4m3},
-                                                         {Code::Float8_E8M0FNU, DType::e8m0},
-                                                         {Code::UInt, DType::uint8},
-                                                         {Code::Int, DType::int32},
-                                                         {Code::Int, DType::int64}}};
-  for (const auto& [code, dtype] : known) {
-    if (static_cast<Code>(given.code) == code && given.bits == 8 * size_of(dtype) && given.lanes == 1) {
-      return dtype;
-    }
+std::optional<DType> dtype_of(DLDataType given) {
+  for (const auto& [name, dtype, code] : known_dtypes) {
+    if (given.code == code && given.bits == 8 * size_of(dtype) && given.lanes == 1) return dtype;
   }
   return std::nullopt;
 }
 
-std::optional<Device> device_of(nb::dlpack::device given) {
-  if (given.device_type == nb::device::cpu::value) return Device::cpu();
-  if (given.device_type == nb::device::cuda::value || given.device_type == nb::device::rocm::value) {
-    return Device::gpu(given.device_id);
-  }
+std::optional<Device> device_of(DLDevice given) {
+  if (given.device_type == kDLCPU) return Device::cpu();
+  if (given.device_type == kDLCUDA || given.device_type == kDLROCM) return Device::gpu(given.device_id);
   return std::nullopt;
 }
 
 std::optional<TensorView> read(nb::handle object) {
   if (!nb::isinstance(object, framework.tensor_type)) return std::nullopt;
-  nb::dlpack::dltensor tensor;
-  if (framework.api->borrow(object.ptr(), &tensor) != 0) {
+  DLTensor tensor{};
+  if (framework.api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }
@@ -124,7 +116,7 @@ nb::object storage_of(nb::handle tensor) { return tensor.attr(framework.untyped_
 std::int64_t bytes_of(nb::handle storage) { return static_cast<std::int64_t>(nb::len(storage)); }
 
 /// A storage can be freed or shrunk while its tensors keep their shapes.
-bool fits_storage(nb::handle tensor, View view) {
+bool fits_storage(nb::handle tensor, const TensorView& view) {
   std::int64_t last = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
     if (view.shape[axis] == 0) return true;
@@ -134,13 +126,36 @@ bool fits_storage(nb::handle tensor, View view) {
   return (last + 1) * size_of(view.dtype) <= bytes_of(storage_of(tensor));
 }
 
+TensorView view_of(const char* name, nb::handle tensor) {
+  if (const std::optional<TensorView> view = read(tensor); view && fits_storage(tensor, *view)) return *view;
+  framework.refuse(name, tensor);
+  throw nb::type_error(name);  // not reached
+}
+
+/// A new tensor fits its storage, and to ask would make a Python object for that storage.
+TensorView view_of_new(const char* name, nb::handle tensor) {
+  const std::optional<TensorView> view = read(tensor);
+  return view ? *view : view_of(name, tensor);
+}
+
+bool has_layout(const TensorView& view, Layout layout) {
+  constexpr int alignment = 16;
+  if (layout == Layout::any) return true;
+  if (view.rank > 0 && view.strides[view.rank - 1] != 1) return false;
+  if (layout == Layout::contiguous_rows) return true;
+  for (int axis = 0; axis + 1 < view.rank; ++axis) {
+    if (view.strides[axis] * size_of(view.dtype) % alignment != 0) return false;
+  }
+  return reinterpret_cast<std::uintptr_t>(view.data) % alignment == 0;
+}
+
 /// Some tensors, and where each of them lay when a handle was made of their views.
 class Borrowed {
  public:
-  explicit Borrowed(const nb::tuple& tensors) {
+  explicit Borrowed(const Tensors& tensors) {
     for (const nb::handle tensor : tensors) {
       const nb::object storage = storage_of(tensor);
-      held_.push_back({{nb::borrow(tensor), view_of("a tensor", tensor)}, storage, bytes_of(storage)});
+      held_.push_back({tensor_of("a tensor", tensor), storage, bytes_of(storage)});
     }
   }
 
@@ -154,8 +169,8 @@ class Borrowed {
 
     [[nodiscard]] bool moved() const {
       const std::optional<TensorView> now = read(object);
-      return !now || now->data != view.data || now->dtype != view.dtype || now->shape != view.shape ||
-             now->strides != view.strides || bytes_of(storage) != storage_bytes;
+      return !now || now->data != data || now->dtype != dtype || now->shape != shape ||
+             now->strides != strides || bytes_of(storage) != storage_bytes;
     }
   };
 
@@ -173,81 +188,61 @@ TensorView described(std::uintptr_t address, DType dtype, int ordinal, const std
   return view;
 }
 
-bool has_dense_rows(View view) { return view.rank == 0 || view.strides[view.rank - 1] == 1; }
-
-bool has_aligned_rows(View view) {
-  constexpr int alignment = 16;
-  for (int axis = 0; axis + 1 < view.rank; ++axis) {
-    if (view.strides[axis] * size_of(view.dtype) % alignment != 0) return false;
-  }
-  return has_dense_rows(view) && reinterpret_cast<std::uintptr_t>(view.data) % alignment == 0;
-}
-
-Tensor made_by(nb::handle make, const char* name, nb::handle tensor) {
-  nb::object made = make(tensor);
-  // A new tensor fits its storage, and to ask would make an object for that.
-  const std::optional<TensorView> known = read(made);
-  const TensorView view = known ? *known : view_of(name, made);
-  return {std::move(made), view};
-}
-
-template <bool (*fits)(View)>
-Tensor fitted(const char* name, nb::handle tensor) {
-  const TensorView view = view_of(name, tensor);
-  return fits(view) ? Tensor{nb::borrow(tensor), view} : made_by(framework.copy, name, tensor);
-}
-
-/// A view keeps no tensor alive, so a copy is left in `copies`.
-template <bool (*fits)(View)>
-TensorView fitted_view(const char* name, nb::handle tensor, nb::list copies) {
-  const Tensor result = fitted<fits>(name, tensor);
-  if (!result.object.is(tensor)) copies.append(result.object);
-  return result.view;
-}
+const Registration registration([](nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<DType> dtypes(module, "DType");
+  for (const auto& [name, dtype, code] : known_dtypes) dtypes.value(name, dtype);
+  // A View is for the tensors that a Weight or Experts borrows. It keeps none of them alive.
+  nb::class_<TensorView>(module, "View")
+      .def_static("described", &described, "address"_a, "dtype"_a, "ordinal"_a, "shape"_a, "strides"_a);
+  module.def("view", &view_of, "name"_a, "tensor"_a.none());
+  nb::class_<Borrowed>(module, "Borrowed")
+      .def(nb::init<const Tensors&>(), "tensors"_a)
+      .def("moved", &Borrowed::moved);
+  module.def("use_tensors", &use_tensors, "tensor_type"_a, "is_rocm"_a, "dtypes"_a, "refuse"_a, "copy"_a,
+             "empty"_a, "empty_like"_a, "empty_bytes"_a, "mark_written"_a);
+});
 
 }  // namespace
 
-TensorView view_of(const char* name, nb::handle tensor) {
-  if (const std::optional<TensorView> view = read(tensor); view && fits_storage(tensor, *view)) return *view;
-  framework.refuse(name, tensor);
-  throw nb::type_error(name);  // not reached
+Tensor tensor_of(const char* name, nb::handle given, Layout layout) {
+  const TensorView view = view_of(name, given);
+  if (has_layout(view, layout)) return {view, nb::borrow(given), {}};
+  const nb::object copy = framework.copy(given);
+  return {view_of_new(name, copy), nb::borrow(given), copy};
 }
 
-Tensor with_aligned_rows(const char* name, nb::handle tensor) {
-  return fitted<has_aligned_rows>(name, tensor);
+Launch::~Launch() {
+  if (allocated_ != nullptr) allocated_->deleter(allocated_);
 }
 
-Tensor empty_like(const char* name, nb::handle tensor) { return made_by(framework.empty_like, name, tensor); }
-
-Stream current_stream(Device device) {
-  Stream stream = nullptr;
-  if (!device.is_cpu() && framework.api->current_stream(framework.gpu_type, device.ordinal, &stream) != 0) {
-    nb::raise_python_error();
-  }
-  return stream;
+WorkspaceSource Launch::workspace(const std::optional<Tensor>& given) {
+  return given ? always(writes(*given)) : [this](std::size_t bytes) { return allocate(bytes); };
 }
 
-Workspace::Workspace(nb::handle given, Device device)
-    : is_given_(!given.is_none()),
-      view_(is_given_ ? view_of("workspace", given) : TensorView{.device = device}) {}
-
-Workspace::~Workspace() {
-  if (allocated_ != nullptr) allocated_->release(allocated_);
+Tensor Launch::empty(DType dtype, std::initializer_list<std::int64_t> shape) const {
+  const nb::object made =
+      framework.empty(input_.object, std::vector(shape), framework.dtypes.at(static_cast<size_t>(dtype)));
+  return {view_of_new("out", made), made, {}};
 }
 
-TensorView Workspace::of_size(std::size_t bytes) {
-  if (is_given_ || bytes == 0) return view_;
-  const Device device = view_.device;
+Tensor Launch::empty_like_input() const {
+  const nb::object made = framework.empty_like(input_.object);
+  return {view_of_new("out", made), made, {}};
+}
+
+TensorView Launch::allocate(std::size_t bytes) {
+  const Device device = input_.device;
+  if (bytes == 0) return {.device = device};
   auto size = static_cast<std::int64_t>(bytes);
-  nb::dlpack::dltensor prototype{.device = device.is_cpu()
-                                               ? nb::dlpack::device{nb::device::cpu::value, 0}
-                                               : nb::dlpack::device{framework.gpu_type, device.ordinal},
-                                 .ndim = 1,
-                                 .dtype = nb::dtype<std::uint8_t>(),
-                                 .shape = &size};
-  if (framework.api->allocate(&prototype, &allocated_, nullptr, [](void*, const char*, const char*) {}) ==
-      0) {
-    return TensorView::contiguous(first_element(allocated_->tensor), DType::uint8, {size}, device);
+  DLTensor prototype{};
+  prototype.device = device.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{framework.gpu_type, device.ordinal};
+  prototype.ndim = 1;
+  prototype.dtype = {kDLUInt, 8, 1};
+  prototype.shape = &size;
+  const auto ignore_error = [](void* /*context*/, const char* /*kind*/, const char* /*message*/) {};
+  if (framework.api->managed_tensor_allocator(&prototype, &allocated_, nullptr, ignore_error) == 0) {
+    return TensorView::contiguous(first_element(allocated_->dl_tensor), DType::uint8, {size}, device);
   }
   // DLPack reports a failure as text. Asked again, Python raises the exception that callers catch.
   const nb::gil_scoped_acquire acquired;
@@ -256,17 +251,24 @@ TensorView Workspace::of_size(std::size_t bytes) {
   return view_of("workspace", allocated_in_python_);
 }
 
-void bind_tensors(nb::module_& module) {
-  nb::class_<TensorView>(module, "View").def_static("described", &described);
-  nb::class_<Borrowed>(module, "Borrowed").def(nb::init<const nb::tuple&>()).def("moved", &Borrowed::moved);
-  module.def("check_apart",
-             [](const char* function, const char* name, View view, const char* other_name, View other) {
-               check_apart(function, {{name, view}}, {{other_name, other}});
-             });
-  module.def("use_tensors", &use_tensors);
-  module.def("view", &view_of, nb::arg(), nb::arg().none());
-  module.def("dense_view", &fitted_view<has_dense_rows>, nb::arg(), nb::arg().none(), nb::arg());
-  module.def("aligned_view", &fitted_view<has_aligned_rows>, nb::arg(), nb::arg().none(), nb::arg());
+Stream Launch::current_stream() const {
+  const Device device = input_.device;
+  Stream stream = nullptr;
+  if (!device.is_cpu() &&
+      framework.api->current_work_stream(framework.gpu_type, device.ordinal, &stream) != 0) {
+    nb::raise_python_error();
+  }
+  return stream;
+}
+
+void Launch::deliver() const {
+  if (written_count_ == 0) return;
+  nb::list tensors;
+  for (const Tensor* tensor : std::span(written_).first(written_count_)) {
+    if (tensor->copy) tensor->object.attr("copy_")(tensor->copy);
+    tensors.append(tensor->object);
+  }
+  framework.mark_written(tensors);
 }
 
 }  // namespace turnout::python

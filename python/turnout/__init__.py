@@ -1,11 +1,13 @@
 """Mixture-of-experts and attention layers for GPUs and CPUs, run straight from their checkpoints' bytes."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from turnout._layers.mla import MlaAttention as MlaAttention
-    from turnout._layers.mla import MlaCache as MlaCache
+    from turnout._layers.mla.layer import MlaAttention as MlaAttention
+    from turnout._layers.mla.steps import MlaCache as MlaCache
     from turnout._layers.moe import MoeLayer as MoeLayer
     from turnout._native import __version__ as __version__
     from turnout._ops.attention import attention as attention
@@ -34,42 +36,19 @@ if TYPE_CHECKING:
     from turnout.integrations.transformers import from_pretrained as from_pretrained
 else:
     # Names load on first use: `turnout --help` need not wait for PyTorch, and transformers is an extra.
+    # The imports above are the one list of them, which this reads.
     _HOMES = {
-        "Experts": "_weights.experts",
-        "MlaAttention": "_layers.mla",
-        "MlaCache": "_layers.mla",
-        "MoeLayer": "_layers.moe",
-        "Plan": "_ops.plan",
-        "Weight": "_weights.weight",
-        "__version__": "_native",
-        "attention": "_ops.attention",
-        "explain": "_ops.moe",
-        "explain_attention": "_ops.attention",
-        "explain_index_top_k": "_ops.indexer",
-        "explain_mla": "_ops.attention",
-        "explain_sparse_mla": "_ops.attention",
-        "from_pretrained": "integrations.transformers",
-        "index_scores": "_ops.indexer",
-        "index_top_k": "_ops.indexer",
-        "load_attention": "checkpoint",
-        "load_layer": "checkpoint",
-        "merge_attention": "_ops.attention",
-        "mla": "_ops.attention",
-        "moe": "_ops.moe",
-        "moe_from_logits": "_ops.moe",
-        "quantize": "_weights.quantize",
-        "route": "_ops.route",
-        "sparse_mla": "_ops.attention",
-        "write_index_cache": "_ops.cache",
-        "write_kv_cache": "_ops.cache",
-        "write_mla_cache": "_ops.cache",
+        alias.name: node.module
+        for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("turnout.")
+        for alias in node.names
     }
-    __all__ = list(_HOMES)
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'turnout' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"turnout.{_HOMES[name]}"), name)
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

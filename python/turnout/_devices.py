@@ -53,25 +53,9 @@ def kernel_names(device: torch.device) -> list[str]:
 
 
 def gpu_obstacle(ordinal: int) -> str | None:
-    """Why no kernel runs on this GPU: the build, the driver or the card. Planning for no experts finds it."""
-    nothing = _native.Weight.dense(
-        _native.View.described(0, _native.DType.bf16, ordinal, (0, 8, 8), (64, 8, 1))
-    )
-    options = _native.ExpertsOptions(
-        activation=_native.Activation.silu,
-        gate_layout=_native.GateLayout.none,
-        limit=None,
-        alpha=None,
-        gate_up_bias=None,
-        down_bias=None,
-        input_precision=_native.InputPrecision.native,
-        gate_up_input_scale=None,
-        down_input_scale=None,
-        expert_map=None,
-    )
-    experts = _native.Experts(nothing, nothing, options)
+    """Why no kernel runs on this GPU: the build, the driver or the card."""
     try:
-        _native.workspace_bytes(experts, 0, 1, _native.DType.bf16, _native.MoeOptions(False, False, ""))
+        _native.facts_of(ordinal)
     except (ValueError, RuntimeError) as error:
         return str(error)
     return None

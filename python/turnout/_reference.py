@@ -7,38 +7,35 @@ import torch
 from torch import Tensor
 
 from turnout import _native
-from turnout._arguments import route_options
-from turnout._views import view
+from turnout._ops.moe import moe as _moe
+from turnout._ops.route import route as _route
 from turnout._weights.experts import Experts
 
 _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
 _FP8_ROW_TOLERANCE = 6e-2
 # Over fewer channels than this, rounding errors average out less.
-_NARROW = 128
+_FEW_CHANNELS = 128
 
 
-def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, *, gate_input: bool = False) -> Tensor:
+def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, **options: Any) -> Tensor:
     """`moe` as float64 [T, H] on the host. From a GPU, only the experts that `ids` names are copied."""
     if experts.device.type != "cpu":
         experts = experts._select(touched(experts, ids)).to("cpu")
-    x, ids, gates = x.cpu().clone(memory_format=torch.contiguous_format), ids.cpu(), gates.cpu()
-    out = torch.empty(x.shape, dtype=torch.float64, device="cpu")
-    _native.reference_moe(
-        view("x", x), experts._handle(), view("ids", ids), view("gates", gates), view("out", out), gate_input
+    return _native.reference_moe(
+        x.cpu(), experts._handle(), ids.cpu(), gates.cpu(), **_with_defaults(_moe, options)
     )
-    return out
 
 
 def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     """`route` by float64 arithmetic, on the host."""
     if options.get("bias") is not None:
         options["bias"] = options["bias"].cpu()
-    logits = logits.cpu()
-    ids, gates = (logits.new_empty(len(logits), top_k, dtype=each) for each in (torch.int32, torch.float32))
-    _native.reference_route(
-        view("logits", logits), top_k, view("ids", ids), view("gates", gates), route_options(**options)
-    )
-    return ids, gates
+    return _native.reference_route(logits.cpu(), top_k, out=None, **_with_defaults(_route, options))
+
+
+def _with_defaults(operation: Any, options: dict[str, Any]) -> dict[str, Any]:
+    defaults = operation.__kwdefaults__
+    return {name: defaults[name] for name in defaults if name not in ("out", "workspace")} | options
 
 
 def touched(experts: Experts, ids: Tensor) -> list[int]:
@@ -60,7 +57,7 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def tolerance(experts: Experts, dtype: torch.dtype) -> float:
-    """The most that `row_error` may be."""
+    """The largest `row_error` that the kernels promise."""
     if experts.input_precision != "native":
         return _FP8_ROW_TOLERANCE
-    return _TOLERANCE[dtype] * (2 if min(experts.hidden, experts.intermediate) < _NARROW else 1)
+    return _TOLERANCE[dtype] * (2 if min(experts.hidden, experts.intermediate) < _FEW_CHANNELS else 1)

@@ -10,8 +10,6 @@ from torch.autograd.graph import increment_version
 
 from turnout import _native
 from turnout._arguments import dtype_name, tensor, wrong_type
-from turnout._native import aligned_view as aligned_view
-from turnout._native import dense_view as dense_view
 from turnout._native import view as view
 
 DTYPES = {
@@ -70,22 +68,20 @@ def _contiguous_copy(rows: Tensor) -> Tensor:
     return rows.clone(memory_format=torch.contiguous_format)
 
 
-def _empty_like(rows: Tensor) -> Tensor:
-    return torch.empty_like(rows, memory_format=torch.contiguous_format)
+def _empty(like: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _empty_like(like: Tensor) -> Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
 def _empty_bytes(size: int, ordinal: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu" if ordinal < 0 else f"cuda:{ordinal}")
 
 
-_native.use_tensors(
-    Tensor, torch.version.hip is not None, _refuse, _contiguous_copy, _empty_like, _empty_bytes
-)
-
-
-def mark_written(*tensors: Tensor | None) -> None:
+def _mark_written(written: list[Tensor]) -> None:
     """Tells autograd that a kernel filled these: what it saved of them is stale, and so is their history."""
-    written = [each for each in tensors if each is not None]
     increment_version(written)
     for each in written:
         # Under no_grad, PyTorch's own writes leave the history too.
@@ -95,6 +91,19 @@ def mark_written(*tensors: Tensor | None) -> None:
             and (each if each._base is None else each._base).grad_fn
         ):
             each.copy_(each.detach())
+
+
+_native.use_tensors(
+    Tensor,
+    torch.version.hip is not None,
+    DTYPES,
+    _refuse,
+    _contiguous_copy,
+    _empty,
+    _empty_like,
+    _empty_bytes,
+    _mark_written,
+)
 
 
 def meta_view(name: str, value: Tensor) -> _native.View:

@@ -11,6 +11,15 @@ namespace turnout {
 
 inline DeviceFacts facts_of(Device device) { return device.is_cpu() ? DeviceFacts{} : gpu::facts_of(device); }
 
+/// A forced kernel exists, but does not take the call. Callers that try each kernel in turn catch this alone.
+struct KernelRefused : Error {
+  KernelRefused(const char* function, std::string_view kernel, const std::string& why)
+      : Error(Kind::value, join(function, ": kernel \"", kernel, "\" does not apply: ", why, '.')),
+        reason(why) {}
+
+  std::string reason;
+};
+
 template <class Problem>
 struct KernelPlan {
   typename decltype(kernel_table(Problem{}, {}))::pointer kernel = nullptr;
@@ -36,7 +45,7 @@ template <class Problem>
     if (kernel.name != forced) reasons += join(reasons.empty() ? "" : "; ", "for \"", kernel.name, "\", ");
     reasons += reason;
   }
-  if (!reasons.empty()) fail(function, "kernel \"", forced, "\" does not apply: ", reasons, '.');
+  if (!reasons.empty()) throw KernelRefused(function, forced, reasons);
   fail(function, "kernel is \"", forced, "\"; expected one of ", names,
        device.is_gpu ? " on a GPU." : " on the CPU.");
 }

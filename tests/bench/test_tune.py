@@ -85,23 +85,10 @@ def crossing(request, tmp_path):
 @pytest.fixture
 def forced(monkeypatch):
     """The kernel that each call asked the binding for, or None if it left that to the plan."""
-    seen, real = [], _native.MoeOptions
-    names = {}
-
-    def options(*fields):
-        made = real(*fields)
-        names[made] = fields[2] or None
-        return made
-
-    def spying(name, place):
+    seen = []
+    for name in ("moe", "moe_from_logits"):
         run = getattr(_native, name)
-        monkeypatch.setattr(
-            _native, name, lambda *given: (seen.append(names.get(given[place])), run(*given))[1]
-        )
-
-    monkeypatch.setattr(_native, "MoeOptions", options)
-    spying("moe", 4)
-    spying("moe_from_logits", 5)
+        monkeypatch.setattr(_native, name, lambda *given, run=run: (seen.append(given[-1]), run(*given))[1])
     return seen
 
 

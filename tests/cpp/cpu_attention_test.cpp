@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "ops/reference_calls.h"
+#include "ops/attention/internal.h"
 #include "paged.h"
 
 namespace turnout::test {
@@ -299,8 +299,9 @@ TEST(Reference, AttentionByHand) {
   options.window = 2;
   options.softcap = 4;
   options.sinks = sinks.view();
-  reference_attention(q.view(), cache.view(), cache.view(), {table.view(), starts.view(), lengths.view()},
-                      out.output(), options);
+  AttentionInputs("reference_attention", q.view(), cache.view(), cache.view(),
+                  {table.view(), starts.view(), lengths.view()}, options)
+      .run_reference(out.output());
   const double low = std::exp(4 * std::tanh(0.25));
   const double high = std::exp(4 * std::tanh(0.5));
   EXPECT_DOUBLE_EQ(out.values.get(7), (low + 2 * high) / (low + high + std::exp(3)));

@@ -1,7 +1,7 @@
 // Cache writes store the reference's bytes, and no others.
 #include <cstring>
 
-#include "ops/reference_calls.h"
+#include "ops/cache/internal.h"
 #include "paged.h"
 
 namespace turnout::test {

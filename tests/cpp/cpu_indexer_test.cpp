@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/indexer/top_k.h"
-#include "ops/reference_calls.h"
+#include "ops/indexer/internal.h"
 #include "paged.h"
 
 namespace turnout::test {

@@ -1,6 +1,6 @@
 // The CPU router against the float64 reference.
 #include "layer.h"
-#include "ops/reference_calls.h"
+#include "ops/route/internal.h"
 
 namespace turnout::test {
 namespace {

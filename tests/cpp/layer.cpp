@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ops/access.h"
-#include "ops/reference_calls.h"
+#include "ops/moe/internal.h"
 
 namespace turnout::test {
 namespace {
@@ -161,7 +161,7 @@ Buffer run_moe(const Experts& experts, const Batch& batch, const MoeOptions& opt
 Buffer run_reference(const Experts& experts, const Batch& batch, bool gate_input) {
   const TensorView& x = batch.x.view();
   Buffer out(DType::fp64, {x.shape[0], x.shape[1]});
-  reference_moe(x, experts, batch.ids.view(), batch.gates.view(), out.view(), gate_input);
+  reference_moe(x, experts, batch.ids.view(), batch.gates.view(), out.view(), {.gate_input = gate_input});
   return out;
 }
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "ops/reference_calls.h"
+#include "ops/attention/internal.h"
 
 namespace turnout::test {
 
@@ -164,11 +164,14 @@ Attended AttentionCase::run(const std::string& kernel) const {
 Attended AttentionCase::reference() const {
   Attended out(DType::fp64, q.view().shape[0], spec.heads, spec.value_dim);
   if (spec.operation == Operation::mla) {
-    reference_mla(q.view(), keys.view(), batch, out.output(), mla_options(""));
+    AttentionInputs("reference_mla", q.view(), keys.view(), batch, mla_options(""))
+        .run_reference(out.output());
   } else if (spec.operation == Operation::sparse_mla) {
-    reference_sparse_mla(q.view(), keys.view(), indices.view(), out.output(), mla_options(""));
+    AttentionInputs("reference_sparse_mla", q.view(), keys.view(), indices.view(), mla_options(""))
+        .run_reference(out.output());
   } else {
-    reference_attention(q.view(), keys.view(), values.view(), batch, out.output(), options(""));
+    AttentionInputs("reference_attention", q.view(), keys.view(), values.view(), batch, options(""))
+        .run_reference(out.output());
   }
   return out;
 }

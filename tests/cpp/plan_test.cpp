@@ -6,6 +6,7 @@
 
 #include "layer.h"
 #include "ops/access.h"
+#include "ops/moe/internal.h"
 
 namespace turnout::test {
 namespace {

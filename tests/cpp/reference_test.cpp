@@ -1,7 +1,7 @@
 // The float64 reference against values worked out from the formulas, on layers small enough to follow.
 #include "layer.h"
 #include "ops/access.h"
-#include "ops/reference_calls.h"
+#include "ops/route/internal.h"
 
 namespace turnout::test {
 namespace {

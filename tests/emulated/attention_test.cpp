@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "../cpp/paged.h"
-#include "ops/reference_calls.h"
+#include "ops/attention/internal.h"
+#include "ops/cache/internal.h"
+#include "ops/indexer/internal.h"
 
 namespace turnout::test {
 namespace {

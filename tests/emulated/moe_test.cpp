@@ -2,7 +2,7 @@
 #include "../cpp/paged.h"
 #include "gpu/moe/sort/plan.h"
 #include "ops/access.h"
-#include "ops/reference_calls.h"
+#include "ops/route/internal.h"
 
 namespace turnout::test {
 namespace {

@@ -7,7 +7,7 @@ import torch
 
 import oracle
 import turnout
-from ops.attention_cases import ATTENTION, OPERATIONS, Pages
+from ops.attention_cases import ATTENTION, OPERATIONS, IndexerCase, Pages
 from ops.attention_harness import assert_attends
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate, same_bits
@@ -74,6 +74,7 @@ def test_out_is_neither_cast_nor_broadcast():
         compiled(problem.x.float())
     with pytest.raises(ValueError, match="out"):
         compiled(problem.x.repeat(2, 1))
+    torch.compiler.reset()  # Dynamo would go on skipping the frames that raised.
 
 
 @pytest.mark.parametrize("case", [*OPERATIONS, ATTENTION.but(format="e4m3", window=9, softcap=3.0)], ids=str)
@@ -117,3 +118,34 @@ def test_cache_writes_and_the_indexer():
     for eager, compiled in zip(*results, strict=True):
         assert eager.float().any()
         assert same_bits(compiled, eager)
+
+
+def test_outputs_that_come_in_pairs_or_set_a_size():
+    def fill(call, index, logits, values, lse, scores, ids, gates):
+        turnout.attention(**call, out=(values, lse), return_lse=True)
+        turnout.index_scores(**index, out=scores)
+        turnout.route(logits, 2, out=(ids, gates))
+        return turnout.attention(**call, out=values.clone(), return_lse=True)
+
+    call, index = ATTENTION.but(requests="short").build("cpu"), IndexerCase("short").build("cpu")
+    logits = Draw("cpu").normal(5, 8)
+    expected = [*turnout.attention(**call, return_lse=True), turnout.index_scores(**index)[:, :3]]
+    expected += turnout.route(logits, 2)
+    outputs = [each.new_zeros(each.shape) for each in expected]
+    returned = _compiled(fill)(call, index, logits, *outputs)
+    for actual, wanted in zip([*outputs, *returned], expected + expected[:2], strict=True):
+        assert wanted.any()
+        assert same_bits(actual, wanted)
+
+
+def test_an_operator_that_runs_while_export_traces():
+    logits, bias = Draw("cpu").normal(2, 5, 8)
+
+    class Router(torch.nn.Module):
+        def forward(self, logits, bias):
+            return turnout.route(logits, 2, bias=bias[0])
+
+    # A draft export runs each operator on the real tensors, with `is_compiling()` true.
+    exported = torch.export.draft_export(Router(), (logits, bias))
+    assert "turnout.route" in exported.graph_module.code
+    assert all(map(same_bits, exported.module()(logits, bias), Router()(logits, bias)))

@@ -108,7 +108,7 @@ class Groups:
         route: Callable[[], tuple[Tensor, Tensor, Tensor]],
         run: Run,
     ) -> Tensor:
-        """Sends this rank's tokens to the EP group, has each rank `run` its experts, and sums the answers.
+        """Sends this rank's tokens to the EP group, has each rank `run` its experts, and sums the outputs.
 
         `route` gives x, ids and gates. If it raises, this rank first runs its experts for the others.
         """
@@ -167,15 +167,15 @@ class _Exchange:
                 self.round_trip(*buffers, dtype)
 
     def round_trip(self, sent: Tensor, received: Tensor, dtype: torch.dtype) -> Tensor:
-        """Each rank's answer to each row: [ranks, capacity, H]."""
+        """Each rank's output for each row: [ranks, capacity, H]."""
         with self.dispatch.communicating():
             dist.all_to_all_single(received, sent, group=self._group)
         with self.combine.preparing():
-            answers = self._run(*self._fields(received.flatten(0, 1), dtype))
-            returned = torch.empty_like(answers)
+            outputs = self._run(*self._fields(received.flatten(0, 1), dtype))
+            returned = torch.empty_like(outputs)
         self.combine.agree(dtype)
         with self.combine.communicating():
-            dist.all_to_all_single(returned, answers, group=self._group)
+            dist.all_to_all_single(returned, outputs, group=self._group)
         return returned.view(*sent.shape[:2], -1)
 
 

@@ -22,7 +22,7 @@ _DTYPES = (torch.bfloat16, torch.float16)
 _IDLE, _FAILED = 2, 3
 _TOKEN_BITS, _STATE_BITS, _TAG_BITS = 32, 2, 29
 
-# Ranks that have met at different collectives cannot know that a later match is of the same batch.
+# Ranks that once reached different collectives cannot know that a later match is of the same batch.
 _OUT_OF_STEP: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 

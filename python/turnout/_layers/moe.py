@@ -66,10 +66,10 @@ class MoeLayer(Layer):
         self._groups = (groups or Groups()).tagged(self._place.layer, router.weight)
         self._key = self._groups.key_for(self)
         self._notes = tuple(notes)
-        self._slots = self._one_tokens_slots(experts.device)
+        self._slots = self._slot_template(experts.device)
 
-    def _one_tokens_slots(self, device: torch.device) -> Tensor:
-        """Its ids, and the bits of its gates, with the shared expert's slots filled in."""
+    def _slot_template(self, device: torch.device) -> Tensor:
+        """One token's ids, and the bits of its gates, with the shared expert's slots filled in."""
         count = self.experts.count
         shared_ids = range(count - self._folded, count) if self._folded else [0]
         ids = torch.tensor([-1] * self.router.top_k + list(shared_ids), dtype=torch.int32, device=device)
@@ -231,7 +231,7 @@ class MoeLayer(Layer):
         experts = experts_with(self.experts, tensors, "experts.")
         shared = None if self.shared is None else experts_with(self.shared, tensors, "shared.")
         if experts.device != self.device:
-            self._slots = self._one_tokens_slots(experts.device)
+            self._slots = self._slot_template(experts.device)
         self.experts, self.shared, self._shared_gate = experts, shared, tensors.get("shared_gate")
         self.router.replace(tensors, "router.")
 

@@ -44,7 +44,7 @@ class Router:
         """Rounded as the model rounds them, since near ties decide which experts run."""
         weight, bias = self.holder.weight, self.holder.bias
         if self.fp32_logits and bias is None and x.is_cuda and x.dtype == weight.dtype:
-            # Products of 16-bit values are exact in fp32, so the tensor cores give the same sums.
+            # Products of 16-bit values are exact in fp32, so the tensor cores accumulate the same result.
             return project(x, weight, out_dtype=torch.float32)
         return project(x.float() if self.fp32_logits else x, weight, bias)
 

@@ -14,7 +14,6 @@ from turnout._weights.experts import Experts
 from turnout._weights.weight import Weight
 
 _SHARD = re.compile(r"[te]p\d+of\d+")
-_WEIGHT_PARTS = ("values", "scales", "global_scale")
 _PROJECTIONS = ("gate_up", "down")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -194,15 +193,15 @@ def _check_fit(key: str, given: object, held: Tensor, assign: bool) -> None:
 
 def experts_tensors(experts: Experts, prefix: str) -> dict[str, Tensor]:
     """Such as `gate_up.mxfp4.values`, `down_bias` and `expert_map`."""
-    tensors: dict[str, Tensor | None] = {}
+    tensors: dict[str, Tensor] = {}
     for name, field in experts._fields().items():
         if isinstance(field, Weight):
-            tensors |= {f"{name}.{_encoding(field)}.{part}": getattr(field, part) for part in _WEIGHT_PARTS}
+            tensors |= {f"{name}.{_encoding(field)}.{part}": held for part, held in field._parts().items()}
         elif isinstance(field, Tensor):
             tensors[name] = field
     for name, scale in zip(_PROJECTIONS, experts.input_scales or (), strict=False):
         tensors[f"{name}_input_scale"] = scale
-    return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def experts_with(experts: Experts, tensors: Mapping[str, Tensor], prefix: str) -> Experts:
@@ -210,10 +209,8 @@ def experts_with(experts: Experts, tensors: Mapping[str, Tensor], prefix: str) -
     changes: dict[str, Any] = {}
     for name, field in experts._fields().items():
         if isinstance(field, Weight):
-            values, scales, global_scale = (
-                tensors.get(f"{prefix}{name}.{_encoding(field)}.{part}") for part in _WEIGHT_PARTS
-            )
-            changes[name] = Weight(field.format, values, scales, global_scale, field.block)
+            stem = f"{prefix}{name}.{_encoding(field)}"
+            changes[name] = field._with({part: tensors[f"{stem}.{part}"] for part in field._parts()})
         elif isinstance(field, Tensor):
             changes[name] = tensors[prefix + name]
     if experts.input_scales is not None:
@@ -225,5 +222,5 @@ def experts_with(experts: Experts, tensors: Mapping[str, Tensor], prefix: str) -
 
 
 def _encoding(weight: Weight) -> str:
-    """FP8 blocks of two sizes can have scales of one shape."""
-    return "fp8_{}x{}".format(*weight.block) if weight.format == "fp8" else weight.format
+    """A block that is an argument is in the key, since blocks of two sizes can have scales of one shape."""
+    return "{}_{}x{}".format(weight.format, *weight.block) if weight._takes_block else weight.format

@@ -1,32 +1,39 @@
-"""Attention over paged caches. It is for inference: no gradient flows through it."""
+"""Attention over paged caches: grouped-query, latent (MLA) and sparse latent."""
 
-from typing import Literal, overload
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, Protocol, cast, overload
 
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from turnout import _attention_custom_ops as custom_ops
-from turnout import _attention_launch as launch
-from turnout._arguments import flag, tensor_pair, wrong_type
-from turnout._attention_launch import Partial
-from turnout._custom_ops import deliver
-from turnout._ops.plan import Plan, public
+from turnout import _native
+from turnout._ops.operators import TensorPair, is_tracing, operator, trace
+from turnout._ops.plan import explainer
+
+_Parameters = ParamSpec("_Parameters")
 
 
-def _outputs(out: Tensor | Partial | None, return_lse: bool) -> tuple[Tensor | None, Tensor | None]:
-    if flag("return_lse", return_lse) and isinstance(out, (tuple, list)):
-        return tensor_pair("out", out, "(out, lse)")
-    if out is not None and not isinstance(out, Tensor):
-        raise wrong_type("out", out, "a torch.Tensor, or with return_lse=True a pair (out, lse)")
-    return out, None
+class _Attention(Protocol[_Parameters]):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # The second case is meant for every other call.
+        self, *args: Any, return_lse: Literal[True], **kwargs: Any
+    ) -> TensorPair: ...
+    @overload
+    def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Tensor: ...
 
 
-def _delivered(result: Partial, out: Tensor | None, lse: Tensor | None, return_lse: bool) -> Tensor | Partial:
-    values = deliver(result[0], out)
-    return (values, deliver(result[1], lse)) if return_lse else values
+def _typed_by_return_lse(function: Callable[_Parameters, Tensor | TensorPair]) -> _Attention[_Parameters]:
+    """Tells type checkers which calls return a pair, without a copy of the signature for each case."""
+    return cast(_Attention[_Parameters], function)
 
 
-@overload
+def _results(q: Tensor, value_dim: int, return_lse: bool) -> Tensor | TensorPair:
+    values = q.new_empty((*q.shape[:2], value_dim))
+    return (values, q.new_empty(q.shape[:2], dtype=torch.float32)) if return_lse else values
+
+
+@_typed_by_return_lse
+@operator(lambda q, v_cache, return_lse, **_: _results(q, v_cache.shape[-1], return_lse))
 def attention(
     q: Tensor,
     k_cache: Tensor,
@@ -42,52 +49,11 @@ def attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     page_starts: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[False] = False,
-    kernel: str | None = None,
-) -> Tensor: ...
-@overload
-def attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    window: int | None = None,
-    sinks: Tensor | None = None,
-    softcap: float | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    out: Tensor | Partial | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[True],
-    kernel: str | None = None,
-) -> Partial: ...
-def attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    window: int | None = None,
-    sinks: Tensor | None = None,
-    softcap: float | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    out: Tensor | Partial | None = None,
+    out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
-) -> Tensor | Partial:
+) -> Tensor | TensorPair:
     """Causal attention over a paged cache, for any mix of prefill and decode: [T, heads, value_dim].
 
     Args:
@@ -107,18 +73,13 @@ def attention(
         return_lse: also returns fp32 [T, heads], the natural logarithm of each softmax's denominator.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
-    tensors = q, k_cache, v_cache, block_table, query_starts, kv_lens
-    arguments = *tensors, scale, window, sinks, softcap, k_scale, v_scale, page_starts, kernel
-    values, lse = _outputs(out, return_lse)
-    if is_compiling():
-        result = custom_ops.attention(*custom_ops.detached(*arguments))
-        return _delivered(result, values, lse, return_lse)
-    copies: list[Tensor] = []
-    inputs = launch.paged_inputs(*arguments, copies)
-    return launch.attend(inputs, q, values, lse, workspace, return_lse)
+    inputs = q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap
+    arguments = *inputs, k_scale, v_scale, page_starts, out, workspace, return_lse, kernel
+    return trace(attention, *arguments) if is_tracing() else _native.attention(*arguments)
 
 
-@overload
+@_typed_by_return_lse
+@operator(lambda q, latent, return_lse, **_: _results(q, latent, return_lse))
 def mla(
     q: Tensor,
     cache: Tensor,
@@ -131,46 +92,11 @@ def mla(
     sinks: Tensor | None = None,
     cache_scale: Tensor | None = None,
     page_starts: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[False] = False,
-    kernel: str | None = None,
-) -> Tensor: ...
-@overload
-def mla(
-    q: Tensor,
-    cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    out: Tensor | Partial | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[True],
-    kernel: str | None = None,
-) -> Partial: ...
-def mla(
-    q: Tensor,
-    cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    out: Tensor | Partial | None = None,
+    out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
-) -> Tensor | Partial:
+) -> Tensor | TensorPair:
     """Absorbed latent attention: [T, heads, latent]. The other arguments are those of `attention`.
 
     Args:
@@ -180,18 +106,13 @@ def mla(
         latent: a row's first `latent` values are its value. The whole row is its key.
         cache_scale: fp32, one value, which multiplies an e4m3 cache's codes.
     """
-    tensors = q, cache, block_table, query_starts, kv_lens
-    arguments = *tensors, scale, latent, sinks, cache_scale, page_starts, kernel
-    values, lse = _outputs(out, return_lse)
-    if is_compiling():
-        result = custom_ops.mla(*custom_ops.detached(*arguments))
-        return _delivered(result, values, lse, return_lse)
-    copies: list[Tensor] = []
-    inputs = launch.mla_inputs(*arguments, copies)
-    return launch.attend(inputs, q, values, lse, workspace, return_lse)
+    inputs = q, cache, block_table, query_starts, kv_lens
+    arguments = *inputs, scale, latent, sinks, cache_scale, page_starts, out, workspace, return_lse, kernel
+    return trace(mla, *arguments) if is_tracing() else _native.mla(*arguments)
 
 
-@overload
+@_typed_by_return_lse
+@operator(lambda q, latent, return_lse, **_: _results(q, latent, return_lse))
 def sparse_mla(
     q: Tensor,
     cache: Tensor,
@@ -201,124 +122,31 @@ def sparse_mla(
     latent: int = 512,
     sinks: Tensor | None = None,
     cache_scale: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[False] = False,
-    kernel: str | None = None,
-) -> Tensor: ...
-@overload
-def sparse_mla(
-    q: Tensor,
-    cache: Tensor,
-    indices: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    out: Tensor | Partial | None = None,
-    workspace: Tensor | None = None,
-    return_lse: Literal[True],
-    kernel: str | None = None,
-) -> Partial: ...
-def sparse_mla(
-    q: Tensor,
-    cache: Tensor,
-    indices: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    out: Tensor | Partial | None = None,
+    out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
-) -> Tensor | Partial:
+) -> Tensor | TensorPair:
     """`mla` over chosen keys.
 
     Args:
         indices: int32 [T, top_k] of page * page_size + offset. One outside the cache is skipped, and a
             repeated one counts each time.
     """
-    arguments = q, cache, indices, scale, latent, sinks, cache_scale, kernel
-    values, lse = _outputs(out, return_lse)
-    if is_compiling():
-        result = custom_ops.sparse_mla(*custom_ops.detached(*arguments))
-        return _delivered(result, values, lse, return_lse)
-    copies: list[Tensor] = []
-    inputs = launch.sparse_mla_inputs(*arguments, copies)
-    return launch.attend(inputs, q, values, lse, workspace, return_lse)
+    arguments = q, cache, indices, scale, latent, sinks, cache_scale, out, workspace, return_lse, kernel
+    return trace(sparse_mla, *arguments) if is_tracing() else _native.sparse_mla(*arguments)
 
 
-def explain_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    window: int | None = None,
-    sinks: Tensor | None = None,
-    softcap: float | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    kernel: str | None = None,
-) -> Plan:
-    """The plan of `attention` with these arguments. It reads no tensor's data, and nothing runs."""
-    tensors = q, k_cache, v_cache, block_table, query_starts, kv_lens
-    arguments = *tensors, scale, window, sinks, softcap, k_scale, v_scale, page_starts, kernel
-    return public(launch.paged_inputs(*arguments, []).explain())
+explain_attention = explainer(attention)
+explain_mla = explainer(mla)
+explain_sparse_mla = explainer(sparse_mla)
 
 
-def explain_mla(
-    q: Tensor,
-    cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    page_starts: Tensor | None = None,
-    kernel: str | None = None,
-) -> Plan:
-    """The plan of `mla` with these arguments. It reads no tensor's data, and nothing runs."""
-    tensors = q, cache, block_table, query_starts, kv_lens
-    arguments = *tensors, scale, latent, sinks, cache_scale, page_starts, kernel
-    return public(launch.mla_inputs(*arguments, []).explain())
-
-
-def explain_sparse_mla(
-    q: Tensor,
-    cache: Tensor,
-    indices: Tensor,
-    *,
-    scale: float,
-    latent: int = 512,
-    sinks: Tensor | None = None,
-    cache_scale: Tensor | None = None,
-    kernel: str | None = None,
-) -> Plan:
-    """The plan of `sparse_mla` with these arguments. It reads no tensor's data, and nothing runs."""
-    arguments = q, cache, indices, scale, latent, sinks, cache_scale, kernel
-    return public(launch.sparse_mla_inputs(*arguments, []).explain())
-
-
-def merge_attention(first: Partial, second: Partial, *, out: Partial | None = None) -> Partial:
+@operator(lambda first, **_: _results(first[0], first[0].shape[-1], return_lse=True))
+def merge_attention(first: TensorPair, second: TensorPair, *, out: TensorPair | None = None) -> TensorPair:
     """Joins two results (out, lse) of attention over disjoint keys into the result over all of them.
 
     `out` may be either part. The values of a part whose lse is minus infinity are ignored.
     """
-    first, second = tensor_pair("first", first, "(out, lse)"), tensor_pair("second", second, "(out, lse)")
-    if out is not None:
-        out = tensor_pair("out", out, "(out, lse)")
-    if is_compiling():
-        values, lse = custom_ops.merge_attention(*custom_ops.detached(*first, *second))
-        return (values, lse) if out is None else (deliver(values, out[0]), deliver(lse, out[1]))
-    return launch.merge(first, second, out)
+    arguments = first, second, out
+    return trace(merge_attention, *arguments) if is_tracing() else _native.merge_attention(*arguments)

@@ -1,15 +1,21 @@
 """The indexer of DeepSeek-V3.2 and GLM-5, which chooses the keys of `sparse_mla`."""
 
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from turnout import _attention_custom_ops as custom_ops
-from turnout import _attention_launch as launch
-from turnout._arguments import integer
-from turnout._custom_ops import deliver
-from turnout._ops.plan import Plan, public
+from turnout import _native
+from turnout._ops.operators import is_tracing, operator, trace
+from turnout._ops.plan import explainer
 
 
+def _scores(
+    q: Tensor, cache: Tensor, block_table: Tensor, out_shape: list[int] | None, **_: object
+) -> Tensor:
+    columns = block_table.shape[1] * cache.shape[1] if out_shape is None else out_shape[-1]
+    return q.new_empty((q.shape[0], columns), dtype=torch.float32)
+
+
+@operator(_scores, sized_by_out=True)
 def index_scores(
     q: Tensor,
     weights: Tensor,
@@ -33,14 +39,11 @@ def index_scores(
         scales: fp32 [pages, page_size], with an e4m3 cache only.
         out: fp32 [T, any number of positions]. By default, those that `block_table` covers.
     """
-    tensors = q, weights, cache, block_table, query_starts, kv_lens, scales
-    if is_compiling():
-        columns = None if out is None else out.shape[-1]
-        return deliver(custom_ops.index_scores(*custom_ops.detached(*tensors, kernel, columns)), out)
-    copies: list[Tensor] = []
-    return launch.index_scores(launch.indexer_inputs(*tensors, False, kernel, copies), q, out)
+    arguments = q, weights, cache, block_table, query_starts, kv_lens, scales, out, kernel
+    return trace(index_scores, *arguments) if is_tracing() else _native.index_scores(*arguments)
 
 
+@operator(lambda q, top_k, **_: q.new_empty((q.shape[0], top_k), dtype=torch.int32))
 def index_top_k(
     q: Tensor,
     weights: Tensor,
@@ -64,28 +67,9 @@ def index_top_k(
         positions: gives positions in the request, not the slots that `sparse_mla` takes.
         workspace: uint8, at least `explain_index_top_k(...).workspace_bytes` long, holding anything.
     """
-    tensors = q, weights, cache, block_table, query_starts, kv_lens, scales
-    if is_compiling():
-        return deliver(custom_ops.index_top_k(*custom_ops.detached(*tensors, positions, kernel, top_k)), out)
-    copies: list[Tensor] = []
-    inputs = launch.indexer_inputs(*tensors, positions, kernel, copies)
-    return launch.index_top_k(inputs, q, top_k, out, workspace)
+    inputs = q, weights, cache, block_table, query_starts, kv_lens
+    arguments = *inputs, top_k, scales, positions, out, workspace, kernel
+    return trace(index_top_k, *arguments) if is_tracing() else _native.index_top_k(*arguments)
 
 
-def explain_index_top_k(
-    q: Tensor,
-    weights: Tensor,
-    cache: Tensor,
-    block_table: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    *,
-    top_k: int = 2048,
-    scales: Tensor | None = None,
-    positions: bool = False,
-    kernel: str | None = None,
-) -> Plan:
-    """The plan of `index_top_k` with these arguments. It reads no tensor's data, and nothing runs."""
-    tensors = q, weights, cache, block_table, query_starts, kv_lens, scales
-    inputs = launch.indexer_inputs(*tensors, positions, kernel, [])
-    return public(inputs.explain(integer("top_k", top_k)))
+explain_index_top_k = explainer(index_top_k)

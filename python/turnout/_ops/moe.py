@@ -1,19 +1,23 @@
-"""The public operations. They are for inference: no gradient flows through them."""
+"""The routed experts of a mixture-of-experts layer."""
 
 import dataclasses
-import operator
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from turnout import _arguments, _custom_ops, _launch, _native, _views
+from turnout import _arguments, _native, _views
+from turnout._ops.operators import is_tracing, operator, trace
 from turnout._ops.plan import H100, Plan, public
-from turnout._tuning.choices import Choices
-from turnout._weights import experts as _experts
-from turnout._weights.experts import Experts
+from turnout._weights.experts import Experts, checked
 
 
+def _like_x(x: Tensor, **_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@operator(_like_x)
 def moe(
     x: Tensor,
     experts: Experts,
@@ -38,16 +42,14 @@ def moe(
         batch_invariant: a token's bits do not depend on the rest of its batch.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
-    experts = _experts.checked(experts)
-    if is_compiling():
-        result = _custom_ops.moe(
-            x.detach(), experts._key, ids, gates.detach(), gate_input, batch_invariant, kernel
-        )
-        return _custom_ops.deliver(result, out)
-    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _launch.moe(x, experts, ids, gates, options, out, workspace)
+    if is_tracing():
+        return trace(moe, x, experts, ids, gates, out, workspace, gate_input, batch_invariant, kernel)
+    if checked(experts)._choices and not (gate_input or batch_invariant or kernel) and _is_matrix(ids):
+        kernel = _tuned_kernel(experts, x, ids.shape[1])
+    return _native.moe(x, experts._handle(), ids, gates, out, workspace, gate_input, batch_invariant, kernel)
 
 
+@operator(_like_x)
 def moe_from_logits(
     x: Tensor,
     experts: Experts,
@@ -68,24 +70,23 @@ def moe_from_logits(
     kernel: str | None = None,
 ) -> Tensor:
     """`route`, then `moe`, in as few launches as the plan can. It takes the options of both."""
-    experts = _experts.checked(experts)
-    if is_compiling():
-        routing = (
-            score,
-            normalize,
-            epsilon,
-            None if bias is None else bias.detach(),
-            groups,
-            top_groups,
-            scale,
-        )
-        result = _custom_ops.moe_from_logits(
-            x.detach(), experts._key, logits.detach(), top_k, *routing, gate_input, batch_invariant, kernel
-        )
-        return _custom_ops.deliver(result, out)
-    route_options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
-    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _launch.moe_from_logits(x, experts, logits, top_k, route_options, options, out, workspace)
+    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out, workspace
+    if is_tracing():
+        return trace(moe_from_logits, x, experts, *arguments, gate_input, batch_invariant, kernel)
+    if checked(experts)._choices and not (gate_input or batch_invariant or kernel):
+        kernel = _tuned_kernel(experts, x, _arguments.integer("top_k", top_k))
+    return _native.moe_from_logits(x, experts._handle(), *arguments, gate_input, batch_invariant, kernel)
+
+
+def _is_matrix(value: Tensor) -> bool:
+    """The binding refuses anything else, with the better message."""
+    return isinstance(value, Tensor) and value.ndim == 2
+
+
+def _tuned_kernel(experts: Experts, x: Tensor, top_k: int) -> str | None:
+    """A tuning was timed with no option set, so it serves only such calls."""
+    choice = experts._choices.find(x.shape[0], top_k, x.dtype) if experts._choices and _is_matrix(x) else None
+    return choice.kernel if choice else None
 
 
 def explain(
@@ -99,40 +100,30 @@ def explain(
     kernel: str | None = None,
 ) -> Plan:
     """The plan of `moe` for `tokens` rows of `dtype`, with the same options. Nothing runs."""
-    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    plan = _plan(None, _experts.checked(experts), tokens, top_k, dtype, options)
+    options = gate_input, batch_invariant, kernel
+    plan = _plan(None, checked(experts), tokens, top_k, dtype, *options)
     choices = experts._choices
     if choices is None:
         return plan
-    if options is not _arguments.DEFAULT_MOE_OPTIONS:
-        return _noted(plan, choices, "is not used with kernel, batch_invariant or gate_input")
-    tokens, top_k = operator.index(tokens), operator.index(top_k)
-    size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
-    note = choices.describe(tokens, top_k, dtype, plan.kernel)
-    if choices.find(tokens, top_k, dtype):
-        plan = _plan(None, experts, tokens, top_k, dtype, choices.options(tokens, top_k, dtype))
-    if size > plan.workspace_bytes:
-        note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"
-    return _noted(dataclasses.replace(plan, workspace_bytes=size), choices, note)
-
-
-def _noted(plan: Plan, choices: Choices, note: str) -> Plan:
+    if any(options):
+        note = "is not used with kernel, batch_invariant or gate_input"
+    else:
+        tokens, top_k = _arguments.integer("tokens", tokens), _arguments.integer("top_k", top_k)
+        size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
+        note = choices.describe(tokens, top_k, dtype, plan.kernel)
+        if choice := choices.find(tokens, top_k, dtype):
+            plan = _plan(None, experts, tokens, top_k, dtype, *options[:-1], choice.kernel)
+        if size > plan.workspace_bytes:
+            note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"
+        plan = dataclasses.replace(plan, workspace_bytes=size)
     return dataclasses.replace(plan, description=f"{plan}\ntuning:    {choices.tuning.name} {note}")
 
 
-def explain_on_h100(
-    experts: Experts,
-    tokens: int,
-    top_k: int,
-    *,
-    dtype: torch.dtype = torch.bfloat16,
-    gate_input: bool = False,
-    batch_invariant: bool = False,
-    kernel: str | None = None,
-) -> Plan:
+def explain_on_h100(experts: Experts, tokens: int, top_k: int, **options: Any) -> Plan:
     """`explain` for an H100 that need not be present. The experts may be anywhere, on meta too."""
-    options = _arguments.moe_options(gate_input, batch_invariant, kernel)
-    return _plan(H100, _experts.checked(experts, allow_meta=True), tokens, top_k, dtype, options)
+    call = inspect.signature(explain).bind(checked(experts, allow_meta=True), tokens, top_k, **options)
+    call.apply_defaults()
+    return _plan(H100, *call.arguments.values())
 
 
 def _plan(
@@ -141,15 +132,10 @@ def _plan(
     tokens: int,
     top_k: int,
     dtype: torch.dtype,
-    options: _native.MoeOptions,
+    *options: Any,
 ) -> Plan:
     if not isinstance(dtype, torch.dtype):
         raise _arguments.wrong_type("dtype", dtype, "torch.bfloat16 or torch.float16")
-    problem = (
-        experts._handle(),
-        _arguments.integer("tokens", tokens),
-        _arguments.integer("top_k", top_k),
-        _views.dtype_code("dtype", dtype),
-        options,
+    return public(
+        _native.explain(device, experts._handle(), tokens, top_k, _views.dtype_code("dtype", dtype), *options)
     )
-    return public(_native.explain(*problem) if device is None else _native.explain_on(device, *problem))

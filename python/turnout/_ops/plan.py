@@ -1,7 +1,9 @@
 """What a call will run, and why."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 from turnout import _native
 
@@ -30,8 +32,26 @@ def refusal(plan_for: Callable[..., Plan], kernel: str | None) -> str | None:
     """Why `plan_for(kernel=kernel)` cannot take that kernel, or None. Any other fault is raised."""
     try:
         plan_for(kernel=kernel)
-    except ValueError as error:
-        if "does not apply" not in str(error):
-            raise
-        return str(error).partition(": ")[2]
+    except _native.KernelRefused as refused:
+        return f'kernel "{kernel}" does not apply: {refused.reason}.'
     return None
+
+
+def explainer(operation: Callable[..., object]) -> Callable[..., Plan]:
+    """`explain_<operation>`, which takes the operation's arguments, less those about its outputs."""
+    name, signature = f"explain_{operation.__name__}", inspect.signature(operation)
+    inputs = [
+        each for each in signature.parameters.values() if each.name not in ("out", "workspace", "return_lse")
+    ]
+    signature = signature.replace(parameters=inputs, return_annotation=Plan)
+
+    def explain(*args: Any, **kwargs: Any) -> Plan:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return public(getattr(_native, name)(None, **call.arguments))
+
+    explain.__name__ = explain.__qualname__ = name
+    explain.__module__ = operation.__module__
+    explain.__doc__ = f"The plan of `{operation.__name__}`. It reads no tensor's data, and nothing runs."
+    vars(explain)["__signature__"] = signature
+    return explain

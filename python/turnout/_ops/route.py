@@ -1,11 +1,18 @@
-"""The choice of experts."""
+"""The choice of each token's experts from a router's logits."""
 
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from turnout import _arguments, _custom_ops, _launch
+from turnout import _native
+from turnout._ops.operators import TensorPair, is_tracing, operator, trace
 
 
+def _ids_and_gates(logits: Tensor, top_k: int, **_: object) -> TensorPair:
+    shape = logits.shape[0], top_k
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+@operator(_ids_and_gates)
 def route(
     logits: Tensor,
     top_k: int,
@@ -17,8 +24,8 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
-    out: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:
+    out: TensorPair | None = None,
+) -> TensorPair:
     """Chooses `top_k` experts for each token, best first. The lower id wins a tie, and NaN ranks last.
 
     Args:
@@ -34,14 +41,5 @@ def route(
     Returns:
         (ids, gates): int32 and fp32 [T, top_k].
     """
-    if out is not None:
-        out = _arguments.tensor_pair("out", out, "(ids, gates)")
-    if is_compiling():
-        bias = None if bias is None else bias.detach()
-        ids, gates = _custom_ops.route(
-            logits.detach(), top_k, score, normalize, epsilon, bias, groups, top_groups, scale
-        )
-        ids_out, gates_out = (None, None) if out is None else out
-        return _custom_ops.deliver(ids, ids_out), _custom_ops.deliver(gates, gates_out)
-    options = _arguments.route_options(score, normalize, epsilon, bias, groups, top_groups, scale)
-    return _launch.route(logits, top_k, options, out)
+    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out
+    return trace(route, *arguments) if is_tracing() else _native.route(*arguments)

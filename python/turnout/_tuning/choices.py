@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from turnout import _arguments, _native, _views
+from turnout import _native, _views
 from turnout._tuning.file import DTYPES, Shape, Times, Tuning
 
 
@@ -65,8 +65,7 @@ class Choices:
 
     def __init__(self, tuning: Tuning, shape: Shape, experts: _native.Experts, kernels: list[str]) -> None:
         """`kernels` are this build's, which may differ from the file's."""
-        self.tuning, self._experts = tuning, experts
-        self._options = {name: _native.MoeOptions(False, False, name) for name in kernels}
+        self.tuning, self._experts, self._kernels = tuning, experts, kernels
         self._ignored: set[str] = set()
         self._choices: dict[tuple[int, torch.dtype], list[Choice]] = {}
         for layer in tuning.layers:
@@ -83,21 +82,17 @@ class Choices:
     def _usable(self, times: Times, tokens: int, top_k: int, dtype: torch.dtype) -> Times:
         """The times of the kernels that still exist, and that accept this call."""
 
-        def planned(options: _native.MoeOptions) -> str | None:
+        def planned(kernel: str | None) -> str | None:
             try:
-                return _native.explain(self._experts, tokens, top_k, _views.DTYPES[dtype], options).kernel
+                return self._plan(kernel, tokens, top_k, dtype).kernel
             except ValueError:
                 return None
 
-        usable = {
-            name: time
-            for name, time in times.items()
-            if name in self._options and planned(self._options[name])
-        }
+        usable = {name: time for name, time in times.items() if name in self._kernels and planned(name)}
         self._ignored |= times.keys() - usable.keys()
         # A lost winner may have a successor that was never timed, and that is far faster than the runner-up.
         # So the runner-up is forced only where the untuned choice was timed too.
-        if _fastest(times) in usable or planned(_arguments.DEFAULT_MOE_OPTIONS) in usable:
+        if _fastest(times) in usable or planned(None) in usable:
             return usable
         return {}
 
@@ -107,10 +102,6 @@ class Choices:
                 return choice
         return None
 
-    def options(self, tokens: int, top_k: int, dtype: torch.dtype) -> _native.MoeOptions:
-        choice = self.find(tokens, top_k, dtype)
-        return _arguments.DEFAULT_MOE_OPTIONS if choice is None else self._options[choice.kernel]
-
     def describe(self, tokens: int, top_k: int, dtype: torch.dtype, untuned: str) -> str:
         """For `explain`: what the tuning does to this call, and where it no longer fits the build."""
         text = f"has no times for {tokens} tokens at top-{top_k} in {dtype}"
@@ -119,7 +110,7 @@ class Choices:
             text = f"forces {kernel} from {first} to {last} tokens; untuned, it is {untuned}"
         if ignored := ", ".join(sorted(self._ignored)):
             text += f"\n  it ignores kernels that are gone or refuse these experts: {ignored}"
-        if new := [name for name in self._options if name not in self.tuning.environment.kernels]:
+        if new := [name for name in self._kernels if name not in self.tuning.environment.kernels]:
             text += f"\n  it never timed {', '.join(new)}; run `turnout tune` again"
         return text
 
@@ -131,6 +122,7 @@ class Choices:
         )
 
     def _workspace_bytes(self, choice: Choice, tokens: int, top_k: int, dtype: torch.dtype) -> int:
-        return _native.workspace_bytes(
-            self._experts, tokens, top_k, _views.DTYPES[dtype], self._options[choice.kernel]
-        )
+        return self._plan(choice.kernel, tokens, top_k, dtype).workspace_bytes
+
+    def _plan(self, kernel: str | None, tokens: int, top_k: int, dtype: torch.dtype) -> _native.Plan:
+        return _native.explain_kernel(self._experts, tokens, top_k, _views.DTYPES[dtype], kernel)

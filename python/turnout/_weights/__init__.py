@@ -1,1 +1,1 @@
-"""Weight and Experts, and what makes and cuts them."""
+"""Weight and Experts, and what quantises and shards them."""

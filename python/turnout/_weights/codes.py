@@ -8,8 +8,6 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E8M0_BIAS = 127
 INT4_OFFSET = 8
-MXFP4_BLOCK = 32
-NVFP4_BLOCK = 16
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
@@ -30,7 +28,7 @@ def e2m1_values(codes: Tensor) -> Tensor:
 def e2m1_codes(values: Tensor) -> Tensor:
     """The nearest code, ties to even, saturating at 6."""
     magnitude = values.abs().clamp_(max=E2M1_MAX)
-    # Codes are 0.5 apart below 2, 1 apart below 4 and 2 apart above: the least of three lines.
+    # Codes are 0.5 apart below 2, 1 apart below 4 and 2 apart above: the minimum of three straight lines.
     position = torch.minimum(
         (magnitude * 2).round_(), torch.minimum(magnitude.round() + 2, (magnitude / 2).round_() + 4)
     )
@@ -47,7 +45,7 @@ def scale_values(scales: Tensor) -> Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
-def spread(scales: Tensor, block: tuple[int, int], shape: tuple[int, int]) -> Tensor:
+def expand_scales(scales: Tensor, block: tuple[int, int], shape: tuple[int, int]) -> Tensor:
     """One scale per block to one per element. Blocks at the edges may be partial."""
     rows = torch.arange(shape[0], device=scales.device) // block[0]
     columns = torch.arange(shape[1], device=scales.device) // block[1]

@@ -40,7 +40,7 @@ class Experts:
             "swiglu_oai" defaults to 7.
         alpha: the slope inside the sigmoid of "swiglu_oai". Defaults to 1.702.
         gate_up_bias, down_bias: [E, rows of that weight].
-        input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both products.
+        input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both GEMMs.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].
             Without them, or where one is not usable, as 0 is not, each token and 128 channels have a scale.
         expert_map: int32 [global experts], the local index of each global id, or -1 if it is held elsewhere.
@@ -85,21 +85,20 @@ class Experts:
     def _bind(self) -> _native.Experts:
         meta = self._is_meta
         gate_up_scale, down_scale = self.input_scales or (None, None)
-        options = _native.ExpertsOptions(
-            activation=_arguments.choice("activation", self.activation, _native.Activation),
-            gate_layout=_arguments.choice("gate_layout", self.gate_layout, _native.GateLayout),
-            limit=None if self.limit is None else _arguments.real("limit", self.limit),
-            alpha=None if self.alpha is None else _arguments.real("alpha", self.alpha),
+        handle = _native.make_experts(
+            self.gate_up._handle("gate_up's "),
+            self.down._handle("down's "),
+            activation=self.activation,
+            gate_layout=self.gate_layout,
+            limit=self.limit,
+            alpha=self.alpha,
             gate_up_bias=_views.optional_view("gate_up_bias", self.gate_up_bias, meta),
             down_bias=_views.optional_view("down_bias", self.down_bias, meta),
-            input_precision=_arguments.choice(
-                "input_precision", self.input_precision, _native.InputPrecision
-            ),
+            input_precision=self.input_precision,
             gate_up_input_scale=_views.optional_view("input_scales[0]", gate_up_scale, meta),
             down_input_scale=_views.optional_view("input_scales[1]", down_scale, meta),
             expert_map=_views.optional_view("expert_map", self.expert_map, meta),
         )
-        handle = _native.Experts(self.gate_up._handle("gate_up's "), self.down._handle("down's "), options)
         others = self.gate_up_bias, self.down_bias, gate_up_scale, down_scale, self.expert_map
         tensors = *self.gate_up._tensors.values(), *self.down._tensors.values(), *others
         borrowed = _native.Borrowed(() if meta else tuple(each for each in tensors if each is not None))
@@ -118,8 +117,8 @@ class Experts:
         if self.input_scales is not None:
             scales = _arguments.tensor_pair("input_scales", self.input_scales, "(gate_up, down)")
             fields["input_scales"] = tuple(
-                torch.atleast_1d(_arguments.tensor(f"input_scales[{place}]", scale).detach())
-                for place, scale in enumerate(scales)
+                torch.atleast_1d(_arguments.tensor(f"input_scales[{index}]", scale).detach())
+                for index, scale in enumerate(scales)
             )
 
     @property
@@ -158,7 +157,7 @@ class Experts:
     def shard(self, *, tp: tuple[int, int] = (0, 1), ep: tuple[int, int] = (0, 1)) -> Experts:
         """One rank's part, in memory of its own. It takes global ids, and the ranks sum to the whole.
 
-        `tp` cuts the intermediate at multiples of 32, and `ep` the experts; each is (rank, size). Ranks may
+        `tp` splits the intermediate at multiples of 32, and `ep` the experts; each is (rank, size). Ranks may
         be unequal or empty. The down bias stays with tensor-parallel rank 0.
         """
         channels = _sharding.channel_range(self.intermediate, tp)
@@ -166,16 +165,16 @@ class Experts:
         if tp[1] == ep[1] == 1:
             return self
         self._handle()  # refuses a storage that was freed
-        spans = _sharding.gate_up_spans(channels, self.intermediate, self.gate_layout)
+        rows = _sharding.gate_up_ranges(channels, self.intermediate, self.gate_layout)
         gate_up_bias = down_bias = None
         if self.gate_up_bias is not None:
-            gate_up_bias = _sharding.take_spans(self.gate_up_bias[held.start : held.stop], 1, spans)
+            gate_up_bias = _sharding.take_ranges(self.gate_up_bias[held.start : held.stop], 1, rows)
         if self.down_bias is not None and tp[0] == 0:
             down_bias = _sharding.take(self.down_bias, 0, held)
         return dataclasses.replace(
             self,
-            gate_up=_sharding.cut_rows(self.gate_up, held, spans),
-            down=_sharding.cut_columns(self.down, held, channels),
+            gate_up=_sharding.slice_rows(self.gate_up, held, rows),
+            down=_sharding.slice_columns(self.down, held, channels),
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             input_scales=self._input_scales_of(held),
@@ -238,9 +237,9 @@ class Experts:
         """The expert map of a part that keeps these local experts."""
         if self.expert_map is None:
             return _sharding.expert_map(self.count, held, self.device)
-        # One more place, which nothing holds, for every entry that is out of range.
-        places = _sharding.expert_map(self.count + 1, held, self.device)
-        return places[self.expert_map.clamp(-1, self.count)]
+        # Every entry that is out of range reads one extra element, which is -1.
+        indices = _sharding.expert_map(self.count + 1, held, self.device)
+        return indices[self.expert_map.clamp(-1, self.count)]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Experts:
         """The same layer with `change` applied to every tensor."""

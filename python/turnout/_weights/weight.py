@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,7 @@ from torch.types import Device
 
 from turnout import _arguments, _devices, _native, _views
 from turnout._weights import codes as _codes
-
-Format = Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"]
-
-_VALUES_NAME = {"dense": "values", "mxfp4": "blocks", "fp8": "values", "nvfp4": "blocks", "int4": "packed"}
+from turnout._weights.formats import FORMATS, Format
 
 
 class Weight:
@@ -33,22 +30,29 @@ class Weight:
         block: tuple[int, int] = (1, 1),
     ) -> None:
         """Private: use the constructor named after the format."""
-        if not isinstance(format, str) or format not in _VALUES_NAME:
-            makers = ", ".join(f"Weight.{name}" for name in _VALUES_NAME)
+        if not isinstance(format, str) or format not in FORMATS:
+            makers = ", ".join(f"Weight.{name}" for name in FORMATS)
             raise TypeError(f"Weight was called directly; expected one of {makers}.")
-        self._format = format
+        self._format, self._block = format, block
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._block = block
-        given = {_VALUES_NAME[format]: values, "scales": scales, "global_scale": global_scale}
-        names = list(given)[: {"dense": 1, "nvfp4": 3}.get(format, 2)]
+        names = FORMATS[format].tensors
+        given = {names[0]: values, "scales": scales, "global_scale": global_scale}
         self._tensors = {name: self._borrow(name, given[name]) for name in names}
         handle = self._handle()
         self._shape = (handle.experts, handle.rows, handle.columns)
+        if not self._takes_block:
+            self._block = (1, handle.block_columns)
+
+    @property
+    def _takes_block(self) -> bool:
+        """Whether the block is an argument. Otherwise the format or the shape of the scales tells it."""
+        return FORMATS[self._format].block == "block"
 
     def _borrow(self, name: str, given: Any) -> Tensor:
         # A detached tensor keeps the memory even if `given` is a Parameter whose data is later replaced.
         held = _arguments.tensor(name, given).detach()
-        if self._format == "dense" or held.dim() < 3 or held.numel() == 0 or held[0, 0].is_contiguous():
+        takes_any_strides = "scales" not in FORMATS[self._format].tensors
+        if takes_any_strides or held.dim() < 3 or held.numel() == 0 or held[0, 0].is_contiguous():
             return held
         _views.check_readable(name, held)
         with torch.inference_mode(False):
@@ -60,7 +64,7 @@ class Weight:
         view = _views.meta_view if self.values.is_meta else _views.view
         views = (view(owner + name, held) for name, held in self._tensors.items())
         handle: _native.Weight = getattr(_native.Weight, self._format)(
-            *views, *(self._block if self._format == "fp8" else ())
+            *views, *(self._block if self._takes_block else ())
         )
         return handle
 
@@ -72,7 +76,7 @@ class Weight:
     @classmethod
     def mxfp4(cls, blocks: Tensor, scales: Tensor) -> Weight:
         """`blocks`: uint8 [E, N, K/32, 16] or [E, N, K/2]. `scales`: E8M0 bytes [E, N, K/32]."""
-        return cls("mxfp4", blocks, scales, block=(1, _codes.MXFP4_BLOCK))
+        return cls("mxfp4", blocks, scales)
 
     @classmethod
     def fp8(cls, values: Tensor, scales: Tensor, block: tuple[int, int] = (128, 128)) -> Weight:
@@ -88,14 +92,12 @@ class Weight:
 
         `global_scale`: fp32 [E], or [E, 2] for the gate and the up half of the rows.
         """
-        return cls("nvfp4", blocks, scales, global_scale, block=(1, _codes.NVFP4_BLOCK))
+        return cls("nvfp4", blocks, scales, global_scale)
 
     @classmethod
     def int4(cls, packed: Tensor, scales: Tensor) -> Weight:
         """`packed`: int32 [E, N, K/8], value j in bits 4j to 4j+3 as q + 8. `scales`: [E, N, K/group]."""
-        weight = cls("int4", packed, scales)
-        weight._block = (1, weight.shape[2] // scales.shape[2] if scales.shape[2] else 32)
-        return weight
+        return cls("int4", packed, scales)
 
     @property
     def format(self) -> Format:
@@ -109,7 +111,7 @@ class Weight:
     @property
     def values(self) -> Tensor:
         """The dense values, or the packed codes."""
-        return self._tensors[_VALUES_NAME[self._format]]
+        return next(iter(self._tensors.values()))
 
     @property
     def scales(self) -> Tensor | None:
@@ -154,16 +156,10 @@ class Weight:
         return result
 
     def _dequantize_expert(self, expert: int) -> Tensor:
-        values = self.values[expert]
+        values = FORMATS[self._format].decode(self.values[expert])
         if self.scales is None:
             return values
-        if self.format == "fp8":
-            values = values.float()
-        elif self.format == "int4":
-            values = _codes.unpack_nibbles(values).float() - _codes.INT4_OFFSET
-        else:
-            values = _codes.e2m1_values(_codes.unpack_nibbles(values))
-        values *= _codes.spread(_codes.scale_values(self.scales[expert]), self.block, self.shape[1:])
+        values *= _codes.expand_scales(_codes.scale_values(self.scales[expert]), self.block, self.shape[1:])
         if self.global_scale is not None:
             halves = self.global_scale[expert].reshape(-1).expand(2)
             middle = (self.shape[1] + 1) // 2
@@ -171,13 +167,17 @@ class Weight:
             values[middle:] *= halves[1]
         return values
 
+    def _parts(self) -> dict[str, Tensor]:
+        """The tensors, named as the properties are. Each has the experts as its first dimension."""
+        return dict(zip(("values", *list(self._tensors)[1:]), self._tensors.values(), strict=True))
+
+    def _with(self, parts: Mapping[str, Tensor], block: tuple[int, int] | None = None) -> Weight:
+        """The same format over other `_parts`."""
+        return Weight(self._format, **parts, block=block or self._block)
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> Weight:
-        """The same format over changed tensors, each of which has the experts as its first dimension."""
         self._handle()
-        scales, global_scale = (
-            None if held is None else change(held) for held in (self.scales, self.global_scale)
-        )
-        return Weight(self.format, change(self.values), scales, global_scale, self.block)
+        return self._with({name: change(held) for name, held in self._parts().items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle()

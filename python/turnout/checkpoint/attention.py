@@ -13,7 +13,8 @@ from torch import Tensor
 
 from turnout import _arguments, _devices
 from turnout._layers.distributed import Groups
-from turnout._layers.mla import MlaAttention, MlaShape
+from turnout._layers.mla.layer import MlaAttention
+from turnout._layers.mla.steps import MlaShape
 from turnout._layers.moe import input_dtype
 from turnout._layers.state import Place
 from turnout._weights import sharding as _sharding

@@ -85,7 +85,7 @@ class Block:
         if len(gate_up) == 2:
             slices = [Slice(matrix, channels, hidden) for matrix in gate_up]
         else:
-            ranges = _sharding.gate_up_spans(channels, down.columns, self.architecture.family.gate_layout)
+            ranges = _sharding.gate_up_ranges(channels, down.columns, self.architecture.family.gate_layout)
             slices = [Slice(gate_up[0], rows, hidden) for rows in ranges]
         return Expert(slices, [Slice(down, hidden, channels)])
 

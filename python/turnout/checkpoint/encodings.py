@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from turnout._weights.weight import Format
+from turnout._weights.formats import Format
 
 FLOATS = ("BF16", "F16", "F32")
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scales")

@@ -4,10 +4,9 @@
 #include <array>
 #include <cmath>
 
-#include "ops/access.h"
+#include "ops/attention/internal.h"
 #include "ops/cache/checks.h"
 #include "ops/explain.h"
-#include "ops/reference_calls.h"
 
 namespace turnout {
 
@@ -62,157 +61,6 @@ reference::AttentionResult reference_result(const Anchor& anchor, const Attentio
           reference_output(anchor, "lse", *out.lse, {tokens, heads})};
 }
 
-/// The checked inputs of any of the three operations, and all that can be done with them.
-class Inputs {
- public:
-  Inputs(const char* function, const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-         const PagedBatch& batch, const AttentionOptions& options)
-      : Inputs(function, AttentionKind::paged, q, options) {
-    const KvCache cache =
-        kv_cache_of(queries_, q.shape[2], k_cache, v_cache, options.k_scale, options.v_scale);
-    if (q.shape[1] % cache.heads != 0) {
-      fail(function, "q has ", q.shape[1], " heads; expected a multiple of the ", cache.heads,
-           " KV heads of k_cache.");
-    }
-    if (options.window < 0) {
-      fail(function, "window is ", options.window, "; expected a positive number of keys, or none.");
-    }
-    if (!(options.softcap >= 0 && std::isfinite(options.softcap))) {
-      fail(function, "softcap is ", options.softcap, "; expected a positive, finite number, or none.");
-    }
-    set_cache(cache);
-    set_batch(batch);
-    call_.problem.window = std::min(options.window, max_positions);
-    // No result can tell caps beyond these apart, and their factors would overflow.
-    call_.problem.softcap = options.softcap > 0 ? std::clamp(options.softcap, 0x1p-60F, 0x1p60F) : 0;
-    note({"k_cache", k_cache});
-    note({"v_cache", v_cache});
-    note({"k_scale", options.k_scale});
-    note({"v_scale", options.v_scale});
-  }
-
-  Inputs(const char* function, const TensorView& q, const TensorView& cache, const PagedBatch& batch,
-         const MlaOptions& options)
-      : Inputs(function, AttentionKind::mla, q, options) {
-    set_mla_cache(cache, options);
-    set_batch(batch);
-  }
-
-  Inputs(const char* function, const TensorView& q, const TensorView& cache, const TensorView& indices,
-         const MlaOptions& options)
-      : Inputs(function, AttentionKind::sparse_mla, q, options) {
-    set_mla_cache(cache, options);
-    queries_.argument("indices", indices)
-        .dtype({DType::int32})
-        .shape({q.shape[0], "top_k"})
-        .contiguous_rows();
-    check_range(function, "top_k, the second size of indices,", indices.shape[1], 0, max_positions);
-    call_.requests = {static_cast<const int32_t*>(indices.data), indices.strides[0]};
-    call_.problem.requests = call_.problem.tokens;
-    call_.problem.max_keys = static_cast<int>(indices.shape[1]);
-    note({"indices", indices});
-  }
-
-  void run(const char* explain_name, const AttentionOutput& out, const WorkspaceSource& workspace,
-           Stream stream) {
-    const Device device = queries_.view.device;
-    call_.out = output_rows(queries_, out, call_.problem.value_dim);
-    call_.device = facts_of(device);
-    const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel_);
-    const TensorView scratch = workspace_of(queries_.function, workspace(plan.workspace_bytes),
-                                            plan.workspace_bytes, device, "q", explain_name);
-    if (call_.problem.tokens == 0) return;
-    check_apart(queries_.function, {{"workspace", scratch}, {"out", out.values}, {"lse", out.lse}}, read_);
-    call_.workspace = static_cast<uint8_t*>(scratch.data);
-    call_.layout = plan.layout;
-    call_.stream = stream;
-    run_on(device, plan.kernel->run, call_);
-  }
-
-  [[nodiscard]] Plan explain(const DeviceFacts& device) const {
-    return explain_problem(queries_.function, call_.problem, device, kernel_);
-  }
-
-  void run_reference(const AttentionOutput& out) const {
-    reference::attention(call_, reference_result(queries_, out, call_.problem.value_dim));
-  }
-
- private:
-  template <class Options>
-  Inputs(const char* function, AttentionKind kind, const TensorView& q, const Options& options)
-      : queries_{function, "q", q}, kernel_(options.kernel) {
-    const Argument argument(function, "q", q);
-    argument.dtype({DType::bf16, DType::fp16})
-        .shape({"tokens", "heads", kind == AttentionKind::paged ? "key_dim" : "latent + rope"},
-               q.rank > 3 ? "Flatten the batch into tokens." : "");
-    check_query_rows(queries_);
-    if (!(options.scale > 0 && std::isfinite(options.scale))) {
-      fail(function, "scale is ", options.scale, "; expected a positive, finite number.");
-    }
-    call_.problem.kind = kind;
-    call_.problem.dtype = q.dtype;
-    call_.problem.tokens = static_cast<int>(q.shape[0]);
-    call_.problem.heads = static_cast<int>(q.shape[1]);
-    call_.scale = options.scale;
-    note({"q", q});
-    if (options.sinks) {
-      queries_.argument("sinks", *options.sinks).floating().shape({q.shape[1]});
-      call_.sinks = {options.sinks->data, options.sinks->dtype, 0, options.sinks->strides[0]};
-      note({"sinks", *options.sinks});
-    }
-  }
-
-  void set_cache(const KvCache& cache) {
-    // Only now, so that a wrong head size is not reported as a wrong stride.
-    call_.q = head_rows(queries_.argument("q", queries_.view));
-    AttentionProblem& problem = call_.problem;
-    problem.format = cache.format;
-    problem.kv_heads = cache.heads;
-    problem.key_dim = cache.key_dim;
-    problem.value_dim = cache.value_dim;
-    problem.pages = cache.pages;
-    problem.page_size = cache.page_size;
-    const int value_bytes = cache.format == CacheFormat::plain ? 2 : 1;
-    problem.heads_apart =
-        cache.heads > 1 && (cache.keys.head_stride != int64_t{cache.key_dim} * value_bytes ||
-                            cache.values.head_stride != int64_t{cache.value_dim} * value_bytes);
-    call_.keys = cache.keys;
-    call_.values = cache.values;
-    call_.key_scale = cache.key_scale;
-    call_.value_scale = cache.value_scale;
-  }
-
-  void set_mla_cache(const TensorView& view, const MlaOptions& options) {
-    const int64_t width = queries_.view.shape[2];
-    const MlaCache cache = mla_cache_of(queries_, options.latent, width, "latent + rope, the last size of q,",
-                                        view, options.cache_scale);
-    set_cache({cache, 1, static_cast<int>(width), options.latent, cache.rows, cache.rows, cache.scale,
-               cache.scale});
-    note({"cache", view});
-    note({"cache_scale", options.cache_scale});
-  }
-
-  void set_batch(const PagedBatch& batch) {
-    const BatchShape shape = batch_of(queries_, batch, call_.problem.page_size);
-    call_.requests = shape.requests;
-    call_.problem.requests = shape.count;
-    call_.problem.max_keys = shape.max_keys;
-    note({"block_table", batch.block_table});
-    note({"query_starts", batch.query_starts});
-    note({"kv_lens", batch.kv_lens});
-    note({"page_starts", batch.page_starts});
-  }
-
-  void note(const NamedView& view) { read_.at(read_count_++) = view; }
-
-  Anchor queries_;
-  std::string_view kernel_;
-  AttentionCall call_;
-  /// What no output may overlap.
-  std::array<NamedView, 10> read_;
-  size_t read_count_ = 0;
-};
-
 MergeCall merge_inputs(const Anchor& anchor, const AttentionOutput& first, const AttentionOutput& second) {
   const char* function = anchor.function;
   const TensorView& values = first.values;
@@ -236,39 +84,157 @@ MergeCall merge_inputs(const Anchor& anchor, const AttentionOutput& first, const
 
 }  // namespace
 
-void run_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-                   const PagedBatch& batch, const AttentionOutput& out, const WorkspaceSource& workspace,
-                   const AttentionOptions& options, Stream stream) {
-  Inputs("attention", q, k_cache, v_cache, batch, options).run("explain_attention", out, workspace, stream);
+template <class Options>
+AttentionInputs::AttentionInputs(const char* function, AttentionKind kind, const TensorView& q,
+                                 const Options& options)
+    : queries_{function, "q", q}, kernel_(options.kernel) {
+  const Argument argument(function, "q", q);
+  argument.dtype({DType::bf16, DType::fp16})
+      .shape({"tokens", "heads", kind == AttentionKind::paged ? "key_dim" : "latent + rope"},
+             q.rank > 3 ? "Flatten the batch into tokens." : "");
+  check_query_rows(queries_);
+  if (!(options.scale > 0 && std::isfinite(options.scale))) {
+    fail(function, "scale is ", options.scale, "; expected a positive, finite number.");
+  }
+  call_.problem.kind = kind;
+  call_.problem.dtype = q.dtype;
+  call_.problem.tokens = static_cast<int>(q.shape[0]);
+  call_.problem.heads = static_cast<int>(q.shape[1]);
+  call_.scale = options.scale;
+  note({"q", q});
+  if (options.sinks) {
+    queries_.argument("sinks", *options.sinks).floating().shape({q.shape[1]});
+    call_.sinks = {options.sinks->data, options.sinks->dtype, 0, options.sinks->strides[0]};
+    note({"sinks", *options.sinks});
+  }
 }
 
-void run_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
-             const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
-             Stream stream) {
-  Inputs("mla", q, cache, batch, options).run("explain_mla", out, workspace, stream);
+AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const TensorView& k_cache,
+                                 const TensorView& v_cache, const PagedBatch& batch,
+                                 const AttentionOptions& options)
+    : AttentionInputs(function, AttentionKind::paged, q, options) {
+  const KvCache cache = kv_cache_of(queries_, q.shape[2], k_cache, v_cache, options.k_scale, options.v_scale);
+  if (q.shape[1] % cache.heads != 0) {
+    fail(function, "q has ", q.shape[1], " heads; expected a multiple of the ", cache.heads,
+         " KV heads of k_cache.");
+  }
+  if (options.window < 0) {
+    fail(function, "window is ", options.window, "; expected a positive number of keys, or none.");
+  }
+  if (!(options.softcap >= 0 && std::isfinite(options.softcap))) {
+    fail(function, "softcap is ", options.softcap, "; expected a positive, finite number, or none.");
+  }
+  set_cache(cache);
+  set_batch(batch);
+  call_.problem.window = std::min(options.window, max_positions);
+  // No result can tell caps beyond these apart, and their factors would overflow.
+  call_.problem.softcap = options.softcap > 0 ? std::clamp(options.softcap, 0x1p-60F, 0x1p60F) : 0;
+  note({"k_cache", k_cache});
+  note({"v_cache", v_cache});
+  note({"k_scale", options.k_scale});
+  note({"v_scale", options.v_scale});
 }
 
-void run_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
-                    const AttentionOutput& out, const WorkspaceSource& workspace, const MlaOptions& options,
-                    Stream stream) {
-  Inputs("sparse_mla", q, cache, indices, options).run("explain_sparse_mla", out, workspace, stream);
+AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const TensorView& cache,
+                                 const PagedBatch& batch, const MlaOptions& options)
+    : AttentionInputs(function, AttentionKind::mla, q, options) {
+  set_mla_cache(cache, options);
+  set_batch(batch);
+}
+
+AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const TensorView& cache,
+                                 const TensorView& indices, const MlaOptions& options)
+    : AttentionInputs(function, AttentionKind::sparse_mla, q, options) {
+  set_mla_cache(cache, options);
+  queries_.argument("indices", indices).dtype({DType::int32}).shape({q.shape[0], "top_k"}).contiguous_rows();
+  check_range(function, "top_k, the second size of indices,", indices.shape[1], 0, max_positions);
+  call_.requests = {static_cast<const int32_t*>(indices.data), indices.strides[0]};
+  call_.problem.requests = call_.problem.tokens;
+  call_.problem.max_keys = static_cast<int>(indices.shape[1]);
+  note({"indices", indices});
+}
+
+void AttentionInputs::run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) {
+  constexpr std::array explain_names{"explain_attention", "explain_mla", "explain_sparse_mla"};
+  const Device device = queries_.view.device;
+  call_.out = output_rows(queries_, out, call_.problem.value_dim);
+  call_.device = facts_of(device);
+  const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel_);
+  const TensorView scratch =
+      workspace_of(queries_.function, workspace(plan.workspace_bytes), plan.workspace_bytes, device, "q",
+                   explain_names.at(static_cast<size_t>(call_.problem.kind)));
+  if (call_.problem.tokens == 0) return;
+  check_apart(queries_.function, {{"workspace", scratch}, {"out", out.values}, {"lse", out.lse}}, read_);
+  call_.workspace = static_cast<uint8_t*>(scratch.data);
+  call_.layout = plan.layout;
+  call_.stream = stream;
+  run_on(device, plan.kernel->run, call_);
+}
+
+Plan AttentionInputs::explain(const DeviceFacts& device) const {
+  return explain_problem(queries_.function, call_.problem, device, kernel_);
+}
+
+void AttentionInputs::run_reference(const AttentionOutput& out) const {
+  reference::attention(call_, reference_result(queries_, out, call_.problem.value_dim));
+}
+
+void AttentionInputs::set_cache(const KvCache& cache) {
+  // Only now, so that a wrong head size is not reported as a wrong stride.
+  call_.q = head_rows(queries_.argument("q", queries_.view));
+  AttentionProblem& problem = call_.problem;
+  problem.format = cache.format;
+  problem.kv_heads = cache.heads;
+  problem.key_dim = cache.key_dim;
+  problem.value_dim = cache.value_dim;
+  problem.pages = cache.pages;
+  problem.page_size = cache.page_size;
+  const int value_bytes = cache.format == CacheFormat::plain ? 2 : 1;
+  problem.heads_apart =
+      cache.heads > 1 && (cache.keys.head_stride != int64_t{cache.key_dim} * value_bytes ||
+                          cache.values.head_stride != int64_t{cache.value_dim} * value_bytes);
+  call_.keys = cache.keys;
+  call_.values = cache.values;
+  call_.key_scale = cache.key_scale;
+  call_.value_scale = cache.value_scale;
+}
+
+void AttentionInputs::set_mla_cache(const TensorView& view, const MlaOptions& options) {
+  const int64_t width = queries_.view.shape[2];
+  const MlaCache cache = mla_cache_of(queries_, options.latent, width, "latent + rope, the last size of q,",
+                                      view, options.cache_scale);
+  set_cache(
+      {cache, 1, static_cast<int>(width), options.latent, cache.rows, cache.rows, cache.scale, cache.scale});
+  note({"cache", view});
+  note({"cache_scale", options.cache_scale});
+}
+
+void AttentionInputs::set_batch(const PagedBatch& batch) {
+  const BatchShape shape = batch_of(queries_, batch, call_.problem.page_size);
+  call_.requests = shape.requests;
+  call_.problem.requests = shape.count;
+  call_.problem.max_keys = shape.max_keys;
+  note({"block_table", batch.block_table});
+  note({"query_starts", batch.query_starts});
+  note({"kv_lens", batch.kv_lens});
+  note({"page_starts", batch.page_starts});
 }
 
 void attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                const PagedBatch& batch, const AttentionOutput& out, const TensorView& workspace,
                const AttentionOptions& options, Stream stream) {
-  run_attention(q, k_cache, v_cache, batch, out, always(workspace), options, stream);
+  AttentionInputs("attention", q, k_cache, v_cache, batch, options).run(out, always(workspace), stream);
 }
 
 void mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch, const AttentionOutput& out,
          const TensorView& workspace, const MlaOptions& options, Stream stream) {
-  run_mla(q, cache, batch, out, always(workspace), options, stream);
+  AttentionInputs("mla", q, cache, batch, options).run(out, always(workspace), stream);
 }
 
 void sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
                 const AttentionOutput& out, const TensorView& workspace, const MlaOptions& options,
                 Stream stream) {
-  run_sparse_mla(q, cache, indices, out, always(workspace), options, stream);
+  AttentionInputs("sparse_mla", q, cache, indices, options).run(out, always(workspace), stream);
 }
 
 void merge_attention(const AttentionOutput& first, const AttentionOutput& second, const AttentionOutput& out,
@@ -292,51 +258,20 @@ void merge_attention(const AttentionOutput& first, const AttentionOutput& second
   run_on(device, cpu::merge, TURNOUT_RUN(gpu::merge), call);
 }
 
-Plan explain_attention_on(const DeviceFacts& device, const TensorView& q, const TensorView& k_cache,
-                          const TensorView& v_cache, const PagedBatch& batch,
-                          const AttentionOptions& options) {
-  return Inputs("explain_attention", q, k_cache, v_cache, batch, options).explain(device);
-}
-
 Plan explain_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                        const PagedBatch& batch, const AttentionOptions& options) {
-  return explain_attention_on(facts_of(q.device), q, k_cache, v_cache, batch, options);
-}
-
-Plan explain_mla_on(const DeviceFacts& device, const TensorView& q, const TensorView& cache,
-                    const PagedBatch& batch, const MlaOptions& options) {
-  return Inputs("explain_mla", q, cache, batch, options).explain(device);
+  return AttentionInputs("explain_attention", q, k_cache, v_cache, batch, options)
+      .explain(facts_of(q.device));
 }
 
 Plan explain_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
                  const MlaOptions& options) {
-  return explain_mla_on(facts_of(q.device), q, cache, batch, options);
-}
-
-Plan explain_sparse_mla_on(const DeviceFacts& device, const TensorView& q, const TensorView& cache,
-                           const TensorView& indices, const MlaOptions& options) {
-  return Inputs("explain_sparse_mla", q, cache, indices, options).explain(device);
+  return AttentionInputs("explain_mla", q, cache, batch, options).explain(facts_of(q.device));
 }
 
 Plan explain_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
                         const MlaOptions& options) {
-  return explain_sparse_mla_on(facts_of(q.device), q, cache, indices, options);
-}
-
-void reference_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
-                         const PagedBatch& batch, const AttentionOutput& out,
-                         const AttentionOptions& options) {
-  Inputs("reference_attention", q, k_cache, v_cache, batch, options).run_reference(out);
-}
-
-void reference_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
-                   const AttentionOutput& out, const MlaOptions& options) {
-  Inputs("reference_mla", q, cache, batch, options).run_reference(out);
-}
-
-void reference_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,
-                          const AttentionOutput& out, const MlaOptions& options) {
-  Inputs("reference_sparse_mla", q, cache, indices, options).run_reference(out);
+  return AttentionInputs("explain_sparse_mla", q, cache, indices, options).explain(facts_of(q.device));
 }
 
 void reference_merge_attention(const AttentionOutput& first, const AttentionOutput& second,

@@ -2,8 +2,8 @@
 
 #include "base/calls/cache.h"
 #include "ops/cache/checks.h"
+#include "ops/cache/internal.h"
 #include "ops/plan.h"
-#include "ops/reference_calls.h"
 
 namespace turnout {
 namespace {

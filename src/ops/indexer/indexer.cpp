@@ -1,9 +1,8 @@
 #include "turnout/indexer.h"
 
-#include "ops/access.h"
 #include "ops/cache/checks.h"
 #include "ops/explain.h"
-#include "ops/reference_calls.h"
+#include "ops/indexer/internal.h"
 
 namespace turnout {
 

@@ -1,10 +1,9 @@
 #include "turnout/moe.h"
 
 #include "base/checks.h"
-#include "ops/access.h"
 #include "ops/explain.h"
-#include "ops/reference_calls.h"
-#include "ops/route/router.h"
+#include "ops/moe/internal.h"
+#include "ops/route/internal.h"
 
 namespace turnout {
 
@@ -74,14 +73,14 @@ MoeProblem make_problem(const char* function, const Experts& experts, int64_t to
 
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
 void run(const char* function, MoeCall& call, const TensorView& x, const Experts& experts, int64_t top_k,
-         const TensorView& out, const TensorView& workspace, const MoeOptions& options,
+         const TensorView& out, const WorkspaceSource& workspace, const MoeOptions& options,
          std::initializer_list<NamedView> routing) {
   call.out = output_rows(function, out, x);
   call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
   call.device = facts_of(x.device);
   const auto plan = plan_for(function, call.problem, call.device, options.kernel);
   const TensorView scratch =
-      workspace_of(function, workspace, plan.workspace_bytes, x.device, "x", "explain");
+      workspace_of(function, workspace(plan.workspace_bytes), plan.workspace_bytes, x.device, "x", "explain");
   call.workspace = static_cast<uint8_t*>(scratch.data);
   call.layout = plan.layout;
   if (call.problem.tokens == 0) return;
@@ -98,8 +97,9 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
 
 }  // namespace
 
-void moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,
-         const TensorView& out, const TensorView& workspace, const MoeOptions& options, Stream stream) {
+void run_moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,
+             const TensorView& out, const WorkspaceSource& workspace, const MoeOptions& options,
+             Stream stream) {
   constexpr const char* function = "moe";
   MoeCall call;
   call.stream = stream;
@@ -109,9 +109,9 @@ void moe(const TensorView& x, const Experts& experts, const TensorView& ids, con
   run(function, call, x, experts, ids.shape[1], out, workspace, options, {{"ids", ids}, {"gates", gates}});
 }
 
-void moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
-                     const TensorView& out, const TensorView& workspace, const RouteOptions& route_options,
-                     const MoeOptions& options, Stream stream) {
+void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                         const TensorView& out, const WorkspaceSource& workspace,
+                         const RouteOptions& route_options, const MoeOptions& options, Stream stream) {
   constexpr const char* function = "moe_from_logits";
   MoeCall call;
   call.stream = stream;
@@ -121,6 +121,17 @@ void moe_from_logits(const TensorView& x, const Experts& experts, const TensorVi
   call.router = &router;
   run(function, call, x, experts, top_k, out, workspace, options,
       {{"logits", logits}, {"bias", route_options.bias}});
+}
+
+void moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,
+         const TensorView& out, const TensorView& workspace, const MoeOptions& options, Stream stream) {
+  run_moe(x, experts, ids, gates, out, always(workspace), options, stream);
+}
+
+void moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                     const TensorView& out, const TensorView& workspace, const RouteOptions& route_options,
+                     const MoeOptions& options, Stream stream) {
+  run_moe_from_logits(x, experts, logits, top_k, out, always(workspace), route_options, options, stream);
 }
 
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
@@ -134,14 +145,8 @@ Plan explain(const Experts& experts, int64_t tokens, int top_k, DType dtype, con
   return explain_on(facts_of(experts.device()), experts, tokens, top_k, dtype, options);
 }
 
-size_t workspace_bytes(const Experts& experts, int64_t tokens, int top_k, DType dtype,
-                       const MoeOptions& options) {
-  const MoeProblem problem = make_problem("moe", experts, tokens, top_k, dtype, options);
-  return plan_for("moe", problem, facts_of(experts.device()), options.kernel).workspace_bytes;
-}
-
 void reference_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
-                   const TensorView& gates, const TensorView& out, bool gate_input) {
+                   const TensorView& gates, const TensorView& out, const MoeOptions& options) {
   constexpr const char* function = "reference_moe";
   const TokenRows rows = input_rows(function, x, experts);
   Argument(function, "x", x).on(Device::cpu(), "the reference");
@@ -151,8 +156,6 @@ void reference_moe(const TensorView& x, const Experts& experts, const TensorView
       .shape({x.shape[0], x.shape[1]})
       .on(x.device, "x")
       .contiguous();
-  MoeOptions options;
-  options.gate_input = gate_input;
   reference::moe(make_problem(function, experts, x.shape[0], ids.shape[1], x.dtype, options), rows, choices,
                  static_cast<double*>(out.data));
 }

@@ -4,8 +4,7 @@
 
 #include "base/checks.h"
 #include "ops/plan.h"
-#include "ops/reference_calls.h"
-#include "ops/route/router.h"
+#include "ops/route/internal.h"
 
 namespace turnout {
 namespace {

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers.generation.continuous_batching import ContinuousBatchingManager, RequestStatus
 
-from turnout._layers.mla import MlaCache
+from turnout._layers.mla.steps import MlaCache
 from turnout._layers.paged_batch import Batch
 from turnout.checkpoint.families import FAMILIES
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_attention_forward
 
-from turnout._layers.mla import Linear, rotate, rotation
+from turnout._layers.mla.steps import Linear
+from turnout._layers.rope import rotate, rotation
 from turnout.integrations.transformers.attention import NAMES
 
 

@@ -11,7 +11,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
 
-from turnout._layers.mla import Linear, MlaCache, MlaShape, MlaSteps, rotation
+from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
+from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers.attention import NAMES

@@ -1,0 +1,79 @@
+#include "binding.h"
+#include "ops/moe/internal.h"
+#include "ops/plan.h"
+
+namespace turnout::python {
+namespace {
+
+/// The functions that end with `MoeOptions`' fields. `Options` are their types, in order.
+template <class... Options>
+struct WithOptions {
+  static nb::object call_moe(const AlignedRows& x, const Experts& experts, const Tensor& ids,
+                             const Tensor& gates, const std::optional<AlignedRows>& out,
+                             const std::optional<Tensor>& workspace, const Options&... options) {
+    Launch launch(x);
+    const Tensor result = launch.output(out);
+    const WorkspaceSource scratch = launch.workspace(workspace);
+    launch.run(
+        [&](Stream stream) { run_moe(x, experts, ids, gates, result, scratch, {options...}, stream); });
+    return result.object;
+  }
+
+  static nb::object call_moe_from_logits(const AlignedRows& x, const Experts& experts, const Tensor& logits,
+                                         int top_k, Score score, bool normalize, float epsilon,
+                                         const std::optional<Tensor>& bias, int groups, int top_groups,
+                                         float scale, const std::optional<AlignedRows>& out,
+                                         const std::optional<Tensor>& workspace, const Options&... options) {
+    const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale};
+    Launch launch(x);
+    const Tensor result = launch.output(out);
+    const WorkspaceSource scratch = launch.workspace(workspace);
+    launch.run([&](Stream stream) {
+      run_moe_from_logits(x, experts, logits, top_k, result, scratch, routing, {options...}, stream);
+    });
+    return result.object;
+  }
+
+  static nb::object call_reference(const AlignedRows& x, const Experts& experts, const Tensor& ids,
+                                   const Tensor& gates, const Options&... options) {
+    Launch launch(x);
+    const Tensor result = launch.output(std::optional<Tensor>(), DType::fp64, {x.size(0), x.size(1)});
+    launch.run([&](Stream /*stream*/) { reference_moe(x, experts, ids, gates, result, {options...}); });
+    return result.object;
+  }
+
+  static Plan call_explain(const std::optional<DeviceFacts>& device, const Experts& experts, int tokens,
+                           int top_k, DType dtype, const Options&... options) {
+    return explain_on(device ? *device : facts_of(experts.device()), experts, tokens, top_k, dtype,
+                      {options...});
+  }
+
+  static void bind(nb::module_& module, const std::string& names) {
+    const std::string run = names + ") -> torch.Tensor";
+    def(module, "moe(x, experts: Experts, ids, gates, out, workspace, " + run, call_moe);
+    def(module,
+        "moe_from_logits(x, experts: Experts, logits, top_k, score, normalize, epsilon, bias, groups, "
+        "top_groups, scale, out, workspace, " +
+            run,
+        call_moe_from_logits);
+    def(module, "reference_moe(x, experts: Experts, ids, gates, " + run, call_reference);
+    def(module,
+        "explain(device: DeviceFacts | None, experts: Experts, tokens, top_k, dtype: DType, " + names +
+            ") -> Plan",
+        call_explain);
+  }
+};
+
+/// For a tuning, which applies only where every other option has its default.
+Plan explain_kernel(const Experts& experts, int tokens, int top_k, DType dtype, const std::string& kernel) {
+  return explain(experts, tokens, top_k, dtype, {.kernel = kernel});
+}
+
+const Registration registration([](nb::module_& module) {
+  WithOptions<bool, bool, std::string>::bind(module, "gate_input, batch_invariant, kernel");
+  def(module, "explain_kernel(experts: Experts, tokens, top_k, dtype: DType, kernel) -> Plan",
+      explain_kernel);
+});
+
+}  // namespace
+}  // namespace turnout::python

@@ -1,0 +1,1 @@
+"""A latent attention (MLA) block."""

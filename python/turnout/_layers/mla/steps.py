@@ -1,0 +1,157 @@
+"""The arithmetic of an MLA block, which `MlaAttention` and the transformers integration share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, linear, rms_norm
+
+from turnout._layers.paged_batch import Batch
+from turnout._layers.rope import rotate
+from turnout._ops.attention import mla, sparse_mla
+from turnout._ops.cache import write_index_cache, write_mla_cache
+from turnout._ops.indexer import index_top_k
+
+# DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
+_INDEX_NORM_EPSILON = 1e-6
+
+Linear = tuple[Tensor, Tensor | None]
+"""A weight and its bias."""
+
+
+class MlaCache(NamedTuple):
+    """One layer's paged cache. `MlaAttention.new_cache` makes one."""
+
+    rows: Tensor
+    """The `cache` of `mla`, in any of its formats."""
+    scale: Tensor | None = None
+    """Its `cache_scale`."""
+    index_keys: Tensor | None = None
+    """The `cache` of `index_top_k`, for a layer with an indexer."""
+    index_scales: Tensor | None = None
+    """Its `scales`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MlaShape:
+    hidden: int
+    heads: int
+    query_rank: int
+    """0 where the queries come straight from the hidden states."""
+    latent: int
+    nope: int
+    rope: int
+    value: int
+    scale: float
+    norm_epsilon: float
+    """Of the compressed query's norm and the latent's."""
+    top_k: int = 0
+    """0 for dense attention."""
+    index_heads: int = 0
+    """0 for a dense layer, and for a sparse one that reuses an earlier layer's choice."""
+    index_dim: int = 0
+    in_pairs: bool = False
+    """Whether RoPE is interleaved: it rotates neighbouring channels together, not one from each half."""
+    index_in_pairs: bool = False
+
+
+class Projections(NamedTuple):
+    """What attention and the indexer take of the new tokens."""
+
+    q: Tensor
+    latent: Tensor
+    rope: Tensor
+    index_q: Tensor
+    index_keys: Tensor
+    index_weights: Tensor
+
+
+class MlaSteps(NamedTuple):
+    """The steps of a call, over the weights as they are at that call. `MlaAttention` describes them."""
+
+    shape: MlaShape
+    down: Sequence[Linear]
+    up: Sequence[Linear]
+    query_norm: Tensor | None
+    latent_norm: Tensor
+    key_up: Tensor
+    value_up: Tensor
+    output: Tensor
+    output_bias: Tensor | None
+    index_norm: Tensor | None
+    index_norm_bias: Tensor | None
+
+    def project(self, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Projections:
+        shape = self.shape
+        query, latent, rope, index_keys, index_weights = _linears(x, self.down).split(
+            (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
+        )
+        query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
+        q, index_q = _linears(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
+        q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
+        absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
+
+        def rotate_start(heads: Tensor) -> Tensor:
+            start, rest = heads.tensor_split((shape.rope,), -1)
+            return torch.cat((rotate(start, cos, signed_sin, shape.index_in_pairs), rest), -1)
+
+        if shape.index_heads:
+            index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
+            index_keys = layer_norm(
+                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON
+            )
+            index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
+        return Projections(
+            torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
+            _norm(latent, self.latent_norm, shape.norm_epsilon),
+            rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
+            index_q,
+            index_keys,
+            # The model scales these by a positive constant, which changes no choice.
+            index_weights,
+        )
+
+    def write(self, new: Projections, cache: MlaCache, slots: Tensor) -> None:
+        write_mla_cache(new.latent, new.rope, cache.rows, slots, cache_scale=cache.scale)
+        if self.shape.index_heads and cache.index_keys is not None:
+            write_index_cache(new.index_keys, cache.index_keys, slots, scales=cache.index_scales)
+
+    def must_choose(self, cache: MlaCache, batch: Batch) -> bool:
+        """Where no request can hold more than top_k keys, all are chosen, and dense attention is quicker."""
+        return batch.block_table.shape[1] * cache.rows.shape[1] > self.shape.top_k
+
+    def choose(self, new: Projections, cache: MlaCache, batch: Batch, out: Tensor | None = None) -> Tensor:
+        assert cache.index_keys is not None
+        return index_top_k(
+            new.index_q,
+            new.index_weights,
+            cache.index_keys,
+            *batch,
+            top_k=self.shape.top_k,
+            scales=cache.index_scales,
+            out=out,
+        )
+
+    def attend(self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
+        scale, latent = self.shape.scale, self.shape.latent
+        if indices is None:
+            mixed = mla(q, cache.rows, *batch, scale=scale, latent=latent, cache_scale=cache.scale)
+        else:
+            mixed = sparse_mla(q, cache.rows, indices, scale=scale, latent=latent, cache_scale=cache.scale)
+        values = torch.bmm(mixed.transpose(0, 1), self.value_up.mT).transpose(0, 1)
+        return linear(values.flatten(1), self.output, self.output_bias)
+
+
+def _linears(x: Tensor, parts: Sequence[Linear]) -> Tensor:
+    """Linear layers of one input, with their outputs concatenated."""
+    if len(parts) == 1:
+        return linear(x, *parts[0])
+    # transformers may keep one of them in fp32.
+    return torch.cat([linear(x, weight.to(x.dtype), bias) for weight, bias in parts], -1)
+
+
+def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """In x's dtype, under autocast too."""
+    return rms_norm(x, weight.shape, weight, epsilon).to(x.dtype)

@@ -1,0 +1,25 @@
+// What the Python binding and the tests call, beyond the public API.
+#pragma once
+
+#include "base/device_facts.h"
+#include "ops/access.h"
+
+namespace turnout {
+
+/// `moe` and `moe_from_logits`, with a workspace that is asked for once the plan is known.
+void run_moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,
+             const TensorView& out, const WorkspaceSource& workspace, const MoeOptions& options,
+             Stream stream);
+void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                         const TensorView& out, const WorkspaceSource& workspace,
+                         const RouteOptions& route_options, const MoeOptions& options, Stream stream);
+
+/// `explain` for a device that need not be present. It reads no tensor's data.
+Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,
+                const MoeOptions& options);
+
+/// `moe` by the float64 reference. All is on the CPU, and `out` is contiguous fp64 [tokens, hidden].
+void reference_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
+                   const TensorView& gates, const TensorView& out, const MoeOptions& options = {});
+
+}  // namespace turnout
