@@ -46,71 +46,55 @@ __device__ inline uint64_t advance_descriptor(uint64_t operand, int bytes) {
   return (operand & 0xFFFFFFFF00000000U) | (static_cast<uint32_t>(operand) + bytes / 16);
 }
 
+// `inputs` says where A is, and `transposes` is the immediates that only 16-bit types have.
 // clang-format off
-#define TURNOUT_WGMMA_OF(width, types, options, operands, flag)                                       \
+#define TURNOUT_A_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define TURNOUT_A_SHARED "l"(a)
+#define TURNOUT_WGMMA_OF(width, types, options, inputs, operands, flag)                                   \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                \
-               : TURNOUT_ACC_##width                                                                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)))
-#define TURNOUT_WGMMA(width, operands, flag)                                                          \
-  if constexpr (Width == (width) && Type == DType::bf16)                                              \
-    TURNOUT_WGMMA_OF(width, "k16.f32.bf16.bf16", "1, 1, 0", operands, flag);                          \
-  if constexpr (Width == (width) && Type == DType::fp16)                                              \
-    TURNOUT_WGMMA_OF(width, "k16.f32.f16.f16", "1, 1, 0", operands, flag);                            \
-  if constexpr (Width == (width) && Type == DType::e4m3)                                              \
-    TURNOUT_WGMMA_OF(width, "k32.f32.e4m3.e4m3", "1, 1", operands, flag);
+               types " {" TURNOUT_NAMES_##width "}, " operands ", add, 1, 1" options "; }"                \
+               : TURNOUT_ACC_##width                                                                      \
+               : TURNOUT_A_##inputs, "l"(b), "r"(static_cast<int>(add)))
+#define TURNOUT_WGMMA(width, inputs, transposes, operands, flag)                                          \
+  if constexpr (Width == (width) && Type == DType::bf16)                                                  \
+    TURNOUT_WGMMA_OF(width, "k16.f32.bf16.bf16", ", " transposes, inputs, operands, flag);                \
+  if constexpr (Width == (width) && Type == DType::fp16)                                                  \
+    TURNOUT_WGMMA_OF(width, "k16.f32.f16.f16", ", " transposes, inputs, operands, flag);                  \
+  if constexpr (Width == (width) && Type == DType::e4m3)                                                  \
+    TURNOUT_WGMMA_OF(width, "k32.f32.e4m3.e4m3", "", inputs, operands, flag);
 
 /// 64 rows of `a` times `Width` columns of `b`, over 32 bytes of each, stored in or added to the first
-/// `Width / 2` accumulators. Each warp holds 16 rows as `mma` does, with four accumulators for each eight columns.
+/// `Width / 2` accumulators. Each warp holds 16 rows as `mma` does, with four for each eight columns.
 template <DType Type, int Width, int Capacity>
 __device__ inline void wgmma(float (&acc)[Capacity], const uint32_t (&a)[4], uint64_t b, bool add) {
   static_assert(Width % 16 == 0 && Width <= 144 && Width / 2 <= Capacity);
-  TURNOUT_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13")
-  TURNOUT_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21")
-  TURNOUT_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29")
-  TURNOUT_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37")
-  TURNOUT_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45")
-  TURNOUT_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53")
-  TURNOUT_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
-  TURNOUT_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
-  TURNOUT_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77")
+  TURNOUT_WGMMA(16, REGISTERS, "0", "{%8, %9, %10, %11}, %12", "%13")
+  TURNOUT_WGMMA(32, REGISTERS, "0", "{%16, %17, %18, %19}, %20", "%21")
+  TURNOUT_WGMMA(48, REGISTERS, "0", "{%24, %25, %26, %27}, %28", "%29")
+  TURNOUT_WGMMA(64, REGISTERS, "0", "{%32, %33, %34, %35}, %36", "%37")
+  TURNOUT_WGMMA(80, REGISTERS, "0", "{%40, %41, %42, %43}, %44", "%45")
+  TURNOUT_WGMMA(96, REGISTERS, "0", "{%48, %49, %50, %51}, %52", "%53")
+  TURNOUT_WGMMA(112, REGISTERS, "0", "{%56, %57, %58, %59}, %60", "%61")
+  TURNOUT_WGMMA(128, REGISTERS, "0", "{%64, %65, %66, %67}, %68", "%69")
+  TURNOUT_WGMMA(144, REGISTERS, "0", "{%72, %73, %74, %75}, %76", "%77")
 }
-
-#define TURNOUT_WGMMA_TRANSPOSED(width, operands, flag)                                               \
-  if constexpr (Width == (width) && Type == DType::bf16)                                              \
-    TURNOUT_WGMMA_OF(width, "k16.f32.bf16.bf16", "1, 1, 1", operands, flag);                          \
-  if constexpr (Width == (width) && Type == DType::fp16)                                              \
-    TURNOUT_WGMMA_OF(width, "k16.f32.f16.f16", "1, 1, 1", operands, flag);
 
 /// `wgmma` of 16-bit values that always adds, where `b` is a `transposed_smem_descriptor`.
 template <DType Type, int Capacity, int Width = 2 * Capacity>
 __device__ inline void wgmma_transposed(float (&acc)[Capacity], const uint32_t (&a)[4], uint64_t b) {
   static_assert((Width == 64 || Width == 128 || Width == 256) && Type != DType::e4m3);
   constexpr bool add = true;
-  TURNOUT_WGMMA_TRANSPOSED(64, "{%32, %33, %34, %35}, %36", "%37")
-  TURNOUT_WGMMA_TRANSPOSED(128, "{%64, %65, %66, %67}, %68", "%69")
-  TURNOUT_WGMMA_TRANSPOSED(256, "{%128, %129, %130, %131}, %132", "%133")
+  TURNOUT_WGMMA(64, REGISTERS, "1", "{%32, %33, %34, %35}, %36", "%37")
+  TURNOUT_WGMMA(128, REGISTERS, "1", "{%64, %65, %66, %67}, %68", "%69")
+  TURNOUT_WGMMA(256, REGISTERS, "1", "{%128, %129, %130, %131}, %132", "%133")
 }
-
-#define TURNOUT_WGMMA_SHARED_OF(width, types, options, operands, flag)                                \
-  asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               types " {" TURNOUT_NAMES_##width "}, " operands ", add, " options "; }"                \
-               : TURNOUT_ACC_##width                                                                  \
-               : "l"(a), "l"(b), "r"(static_cast<int>(add)))
-#define TURNOUT_WGMMA_SHARED(width, operands, flag)                                                   \
-  if constexpr (Width == (width) && Type == DType::bf16)                                              \
-    TURNOUT_WGMMA_SHARED_OF(width, "k16.f32.bf16.bf16", "1, 1, 0, 0", operands, flag);                \
-  if constexpr (Width == (width) && Type == DType::fp16)                                              \
-    TURNOUT_WGMMA_SHARED_OF(width, "k16.f32.f16.f16", "1, 1, 0, 0", operands, flag);                  \
-  if constexpr (Width == (width) && Type == DType::e4m3)                                              \
-    TURNOUT_WGMMA_SHARED_OF(width, "k32.f32.e4m3.e4m3", "1, 1", operands, flag);
 
 /// `wgmma` where `a` is a `smem_descriptor` too.
 template <DType Type, int Capacity, int Width = 2 * Capacity>
 __device__ inline void wgmma_ss(float (&acc)[Capacity], uint64_t a, uint64_t b, bool add) {
   static_assert(Width == 64 || Width == 128);
-  TURNOUT_WGMMA_SHARED(64, "%32, %33", "%34")
-  TURNOUT_WGMMA_SHARED(128, "%64, %65", "%66")
+  TURNOUT_WGMMA(64, SHARED, "0, 0", "%32, %33", "%34")
+  TURNOUT_WGMMA(128, SHARED, "0, 0", "%64, %65", "%66")
 }
 // clang-format on
 

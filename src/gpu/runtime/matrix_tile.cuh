@@ -86,16 +86,15 @@ __device__ inline void multiply(Accumulator& acc, const Operand& left, const Ope
   acc = __builtin_bit_cast(Accumulator, floats);
 }
 
-template <Side For, class Address>
+template <Side For, bool Transposed = false, class Address>
 __device__ inline Operand load(Address address) {
-  const uint2 pairs = *reinterpret_cast<const uint2*>(address(own_row(0), own_column(0)));
-  return {{{pairs.x, pairs.y}}};
-}
-
-template <Side For, class Address>
-__device__ inline Operand load_transposed(Address address) {
-  const auto at = [&](int element) -> uint32_t { return *address(own_column(element), own_row(0)); };
-  return {{{at(0) | at(1) << 16, at(2) | at(3) << 16}}};
+  if constexpr (Transposed) {
+    const auto at = [&](int element) -> uint32_t { return *address(own_column(element), own_row(0)); };
+    return {{{at(0) | at(1) << 16, at(2) | at(3) << 16}}};
+  } else {
+    const uint2 pairs = *reinterpret_cast<const uint2*>(address(own_row(0), own_column(0)));
+    return {{{pairs.x, pairs.y}}};
+  }
 }
 
 #else
@@ -122,9 +121,11 @@ __device__ inline void multiply(Accumulator& acc, const Operand& left, const Ope
   }
 }
 
-/// Each eight lanes name the rows of one 8 x 8 quarter of the tile.
-template <Side For, bool Transposed, class Address>
-__device__ inline Operand load_quarters(Address address) {
+/// From shared memory. `address(row, column)` is that of a stored value; each eight of a row are an aligned
+/// vector.
+template <Side For, bool Transposed = false, class Address>
+__device__ inline Operand load(Address address) {
+  // Each eight lanes name the rows of one 8 x 8 quarter of the tile.
   constexpr bool left = For == Side::left;
   const int lane = wave_lane();
   const uint16_t* from = left != Transposed ? address(lane % 16, lane / 16 * 8)
@@ -138,19 +139,12 @@ __device__ inline Operand load_quarters(Address address) {
   return {{{words[0], words[left ? 2 : 1]}, {words[left ? 1 : 2], words[3]}}};
 }
 
-/// From shared memory. `address(row, column)` is that of a stored value; each eight of a row are an aligned
-/// vector.
-template <Side For, class Address>
-__device__ inline Operand load(Address address) {
-  return load_quarters<For, false>(address);
-}
+#endif
 
 template <Side For, class Address>
 __device__ inline Operand load_transposed(Address address) {
-  return load_quarters<For, true>(address);
+  return load<For, true>(address);
 }
-
-#endif
 
 /// The addresses of a tile whose rows are `stride` values apart.
 __device__ inline auto rows_at(const uint16_t* tile, int stride) {
