@@ -74,6 +74,20 @@ KernelPlan<Problem> plan_for(const char* function, const Problem& problem, const
   refuse_forced(function, problem, device, forced);
 }
 
+/// Plans `call.problem` for the anchor's device, and fills in the `PlannedCall`. `workspace(bytes)` gives the
+/// memory, and `explain` names the function that sizes it. Returns the kernel, and the memory that it may
+/// use.
+auto plan_call(auto& call, const Anchor& anchor, std::string_view forced, const auto& workspace,
+               const char* explain) {
+  call.device = facts_of(anchor.view.device);
+  const auto plan = plan_for(anchor.function, call.problem, call.device, forced);
+  const TensorView scratch = workspace_of(anchor.function, workspace(plan.workspace_bytes),
+                                          plan.workspace_bytes, anchor.view.device, anchor.name, explain);
+  call.workspace = static_cast<uint8_t*>(scratch.data);
+  call.layout = plan.layout;
+  return std::pair{plan.kernel, scratch};
+}
+
 /// Calls `run(call)` with its device current. A plan is for the whole card, so that one workspace serves on
 /// any stream; the grids are for the SMs that the stream may use.
 template <class Call>

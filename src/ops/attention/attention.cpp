@@ -156,19 +156,13 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
 
 void AttentionInputs::run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) {
   constexpr std::array explain_names{"explain_attention", "explain_mla", "explain_sparse_mla"};
-  const Device device = queries_.view.device;
   call_.out = output_rows(queries_, out, call_.problem.value_dim);
-  call_.device = facts_of(device);
-  const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel_);
-  const TensorView scratch =
-      workspace_of(queries_.function, workspace(plan.workspace_bytes), plan.workspace_bytes, device, "q",
-                   explain_names.at(static_cast<size_t>(call_.problem.kind)));
+  const auto [kernel, scratch] = plan_call(call_, queries_, kernel_, workspace,
+                                           explain_names.at(static_cast<size_t>(call_.problem.kind)));
   if (call_.problem.tokens == 0) return;
   check_apart(queries_.function, {{"workspace", scratch}, {"out", out.values}, {"lse", out.lse}}, read_);
-  call_.workspace = static_cast<uint8_t*>(scratch.data);
-  call_.layout = plan.layout;
   call_.stream = stream;
-  run_on(device, plan.kernel->run, call_);
+  run_on(queries_.view.device, kernel->run, call_);
 }
 
 Plan AttentionInputs::explain(const DeviceFacts& device) const {

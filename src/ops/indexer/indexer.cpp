@@ -66,12 +66,8 @@ class Inputs {
     return choosing(out.shape[1]);
   }
 
-  void run(const TensorView& out, const WorkspaceSource& workspace, std::string_view kernel, Stream stream) {
-    const Device device = queries_.view.device;
-    call_.device = facts_of(device);
-    const auto plan = plan_for(queries_.function, call_.problem, call_.device, kernel);
-    const TensorView scratch = workspace_of(queries_.function, workspace(plan.workspace_bytes),
-                                            plan.workspace_bytes, device, "q", "explain_index_top_k");
+  void run(const TensorView& out, const WorkspaceSource& workspace, std::string_view forced, Stream stream) {
+    const auto [kernel, scratch] = plan_call(call_, queries_, forced, workspace, "explain_index_top_k");
     if (call_.problem.tokens == 0 || out.shape[1] == 0) return;
     check_apart(queries_.function, {{"workspace", scratch}, {"out", out}},
                 {{"q", queries_.view},
@@ -82,10 +78,8 @@ class Inputs {
                  {"query_starts", batch_.query_starts},
                  {"kv_lens", batch_.kv_lens},
                  {"page_starts", batch_.page_starts}});
-    call_.workspace = static_cast<uint8_t*>(scratch.data);
-    call_.layout = plan.layout;
     call_.stream = stream;
-    run_on(device, plan.kernel->run, call_);
+    run_on(queries_.view.device, kernel->run, call_);
   }
 
   [[nodiscard]] const Anchor& queries() const { return queries_; }

@@ -77,12 +77,7 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
          std::initializer_list<NamedView> routing) {
   call.out = output_rows(function, out, x);
   call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
-  call.device = facts_of(x.device);
-  const auto plan = plan_for(function, call.problem, call.device, options.kernel);
-  const TensorView scratch =
-      workspace_of(function, workspace(plan.workspace_bytes), plan.workspace_bytes, x.device, "x", "explain");
-  call.workspace = static_cast<uint8_t*>(scratch.data);
-  call.layout = plan.layout;
+  const auto [kernel, scratch] = plan_call(call, {function, "x", x}, options.kernel, workspace, "explain");
   if (call.problem.tokens == 0) return;
   check_same_or_apart(function, {"out", out}, {"x", x});
   check_apart(function, {{"workspace", scratch}}, {{"x", x}});
@@ -92,7 +87,7 @@ void run(const char* function, MoeCall& call, const TensorView& x, const Experts
     call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
                     {call.region<void>(Region::gates), DType::fp32, top_k, 1}};
   }
-  run_on(x.device, plan.kernel->run, call);
+  run_on(x.device, kernel->run, call);
 }
 
 }  // namespace
@@ -149,15 +144,10 @@ void reference_moe(const TensorView& x, const Experts& experts, const TensorView
                    const TensorView& gates, const TensorView& out, const MoeOptions& options) {
   constexpr const char* function = "reference_moe";
   const TokenRows rows = input_rows(function, x, experts);
-  Argument(function, "x", x).on(Device::cpu(), "the reference");
   const Choices choices = choices_of(function, ids, gates, x);
-  Argument(function, "out", out)
-      .dtype({DType::fp64})
-      .shape({x.shape[0], x.shape[1]})
-      .on(x.device, "x")
-      .contiguous();
+  double* result = reference_output({function, "x", x}, "out", out, {x.shape[0], x.shape[1]});
   reference::moe(make_problem(function, experts, x.shape[0], ids.shape[1], x.dtype, options), rows, choices,
-                 static_cast<double*>(out.data));
+                 result);
 }
 
 }  // namespace turnout
