@@ -78,6 +78,28 @@ def test_a_wrong_output_fails_the_run(run, monkeypatch, name, spoil):
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
 
 
+def test_a_kernel_that_only_attention_has_skips_the_indexer(run, monkeypatch):
+    real = Work.kernel_names
+    monkeypatch.setattr(
+        Work, "kernel_names", lambda work, device: [] if work.is_indexer else real(work, device)
+    )
+    result, rows = run(["mla", "indexer", "--kernel", "generic", "--no-peers"])
+    assert (result.exit_code, list(rows)) == (0, ["mla-tiny"])
+    assert 'For indexer-tiny, there is no kernel "generic".' in result.stdout
+    assert 'kernel is "fastest"' in str(run(["indexer", "--kernel", "fastest"])[0].exception)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["hopper", "paged"])
+def test_hoppers_kernels_are_forced_by_their_family_or_their_own_name(run, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    result, rows = run(["attention", "--kernel", kernel, "--no-peers"], "cuda")
+    assert result.exit_code == 0, result.exception
+    assert rows["paged-prefill"]["kernel"] == "paged"
+    assert list(rows) == [name for name in TINY if kernel == "hopper" or name.startswith("paged")]
+
+
 def test_each_call_reads_the_next_copy(run, monkeypatch):
     seen, real = [], turnout.mla
     monkeypatch.setattr(

@@ -76,7 +76,12 @@ class AttentionBench:
         return [self._measure_kernel(kernel, peer_results) for kernel in kernels]
 
     def _applies(self, kernel: str | None) -> bool:
-        if reason := refusal(functools.partial(self.work.plan, self.copies[0]), kernel):
+        # One run may time attention and the indexer, and only attention has a kernel such as "decode".
+        attention = dataclasses.replace(self.work, operation="attention").kernel_names(self.device)
+        reason: str | None = f'there is no kernel "{kernel}".'
+        if kernel in self.work.kernel_names(self.device) or kernel not in attention:
+            reason = refusal(functools.partial(self.work.plan, self.copies[0]), kernel)
+        if reason:
             self.notes.append(f"For {self.name}, {reason}")
         return reason is None
 

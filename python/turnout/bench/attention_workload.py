@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import turnout
-from turnout import _reference
+from turnout import _native, _reference
+from turnout._ops.plan import CPU, H100
 from turnout.bench.workload import checked_rows
 
 PAGE_SIZE = 64
@@ -56,6 +57,10 @@ class Work:
     def plan(self, call: Arguments, kernel: str | None) -> turnout.Plan:
         plan: turnout.Plan = getattr(turnout, f"explain_{self.operation}")(**call, kernel=kernel)
         return plan
+
+    def kernel_names(self, device: torch.device) -> list[str]:
+        names = _native.indexer_kernel_names if self.is_indexer else _native.attention_kernel_names
+        return names(CPU if device.type == "cpu" else H100)  # Every GPU has the same table.
 
     @property
     def key_bytes(self) -> int:

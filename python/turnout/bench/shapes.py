@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout._weights.experts import Experts
+from turnout._weights.quantize import quantize
 from turnout._weights.weight import Weight
 from turnout.bench.workload import Layer
 
@@ -119,7 +120,7 @@ class _Draw:
 def _random_weight(
     format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, group: int, draw: _Draw
 ) -> Weight:
-    """Drawn in the format's own codes, which is far quicker than quantising."""
+    """Drawn in the format's own codes, which is far quicker than quantising. Any other is quantised."""
     experts, rows, columns = shape
     if format == "dense":
         return Weight.dense(draw.normal(shape, dtype, _WEIGHT_RMS))
@@ -138,6 +139,8 @@ def _random_weight(
         return Weight.nvfp4(
             words.view(torch.uint8), block_scales, draw.around(_WEIGHT_RMS / 2.9 / 128, experts)
         )
-    low, high = SCALE_BYTES[scales]
-    scale_bytes = draw.integers(low, high + 1, (experts, rows, columns // 32), torch.uint8)
-    return Weight.mxfp4(words.view(torch.uint8), scale_bytes)
+    if format == "mxfp4":
+        low, high = SCALE_BYTES[scales]
+        scale_bytes = draw.integers(low, high + 1, (experts, rows, columns // 32), torch.uint8)
+        return Weight.mxfp4(words.view(torch.uint8), scale_bytes)
+    return quantize(draw.normal(shape, dtype, _WEIGHT_RMS), format)

@@ -14,11 +14,16 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from turnout import _native
+
 if TYPE_CHECKING:
     import torch
 
     from turnout.checkpoint.loader import Checkpoint
 
+# The binding names a constructor after each format. Unlike `_weights`, it loads without PyTorch.
+FORMATS = tuple(name for name, each in vars(_native.Weight).items() if callable(each) and name[0] != "_")
+_FormatName: Any = Literal[FORMATS]
 _T = TypeVar("_T")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint: a folder or a Hub id.")]
@@ -34,7 +39,7 @@ InputPrecision = Annotated[
     typer.Option(help="fp8, or int8 on the CPU, quantises the inputs of the experts' GEMMs."),
 ]
 Format = Annotated[
-    Literal["dense", "mxfp4", "fp8", "nvfp4", "int4"] | None,
+    _FormatName | None,
     typer.Option(help="The format of a shape's weights.", show_default="the model's"),
 ]
 ShapeInputPrecision = Annotated[

@@ -12,12 +12,13 @@ from rich.table import Table
 from torch import Tensor
 
 import turnout
-from turnout import _native, _reference
+from turnout import _devices, _reference
 from turnout._arguments import dtype_name
-from turnout._ops.plan import CPU, H100, refusal
+from turnout._ops.plan import refusal
 from turnout.bench.attention_workload import Work
 from turnout.bench.shapes import SHAPES, Shape
 from turnout.bench.timing import poison
+from turnout.cli.options import FORMATS
 
 _DTYPES = (torch.bfloat16, torch.float16)
 # For a route's gates, in fp32.
@@ -28,13 +29,9 @@ _MERGE_TOLERANCE = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
 # Neither size is a multiple of a tile's.
 _shape = functools.partial(Shape, 4, 2, 352, 160, int4_group=32)
 _SHAPES = {
-    "dense": _shape(),
-    "MXFP4": _shape("mxfp4", gpt_oss=True),
-    "FP8": _shape("fp8"),
-    "NVFP4": _shape("nvfp4"),
-    "int4": _shape("int4"),
-    "FP8, FP8 inputs": _shape("fp8", "fp8"),
-    "MXFP4, FP8 inputs": _shape("mxfp4", "fp8-static"),
+    **{format: _shape(format, gpt_oss=format == "mxfp4") for format in FORMATS},
+    "fp8, FP8 inputs": _shape("fp8", "fp8"),
+    "mxfp4, FP8 inputs": _shape("mxfp4", "fp8-static"),
 }
 _DENSE_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "dense, transposed": lambda values: values.mT.contiguous().mT,
@@ -105,11 +102,7 @@ def _header(device: torch.device) -> str:
     return f"{versions}, on {card.name} ({architecture})"
 
 
-def _applicable(
-    names: Callable[[_native.DeviceFacts], list[str]], device: torch.device, plan: Callable[..., turnout.Plan]
-) -> list[str]:
-    # Every GPU has the same table.
-    kernels = names(CPU if device.type == "cpu" else H100)
+def _applicable(kernels: list[str], plan: Callable[..., turnout.Plan]) -> list[str]:
     return [kernel for kernel in kernels if refusal(plan, kernel) is None]
 
 
@@ -143,7 +136,7 @@ def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
             x, logits = (_normal(device, dtype, tokens, size) for size in (experts.hidden, experts.count))
             expected = _reference.moe(x, experts, *_reference.route(logits, 2))
             plan = functools.partial(turnout.explain, experts, tokens, 2, dtype=dtype)
-            for kernel in _applicable(_native.kernel_names, device, plan):
+            for kernel in _applicable(_devices.kernel_names(device), plan):
                 out = turnout.moe_from_logits(x, experts, logits, 2, out=poison(x.clone()), kernel=kernel)
                 error = _reference.row_error(out, expected)
                 yield Result(
@@ -154,8 +147,7 @@ def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
 def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     for name, work in _WORKS.items():
         call = work.random_call(device, dtype, seed=0)
-        names = _native.indexer_kernel_names if work.is_indexer else _native.attention_kernel_names
-        for kernel in _applicable(names, device, functools.partial(work.plan, call)):
+        for kernel in _applicable(work.kernel_names(device), functools.partial(work.plan, call)):
             out = work.function(**call, out=poison(work.new_output(call)), kernel=kernel)
             yield Result(work.operation, kernel, name, work.error(call, out), work.tolerance(dtype))
 
