@@ -98,7 +98,7 @@ std::optional<Device> device_of(DLDevice given) {
 
 std::optional<TensorView> read(nb::handle object) {
   if (!nb::isinstance(object, framework.tensor_type)) return std::nullopt;
-  DLTensor tensor{};
+  DLTensor tensor;
   if (framework.api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return std::nullopt;
@@ -235,11 +235,8 @@ TensorView Launch::allocate(std::size_t bytes) {
   const Device device = input_.device;
   if (bytes == 0) return {.device = device};
   auto size = static_cast<std::int64_t>(bytes);
-  DLTensor prototype{};
-  prototype.device = device.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{framework.gpu_type, device.ordinal};
-  prototype.ndim = 1;
-  prototype.dtype = {kDLUInt, 8, 1};
-  prototype.shape = &size;
+  const DLDevice where = device.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{framework.gpu_type, device.ordinal};
+  DLTensor prototype{nullptr, where, 1, {kDLUInt, 8, 1}, &size, nullptr, 0};
   const auto ignore_error = [](void* /*context*/, const char* /*kind*/, const char* /*message*/) {};
   if (framework.api->managed_tensor_allocator(&prototype, &allocated_, nullptr, ignore_error) == 0) {
     return TensorView::contiguous(first_element(allocated_->dl_tensor), DType::uint8, {size}, device);

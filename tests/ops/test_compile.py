@@ -1,6 +1,8 @@
 """torch.compile sees each call as one operator, with no graph break."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -149,3 +151,13 @@ def test_an_operator_that_runs_while_export_traces():
     exported = torch.export.draft_export(Router(), (logits, bias))
     assert "turnout.route" in exported.graph_module.code
     assert all(map(same_bits, exported.module()(logits, bias), Router()(logits, bias)))
+
+
+def test_operations_that_are_first_imported_while_tracing():
+    script = """
+import torch, turnout
+def both(part):
+    return turnout.merge_attention(part, part), turnout.route(part[1], 1)
+torch.compile(both, fullgraph=True, backend="eager")((torch.ones(2, 2, 8).half(), torch.ones(2, 2)))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,9 +5,8 @@ They serve torch.compile and torch.export only: a custom operator would add abou
 
 import inspect
 import threading
-import typing
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import torch
 from torch import Tensor
@@ -42,7 +41,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_OPERATORS: dict[str, "_Operator"] = {}
 
 
 def is_tracing() -> bool:
@@ -58,7 +56,8 @@ def operator(fake: Callable[..., Any], sized_by_out: bool = False) -> Callable[[
     """
 
     def define(function: _Function) -> _Function:
-        _OPERATORS[function.__name__] = _Operator(function, fake, sized_by_out)
+        # Not in a global dict: Dynamo would miss the entries of a module that is first imported as it traces.
+        vars(function)["_operator"] = _Operator(function, fake, sized_by_out)
         return function
 
     return define
@@ -66,7 +65,7 @@ def operator(fake: Callable[..., Any], sized_by_out: bool = False) -> Callable[[
 
 def trace(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls the function's operator. `arguments` are all of the function's, in the order of its signature."""
-    return typing.cast(_Result, _OPERATORS[function.__name__].trace(arguments))
+    return cast(_Result, cast(Any, function)._operator.trace(arguments))
 
 
 class _Operator:
@@ -75,7 +74,7 @@ class _Operator:
         annotations = {name: each.annotation for name, each in signature.parameters.items()}
         self._function, self._fake, self._sized_by_out = function, fake, sized_by_out
         self._parameters = tuple(annotations)
-        self._may_fill_first = Tensor in typing.get_args(annotations.pop("out", None))
+        self._may_fill_first = Tensor in get_args(annotations.pop("out", None))
         annotations.pop("workspace", None)
         self._experts = [name for name, annotation in annotations.items() if annotation is Experts]
         types = {
