@@ -67,10 +67,8 @@ struct Parameter<T> {
     // Through double: nanobind's exact cast refuses a value that float would round.
     using Wide = std::conditional_t<is_bool || is_int, T, double>;
     if (Wide value{}; nb::try_cast(given, value, /*convert=*/false)) return static_cast<T>(value);
-    return static_cast<T>(nb::cast<Wide>(checked_in_python(is_bool  ? "flag"
-                                                           : is_int ? "integer"
-                                                                    : "real",
-                                                           name, given)));
+    const char* check = is_bool ? "flag" : is_int ? "integer" : "real";
+    return static_cast<T>(nb::cast<Wide>(checked_in_python(check, name, given)));
   }
 };
 
@@ -79,10 +77,9 @@ template <>
 struct Parameter<std::string> {
   static std::string annotation() { return "str | None"; }
   static std::string from(const char* name, nb::handle given) {
-    return given.is_none()
-               ? ""
-               : nb::cast<std::string>(
-                     nb::isinstance<nb::str>(given) ? given : checked_in_python("string", name, given));
+    if (given.is_none()) return "";
+    return nb::cast<std::string>(nb::isinstance<nb::str>(given) ? given
+                                                                : checked_in_python("string", name, given));
   }
 };
 
@@ -91,11 +88,15 @@ template <class T>
 requires(std::is_enum_v<T> && !std::is_same_v<T, DType>) struct Parameter<T> {
   static std::string annotation() { return "str"; }
   static T from(const char* name, nb::handle given) {
-    // A dict that is never released: to fetch `__members__` on each call would cost more than all the rest.
-    static const nb::handle members =
-        nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(nb::type<T>().attr("__members__")).release();
-    const nb::handle member =
-        nb::isinstance<nb::str>(given) ? PyDict_GetItem(members.ptr(), given.ptr()) : nullptr;
+    // Fetched once and never released, since `__members__` is slow. It runs Python code, so as an initialiser
+    // it could lose the GIL while it held the static's lock, and deadlock.
+    static PyObject* members = nullptr;
+    if (members == nullptr) {
+      nb::dict fetched;
+      fetched.update(nb::type<T>().attr("__members__"));
+      members = fetched.release().ptr();
+    }
+    const nb::handle member = nb::isinstance<nb::str>(given) ? PyDict_GetItem(members, given.ptr()) : nullptr;
     return nb::cast<T>(member ? member : checked_in_python("choice", name, given, nb::type<T>()));
   }
 };
