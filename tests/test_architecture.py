@@ -6,24 +6,44 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
-PYTHON_FROM_THE_BOTTOM = ["", "checkpoint", "integrations", "_serve", "bench", "cli"]
+# Names on one line are one layer. Those on no line, such as _arguments, are at the bottom.
+PYTHON_FROM_THE_BOTTOM = [
+    "",
+    "_tuning",
+    "_weights _weight _experts Weight Experts",
+    "_ops",
+    "_layers _reference",
+    "checkpoint",
+    "integrations",
+    "_serve bench",
+    "cli",
+]
 # What each folder may include, besides itself and all that those may.
 BELOW = {
     "turnout": [],
-    "common": ["turnout"],
-    "reference": ["common"],
-    "cpu": ["common"],
-    "gpu/common": ["common"],
-    "gpu/attention": ["gpu/common"],
-    "gpu/portable": ["gpu/attention"],
-    "gpu/sm90": ["gpu/portable"],
-    "gpu": ["gpu/sm90"],
-    "core": ["reference", "cpu", "gpu"],
+    "base": ["turnout"],
+    "cpu": ["base"],
+    "gpu": ["base"],
+    "gpu/route": ["gpu"],
+    "gpu/cache": ["gpu"],
+    "gpu/moe": ["gpu/route"],
+    "gpu/attention": ["gpu"],
+    "gpu/indexer": ["gpu/attention"],
+    "ops": ["gpu"],
 }
+FILES = {
+    str(path.relative_to(ROOT / top)): path for top in ("src", "include") for path in (ROOT / top).rglob("*")
+}
+INCLUDES = [
+    (name, header)
+    for name, path in FILES.items()
+    if path.suffix in (".h", ".cpp", ".cuh", ".cu")
+    for header in re.findall(r'^#include "(.*)"', path.read_text(), re.MULTILINE)
+]
 
 
 def folder_of(name):
-    name = name.replace("gpu/runtime/", "gpu/common/")  # They are one layer.
+    name = name.replace("formats/", "base/", name.startswith("formats/"))  # They are one layer.
     return max((folder for folder in BELOW if name.startswith(folder + "/")), key=len)
 
 
@@ -32,31 +52,23 @@ def visible_from(folder):
 
 
 def test_cpp_includes_only_what_is_below():
-    files = {
-        str(path.relative_to(ROOT / top)): path
-        for top in ("src", "include")
-        for path in (ROOT / top).rglob("*")
-    }
-    includes = {
-        name: re.findall(r'^#include "(.*)"', path.read_text(), re.MULTILINE)
-        for name, path in files.items()
-        if path.suffix in (".h", ".cpp", ".cuh", ".cu")
-    }
+    assert ("ops/moe/moe.cpp", "ops/explain.h") in INCLUDES
+    assert [
+        (name, header) for name, header in INCLUDES if folder_of(header) not in visible_from(folder_of(name))
+    ] == []
 
-    def needs(name):
-        """A header beside the tables is as low as what it includes: the back end's interface, say."""
-        if Path(name).parent == Path("gpu"):
-            return set().union(*map(needs, includes[name]))
-        return {folder_of(name)}
 
-    upwards = [
-        f"{name} includes {header}"
-        for name, headers in includes.items()
-        for header in headers
-        if not needs(header) <= visible_from(folder_of(name))
-    ]
-    assert "core/plan.h" in includes["core/moe.cpp"]
-    assert upwards == []
+def test_only_a_back_end_includes_its_own_files():
+    """So a card's folder can be added or removed by itself."""
+
+    def back_end(name):
+        folder = Path(*Path(name).parts[:3])
+        return folder.name if str(folder / "rows.cpp") in FILES else None
+
+    assert back_end("gpu/moe/sm90/decode/plan.h") == "sm90"
+    assert [
+        (name, header) for name, header in INCLUDES if back_end(header) not in (None, back_end(name))
+    ] == []
 
 
 def imported_by(path):
@@ -69,7 +81,8 @@ def imported_by(path):
 
 def test_python_imports_only_what_is_below():
     def height(part):
-        return PYTHON_FROM_THE_BOTTOM.index(part if part in PYTHON_FROM_THE_BOTTOM else "")
+        name = part.removesuffix(".py")
+        return next((place for place, layer in enumerate(PYTHON_FROM_THE_BOTTOM) if name in layer.split()), 0)
 
     package = ROOT / "python" / "turnout"
     front_doors = (package / "__init__.py", package / "__main__.py")

@@ -391,3 +391,13 @@ def test_a_checkpoint_with_a_shared_expert(tune, forced, tmp_path, device):
         ValueError, match="has no times for 13 of 13 experts with hidden 128, intermediate 64"
     ):
         turnout.load_layer(folder, 1, device=device, tp=(0, 2), tuning=path)
+
+
+def test_tuned_experts_that_the_first_release_pickled_open_whole(monkeypatch):
+    monkeypatch.setattr(_devices, "model_name", lambda device: "AMD EPYC")
+    stored = torch.load(STORED.with_name("tuned-experts-first-release.pt"), weights_only=False)
+    experts = stored["experts"]
+    assert torch.equal(experts.gate_up.dequantize(), stored["gate_up"])
+    assert torch.equal(experts.down.dequantize(), stored["down"])
+    assert torch.equal(experts.down_bias, stored["down_bias"])
+    assert "stored.json forces generic" in str(turnout.explain(experts, 4, 2))

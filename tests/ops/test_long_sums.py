@@ -11,10 +11,10 @@ from ops.attention_harness import assert_attends
 # More than a GPU has blocks, so that each sums whole requests.
 REQUESTS = 400
 KERNELS = {
-    "narrow": ATTENTION.but(heads=4, kv_heads=4),
+    "decode": ATTENTION.but(heads=4, kv_heads=4),
     "d64": ATTENTION.but(heads=32, kv_heads=1),
     "d128": ATTENTION.but(heads=128, kv_heads=1, key_dim=128, value_dim=128),
-    "narrow_mla": MLA.but(heads=16),
+    "decode_mla": MLA.but(heads=16),
     "mla": MLA.but(heads=64),
 }
 

@@ -9,7 +9,7 @@ from attention_oracle import raw
 from ops.attention_cases import ATTENTION, MLA
 from ops.attention_harness import assert_attends
 
-NARROW = ATTENTION.but(kv_heads=4, heads=8)
+DECODE = ATTENTION.but(kv_heads=4, heads=8)
 CASES = {
     "prefill": ATTENTION.but(requests=((100, 100),), heads=2),
     "d128": ATTENTION.but(requests=((100, 100),), key_dim=128, value_dim=128, dtype="fp16", sinks=True),
@@ -17,8 +17,8 @@ CASES = {
     "d40_capped": ATTENTION.but(requests=((30, 90),), key_dim=40, value_dim=40, softcap=3.0, page_size=7),
     "window": ATTENTION.but(requests=((100, 130),), window=20),
     "cut": ATTENTION.but(requests=((40, 1500),), sinks=True),
-    "speculative": NARROW.but(requests=((6, 700),)),
-    "speculative_fp8": NARROW.but(requests=((6, 50),), key_dim=128, value_dim=128, format="e4m3", window=3),
+    "speculative": DECODE.but(requests=((6, 700),)),
+    "speculative_fp8": DECODE.but(requests=((6, 50),), key_dim=128, value_dim=128, format="e4m3", window=3),
     **{
         f"mla_{format}_{queries}": MLA.but(
             requests=((queries, 300),), heads=2, format=format, sinks=queries > 8

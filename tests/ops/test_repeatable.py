@@ -24,7 +24,7 @@ def test_the_same_call_twice(target, format, tokens):
 
 @pytest.mark.parametrize("input_precision", ["native", "fp8"])
 def test_other_experts_scales_change_no_bits(gpu_target, input_precision):
-    """The rows that pad a ragged tile hold whatever the block's last job left in shared memory."""
+    """The rows that pad a ragged tile hold whatever the block's last work tile left in shared memory."""
     sizes = {"tokens": 1024, "experts": 128, "top_k": 1, "hidden": 416, "intermediate": 288}
     problem = Case(input_precision=input_precision, **sizes).build("cuda")
     odd = problem.ids[:, 0] % 2 == 1

@@ -1,4 +1,4 @@
-"""The GPU's ways to sort slots, the chores in its launch, and the order that kernels take tiles in."""
+"""The GPU's ways to sort slots, the work fused into its launch, and the order that kernels take tiles in."""
 
 import functools
 

@@ -73,6 +73,10 @@ class Tuning:
     environment: Environment
     layers: list[LayerTimes]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """By position, since the first release's pickles have other names for the fields."""
+        Tuning.__init__(self, *state.values())
+
     @classmethod
     def read(cls, path: str | os.PathLike[str], device: torch.device) -> Tuning:
         """Refuses a file that is damaged, or was timed on another model of device."""

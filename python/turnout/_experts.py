@@ -1,0 +1,3 @@
+"""Where stored pickles of the first release look for their class."""
+
+from turnout._weights.experts import Experts as Experts
