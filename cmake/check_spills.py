@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 # Bytes of spill stores in one function. A few values saved outside the inner loops cost nothing.
-MOST_SPILLED = 32
+MAX_SPILLED = 32
 REPORT = re.compile(r"Function properties for (\w+)\n\s*\d+ bytes stack frame, (\d+) bytes spill stores")
 # ptxas then runs each wgmma alone, which is as costly as a spill.
 SERIALISED = re.compile(r"wgmma\.mma_async instructions are serialized.*")
@@ -17,7 +17,7 @@ def faults(log: str) -> list[str]:
     reports = REPORT.findall(log)
     if len(reports) < log.count("Compiling entry function"):
         return ["ptxas's report on some kernels was not understood"]
-    spills = [f"{name} spills {size} bytes" for name, size in reports if int(size) > MOST_SPILLED]
+    spills = [f"{name} spills {size} bytes" for name, size in reports if int(size) > MAX_SPILLED]
     return spills + SERIALISED.findall(log)
 
 

@@ -70,13 +70,13 @@ def _nothing_seen(q, value_dim, sinks):
     return out, lse if sinks is None else lse.copy_(sinks)
 
 
-def _pieces(tokens, size_of_one):
+def _chunks(tokens, size_of_one):
     step = max(1, SCORES_AT_ONCE // max(1, size_of_one))
     return (slice(first, first + step) for first in range(0, tokens, step))
 
 
 def _attend(q, keys, values, visible, scale, sinks, softcap, out, lse):
-    for rows in _pieces(len(q), q.shape[1] * len(keys)):
+    for rows in _chunks(len(q), q.shape[1] * len(keys)):
         grouped = q[rows].double().unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("tkgd,skd->tkgs", grouped, keys).flatten(1, 2) * scale
         if softcap is not None:
@@ -118,7 +118,7 @@ def mla(q, cache, block_table, query_starts, kv_lens, scale, latent=512, sinks=N
 def sparse_mla(q, cache, indices, scale, latent=512, sinks=None, cache_scale=None):
     out, lse = _nothing_seen(q, latent, sinks)
     visible = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
-    for rows in _pieces(len(q) if indices.numel() else 0, indices.shape[1] * q.shape[2]):
+    for rows in _chunks(len(q) if indices.numel() else 0, indices.shape[1] * q.shape[2]):
         keys = _rows(cache, indices[rows].long().where(visible[rows], -1), cache_scale)
         shares, lse[rows] = _softmax(q[rows].double() @ keys.mT * scale, visible[rows], sinks)
         out[rows] = shares @ keys[..., :latent]
@@ -139,7 +139,7 @@ def index_scores(q, weights, cache, block_table, query_starts, kv_lens, scales=N
     out = torch.full(shape, -math.inf, dtype=torch.float64, device=q.device)
     for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
         keys, factors = _rows(cache, slots), 1 if scales is None else _rows(scales, slots)
-        for rows in _pieces(len(visible), q.shape[1] * len(keys)):
+        for rows in _chunks(len(visible), q.shape[1] * len(keys)):
             products = (floats(q[tokens][rows]) @ keys.T).clamp(min=0)
             scores = (weights[tokens][rows].double()[:, None] @ products)[:, 0] * factors
             out[tokens][rows, : len(keys)] = scores.where(visible[rows], -math.inf)

@@ -16,9 +16,9 @@ from ops.harness import Guarded
 E4M3 = torch.float8_e4m3fn
 
 
-def _ragged(count, most_queries, longest):
+def _ragged(count, max_queries, longest):
     draw = random.Random(count)
-    queries = [draw.randint(0, most_queries) if draw.random() < 0.3 else 1 for _ in range(count)]
+    queries = [draw.randint(0, max_queries) if draw.random() < 0.3 else 1 for _ in range(count)]
     return tuple((each, each + int(longest * draw.random() ** 3)) for each in queries)
 
 

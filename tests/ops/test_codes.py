@@ -155,7 +155,7 @@ def test_the_ends_of_the_scale_bytes_under_fp8_inputs(target, block, byte):
 @pytest.mark.parametrize("step", [-100, -9, 3, 5, 8])
 @pytest.mark.parametrize("blocks", [slice(0, 4), slice(9, 10), slice(12, None), slice(24, None)], ids=str)
 def test_scales_that_step_along_a_row_under_fp8_inputs(target, blocks, step):
-    """Six K tiles and a half, so that a kernel which follows a row's scale must leave its range and return."""
+    """6.5 K tiles, so that a kernel which follows a row's scale must leave its range and return."""
     case = Case(experts=2, top_k=1, hidden=64, intermediate=832, bias=False, input_precision="fp8")
     problem = case.build(target.device)
     scales = problem.experts.down.scales[:, 3:50, blocks]

@@ -109,8 +109,8 @@ def _each(dice, targets):
 
 def _batch(dice):
     """The fields that attention's cases and the indexer's share."""
-    most_queries, longest = dice.pick(1, 1, 4, dice.size(20, 300)), dice.size(200, 6000)
-    queries = [dice.randint(dice.random() > 0.1, most_queries) for _ in range(dice.size(4, 12))]
+    max_queries, longest = dice.pick(1, 1, 4, dice.size(20, 300)), dice.size(200, 6000)
+    queries = [dice.randint(dice.random() > 0.1, max_queries) for _ in range(dice.size(4, 12))]
     return {
         "requests": tuple((each, max(0, each + dice.randint(-1, longest))) for each in queries),
         "page_size": dice.pick(1, 16, 64, dice.size(100, 300)),

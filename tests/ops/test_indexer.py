@@ -89,11 +89,11 @@ def test_scratch_is_bounded_at_128k(indexer_target):
     assert indexer_target.index_plan(call, 2048).workspace_bytes <= 2**30
 
 
-def test_a_batch_that_runs_in_pieces(gpu_attention_target):
+def test_a_batch_that_runs_in_chunks(gpu_attention_target):
     call = FP8.but(requests=((700, 900), (1, 5), (1500, 1500)), padding=(3, 2)).build("cuda")
     positions = attention_oracle.best_positions(attention_oracle.index_scores(**call), 256)
     call["block_table"] = torch.nn.functional.pad(call["block_table"], (0, 4096))
-    assert "for each" in str(gpu_attention_target.index_plan(call, 256))
+    assert "in chunks of" in str(gpu_attention_target.index_plan(call, 256))
     assert_equal(gpu_attention_target.top_k(call, 256), _slots(positions, call), call, "slots")
 
 

@@ -112,7 +112,7 @@ def _far_apart(values):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("from_logits", [False, True])
-def test_a_batch_that_runs_in_pieces(from_logits):
+def test_a_batch_that_runs_in_chunks(from_logits):
     target = Target("cuda", "prefill")
     problem = Case(tokens=17_000, experts=32, top_k=32, hidden=8192, intermediate=32).build("cuda")
     assert "in chunks of 16384 tokens" in str(target.plan(problem))

@@ -71,7 +71,7 @@ EVERY_DECODER = [*((each, "native") for each in FORMATS), ("mxfp4", "fp8"), ("fp
 @pytest.mark.parametrize(("format", "input_precision"), EVERY_DECODER)
 @pytest.mark.parametrize(("hidden", "intermediate"), [(7168, 128), (7168, 256), (7200, 160), (128, 7168)])
 def test_many_narrow_experts(gpu_target, format, input_precision, hidden, intermediate):
-    """A prefill work tile then holds several short tiles, and a decode block more long ones than it can carry."""
+    """Prefill then takes several short tiles at once, and a decode block more long ones than it carries."""
     sizes = {"tokens": 100, "experts": 40, "top_k": 4, "hidden": hidden, "intermediate": intermediate}
     gpu_target.check(Case(format, input_precision=input_precision, **sizes).build("cuda"))
 

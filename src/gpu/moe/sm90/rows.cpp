@@ -115,7 +115,7 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
        << device.multiprocessors << " persistent blocks, in tiles of " << prefill::tile_rows
        << " rows by up to " << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
   const int chunk_tokens = first_chunk(problem).tokens;
-  if (chunk_tokens < problem.tokens) text << "; all that for each " << chunk_tokens << " tokens";
+  if (chunk_tokens < problem.tokens) text << "; in chunks of " << chunk_tokens << " tokens";
   return text.str();
 }
 
