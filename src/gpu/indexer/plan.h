@@ -46,9 +46,7 @@ inline std::string top_k_text(const IndexerProblem& problem) {
   if (problem.top_k == 0) return "";
   const int chunk_tokens = indexer_chunk_tokens(problem);
   return "; select each token's top-k keys by radix select" +
-         (chunk_tokens < problem.tokens
-              ? "; all that in chunks of " + std::to_string(chunk_tokens) + " tokens"
-              : "");
+         (chunk_tokens < problem.tokens ? "; in chunks of " + std::to_string(chunk_tokens) + " tokens" : "");
 }
 
 template <ScoreLauncher Launch>
