@@ -23,7 +23,7 @@ enum class Region : uint8_t {
   accumulators,
   partial_outputs,
   partial_lses,
-  partial_owners,
+  merge_tasks,
   scores,
 };
 inline constexpr int region_count = static_cast<int>(Region::scores) + 1;

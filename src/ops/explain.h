@@ -8,23 +8,11 @@
 
 namespace turnout {
 
-inline constexpr std::array region_names{"ids",
-                                         "gates",
-                                         "positions",
-                                         "counts",
-                                         "order",
-                                         "tiles",
-                                         "inputs",
-                                         "input scales",
-                                         "intermediate",
-                                         "intermediate scales",
-                                         "slot outputs",
-                                         "first result",
-                                         "accumulators",
-                                         "partial outputs",
-                                         "partial log-sum-exps",
-                                         "partial owners",
-                                         "scores"};
+inline constexpr std::array region_names{
+    "ids",          "gates",        "positions",    "counts",          "order",
+    "tiles",        "inputs",       "input scales", "intermediate",    "intermediate scales",
+    "slot outputs", "first result", "accumulators", "partial outputs", "partial log-sum-exps",
+    "merge tasks",  "scores"};
 static_assert(region_names.size() == region_count);
 
 inline std::string counted(int count, const char* thing) {

@@ -30,7 +30,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsiz
 
 
 def sharded(model, folder, tensor=EXPERT):
-    """Saves it, and returns the shard of one tensor."""
+    """Saves it, and returns the file of one tensor."""
     model.save_pretrained(folder, max_shard_size="100KB")
     return folder / json.loads((folder / INDEX).read_text())["weight_map"][tensor]
 

@@ -129,4 +129,4 @@ def test_shards(saved, tmp_path):
         refused(ValueError, words, tmp_path, LAYER)
     path.write_text(json.dumps({"weight_map": shards}))
     (tmp_path / shards[name]).unlink()
-    refused(FileNotFoundError, f"the shard {shards[name]}...is missing", tmp_path, LAYER)
+    refused(FileNotFoundError, f"the file {shards[name]}...is missing", tmp_path, LAYER)

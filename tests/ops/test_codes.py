@@ -1,4 +1,4 @@
-"""Every code and every scale byte, read back through each product of each kernel."""
+"""Every code and every scale byte, read back through each GEMM of each kernel."""
 
 import math
 

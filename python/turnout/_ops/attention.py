@@ -144,7 +144,7 @@ explain_sparse_mla = explainer(sparse_mla)
 
 @operator(lambda first, **_: _results(first[0], first[0].shape[-1], return_lse=True))
 def merge_attention(first: TensorPair, second: TensorPair, *, out: TensorPair | None = None) -> TensorPair:
-    """Joins two results (out, lse) of attention over disjoint keys into the result over all of them.
+    """Merges two results (out, lse) of attention over disjoint keys into the result over all of them.
 
     `out` may be either part. The values of a part whose lse is minus infinity are ignored.
     """

@@ -212,7 +212,7 @@ class _Tensors:
 
     def refuse_others(self, unused: str) -> None:
         files = self.reader.files
-        for name in files.shards:
+        for name in files.weight_map:
             is_unknown = name.startswith(self.prefix) and name not in self.known
             if is_unknown and not name.startswith(self.prefix + unused) and not re.search(KV_SCALES, name):
                 raise files.unaccounted(name)

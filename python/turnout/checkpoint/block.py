@@ -33,7 +33,9 @@ class Block:
         blocks = [cls(architecture, layout, layers, layer) for layout in architecture.family.layouts]
         for block in blocks:
             down = block.matrices(0)[-1]
-            if any(down.tensor(suffix) in files.shards for suffix in ("weight", "weight_packed", "blocks")):
+            if any(
+                down.tensor(suffix) in files.weight_map for suffix in ("weight", "weight_packed", "blocks")
+            ):
                 return block
         raise ValueError(
             f"{files.name} has no experts for layer {layer}, which its {CONFIG} calls for; "
@@ -100,9 +102,9 @@ class Block:
         known = {self.router.tensor(family.selection_bias)} if family.selection_bias else set()
         for matrix in filter(None, (self.router, self.shared_gate, *self.expert_matrices())):
             encoding = reader.encoding(matrix)
-            files.shard_of(matrix.tensor(encoding.values))
+            files.file_of(matrix.tensor(encoding.values))
             known.update(map(matrix.tensor, encoding.suffixes() | ({"bias"} if family.biased else set())))
         prefix = self.prefix
-        for name in files.shards:
+        for name in files.weight_map:
             if name.startswith(prefix) and name not in known:
                 raise files.unaccounted(name)

@@ -89,7 +89,7 @@ class Files:
             )
             raise FileNotFoundError(f"{self.name} has no {CONFIG}; expected {expected}.")
         self.config = config
-        self._shards: dict[str, str] | None = None
+        self._weight_map: dict[str, str] | None = None
         self._headers: dict[str, dict[str, Header]] = {}
         self._mapped: dict[str, Any] = {}
         self._mapped_bytes = 0
@@ -136,7 +136,7 @@ class Files:
 
     def companions(self) -> list[str]:
         """Every file but the weights and hidden ones, in subfolders too, downloaded if need be."""
-        skipped = [*_NOT_COMPANIONS, *map(glob.escape, set(self.shards.values()))]
+        skipped = [*_NOT_COMPANIONS, *map(glob.escape, set(self.weight_map.values()))]
         if self._hub is not None:
             self._download_all_but(skipped, self._hub)
         return sorted(_walk(self.folder, "", skipped, set(self.folder.resolve().parents)))
@@ -188,29 +188,29 @@ class Files:
                     raise ValueError(f"{path} starts with a byte-order mark, which transformers cannot read.")
 
     @property
-    def shards(self) -> dict[str, str]:
+    def weight_map(self) -> dict[str, str]:
         """The file of each tensor."""
-        if self._shards is None:
-            self._shards = self._list_tensors()
-        return self._shards
+        if self._weight_map is None:
+            self._weight_map = self._list_tensors()
+        return self._weight_map
 
     def _list_tensors(self) -> dict[str, str]:
-        # Saving one file over a sharded model leaves the old index behind; transformers prefers the file too.
+        # Saving one file over several leaves the old index behind; transformers prefers the file too.
         index = None if (self.folder / SINGLE).is_file() else self.json(INDEX)
         if index is None:
             return dict.fromkeys(self._headers_of(SINGLE), SINGLE)
-        shards = index.get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
             raise ValueError(f"{self.name}: {INDEX} has no 'weight_map' from tensor names to file names.")
-        for file in set(shards.values()):
+        for file in set(weight_map.values()):
             if Path(file).is_absolute() or ".." in Path(file).parts:
                 raise ValueError(f"{self.name}: {INDEX} names {file!r}; expected a file inside the folder.")
-        return shards
+        return weight_map
 
-    def shard_of(self, name: str) -> str:
-        if name not in self.shards:
+    def file_of(self, name: str) -> str:
+        if name not in self.weight_map:
             raise ValueError(f"{self.name} has no tensor {name}, which its {CONFIG} calls for.")
-        return self.shards[name]
+        return self.weight_map[name]
 
     def unaccounted(self, name: str) -> ValueError:
         return ValueError(
@@ -219,7 +219,7 @@ class Files:
         )
 
     def header(self, name: str) -> Header:
-        file = self.shard_of(name)
+        file = self.file_of(name)
         header = self._headers_of(file).get(name)
         if header is None:
             raise ValueError(f"{self.name}: {file} has no tensor {name}, though {INDEX} says so.")
@@ -251,7 +251,7 @@ class Files:
             return FileNotFoundError(
                 f"{self.name} has neither {SINGLE} nor {INDEX}{where}; Turnout reads safetensors only."
             )
-        return FileNotFoundError(f"{self.name}: the shard {file}, which {INDEX} lists, is missing{where}.")
+        return FileNotFoundError(f"{self.name}: the file {file}, which {INDEX} lists, is missing{where}.")
 
     def _open(self, file: str) -> Any:
         path = self.path(file)
@@ -269,15 +269,15 @@ class Files:
                 f"{path} is not a whole safetensors file ({error}); it may be a download that was cut short."
             ) from None
 
-    def check_shards(self) -> None:
-        """For a caller that needs every shard: finds a broken one before any is read."""
-        for file in sorted(set(self.shards.values())):
+    def check_weight_files(self) -> None:
+        """For a caller that needs every weight file: finds a broken one before any is read."""
+        for file in sorted(set(self.weight_map.values())):
             self._headers_of(file)
 
     def mapped(self, name: str, expert: int | None = None) -> Tensor:
         """A tensor, or one expert of it, still in its file: only what is copied from it is read."""
         self.header(name)
-        file = self.shards[name]
+        file = self.weight_map[name]
         if self._mapped_bytes > max(_MAPPED_BYTES, _MAPPED_BYTES_PER_TENSOR * len(self._headers[file])):
             self.unmap()
         if file not in self._mapped:

@@ -49,7 +49,7 @@ def load_layer(
     """Loads one MoE layer, or one rank's part of it, and reads nothing else.
 
     Args:
-        checkpoint: a folder or a Hub id. From the Hub, only the shards that hold this part are downloaded.
+        checkpoint: a folder or a Hub id. From the Hub, only the files that hold this part are downloaded.
         layer: its index among all of the model's layers, dense ones included.
         tp, ep: (rank, size), as in `Experts.shard`. Without a group, the ranks' outputs sum to the layer's.
         expert_map: each expert's local index on this rank, or -1. It replaces the even split of `ep`.
@@ -98,7 +98,7 @@ class Checkpoint:
         """In the text model, outside these MoE blocks."""
         layers = tuple(f"{self.text.layers}{layer}." for layer in range(self.architecture.layers))
         ends = "lm_head.", "model.embed_tokens."
-        names = (name for name in self.files.shards if not name.startswith(tuple(blocks)))
+        names = (name for name in self.files.weight_map if not name.startswith(tuple(blocks)))
         refuse_unapplied(
             self.files,
             (

@@ -77,8 +77,8 @@ class Reader:
     """What dense matrices are cast to."""
 
     def encoding(self, matrix: Matrix) -> Encoding:
-        """Decided by the tensors' names alone, so that no shard is fetched."""
-        names = self.files.shards
+        """Decided by the tensors' names alone, so that no file is fetched."""
+        names = self.files.weight_map
         if any(matrix.tensor(suffix) in names for suffix in SCALE_SUFFIXES):
             for encoding in self.scheme.encodings(matrix.module):
                 if matrix.tensor(encoding.scales or "") in names:

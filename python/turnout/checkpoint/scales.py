@@ -79,7 +79,7 @@ def refuse_unapplied(files: Files, names: Iterable[str]) -> None:
     """Among tensors that transformers reads: it would drop such a scale, and take codes for values."""
     for name in names:
         module, _, suffix = name.rpartition(".")
-        if any(f"{module}.{each}" in files.shards for each in SCALE_SUFFIXES):
+        if any(f"{module}.{each}" in files.weight_map for each in SCALE_SUFFIXES):
             continue  # Turnout's own reader takes this module.
         if "scale" in suffix and not re.search(_ACTIVATION_SCALES, name):
             raise files.unaccounted(name)
@@ -91,7 +91,7 @@ def refuse_unapplied(files: Files, names: Iterable[str]) -> None:
 
 def latent_cache_scale(files: Files, prefix: str) -> tuple[str, float] | None:
     """The name and value of the keys' scale under `prefix`. As in vLLM, it serves the whole cached row."""
-    for name in files.shards:
+    for name in files.weight_map:
         if name.startswith(prefix) and name.endswith((".k_scale", ".kv_scale")) and ".indexer." not in name:
             values = _codes.scale_values(files.mapped(name))
             return f"{files.name}: {name}", float(values.max()) if values.numel() else math.nan

@@ -42,7 +42,7 @@ class TextModel:
     def layers(self) -> str:
         """What stands before a layer's number in the names of its tensors."""
         for prefix in _WRAPPED_LAYERS if self.is_wrapped else ():
-            if any(name.startswith(prefix) for name in self._files.shards):
+            if any(name.startswith(prefix) for name in self._files.weight_map):
                 return prefix
         return _PLAIN_LAYERS
 
@@ -65,4 +65,4 @@ class TextModel:
         """A multimodal model has the output layer, so its own setting decides whether one is saved."""
         if not (self.is_wrapped and self._outer.values.get("tie_word_embeddings")):
             return False
-        return not any(name.endswith("lm_head.weight") for name in self._files.shards)
+        return not any(name.endswith("lm_head.weight") for name in self._files.weight_map)

@@ -93,22 +93,22 @@ class _Writer:
         names: dict[int, list[str]] = defaultdict(
             list, {layer: [] for layer in self.source.architecture.moe_layers}
         )
-        for name in files.shards:
+        for name in files.weight_map:
             names[int(match[1]) if (match := _LAYER.match(name)) else _OUTSIDE_LAYERS].append(name)
-        shards: dict[str, str] = {}
+        weight_map: dict[str, str] = {}
         size = 0
         for number, layer in enumerate(track(sorted(names)), 1):
             file = f"model-{number:05}-of-{len(names):05}.safetensors"
             tensors = dict(self._tensors(layer, names[layer]))
             # safetensors would leave it private, whatever the umask and the folder's default ACL say.
-            mode = _create(folder / file, *(files.folder / files.shards[name] for name in names[layer]))
+            mode = _create(folder / file, *(files.folder / files.weight_map[name] for name in names[layer]))
             save_file(tensors, folder / file, metadata={"format": "pt"})
             with contextlib.suppress(PermissionError):  # Some file systems have no modes.
                 (folder / file).chmod(mode)
-            shards.update(dict.fromkeys(tensors, file))
+            weight_map.update(dict.fromkeys(tensors, file))
             size += sum(tensor.nbytes for tensor in tensors.values())
             del tensors
-        index = {"metadata": {"total_size": size}, "weight_map": shards}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         config = {**files.config, "quantization_config": self._quantization_config()}
         config.pop("transformers_weights", None)  # It names a file of the source.
         if not self.source.architecture.family.transformers_reads_written:

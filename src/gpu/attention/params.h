@@ -11,7 +11,7 @@ inline void lay_out_attention(const AttentionProblem& problem, int blocks, int r
   const int64_t all_rows = int64_t{2} * blocks * rows;
   layout.add<uint16_t>(Region::partial_outputs, all_rows * problem.value_dim);
   layout.add<float>(Region::partial_lses, all_rows);
-  layout.add<MergeTask>(Region::partial_owners, blocks);
+  layout.add<MergeTask>(Region::merge_tasks, blocks);
   if (may_have_segments(problem)) layout.add<float>(Region::accumulators, int64_t{blocks} * segment_floats);
 }
 

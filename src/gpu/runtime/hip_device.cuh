@@ -9,7 +9,7 @@
 
 #include "base/base.h"
 
-// AMD's kernels read their arguments in place anyway.
+// AMD's kernels read their parameters in place anyway.
 #ifndef __grid_constant__
 #define __grid_constant__  // NOLINT(bugprone-reserved-identifier)
 #endif

@@ -40,10 +40,10 @@ inline int grid_blocks(int64_t work) { return static_cast<int>(std::clamp<int64_
 
 #ifdef TURNOUT_HIP
 
-template <auto Kernel, class Arguments>
-void launch(const char* name, const Launch& shape, Arguments arguments) {
+template <auto Kernel, class Params>
+void launch(const char* name, const Launch& shape, Params params) {
   hipLaunchKernelGGL(Kernel, dim3(shape.blocks), dim3(shape.threads), shape.shared_bytes,
-                     static_cast<hipStream_t>(shape.stream), arguments);
+                     static_cast<hipStream_t>(shape.stream), params);
   check(hipGetLastError(), name);
 }
 
@@ -53,16 +53,16 @@ void launch(const char* name, const Launch& shape, Arguments arguments) {
 /// bit.
 void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& contexts);
 
-void launch_erased(const void* kernel, const char* name, const Launch& shape, void* arguments);
+void launch_erased(const void* kernel, const char* name, const Launch& shape, void* params);
 
 /// Every kernel takes one struct. One with `shared_bytes` declares no other shared memory.
-template <auto Kernel, class Arguments>
-void launch(const char* name, const Launch& shape, Arguments arguments) {
-  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments)>);
+template <auto Kernel, class Params>
+void launch(const char* name, const Launch& shape, Params params) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Params)>);
   static std::atomic<uint64_t> contexts{0};
   const auto* kernel = reinterpret_cast<const void*>(Kernel);
   if (shape.shared_bytes > 0) allow_shared_memory(kernel, contexts);
-  launch_erased(kernel, name, shape, &arguments);
+  launch_erased(kernel, name, shape, &params);
 }
 
 #endif

@@ -99,7 +99,7 @@ __device__ inline Operand load(Address address) {
 
 #else
 
-/// The value of the lane that holds that quarter of this lane's rows.
+/// The value of the lane that holds quarter number `quarter` of this lane's rows.
 __device__ inline uint32_t from_quarter(uint32_t value, int quarter) {
   return __shfl_sync(full_mask, value, quarter, 4);
 }

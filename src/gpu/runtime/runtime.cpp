@@ -157,7 +157,7 @@ void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& contexts) {
   contexts.fetch_or(bit);
 }
 
-void launch_erased(const void* kernel, const char* name, const Launch& shape, void* arguments) {
+void launch_erased(const void* kernel, const char* name, const Launch& shape, void* params) {
   const bool starts_early =
       shape.start == Start::early && facts_of(Device::gpu(current_ordinal())).compute_capability >= 90;
   cudaLaunchAttribute early{};
@@ -169,7 +169,7 @@ void launch_erased(const void* kernel, const char* name, const Launch& shape, vo
                                   static_cast<cudaStream_t>(shape.stream),
                                   &early,
                                   starts_early ? 1U : 0U};
-  check(cudaLaunchKernelExC(&config, kernel, &arguments), name);
+  check(cudaLaunchKernelExC(&config, kernel, &params), name);
 }
 
 #endif

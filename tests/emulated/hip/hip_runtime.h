@@ -89,8 +89,8 @@ inline hipError_t hipSetDevice(int /*ordinal*/) { return hipSuccess; }
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline const char* hipGetErrorString(hipError_t /*error*/) { return ""; }
 
-template <class Arguments>
-void hipLaunchKernelGGL(void (*kernel)(Arguments), dim3 blocks, dim3 threads, size_t shared_bytes,
-                        hipStream_t /*stream*/, const Arguments& arguments) {
-  emulated::launch(blocks, threads, shared_bytes, [&] { kernel(arguments); });
+template <class Params>
+void hipLaunchKernelGGL(void (*kernel)(Params), dim3 blocks, dim3 threads, size_t shared_bytes,
+                        hipStream_t /*stream*/, const Params& params) {
+  emulated::launch(blocks, threads, shared_bytes, [&] { kernel(params); });
 }

@@ -1,4 +1,4 @@
-"""Turnout's block in a transformers model, and the quantizer that puts it there.
+"""Turnout's block in a transformers model, and the `HfQuantizer` that puts it there.
 
 That takes the stock blocks out while the model is still on meta, so they never hold memory and can never run.
 """

@@ -83,8 +83,8 @@ def load_model(
         raise ValueError(f"{files.name} has no MoE layer, so nothing would run on Turnout.")
     # Another value has transformers read other files than Turnout does, and one of them by unpickling.
     source.config.choice("transformers_weights", (SINGLE, INDEX), SINGLE)
-    files.check_shards()
-    if set(files.shards.values()) != {SINGLE}:
+    files.check_weight_files()
+    if set(files.weight_map.values()) != {SINGLE}:
         files.check_for_transformers(INDEX)
     if passed_on.get("generation_config") is None:
         files.check_for_transformers(GENERATION_CONFIG)
@@ -186,11 +186,11 @@ def _as_config_error(source: Checkpoint) -> Iterator[None]:
 
 
 def _check_shapes(source: Checkpoint, model_class: Any, config: Any, read_by_turnout: list[str]) -> None:
-    """Before any memory is taken. Under a quantizer, transformers does not check them at all."""
+    """Before any memory is taken. Under an `HfQuantizer`, transformers does not check them at all."""
     with _as_config_error(source), torch.device("meta"):
         wanted = model_class._from_config(copy.deepcopy(config), attn_implementation="eager").state_dict()
     files, skipped = source.files, tuple(f"{module}." for module in read_by_turnout)
-    for stored in files.shards:
+    for stored in files.weight_map:
         name = source.text.plain_name(stored)
         if (
             name in wanted
@@ -289,7 +289,7 @@ def _quantized_linears(source: Checkpoint, blocks: list[str]) -> dict[str, str]:
     """The stored name of each of the text model's, outside MoE blocks and layers for speculative decoding."""
     outside = tuple(blocks)
     linears = {}
-    for name in source.files.shards:
+    for name in source.files.weight_map:
         module, _, suffix = name.rpartition(".")
         if suffix in SCALE_SUFFIXES and not name.startswith(outside):
             plain = source.text.plain_name(name)
@@ -303,7 +303,7 @@ def _quantized_linears(source: Checkpoint, blocks: list[str]) -> dict[str, str]:
 def _dequantize_into(module: nn.Linear, name: str, reader: Reader) -> None:
     matrix = Matrix(name, module.out_features, module.in_features)
     known = {*reader.encoding(matrix).suffixes(), "bias"}
-    for tensor in reader.files.shards:
+    for tensor in reader.files.weight_map:
         is_unknown = tensor.startswith(f"{name}.") and tensor[len(name) + 1 :] not in known
         if is_unknown and not re.search(KV_SCALES, tensor):
             raise reader.files.unaccounted(tensor)

@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(threads, resident_blocks)
           static_cast<int>(blockIdx.x % blocks_per_task),
       threads / warp_size * blocks};
   const bool one_vector_each = params.vectors_of(task) <= slice.count * warp_size;
-  // The stream sees only this kernel end, so one block must wait for the attention kernel in any case.
+  // Later work on the stream waits only for this kernel, so one block always waits for attention's.
   if (task.rows.count == 0 && blockIdx.x > 0) return;
   griddepcontrol_wait();
 

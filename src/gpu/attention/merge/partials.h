@@ -35,8 +35,7 @@ struct Partials {
 
   static Partials of(const AttentionCall& call, AttentionTile tile) {
     return {call.region<uint16_t>(Region::partial_outputs), call.region<float>(Region::partial_lses),
-            call.region<MergeTask>(Region::partial_owners), rows_of(call.problem, tile),
-            call.problem.value_dim};
+            call.region<MergeTask>(Region::merge_tasks), rows_of(call.problem, tile), call.problem.value_dim};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE float& lse(int partial, int row, int kv_head = 0) const {

@@ -12,7 +12,7 @@ template <DType Type, int Threads, int Keys, int Columns, bool IsMla>
 class RowLoader {
  public:
   using SmemRows = uint16_t[Keys][Columns + FlashShape::row_padding];
-  /// Of the group scales. Only their powers of two are applied to the stored values, which so stay exact.
+  /// Of the group scales. The stored values take only their powers of two, and so stay exact.
   using Significands = float[IsMla ? GroupedRow::latent / GroupedRow::group : 1][IsMla ? Keys : 1];
 
   __device__ __forceinline__ void load(const PagedRows& cache, CacheFormat format, int head, int dim,

@@ -240,7 +240,7 @@ struct RangeStart {
   /// The cost of that request that earlier ranges cover.
   int64_t offset = 0;
   int64_t range_cost = 0;
-  /// Less than `range_cost` for the last group, which so never visits the empty requests that pad a batch.
+  /// Less than `range_cost` for the last group, so that it skips the empty requests that pad a batch.
   int64_t length = 0;
   RequestCost cost;
 };

@@ -1,4 +1,4 @@
-// The combine in a launch of its own. Memory bounds it.
+// The combine in a launch of its own. A block sums 1,024 channels of one token, and memory bounds it.
 #include "gpu/moe/combine/combine.cuh"
 #include "gpu/moe/combine/plan.h"
 #include "gpu/runtime/launch.h"
@@ -9,7 +9,7 @@ namespace {
 constexpr int threads = 128;
 constexpr int line_vectors = 8;
 
-struct CombineLaunch {
+struct CombineParams {
   Combine combine;
   int row_blocks;
   int64_t all_blocks;
@@ -18,7 +18,7 @@ struct CombineLaunch {
 
 /// `Batch` slots are in flight at once.
 template <DType Type, int Batch>
-__device__ void combine_vector(const CombineLaunch& call, int token, int vector) {
+__device__ void combine_vector(const CombineParams& call, int token, int vector) {
   const Combine& combine = call.combine;
   const OwnSlot own = combine.own_slot(token);
   griddepcontrol_wait();
@@ -38,7 +38,7 @@ __device__ void combine_vector(const CombineLaunch& call, int token, int vector)
 }
 
 template <DType Type, int Batch>
-__global__ void __launch_bounds__(threads, 4) combine_kernel(const __grid_constant__ CombineLaunch call) {
+__global__ void __launch_bounds__(threads, 4) combine_kernel(const __grid_constant__ CombineParams call) {
   for (int64_t block = blockIdx.x; block < call.all_blocks; block += gridDim.x) {
     combine_vector<Type, Batch>(call, static_cast<int>(block / call.row_blocks),
                                 static_cast<int>(block % call.row_blocks * threads + threadIdx.x));
@@ -51,13 +51,13 @@ void launch_combine(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const Combine combine = Combine::of(call);
   const int row_blocks = ceil_div(combine.row_vectors, threads);
-  const CombineLaunch arguments{combine, row_blocks, int64_t{problem.tokens} * row_blocks,
-                                discards_slot_outputs(call)};
-  const Launch shape{grid_blocks(arguments.all_blocks), threads, 0, call.stream, Start::early};
+  const CombineParams params{combine, row_blocks, int64_t{problem.tokens} * row_blocks,
+                             discards_slot_outputs(call)};
+  const Launch shape{grid_blocks(params.all_blocks), threads, 0, call.stream, Start::early};
   with_dtype(problem.dtype, [&](auto type) {
     if (problem.top_k <= 4)
-      return launch<combine_kernel<type.value, 4>>("launching the combine", shape, arguments);
-    launch<combine_kernel<type.value, 8>>("launching the combine", shape, arguments);
+      return launch<combine_kernel<type.value, 4>>("launching the combine", shape, params);
+    launch<combine_kernel<type.value, 8>>("launching the combine", shape, params);
   });
 }
 

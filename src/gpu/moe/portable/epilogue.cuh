@@ -11,7 +11,7 @@ namespace turnout::gpu::portable {
 template <class Config>
 class Epilogue {
  public:
-  __device__ __forceinline__ Epilogue(const GemmArguments& gemm, const WorkTile& work)
+  __device__ __forceinline__ Epilogue(const GemmParams& gemm, const WorkTile& work)
       : gemm_(gemm), tile_(work.tile) {
     const int item = wave_lane() % slot_items;
     const bool separated = gemm.epilogue == EpilogueKind::separated;
@@ -158,7 +158,7 @@ class Epilogue {
     }
   }
 
-  const GemmArguments& gemm_;
+  const GemmParams& gemm_;
   SlotTile tile_;
   /// Where the item's pairs lie among the wave's rows.
   int pairs_[2];

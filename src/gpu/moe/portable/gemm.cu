@@ -1,9 +1,9 @@
 // Either GEMM of the portable MoE kernel, on the tensor cores.
 //
-// Weights are the rows of the matrix tile, decoded in registers, and slots its columns. A narrow work tile is
-// 64 rows by 8 slots in four waves, and global memory bounds it; a wide one is 256 rows by 128 slots in eight
-// waves, and shared memory's bandwidth does. Waves have no roles: each loads, multiplies and runs the
-// epilogue. The stages take 9 to 50 KB each, and there are as many as the device has room for.
+// Tile: weight rows, decoded in registers, by slots: 64 by 8 if narrow, and 256 by 128 if wide.
+// Warp roles: none. Each of four or eight waves loads, multiplies and runs the epilogue.
+// Shared memory: as many stages of 9 to 49 KiB as fit, up to four.
+// Bound: global memory for a narrow tile, and shared memory's bandwidth for a wide one.
 #include "gpu/moe/combine/plan.h"
 #include "gpu/moe/portable/epilogue.cuh"
 #include "gpu/moe/portable/loader.cuh"
@@ -14,7 +14,7 @@ namespace turnout::gpu::portable {
 namespace {
 
 /// Neighbouring work tiles take the same weight rows for each slot tile of a group, and so share them in L2.
-__device__ WorkTile work_tile_at(const GemmArguments& gemm, int64_t item, int rows) {
+__device__ WorkTile work_tile_at(const GemmParams& gemm, int64_t item, int rows) {
   const int index = static_cast<int>(item / gemm.row_tiles);
   const int row_tile = static_cast<int>(item - int64_t{index} * gemm.row_tiles);
   const SlotTile tile = gemm.sorted.tiles()[index];
@@ -25,7 +25,7 @@ __device__ WorkTile work_tile_at(const GemmArguments& gemm, int64_t item, int ro
 }
 
 template <class Config>
-__device__ __forceinline__ void run_work_tile(const GemmArguments& gemm, const WorkTile& work) {
+__device__ __forceinline__ void run_work_tile(const GemmParams& gemm, const WorkTile& work) {
   auto& shared = shared_storage<typename Config::SharedStorage>();
   Mainloop<Config> mainloop(gemm, work);
   if (thread_index() < Config::slots) {
@@ -69,7 +69,7 @@ __device__ __forceinline__ void run_work_tile(const GemmArguments& gemm, const W
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_sm)
-    gemm_kernel(const __grid_constant__ GemmArguments gemm) {
+    gemm_kernel(const __grid_constant__ GemmParams gemm) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   const int64_t items = int64_t{gemm.sorted.header->count} * gemm.row_tiles;
@@ -83,7 +83,7 @@ EpilogueKind epilogue_kind(const ExpertsData& experts, GemmKind which) {
   return experts.gate_layout == GateLayout::separated ? EpilogueKind::separated : EpilogueKind::interleaved;
 }
 
-GemmArguments gemm_arguments(const MoeCall& call, GemmKind which) {
+GemmParams gemm_params(const MoeCall& call, GemmKind which) {
   const ExpertsData& experts = *call.problem.experts;
   const bool first = which == GemmKind::gate_up;
   const bool quantized = experts.fp8_inputs();
@@ -111,7 +111,7 @@ GemmArguments gemm_arguments(const MoeCall& call, GemmKind which) {
 }
 
 template <class Config>
-void launch_tiles(const MoeCall& call, GemmArguments gemm) {
+void launch_tiles(const MoeCall& call, GemmParams gemm) {
   gemm.row_tiles = ceil_div(gemm.weight.rows, Config::rows);
   gemm.stages = Config::shape.stages(Config::Decoder::bits, call.device);
   const int64_t items = int64_t{max_slot_tiles(call.problem, Config::shape.tile_shape())} * gemm.row_tiles;
@@ -122,7 +122,7 @@ void launch_tiles(const MoeCall& call, GemmArguments gemm) {
 }
 
 template <class Decoder, bool Transposed>
-void launch_with(const MoeCall& call, const GemmArguments& gemm) {
+void launch_with(const MoeCall& call, const GemmParams& gemm) {
   if (is_narrow(call.problem)) return launch_tiles<Config<Decoder, true, Transposed>>(call, gemm);
   launch_tiles<Config<Decoder, false, Transposed>>(call, gemm);
 }
@@ -130,7 +130,7 @@ void launch_with(const MoeCall& call, const GemmArguments& gemm) {
 }  // namespace
 
 void launch_gemm(const MoeCall& call, GemmKind which) {
-  const GemmArguments gemm = gemm_arguments(call, which);
+  const GemmParams gemm = gemm_params(call, which);
   with_decoder(gemm.weight.format, call.problem.dtype, [&]<class Decoder>(Decoder) {
     if constexpr (Decoder::scaling == Scaling::none) {
       if (gemm.weight.column_stride != 1) return launch_with<Decoder, true>(call, gemm);

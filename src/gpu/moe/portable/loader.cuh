@@ -11,7 +11,7 @@ class StageLoader {
  public:
   using Stage = typename Config::Stage;
 
-  __device__ __forceinline__ StageLoader(const GemmArguments& gemm, const WorkTile& work,
+  __device__ __forceinline__ StageLoader(const GemmParams& gemm, const WorkTile& work,
                                          const int64_t* input_offsets)
       : gemm_(gemm), input_offsets_(input_offsets), slots_(work.tile.count) {
     const int row = work.first_row + (transposed ? 8 * vector() : line());
@@ -96,7 +96,7 @@ class StageLoader {
       weights_.start(pass, to + pass * Config::threads, from, pass * pass_lines < lines_left);
   }
 
-  const GemmArguments& gemm_;
+  const GemmParams& gemm_;
   const int64_t* input_offsets_;
   int slots_;
   int scale_row_ = 0;

@@ -12,7 +12,7 @@ class Mainloop {
   using Stage = typename Config::Stage;
   using Accumulators = typename Config::Accumulators;
 
-  __device__ __forceinline__ Mainloop(const GemmArguments& gemm, const WorkTile& work)
+  __device__ __forceinline__ Mainloop(const GemmParams& gemm, const WorkTile& work)
       : gemm_(gemm), first_row_(wave_index() * Config::wave_rows), slots_(work.tile.count) {
     if constexpr (!Config::dense) {
 #pragma unroll
@@ -230,7 +230,7 @@ class Mainloop {
     }
   }
 
-  const GemmArguments& gemm_;
+  const GemmParams& gemm_;
   int first_row_;
   int slots_;
   const uint8_t* scale_rows_[own_rows];

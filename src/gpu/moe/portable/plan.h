@@ -7,7 +7,7 @@
 
 namespace turnout::gpu::portable {
 
-/// Where a tile's 16-byte vectors lie in shared memory. Fp32x8 rows' vectors are read at once, `unit`
+/// Where a tile's 16-byte vectors lie in shared memory. Eight rows' vectors are read at once, `unit`
 /// neighbours of each, so rows permute their units to avoid bank conflicts. No vector leaves its line of 128
 /// bytes: with each one copied to a line of its own, qwen3-30b at T = 32 took 575 us on an H100, against 390.
 TURNOUT_HOST_DEVICE constexpr unsigned swizzled(unsigned row, unsigned vector, unsigned row_vectors,
@@ -30,7 +30,7 @@ struct WorkTileShape {
   [[nodiscard]] constexpr int rows() const { return waves * wave_rows; }
   [[nodiscard]] constexpr TileShape tile_shape() const { return {slots, slot_step}; }
 
-  /// 128 bytes of each row, or 64 where two stages would not fit in 99 KB.
+  /// 128 bytes of each row, or 64 where two stages would not fit in 99 KiB.
   [[nodiscard]] constexpr int stage_columns(int bits) const {
     return (slots > 8 && bits < 16 ? 512 : 1024) / bits;
   }

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int warps = 8;
 
-struct QuantizeArguments {
+struct QuantizeParams {
   /// The fp32 intermediate by position, or null for x.
   const float* intermediate;
   TokenRows x;
@@ -34,7 +34,7 @@ __device__ float nearest_e4m3(float value) {
   return copysignf(magnitude + shifter - shifter, value);
 }
 
-__device__ float4 read_four(const QuantizeArguments& call, int token, int64_t row, int column) {
+__device__ float4 read_four(const QuantizeParams& call, int token, int64_t row, int column) {
   if (column >= call.columns) return {0, 0, 0, 0};
   if (call.intermediate != nullptr)
     return load_cache_global(
@@ -44,7 +44,7 @@ __device__ float4 read_four(const QuantizeArguments& call, int token, int64_t ro
           float_of(pairs.y & 0xFFFFU, call.dtype), float_of(pairs.y >> 16, call.dtype)};
 }
 
-__device__ void quantize_row(const QuantizeArguments& call, int index) {
+__device__ void quantize_row(const QuantizeParams& call, int index) {
   const int token = call.by_slot ? index / call.top_k : index;
   const int64_t row = call.by_slot ? call.positions[index] : index;
   if (row < 0) return;
@@ -67,7 +67,7 @@ __device__ void quantize_row(const QuantizeArguments& call, int index) {
 }
 
 __global__ void __launch_bounds__(warps* warp_size)
-    quantize_kernel(const __grid_constant__ QuantizeArguments call) {
+    quantize_kernel(const __grid_constant__ QuantizeParams call) {
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   for (int index = static_cast<int>(blockIdx.x); index < call.rows; index += static_cast<int>(gridDim.x))
@@ -81,22 +81,22 @@ void launch_quantize(const MoeCall& call, GemmKind which) {
   const ExpertsData& experts = *problem.experts;
   const bool first = which == GemmKind::gate_up;
   const bool by_slot = !first || quantizes_by_slot(experts);
-  const QuantizeArguments arguments{first ? nullptr : call.region<float>(Region::intermediate),
-                                    call.x,
-                                    problem.dtype,
-                                    first ? experts.hidden : experts.intermediate,
-                                    by_slot ? problem.slots() : problem.tokens,
-                                    by_slot,
-                                    problem.top_k,
-                                    call.choices,
-                                    experts.map,
-                                    SortedSlots::of(call).positions,
-                                    first ? experts.gate_up_input_scale : experts.down_input_scale,
-                                    call.region<uint16_t>(Region::inputs),
-                                    quantized_scales(call, which)};
-  const int threads = std::min(warps, ceil_div(arguments.columns, fp8_input_group)) * warp_size;
+  const QuantizeParams params{first ? nullptr : call.region<float>(Region::intermediate),
+                              call.x,
+                              problem.dtype,
+                              first ? experts.hidden : experts.intermediate,
+                              by_slot ? problem.slots() : problem.tokens,
+                              by_slot,
+                              problem.top_k,
+                              call.choices,
+                              experts.map,
+                              SortedSlots::of(call).positions,
+                              first ? experts.gate_up_input_scale : experts.down_input_scale,
+                              call.region<uint16_t>(Region::inputs),
+                              quantized_scales(call, which)};
+  const int threads = std::min(warps, ceil_div(params.columns, fp8_input_group)) * warp_size;
   launch<quantize_kernel>("launching the quantisation of FP8 inputs",
-                          {grid_blocks(arguments.rows), threads, 0, call.stream, Start::early}, arguments);
+                          {grid_blocks(params.rows), threads, 0, call.stream, Start::early}, params);
 }
 
 }  // namespace turnout::gpu::portable

@@ -1,10 +1,10 @@
-// The GEMMs of the portable MoE kernel where the tensor cores cannot take the weights: any dtype and
-// stride.
+// The portable MoE kernel's GEMMs in fp32, for weights of any dtype and stride that the tensor cores cannot
+// read. The intermediate stays in fp32, so FP8 inputs are quantised as they are staged.
 //
-// A block multiplies 64 rows of a weight by 16 slots, 128 columns at a time, through 41 KB of shared memory.
-// It decodes one weight at a time and multiplies in fp32, and that decoding bounds it: it is some 40 times
-// slower than the tensor-core kernel. The intermediate stays in fp32, so FP8 inputs are quantised as they are
-// staged.
+// Tile: 64 weight rows by 16 slots, 128 columns at a time.
+// Warp roles: none.
+// Shared memory: that tile's weights and inputs, 41 KiB.
+// Bound: decoding one weight at a time. It is some 40 times slower than the tensor-core kernel.
 #include "gpu/moe/portable/plan.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/launch.h"
@@ -19,7 +19,7 @@ constexpr int tile_columns = fp8_input_group;
 /// A lane owns two rows: the gate and the up of one channel, or two plain rows 32 apart.
 constexpr int tile_rows = 2 * warp_size;
 
-struct ScalarArguments {
+struct ScalarParams {
   ExpertsData experts;
   SortedSlots sorted;
   TokenRows x;
@@ -67,7 +67,7 @@ __device__ void stage_weights(const ExpertsData& experts, int expert, int row_ti
 
 /// One warp stages the input of the slot at `position`.
 template <bool GateUp>
-__device__ void stage_input(const ScalarArguments& gemm, int expert, int position, int first_column,
+__device__ void stage_input(const ScalarParams& gemm, int expert, int position, int first_column,
                             float* staged) {
   const ExpertsData& experts = gemm.experts;
   const int columns = GateUp ? experts.hidden : experts.intermediate;
@@ -87,8 +87,7 @@ __device__ void stage_input(const ScalarArguments& gemm, int expert, int positio
 }
 
 template <bool GateUp>
-__device__ void epilogue(const ScalarArguments& gemm, int expert, int row_tile, int64_t position,
-                         float2 acc) {
+__device__ void epilogue(const ScalarParams& gemm, int expert, int row_tile, int64_t position, float2 acc) {
   const ExpertsData& experts = gemm.experts;
   if (GateUp) {
     const int slot = gemm.sorted.order[position];
@@ -116,8 +115,7 @@ __device__ void epilogue(const ScalarArguments& gemm, int expert, int row_tile, 
 }
 
 template <bool GateUp>
-__device__ void multiply_tile(const ScalarArguments& gemm, const SlotTile& tile, int row_tile,
-                              Staged& staged) {
+__device__ void multiply_tile(const ScalarParams& gemm, const SlotTile& tile, int row_tile, Staged& staged) {
   const int columns = GateUp ? gemm.experts.hidden : gemm.experts.intermediate;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -147,7 +145,7 @@ __device__ void multiply_tile(const ScalarArguments& gemm, const SlotTile& tile,
 }
 
 template <bool GateUp>
-__global__ void __launch_bounds__(threads) scalar_kernel(const __grid_constant__ ScalarArguments gemm) {
+__global__ void __launch_bounds__(threads) scalar_kernel(const __grid_constant__ ScalarParams gemm) {
   __shared__ Staged staged;
   griddepcontrol_wait();
   const int64_t items = int64_t{gemm.sorted.header->count} * gemm.row_tiles;
@@ -161,15 +159,15 @@ template <bool GateUp>
 void launch_tiles(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  const ScalarArguments gemm{experts,
-                             SortedSlots::of(call),
-                             call.x,
-                             problem.gate_input ? call.choices.gates : Array2d{},
-                             call.region<float>(Region::intermediate),
-                             call.region<uint16_t>(Region::slot_outputs),
-                             problem.dtype,
-                             problem.top_k,
-                             ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
+  const ScalarParams gemm{experts,
+                          SortedSlots::of(call),
+                          call.x,
+                          problem.gate_input ? call.choices.gates : Array2d{},
+                          call.region<float>(Region::intermediate),
+                          call.region<uint16_t>(Region::slot_outputs),
+                          problem.dtype,
+                          problem.top_k,
+                          ceil_div(GateUp ? experts.gate_up.rows : experts.down.rows, tile_rows)};
   const int blocks = grid_blocks(int64_t{max_slot_tiles(problem, scalar_tile)} * gemm.row_tiles);
   launch<scalar_kernel<GateUp>>("launching the portable kernel",
                                 {blocks, threads, 0, call.stream, Start::early}, gemm);

@@ -1,4 +1,4 @@
-// What the parts of the portable tensor-core GEMM share: its arguments, its sizes and its shared memory.
+// What the parts of the portable tensor-core GEMM share: its parameters, its sizes and its shared memory.
 #pragma once
 
 #include "gpu/dequant/block_scales.cuh"
@@ -11,7 +11,7 @@ namespace turnout::gpu::portable {
 /// What the epilogue computes: down's output, or the activation in one of gate_up's layouts.
 enum class EpilogueKind : uint8_t { slot_output, ungated, separated, interleaved };
 
-struct GemmArguments {
+struct GemmParams {
   WeightData weight;
   BlockScales scales;
   RowOrder order;
@@ -37,7 +37,7 @@ struct GemmArguments {
   bool fp32_out;
 };
 
-__device__ inline int input_row(const GemmArguments& gemm, int position) {
+__device__ inline int input_row(const GemmParams& gemm, int position) {
   return gemm.inputs_by_token ? gemm.sorted.order[position] / gemm.top_k : position;
 }
 
@@ -102,9 +102,9 @@ struct Config {
   static_assert(shape.waves * sizeof(EpilogueBuffer) <= sizeof(Stage));
 
   struct SharedStorage {
-    /// Where each slot's row of `GemmArguments::inputs` starts.
+    /// Where each slot's row of `GemmParams::inputs` starts.
     int64_t input_offsets[slots];
-    /// The others follow it, `GemmArguments::stages` in all.
+    /// The others follow it, `GemmParams::stages` in all.
     Stage first_stage;
 
     __device__ Stage& stage(int index) { return (&first_stage)[index]; }

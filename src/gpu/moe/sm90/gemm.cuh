@@ -15,15 +15,15 @@
 
 namespace turnout::gpu::sm90 {
 
-/// Indices into each kernel's `Arguments::gemms`.
+/// Indices into each kernel's `Params::gemms`.
 inline constexpr int gate_up_gemm = 0;
 inline constexpr int down_gemm = 1;
 
 /// Under `gate_input`, the gate of the slot at a position of the sorted order.
-template <class Arguments>
-__device__ __forceinline__ float input_gate(const Arguments& arguments, int position) {
-  const int slot = arguments.sorted.order[position];
-  return float_of(arguments.input_gates, slot / arguments.top_k, slot % arguments.top_k);
+template <class Params>
+__device__ __forceinline__ float input_gate(const Params& params, int position) {
+  const int slot = params.sorted.order[position];
+  return float_of(params.input_gates, slot / params.top_k, slot % params.top_k);
 }
 
 /// A GEMM's biases, if any. They are loaded as raw bits and converted later, so a load does not stall.

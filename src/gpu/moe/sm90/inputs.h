@@ -49,7 +49,7 @@ inline void lay_out_inputs(const MoeProblem& problem, WorkspaceLayout& layout) {
     layout.add<float>(Region::input_scales, rows * ceil_div(experts.hidden, fp8_input_group));
 }
 
-/// Launches the sort. Its spare blocks copy x in `order`, if there is one, and fill `polled`, whose ends are
+/// Launches the sort. Its extra blocks copy x in `order`, if there is one, and fill `polled`, whose ends are
 /// 16-byte aligned, with decode's sentinel.
 void launch_sort_and_copy(const MoeCall& call, TileShape shape, std::optional<InputOrder> order,
                           std::span<uint8_t> polled = {});

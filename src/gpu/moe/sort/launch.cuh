@@ -14,7 +14,7 @@
 namespace turnout::gpu {
 
 template <class FusedWork>
-struct SortLaunch {
+struct SortParams {
   Sort sort;
   Router router;
   FusedWork fused_work;
@@ -50,7 +50,7 @@ struct SortLaunch {
 /// A block is one warp.
 template <int PerLane, class FusedWork>
 __global__ void __launch_bounds__(warp_size)
-    single_token_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+    single_token_kernel(const __grid_constant__ SortParams<FusedWork> call) {
   if (call.runs_fused_work()) return;
   place_single_token(call.sort, call.template chosen_expert<PerLane>(0));
 }
@@ -62,7 +62,7 @@ inline constexpr int routing_threads = PerLane == 16 ? sort_threads / 2 : sort_t
 /// One block routes and sorts. A warp routes one token at a time.
 template <int PerLane, class FusedWork>
 __global__ void __launch_bounds__(routing_threads<PerLane>)
-    route_and_sort_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+    route_and_sort_kernel(const __grid_constant__ SortParams<FusedWork> call) {
   __shared__ int counts[max_experts];
   __shared__ int16_t slot_experts[max_one_block_tokens * max_top_k];
   const Sort& sort = call.sort;
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(routing_threads<PerLane>)
 /// Every block counts all the slots for itself, which saves a launch.
 template <class FusedWork>
 __global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
-    sort_kernel(const __grid_constant__ SortLaunch<FusedWork> call) {
+    sort_kernel(const __grid_constant__ SortParams<FusedWork> call) {
   __shared__ int earlier[max_experts];
   __shared__ int others[max_experts];
   const Sort& sort = call.sort;
@@ -119,7 +119,7 @@ void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& fu
   const auto start = [&]<auto Kernel>(int blocks, int threads) {
     const int fused_blocks = ceil_div(fused_work.count(), threads / warp_size);
     launch<Kernel>("launching the sort", {blocks + fused_blocks, threads, 0, call.stream, Start::early},
-                   SortLaunch<FusedWork>{Sort(call, shape, blocks), router, fused_work,
+                   SortParams<FusedWork>{Sort(call, shape, blocks), router, fused_work,
                                          routes_separately && !fused_work.reads_choices()});
   };
   const auto threads_for = [&](int wanted, int limit) {

@@ -4,7 +4,7 @@
 // Warp roles: four producer warps issue one TMA copy for each row. Each consumer warp takes one slice of the
 //   rows: a KV head, or 128 columns of the latent. FP8 latents have two consumer groups, for alternate tiles.
 // Shared memory: up to eight stages in 112 KiB, and MLA's exchanges between consumer warps.
-// Bound: memory. What else counts is the instructions before the first copy and after the last.
+// Bound: memory. A short call also feels the instructions before the first copy and after the last.
 #include "gpu/attention/sm90/decode/consumer.cuh"
 
 namespace turnout::gpu::sm90::decode_attention {

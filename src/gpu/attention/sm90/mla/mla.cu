@@ -5,7 +5,7 @@
 //   registers, so two consumer warpgroups hold half its columns each. The QK warpgroup runs the QK GEMM, the
 //   softmax and the high half's PV GEMM. The PV warpgroup gets P from it, and runs the low half's.
 // Shared memory: Q and two stages of keys, 72 KiB each at a latent of 512, and 9 KiB to pass P.
-// Bound: memory up to 64 rows a request, and the tensor cores from there.
+// Bound: memory up to 64 rows a request, and the tensor cores from 128.
 #include "gpu/attention/sm90/epilogue.cuh"
 #include "gpu/attention/sm90/mla/loader.cuh"
 

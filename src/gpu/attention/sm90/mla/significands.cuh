@@ -11,7 +11,7 @@ inline constexpr int steps = keys / 16;
 using Scores = float[keys / 2];
 
 /// The significands of a tile's scales. The producer applies only each scale's power of two, which is exact
-/// in bf16; to round the rest into the keys costs 1.6e-2 at scores of deviation 15. Scores are accumulated by
+/// in bf16; rounding the rest into the keys errs by 1.6e-2 at scores of deviation 15. Scores accumulate by
 /// Horner's rule, in the units of one group after another, and probabilities take the same steps backwards.
 class Significands {
  public:

@@ -6,27 +6,27 @@
 namespace turnout::gpu::sm90::decode {
 
 template <DType Type>
-__device__ __forceinline__ void combine_task(const Arguments& arguments, int task) {
+__device__ __forceinline__ void combine_task(const Params& params, int task) {
   constexpr int batch = 8;
-  const int token = arguments.tasks_per_token.divide(task);
-  const int vector = (task - token * arguments.tasks_per_token.value()) * warp_size + lane_index();
+  const int token = params.tasks_per_token.divide(task);
+  const int vector = (task - token * params.tasks_per_token.value()) * warp_size + lane_index();
   const auto load_rows = [](const auto& from, auto& rows) TURNOUT_INLINE {
     const auto load = [&](int i) TURNOUT_INLINE { return load_relaxed<uint4>(from[i]); };
 #pragma unroll
     for (int i = 0; i < batch; ++i) rows[i] = from[i] != nullptr ? load(i) : uint4{};
     poll(rows, load);
   };
-  arguments.combine.sum<Type, batch>(arguments.combine.own_slot(token), token, vector, load_rows);
+  params.combine.sum<Type, batch>(params.combine.own_slot(token), token, vector, load_rows);
 }
 
 template <DType Type>
-__device__ __forceinline__ void run_combine(const Arguments& arguments, RangeSet ranges, int warp) {
-  const int blocks = arguments.blocks.value();
+__device__ __forceinline__ void run_combine(const Params& params, RangeSet ranges, int warp) {
+  const int blocks = params.blocks.value();
 #pragma unroll 1
   for (int range = ranges.pop(); range >= 0; range = ranges.pop()) {
 #pragma unroll 1
-    for (int task = warp * blocks + range; task < arguments.combine_tasks; task += consumer_warps * blocks)
-      combine_task<Type>(arguments, task);
+    for (int task = warp * blocks + range; task < params.combine_tasks; task += consumer_warps * blocks)
+      combine_task<Type>(params, task);
   }
 }
 

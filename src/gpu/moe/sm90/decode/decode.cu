@@ -1,10 +1,10 @@
 // MoE decode: both GEMMs in one persistent launch, for a few slots per expert.
 //
-// Tile:   16 weight rows, the mma's A operand, by up to 8 slots. Each block gets an equal range of them.
-// Warps:  12 consumers split a tile's K and hold their inputs in registers; 4 epilogue warps add their
-//         partials; 1 or 2 producers load weights and scales; 1 schedules.
-// Shared: six stages of 24 KB of weights, with their scales and partials: up to 216 KB, so one block per SM.
-// Bound:  memory bandwidth. Each weight is read once.
+// Tile: 16 weight rows, the mma's A operand, by up to 8 slots. Each block gets an equal range of them.
+// Warp roles: 12 consumers split a tile's K and hold their inputs in registers; 4 epilogue warps add their
+//   partials; 1 or 2 producers load weights and scales; 1 schedules.
+// Shared memory: six stages of 24 KiB of weights, with scales and partials: up to 216 KiB, one block per SM.
+// Bound: memory bandwidth. Each weight is read once.
 #include "gpu/moe/combine/plan.h"
 #include "gpu/moe/sm90/decode/combine.cuh"
 #include "gpu/moe/sm90/decode/epilogue.cuh"
@@ -21,7 +21,7 @@ namespace {
 
 template <class Decoder>
 __global__ void __launch_bounds__(Config<Decoder>::warps* warp_size, 1)
-    decode_kernel(const __grid_constant__ Arguments arguments) {
+    decode_kernel(const __grid_constant__ Params params) {
   using C = Config<Decoder>;
   auto& shared = tile_storage<SharedStorage<Decoder>>();
   if (threadIdx.x == 0) {
@@ -30,24 +30,24 @@ __global__ void __launch_bounds__(Config<Decoder>::warps* warp_size, 1)
                                epilogue_warps * warp_size);
     fence_barrier_init();
   }
-  if (threadIdx.x < 2) prefetch_tensor_map(arguments.gemms[threadIdx.x].map);
+  if (threadIdx.x < 2) prefetch_tensor_map(params.gemms[threadIdx.x].map);
   __syncthreads();
   const int warp = warp_index();
   if (warp < consumer_warps) {
     // Counted from the end, so that those with short or no slices share SM sub-partitions with the producers.
-    run_mainloop<Decoder>(arguments, shared, consumer_warps - 1 - warp);
-    run_combine<Decoder::dtype>(arguments, shared.ranges[lane_index()], warp);
+    run_mainloop<Decoder>(params, shared, consumer_warps - 1 - warp);
+    run_combine<Decoder::dtype>(params, shared.ranges[lane_index()], warp);
   } else if (warp < C::first_producer) {
-    if (warp == C::first_producer - 1 && arguments.single_token()) prefetch_first_stages<Decoder>(arguments);
-    run_epilogue<Decoder>(arguments, shared, warp - consumer_warps);
+    if (warp == C::first_producer - 1 && params.single_token()) prefetch_first_stages<Decoder>(params);
+    run_epilogue<Decoder>(params, shared, warp - consumer_warps);
   } else if (warp == C::scheduler_warp) {
-    run_scheduler(arguments, shared);
+    run_scheduler(params, shared);
   } else if (warp == C::weight_warp) {
-    load_weights(arguments, shared);
+    load_weights(params, shared);
   } else if constexpr (Decoder::staged_scales) {
-    load_scales(arguments, shared);
+    load_scales(params, shared);
   } else if constexpr (Decoder::direct_scales) {
-    prefetch_scales(arguments, shared);
+    prefetch_scales(params, shared);
   }
 }
 
@@ -94,7 +94,7 @@ void run(const MoeCall& call) {
   const TokenRows intermediate{reinterpret_cast<uint16_t*>(&polled[owners_bytes(call.device)]),
                                intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
-  const Arguments arguments{
+  const Params params{
       {make_gemm(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate),
        make_gemm(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs)},
       SortedSlots::of(call),
@@ -118,7 +118,7 @@ void run(const MoeCall& call) {
     launch<decode_kernel<Decoder>>("launching the decode kernel",
                                    {blocks, Config<Decoder>::warps * warp_size,
                                     sizeof(SharedStorage<Decoder>), call.stream, Start::early},
-                                   arguments);
+                                   params);
   });
   if (!fused_combine) launch_combine(call);
 }

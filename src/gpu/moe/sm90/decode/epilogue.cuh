@@ -12,8 +12,8 @@ class Epilogue {
   using Halves = Pair<Decoder::dtype>;
 
  public:
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, const Gemm& gemm, const WorkTile& work)
-      : activation_(arguments.activation),
+  __device__ __forceinline__ Epilogue(const Params& params, const Gemm& gemm, const WorkTile& work)
+      : activation_(params.activation),
         gemm_(gemm),
         activates_(uniform(work.gemm) == gate_up_gemm),
         has_pairs_(uniform(work.count) > 1),
@@ -27,8 +27,8 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       factors_[i] = Decoder::output_factor;
-      if (!activates_ || arguments.input_gates.data == nullptr) continue;
-      factors_[i] *= input_gate(arguments, work.first + min(first_slot() + i, work.count - 1));
+      if (!activates_ || params.input_gates.data == nullptr) continue;
+      factors_[i] *= input_gate(params, work.first + min(first_slot() + i, work.count - 1));
     }
   }
 
@@ -138,13 +138,12 @@ class Epilogue {
 };
 
 template <class Decoder>
-__device__ __forceinline__ void run_epilogue(const Arguments& arguments, SharedStorage<Decoder>& shared,
-                                             int warp) {
+__device__ __forceinline__ void run_epilogue(const Params& params, SharedStorage<Decoder>& shared, int warp) {
   PipelineState<stages> state;
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     const SplitK split_k = gemm.split_k;
-    Epilogue<Decoder> epilogue(arguments, gemm, work);
+    Epilogue<Decoder> epilogue(params, gemm, work);
     const int first_tile = uniform(work.first_group) * split_k.group_tiles;
     const int end_tile = first_tile + uniform(work.groups) * split_k.group_tiles;
     epilogue.start(first_tile + warp, end_tile);

@@ -57,7 +57,7 @@ class NativeInputReader {
   static constexpr int block_step = Decoder::bits == 16 ? 8 : block_columns;
 
  public:
-  __device__ NativeInputReader(const Arguments& /*arguments*/, const Gemm& gemm, const WorkTile& work,
+  __device__ NativeInputReader(const Params& /*params*/, const Gemm& gemm, const WorkTile& work,
                                const InputRow& input)
       : down_(uniform(work.gemm) == down_gemm) {
     const int own = input.first_column + lane_index() % 4 * lane_step;
@@ -106,19 +106,19 @@ class Fp8InputReader {
   static constexpr int k_tiles = blocks / k_tile_blocks;
 
  public:
-  __device__ Fp8InputReader(const Arguments& arguments, const Gemm& gemm, const WorkTile& work,
+  __device__ Fp8InputReader(const Params& params, const Gemm& gemm, const WorkTile& work,
                             const InputRow& input)
       : down_(uniform(work.gemm) == down_gemm), columns_(input.columns - input.first_column) {
     const uint16_t* row = gemm.in.row(input.row);
     const int t = lane_index() % 4;
     if (down_) {
       row_ = reinterpret_cast<const float*>(row) + input.first_column + t * 32 / Decoder::bits;
-      const Array2d& scale = arguments.intermediate_scale;
+      const Array2d& scale = params.intermediate_scale;
       scales_ = scale.data != nullptr ? static_cast<const float*>(scale.data) + scale.index(work.expert, 0)
                                       : nullptr;
     } else {
       row_ = reinterpret_cast<const uint32_t*>(row) + input.first_column / 4 + t;
-      scales_ = arguments.input_scales + input.row * ceil_div(gemm.weight.columns, k_tile_columns) +
+      scales_ = params.input_scales + input.row * ceil_div(gemm.weight.columns, k_tile_columns) +
                 input.first_column / k_tile_columns;
     }
   }

@@ -215,15 +215,14 @@ class SliceMma<Dense<Type>> {
 };
 
 template <class Decoder>
-__device__ __forceinline__ void run_mainloop(const Arguments& arguments, SharedStorage<Decoder>& shared,
-                                             int warp) {
+__device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage<Decoder>& shared, int warp) {
   PipelineState<stages> state;
   const auto release = [&] {
     shared.pipeline.consumer_release(state);
     state.advance();
   };
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     const SplitK split_k = gemm.split_k;
     const int first_group = uniform(work.first_group);
     const int end_group = first_group + uniform(work.groups);
@@ -245,7 +244,7 @@ __device__ __forceinline__ void run_mainloop(const Arguments& arguments, SharedS
     const int own_partial = keep_in_registers(slice * warp_size + lane_index());
     slice_mma.seek_scales(expert, own_column);
     slice_mma.fetch_scales(first_tile);
-    InputReader<Decoder> reader(arguments, gemm, work,
+    InputReader<Decoder> reader(params, gemm, work,
                                 {work.input_rows[lane_index() / 4], own_column,
                                  lane_index() / 4 < work.count ? gemm.weight.columns : 0});
 

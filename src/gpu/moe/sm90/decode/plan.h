@@ -42,7 +42,7 @@ inline int64_t intermediate_stride(const ExpertsData& experts) {
   return int64_t{experts.intermediate} * (experts.fp8_inputs() ? 2 : 1);
 }
 
-/// `Region::intermediate` starts with `Arguments::range_owners`, so that one fill sets both to the sentinel.
+/// `Region::intermediate` starts with `Params::range_owners`, so that one fill sets both to the sentinel.
 inline int64_t owners_bytes(const DeviceFacts& device) { return round_up(4 * device.multiprocessors, 256); }
 
 inline int64_t intermediate_bytes(const MoeProblem& problem, const DeviceFacts& device) {

@@ -24,12 +24,12 @@ __device__ __forceinline__ void produce(SharedStorage<Decoder>& shared, Pipeline
 /// A single token's first work tile is known but for its expert, so an idle warp prefetches it to L2 while
 /// it is being scheduled. That gains up to 3%. Any sooner, the sort's loads would wait behind it.
 template <class Decoder>
-__device__ __forceinline__ void prefetch_first_stages(const Arguments& arguments) {
-  const Gemm& gemm = arguments.gemms[gate_up_gemm];
+__device__ __forceinline__ void prefetch_first_stages(const Params& params) {
+  const Gemm& gemm = params.gemms[gate_up_gemm];
   const SplitK split_k = gemm.split_k;
-  const int total = arguments.slots * gemm.row_groups.value();
-  const int start = arguments.range_start(static_cast<int>(blockIdx.x), total);
-  const int groups = min(arguments.range_start(static_cast<int>(blockIdx.x) + 1, total) - start, 2);
+  const int total = params.slots * gemm.row_groups.value();
+  const int start = params.range_start(static_cast<int>(blockIdx.x), total);
+  const int groups = min(params.range_start(static_cast<int>(blockIdx.x) + 1, total) - start, 2);
   if (groups == 0) return;
   const int slot_tile = gemm.row_groups.divide(start);
   const int first_tile = (start - slot_tile * gemm.row_groups.value()) * split_k.group_tiles;
@@ -37,10 +37,10 @@ __device__ __forceinline__ void prefetch_first_stages(const Arguments& arguments
                       gemm.weight.rows - 1);
   griddepcontrol_wait();
   // A slot that adds nothing makes no tile, and the guess is then wrong.
-  const SlotTile* header = arguments.sorted.header;
+  const SlotTile* header = params.sorted.header;
   const auto tiles = load_relaxed<uint32_t>(&header->count);
   const int expert = uniform(static_cast<int16_t>(load_relaxed<uint32_t>(&header[1 + slot_tile].expert)));
-  if (uniform(static_cast<int>(tiles)) != arguments.slots) return;
+  if (uniform(static_cast<int>(tiles)) != params.slots) return;
   if constexpr (Config<Decoder>::has_scales) prefetch_to_l2(gemm.block_scales.row(expert, row));
   if (!elect_one()) return;
 #pragma unroll 1
@@ -53,14 +53,14 @@ __device__ __forceinline__ void prefetch_first_stages(const Arguments& arguments
 }
 
 template <class Decoder>
-__device__ __forceinline__ void load_weights(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+__device__ __forceinline__ void load_weights(const Params& params, SharedStorage<Decoder>& shared) {
   PipelineState<stages> state;
   // More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
   // takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
   constexpr int in_flight = Decoder::bits == 4 ? 2 : 3;
   auto oldest = PipelineState<stages>::before_start(in_flight);
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     const SplitK split_k = gemm.split_k;
     const int expert = uniform(work.expert);
     const uint64_t policy = uniform(work.reused ? 1 : 0) != 0 ? evict_normal_policy() : evict_first_policy();
@@ -101,14 +101,14 @@ struct SliceOffsets {
 
 /// Two lanes take a row. Scales past its end are filled with zeros, as its weights are.
 template <class Decoder>
-__device__ __forceinline__ void load_scales(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+__device__ __forceinline__ void load_scales(const Params& params, SharedStorage<Decoder>& shared) {
   constexpr int bytes = Config<Decoder>::scale_bytes;
   PipelineState<stages> state;
   const int lane = lane_index();
   int last_gemm = gate_up_gemm;
-  SliceOffsets offsets(arguments.gemms[gate_up_gemm], bytes);
+  SliceOffsets offsets(params.gemms[gate_up_gemm], bytes);
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     if (uniform(work.gemm) != last_gemm) offsets = SliceOffsets(gemm, bytes);
     last_gemm = uniform(work.gemm);
     const SplitK split_k = gemm.split_k;
@@ -135,10 +135,10 @@ __device__ __forceinline__ void load_scales(const Arguments& arguments, SharedSt
 
 /// Prefetches to L2 the scales that the consumers will read for themselves: both ends of each row's.
 template <class Decoder>
-__device__ __forceinline__ void prefetch_scales(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+__device__ __forceinline__ void prefetch_scales(const Params& params, SharedStorage<Decoder>& shared) {
   PipelineState<stages> state;
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     const SplitK split_k = gemm.split_k;
     const int stage_columns = split_k.splits * Config<Decoder>::slice_columns;
     const auto prefetch_stage = [&](Stage<Decoder>&, Mbarrier& full, int group, int k) TURNOUT_INLINE {

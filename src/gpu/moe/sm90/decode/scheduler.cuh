@@ -9,19 +9,18 @@ namespace turnout::gpu::sm90::decode {
 class TileScheduler {
  public:
   /// The first tiles and slots are read along with the header, which saves a small batch two trips to L2.
-  __device__ TileScheduler(const Arguments& arguments, WorkQueue<WorkTile>& queue)
-      : arguments_(arguments),
+  __device__ TileScheduler(const Params& params, WorkQueue<WorkTile>& queue)
+      : params_(params),
         queue_(queue),
-        own_entry_(
-            load_relaxed<uint4>(arguments.sorted.header + min(lane_index(), arguments.max_slot_tiles))),
-        own_slot_(load_relaxed<uint32_t>(arguments.sorted.order + min(lane_index(), arguments.slots - 1))) {}
+        own_entry_(load_relaxed<uint4>(params.sorted.header + min(lane_index(), params.max_slot_tiles))),
+        own_slot_(load_relaxed<uint32_t>(params.sorted.order + min(lane_index(), params.slots - 1))) {}
 
   __device__ __forceinline__ void schedule(int gemm_index, int range, int max_carried) {
-    const Gemm& gemm = arguments_.gemms[gemm_index];
+    const Gemm& gemm = params_.gemms[gemm_index];
     const int row_groups = gemm.row_groups.value();
     const int total = uniform(as_tile(own_entry_).count) * row_groups;
-    int next = arguments_.range_start(range, total);
-    const int end = arguments_.range_start(range + 1, total);
+    int next = params_.range_start(range, total);
+    const int end = params_.range_start(range + 1, total);
 #pragma unroll 1
     while (next < end) {
       int slot_tile = gemm.row_groups.divide(next);
@@ -57,7 +56,7 @@ class TileScheduler {
  private:
   __device__ __forceinline__ void push(const WorkTileInfo& info) {
     const int position = info.first + min(lane_index(), info.count - 1);
-    const int row = info.gemm == gate_up_gemm ? arguments_.slots_per_row.divide(slot_at(position)) : position;
+    const int row = info.gemm == gate_up_gemm ? params_.slots_per_row.divide(slot_at(position)) : position;
     WorkTile& work = queue_.acquire(state_);
     if (lane_index() == 0) static_cast<WorkTileInfo&>(work) = info;
     if (lane_index() < tile_shape.width) work.input_rows[lane_index()] = row;
@@ -67,18 +66,18 @@ class TileScheduler {
   static __device__ SlotTile as_tile(uint4 words) { return __builtin_bit_cast(SlotTile, words); }
 
   [[nodiscard]] __device__ __forceinline__ SlotTile tile_at(int index) const {
-    if (index + 1 >= warp_size) return as_tile(load_relaxed<uint4>(arguments_.sorted.tiles() + index));
+    if (index + 1 >= warp_size) return as_tile(load_relaxed<uint4>(params_.sorted.tiles() + index));
     return as_tile({shuffle(own_entry_.x, index + 1), shuffle(own_entry_.y, index + 1),
                     shuffle(own_entry_.z, index + 1), 0});
   }
 
   [[nodiscard]] __device__ __forceinline__ int slot_at(int position) const {
     const uint32_t known = shuffle(own_slot_, position);
-    return static_cast<int>(
-        position < warp_size ? known : load_relaxed<uint32_t>(arguments_.sorted.order + position));
+    return static_cast<int>(position < warp_size ? known
+                                                 : load_relaxed<uint32_t>(params_.sorted.order + position));
   }
 
-  const Arguments& arguments_;
+  const Params& params_;
   WorkQueue<WorkTile>& queue_;
   uint4 own_entry_;
   uint32_t own_slot_;
@@ -86,26 +85,26 @@ class TileScheduler {
 };
 
 /// The last range that no block has taken, or -1.
-__device__ __forceinline__ int unowned_range(const Arguments& arguments) {
+__device__ __forceinline__ int unowned_range(const Params& params) {
   uint32_t end = 0;
 #pragma unroll 1
-  for (int first = 4 * lane_index(); first < arguments.blocks.value(); first += 4 * warp_size) {
-    const auto words = load_relaxed<uint4>(arguments.range_owners + first);
+  for (int first = 4 * lane_index(); first < params.blocks.value(); first += 4 * warp_size) {
+    const auto words = load_relaxed<uint4>(params.range_owners + first);
     const uint32_t owners[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      end = owners[i] == sentinel && first + i < arguments.blocks.value() ? first + i + 1 : end;
+      end = owners[i] == sentinel && first + i < params.blocks.value() ? first + i + 1 : end;
   }
   return static_cast<int>(warp_max(end)) - 1;
 }
 
 /// Takes the range of a block that has not started in time. Returns -1 once running blocks own all ranges.
-__device__ __forceinline__ int steal_range(const Arguments& arguments, int& polls_left) {
+__device__ __forceinline__ int steal_range(const Params& params, int& polls_left) {
   for (;;) {
-    const int range = unowned_range(arguments);
+    const int range = unowned_range(params);
     if (range < 0) return -1;
     if (--polls_left > 0) continue;
-    const bool won = lane_index() == 0 && atomicExch(arguments.range_owners + range, blockIdx.x) == sentinel;
+    const bool won = lane_index() == 0 && atomicExch(params.range_owners + range, blockIdx.x) == sentinel;
     if (uniform(won ? 1 : 0) != 0) return range;
   }
 }
@@ -114,21 +113,21 @@ __device__ __forceinline__ int steal_range(const Arguments& arguments, int& poll
 /// So a block steals the ranges of blocks that fail to start. One that starts late after all writes the
 /// same bits again. All other warps wait for a work tile, and so through this warp for the sort.
 template <class Decoder>
-__device__ __forceinline__ void run_scheduler(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+__device__ __forceinline__ void run_scheduler(const Params& params, SharedStorage<Decoder>& shared) {
   // Some 15 us. On an idle GPU all blocks start within two.
   int polls_left = 16;
   int range = static_cast<int>(blockIdx.x);
   griddepcontrol_wait();
-  TileScheduler scheduler(arguments, shared.queue);
-  if (lane_index() == 0) store_relaxed(arguments.range_owners + range, blockIdx.x);
-  if (arguments.combine_tasks == 0) griddepcontrol_launch_dependents();
+  TileScheduler scheduler(params, shared.queue);
+  if (lane_index() == 0) store_relaxed(params.range_owners + range, blockIdx.x);
+  if (params.combine_tasks == 0) griddepcontrol_launch_dependents();
   RangeSet ranges;
   // One call of `schedule`, since a second copy would be cold in the instruction cache.
   for (int gemm = gate_up_gemm; range >= 0;) {
     scheduler.schedule(gemm, range, Config<Decoder>::max_carried_tiles);
     if (gemm == gate_up_gemm) {
       ranges.add(range);
-      range = steal_range(arguments, polls_left);
+      range = steal_range(params, polls_left);
       if (range >= 0) continue;
       shared.ranges[lane_index()] = ranges;
       gemm = down_gemm;

@@ -1,4 +1,4 @@
-// What the decode kernel's warp roles share: its configuration, its arguments and its shared memory.
+// What the decode kernel's warp roles share: its configuration, its parameters and its shared memory.
 #pragma once
 
 #include "gpu/moe/combine/combine.cuh"
@@ -79,7 +79,7 @@ struct Gemm {
   }
 };
 
-struct Arguments {
+struct Params {
   Gemm gemms[2];
   SortedSlots sorted;
   FastActivation activation;

@@ -17,12 +17,12 @@ class Epilogue {
   /// A thread's four accumulators for each of its slots, in local memory.
   using LocalCopy = float4[Config<Decoder>::width / 4];
 
-  __device__ Epilogue(const Arguments& arguments, SharedStorage<Decoder>& shared, const WorkTile& work,
+  __device__ Epilogue(const Params& params, SharedStorage<Decoder>& shared, const WorkTile& work,
                       int row_tile, int warp)
-      : arguments_(arguments),
+      : params_(params),
         shared_(shared),
         work_(work),
-        gemm_(arguments.gemms[uniform(work_.gemm)]),
+        gemm_(params.gemms[uniform(work_.gemm)]),
         row_tile_(row_tile),
         warp_(warp) {
     if constexpr (Decoder::has_global_scale) global_scales_ = {work.global_scales[0], work.global_scales[1]};
@@ -43,7 +43,7 @@ class Epilogue {
       store_down<Width>(acc);
       return true;
     }
-    if (gemm_.gated && arguments_.activation.is_swish() && arguments_.input_gates.data == nullptr) {
+    if (gemm_.gated && params_.activation.is_swish() && params_.input_gates.data == nullptr) {
       store_swish<Width>(acc);
       return true;
     }
@@ -73,10 +73,10 @@ class Epilogue {
  private:
   /// The intermediate of this thread's n-th slot: two channels of each half, or two in all if gated.
   [[nodiscard]] __device__ __forceinline__ float4 activated(float4 acc, int n, float4 biases) const {
-    const FastActivation& activation = arguments_.activation;
+    const FastActivation& activation = params_.activation;
     float gate = 1.0F;
-    if (arguments_.input_gates.data != nullptr)
-      gate = input_gate(arguments_, work_.first + min(slot_of(n), work_.count - 1));
+    if (params_.input_gates.data != nullptr)
+      gate = input_gate(params_, work_.first + min(slot_of(n), work_.count - 1));
     const float4 values = biased(acc, gate, biases);
     if (gemm_.gated && activation.is_swish())
       return {activation.gated_swish(values.x, values.z), activation.gated_swish(values.y, values.w), 0, 0};
@@ -94,8 +94,7 @@ class Epilogue {
   }
 
   [[nodiscard]] __device__ __forceinline__ TileQuantizer<Decoder> make_quantizer() const {
-    return {
-        arguments_.gemms[gate_up_gemm], shared_, work_, row_tile_, warp_, channel_pair(), quad() / 4 != 0};
+    return {params_.gemms[gate_up_gemm], shared_, work_, row_tile_, warp_, channel_pair(), quad() / 4 != 0};
   }
 
   __device__ __forceinline__ void store_quantized(LocalCopy& local) const {
@@ -165,7 +164,7 @@ class Epilogue {
   template <int Width>
   __device__ __forceinline__ void store_down(const Accumulators<Width>& acc) const {
     const int column = gemm_.first_row(row_tile_) + down_row(warp_, quad(), 0) / 4 * 4;
-    const uint64_t policy = arguments_.evict_outputs_last ? evict_last_policy() : evict_normal_policy();
+    const uint64_t policy = params_.evict_outputs_last ? evict_last_policy() : evict_normal_policy();
     const uint32_t swizzle = quad() / 2 * 0x2222U;
     store_slots<Width>(
         acc, column,
@@ -190,7 +189,7 @@ class Epilogue {
 
   template <int Width>
   __device__ __forceinline__ void store_swish(const Accumulators<Width>& acc) const {
-    const FastActivation& activation = arguments_.activation;
+    const FastActivation& activation = params_.activation;
     const auto swish = [&](float4 values) {
       return float2{activation.gated_swish(values.x, values.z), activation.gated_swish(values.y, values.w)};
     };
@@ -220,7 +219,7 @@ class Epilogue {
     }
   }
 
-  const Arguments& arguments_;
+  const Params& params_;
   SharedStorage<Decoder>& shared_;
   const WorkTile& work_;
   const Gemm& gemm_;

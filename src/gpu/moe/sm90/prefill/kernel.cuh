@@ -1,10 +1,10 @@
 // MoE prefill: both GEMMs in one persistent launch, for many slots per expert.
 //
-// Tile:   256 weight rows, wgmma's A operand, dequantised in registers, by up to 144 slots, its N.
-// Warps:  two consumer warpgroups take 128 rows each and do their own epilogue. Of the producer warpgroup,
-//         two warps gather inputs by cp.async, one loads weights by TMA, and one schedules.
-// Shared: three to six stages of weights, inputs and scales: up to 216 KB, so one block per SM.
-// Bound:  memory bandwidth while slot tiles are narrow, then the tensor cores.
+// Tile: 256 weight rows, wgmma's A operand, dequantised in registers, by up to 144 slots, its N.
+// Warp roles: two consumer warpgroups take 128 rows each and do their own epilogue. Of the producer
+//   warpgroup, two warps gather inputs by cp.async, one loads weights by TMA, and one schedules.
+// Shared memory: three to six stages of weights, inputs and scales: up to 216 KiB, one block per SM.
+// Bound: memory bandwidth while slot tiles are narrow, then the tensor cores.
 #pragma once
 
 #include "gpu/moe/sm90/prefill/epilogue.cuh"
@@ -53,11 +53,10 @@ __device__ __forceinline__ void with_width(int count, Body body) {
 }
 
 template <class Decoder>
-__device__ __forceinline__ void run_consumer(const Arguments& arguments, SharedStorage<Decoder>& shared,
-                                             int warp) {
+__device__ __forceinline__ void run_consumer(const Params& params, SharedStorage<Decoder>& shared, int warp) {
   typename Config<Decoder>::State state;
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[uniform(work.gemm)];
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
     typename MainloopOf<Decoder>::type mainloop(shared, state, gemm, work, warp);
 #pragma unroll 1
     for (int row_tile = uniform(work.first_tile); row_tile < uniform(work.end_tile); ++row_tile) {
@@ -69,7 +68,7 @@ __device__ __forceinline__ void run_consumer(const Arguments& arguments, SharedS
         continue;
       }
       mainloop.start_tile(row_tile);
-      Epilogue<Decoder> epilogue(arguments, shared, work, row_tile, warp);
+      Epilogue<Decoder> epilogue(params, shared, work, row_tile, warp);
       if (!Decoder::fp8_inputs) epilogue.fetch_biases();
       typename Epilogue<Decoder>::LocalCopy local;
       bool stored = false;
@@ -86,7 +85,7 @@ __device__ __forceinline__ void run_consumer(const Arguments& arguments, SharedS
 
 template <class Decoder>
 __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
-    prefill_kernel(const __grid_constant__ Arguments arguments) {
+    prefill_kernel(const __grid_constant__ Params params) {
   constexpr int producer_warps = warpgroup_size / warp_size;
   auto& shared = tile_storage<SharedStorage<Decoder>>();
   if (threadIdx.x == 0) {
@@ -96,42 +95,42 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
     shared.work_wanted.initialize(1);
     fence_barrier_init();
   }
-  if (threadIdx.x < 2) prefetch_tensor_map(arguments.gemms[threadIdx.x].map);
+  if (threadIdx.x < 2) prefetch_tensor_map(params.gemms[threadIdx.x].map);
   __syncthreads();
-  if (threadIdx.x == 0) prefetch_first_stages<Decoder>(arguments);
+  if (threadIdx.x == 0) prefetch_first_stages<Decoder>(params);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
   const int warp = warp_index();
   if (warp < producer_warps) {
     setmaxnreg_dec<Config<Decoder>::producer_registers>();
     if (warp < gather_warps) {
-      gather_inputs(arguments, shared, static_cast<int>(threadIdx.x));
+      gather_inputs(params, shared, static_cast<int>(threadIdx.x));
     } else if (warp == gather_warps) {
-      load_weights(arguments, shared);
+      load_weights(params, shared);
     } else {
-      run_scheduler(arguments, shared);
+      run_scheduler(params, shared);
     }
   } else {
     setmaxnreg_inc<Config<Decoder>::consumer_registers>();
-    run_consumer(arguments, shared, warp - producer_warps);
+    run_consumer(params, shared, warp - producer_warps);
   }
 }
 
 template <class Decoder>
-void launch_kernel(const MoeCall& call, const Arguments& arguments) {
+void launch_kernel(const MoeCall& call, const Params& params) {
   launch<prefill_kernel<Decoder>>("launching the prefill kernel",
                                   {call.device.multiprocessors, Config<Decoder>::threads,
                                    sizeof(SharedStorage<Decoder>), call.stream, Start::early},
-                                  arguments);
+                                  params);
 }
 
 }  // namespace turnout::gpu::sm90::prefill
 
 /// Compiles a format's kernels for both of x's dtypes. A second argument is the decoder's operand type.
-#define TURNOUT_INSTANTIATE_PREFILL(format, ...)                                              \
-  namespace turnout::gpu::sm90::prefill {                                                     \
-  template void launch_kernel<FormatDecoder<format, DType::bf16 __VA_OPT__(, ) __VA_ARGS__>>( \
-      const MoeCall&, const Arguments&);                                                      \
-  template void launch_kernel<FormatDecoder<format, DType::fp16 __VA_OPT__(, ) __VA_ARGS__>>( \
-      const MoeCall&, const Arguments&);                                                      \
+#define TURNOUT_INSTANTIATE_PREFILL(format, ...)                                                             \
+  namespace turnout::gpu::sm90::prefill {                                                                    \
+  template void launch_kernel<FormatDecoder<format, DType::bf16 __VA_OPT__(, ) __VA_ARGS__>>(const MoeCall&, \
+                                                                                             const Params&); \
+  template void launch_kernel<FormatDecoder<format, DType::fp16 __VA_OPT__(, ) __VA_ARGS__>>(const MoeCall&, \
+                                                                                             const Params&); \
   }

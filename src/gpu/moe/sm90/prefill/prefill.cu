@@ -56,16 +56,16 @@ template <class Decoder>
 void run_with(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
-  Arguments arguments{{make_gemm<Decoder>(call, experts.gate_up, experts.gate_layout, experts.gate_up_bias),
-                       make_gemm<Decoder>(call, experts.down, GateLayout::none, experts.down_bias)},
-                      SortedSlots::of(call),
-                      FastActivation(experts.activation),
-                      problem.gate_input ? call.choices.gates : Array2d{},
-                      problem.top_k,
-                      FastDivmod(slots_per_row(problem)),
-                      prefetched_stages(problem),
-                      discards_slot_outputs(call)};
-  auto& [gate_up, down] = arguments.gemms;
+  Params params{{make_gemm<Decoder>(call, experts.gate_up, experts.gate_layout, experts.gate_up_bias),
+                 make_gemm<Decoder>(call, experts.down, GateLayout::none, experts.down_bias)},
+                SortedSlots::of(call),
+                FastActivation(experts.activation),
+                problem.gate_input ? call.choices.gates : Array2d{},
+                problem.top_k,
+                FastDivmod(slots_per_row(problem)),
+                prefetched_stages(problem),
+                discards_slot_outputs(call)};
+  auto& [gate_up, down] = params.gemms;
   // Far more outputs than L2 holds are written back sooner, and more cheaply, if the weights crowd them out.
   constexpr int64_t max_cached_output_bytes = int64_t{128} << 20;
   if (int64_t{2} * problem.slots() * experts.hidden > max_cached_output_bytes) down.evict_first = false;
@@ -89,7 +89,7 @@ void run_with(const MoeCall& call) {
     gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
     launch_sort(call, shape);
   }
-  launch_kernel<Decoder>(call, arguments);
+  launch_kernel<Decoder>(call, params);
   launch_combine(call);
 }
 

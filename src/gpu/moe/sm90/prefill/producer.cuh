@@ -60,15 +60,15 @@ struct NoScales {
 
 /// Where nearly every expert has one slot tile, the first work tiles are known before the sort has ended.
 template <class Decoder>
-__device__ __forceinline__ void prefetch_first_stages(const Arguments& arguments) {
-  const Gemm& gemm = arguments.gemms[gate_up_gemm];
+__device__ __forceinline__ void prefetch_first_stages(const Params& params) {
+  const Gemm& gemm = params.gemms[gate_up_gemm];
   const int expert = gemm.work_tiles.divide(static_cast<int>(blockIdx.x));
   const int row_tile =
       (static_cast<int>(blockIdx.x) - expert * gemm.work_tiles.value()) * gemm.tiles_per_work;
   if (expert >= gemm.weight.experts) return;
   KOrder order = gemm.k_order();
 #pragma unroll 1
-  for (int left = min(arguments.prefetched_stages, gemm.k_iters); left > 0; --left) {
+  for (int left = min(params.prefetched_stages, gemm.k_iters); left > 0; --left) {
     const int byte = order.next() * Config<Decoder>::row_bytes;
     tma_prefetch(gemm.map, gemm.box(expert, row_tile, 0, byte));
     tma_prefetch(gemm.map, gemm.box(expert, row_tile, 1, byte));
@@ -76,13 +76,13 @@ __device__ __forceinline__ void prefetch_first_stages(const Arguments& arguments
 }
 
 template <class Decoder>
-__device__ __forceinline__ void load_weights(const Arguments& arguments, SharedStorage<Decoder>& shared) {
+__device__ __forceinline__ void load_weights(const Params& params, SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
   using Scales = std::conditional_t<Decoder::staged_scales, ScaleLoader<Decoder>, NoScales>;
   typename C::State state;
   shared.queue.for_each([&](const WorkTile& entry) TURNOUT_INLINE {
     const WorkTileInfo work = entry;
-    const Gemm& gemm = arguments.gemms[work.gemm];
+    const Gemm& gemm = params.gemms[work.gemm];
     const uint64_t policy =
         gemm.evict_first && work.sole_reader ? evict_first_policy() : evict_normal_policy();
     // Where memory bounds the kernel, 256 bytes of a row at once come 1% faster than 128.
@@ -125,7 +125,7 @@ __device__ __forceinline__ void load_weights(const Arguments& arguments, SharedS
 /// TMA cannot gather, so eight threads copy each slot's 128 bytes by cp.async. They reach wgmma through the
 /// full barrier, on which the copies arrive, with no proxy fence between.
 template <class Decoder>
-__device__ __forceinline__ void gather_inputs(const Arguments& arguments, SharedStorage<Decoder>& shared,
+__device__ __forceinline__ void gather_inputs(const Params& params, SharedStorage<Decoder>& shared,
                                               int thread) {
   using C = Config<Decoder>;
   constexpr int threads = gather_warps * warp_size;
@@ -137,7 +137,7 @@ __device__ __forceinline__ void gather_inputs(const Arguments& arguments, Shared
       shared_address(&shared.stages[0].inputs[0][first_slot][(vector ^ first_slot % 8) * 16]);
   typename C::State state;
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
-    const Gemm& gemm = arguments.gemms[work.gemm];
+    const Gemm& gemm = params.gemms[work.gemm];
     const int count = uniform(work.count);
     // In 16-byte vectors, so that 32 bits reach `max_x_bytes`.
     const auto row_vectors = static_cast<uint32_t>(gemm.in.row_bytes / 16);

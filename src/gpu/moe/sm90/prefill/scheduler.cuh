@@ -7,14 +7,14 @@ namespace turnout::gpu::sm90::prefill {
 
 /// Work tiles are numbered with all of gate_up before any of down. Within a tile group, those that share
 /// weights are neighbours, so they run at the same time and L2 serves all but the first.
-__device__ __forceinline__ WorkTileInfo work_tile_at(const Arguments& arguments, int number, int slot_tiles) {
+__device__ __forceinline__ WorkTileInfo work_tile_at(const Params& params, int number, int slot_tiles) {
   int index = gate_up_gemm;
-  for (; number >= int64_t{slot_tiles} * arguments.gemms[index].work_tiles.value(); ++index) {
+  for (; number >= int64_t{slot_tiles} * params.gemms[index].work_tiles.value(); ++index) {
     if (index == down_gemm) return {-1};
-    number -= slot_tiles * arguments.gemms[index].work_tiles.value();
+    number -= slot_tiles * params.gemms[index].work_tiles.value();
   }
-  const Gemm& gemm = arguments.gemms[index];
-  const SlotTile* tiles = arguments.sorted.tiles();
+  const Gemm& gemm = params.gemms[index];
+  const SlotTile* tiles = params.sorted.tiles();
   int slot_tile = gemm.work_tiles.divide(number);
   SlotTile tile = tiles[slot_tile];
   int within = number - (slot_tile - tile.index_in_group) * gemm.work_tiles.value();
@@ -29,18 +29,18 @@ __device__ __forceinline__ WorkTileInfo work_tile_at(const Arguments& arguments,
 }
 
 /// Past the count, the last slot's row repeats.
-__device__ __forceinline__ void find_input_rows(const Arguments& arguments, const WorkTileInfo& info,
+__device__ __forceinline__ void find_input_rows(const Params& params, const WorkTileInfo& info,
                                                 WorkTile& work) {
   int rows[ceil_div(max_width, warp_size)];
 #pragma unroll
   for (int i = 0; i < ceil_div(max_width, warp_size); ++i) {
     rows[i] = info.first + min(i * warp_size + lane_index(), info.count - 1);
-    if (info.gemm == gate_up_gemm) rows[i] = arguments.sorted.order[rows[i]];
+    if (info.gemm == gate_up_gemm) rows[i] = params.sorted.order[rows[i]];
   }
 #pragma unroll
   for (int i = 0; i < ceil_div(max_width, warp_size); ++i) {
     work.input_rows[i * warp_size + lane_index()] =
-        info.gemm == gate_up_gemm ? arguments.slots_per_row.divide(rows[i]) : rows[i];
+        info.gemm == gate_up_gemm ? params.slots_per_row.divide(rows[i]) : rows[i];
   }
 }
 
@@ -72,8 +72,8 @@ __device__ __forceinline__ void prefetch_biases(const Gemm& gemm, const WorkTile
 /// or more, which the scheduler pays for in place of the consumers, whenever it has to wait anyway.
 class ProgressSignaler {
  public:
-  __device__ ProgressSignaler(const Arguments& arguments, WorkQueue<WorkTile>& queue)
-      : tiles_(arguments.sorted.tiles()), queue_(queue) {}
+  __device__ ProgressSignaler(const Params& params, WorkQueue<WorkTile>& queue)
+      : tiles_(params.sorted.tiles()), queue_(queue) {}
 
   __device__ void add_pending() { ++pending_; }
   [[nodiscard]] __device__ int pending() const { return pending_; }
@@ -104,19 +104,19 @@ class ProgressSignaler {
 /// A work tile of down waits for gate_up's of the same slots. Those have lower numbers, so running blocks
 /// hold them already: the wait ends however few blocks are resident.
 template <class Decoder>
-__device__ __forceinline__ void run_scheduler(const Arguments& arguments, SharedStorage<Decoder>& shared) {
-  const int slot_tiles = arguments.sorted.header->count;
+__device__ __forceinline__ void run_scheduler(const Params& params, SharedStorage<Decoder>& shared) {
+  const int slot_tiles = params.sorted.header->count;
   WorkQueue<WorkTile>::State state;
-  ProgressSignaler signaler(arguments, shared.queue);
+  ProgressSignaler signaler(params, shared.queue);
   // The first work tile needs no request.
   for (auto request = PipelineState<1>::before_start(1);; request.advance()) {
     signaler.signal_until([&] {
       return signaler.pending() < WorkQueue<WorkTile>::depth && shared.work_wanted.test_wait(request.phase);
     });
-    const int number = uniform(lane_index() == 0 ? atomicAdd(&arguments.sorted.header->progress, 1) : 0);
-    const WorkTileInfo info = work_tile_at(arguments, number, slot_tiles);
+    const int number = uniform(lane_index() == 0 ? atomicAdd(&params.sorted.header->progress, 1) : 0);
+    const WorkTileInfo info = work_tile_at(params, number, slot_tiles);
     if (info.gemm < 0) break;
-    const Gemm& gemm = arguments.gemms[info.gemm];
+    const Gemm& gemm = params.gemms[info.gemm];
     WorkTile& work = shared.queue.acquire(state);
     if (lane_index() == 0) static_cast<WorkTileInfo&>(work) = info;
     if constexpr (Decoder::has_global_scale) {
@@ -124,11 +124,11 @@ __device__ __forceinline__ void run_scheduler(const Arguments& arguments, Shared
         work.global_scales[lane_index()] = gemm.weight.global_scale.at(info.expert, lane_index());
     }
     if constexpr (Decoder::direct_scales) prefetch_scales(gemm, info);
-    find_input_rows(arguments, info, work);
-    const int32_t* progress = &arguments.sorted.tiles()[info.slot_tile].progress;
+    find_input_rows(params, info, work);
+    const int32_t* progress = &params.sorted.tiles()[info.slot_tile].progress;
     if (info.gemm == down_gemm)
       signaler.signal_until(
-          [&] { return uniform(load_acquire(progress)) == arguments.gemms[gate_up_gemm].row_tiles; });
+          [&] { return uniform(load_acquire(progress)) == params.gemms[gate_up_gemm].row_tiles; });
     shared.queue.commit(state);
     if constexpr (Decoder::fp8_inputs) prefetch_biases(gemm, info);
     signaler.add_pending();

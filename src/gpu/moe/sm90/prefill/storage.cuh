@@ -1,4 +1,4 @@
-// What the prefill kernel's warp roles share: its configuration, its arguments and its shared memory.
+// What the prefill kernel's warp roles share: its configuration, its parameters and its shared memory.
 #pragma once
 
 #include "gpu/moe/sm90/gemm.cuh"
@@ -96,7 +96,7 @@ struct Gemm {
   }
 };
 
-struct Arguments {
+struct Params {
   Gemm gemms[2];
   SortedSlots sorted;
   FastActivation activation;
@@ -159,6 +159,6 @@ struct SharedStorage {
 
 /// Instantiated in instances/, a file for each decoder, which bounds the time that any one takes to compile.
 template <class Decoder>
-void launch_kernel(const MoeCall& call, const Arguments& arguments);
+void launch_kernel(const MoeCall& call, const Params& params);
 
 }  // namespace turnout::gpu::sm90::prefill
