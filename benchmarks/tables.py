@@ -166,7 +166,7 @@ def option_table(runs: list[Json]) -> str:
 def model_tables(runs: list[Json]) -> str:
     def step_cells(result: Json) -> Row:
         ours, peer = result["microseconds"], result["stock"]
-        stock = f"{peer['microseconds'] / ours:.2f}" if peer else "not run"
+        stock = f"{peer['microseconds'] / ours:.2f}x" if peer else "not run"
         rate = f"{result['tokens_per_second']:.0f}"
         return str(result["batch"]), f"**{time(ours / 1e3)}**", rate, of_floor(result), stock
 
@@ -176,7 +176,7 @@ def model_tables(runs: list[Json]) -> str:
         [model["name"], *(f"{model[key] / 1e9:.2f} GB" for key in ("checkpoint_bytes", "peak_load_bytes"))]
         for model in models
     )
-    header = ["Model", "Batch", "Turnout, ms", "Tokens/s", "% of floor", "transformers"]
+    header = ["Model", "Batch", "Turnout, ms", "Tokens/s", "% of floor", "Speed over transformers"]
     return f"{table(header, steps)}\n\n{table(['Model', 'Checkpoint', 'Peak memory while loading'], sizes)}"
 
 
