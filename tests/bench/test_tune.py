@@ -204,6 +204,10 @@ def test_bad_arguments_are_still_named(crossing):
         turnout.moe([], *problem[1:])
     with pytest.raises(ValueError, match="ids has 1 dimension"):
         turnout.moe(*problem._replace(ids=problem.ids[0]))
+    with pytest.raises(TypeError, match="kernel is of type bool"):
+        turnout.moe(*problem, kernel=False)
+    with pytest.raises(TypeError, match="gate_input is of type Tensor"):
+        turnout.moe(*problem, gate_input=problem.gates)
 
 
 def test_compiled_calls_are_tuned(forced, tmp_path):

@@ -44,7 +44,7 @@ def moe(
     """
     if is_tracing():
         return trace(moe, x, experts, ids, gates, out, workspace, gate_input, batch_invariant, kernel)
-    if checked(experts)._choices and not (gate_input or batch_invariant or kernel) and _is_matrix(ids):
+    if checked(experts)._choices and _are_defaults(gate_input, batch_invariant, kernel) and _is_matrix(ids):
         kernel = _tuned_kernel(experts, x, ids.shape[1])
     return _native.moe(x, experts._handle(), ids, gates, out, workspace, gate_input, batch_invariant, kernel)
 
@@ -73,9 +73,17 @@ def moe_from_logits(
     arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out, workspace
     if is_tracing():
         return trace(moe_from_logits, x, experts, *arguments, gate_input, batch_invariant, kernel)
-    if checked(experts)._choices and not (gate_input or batch_invariant or kernel):
+    if checked(experts)._choices and _are_defaults(gate_input, batch_invariant, kernel):
         kernel = _tuned_kernel(experts, x, _arguments.integer("top_k", top_k))
     return _native.moe_from_logits(x, experts._handle(), *arguments, gate_input, batch_invariant, kernel)
+
+
+def _are_defaults(gate_input: bool, batch_invariant: bool, kernel: str | None) -> bool:
+    """The types are checked here, since the binding never sees a `kernel` that a tuning replaces."""
+    if gate_input is False and batch_invariant is False and kernel is None:
+        return True
+    flags = _arguments.flag("gate_input", gate_input), _arguments.flag("batch_invariant", batch_invariant)
+    return not any(flags) and (kernel is None or not _arguments.string("kernel", kernel))
 
 
 def _is_matrix(value: Tensor) -> bool:
