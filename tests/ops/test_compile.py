@@ -140,6 +140,14 @@ def test_outputs_that_come_in_pairs_or_set_a_size():
         assert same_bits(actual, wanted)
 
 
+def test_a_flag_of_the_wrong_type_is_named():
+    q, indices = torch.ones(1, 1, 576, dtype=torch.bfloat16), torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.raises(TypeError, match="return_lse is of type str"):
+        torch.compile(
+            lambda: turnout.sparse_mla(q, q, indices, scale=1.0, return_lse="no"), backend="eager"
+        )()
+
+
 def test_an_operator_that_runs_while_export_traces():
     logits, bias = Draw("cpu").normal(2, 5, 8)
 

@@ -112,6 +112,8 @@ class _Operator:
         """Inputs are detached, since the operator has no gradient and autograd would ask for one."""
         if name in self._experts:
             return checked(value)._key
+        if self._types[name] == "bool" and not isinstance(value, torch.SymBool):
+            return _arguments.flag(name, value)
         if self._types[name] == "Tensor[]":
             return [each.detach() for each in _arguments.tensor_pair(name, value, "in a tuple")]
         return value.detach() if isinstance(value, Tensor) and "!" not in self._types[name] else value
