@@ -192,3 +192,8 @@ def test_a_cache_write(name, spoil, error, message):
 def test_a_merge(name, spoil, error, message):
     call = {each: (torch.ones(3, 2, 64).bfloat16(), torch.ones(3, 2)) for each in ("first", "second")}
     _assert_refused(turnout.merge_attention, call, name, spoil, error, message)
+
+
+def test_a_missing_argument_names_the_function():
+    with pytest.raises(TypeError, match=r"explain_mla\(\).*'q'"):
+        turnout.explain_mla()

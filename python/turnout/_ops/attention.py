@@ -8,7 +8,7 @@ from torch import Tensor
 
 from turnout import _native
 from turnout._ops.operators import TensorPair, is_tracing, operator, trace
-from turnout._ops.plan import explainer
+from turnout._ops.plan import Plan, explainer
 
 _Parameters = ParamSpec("_Parameters")
 
@@ -25,6 +25,11 @@ class _Attention(Protocol[_Parameters]):
 def _typed_by_return_lse(function: Callable[_Parameters, Tensor | TensorPair]) -> _Attention[_Parameters]:
     """Tells type checkers which calls return a pair, without a copy of the signature for each case."""
     return cast(_Attention[_Parameters], function)
+
+
+def _explainer(operation: _Attention[_Parameters]) -> Callable[_Parameters, Plan]:
+    """Type checkers would otherwise take the parameters of the first overload, which accepts anything."""
+    return explainer(operation)
 
 
 def _results(q: Tensor, value_dim: int, return_lse: bool) -> Tensor | TensorPair:
@@ -137,9 +142,9 @@ def sparse_mla(
     return trace(sparse_mla, *arguments) if is_tracing() else _native.sparse_mla(*arguments)
 
 
-explain_attention = explainer(attention)
-explain_mla = explainer(mla)
-explain_sparse_mla = explainer(sparse_mla)
+explain_attention = _explainer(attention)
+explain_mla = _explainer(mla)
+explain_sparse_mla = _explainer(sparse_mla)
 
 
 @operator(lambda first, **_: _results(first[0], first[0].shape[-1], return_lse=True))

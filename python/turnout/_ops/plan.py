@@ -3,9 +3,11 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 from turnout import _native
+
+_Parameters = ParamSpec("_Parameters")
 
 CPU = _native.DeviceFacts(is_gpu=False, compute_capability=0, multiprocessors=0, shared_bytes=0)
 H100 = _native.DeviceFacts(is_gpu=True, compute_capability=90, multiprocessors=132, shared_bytes=227 * 1024)
@@ -37,7 +39,7 @@ def refusal(plan_for: Callable[..., Plan], kernel: str | None) -> str | None:
     return None
 
 
-def explainer(operation: Callable[..., object]) -> Callable[..., Plan]:
+def explainer(operation: Callable[_Parameters, object]) -> Callable[_Parameters, Plan]:
     """`explain_<operation>`, which takes the operation's arguments, less those about its outputs."""
     name, signature = f"explain_{operation.__name__}", inspect.signature(operation)
     inputs = [
@@ -46,7 +48,10 @@ def explainer(operation: Callable[..., object]) -> Callable[..., Plan]:
     signature = signature.replace(parameters=inputs, return_annotation=Plan)
 
     def explain(*args: Any, **kwargs: Any) -> Plan:
-        call = signature.bind(*args, **kwargs)
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
         call.apply_defaults()
         return public(getattr(_native, name)(None, **call.arguments))
 
