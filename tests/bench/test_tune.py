@@ -88,7 +88,14 @@ def forced(monkeypatch):
     seen = []
     for name in ("moe", "moe_from_logits"):
         run = getattr(_native, name)
-        monkeypatch.setattr(_native, name, lambda *given, run=run: (seen.append(given[-1]), run(*given))[1])
+        keywords = list(getattr(turnout, name).__kwdefaults__)
+        place = keywords.index("kernel") - len(keywords)
+
+        def record(*given, run=run, place=place):
+            seen.append(given[place])
+            return run(*given)
+
+        monkeypatch.setattr(_native, name, record)
     return seen
 
 
@@ -195,7 +202,8 @@ def test_other_options_are_not_tuned(forced, crossing):
     turnout.moe(rows.x.half(), *rows[1:])
     turnout.moe(*rows[:2], rows.ids[:, :1], rows.gates[:, :1])
     turnout.moe(*rows, batch_invariant=0)
-    assert forced[-3:] == [None, None, crossing.early]
+    turnout.moe(*rows, kernel="")
+    assert forced[-4:] == [None, None, crossing.early, crossing.early]
 
 
 def test_bad_arguments_are_still_named(crossing):

@@ -1,7 +1,10 @@
 """The routed experts of a mixture-of-experts layer."""
 
 import dataclasses
+import functools
 import inspect
+from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import torch
@@ -42,11 +45,12 @@ def moe(
         batch_invariant: a token's bits do not depend on the rest of its batch.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
+    options = gate_input, batch_invariant, kernel
     if is_tracing():
-        return trace(moe, x, experts, ids, gates, out, workspace, gate_input, batch_invariant, kernel)
-    if checked(experts)._choices and _are_defaults(gate_input, batch_invariant, kernel) and _is_matrix(ids):
-        kernel = _tuned_kernel(experts, x, ids.shape[1])
-    return _native.moe(x, experts._handle(), ids, gates, out, workspace, gate_input, batch_invariant, kernel)
+        return trace(moe, x, experts, ids, gates, out, workspace, *options)
+    if checked(experts)._choices and _are_defaults(options) and _is_matrix(ids):
+        options = _forcing(_tuned_kernel(experts, x, ids.shape[1]))
+    return _native.moe(x, experts._handle(), ids, gates, out, workspace, *options)
 
 
 @operator(_like_x)
@@ -71,19 +75,46 @@ def moe_from_logits(
 ) -> Tensor:
     """`route`, then `moe`, in as few launches as the plan can. It takes the options of both."""
     arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out, workspace
+    options = gate_input, batch_invariant, kernel
     if is_tracing():
-        return trace(moe_from_logits, x, experts, *arguments, gate_input, batch_invariant, kernel)
-    if checked(experts)._choices and _are_defaults(gate_input, batch_invariant, kernel):
-        kernel = _tuned_kernel(experts, x, _arguments.integer("top_k", top_k))
-    return _native.moe_from_logits(x, experts._handle(), *arguments, gate_input, batch_invariant, kernel)
+        return trace(moe_from_logits, x, experts, *arguments, *options)
+    if checked(experts)._choices and _are_defaults(options):
+        options = _forcing(_tuned_kernel(experts, x, _arguments.integer("top_k", top_k)))
+    return _native.moe_from_logits(x, experts._handle(), *arguments, *options)
 
 
-def _are_defaults(gate_input: bool, batch_invariant: bool, kernel: str | None) -> bool:
-    """The types are checked here, since the binding never sees a `kernel` that a tuning replaces."""
-    if gate_input is False and batch_invariant is False and kernel is None:
+# The fields of `MoeOptions`, in the binding's order.
+_DEFAULTS = {
+    name: each for name, each in (moe.__kwdefaults__ or {}).items() if name not in ("out", "workspace")
+}
+_CHECKS: dict[type, Callable[[str, Any], object]] = {
+    bool: _arguments.flag,
+    int: _arguments.integer,
+    float: _arguments.real,
+    str: _arguments.string,
+}
+
+
+@functools.cache
+def _forcing(kernel: str | None) -> tuple[Any, ...]:
+    """The options of a call that sets only `kernel`."""
+    return tuple((_DEFAULTS | {"kernel": kernel}).values())
+
+
+def _are_defaults(options: tuple[Any, ...]) -> bool:
+    """A tuning was timed with no option set, so it serves only such calls.
+
+    The types are checked here, since the binding never sees options that a tuning replaces.
+    """
+    return all(map(is_, options, _forcing(None))) or all(map(_is_default, _DEFAULTS, options))
+
+
+def _is_default(name: str, given: Any) -> bool:
+    if given is (default := _DEFAULTS[name]):
         return True
-    flags = _arguments.flag("gate_input", gate_input), _arguments.flag("batch_invariant", batch_invariant)
-    return not any(flags) and (kernel is None or not _arguments.string("kernel", kernel))
+    if name == "kernel":
+        return not _arguments.string(name, given)
+    return type(default) in _CHECKS and _CHECKS[type(default)](name, given) == default
 
 
 def _is_matrix(value: Tensor) -> bool:
@@ -92,7 +123,6 @@ def _is_matrix(value: Tensor) -> bool:
 
 
 def _tuned_kernel(experts: Experts, x: Tensor, top_k: int) -> str | None:
-    """A tuning was timed with no option set, so it serves only such calls."""
     choice = experts._choices.find(x.shape[0], top_k, x.dtype) if experts._choices and _is_matrix(x) else None
     return choice.kernel if choice else None
 
@@ -113,14 +143,15 @@ def explain(
     choices = experts._choices
     if choices is None:
         return plan
-    if any(options):
-        note = "is not used with kernel, batch_invariant or gate_input"
+    if not _are_defaults(options):
+        first, *others = _DEFAULTS
+        note = f"is not used with {', '.join(reversed(others))} or {first}"
     else:
         tokens, top_k = _arguments.integer("tokens", tokens), _arguments.integer("top_k", top_k)
         size = max(plan.workspace_bytes, choices.workspace_bytes(tokens, top_k, dtype))
         note = choices.describe(tokens, top_k, dtype, plan.kernel)
         if choice := choices.find(tokens, top_k, dtype):
-            plan = _plan(None, experts, tokens, top_k, dtype, *options[:-1], choice.kernel)
+            plan = _plan(None, experts, tokens, top_k, dtype, *_forcing(choice.kernel))
         if size > plan.workspace_bytes:
             note += f"\n  to serve every smaller batch too, the workspace is {size} bytes"
         plan = dataclasses.replace(plan, workspace_bytes=size)
