@@ -11,10 +11,13 @@ namespace turnout {
 
 inline DeviceFacts facts_of(Device device) { return device.is_cpu() ? DeviceFacts{} : gpu::facts_of(device); }
 
-/// A forced kernel exists, but does not take the call. Callers that try each kernel in turn catch this alone.
+/// The forced kernel refuses the call, or with none forced, every kernel does. Callers that try each kernel
+/// in turn catch this alone.
 struct KernelRefused : Error {
   KernelRefused(const char* function, std::string_view kernel, const std::string& why)
-      : Error(Kind::value, join(function, ": kernel \"", kernel, "\" does not apply: ", why, '.')),
+      : Error(Kind::value, kernel.empty()
+                               ? join(function, ": no kernel applies: ", why, '.')
+                               : join(function, ": kernel \"", kernel, "\" does not apply: ", why, '.')),
         reason(why) {}
 
   std::string reason;

@@ -227,6 +227,28 @@ TEST(Plans, AForcedKernelGetsDisjointRegionsOrIsRefusedWithItsReason) {
   });
 }
 
+struct RefusedProblem {
+  int tokens = 1;
+};
+
+std::span<const KernelRow<RefusedProblem, PlannedCall>> kernel_table(const RefusedProblem& /*problem*/,
+                                                                     const DeviceFacts& /*device*/) {
+  static const KernelRow<RefusedProblem, PlannedCall> row{
+      "only",  [](const RefusedProblem&, const DeviceFacts&) { return "it lacks the option"; },
+      never,   nullptr,
+      nullptr, nullptr};
+  return {&row, 1};
+}
+
+TEST(Plans, ACallThatEveryKernelRefusesGetsTheirReasons) {
+  try {
+    plan_for("op", RefusedProblem{}, cpu);
+    FAIL();
+  } catch (const KernelRefused& error) {
+    EXPECT_STREQ(error.what(), "op: no kernel applies: for \"only\", it lacks the option.");
+  }
+}
+
 TEST(Plans, AKernelOfAnotherBackEndIsRefused) {
   const Experts experts = experts_without_data(Storage::mxfp4, {32, 4, 2880, 2880});
   EXPECT_THROW(explain_on(h100, experts, 1, 4, DType::bf16, {.kernel = "generic"}), Error);
