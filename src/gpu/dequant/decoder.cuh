@@ -40,6 +40,7 @@ template <Format F, DType Type, Scaling How, int ScaleBytes = 0, DType Operand =
 struct DecoderTraits {
   static_assert((How != Scaling::none) == traits_of(F).has_scales);
 
+  static constexpr Format format = F;
   static constexpr DType dtype = Type;
   static constexpr DType operand_type = Operand;
   static constexpr bool fp8_inputs = Operand == DType::e4m3;

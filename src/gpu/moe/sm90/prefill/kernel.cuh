@@ -118,6 +118,11 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
 
 template <class Decoder>
 void launch_kernel(const MoeCall& call, const Params& params) {
+  constexpr DecoderFacts facts = decoder_facts(Decoder::format, Decoder::dtype);
+  static_assert(facts.staged_scale_bytes == Decoder::staged_scale_bytes &&
+                    (Decoder::fp8_inputs || facts.promoted == (Decoder::scaling == Scaling::promoted)) &&
+                    facts.takes_fp8_inputs == DecodesToFp8<Decoder::format, Decoder::dtype>,
+                "This format's row in sm90/formats.h disagrees with its decoder.");
   launch<prefill_kernel<Decoder>>("launching the prefill kernel",
                                   {call.device.multiprocessors, Config<Decoder>::threads,
                                    sizeof(SharedStorage<Decoder>), call.stream, Start::early},
