@@ -78,8 +78,8 @@ struct Parameter<std::string> {
   static std::string annotation() { return "str | None"; }
   static std::string from(const char* name, nb::handle given) {
     if (given.is_none()) return "";
-    return nb::cast<std::string>(nb::isinstance<nb::str>(given) ? given
-                                                                : checked_in_python("string", name, given));
+    if (std::string text; nb::try_cast(given, text)) return text;
+    return nb::cast<std::string>(checked_in_python("string", name, given));
   }
 };
 

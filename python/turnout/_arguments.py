@@ -67,7 +67,7 @@ def choice(name: str, value: str, choices: type[_Enum]) -> _Enum:
 def string(name: str, value: str) -> str:
     if not isinstance(value, str):
         raise wrong_type(name, value, "a str or None")
-    return value
+    return value.encode(errors="backslashreplace").decode()  # C++ takes UTF-8, which has no lone surrogates.
 
 
 def tensor_pair(name: str, value: object, meaning: str) -> tuple[Tensor, Tensor]:
