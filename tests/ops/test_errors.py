@@ -53,7 +53,7 @@ MOE = [
     ("workspace", lambda workspace: workspace.repeat(2)[::2], ValueError, "workspace has strides [2]"),
     ("kernel", lambda _: "fastest", ValueError, 'kernel is "fastest"'),
     ("kernel", lambda _: 1, TypeError, "kernel is of type int"),
-    ("kernel", lambda _: "\ud800", ValueError, "kernel is .*ud800"),
+    ("kernel", lambda _: "\ud800", ValueError, r'kernel is "\ud800"'),
 ]
 
 
