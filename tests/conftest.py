@@ -1,18 +1,23 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from turnout import _devices
 from turnout.bench import machine
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+# vLLM's environment has none, and its tests need none.
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,7 @@
 import os
 import sys
+import tomllib
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +21,13 @@ def no_aiter():
         del sys.modules[name]
 
 
+def _declare(site, group, name, target):
+    package = site / f"{name}_plugin-0.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}_plugin\nVersion: 0\n")
+    (package / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+
+
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
     """vLLM with the plugin selected, here and in child processes. Import from vLLM only after this."""
@@ -26,12 +35,11 @@ def vllm(tmp_path_factory):
         pytest.skip("needs vLLM, which `make test-vllm` installs")
     site = tmp_path_factory.mktemp("site")
     if not torch.cuda.is_available():
-        package = site / "cpu_host-0.dist-info"
-        package.mkdir()
-        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_host\nVersion: 0\n")
-        (package / "entry_points.txt").write_text(
-            "[vllm.platform_plugins]\ncpu_host = engines.cpu_host:select\n"
-        )
+        _declare(site, "vllm.platform_plugins", "cpu_host", "engines.cpu_host:select")
+    group = "vllm.general_plugins"
+    if not entry_points(group=group, name="turnout"):  # The package is on the path, but not installed.
+        project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
+        _declare(site, group, "turnout", project["entry-points"][group]["turnout"])
     settings = {
         "VLLM_PLUGINS": "turnout,cpu_host",
         "PYTHONPATH": os.pathsep.join([str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),

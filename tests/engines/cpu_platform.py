@@ -1,22 +1,10 @@
 """See `cpu_host`, which vLLM must be able to import before it has a platform."""
 
 import functools
+from unittest import mock
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
-from vllm.v1.attention.backends.mla.prefill.registry import (
-    MLAPrefillBackendEnum,
-    register_mla_prefill_backend,
-)
-
-
-def _fill_slots(query_starts, positions, block_table, slots, block_size):
-    requests = torch.repeat_interleave(query_starts.diff())
-    positions = positions[: len(requests)]
-    slots[: len(requests)] = (
-        block_table[requests, positions // block_size] * block_size + positions % block_size
-    )
-    slots[len(requests) :] = -1
 
 
 def _quantise_index_queries(q, group, column_major_scales, use_ue8m0):
@@ -34,7 +22,6 @@ def _operators():
     library = torch.library.Library("_C", "FRAGMENT")
     for schema, function in {
         "init_cpu_memory_env(int[] nodes)": lambda nodes: None,
-        "compute_slot_mapping_kernel_impl(Tensor a, Tensor b, Tensor c, Tensor(d!) d, int e)": _fill_slots,
         "silu_and_mul(Tensor(a!) out, Tensor x)": _silu_and_mul,
     }.items():
         library.impl(library.define(f"{schema} -> ()"), function, "CompositeExplicitAutograd")
@@ -47,11 +34,26 @@ class Platform(CpuPlatform):
         _operators()
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        """The one that needs no Triton."""
+        return True
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
-        scheduler = vllm_config.scheduler_config
-        asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
-        super().check_and_update_config(vllm_config)
-        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = asked
+        """Undoes the limits of vLLM's own MLA on a CPU."""
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.block_size
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            super().check_and_update_config(vllm_config)
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.block_size = asked
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config):
+        from vllm.config import get_current_vllm_config
+
+        if (chosen := get_current_vllm_config().attention_config.mla_prefill_backend) is not None:
+            return chosen.get_class()
+        return super().get_mla_prefill_backend_cls(mla_selector_config)
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
@@ -59,9 +61,8 @@ class Platform(CpuPlatform):
             from vllm.model_executor.models import deepseek_v2
 
             deepseek_v2.per_token_group_quant_fp8 = _quantise_index_queries
-            # Without a GPU, vLLM takes this one whatever its config asks for.
-            stand_in = "turnout.integrations.vllm.mla.NoPrefill"
-            register_mla_prefill_backend(MLAPrefillBackendEnum.FLASH_ATTN, stand_in)
+        if selected_backend is None or selected_backend.name != "CUSTOM":
+            return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         backend = selected_backend.get_class()
         if reasons := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()

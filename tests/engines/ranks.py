@@ -82,7 +82,9 @@ def each_rank(folder, device, size=1, **options):
     from vllm.model_executor.model_loader import get_model
 
     config = EngineArgs(**engine_options(folder, device, **options)).create_engine_config()
-    with one_process(config), torch.no_grad():
+    # The routers of a GPU, which Turnout fuses, in place of the CPU's one.
+    routers = "vllm.model_executor.layers.fused_moe.router.router_factory.current_platform"
+    with one_process(config), torch.no_grad(), mock.patch(routers, mock.Mock(is_cpu=lambda: False)):
         config.parallel_config.tensor_parallel_size = size
         for rank in range(size):
             config.compilation_config.static_forward_context.clear()

@@ -41,12 +41,13 @@ def give_caches(config, pages, device):
     """As vLLM's model runner does, but full of NaN. Returns a builder of batches for each layer."""
     builders = {}
     for name, layer in config.compilation_config.static_forward_context.items():
-        if hasattr(layer, "get_kv_cache_spec"):
-            spec, backend = layer.get_kv_cache_spec(config), layer.get_attn_backend()
+        if hasattr(layer, "get_kv_cache_config"):
+            backend = layer.get_attn_backend()
             assert backend.__module__.startswith("turnout.")
-            size = pages, config.cache_config.block_size, spec.num_kv_heads, spec.head_size
-            shape = backend.get_kv_cache_shape(*size, getattr(spec, "cache_dtype_str", None) or "auto")
-            layer.kv_cache = poisoned(shape, spec.dtype, device)
+            spec = backend.customize_spec(layer.get_kv_cache_config(config).spec)
+            content = spec.state_content_size_bytes // spec.dtype.itemsize
+            cache = poisoned((pages, spec.block_size, spec.num_heads, content), spec.dtype, device)
+            layer.bind_kv_cache(cache.transpose(1, 2))
             builders[name] = backend.get_builder_cls()(spec, [name], config, device)
     return builders
 

@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 
 # The plugin subclasses vLLM's internals, which move with every minor release.
-SUPPORTED_RELEASE = "0.26"
+SUPPORTED_RELEASE = "0.36"
 
 
 def register() -> None:

@@ -15,10 +15,10 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     MultipleOf,
 )
-from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
 import turnout
 from turnout.checkpoint.scales import all_positive
+from turnout.integrations.vllm import private
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ def _check_cache_scales(name: str, layer: Any) -> None:
     if impl is None or impl.kv_cache_dtype not in ("fp8", "fp8_e4m3"):
         return
     for kind in ("k_scale", "v_scale") if isinstance(impl, PagedImpl) else ("k_scale",):
-        if not all_positive(scale := getattr(layer, f"_{kind}")):
+        if not all_positive(scale := private.cache_scale(layer, kind)):
             raise ValueError(
                 f"{name}.{kind} is {scale.tolist()}; expected a positive, finite scale for a cache in FP8."
             )
@@ -121,7 +121,7 @@ class PagedImpl(AttentionImpl):
         scales = {}
         if self.kv_cache_dtype.startswith("fp8"):
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
-            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+            scales = {kind: private.cache_scale(layer, kind) for kind in ("k_scale", "v_scale")}
         keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)
         return keys, values, scales
 
@@ -173,22 +173,8 @@ class PagedBackend(Backend):
         return PagedImpl
 
     @staticmethod
-    def get_supported_kernel_block_sizes() -> list[MultipleOf]:
-        # Any size would run, but vLLM gives sliding-window layers the smallest one named here.
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
-    ) -> tuple[int, ...]:
-        """As in vLLM's own back ends, whose form its cache connectors know."""
-        return num_blocks, num_kv_heads, block_size, 2 * head_size
-
-    @staticmethod
-    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
-        if get_kv_cache_layout() == "HND":
-            return (1, 2, 0, 3, 4) if include_num_layers_dimension else (0, 1, 2, 3)
-        return (1, 0, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.utils import set_weight_attrs
 
 import turnout
+from turnout.integrations.vllm import private
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.schemes import UnsupportedError, scheme_of
 
@@ -139,9 +140,6 @@ class TurnoutMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """That describes a layer to vLLM's own kernels."""
 
-    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
-        """Without one, the runner itself gathers and scatters across data-parallel ranks."""
-
     def experts(self, layer: RoutedExperts) -> turnout.Experts:
         # Offloading moves some or all of a layer's parameters between calls.
         addresses = [parameter.data_ptr() for parameter in layer.parameters(recurse=False)]
@@ -183,23 +181,27 @@ class TurnoutMethod(FusedMoEMethodBase):
         )
 
 
+def _method_for(layer: RoutedExperts) -> TurnoutMethod | None:
+    try:
+        method = TurnoutMethod(layer)
+    except UnsupportedError as reason:
+        logger.warning_once("A MoE layer stays on vLLM's kernels, not Turnout's: %s.", str(reason))
+        return None
+    is_quark = layer.quant_config is not None and layer.quant_config.get_name() == "quark"
+    if is_quark and layer.use_ep and layer.activation.value == "swigluoai":
+        # Imported late, to spare every other model the import of gpt-oss.
+        from turnout.integrations.vllm import quark_gpt_oss
+
+        quark_gpt_oss.patch_loader()
+    logger.info_once("Turnout runs the %s experts.", method.layout.scheme.format)
+    return method
+
+
+private.choose_moe_method_first(_method_for)
+
+
 @RoutedExperts.register_oot
 class TurnoutRoutedExperts(RoutedExperts):
-    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig) -> Any:
-        try:
-            method = TurnoutMethod(self)
-        except UnsupportedError as reason:
-            logger.warning_once("A MoE layer stays on vLLM's kernels, not Turnout's: %s.", str(reason))
-            return super()._get_quant_method(prefix, quant_config, moe_config)
-        is_quark = quant_config is not None and quant_config.get_name() == "quark"
-        if is_quark and moe_config.use_ep and moe_config.activation.value == "swigluoai":
-            # Imported late, to spare every other model the import of gpt-oss.
-            from turnout.integrations.vllm import quark_gpt_oss
-
-            quark_gpt_oss.patch_loader()
-        logger.info_once("Turnout runs the %s experts.", method.layout.scheme.format)
-        return method
-
     def weight_loader(
         self,
         param: Tensor,
@@ -225,12 +227,11 @@ class TurnoutRoutedExperts(RoutedExperts):
 def _route_options(router: Any) -> dict[str, Any] | None:
     """None for a router that does something `turnout.route` does not, or whose choices vLLM records."""
     kind = type(router)
-    model = get_current_vllm_config().model_config
     if (
         kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
         or getattr(router, "_hash_indices_table", None) is not None
         or getattr(router, "num_fused_shared_experts", 0) > 0
-        or (model is not None and model.enable_return_routed_experts)
+        or get_current_vllm_config().aux_output_config.enable_return_routed_experts
     ):
         return None
     options = {
