@@ -37,7 +37,7 @@ def _rows(cache, slots, scale=None):
     return values.where((slots >= 0).reshape(*slots.shape, *[1] * (cache.dim() - 2)), 0)
 
 
-def requests(cache, block_table, query_starts, kv_lens, window=None):
+def requests(cache, block_table, query_starts, kv_lens, window=None, causal=True):
     """For each request with queries: its tokens, each position's slot or -1, and what each token sees."""
     pages, page_size = cache.shape[:2]
     bounds = itertools.pairwise(query_starts.tolist())
@@ -47,7 +47,8 @@ def requests(cache, block_table, query_starts, kv_lens, window=None):
             positions = torch.arange(keys, device=cache.device)
             page = table[positions // page_size].long()
             behind = torch.arange(length - (end - first), length, device=cache.device)[:, None] - positions
-            visible = (page >= 0) & (page < pages) & (behind >= 0) & (behind < (window or math.inf))
+            unmasked = (behind >= 0) & (behind < (window or math.inf)) | (not causal)
+            visible = (page >= 0) & (page < pages) & unmasked
             yield (
                 slice(first, end),
                 (page * page_size + positions % page_size).where(visible.any(0), -1),
@@ -99,9 +100,10 @@ def attention(
     softcap=None,
     k_scale=None,
     v_scale=None,
+    causal=True,
 ):
     out, lse = _nothing_seen(q, v_cache.shape[-1], sinks)
-    for tokens, slots, visible in requests(k_cache, block_table, query_starts, kv_lens, window):
+    for tokens, slots, visible in requests(k_cache, block_table, query_starts, kv_lens, window, causal):
         keys, values = _rows(k_cache, slots, k_scale), _rows(v_cache, slots, v_scale)
         _attend(q[tokens], keys, values, visible, scale, sinks, softcap, out[tokens], lse[tokens])
     return out, lse

@@ -70,7 +70,7 @@ def _attention(key_dim, value_dim):
     def explain(dtype, format, page_size, window, softcap, kernel):
         q = torch.empty(2, 24, key_dim, dtype=dtype)
         caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
-        options = 1.0, window, torch.empty(24), softcap, None, None, None, kernel
+        options = 1.0, window, torch.empty(24), softcap, None, None, None, True, kernel
         return _native.explain_attention(H100, q, *caches, *_batch(), *options)
 
     mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))

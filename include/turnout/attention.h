@@ -10,9 +10,9 @@ namespace turnout {
 
 /// Which tokens are each request's queries, and where its keys lie. All are int32.
 ///
-/// Query i of a request with n queries sits at position kv_lens - n + i, and sees no later key. A key whose
-/// page id is outside the cache, or that lies past the table's end, is skipped. A token before the first
-/// request or after the last sees no key.
+/// Under the causal mask, query i of a request with n queries sits at position kv_lens - n + i, and sees no
+/// later key. A key whose page id is outside the cache, or that lies past the table's end, is skipped. A
+/// token before the first request or after the last sees no key.
 struct PagedBatch {
   TensorView block_table;   ///< [requests, pages of the longest]
   TensorView query_starts;  ///< [requests + 1], ascending
@@ -44,6 +44,8 @@ struct AttentionOptions {
   std::optional<TensorView> v_scale;
   /// Forces the kernel of this name; one that does not apply is refused. Empty: the plan chooses.
   std::string kernel;
+  /// If false, each query sees all its request's keys, however few they are. `window` must then be 0.
+  bool causal = true;
 };
 
 struct MlaOptions {
@@ -56,7 +58,7 @@ struct MlaOptions {
   std::string kernel;
 };
 
-/// Causal attention over a paged cache, for any mix of prefill and decode.
+/// Attention over a paged cache, for any mix of prefill and decode.
 ///
 /// `q`: bf16 or fp16 [tokens, heads, key_dim]. `k_cache`, `v_cache`: q's dtype or e4m3, [pages, page_size,
 /// kv_heads, key_dim or value_dim]. Each last dimension is contiguous and 16-byte aligned.

@@ -35,7 +35,7 @@ nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tens
                         const ContiguousRows& query_starts, const ContiguousRows& kv_lens, float scale,
                         std::optional<int> window, OptionalTensor sinks, std::optional<double> softcap,
                         OptionalTensor k_scale, OptionalTensor v_scale,
-                        const std::optional<ContiguousRows>& page_starts) {
+                        const std::optional<ContiguousRows>& page_starts, bool causal) {
   const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
   const AttentionOptions options{scale,
                                  or_zero("window", window),
@@ -43,7 +43,8 @@ nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tens
                                  sinks,
                                  k_scale,
                                  v_scale,
-                                 request.kernel};
+                                 request.kernel,
+                                 causal};
   return request.use(q, {request.function, q, k_cache, v_cache, batch, options});
 }
 
@@ -139,7 +140,7 @@ const Registration registration([](nb::module_& module) {
   def_with_explain(
       module, "attention",
       "q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap, k_scale, "
-      "v_scale, page_starts",
+      "v_scale, page_starts, causal",
       paged_inputs);
   def_with_explain(
       module, "mla",

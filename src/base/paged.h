@@ -69,7 +69,7 @@ TURNOUT_HOST_DEVICE constexpr int clamped(int value, int low, int high) {
 struct Request {
   int first_token = 0;
   int queries = 0;
-  /// The position of the first query. Negative if there are more queries than keys.
+  /// The position of the first query, which is that of the last key that it sees. Negative if it sees none.
   int first_position = 0;
 };
 
@@ -84,6 +84,8 @@ struct Requests {
   const int32_t* page_starts = nullptr;
   int listed_pages = 0;
   int page_size = 0;
+  /// From a query's position to the next one's. 0 without the causal mask: all sit at the last key.
+  int position_step = 1;
 
   [[nodiscard]] TURNOUT_HOST_DEVICE Request at(int index, int tokens) const {
     const int first = clamped(query_starts[index], 0, tokens);
@@ -93,7 +95,11 @@ struct Requests {
       const int64_t listed_keys = int64_t{listed_pages - first_listed(index)} * page_size;
       if (listed_keys < keys) keys = static_cast<int>(listed_keys);
     }
-    return {first, queries, keys - queries};
+    return {first, queries, keys - 1 - (queries - 1) * position_step};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int position_of(const Request& request, int query) const {
+    return request.first_position + query * position_step;
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* pages_of(int index) const {

@@ -130,7 +130,8 @@ AttentionOptions AttentionCase::options(const std::string& kernel) const {
           view_of(sinks),
           view_of(key_scale),
           view_of(value_scale),
-          kernel};
+          kernel,
+          spec.causal};
 }
 
 MlaOptions AttentionCase::mla_options(const std::string& kernel) const {

@@ -74,6 +74,7 @@ struct AttentionSpec {
   int window = 0;
   float softcap = 0;
   bool sinks = false;
+  bool causal = true;
 };
 
 /// The inputs of one call, which a test may change before it runs them. Sparse MLA chooses every visible key.

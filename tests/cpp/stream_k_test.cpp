@@ -35,13 +35,19 @@ struct Batch {
   }
 
   [[nodiscard]] StreamKSchedule schedule(AttentionTile tile, int blocks) const {
-    return StreamKSchedule::of(problem, {.query_starts = starts.data(), .kv_lens = lengths.data()}, tile,
-                               blocks);
+    return StreamKSchedule::of(
+        problem,
+        {.query_starts = starts.data(), .kv_lens = lengths.data(), .position_step = problem.causal ? 1 : 0},
+        tile, blocks);
   }
 
   /// By the definition, and not by the library's own arithmetic.
+  [[nodiscard]] int last_key_of(int request, int token) const {
+    return lengths[request] - (problem.causal ? starts[request + 1] - token : 1);
+  }
+
   [[nodiscard]] KeyRange seen_by(int request, int token) const {
-    const int end = lengths[request] - (starts[request + 1] - 1 - token);
+    const int end = last_key_of(request, token) + 1;
     return {problem.window > 0 ? std::max(end - problem.window, 0) : 0, std::min(end, problem.max_keys)};
   }
 };
@@ -147,8 +153,8 @@ void expect_keys_covered(const Batch& batch, const std::vector<Split>& splits) {
   for (int row = first.rows.first_row; row < first.rows.first_row + first.rows.count; ++row) {
     const int query = row / batch.problem.group();
     const int token = first.rows.first_token + query;
-    ASSERT_EQ(first.first_position + query,
-              batch.lengths[first.request] - batch.starts[first.request + 1] + token);
+    ASSERT_EQ(first.first_position + (batch.problem.causal ? query : 0),
+              batch.last_key_of(first.request, token));
     const KeyRange seen = batch.seen_by(first.request, token);
     if (seen.begin < seen.end) all = {std::min(all.begin, seen.begin), std::max(all.end, seen.end)};
   }
@@ -233,6 +239,7 @@ Batch random_batch(Random& random) {
   }
   problem.max_keys = random.one_of({max_positions, longest, longest / 2});
   problem.window = random.one_of({0, 0, 1, 128, 1 + random.up_to(longest)});
+  problem.causal = problem.window > 0 || random.up_to(1) == 0;
   const int max_queries = random.one_of({1, 4, 1 + 8000 / problem.heads});
   for (int left = random.up_to(random.one_of({1, 4, 20})); left > 0; --left)
     batch.add(random.up_to(max_queries), random.up_to(longest));
@@ -323,6 +330,9 @@ TEST(StreamKSchedule, IsEven) {
   Batch prefill = grouped;
   prefill.add(8192, 8192);
   EXPECT_LT(imbalance(prefill, paged), 1.05);
+  Batch unmasked = prefill;
+  unmasked.problem.causal = false;
+  EXPECT_LT(imbalance(unmasked, paged), 1.02);
   prefill.problem.window = 1024;
   EXPECT_LT(imbalance(prefill, paged), 1.15);
   // Costs are estimated by one line, which fits worst where the window is half the prompt.

@@ -54,6 +54,31 @@ TEST(EmulatedAttention, WindowsCapsAndSinksOverSplitTiles) {
   }
 }
 
+TEST(EmulatedAttention, WithoutTheCausalMask) {
+  for (const bool sinks : {false, true}) {
+    EXPECT_TRUE(matches({.requests = {{70, 150}, {2, 900}, {0, 9}, {40, 3}, {5, 0}, {66, 64}},
+                         .heads = 2,
+                         .key_dim = 24,
+                         .value_dim = 16,
+                         .page_size = 7,
+                         .sinks = sinks,
+                         .causal = false}))
+        << sinks;
+  }
+}
+
+TEST(EmulatedAttention, WithoutTheCausalMaskANanStaysInItsColumn) {
+  const AttentionCase inputs({.requests = {{20, 10}}, .heads = 1, .causal = false});
+  const Attended expected = inputs.reference();
+  inputs.values.set(int64_t{inputs.pages.slot(0, 9)} * 64, NAN);
+  const Attended out = inputs.run("");
+  for (int64_t token = 0; token < 20; ++token) {
+    EXPECT_TRUE(std::isnan(out.values.get(token * 64)));
+    out.values.set(token * 64, expected.values.get(token * 64));
+  }
+  EXPECT_TRUE(close(out, expected));
+}
+
 TEST(EmulatedAttention, DenseAndSparseMlaInEachFormat) {
   for (const auto& [heads, rope] : {std::pair{4, 0}, {40, 64}}) {
     for (const DType cache : {DType::bf16, DType::e4m3, DType::uint8}) {

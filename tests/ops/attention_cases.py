@@ -106,6 +106,7 @@ class AttentionCase(_Described):
     unrounded: float = 0.005
     """The share of "grouped" scales that are no power of two. By default, some tiles have none."""
     page_size: int = 16
+    causal: bool = True
     window: int | None = None
     sinks: bool = False
     softcap: float | None = None
@@ -157,7 +158,8 @@ class AttentionCase(_Described):
             for name, dim in (("k", self.key_dim), ("v", self.value_dim)):
                 stored = self._stored(draw, pages.seen, (*size, self.kv_heads, dim))
                 call[f"{name}_cache"], call[f"{name}_scale"] = stored
-            return call | pages.batch | {"window": self.window, "softcap": self.softcap}
+            mask = {} if self.causal else {"causal": False}
+            return call | pages.batch | {"window": self.window, "softcap": self.softcap} | mask
         if self.operation == "mla":
             slots, chosen = pages.seen, pages.batch
         else:

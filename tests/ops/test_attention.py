@@ -45,6 +45,58 @@ def test_the_oracle_agrees_with_pytorch():
     torch.testing.assert_close(out.transpose(0, 1), expected)
 
 
+def test_the_oracle_agrees_with_pytorch_without_the_causal_mask():
+    call, (expected, _) = solved(ATTENTION.but(requests=((30, 9),), causal=False), "cpu")
+    keys, values = (
+        call[name][call["block_table"][0, 0], :9].double().transpose(0, 1) for name in ("k_cache", "v_cache")
+    )
+    q = call["q"].double().transpose(0, 1)
+    out = torch.nn.functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+    torch.testing.assert_close(out.transpose(0, 1), expected)
+
+
+@pytest.mark.parametrize("format", ["plain", "e4m3"])
+@pytest.mark.parametrize(("key_dim", "value_dim"), HEAD_SIZES)
+def test_not_causal_with_fewer_keys_than_queries_or_none(attention_target, key_dim, value_dim, format):
+    case = ATTENTION.but(key_dim=key_dim, value_dim=value_dim, format=format, causal=False, padding=(1, 2))
+    case = case.but(requests=((70, 3), (5, 0), (0, 9), (40, 128), (3, 700), (9, 1), (33, 129)))
+    attention_target.check_case(case)
+    attention_target.check_case(case.but(sinks=True, softcap=2.0, dtype="fp16", page_size=1, heads=2))
+
+
+@pytest.mark.parametrize("requests", BATCHES)
+def test_not_causal_in_every_kind_of_batch(attention_target, requests):
+    """With these heads, Hopper's decode kernel takes the call too."""
+    case = ATTENTION.but(heads=8, kv_heads=4, page_size=64, causal=False)
+    attention_target.check_case(case.but(requests=requests))
+
+
+def test_not_causal_a_nan_value_stays_in_its_column(attention_target):
+    case = ATTENTION.but(requests=((40, 20),), heads=4, kv_heads=4, page_size=32, causal=False)
+    call = case.build(attention_target.device)
+    expected = case.answer(call)
+    call["v_cache"][call["block_table"][0, 0], 19, :, 0] = math.nan
+    out, lse = attention_target.run(call)
+    assert out[..., 0].isnan().all()
+    assert_attends((out[..., 1:], lse), (expected[0][..., 1:], expected[1]), call)
+
+
+def test_not_causal_over_segments(attention_target):
+    """In fp16 a GPU accumulates more than 16384 keys of one split in segments."""
+    queries = 17_000 if attention_target.device == "cuda" else 3
+    case = ATTENTION.but(requests=((queries, 40_000),), heads=1, kv_heads=1, dtype="fp16", causal=False)
+    attention_target.check_case(case.but(page_size=64))
+
+
+def test_not_causal_takes_no_window():
+    call = ATTENTION.but(requests="short", causal=False).build("cpu")
+    assert "not causal" in str(turnout.explain_attention(**call))
+    with pytest.raises(ValueError, match="attention: window is 5; expected none, since causal is false"):
+        turnout.attention(**call | {"window": 5})
+    with pytest.raises(TypeError, match="causal"):
+        turnout.attention(**call | {"causal": None})
+
+
 @pytest.mark.parametrize("page_size", PAGE_SIZES)
 @pytest.mark.parametrize("format", ["plain", "e4m3"])
 @pytest.mark.parametrize("dtype", DTYPES)

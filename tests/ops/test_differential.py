@@ -148,6 +148,11 @@ def _attention(dice, targets):
             spread=dice.pick(1.0, 4.0),
             **shared,
         )
+        if dice.random() < 0.3:
+            requests = tuple(
+                (queries, dice.pick(keys, keys, queries // 2)) for queries, keys in case.requests
+            )
+            case = case.but(causal=False, window=None, requests=requests)
     else:
         latent = dice.pick(512, 512, 256)
         case = AttentionCase(

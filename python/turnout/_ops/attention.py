@@ -54,12 +54,13 @@ def attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     page_starts: Tensor | None = None,
+    causal: bool = True,
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
 ) -> Tensor | TensorPair:
-    """Causal attention over a paged cache, for any mix of prefill and decode: [T, heads, value_dim].
+    """Attention over a paged cache, for any mix of prefill and decode: [T, heads, value_dim].
 
     Args:
         q: bf16 or fp16 [T, heads, key_dim].
@@ -73,13 +74,14 @@ def attention(
         softcap: a scaled score s becomes softcap * tanh(s / softcap).
         k_scale, v_scale: fp32, one value or [kv_heads], which multiply an e4m3 cache's codes.
         page_starts: int32 [B]. `block_table` is then one flat list, where each request's pages begin here.
+        causal: if False, each query sees all its request's keys, however few. It takes no `window`.
         out: where to write; with `return_lse` it may be a pair (out, lse).
         workspace: uint8, at least `explain_attention(...).workspace_bytes` long, holding anything.
         return_lse: also returns fp32 [T, heads], the natural logarithm of each softmax's denominator.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
     inputs = q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap
-    arguments = *inputs, k_scale, v_scale, page_starts, out, workspace, return_lse, kernel
+    arguments = *inputs, k_scale, v_scale, page_starts, causal, out, workspace, return_lse, kernel
     return trace(attention, *arguments) if is_tracing() else _native.attention(*arguments)
 
 

@@ -16,6 +16,7 @@ struct AttentionProblem {
   CacheFormat format = CacheFormat::plain;
   /// Whether a key's or value's KV heads do not follow each other in memory.
   bool heads_apart = false;
+  bool causal = true;
   int tokens = 0;
   /// For sparse MLA, the tokens.
   int requests = 0;

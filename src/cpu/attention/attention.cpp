@@ -199,8 +199,7 @@ class BlockTask {
   /// The keys of a tile that a token of the block sees.
   [[nodiscard]] KeyRange seen_by(int query, const KeyTile& tile) const {
     if (is_sparse()) return {0, tile.count};
-    const KeyRange keys =
-        visible_keys(block_.tokens.first_position + query, problem_.window, problem_.max_keys);
+    const KeyRange keys = visible_keys(block_.tokens.position_of(query), problem_.window, problem_.max_keys);
     return {keys.begin <= tile.positions[0] ? 0 : tile.before(keys.begin),
             keys.end > tile.positions[tile.count - 1] ? tile.count : tile.before(keys.end)};
   }
@@ -346,7 +345,7 @@ class Scheduler {
  private:
   [[nodiscard]] KeyRange keys_of(const TokenRange& tokens) const {
     if (problem_.kind == AttentionKind::sparse_mla) return {0, problem_.max_keys};
-    const int last = tokens.first_position + tokens.queries - 1;
+    const int last = tokens.position_of(tokens.queries - 1);
     return {visible_keys(tokens.first_position, problem_.window, problem_.max_keys).begin,
             visible_keys(last, problem_.window, problem_.max_keys).end};
   }

@@ -13,10 +13,15 @@ namespace turnout::cpu {
 struct TokenRange : Request {
   /// The request's row of the block table, or of the indices.
   const int32_t* table = nullptr;
+  /// See `Requests::position_step`.
+  int position_step = 1;
+
+  [[nodiscard]] int position_of(int query) const { return first_position + query * position_step; }
 
   /// At most `limit` of its tokens, from number `first` on.
   [[nodiscard]] TokenRange part(int first, int limit) const {
-    return {{first_token + first, std::min(limit, queries - first), first_position + first}, table};
+    return {
+        {first_token + first, std::min(limit, queries - first), position_of(first)}, table, position_step};
   }
 };
 
@@ -29,7 +34,7 @@ void for_each_request(const Requests& requests, int count, int tokens, Visit vis
     done = std::max(done, end);
   };
   for (int index = 0; index < count; ++index) {
-    const TokenRange run{requests.at(index, tokens), requests.pages_of(index)};
+    const TokenRange run{requests.at(index, tokens), requests.pages_of(index), requests.position_step};
     if (run.queries == 0 || run.first_token + run.queries <= done) continue;
     visit_gap(run.first_token);
     visit(run.part(done - run.first_token, run.queries));

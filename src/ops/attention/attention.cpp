@@ -21,6 +21,7 @@ static std::string problem_text(const AttentionProblem& problem) {
               ? join(" over ", counted(problem.kv_heads, "KV head"), ", keys of ", problem.key_dim,
                      ", values of ", problem.value_dim)
               : join(", latent ", problem.value_dim, ", rope ", problem.key_dim - problem.value_dim);
+  if (!problem.causal) text += ", not causal";
   if (problem.window > 0) text += join(", window ", problem.window);
   if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
   return join(text, "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
@@ -121,11 +122,16 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
   if (options.window < 0) {
     fail(function, "window is ", options.window, "; expected a positive number of keys, or none.");
   }
+  if (options.window > 0 && !options.causal) {
+    fail(function, "window is ", options.window, "; expected none, since causal is false.");
+  }
   if (!(options.softcap >= 0 && std::isfinite(options.softcap))) {
     fail(function, "softcap is ", options.softcap, "; expected a positive, finite number, or none.");
   }
   set_cache(cache);
   set_batch(batch);
+  call_.problem.causal = options.causal;
+  call_.requests.position_step = options.causal ? 1 : 0;
   call_.problem.window = std::min(options.window, max_positions);
   // No result can tell caps beyond these apart, and their factors would overflow.
   call_.problem.softcap = options.softcap > 0 ? std::clamp(options.softcap, 0x1p-60F, 0x1p60F) : 0;

@@ -68,9 +68,11 @@ class DecodeSchedule {
     const int rows = request.queries * schedule.gqa_group.value();
     if (rows == 0) return {request};
     const int tile_groups = (rows + tile_rows - 1) / tile_rows * head_steps_.value();
-    const int tiles = schedule.key_tiles(
-        {visible_keys(request.first_position, schedule.window, schedule.max_keys).begin,
-         visible_keys(request.first_position + request.queries - 1, schedule.window, schedule.max_keys).end});
+    const int tiles =
+        schedule.key_tiles({visible_keys(request.first_position, schedule.window, schedule.max_keys).begin,
+                            visible_keys(schedule.requests.position_of(request, request.queries - 1),
+                                         schedule.window, schedule.max_keys)
+                                .end});
     const int group_cost = tiles > min_tile_cost ? tiles : min_tile_cost;
     return {request, tile_groups,
             int64_t{tile_groups} * group_cost <= max_cost_ ? group_cost : max_cost_ / tile_groups};

@@ -54,7 +54,8 @@ struct TileRows {
 struct Split {
   TileRows rows;
   int request = 0;
-  /// The position of `rows.first_token`.
+  /// The position of `rows.first_token`. Without the causal mask that is the last key's, so the mainloops'
+  /// causal mask hides nothing that `keys` holds, and they need no other.
   int first_position = 0;
   KeyRange keys;
   /// Its index in `Partials`, or -1 if it has all the keys and so writes the output.
@@ -174,8 +175,8 @@ struct StreamKSchedule {
   /// The keys that any of a request's rows from `first_row` up to `end_row` sees.
   [[nodiscard]] TURNOUT_HOST_DEVICE KeyRange keys_of(const Request& request, int first_row,
                                                      int end_row) const {
-    return {visible_keys(request.first_position + gqa_group.divide(first_row), window, max_keys).begin,
-            visible_keys(request.first_position + gqa_group.divide(end_row - 1), window, max_keys).end};
+    return {visible_keys(requests.position_of(request, gqa_group.divide(first_row)), window, max_keys).begin,
+            visible_keys(requests.position_of(request, gqa_group.divide(end_row - 1)), window, max_keys).end};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE Request request_at(int index) const {
@@ -186,7 +187,7 @@ struct StreamKSchedule {
     const Request whole = request_at(index);
     const int first = clamped(whole.first_token, first_token, end_token);
     const Request request{first, clamped(whole.first_token + whole.queries, first, end_token) - first,
-                          whole.first_position + first - whole.first_token};
+                          requests.position_of(whole, first - whole.first_token)};
     const int rows = request.queries * gqa_group.value();
     if (rows == 0) return {request};
     const int tile_groups = tile_group_rows.divide(rows + tile_group_rows.value() - 1);
