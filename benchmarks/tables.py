@@ -3,7 +3,7 @@
     python benchmarks/tables.py
 
 Each table replaces what stands between `<!-- generated: NAME -->` and `<!-- end -->`. A table whose runs
-are not stored is left out.
+are not stored is left out. It also draws the plot of the runs in engines/.
 """
 
 import json
@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import engine_runs
 import headline
 
 FOLDER = Path(__file__).parent
 PAGES = (FOLDER.parent / "README.md", FOLDER.parent / "docs/reference/benchmarks.md")
+ENGINE_PLOT = "docs/reference/vllm.svg"
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Json = dict[str, Any]
@@ -198,15 +200,32 @@ def headline_table(runs: list[Json]) -> str:
     return f"On an {machine}, as geometric means with the range in brackets:\n\n{table(header, rows, 2)}"
 
 
+def engine_headline(runs: list[Json]) -> str:
+    return (
+        f"Whole models with random weights, in {engine_runs.setting(runs)}. Each figure is the speed with\n"
+        "Turnout over that of vLLM's default kernels, on the same card; "
+        "[benchmarks](docs/reference/benchmarks.md#in-vllm) has the method and the times.\n\n"
+        f"![Turnout's speed over stock vLLM, in decode and in prefill]({ENGINE_PLOT})\n\n"
+        + table(*engine_runs.ratios(runs))
+    )
+
+
+def engine_table(runs: list[Json]) -> str:
+    return f"In {engine_runs.setting(runs)}:\n\n{table(*engine_runs.figures(runs), text_columns=2)}"
+
+
 def stored(folder: str, *names: str) -> list[Path]:
     return [FOLDER / folder / f"{name}.json" for name in names]
 
 
 UNIFORM = stored("h100", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
 OPTIONS = stored("h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "fp8-inputs")
+ENGINES = sorted((FOLDER / "engines").glob("*.json"))
 
 # For each block of a page: its runs, and the paragraphs that are made of them.
 BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
+    "engine_headline": (ENGINES, [engine_headline]),
+    "engines": (ENGINES, [engine_table]),
     "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
@@ -225,6 +244,7 @@ def read(path: Path) -> Json:
     wrong += [not result["accurate"] for model in run["models"] for result in model["results"]]
     if any(wrong):
         raise SystemExit(f"{path} holds a wrong output, so its times count for nothing.")
+    engine_runs.check(path, run)
     return run
 
 
@@ -241,3 +261,5 @@ def rewritten(page: str) -> str:
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(rewritten(page.read_text()))
+    if ENGINES:
+        engine_runs.draw(FOLDER.parent / ENGINE_PLOT, list(map(read, ENGINES)))

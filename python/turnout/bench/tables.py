@@ -14,7 +14,7 @@ from turnout.bench.measure import Result
 from turnout.bench.report import LayerReport
 
 _FAILED = " FAILED"
-_TEXT_COLUMNS = ("routing", "kernel", "work", "peer", "untuned", "tuned")
+_TEXT_COLUMNS = ("routing", "kernel", "work", "peer", "untuned", "tuned", "configuration")
 
 
 def print_machine(console: Console, machine: Machine) -> None:

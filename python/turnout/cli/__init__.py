@@ -9,6 +9,7 @@ from types import FrameType
 import typer
 
 from turnout.cli.bench import bench
+from turnout.cli.bench_vllm import bench_vllm
 from turnout.cli.check import check
 from turnout.cli.explain import explain
 from turnout.cli.generate import generate
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, serve, bench, check, explain, quantize, tune):
+for _command in (generate, serve, bench, bench_vllm, check, explain, quantize, tune):
     app.command()(_command)
 
 _BAD_INPUT = 2

@@ -1,0 +1,1 @@
+"""Whole models inside vLLM, with and without Turnout. Only `worker` and `extension` import vLLM."""
