@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from engines import cpu_runner
+
 
 def _quantise_index_queries(q, group, column_major_scales, use_ue8m0):
     scales = (q.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448).log2().ceil().exp2()
@@ -32,6 +34,7 @@ class Platform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         _operators()
+        cpu_runner.install()
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
@@ -61,11 +64,6 @@ class Platform(CpuPlatform):
             from vllm.model_executor.models import deepseek_v2
 
             deepseek_v2.per_token_group_quant_fp8 = _quantise_index_queries
-        if selected_backend is None or selected_backend.name != "CUSTOM":
+        if selected_backend is None or not selected_backend.name.startswith("TURNOUT"):
             return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
-        backend = selected_backend.get_class()
-        if reasons := backend.validate_configuration(
-            device_capability=None, **attn_selector_config._asdict()
-        ):
-            raise ValueError(f"{backend.__name__} is not valid for this configuration: {reasons}")
-        return ".".join(backend.full_cls_name())
+        return selected_backend.get_path()

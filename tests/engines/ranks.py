@@ -37,7 +37,6 @@ def engine_options(folder, device, **options):
     defaults = {
         "model": str(folder),
         "skip_tokenizer_init": True,
-        "attention_backend": "CUSTOM",
         "max_model_len": 256,
         "enforce_eager": True,
     }
@@ -81,6 +80,7 @@ def each_rank(folder, device, size=1, **options):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
 
+    options = {"attention_backend": "CUSTOM"} | options
     config = EngineArgs(**engine_options(folder, device, **options)).create_engine_config()
     # The routers of a GPU, which Turnout fuses, in place of the CPU's one.
     routers = "vllm.model_executor.layers.fused_moe.router.router_factory.current_platform"

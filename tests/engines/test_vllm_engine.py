@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import importlib.metadata
 import os
 import signal
 import socket
@@ -19,7 +18,6 @@ import transformers
 from engines.ranks import as_released, engine_options
 from models.support import edited
 from ops.cases import Draw
-from turnout.integrations.vllm import register
 
 _MLA = {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 _MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
@@ -30,16 +28,6 @@ MODELS = {
     "glm_moe_dsa": _MLA
     | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 64, "index_topk_pattern": "FS"},
 }
-
-
-def test_the_plugin_is_idle_until_selected(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", None)
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.27.1")
-    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
-    register()
-    monkeypatch.setenv("VLLM_PLUGINS", "other,turnout")
-    with pytest.raises(RuntimeError, match=r"vLLM is 0\.27\.1; Turnout's plugin needs 0\.26"):
-        register()
 
 
 @torch.no_grad()
@@ -127,7 +115,7 @@ def test_vllm_serve(platform, saved, tmp_path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    flags = "--attention-backend CUSTOM --max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 16M"
+    flags = "--max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 16M"
     flags += " --gpu-memory-utilization 0.05 --max-num-batched-tokens 128"
     if platform == "cpu":
         flags += ' --enforce-eager --compilation-config {"custom_ops":["none"]}'
@@ -141,6 +129,7 @@ def test_vllm_serve(platform, saved, tmp_path):
             model=str(folder), prompt=words, max_tokens=12, temperature=0, logprobs=0
         )
     assert "Turnout runs the dense experts" in log.read_text()
+    assert "Turnout runs the paged attention" in log.read_text()
     tokens = [int(word[1:]) for word in answer.choices[0].text.split()]
     assert len(tokens) == 12
     with torch.no_grad():

@@ -337,11 +337,11 @@ def test_a_parameter_that_moves_by_itself_is_followed(platform, saved):
 
 def bare_layer(problem, **options):
     """vLLM's layer with a model's own routing function, which Turnout cannot fuse."""
-    from vllm.model_executor.layers.fused_moe import FusedMoE
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
     experts = problem.experts
     with torch.device(experts.device):
-        return FusedMoE(
+        return FusedMoEFactory(
             experts.count,
             problem.ids.shape[1],
             experts.hidden,

@@ -48,7 +48,7 @@ def _check_cache_scales(name: str, layer: Any) -> None:
 
 
 class BatchBuilder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
     batch_type: ClassVar[type[Batch]] = Batch
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
@@ -57,6 +57,13 @@ class BatchBuilder(AttentionMetadataBuilder):
         if vllm_config.load_config.load_format != "dummy":
             for name in layer_names:
                 _check_cache_scales(name, vllm_config.compilation_config.static_forward_context[name])
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        return AttentionCGSupport.ALWAYS
+
+    def update_draft_decode_metadata(self, metadata: Batch) -> None:
+        """A batch holds only the runner's own buffers, which are up to date."""
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -90,6 +97,27 @@ class Backend(AttentionBackend):
     def supports_sink(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
+    ) -> str | None:
+        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
+            return f"the cache is {kv_cache_dtype}, and the model {dtype}"
+        return None
+
+
+def unsupported_argument(arguments: dict[str, Any]) -> str | None:
+    """What Turnout lacks among the arguments of vLLM's `Attention`."""
+    if arguments.get("alibi_slopes") is not None or arguments.get("use_alibi_sqrt"):
+        return "the model uses ALiBi"
+    if arguments.get("head_size_v") not in (None, arguments.get("head_size")):
+        return "its keys and values differ in size"
+    if arguments.get("query_pre_quantized"):
+        return "its queries are quantised"
+    extras = arguments.get("extra_impl_args", {})
+    unknown = [name for name, value in extras.items() if name != "sinks" and value is not None]
+    return f"it takes {', '.join(unknown)}" if unknown else None
+
 
 class PagedImpl(AttentionImpl):
     supports_dcp = False
@@ -107,9 +135,10 @@ class PagedImpl(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
+        **extras: Any,
     ) -> None:
-        if alibi_slopes is not None:
-            raise ValueError("This model uses ALiBi; Turnout's attention has none. Use another back end.")
+        if reason := unsupported_argument({"alibi_slopes": alibi_slopes, "extra_impl_args": extras}):
+            raise ValueError(f"Turnout cannot run this attention: {reason}. Use another back end.")
         if attn_type != AttentionType.DECODER:
             raise ValueError(f"This layer's attention is {attn_type}; Turnout's is decoder attention.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
@@ -122,7 +151,8 @@ class PagedImpl(AttentionImpl):
         if self.kv_cache_dtype.startswith("fp8"):
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
             scales = {kind: private.cache_scale(layer, kind) for kind in ("k_scale", "v_scale")}
-        keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)
+        is_split = kv_cache.shape[3] == self.head_size
+        keys, values = kv_cache.transpose(1, 2).chunk(2, dim=2 if is_split else 3)
         return keys, values, scales
 
     def do_kv_cache_update(
@@ -166,6 +196,8 @@ class PagedImpl(AttentionImpl):
 
 
 class PagedBackend(Backend):
+    """On vLLM's own cache, where each head's key lies beside its value."""
+
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -183,3 +215,12 @@ class PagedBackend(Backend):
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
+
+
+class SplitPagedBackend(PagedBackend):
+    """A token's keys come first, and then its values. Hopper's decode kernel needs them so."""
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        head_bytes = spec.head_size * spec.dtype.itemsize
+        return dataclasses.replace(spec, num_head_slots=2 * spec.num_kv_heads, state_content_bytes=head_bytes)

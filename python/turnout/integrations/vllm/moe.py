@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -17,13 +16,13 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.utils import set_weight_attrs
 
 import turnout
-from turnout.integrations.vllm import private
+from turnout.integrations.vllm import policy, private, trial
 from turnout.integrations.vllm.parameters import Layout
+from turnout.integrations.vllm.policy import logger
 from turnout.integrations.vllm.schemes import UnsupportedError, scheme_of
 
-# vLLM shows only the loggers under its own.
-logger = init_logger("vllm.turnout")
-
+# Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
+_KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 _ACTIVATIONS = {
     "silu": ("silu", "separated"),
     "gelu": ("gelu", "separated"),
@@ -57,8 +56,16 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
     return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
 
 
-def _check_deployment(config: FusedMoEConfig) -> None:
-    parallel = config.moe_parallel_config
+def _check_deployment(layer: RoutedExperts) -> None:
+    config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if reason := policy.device_obstacle() or (None if policy.is_forced() else policy.device_objection()):
+        raise UnsupportedError(reason.rstrip("."))
+    if type(layer).__name__ not in _KNOWN_LAYERS:
+        raise UnsupportedError(f"its class is {type(layer).__name__}")
+    if config.qat_activation_key is not None:
+        raise UnsupportedError("it was trained with quantised activations")
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise UnsupportedError("its shared experts are fused with the routed ones")
     if config.moe_backend != "auto":
         raise UnsupportedError(f"--moe-backend is {config.moe_backend}")
     if config.in_dtype not in (torch.bfloat16, torch.float16):
@@ -87,7 +94,7 @@ class TurnoutMethod(FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts) -> None:
         config = layer.moe_config
         super().__init__(config)
-        _check_deployment(config)
+        _check_deployment(layer)
         scheme = scheme_of(layer)
         self._options = _activation_options(config)
         precision = _input_precision()
@@ -182,6 +189,7 @@ class TurnoutMethod(FusedMoEMethodBase):
 
 
 def _method_for(layer: RoutedExperts) -> TurnoutMethod | None:
+    trial.run_if_untested()
     try:
         method = TurnoutMethod(layer)
     except UnsupportedError as reason:
@@ -229,8 +237,7 @@ def _route_options(router: Any) -> dict[str, Any] | None:
     kind = type(router)
     if (
         kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
-        or getattr(router, "_hash_indices_table", None) is not None
-        or getattr(router, "num_fused_shared_experts", 0) > 0
+        or private.routes_by_token_id(router)
         or get_current_vllm_config().aux_output_config.enable_return_routed_experts
     ):
         return None

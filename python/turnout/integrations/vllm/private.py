@@ -1,10 +1,14 @@
-"""Every reach into a name that vLLM keeps private, and every patch of vLLM. Look here first on a new release."""
+"""Every reach into a name that vLLM keeps private. Look here first when a release breaks the plugin."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.v1.attention import selector
 
 
 def cache_scale(layer: Any, kind: str) -> Tensor:
@@ -14,6 +18,47 @@ def cache_scale(layer: Any, kind: str) -> Tensor:
 
 
 def choose_moe_method_first(choose: Callable[[RoutedExperts], Any]) -> None:
-    """vLLM chooses where `choose` gives None. A registered subclass would miss those of models, as gpt-oss's."""
+    """vLLM chooses where `choose` gives None. A registered subclass would miss gpt-oss, which has its own."""
     stock = RoutedExperts._get_quant_method
     RoutedExperts._get_quant_method = lambda layer, *arguments: choose(layer) or stock(layer, *arguments)
+
+
+def choose_attention_first(choose: Callable[..., type]) -> None:
+    """Only a platform may choose a default back end, so this goes between the layers and the platform.
+
+    `choose` gets the back end that was asked for, what the selector knows of the layer, the arguments of the
+    `Attention` that is asking (None if another class is), and vLLM's own choice as a function of the first.
+    """
+    stock_select, stock_init = selector._cached_get_attn_backend, Attention.__init__
+    signature = inspect.signature(stock_init)
+    building: list[dict[str, Any] | None] = [None]
+
+    @functools.wraps(stock_init)
+    def init(*args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(*args, **kwargs)
+        building.append(dict(bound.arguments))
+        try:
+            stock_init(*args, **kwargs)
+        finally:
+            building.pop()
+
+    def select(backend: Any, attn_selector_config: Any, **others: Any) -> type:
+        stock = functools.partial(stock_select, attn_selector_config=attn_selector_config, **others)
+        return choose(backend, attn_selector_config, building[-1], stock)
+
+    selector._cached_get_attn_backend, Attention.__init__ = select, init
+
+
+def routes_by_token_id(router: Any) -> bool:
+    return getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None
+
+
+def quark_spec(config: Any, layer: RoutedExperts) -> dict[str, Any]:
+    """With "rotation", the size of the online rotation of the layer's inputs."""
+    name = layer.layer_name
+    return dict(config._find_matched_config(name, layer), rotation=config._input_rotation_size(name))
+
+
+def match_experts_as_linears(config: Any) -> None:
+    """Makes the target "Linear" of a compressed-tensors config cover the experts."""
+    config._add_fused_moe_to_target_scheme_map()

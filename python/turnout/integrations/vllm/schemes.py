@@ -5,8 +5,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.compressed_tensors.utils import (
+    should_ignore_layer as is_ignored_by_compressed_tensors,
+)
 from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+
+from turnout.integrations.vllm import private
 
 
 class UnsupportedError(Exception):
@@ -28,12 +33,11 @@ MXFP4 = Scheme("mxfp4")
 
 
 def _fp8(layer: RoutedExperts, config: Any) -> Scheme:
-    if is_layer_skipped(layer.layer_name, config.ignored_layers, config.packed_modules_mapping):
+    ignored, fused = config.ignored_layers, config.packed_modules_mapping
+    if is_layer_skipped(layer.layer_name, ignored, fused, match_mode=config.ignored_layers_match_mode):
         return DENSE
     if config.store_dtype is not None:
         raise UnsupportedError(f"its experts are stored as {config.store_dtype}")
-    if not config.is_checkpoint_fp8_serialized:
-        raise UnsupportedError("its weights are quantised while they load")
     if config.weight_block_size is None:
         return Scheme("fp8", "tensor", static_inputs=config.activation_scheme == "static")
     return Scheme("fp8", "block", tuple(config.weight_block_size), "weight_scale_inv")
@@ -43,7 +47,9 @@ def _quark(layer: RoutedExperts, config: Any) -> Scheme:
     excluded = config.quant_config.get("exclude")
     if should_ignore_layer(layer.layer_name, excluded, config.packed_modules_mapping, check_children=True):
         return DENSE
-    spec = config._find_matched_config(layer.layer_name, layer)
+    spec = private.quark_spec(config, layer)
+    if spec["rotation"] is not None:
+        raise UnsupportedError("Quark rotates its inputs")
     weight, inputs = spec.get("weight"), spec.get("input_tensors")
     if not isinstance(weight, dict) or isinstance(inputs, list):
         raise UnsupportedError("Quark quantised it in several stages")
@@ -63,12 +69,17 @@ def _quark(layer: RoutedExperts, config: Any) -> Scheme:
 
 
 def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
-    config._add_fused_moe_to_target_scheme_map()
-    names = (f"{layer.layer_name}.0.{part}_proj" for part in ("gate", "up", "down"))
+    private.match_experts_as_linears(config)
+    parts = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
+    names = [f"{layer.layer_name}.0.{part}" for part in parts]
     spec, *others = (config.get_scheme_dict(layer, name) for name in names)
     if any(other != spec for other in others):
         raise UnsupportedError("its projections are quantised differently")
     if spec is None:
+        stacked = (f"{layer.layer_name}.{part}" for part in ("gate_up_proj", "w13"))
+        is_ignored = is_ignored_by_compressed_tensors(names[0], config.ignore, config.packed_modules_mapping)
+        if not is_ignored and any(config.get_scheme_dict(layer, name) for name in stacked):
+            raise UnsupportedError("its experts are quantised as one stack")
         return DENSE
     weights, inputs = spec["weights"], spec.get("input_activations")
     strategy = weights.strategy
@@ -91,6 +102,9 @@ _READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {
 def scheme_of(layer: RoutedExperts) -> Scheme:
     if layer.quant_config is None:
         return DENSE
+    online = layer.quant_config.online_quantization_config
+    if online is not None and online.resolve_quant_method_cls(type(layer), layer.layer_name) is not None:
+        raise UnsupportedError("its weights are quantised while they load")
     name = layer.quant_config.get_name()
     if name not in _READERS:
         raise UnsupportedError(f"its quantisation is {name}")
