@@ -11,6 +11,17 @@ namespace turnout::gpu::portable {
 
 using matrix::lane_rows;
 
+/// A byte for each of up to eight waves. A barrier must lie between `cast` and `any`.
+struct WaveVotes {
+  uint64_t bytes;
+
+  __device__ void cast(bool vote) {
+    const bool any = any_in_wave(vote);
+    if (wave_lane() == 0) reinterpret_cast<uint8_t*>(&bytes)[thread_index() / wave_size] = any ? 1 : 0;
+  }
+  [[nodiscard]] __device__ bool any() const { return bytes != 0; }
+};
+
 template <DType Type, int Index>
 struct FlashConfig {
   static constexpr DType dtype = Type;
@@ -28,7 +39,8 @@ struct FlashConfig {
   /// A wave's slice of the columns, in MMA tiles.
   static constexpr int key_steps = key_columns / slices / tile_side;
   static constexpr int value_steps = value_columns / slices / tile_side;
-  static_assert(!is_mla || (value_steps * tile_side == GroupedRow::group && key_steps == value_steps + 1));
+  static_assert(!is_mla ||
+                (value_steps * tile_side == GroupedRow::group && key_steps == value_steps + 1 && waves == 8));
 
   /// The first key column of a slice's step. An MLA slice has one scale group, then some of the rope.
   static __device__ int key_column(int slice, int step) {
@@ -45,6 +57,9 @@ struct FlashConfig {
     alignas(16) std::conditional_t<is_mla, uint4, typename ValueLoader::SmemRows> value_rows;
     std::conditional_t<slices == 1, uint4, float4[waves][key_tiles][lane_rows][wave_size]> scores;
     typename KeyLoader::Significands significands;
+    /// The keys that all of a wave's rows see, and that any does. In registers, they would cause spills.
+    alignas(16) KeyRange seen[waves][2];
+    WaveVotes significand_votes;
     /// These two are double-buffered: for the tile in shared memory, and for the next.
     KeyLocation locations[2][keys];
     uint32_t valid[2][2];
@@ -60,7 +75,7 @@ class FlashMainloop {
   using Scores = matrix::Accumulator[C::key_tiles];
   using Shared = typename C::SharedStorage;
 
-  __device__ __forceinline__ FlashMainloop(const AttentionParams& params, const Split& split)
+  __device__ __forceinline__ FlashMainloop(const AttentionParams& params, const Split& split, Shared& shared)
       : params_(params),
         split_(split),
         slice_(wave_index() % C::slices),
@@ -68,8 +83,11 @@ class FlashMainloop {
     const AttentionProblem& problem = params.problem;
     const KeyRange first = keys_seen(first_row_);
     const KeyRange last = keys_seen(first_row_ + tile_side - 1);
-    seen_by_all_ = {last.begin, first.end};
-    seen_by_any_ = first_row_ < split.rows.count ? KeyRange{first.begin, last.end} : KeyRange{};
+    if (wave_lane() == 0) {
+      shared.seen[wave_index()][0] = {last.begin, first.end};
+      shared.seen[wave_index()][1] =
+          first_row_ < split.rows.count ? KeyRange{first.begin, last.end} : KeyRange{};
+    }
     scale_ = params.scale * params.key_scale.of(split.rows.kv_head) *
              (problem.softcap > 0 ? 1 / problem.softcap : log2_e);
 #pragma unroll
@@ -88,19 +106,22 @@ class FlashMainloop {
   }
 
   /// Attends to the tile in shared memory, which starts at `position`. Every wave of the block calls this.
-  __device__ __forceinline__ void attend(Shared& shared, int position, uint64_t valid) {
-    const bool active = position < seen_by_any_.end && position + C::keys > seen_by_any_.begin;
+  __device__ __forceinline__ void attend(Shared& shared, int position, uint64_t valid,
+                                         bool has_significands) {
+    const auto& [seen_by_all, seen_by_any] = shared.seen[first_row_ / tile_side * C::slices];
+    const bool active = position < seen_by_any.end && position + C::keys > seen_by_any.begin;
     Scores scores = {};
-    if (active) gemm_qk(shared, scores);
+    if (active && has_significands) gemm_qk<true>(shared, scores);
+    if (active && !has_significands) gemm_qk<false>(shared, scores);
     if constexpr (C::slices > 1) reduce_slices(shared, active, scores);
     if (!active) return;
     scale_and_cap(scores);
-    if (position < seen_by_all_.begin || position + C::keys > seen_by_all_.end ||
+    if (position < seen_by_all.begin || position + C::keys > seen_by_all.end ||
         valid != ~uint64_t{0} >> (64 - C::keys)) {
       mask(position, valid, scores);
     }
     exponentiate(scores);
-    apply_significands(shared, scores);
+    if (has_significands) apply_significands(shared, scores);
     gemm_pv(shared, scores);
   }
 
@@ -197,16 +218,15 @@ class FlashMainloop {
 
   /// Multiplies scores or probabilities by the part of this slice's group scales that the loader left out.
   __device__ __forceinline__ void apply_significands(const Shared& shared, Scores& scores) const {
-    if constexpr (C::is_mla) {
-      if (params_.problem.format != CacheFormat::e4m3_groups) return;
+    if constexpr (C::is_mla)
       for_each(scores, [&](float& score, int, int key) { score *= shared.significands[slice_][key]; });
-    }
   }
 
+  template <bool Significands>
   __device__ __forceinline__ void gemm_qk(const Shared& shared, Scores& scores) const {
 #pragma unroll
     for (int step = 0; step < C::key_steps; ++step) {
-      if (step == C::value_steps) apply_significands(shared, scores);
+      if (Significands && step == C::value_steps) apply_significands(shared, scores);
 #pragma unroll
       for (int tile = 0; tile < C::key_tiles; ++tile) {
         const uint16_t* keys = &shared.key_rows[tile * tile_side][C::key_column(slice_, step)];
@@ -301,8 +321,6 @@ class FlashMainloop {
   const Split& split_;
   int slice_;
   int first_row_;
-  KeyRange seen_by_all_;
-  KeyRange seen_by_any_;
   float scale_;
   /// The running max, less `max_offset`.
   float row_max_[lane_rows];
