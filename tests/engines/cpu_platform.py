@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from engines import cpu_runner
+from engines import cpu_runner, cpu_sparse
 
 
 def _quantise_index_queries(q, group, column_major_scales, use_ue8m0):
@@ -64,6 +64,7 @@ class Platform(CpuPlatform):
             from vllm.model_executor.models import deepseek_v2
 
             deepseek_v2.per_token_group_quant_fp8 = _quantise_index_queries
+            cpu_sparse.install()
         if selected_backend is None or not selected_backend.name.startswith("TURNOUT"):
             return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         return selected_backend.get_path()

@@ -13,7 +13,7 @@ from models.support import edited
 
 ARCHITECTURES = {
     "DeepseekV3ForCausalLM": "deepseek_v2",
-    "GlmMoeDsaForCausalLM": "deepseek_v2",
+    "GlmMoeDsaForCausalLM": "deepseek_v32",
     "GptOssForCausalLM": "gpt_oss",
     "GraniteMoeForCausalLM": "granitemoe",
     "MixtralForCausalLM": "mixtral",
@@ -32,7 +32,9 @@ def engine_options(folder, device, **options):
     from vllm import ModelRegistry
 
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    module = importlib.import_module(f"vllm.model_executor.models.{ARCHITECTURES[name]}")
+    # GLM-5's class depends on the platform.
+    package = "vllm.models" if name == "GlmMoeDsaForCausalLM" else "vllm.model_executor.models"
+    module = importlib.import_module(f"{package}.{ARCHITECTURES[name]}")
     ModelRegistry.register_model(name, getattr(module, name))
     defaults = {
         "model": str(folder),

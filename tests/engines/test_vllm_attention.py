@@ -4,13 +4,12 @@ import contextlib
 import copy
 import itertools
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 from engines.calls import assert_rows_close
-from engines.ranks import as_released, each_rank, forward
+from engines.ranks import each_rank, forward
 from ops.attention_cases import Pages, poisoned
 from ops.cases import Draw
 
@@ -19,22 +18,6 @@ LENGTHS = (70, 45)
 STEPS = ((30, 43), (69, 44), (70, 45))
 # vLLM's own projections, norms and RoPE round to bf16 around the back end.
 TOLERANCE = 2e-2
-
-GLM_5 = {
-    "num_attention_heads": 64,
-    "num_key_value_heads": 64,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 256,
-    "index_n_heads": 32,
-    "index_head_dim": 128,
-    "index_topk": 32,
-    "q_lora_rank": 128,
-    "num_hidden_layers": 1,
-    "first_k_dense_replace": 0,
-    "moe_intermediate_size": 256,
-}
 
 
 def give_caches(config, pages, device):
@@ -110,57 +93,6 @@ def test_gpt_oss_with_its_window_and_sinks(platform, saved, cache_dtype):
         for rows, positions, batches, _ in each_step(config, platform):
             total[rows] += forward(module, config, x[rows], positions, batches=batches)
     assert_rows_close(total, stock_attention(stock, x, 20), TOLERANCE if cache_dtype == "auto" else 0.12)
-
-
-@pytest.mark.parametrize(
-    ("block", "cache_dtype"), [(1, "auto"), (64, "auto"), (16, "fp8"), (64, "fp8_ds_mla")]
-)
-def test_deepseek_v3(platform, saved, tmp_path, block, cache_dtype):
-    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-    folder, stock = saved("deepseek_v3", attentive=True, qk_nope_head_dim=128, v_head_dim=128, **sizes)
-    x = inputs(stock, platform)
-    total = torch.zeros_like(x, dtype=torch.float64)
-    options = {"block_size": block, "kv_cache_dtype": cache_dtype}
-    for model, config in each_rank(as_released(folder, tmp_path), platform, 2, **options):
-        module = model.model.layers[0].self_attn
-        module.mla_attn.mla_attn._k_scale.fill_(0.02)
-        for rows, positions, batches, _ in each_step(config, platform):
-            total[rows] += forward(module, config, positions, x[rows], None, batches=batches)
-    assert_rows_close(total, stock_attention(stock, x), TOLERANCE if cache_dtype == "auto" else 0.1)
-
-
-@pytest.mark.parametrize("block", [1, 64])
-def test_glm_5_at_tp8(platform, saved, tmp_path, block):
-    folder, stock = saved("glm_moe_dsa", attentive=True, **GLM_5)
-    x = inputs(stock, platform)
-    total = torch.zeros_like(x, dtype=torch.float64)
-    chosen = torch.empty(8, len(x), GLM_5["index_topk"], dtype=torch.int64, device=platform)
-    ranks = each_rank(as_released(folder, tmp_path), platform, 8, block_size=block)
-    for rank, (model, config) in enumerate(ranks):
-        layer = model.model.layers[0]
-        for rows, positions, batches, table in each_step(config, platform):
-            out = forward(layer.self_attn, config, positions, x[rows], None, batches=batches)
-            assert forward(layer.mlp, config, out).shape == out.shape == x[rows].shape
-            total[rows] += out
-            slots = layer.self_attn.indexer.topk_indices_buffer[: len(rows)].long()
-            pages = (
-                (table[(rows >= LENGTHS[0]).long()][:, None] == (slots // block)[..., None]).int().argmax(2)
-            )
-            chosen[rank, rows] = (pages * block + slots % block).where(slots >= 0, positions[:, None])
-    assert (chosen == chosen[0]).all()
-
-    # vLLM's indexer works in FP8, and so may choose otherwise among near ties.
-    indexer, choices = type(stock.model.layers[0].self_attn.indexer), iter(chosen[0].cpu().split(LENGTHS))
-    choose, agreements = indexer.forward, []
-
-    def choose_as_turnout(*arguments, **options):
-        theirs, ours = choose(*arguments, **options)[0], next(choices)
-        agreements.append((ours[:, :, None] == theirs[:, None]).any(2)[GLM_5["index_topk"] :].double().mean())
-        return ours[None]
-
-    with mock.patch.object(indexer, "forward", choose_as_turnout):
-        assert_rows_close(total, stock_attention(stock, x), TOLERANCE)
-    assert min(agreements) > 0.96
 
 
 @pytest.mark.parametrize(("kind", "value"), [("k_scale", 0.0), ("v_scale", math.inf)])

@@ -19,15 +19,7 @@ from engines.ranks import as_released, engine_options
 from models.support import edited
 from ops.cases import Draw
 
-_MLA = {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-_MLA |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
-MODELS = {
-    "gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20},
-    "deepseek_v3": _MLA,
-    # Its second layer has no indexer, and reads what the first chose.
-    "glm_moe_dsa": _MLA
-    | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 64, "index_topk_pattern": "FS"},
-}
+MODELS = {"gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20}}
 
 
 @torch.no_grad()
@@ -38,9 +30,7 @@ def errors(model, tokens, logprobs):
     return (actual - expected).std(1) / expected.std(1)
 
 
-@pytest.mark.parametrize(
-    ("family", "block"), [("gpt_oss", 16), ("deepseek_v3", 16), ("glm_moe_dsa", 1), ("glm_moe_dsa", 64)]
-)
+@pytest.mark.parametrize(("family", "block"), [("gpt_oss", 16)])
 def test_generates_as_transformers_does(platform, saved, tmp_path, monkeypatch, family, block):
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory

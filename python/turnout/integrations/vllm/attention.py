@@ -47,16 +47,19 @@ def _check_cache_scales(name: str, layer: Any) -> None:
             )
 
 
+def check_cache_scales(layer_names: list[str], config: Any) -> None:
+    """For builders, which are the first to see the layers after their scales have loaded."""
+    if config.load_config.load_format != "dummy":
+        for name in layer_names:
+            _check_cache_scales(name, config.compilation_config.static_forward_context[name])
+
+
 class BatchBuilder(AttentionMetadataBuilder):
     supports_draft_decode_metadata_update = True
-    batch_type: ClassVar[type[Batch]] = Batch
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        # The first place that sees the layers after their scales have loaded.
-        if vllm_config.load_config.load_format != "dummy":
-            for name in layer_names:
-                _check_cache_scales(name, vllm_config.compilation_config.static_forward_context[name])
+        check_cache_scales(layer_names, vllm_config)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
@@ -72,7 +75,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         if common.causal is not True:
             raise ValueError("This batch is not causal; Turnout's attention is. Use another back end.")
         requests = common.num_reqs
-        return self.batch_type(
+        return Batch(
             common.block_table_tensor[:requests],
             common.query_start_loc[: requests + 1],
             common.seq_lens[:requests],

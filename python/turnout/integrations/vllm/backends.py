@@ -18,7 +18,7 @@ _BACKENDS = {
     "TURNOUT_PAGED": "attention.PagedBackend",
     "TURNOUT_SPLIT_PAGED": "attention.SplitPagedBackend",
     "TURNOUT_MLA": "mla.MlaBackend",
-    "TURNOUT_SPARSE_MLA": "mla.SparseMlaBackend",
+    "TURNOUT_SPARSE_MLA": "sparse_mla.SparseMlaBackend",
 }
 # Hopper's kernels pad other sizes to these, or leave them to the portable kernel.
 _PAGED_HEAD_SIZES = (64, 128, 256)

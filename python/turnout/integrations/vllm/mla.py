@@ -1,92 +1,77 @@
-"""vLLM's back ends for MLA and sparse MLA. Prefill and decode both run in the absorbed form."""
+"""vLLM's back end for MLA, on its common MLA classes, and what it shares with that for sparse MLA.
 
-from typing import Any, ClassVar, NoReturn
+Short requests run in the absorbed form, on `turnout.mla`. For long ones vLLM expands the keys and values,
+takes the cached context in chunks, and calls a prefill back end.
+"""
+
+import itertools
+import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backend import MLAAttentionImpl
-from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
-from vllm.v1.attention.backends.mla.prefill.registry import (
-    MLAPrefillBackendEnum,
-    register_mla_prefill_backend,
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
 )
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 import turnout
-from turnout.integrations.vllm import indexer as sparse_indexer
-from turnout.integrations.vllm.attention import Backend, Batch, BatchBuilder
+from turnout._layers.mla import cost
+from turnout.integrations.vllm import mla_prefill, private
+from turnout.integrations.vllm.attention import Backend, check_cache_scales
 
-# A row of "fp8_ds_mla": 512 e4m3 codes, 4 fp32 scales and 64 bf16 values.
-GROUPED_ROW_BYTES = 656
+# By `cost`, expanding a request with so few new tokens saves little, and over a long context it loses.
+ALWAYS_ABSORBED = 256
 
-
-class MlaBatch(Batch):
-    """vLLM sends what it takes for decode tokens down the absorbed path, so here every token is one."""
-
-    num_prefills = 0
-
-    @property
-    def num_decodes(self) -> int:
-        return len(self.seq_lens)
-
-    @property
-    def num_decode_tokens(self) -> int:
-        return self.num_actual_tokens
-
-    @property
-    def decode(self) -> "MlaBatch":
-        return self
+Query = Tensor | tuple[Tensor, Tensor]
 
 
-class MlaBatchBuilder(BatchBuilder):
-    batch_type = MlaBatch
+def joined(q: Query) -> Tensor:
+    return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
 
 
-@register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM)
-class NoPrefill(MLAPrefillBackend):
-    """vLLM's layer insists on a back end for expanded prefill, and its own take only a few head sizes."""
+class LatentImpl:
+    """Goes before one of vLLM's common `impl` classes among the bases."""
 
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
-
-    def run_prefill_new_tokens(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("Turnout's MLA back ends have no expanded prefill.")
-
-    run_prefill_context_chunk = run_prefill_new_tokens
-
-
-class MlaImpl(MLAAttentionImpl):
     supports_dcp = False
     supports_pcp = False
 
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        kv_cache_dtype: str,
-        kv_lora_rank: int,
-        sinks: Tensor | None = None,
-        **_: Any,
-    ) -> None:
-        """vLLM's layer fixes the other arguments, or uses them itself."""
-        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
-        self.kv_cache_dtype, self.kv_lora_rank, self.sinks = kv_cache_dtype, kv_lora_rank, sinks
-        self._has_one_scale = kv_cache_dtype in ("fp8", "fp8_e4m3")
-        # The layer looks this up next.
-        get_current_vllm_config().attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
+    scale: float
+    head_size: int
+    kv_lora_rank: int
+    kv_cache_dtype: str
+
+    def __init__(self, *, sinks: Tensor | None = None, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.sinks = sinks
+        self.supports_quant_query_input = False
+        self._has_one_scale = self.kv_cache_dtype in ("fp8", "fp8_e4m3")
+        # vLLM's expanded form has no sinks, and it gathers only some rows from the cache.
+        self.supports_dense_mha_prefill = (
+            sinks is None
+            and MLACommonBackend.supports_head_size(self.head_size)
+            and (current_platform.is_cuda_alike() or not self.kv_cache_dtype.startswith("fp8"))
+        )
+        mla_prefill.choose_backend(get_current_vllm_config())
 
     def do_kv_cache_update(
         self,
         kv_c_normed: Tensor,
         k_pe: Tensor,
         kv_cache: Tensor,
-        slot_mapping: Tensor | None,
+        slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,
     ) -> None:
-        if slot_mapping is None or kv_cache.numel() == 0:
+        """`skip_scale` only says that `k_scale` is 1."""
+        if kv_cache.numel() == 0:
             return
         tokens = min(len(k_pe), len(slot_mapping))
         turnout.write_mla_cache(
@@ -97,68 +82,105 @@ class MlaImpl(MLAAttentionImpl):
             cache_scale=k_scale if self._has_one_scale else None,
         )
 
-    def forward_mqa(
-        self, q: tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: MlaBatch, layer: Any
-    ) -> tuple[Tensor, None]:
-        options = {
+    def options(self, layer: Any) -> dict[str, Any]:
+        """The keywords of `mla` and `sparse_mla`."""
+        return {
             "scale": self.scale,
             "latent": self.kv_lora_rank,
             "sinks": self.sinks,
-            "cache_scale": layer._k_scale if self._has_one_scale else None,
+            "cache_scale": private.cache_scale(layer, "k_scale") if self._has_one_scale else None,
         }
-        return self._attend(torch.cat(q, dim=-1), kv_c_and_k_pe_cache, attn_metadata, options), None
-
-    def _attend(self, q: Tensor, cache: Tensor, batch: Batch, options: dict[str, Any]) -> Tensor:
-        out: Tensor = turnout.mla(q, cache, *batch.requests, **options)
-        return out
 
 
-class SparseMlaImpl(MlaImpl):
-    """The indexer's cache shares this one's block table, so the slots that it chooses serve both."""
+class LatentBuilder:
+    """Goes before one of vLLM's common builders among the bases. They call an absorbed request a decode."""
 
-    is_sparse = True
+    supports_draft_decode_metadata_update = True
 
-    def __init__(self, indexer: Any, topk_indices_buffer: Tensor | None, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        # A layer with no indexer reads what an earlier one chose.
-        self.topk_indices_buffer = topk_indices_buffer
-        if indexer is not None:
-            self.topk_indices_buffer = indexer.topk_indices_buffer
-            sparse_indexer.take_over(indexer)
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any, **more: Any
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, **more)  # type: ignore[call-arg]
+        check_cache_scales(layer_names, vllm_config)
+        self.reorder_batch_threshold: int = max(ALWAYS_ABSORBED, max_decode_query_len(vllm_config))
 
-    def _attend(self, q: Tensor, cache: Tensor, batch: Batch, options: dict[str, Any]) -> Tensor:
-        assert self.topk_indices_buffer is not None
-        out: Tensor = turnout.sparse_mla(q, cache, self.topk_indices_buffer[: len(q)], **options)
-        return out
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        return int(max_decode_query_len(vllm_config))
+
+
+class MlaBatch(MLACommonMetadata):
+    def __post_init__(self) -> None:
+        """vLLM's refuses all but a few head sizes."""
+
+
+class MlaBuilder(LatentBuilder, MLACommonMetadataBuilder):
+    query_len_support = QueryLenSupport.VARLEN
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, metadata_cls=MlaBatch)
+        layers, dims = vllm_config.compilation_config.static_forward_context, self.mla_dims
+        self._sizes = cost.MlaSizes(
+            self.num_heads, dims.kv_lora_rank, dims.qk_nope_head_dim, dims.qk_rope_head_dim, dims.v_head_dim
+        )
+        self._can_expand = self._sizes.can_expand and all(
+            layers[name].impl.supports_dense_mha_prefill for name in layer_names
+        )
+
+    def _cheapest_threshold(self, common: Any) -> int:
+        """vLLM expands the first request with more new tokens than this, and all that follow it."""
+        threshold: int = max(common.max_query_len, self.reorder_batch_threshold)
+        if threshold == self.reorder_batch_threshold or not self._can_expand:
+            return threshold
+        queries = common.query_start_loc_cpu[: common.num_reqs + 1].diff().tolist()
+        lengths = common.seq_lens_cpu_upper_bound[: common.num_reqs].tolist()
+        longest_before = itertools.accumulate(queries[:-1], max, initial=self.reorder_batch_threshold)
+        best, tokens, keys, pairs = 0.0, 0, 0, 0
+        for new, length, longest in reversed(list(zip(queries, lengths, longest_before, strict=True))):
+            tokens, keys, pairs = tokens + new, keys + length, pairs + cost.causal_pairs(new, length)
+            if new > longest:
+                chunks = 1 + math.ceil((keys - tokens) / self.chunked_prefill_workspace_size)
+                expanded = cost.expanded_us(self._sizes, tokens, pairs, keys, chunks)
+                if (saving := cost.absorbed_us(self._sizes, tokens, pairs) - expanded) > best:
+                    best, threshold = saving, longest
+        return threshold
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        usual = self.reorder_batch_threshold
+        self.reorder_batch_threshold = self._cheapest_threshold(common_attn_metadata)
+        try:
+            return super().build(common_prefix_len, common_attn_metadata, fast_build)
+        finally:
+            self.reorder_batch_threshold = usual
+
+    def update_draft_decode_metadata(self, metadata: MlaBatch) -> None:
+        """A decode reads only the runner's own buffers."""
+
+
+class MlaImpl(LatentImpl, MLACommonImpl):
+    def forward_mqa(
+        self, q: Query, kv_c_and_k_pe_cache: Tensor, attn_metadata: MlaBatch, layer: Any
+    ) -> tuple[Tensor, None]:
+        decode, starts = attn_metadata.decode, attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1]
+        requests = decode.block_table, starts, decode.seq_lens
+        return turnout.mla(joined(q), kv_c_and_k_pe_cache, *requests, **self.options(layer)), None
 
 
 class MlaBackend(Backend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = [*Backend.supported_kv_cache_dtypes, "fp8_ds_mla"]
 
     @staticmethod
-    def get_impl_cls() -> type[MlaImpl]:
+    def get_impl_cls() -> type:
         return MlaImpl
 
     @staticmethod
-    def get_builder_cls() -> type[BatchBuilder]:
-        return MlaBatchBuilder
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
-    ) -> tuple[int, ...]:
-        return num_blocks, block_size, GROUPED_ROW_BYTES if cache_dtype_str == "fp8_ds_mla" else head_size
+    def get_builder_cls() -> type:
+        return MlaBuilder
 
     @classmethod
     def is_mla(cls) -> bool:
-        return True
-
-
-class SparseMlaBackend(MlaBackend):
-    @staticmethod
-    def get_impl_cls() -> type[MlaImpl]:
-        return SparseMlaImpl
-
-    @classmethod
-    def is_sparse(cls) -> bool:
         return True

@@ -1,6 +1,7 @@
 """Every reach into a name that vLLM keeps private. Look here first when a release breaks the plugin."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -62,3 +63,31 @@ def quark_spec(config: Any, layer: RoutedExperts) -> dict[str, Any]:
 def match_experts_as_linears(config: Any) -> None:
     """Makes the target "Linear" of a compressed-tensors config cover the experts."""
     config._add_fused_moe_to_target_scheme_map()
+
+
+class SparseKernel:
+    """Has vLLM's common sparse `impl` call `attend` as its kernel."""
+
+    attend: Callable[..., Tensor]
+
+    def _forward_mqa_kernel(
+        self, q: Any, cache: Tensor, rows: Tensor, counts: Tensor, *, layer: Any, **_: Any
+    ) -> tuple[Tensor, None]:
+        return self.attend(q, cache, rows, layer), None
+
+
+# The attention of DeepSeek-V3.2 and GLM-5 on CUDA.
+FUSED_SPARSE_MODULE = "vllm.models.deepseek_v32.attention"
+
+
+@functools.cache
+def divert_fused_indexer(choose: Callable[[str, Tensor, Tensor, Tensor], bool]) -> None:
+    """vLLM's indexer runs only if `choose(cache's name, q, weights, buffer of choices)` gives False."""
+    module: Any = importlib.import_module(FUSED_SPARSE_MODULE)
+    stock = module.sparse_attn_indexer
+
+    def diverted(*arguments: Any, **options: Any) -> None:
+        if not choose(arguments[1], arguments[3], arguments[6], arguments[13]):
+            stock(*arguments, **options)
+
+    module.sparse_attn_indexer = diverted
