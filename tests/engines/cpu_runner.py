@@ -42,8 +42,9 @@ def combine_sampled_and_draft_tokens_cpu(ids, slots, sampled, starts, lengths, p
 
 
 def gumbel_sample_cpu(logits, slots, temperatures, *_):
-    assert not temperatures[slots].any(), "The tests' platform samples only greedily."
-    return logits.argmax(1)
+    """It ignores the requests' seeds."""
+    noise = -torch.empty(logits.shape).exponential_().log()
+    return (logits + noise * (temperatures[slots, None] > 0)).argmax(1)
 
 
 def post_update_cpu(slots, computed, last, bins, sampled, counts, rejected, starts, history, totals):

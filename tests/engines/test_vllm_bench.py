@@ -1,11 +1,14 @@
 """`turnout bench-vllm` on the real engine, with a small model."""
 
 import json
+from unittest import mock
 
+import pytest
 import torch
 import transformers
 from typer.testing import CliRunner
 
+from engines.ranks import one_process
 from turnout.bench.engine import method, models, weights
 from turnout.bench.engine.results import Run, Workload
 from turnout.cli import app
@@ -59,3 +62,33 @@ def test_it_times_the_model_that_it_drew(platform, monkeypatch, tmp_path):
             errors.append(logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs))
         # With other weights, the likeliest tokens would be about 1 less likely.
         assert torch.cat(errors).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v2-lite", "deepseek-v3-tp8", "glm-5-tp8"])
+def test_the_drawn_tensors_fill_every_parameter(platform, monkeypatch, tmp_path, name):
+    from vllm import EngineArgs, ModelRegistry
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    experts = "num_local_experts" if name.startswith("gpt-oss") else "n_routed_experts"
+    config = models.config_of(name, 2, 256) | {"vocab_size": 64, experts: 16}
+    options = {"skip_tokenizer_init": True, "max_model_len": 256, "enforce_eager": True}
+    if platform == "cpu":
+        config["hidden_size"] = 256
+        options |= {"attention_backend": "CUSTOM", "compilation_config": {"custom_ops": ["none"]}}
+        # Its FP8 linear layers need AMX to run, though not to load.
+        monkeypatch.setattr("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel", mock.Mock())
+    (architecture,) = config["architectures"]
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    engine = EngineArgs(model=str(tmp_path), **options).create_engine_config()
+    with one_process(engine), torch.no_grad():
+        with torch.device(platform), set_default_torch_dtype(torch.bfloat16):
+            model = initialize_model(engine)
+        # The rest are the KV cache's scales, which have defaults.
+        contents = {key: each.data.view(torch.uint8) for key, each in model.named_parameters() if each.dim()}
+        for each in contents.values():
+            each.fill_(255)
+        model.load_weights(weights.draw(config, torch.device(platform)))
+    assert any("experts" in key for key in contents)
+    assert [key for key, each in contents.items() if (each == 255).float().mean() > 0.1] == []
