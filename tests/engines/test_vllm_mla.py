@@ -84,7 +84,7 @@ def give_caches(config, pages, device):
             spec = backend.customize_spec(layer.get_kv_cache_config(config).spec)
             content = spec.state_content_size_bytes // spec.dtype.itemsize
             # vLLM gathers context on the CPU only from a contiguous cache.
-            gap = int(device == "cuda")
+            gap = int(device == "cuda" or hasattr(config.model_config.hf_config, "index_topk"))
             cache = poisoned((pages.count, 1 + gap, spec.block_size, content), spec.dtype, device)
             layer.bind_kv_cache(cache[:, :1])
             builder, options = backend.get_builder_cls(), {}
