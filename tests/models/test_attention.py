@@ -97,13 +97,13 @@ def by_request(results):
     return [torch.cat(request) for request in zip(*parts, strict=True)]
 
 
-def run(layer, xs, page_size=16, format="native"):
+def run(layer, xs, page_size=16, format="native", form=None):
     """Each request's outputs, and the positions that each of its tokens chose, or None."""
     cache, table = poisoned_cache(layer, page_size, format)
     outputs, chosen = [], []
     for x, starts, lengths in calls(xs, layer.device):
         indices = layer.top_k and torch.full((len(x), layer.top_k), 2**30, dtype=torch.int32, device=x.device)
-        outputs.append(layer(x, cache, table, starts, lengths, indices=indices))
+        outputs.append(layer(x, cache, table, starts, lengths, indices=indices, form=form))
         chosen.append(indices)
     if layer.top_k is None:
         return by_request(outputs), [None] * len(xs)
@@ -257,10 +257,12 @@ def test_a_short_table_gives_what_choosing_every_key_gives(saved):
         assert_near(layer(x, layer.new_cache(1, 64), *batch, indices=indices), stock(model, x))
 
 
-def test_padding_rows_write_nothing(checkpoint):
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+def test_padding_rows_write_nothing(checkpoint, form):
     folder, model = checkpoint("deepseek-v3")
     layer, x = turnout.load_attention(folder, LAYER), hidden_states()[1]
     cache, table = poisoned_cache(layer, 16)
+    layer = functools.partial(layer, form=form)
     padded = torch.cat((torch.full_like(x[:2], torch.nan), x, torch.full_like(x[:3], torch.nan)))
     out = layer(padded, cache, table, torch.tensor([2, 2, 2 + len(x)]).int(), torch.tensor([0, len(x)]).int())
     assert_near(out[2:-3], stock(model, x))
@@ -352,6 +354,12 @@ def test_bad_calls_are_refused_before_anything_is_written(checkpoint):
         ({"cache": turnout.MlaCache(cache.rows)}, TypeError, r"cache\.index_keys is of type NoneType"),
         ({"block_table": table.long()}, TypeError, "block_table is torch.int64; expected torch.int32"),
         ({"kv_lens": torch.tensor([4]).int()}, ValueError, r"kv_lens has shape \[1\]; expected \[2\]"),
+        ({"form": "wide"}, ValueError, "form is 'wide'; expected None or one of 'absorbed', 'expanded'"),
+        (
+            {"form": "expanded"},
+            ValueError,
+            "expected None or 'absorbed', since this layer's attention is sparse",
+        ),
         ({"indices": torch.zeros(4, 8).int()}, ValueError, r"indices has shape \[4, 8\]; expected \[4, 16\]"),
     ]:
         with pytest.raises(error, match=words):

@@ -63,8 +63,8 @@ def absorbed_us(sizes: MlaSizes, tokens: int, pairs: int) -> float:
 def expanded_us(sizes: MlaSizes, tokens: int, pairs: int, keys: int, chunks: int) -> float:
     """`keys` are expanded in `chunks` parts, whose results are merged."""
     attention = 2 * sizes.heads * pairs * (sizes.nope + sizes.rope + sizes.value) / _EXPANDED_FLOPS_PER_US
-    # Keys are written once and read once. A merge reads two results and writes one.
-    moved = 2 * keys * sizes.key_bytes + 3 * (chunks - 1) * tokens * sizes.heads * sizes.value * _VALUE_BYTES
+    # Writing the keys counts, but attention hides their reading. A merge reads two results and writes one.
+    moved = keys * sizes.key_bytes + 3 * (chunks - 1) * tokens * sizes.heads * sizes.value * _VALUE_BYTES
     return attention + _up_projection_us(sizes, keys) + moved / _BYTES_PER_US + chunks * _CHUNK_OVERHEAD_US
 
 

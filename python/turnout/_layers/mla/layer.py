@@ -11,14 +11,13 @@ from torch.compiler import is_compiling
 
 from turnout import _arguments
 from turnout._layers.distributed import LAYERS, Groups
+from turnout._layers.mla.forms import FORMS, GROUP_SCALE_BYTES, GROUPED_LATENT
 from turnout._layers.mla.steps import MlaCache, MlaShape, MlaSteps
 from turnout._layers.paged_batch import Batch
 from turnout._layers.rope import rotation
 from turnout._layers.state import Layer, Place, without_casts
 
 _CACHE_FORMATS = ("native", "fp8", "fp8_groups")
-_GROUPED_LATENT = 512
-_GROUP_SCALE_BYTES = 16
 
 
 class MlaAttention(Layer):
@@ -114,11 +113,11 @@ class MlaAttention(Layer):
         dtype = self.dtype if format == "native" else torch.float8_e4m3fn
         if format != "fp8_groups":
             rows = empty(dtype, shape.latent + shape.rope)
-        elif shape.latent == _GROUPED_LATENT:
-            rows = empty(torch.uint8, shape.latent + _GROUP_SCALE_BYTES + 2 * shape.rope)
+        elif shape.latent == GROUPED_LATENT:
+            rows = empty(torch.uint8, shape.latent + GROUP_SCALE_BYTES + 2 * shape.rope)
         else:
             raise ValueError(
-                f"format is 'fp8_groups', which holds a latent of {_GROUPED_LATENT}; "
+                f"format is 'fp8_groups', which holds a latent of {GROUPED_LATENT}; "
                 f"expected another format for this layer's {shape.latent}."
             )
         return MlaCache(
@@ -137,6 +136,7 @@ class MlaAttention(Layer):
         kv_lens: Tensor,
         *,
         indices: Tensor | None = None,
+        form: str | None = None,
     ) -> Tensor:
         """Writes the new tokens to `cache`, and returns the block's output, like `x`.
 
@@ -145,23 +145,29 @@ class MlaAttention(Layer):
             block_table, query_starts, kv_lens: as in `mla`. They also give each token's position and slot.
             indices: int32 [T, top_k], which carries the chosen keys between sparse layers. A layer with an
                 indexer fills it, if given. A layer that has none reads it.
+            form: "absorbed" or "expanded". By default the shapes of `x` and `block_table` choose, so a prompt
+                is fastest with a table no wider than its longest request. A sparse layer is always absorbed.
         """
         batch = Batch(block_table, query_starts, kv_lens)
         if not self._groups:
-            return self._run_here(x, cache, batch, indices)
+            return self._run_here(x, cache, batch, indices, form)
         if is_compiling():
-            result: Tensor = _on_ranks(x.detach(), *cache, *batch, indices, self._key)
+            result: Tensor = _on_ranks(x.detach(), *cache, *batch, indices, form, self._key)
             return result
-        return self._run_on_ranks(x, cache, batch, indices)
+        return self._run_on_ranks(x, cache, batch, indices, form)
 
-    def _run_on_ranks(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
+    def _run_on_ranks(
+        self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None, form: str | None
+    ) -> Tensor:
         total = self._groups.all_reduce(
-            self.device, lambda: (self._run_here(x, cache, batch, indices), x.dtype)
+            self.device, lambda: (self._run_here(x, cache, batch, indices, form), x.dtype)
         )
         return total.to(x.dtype)
 
-    def _run_here(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
-        self._check(x, cache, batch, indices)
+    def _run_here(
+        self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None, form: str | None
+    ) -> Tensor:
+        self._check(x, cache, batch, indices, form)
         steps = self._steps()
         with torch.autocast(x.device.type, enabled=False):
             positions, slots = batch.places(len(x), cache.rows.shape[1])
@@ -171,7 +177,7 @@ class MlaAttention(Layer):
             steps.write(new, cache, slots)
             if self._shape.index_heads and (indices is not None or steps.must_choose(cache, batch)):
                 indices = steps.choose(new, cache, batch, indices)
-            return steps.attend(new.q, cache, batch, indices)
+            return steps.attend(new.q, cache, batch, indices, form)
 
     def _steps(self) -> MlaSteps:
         return MlaSteps(
@@ -215,7 +221,9 @@ class MlaAttention(Layer):
         if self._frequencies.device != self.device:
             self._frequencies = self._host_frequencies.to(self.device)
 
-    def _check(self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> None:
+    def _check(
+        self, x: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None, form: str | None
+    ) -> None:
         """Refuses what PyTorch would report obscurely, or an operation only after the cache is written."""
         shape = self._shape
         if self.down.is_meta:
@@ -231,6 +239,11 @@ class MlaAttention(Layer):
             raise ValueError(f"cache.rows has shape {list(cache.rows.shape)}; expected a page_size above 0.")
         if shape.index_heads:
             self._expect("cache.index_keys", cache.index_keys, None, *cache.rows.shape[:2], shape.index_dim)
+        if form is not None and form not in FORMS:
+            raise ValueError(f"form is {form!r}; expected None or one of {', '.join(map(repr, FORMS))}.")
+        if form == "expanded" and (shape.top_k or not shape.sizes.can_expand):
+            reason = "attention is sparse" if shape.top_k else "head sizes are not multiples of 8 up to 256"
+            raise ValueError(f"form is 'expanded'; expected None or 'absorbed', since this layer's {reason}.")
         if indices is not None and not shape.top_k:
             raise ValueError("indices was given; expected None, since this layer's attention is dense.")
         if indices is not None:
@@ -275,10 +288,13 @@ def _on_ranks(
     query_starts: Tensor,
     kv_lens: Tensor,
     indices: Tensor | None,
+    form: str | None,
     key: int,
 ) -> Tensor:
     cache = MlaCache(rows, scale, index_keys, index_scales)
-    result: Tensor = LAYERS[key]._run_on_ranks(x, cache, Batch(block_table, query_starts, kv_lens), indices)
+    result: Tensor = LAYERS[key]._run_on_ranks(
+        x, cache, Batch(block_table, query_starts, kv_lens), indices, form
+    )
     return result
 
 

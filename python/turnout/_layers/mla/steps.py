@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear, rms_norm
 
+from turnout._layers.mla.cost import MlaSizes
+from turnout._layers.mla.forms import mla_heads
 from turnout._layers.paged_batch import Batch
-from turnout._layers.rope import rotate
-from turnout._ops.attention import mla, sparse_mla
+from turnout._layers.rope import rotate, rotate_in_place
 from turnout._ops.cache import write_index_cache, write_mla_cache
 from turnout._ops.indexer import index_top_k
 
@@ -56,11 +57,16 @@ class MlaShape:
     """Whether RoPE is interleaved: it rotates neighbouring channels together, not one from each half."""
     index_in_pairs: bool = False
 
+    @property
+    def sizes(self) -> MlaSizes:
+        return MlaSizes(self.heads, self.latent, self.nope, self.rope, self.value)
+
 
 class Projections(NamedTuple):
     """What attention and the indexer take of the new tokens."""
 
     q: Tensor
+    """[T, heads, nope + rope], rotated."""
     latent: Tensor
     rope: Tensor
     index_q: Tensor
@@ -90,8 +96,8 @@ class MlaSteps(NamedTuple):
         )
         query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
         q, index_q = _linears(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
-        q_nope, q_rope = q.unflatten(-1, (shape.heads, -1)).split((shape.nope, shape.rope), -1)
-        absorbed = torch.bmm(q_nope.transpose(0, 1), self.key_up).transpose(0, 1)
+        q = q.unflatten(-1, (shape.heads, -1))
+        rotate_in_place(q[..., shape.nope :], cos, signed_sin, shape.in_pairs)
 
         def rotate_start(heads: Tensor) -> Tensor:
             start, rest = heads.tensor_split((shape.rope,), -1)
@@ -104,7 +110,7 @@ class MlaSteps(NamedTuple):
             )
             index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
         return Projections(
-            torch.cat((absorbed, rotate(q_rope, cos, signed_sin, shape.in_pairs)), -1),
+            q,
             _norm(latent, self.latent_norm, shape.norm_epsilon),
             rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
             index_q,
@@ -134,13 +140,13 @@ class MlaSteps(NamedTuple):
             out=out,
         )
 
-    def attend(self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None) -> Tensor:
-        scale, latent = self.shape.scale, self.shape.latent
-        if indices is None:
-            mixed = mla(q, cache.rows, *batch, scale=scale, latent=latent, cache_scale=cache.scale)
-        else:
-            mixed = sparse_mla(q, cache.rows, indices, scale=scale, latent=latent, cache_scale=cache.scale)
-        values = torch.bmm(mixed.transpose(0, 1), self.value_up.mT).transpose(0, 1)
+    def attend(
+        self, q: Tensor, cache: MlaCache, batch: Batch, indices: Tensor | None, form: str | None = None
+    ) -> Tensor:
+        form = "absorbed" if self.shape.top_k else form
+        values = mla_heads(
+            q, self.key_up, self.value_up, cache.rows, cache.scale, *batch, indices, self.shape.scale, form
+        )
         return linear(values.flatten(1), self.output, self.output_bias)
 
 
