@@ -56,7 +56,7 @@ def calls(platform, monkeypatch):
     def counted(name, operation):
         def call(q, *arguments, **options):
             key = "context" if options.get("causal") is False else name
-            counts[key] += len(q[0] if isinstance(q, tuple) else q)
+            counts[key] += len(q)
             return operation(q, *arguments, **options)
 
         return call
@@ -167,9 +167,11 @@ def inputs(model, device):
 def run_deepseek(folder, stock, device, **options):
     x = inputs(stock, device)
     total = torch.zeros_like(x, dtype=torch.float64)
-    for module, _, config in each_attention(folder, device, 2, **options):
+    for module, layer, config in each_attention(folder, device, 2, **options):
+        layer.impl.forward_mqa = absorbed = mock.Mock(wraps=layer.impl.forward_mqa)
         for rows, positions in each_step(config, device):
             total[rows] += module(positions, x[rows], None)
+        assert isinstance(absorbed.call_args.args[0], torch.Tensor), "the query came in halves"
     assert_rows_close(total, stock_attention(stock, x), TOLERANCE[options.get("kv_cache_dtype", "auto")])
 
 

@@ -33,6 +33,7 @@ Query = Tensor | tuple[Tensor, Tensor]
 
 
 def joined(q: Query) -> Tensor:
+    """Only a model that absorbs its queries itself, as GLM-5's class for CUDA does, gives two halves."""
     return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
 
 
@@ -102,6 +103,8 @@ class LatentBuilder:
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, **more)  # type: ignore[call-arg]
         check_cache_scales(layer_names, vllm_config)
+        for name in layer_names:
+            private.absorb_into_one_query(vllm_config.compilation_config.static_forward_context[name])
         self.reorder_batch_threshold: int = max(ALWAYS_ABSORBED, max_decode_query_len(vllm_config))
 
     @classmethod
