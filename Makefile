@@ -62,9 +62,10 @@ test-gpu: build .venv/test.stamp
 	@.venv/bin/turnout explain granite-1b --device cuda >/dev/null  # fails where every test would be skipped
 	.venv/bin/python -m pytest -q -m gpu
 
-# `make test` skips these. vLLM lives in a folder of its own, since importing it changes PyTorch's settings.
-test-vllm: build .venv/test.stamp .venv/vllm.stamp
-	PYTHONPATH="$(CURDIR)/.venv/vllm" .venv/bin/python -m pytest -q tests/engines/test_vllm_*.py
+# `make test` skips these. vLLM needs its own PyTorch and transformers, so its environment links to .venv's Turnout.
+test-vllm: $(BUILT) .venv/vllm.stamp
+	ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
+	.venv/vllm/bin/python -m pytest -q tests/engines/test_vllm_*.py
 
 # Compiles for the other cards. It takes nvcc and clang++-22.
 test-targets: .venv/run.stamp
@@ -102,8 +103,12 @@ python/turnout/_native.pyi: $(BUILT)
 	$(INSTALL) --requirements pyproject.toml --extra test
 	@touch $@
 
+# Only on a GPU does vLLM need all its dependencies.
 .venv/vllm.stamp: tests/engines/requirements.txt | .venv/bin/uv
-	.venv/bin/uv pip install --python .venv/bin/python --target .venv/vllm --no-deps --requirements $<
+	rm -rf .venv/vllm
+	.venv/bin/uv venv --python .venv/bin/python .venv/vllm
+	.venv/bin/uv pip install --python .venv/vllm/bin/python --requirements $< \
+	  $$(nvidia-smi -L >/dev/null 2>&1 || echo --no-deps)
 	@touch $@
 
 .venv/lint.stamp: .venv/test.stamp

@@ -166,12 +166,12 @@ def _quark(**weight):
     return config | {"exclude": ["re:.*self_attn.*", "re:.*gate$", "lm_head"]}
 
 
-def _compressed(strategy, **weights):
-    weights |= {"num_bits": 8, "type": "float", "strategy": strategy}
+def _compressed(strategy, format="float-quantized", **weights):
+    weights = {"num_bits": 8, "type": "float", "strategy": strategy} | weights
     group = {"targets": ["Linear"], "weights": weights}
     return {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": format,
         "config_groups": {"group_0": group},
         "ignore": ["re:.*self_attn.*", "re:.*gate$", "lm_head"],
     }
@@ -182,6 +182,12 @@ _FP8 = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
     "ignored_layers": [f"model.layers.0.{name}" for name in _LINEARS],
+}
+_MODELOPT = {
+    "quant_method": "modelopt",
+    "quant_algo": "NVFP4",
+    "group_size": 16,
+    "ignore": ["*self_attn*", "*mlp.gate", "lm_head"],
 }
 # name: (the format of `random_weight`, its config, the name of its scales, their stored shape)
 QUANTISED = {
@@ -198,7 +204,35 @@ QUANTISED = {
     "compressed-block": ("fp8", _compressed("block", block_structure=[128, 128]), "weight_scale", None),
     "compressed-channel": ("fp8_row", _compressed("channel"), "weight_scale", None),
     "compressed-tensor": ("fp8_tensor", _compressed("tensor"), "weight_scale", (1,)),
+    "compressed-int4": (
+        "int4",
+        _compressed("group", "pack-quantized", num_bits=4, type="int", group_size=32),
+        "weight_scale",
+        None,
+    ),
+    "compressed-mxfp4": (
+        "mxfp4",
+        _compressed("group", "mxfp4-pack-quantized", num_bits=4, group_size=32),
+        "weight_scale",
+        None,
+    ),
+    "compressed-nvfp4": (
+        "nvfp4",
+        _compressed("tensor_group", "nvfp4-pack-quantized", num_bits=4, group_size=16),
+        "weight_scale",
+        None,
+    ),
+    "modelopt-nvfp4": ("nvfp4", _MODELOPT, "weight_scale", None),
 }
+
+
+def _other_tensors(name, weight):
+    """What a form stores beside its codes and their scales."""
+    if name == "modelopt-nvfp4":
+        return {"weight_scale_2": weight.global_scale[0], "input_scale": torch.tensor(0.5)}
+    if name == "compressed-nvfp4":
+        return {"weight_global_scale": 1 / weight.global_scale, "input_global_scale": torch.tensor([2.0])}
+    return {"weight_shape": torch.tensor(weight.shape[1:])} if name == "compressed-int4" else {}
 
 
 def quantised_qwen(saved, folder, name):
@@ -216,7 +250,10 @@ def quantised_qwen(saved, folder, name):
             weight = random_weight(draw, format, (1, *tensors[key].shape))
             values[part][int(expert)] = oracle.matrix(weight, 0)
             scales = weight.scales[0] if scale_shape is None else weight.scales.reshape(scale_shape)
-            tensors[key], tensors[key.replace("weight", scale_name)] = weight.values[0].flatten(1), scales
+            codes = "weight_packed" if config.get("format", "").endswith("pack-quantized") else "weight"
+            stored = {codes: weight.values[0].flatten(1), scale_name: scales} | _other_tensors(name, weight)
+            del tensors[key]
+            tensors |= {key.replace("weight", end): tensor for end, tensor in stored.items()}
 
     return edited(source, folder, {"quantization_config": config}, pack), block
 
@@ -256,6 +293,17 @@ def test_a_bad_weight_scale_is_refused(platform, saved, tmp_path, name, value, s
     folder = with_changes(folder, {tensor: lambda scales: torch.full_like(scales, value)})
     with pytest.raises(ValueError, match=re.escape(tensor) + " (holds|is 0)"):
         summed(folder, platform, stock_case(block)[0], size, 0, enable_expert_parallel=size > 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"), [("modelopt-nvfp4", "weight_scale_2"), ("compressed-nvfp4", "weight_global_scale")]
+)
+def test_a_bad_global_scale_is_refused(platform, saved, tmp_path, name, scale):
+    folder, block = quantised_qwen(saved, tmp_path / "model", name)
+    tensor = f"model.layers.0.mlp.experts.4.up_proj.{scale}"
+    folder = with_changes(folder, {tensor: torch.zeros_like})
+    with pytest.raises(ValueError, match=re.escape(tensor) + " is 0"):
+        summed(folder, platform, stock_case(block)[0], 1, 0)
 
 
 def test_fp8_scales_in_e8m0_bytes(platform, saved, tmp_path):

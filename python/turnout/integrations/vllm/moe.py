@@ -19,7 +19,7 @@ import turnout
 from turnout.integrations.vllm import policy, private, trial
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
-from turnout.integrations.vllm.schemes import UnsupportedError, scheme_of
+from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, UnsupportedError, scheme_of
 
 # Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
 _KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -130,9 +130,9 @@ class TurnoutMethod(FusedMoEMethodBase):
     ) -> None:
         for name, tensor in self.layout.allocate(num_experts, params_dtype, self.moe.has_bias).items():
             parameter = torch.nn.Parameter(tensor, requires_grad=False)
-            set_weight_attrs(
-                parameter, {"weight_loader": weight_loader, "quant_method": self.layout.scheme.scaling}
-            )
+            scheme = self.layout.scheme
+            scaling = "tensor" if name.partition("_")[2] == scheme.global_scale_name else scheme.scaling
+            set_weight_attrs(parameter, {"weight_loader": weight_loader, "quant_method": scaling})
             layer.register_parameter(name, parameter)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
@@ -221,7 +221,11 @@ class TurnoutRoutedExperts(RoutedExperts):
     ) -> Any:
         method = self.quant_method
         if isinstance(method, TurnoutMethod):
-            if method.weight_dtype == "fp8" and "weight_scale" in weight_name:
+            if weight_name.endswith(method.layout.scheme.unused):
+                return True if return_success else None
+            if weight_name.endswith(GLOBAL_DIVISOR):
+                loaded_weight = 1 / loaded_weight.float()
+            elif method.weight_dtype == "fp8" and "weight_scale" in weight_name:
                 whole = self.moe_config.intermediate_size
                 loaded_weight = method.layout.fit_scales(loaded_weight, shard_id == "w2", whole)
             elif "input_scale" in weight_name and param.dim() == 2:

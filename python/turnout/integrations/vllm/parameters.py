@@ -9,8 +9,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from turnout import Weight
 from turnout._weights.codes import scale_values
-from turnout.checkpoint.scales import all_positive, check_weight_scales
-from turnout.integrations.vllm.schemes import Scheme, UnsupportedError
+from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
+from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 
 # MXFP4's block, and the multiple that the tuned kernels want of every format.
 CHANNEL_UNIT = 32
@@ -42,6 +42,10 @@ class Layout:
     def of(cls, scheme: Scheme, hidden: int, channels: int, ranks: int, gate_layout: str) -> "Layout":
         """`channels` is a tensor-parallel rank's equal part of the intermediate."""
         intermediate = _held_channels(scheme, channels, gate_layout)
+        if scheme.format == "int4" and (hidden % scheme.block[1] or channels % scheme.block[1]):
+            raise UnsupportedError(f"{hidden} by {channels} is not whole groups of {scheme.block[1]}")
+        if gate_layout == "interleaved" and (scheme.values_name != "weight" or scheme.format == "nvfp4"):
+            raise UnsupportedError(f"gpt-oss's loader places this {scheme.format} only for vLLM's kernels")
         rows = intermediate if gate_layout == "none" else 2 * intermediate
         if scheme.scaling == "tensor":
             # The gate and the up projection each come with a scale, unless they come as one matrix.
@@ -67,9 +71,15 @@ class Layout:
         tensors = {}
         for part in (self.gate_up, self.down):
             values, scales = self._weight_tensors(part, experts, dtype)
-            tensors[f"{part.prefix}_weight"] = values
+            tensors[f"{part.prefix}_{self.scheme.values_name}"] = values
             if scales is not None:
                 tensors[f"{part.prefix}_{self.scheme.scale_name}"] = scales
+            # vLLM's loader gives the gate and the up projection a column each.
+            columns = (1 if self.gate_layout == "none" else 2,) if part is self.gate_up else ()
+            if name := self.scheme.global_scale_name:
+                tensors[f"{part.prefix}_{name}"] = torch.ones(experts, *columns, dtype=torch.float32)
+            for name in self.scheme.unused:
+                tensors[f"{part.prefix}_{name}"] = torch.zeros(experts, dtype=torch.float32)
             if has_bias:
                 tensors[f"{part.prefix}_bias"] = torch.zeros(experts, part.rows, dtype=dtype)
             if self.scheme.static_inputs:
@@ -87,6 +97,12 @@ class Layout:
         if self.scheme.format == "mxfp4":
             values = torch.zeros(experts, part.rows, part.columns // 2, dtype=torch.uint8)
             return values, torch.full((experts, *grid), E8M0_ONE, dtype=torch.uint8)
+        if self.scheme.format == "nvfp4":
+            values = torch.zeros(experts, part.rows, part.columns // 2, dtype=torch.uint8)
+            return values, torch.ones(experts, *grid, dtype=torch.float8_e4m3fn)
+        if self.scheme.format == "int4":
+            values = torch.zeros(experts, part.rows, part.columns // 8, dtype=torch.int32)
+            return values, torch.ones(experts, *grid, dtype=dtype)
         values = torch.zeros(experts, part.rows, part.columns, dtype=torch.float8_e4m3fn)
         if self.scheme.scaling == "block":
             return values, torch.ones(experts, *grid, dtype=torch.float32)
@@ -115,22 +131,45 @@ class Layout:
             (self.down, ("down_proj" if fused else layer.ckpt_down_proj_name,)),
         ):
             weight = self.borrow(layer, part)
-            if weight.scales is None or all_positive(weight.scales):
+            factors = self._global_scales(layer, part)
+            if weight.scales is None or all(
+                all_positive(each) for each in (weight.scales, factors) if each is not None
+            ):
                 continue
             for local, tensors in enumerate(zip(weight.scales, weight.values, strict=True)):
                 expert = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
                 halves = (each.chunk(len(projections)) for each in tensors)
-                for projection, scales, codes in zip(projections, *halves, strict=True):
-                    name = f"{layer.layer_name}.{expert}.{projection}.{self.scheme.scale_name}"
-                    check_weight_scales(name, scales, weight.format, codes.detach)
+                for half, (projection, scales, codes) in enumerate(zip(projections, *halves, strict=True)):
+                    name = f"{layer.layer_name}.{expert}.{projection}."
+                    check_weight_scales(name + self.scheme.scale_name, scales, weight.format, codes.detach)
+                    if factors is not None:
+                        divides, factor = (
+                            self.scheme.global_scale_name == GLOBAL_DIVISOR,
+                            factors[local].view(-1)[half],
+                        )
+                        name += str(self.scheme.global_scale_name)
+                        check_global_scale(
+                            name, 1 / factor if divides else factor, divides, scales, codes.detach
+                        )
+
+    def _global_scales(self, layer: RoutedExperts, part: Projection) -> Tensor | None:
+        name = self.scheme.global_scale_name
+        if name is None:
+            return None
+        scales: Tensor = getattr(layer, f"{part.prefix}_{name}")
+        return scales.view(-1) if self.gate_layout == "none" else scales
 
     def borrow(self, layer: RoutedExperts, part: Projection) -> Weight:
-        values = getattr(layer, f"{part.prefix}_weight")
+        values = getattr(layer, f"{part.prefix}_{self.scheme.values_name}")
         if self.scheme.format == "dense":
             return Weight.dense(values)
         scales = getattr(layer, f"{part.prefix}_{self.scheme.scale_name}")
         if self.scheme.format == "mxfp4":
             return Weight.mxfp4(values, scales)
+        if self.scheme.format == "int4":
+            return Weight.int4(values, scales)
+        if (global_scales := self._global_scales(layer, part)) is not None:
+            return Weight.nvfp4(values, scales, global_scales)
         while scales.dim() < 3:
             scales = scales.unsqueeze(-1)
         return Weight.fp8(values, scales, part.block)

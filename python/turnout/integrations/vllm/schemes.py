@@ -20,16 +20,30 @@ class UnsupportedError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    format: Literal["dense", "mxfp4", "fp8"]
+    format: Literal["dense", "mxfp4", "nvfp4", "int4", "fp8"]
     # What one weight scale covers, in the words of vLLM's loader.
     scaling: Literal["block", "channel", "tensor"] = "block"
     block: tuple[int, int] = (1, 32)
     scale_name: str = "weight_scale"
     static_inputs: bool = False
+    values_name: str = "weight"
+    global_scale_name: str | None = None
+    # Tensors that Turnout does not need, but that vLLM wants a place for.
+    unused: tuple[str, ...] = ()
 
 
 DENSE = Scheme("dense")
 MXFP4 = Scheme("mxfp4")
+_MODELOPT_NVFP4 = Scheme("nvfp4", block=(1, 16), global_scale_name="weight_scale_2", unused=("input_scale",))
+# This one divides, where ModelOpt's multiplies.
+GLOBAL_DIVISOR = "weight_global_scale"
+_COMPRESSED_NVFP4 = Scheme(
+    "nvfp4",
+    block=(1, 16),
+    values_name="weight_packed",
+    global_scale_name=GLOBAL_DIVISOR,
+    unused=("input_global_scale",),
+)
 
 
 def _fp8(layer: RoutedExperts, config: Any) -> Scheme:
@@ -68,6 +82,29 @@ def _quark(layer: RoutedExperts, config: Any) -> Scheme:
     raise UnsupportedError(f"its weights are {weight['dtype']} {weight['qscheme']}")
 
 
+def _compressed_4_bit(spec: dict[str, Any]) -> Scheme:
+    weights, format = spec["weights"], spec["format"]
+    group = weights.group_size
+    if not weights.symmetric or weights.actorder in ("group", "dynamic"):
+        raise UnsupportedError("its 4-bit weights have zero points, or reordered groups")
+    match weights.type, format, group:
+        case "float", "nvfp4-pack-quantized", 16:
+            return _COMPRESSED_NVFP4
+        case "float", "mxfp4-pack-quantized", 32:
+            return Scheme("mxfp4", values_name="weight_packed")
+        case "int", "pack-quantized", int() if group > 0 and group % 32 == 0:
+            return Scheme("int4", block=(1, group), values_name="weight_packed", unused=("weight_shape",))
+    raise UnsupportedError(f"its weights are 4-bit {weights.type}, {format}, in groups of {group}")
+
+
+def _modelopt_nvfp4(layer: RoutedExperts, config: Any) -> Scheme:
+    if config.is_layer_excluded(layer.layer_name):
+        return DENSE
+    if not config.is_checkpoint_nvfp4_serialized or config.group_size != 16 or config.weight_scale_encoding:
+        raise UnsupportedError("its NVFP4 is not stored with an e4m3 scale for each 16 weights")
+    return _MODELOPT_NVFP4
+
+
 def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
     private.match_experts_as_linears(config)
     parts = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
@@ -83,6 +120,8 @@ def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
         return DENSE
     weights, inputs = spec["weights"], spec.get("input_activations")
     strategy = weights.strategy
+    if weights.num_bits == 4:
+        return _compressed_4_bit(spec)
     if (weights.type, weights.num_bits) != ("float", 8) or strategy not in ("block", "channel", "tensor"):
         raise UnsupportedError(f"its weights are {weights.num_bits}-bit {weights.type} by {strategy}")
     static = inputs is not None and not inputs.dynamic
@@ -95,6 +134,7 @@ _READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gpt_oss_mxfp4": lambda layer, config: MXFP4,
+    "modelopt_fp4": _modelopt_nvfp4,
     "quark": _quark,
 }
 
