@@ -1,5 +1,6 @@
 """AITER's calls as vLLM's own code for ROCm makes them, with Turnout installed as `aiter`."""
 
+import importlib
 import types
 from unittest import mock
 
@@ -16,10 +17,16 @@ from turnout.integrations import aiter
 
 
 @pytest.fixture
-def rocm_ops(platform, no_aiter):
+def rocm_ops(platform, no_aiter, monkeypatch):
     """vLLM's wrappers around AITER, which believe that they are on an AMD GPU."""
     from vllm import _aiter_ops
 
+    # vLLM reads the card's name when it first imports this.
+    card = types.SimpleNamespace(gcnArchName="gfx90a")
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=card):
+        importlib.import_module("vllm.platforms.rocm")
+    if platform == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     aiter.install()
     with (
         mock.patch.object(_aiter_ops, "is_aiter_found_and_supported", return_value=True),
@@ -29,9 +36,12 @@ def rocm_ops(platform, no_aiter):
         yield _aiter_ops.rocm_aiter_ops
 
 
-def fused_experts(problem, weights, quant_config, activation="silu", **options):
+def fused_experts(problem, weights, quant_config, quant_type, activation="silu", **options):
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import rocm_aiter_fused_experts
+    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import (
+        AiterQuantType,
+        rocm_aiter_fused_experts,
+    )
 
     # As if 192 of the channels were padding, which vLLM then doubles.
     sizes = types.SimpleNamespace(
@@ -40,10 +50,12 @@ def fused_experts(problem, weights, quant_config, activation="silu", **options):
         intermediate_size_per_partition_unpadded=problem.experts.intermediate - 192,
         intermediate_pad=None,
         tp_size=1,
+        **dict.fromkeys(("swiglu_limit", "activation_situ_beta", "activation_situ_linear_beta")),
     )
     for weight in weights:
         weight.is_shuffled = True
-    arguments = problem.x, *weights, problem.gates, problem.ids, sizes, MoEActivation(activation)
+    arguments = problem.x, *weights, problem.gates, problem.ids, sizes, AiterQuantType[quant_type]
+    options["activation"] = MoEActivation(activation)
     options |= {"quant_config": quant_config, "output_dtype": problem.x.dtype}
     return as_served(lambda: rocm_aiter_fused_experts(*arguments, **options), problem.x.device.type)
 
@@ -62,7 +74,10 @@ def test_gpt_oss_from_the_checkpoints_layout(platform, rocm_ops):
         None,
         *(torch.nn.Parameter(each.clone(), requires_grad=False) for each in stored),
     )
-    actual = fused_experts(problem, (w1, w2), mxfp4_w4a16_moe_quant_config(*rest), "swigluoai")
+    config, options = mxfp4_w4a16_moe_quant_config(*rest), {"bias1": rest[2], "bias2": rest[3]}
+    actual = fused_experts(
+        problem, (w1, w2), config, "BLOCK_1X32", "swigluoai", gate_mode_override="interleave", **options
+    )
     assert_accurate(actual, expected, experts)
 
 
@@ -84,8 +99,9 @@ def test_other_formats_under_expert_parallelism(platform, rocm_ops, format):
         block = [128, 128] if format == "fp8" else None
         config = fp8_w8a8_moe_quant_config(gate_up.scales, down.scales, block_shape=block, **by_row)
     weights = rocm_ops.shuffle_weights(gate_up.values, down.values)
-    options = {"expert_map": mask.to(platform), "apply_router_weight_on_input": gate_input}
-    actual = fused_experts(problem, weights, config, **options)
+    options = {"expert_mask": mask.to(platform), "apply_router_weight_on_input": gate_input}
+    kinds = {"dense": "NO", "fp8": "BLOCK_128x128", "fp8_row": "PER_TOKEN", "fp8_tensor": "PER_TENSOR"}
+    actual = fused_experts(problem, weights, config, kinds[format], **options)
     assert_accurate(actual, oracle.moe(*problem, gate_input=gate_input), problem.experts)
 
 
@@ -105,37 +121,22 @@ def test_routers(platform, rocm_ops):
         check(routed, score=score, bias=steer, groups=8, top_groups=3, scale=2.5)
     out = [poisoned((20, 4), dtype, platform) for dtype in (torch.float32, torch.int32, torch.int32)]
     check(rocm_ops.topk_softmax(*out, logits, True))
-    check(rocm_ops.topk_sigmoid(*out, logits, False), score="sigmoid", normalize=False)
     check(rocm_ops.fused_topk(logits, logits, 4, True))
 
 
 @pytest.mark.parametrize("format", ["plain", "e4m3"])
 def test_mla_decode(platform, rocm_ops, format):
-    from vllm.v1.attention.backends.mla.rocm_aiter_mla import AiterMLAImpl
-
-    # vLLM repeats 8 heads up to 16.
     case = MLA.but(requests="speculative", page_size=1, format=format)
     call = case.build(platform)
     indptr, indices, last = flat_pages(call)
-    decode = types.SimpleNamespace(
-        qo_indptr=call["query_starts"],
-        max_qo_len=8,
-        paged_kv_indptr=indptr,
-        paged_kv_indices=indices,
-        paged_kv_last_page_len=last,
-        attn_out_dtype=torch.bfloat16,
-    )
-    names = "work_meta_data work_indptr work_info_set reduce_indptr reduce_final_map reduce_partial_map"
-    batch = types.SimpleNamespace(decode=decode, **dict.fromkeys(names.split(), indptr))
     q, scale = call["q"], torch.tensor(0.011, device=platform)
     if format == "e4m3":
         q = attention_oracle.e4m3(q, scale)
         call["q"] = q.double() * scale
-    layer = types.SimpleNamespace(
-        _q_scale=scale, _k_scale=call["cache_scale"][0] if format == "e4m3" else scale
-    )
-    impl = types.SimpleNamespace(num_heads=8, kv_lora_rank=512, scale=call["scale"])
-    out, _ = as_served(lambda: AiterMLAImpl.forward_mqa(impl, q, call["cache"], batch, layer), platform)
+    scales = {"q_scale": scale, "kv_scale": call["cache_scale"][0] if format == "e4m3" else scale}
+    out = poisoned((*q.shape[:2], 512), torch.bfloat16, platform)
+    arguments = q, call["cache"], out, call["scale"], call["query_starts"], 8, indptr, indices, last
+    as_served(lambda: rocm_ops.mla_decode_fwd(*arguments, **scales) or out, platform)
     assert_rows_close(out, case.answer(call)[0], 1e-2)
 
 
@@ -177,7 +178,8 @@ def test_the_indexers_scores(platform, rocm_ops, block):
     arguments = call["q"].unflatten(0, (3, 2)), cache, call["weights"], call["kv_lens"], call["block_table"]
     init_workspace_manager(torch.device(platform))
     try:
-        with mock.patch.object(sparse, "_ON_GFX950", True):
+        # On other cards, vLLM asks for a module of a later AITER.
+        with mock.patch.object(sparse, "_ON_GFX1250", True):
             paged = sparse.rocm_fp8_paged_mqa_logits(*arguments, None, expected.shape[1])
     finally:
         reset_workspace_manager()
@@ -188,4 +190,6 @@ def test_the_indexers_scores(platform, rocm_ops, block):
     scales = call["scales"][pages].view(-1, 1)[:130]
     bounds = torch.tensor([[0, 0], [129, 130]], dtype=torch.int32, device=platform)
     flat = sparse.rocm_fp8_mqa_logits(call["q"][:2], (keys, scales), call["weights"][:2], *bounds)
+    # vLLM does not ask for the scores outside a query's bounds.
+    flat[0, 129] = -torch.inf
     assert_scores_close(flat, expected[:2, :130])

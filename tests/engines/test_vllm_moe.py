@@ -1,5 +1,6 @@
 """vLLM's MoE blocks on Turnout, loaded by vLLM's loaders rank by rank, with random weights."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -433,6 +434,9 @@ def test_a_layers_options_apply(platform, saved, options, ours):
 
 def test_a_layer_that_turnout_cannot_run_stays_with_vllm(platform, saved, caplog):
     for _ in each_rank(saved("mixtral")[0], platform):
-        layer = bare_layer(Case("dense").build(platform), activation="swiglustep")
-        assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+        # vLLM's CPU kernels lack this activation too.
+        refusal = pytest.raises(NotImplementedError, match="No Unquantized MoE backend")
+        with refusal if platform == "cpu" else contextlib.nullcontext():
+            layer = bare_layer(Case("dense").build(platform), activation="swiglustep")
+            assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
     assert "stays on vLLM's kernels, not Turnout's: its activation is swiglustep" in caplog.text

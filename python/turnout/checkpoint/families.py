@@ -160,8 +160,8 @@ FAMILIES: Mapping[str, Family] = {
         ),
         block="block_sparse_moe",
         intermediate="intermediate_size",
-        # vLLM reads this family's scales in the last layout, and transformers in none.
-        written={"mxfp4": 3, "fp8": 3},
+        # vLLM reads this family's scales in the third layout, and transformers in none.
+        written={"mxfp4": 2, "fp8": 2},
         transformers_reads_written=False,
     ),
     "kimi_k2": dataclasses.replace(_V3, runs_as="deepseek_v3"),

@@ -87,12 +87,19 @@ def mla_decode_fwd(
     intra_batch_mode: bool = False,
     return_logits: bool = False,
     return_lse: bool = False,
+    causal: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Absorbed causal MLA into `o`. Returns (o, lse or None), where AITER's first is its scratch.
 
     Turnout splits the work on the device, so the splits and the planner's buffers are ignored.
     """
-    refuse("mla_decode_fwd", nhead_kv=nhead_kv != 1, logit_cap=logit_cap > 0, return_logits=return_logits)
+    refuse(
+        "mla_decode_fwd",
+        nhead_kv=nhead_kv != 1,
+        logit_cap=logit_cap > 0,
+        return_logits=return_logits,
+        causal=not causal,
+    )
     if page_size != 1 and kv_buffer.shape[1:2] != (page_size,):
         raise ValueError(
             f"mla_decode_fwd: page_size is {page_size}; expected that of kv_buffer, {list(kv_buffer.shape)}."
