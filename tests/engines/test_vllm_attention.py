@@ -4,10 +4,12 @@ import contextlib
 import copy
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+import turnout
 from engines.calls import assert_rows_close
 from engines.ranks import each_rank, forward
 from ops.attention_cases import Pages, poisoned
@@ -79,8 +81,12 @@ def inputs(model, device):
     return Draw(device).normal(sum(LENGTHS), model.config.hidden_size).bfloat16()
 
 
+@pytest.mark.parametrize("is_shared", [False, True], ids=["split", "packed"])
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_gpt_oss_with_its_window_and_sinks(platform, saved, cache_dtype):
+def test_gpt_oss_with_its_window_and_sinks(platform, saved, monkeypatch, cache_dtype, is_shared):
+    from turnout.integrations.vllm import backends
+
+    monkeypatch.setattr(backends, "_cache_is_shared", lambda needs: is_shared)
     sizes = {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20}
     folder, stock = saved("gpt_oss", attentive=True, **sizes)
     x = inputs(stock, platform)
@@ -92,7 +98,30 @@ def test_gpt_oss_with_its_window_and_sinks(platform, saved, cache_dtype):
             module.attn._v_scale.fill_(0.05)
         for rows, positions, batches, _ in each_step(config, platform):
             total[rows] += forward(module, config, x[rows], positions, batches=batches)
+        assert module.attn.kv_cache.shape[3] == (128 if is_shared else 64)
     assert_rows_close(total, stock_attention(stock, x, 20), TOLERANCE if cache_dtype == "auto" else 0.12)
+
+
+@pytest.mark.parametrize(("heads", "head_size"), [(8, 64), (4, 128)])
+def test_decode_on_the_split_cache(platform, saved, heads, head_size):
+    """With the KV heads of gpt-oss and of Qwen3."""
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": heads, "head_dim": head_size}
+    folder, stock = saved("qwen3_moe", attentive=True, **sizes)
+    x, kernels = inputs(stock, platform), []
+    total, attend = torch.zeros_like(x), turnout.attention
+
+    def explaining(*arguments, out, **options):
+        kernels.append(turnout.explain_attention(*arguments, **options).kernel)
+        return attend(*arguments, out=out, **options)
+
+    for model, config in each_rank(folder, platform, block_size=16):
+        with mock.patch.object(turnout, "attention", explaining):
+            for rows, positions, batches, _ in each_step(config, platform):
+                module = model.model.layers[0].self_attn
+                total[rows] = forward(module, config, positions, x[rows], batches=batches)
+    assert_rows_close(total, stock_attention(stock, x), TOLERANCE)
+    if platform == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert kernels[-1] == "decode"
 
 
 @pytest.mark.parametrize(("kind", "value"), [("k_scale", 0.0), ("v_scale", math.inf)])

@@ -15,11 +15,9 @@ import tokenizers
 import torch
 import transformers
 
-from engines.ranks import as_released, engine_options
+from engines.ranks import engine_options
 from models.support import edited
 from ops.cases import Draw
-
-MODELS = {"gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "sliding_window": 20}}
 
 
 @torch.no_grad()
@@ -30,15 +28,13 @@ def errors(model, tokens, logprobs):
     return (actual - expected).std(1) / expected.std(1)
 
 
-@pytest.mark.parametrize(("family", "block"), [("gpt_oss", 16)])
-def test_generates_as_transformers_does(platform, saved, tmp_path, monkeypatch, family, block):
+def assert_generates(platform, folder, stock, monkeypatch, **options):
+    """Through the one switch: no attention back end is named."""
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
 
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    folder, stock = saved(family, attentive=True, **MODELS[family])
     options = {
-        "block_size": block,
         # Long prompts come in chunks, beside other requests' decodes.
         "max_num_batched_tokens": 48,
         "max_num_seqs": 4,
@@ -46,8 +42,8 @@ def test_generates_as_transformers_does(platform, saved, tmp_path, monkeypatch, 
         "gpu_memory_utilization": 0.05,
         "max_logprobs": 64,
         "enforce_eager": platform == "cpu",
-    }
-    llm = LLM(**engine_options(as_released(folder, tmp_path), platform, **options))
+    } | options
+    llm = LLM(**engine_options(folder, platform, **options))
     try:
         kinds = llm.apply_model(
             lambda model: {
@@ -66,13 +62,32 @@ def test_generates_as_transformers_does(platform, saved, tmp_path, monkeypatch, 
         gc.collect()
         cleanup_dist_env_and_memory()
     assert "TurnoutMethod" in kinds
-    assert kinds & {"PagedImpl", "MlaImpl", "SparseMlaImpl"}
+    assert "PagedImpl" in kinds
     stock = copy.deepcopy(stock).float()
     for prompt, answer in zip(prompts, answers, strict=True):
         (output,) = answer.outputs
         assert len(output.logprobs) == 12
         # By the median: a near tie may send a token to other experts or keys.
         assert errors(stock, prompt + list(output.token_ids), output.logprobs).median() < 0.05
+
+
+def test_generates_as_transformers_does(platform, saved, monkeypatch):
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64, "sliding_window": 20}
+    assert_generates(platform, *saved("gpt_oss", attentive=True, **sizes), monkeypatch, block_size=16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["ngram_gpu", "draft_model"])
+def test_speculative_decoding(vllm, saved, monkeypatch, method):
+    """The draft model is the target itself, so most steps keep several tokens."""
+    folder, stock = saved("qwen3_moe", attentive=True, head_dim=64)
+    source = (
+        {"model": str(folder)}
+        if method == "draft_model"
+        else {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    )
+    speculation = {"method": method, "num_speculative_tokens": 3} | source
+    assert_generates("cuda", folder, stock, monkeypatch, speculative_config=speculation)
 
 
 @contextlib.contextmanager

@@ -39,12 +39,16 @@ def _specialised_model() -> str | None:
     return None
 
 
+def _cache_is_shared(needs: Any) -> bool:
+    """A connector, a draft model or a model's own kernel may read the cache as vLLM lays it out."""
+    speculation = get_current_vllm_config().speculative_config
+    return bool(needs.use_kv_connector or speculation or _specialised_model())
+
+
 def _candidate(needs: Any) -> AttentionBackendEnum:
     if needs.use_mla:
         return AttentionBackendEnum["TURNOUT_SPARSE_MLA" if needs.use_sparse else "TURNOUT_MLA"]
-    # A connector, a draft model or a model's own kernel may read the cache as vLLM lays it out.
-    is_shared = needs.use_kv_connector or get_current_vllm_config().speculative_config or _specialised_model()
-    return AttentionBackendEnum["TURNOUT_PAGED" if is_shared else "TURNOUT_SPLIT_PAGED"]
+    return AttentionBackendEnum["TURNOUT_PAGED" if _cache_is_shared(needs) else "TURNOUT_SPLIT_PAGED"]
 
 
 def _obstacle(candidate: AttentionBackendEnum, needs: Any, arguments: dict[str, Any] | None) -> str | None:
