@@ -84,8 +84,8 @@ class FlashMainloop {
     const KeyRange first = keys_seen(first_row_);
     const KeyRange last = keys_seen(first_row_ + tile_side - 1);
     if (wave_lane() == 0) {
-      shared.seen[wave_index()][0] = {last.begin, first.end};
-      shared.seen[wave_index()][1] =
+      shared.seen[thread_index() / wave_size][0] = {last.begin, first.end};
+      shared.seen[thread_index() / wave_size][1] =
           first_row_ < split.rows.count ? KeyRange{first.begin, last.end} : KeyRange{};
     }
     scale_ = params.scale * params.key_scale.of(split.rows.kv_head) *
