@@ -222,11 +222,12 @@ def _marlin(copies: list[Experts]) -> Prepared:
     """Over sizes padded as vLLM pads them. The padding of x is not timed."""
     marlin, ops = import_module(f"{_FUSED_MOE}.experts.marlin_moe"), import_module("vllm._custom_ops")
     repack = import_module(f"{_QUANTIZATION}.marlin_utils_fp4").prepare_moe_mxfp4_layer_for_marlin
+    new_workspace = import_module(f"{_QUANTIZATION}.marlin_utils").marlin_make_workspace_new
     hidden, intermediate = round_up(copies[0].hidden, 256), round_up(copies[0].intermediate, 128)
     options = {
         "quant_type_id": marlin.scalar_types.float4_e2m1f.id,
         "activation": marlin.MoEActivation.SWIGLUOAI,
-        "workspace": marlin.marlin_make_workspace_new(copies[0].device, 4),
+        "workspace": new_workspace(copies[0].device, 4),
     }
 
     def repacked(experts: Experts) -> dict[str, Tensor]:
