@@ -64,9 +64,10 @@ TEST(PagedPlans, AttentionDispatchIsTotalAndAWorkspaceServesSmallerBatches) {
         ++variant;
         expect_total_and_growing(
             AttentionProblem{shape.kind, variant % 2 == 0 ? DType::bf16 : DType::fp16, format,
-                             paged && variant % 5 == 0, 0, 0, shape.heads, shape.kv_heads, shape.key_dim,
-                             shape.value_dim, 4096, std::array{1, 7, 64}[variant % 3], max_keys,
-                             paged && variant % 4 == 0 ? 128 : 0, paged && variant % 7 == 0 ? 30.0F : 0},
+                             paged && variant % 5 == 0, true, 0, 0, shape.heads, shape.kv_heads,
+                             shape.key_dim, shape.value_dim, 4096, std::array{1, 7, 64}[variant % 3],
+                             max_keys, paged && variant % 4 == 0 ? 128 : 0,
+                             paged && variant % 7 == 0 ? 30.0F : 0},
             shape.kind == Kind::sparse_mla);
       }
     }

@@ -152,3 +152,15 @@ def test_an_untuned_gpu_stays_with_vllm_unless_forced(qwen, said):
                 kinds = type(experts.routed_experts.quant_method), layer(config).get_attn_backend()
             assert [is_ours(kind) for kind in kinds] == [asked is not None] * 2
     assert [line.endswith("it is untuned.") for line in said] == [True, True]
+
+
+@pytest.mark.parametrize(("cache", "is_left"), [("auto", True), ("bfloat16", True), ("fp8_ds_mla", False)])
+def test_sparse_mla_over_a_16_bit_cache_stays_with_vllm_on_a_gpu(qwen, cache, is_left):
+    from turnout.integrations.vllm import backends
+
+    needs = mock.Mock(
+        use_mla=True, use_sparse=True, head_size=576, kv_cache_dtype=cache, dtype=torch.bfloat16
+    )
+    for _ in qwen():
+        with mock.patch.object(backends, "current_platform", mock.Mock(is_cuda=lambda: True)):
+            assert ("16-bit cache" in (backends._objection(needs, None) or "")) == is_left

@@ -134,11 +134,11 @@ def test_transformers_expands_a_padded_batch(tmp_path, chunks, monkeypatch, devi
         assert_near(out[padding:], stock(original, inputs[padding:]))
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_compiled_graph_serves_both_forms_and_any_chunks(load, chunks, monkeypatch):
     monkeypatch.setattr(forms, "prefers_expanded", lambda sizes, tokens, *_: tokens > 10)
     limit_chunks(monkeypatch, 8)
     (layer, model), x = load(), hidden_states()[0]
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens, columns, expanded in ((9, 3, 0), (19, 5, 3), (41, 11, 6)):

@@ -25,7 +25,7 @@ _SETTINGS = {
     # FlashInfer's sampler compiles on first use, which needs a CUDA toolkit.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "PYTHONUNBUFFERED": "1",
-    # Nothing leaves this machine, and nothing listens beyond it.
+    # No statistics leave this machine, and nothing listens beyond it.
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -20,8 +20,6 @@ from turnout.integrations.vllm import private
 from turnout.integrations.vllm.attention import Backend
 from turnout.integrations.vllm.policy import logger
 
-# Turnout's has not been measured to be as fast as vLLM's, which is DeepGEMM's.
-PREFER_TURNOUT_INDEXER = False
 
 _OPERATOR = "turnout_indexer"
 _VLLM_BLOCK_SIZE = 64
@@ -84,9 +82,8 @@ def _choose_cached_keys(cache_name: str, q: Tensor, weights: Tensor, chosen: Ten
 
 
 def why_not_vllms(config: Any) -> str | None:
+    """Turnout's indexer has not been timed against vLLM's, so it runs only where that cannot."""
     cache = config.cache_config
-    if PREFER_TURNOUT_INDEXER:
-        return "it is the faster"
     if current_platform.is_rocm():
         return None
     if not is_deep_gemm_supported():
