@@ -20,7 +20,6 @@ from turnout.integrations.vllm import private
 from turnout.integrations.vllm.attention import Backend
 from turnout.integrations.vllm.policy import logger
 
-
 _OPERATOR = "turnout_indexer"
 _VLLM_BLOCK_SIZE = 64
 _GENERIC_MODULE = "vllm.model_executor.models.deepseek_v2"
