@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import os
 import signal
 import socket
@@ -15,65 +14,33 @@ import tokenizers
 import torch
 import transformers
 
-from engines.ranks import engine_options
+from engines.generation import assert_generates
 from models.support import edited
-from ops.cases import Draw
 
 
-@torch.no_grad()
-def errors(model, tokens, logprobs):
-    """Of each generated token's log-probabilities against transformers' in fp32, over their spread."""
-    expected = model(torch.tensor([tokens])).logits[0, -len(logprobs) - 1 : -1].log_softmax(1)
-    actual = torch.tensor([[row[token].logprob for token in range(len(row))] for row in logprobs])
-    return (actual - expected).std(1) / expected.std(1)
+def kinds_of_layers(llm):
+    return llm.apply_model(
+        lambda model: {
+            type(getattr(module, name)).__name__
+            for module in model.modules()
+            for name in ("impl", "quant_method")
+            if hasattr(module, name)
+        }
+    )[0]
 
 
-def assert_generates(platform, folder, stock, monkeypatch, **options):
+def assert_on_turnout(platform, folder, stock, monkeypatch, **options):
     """Through the one switch: no attention back end is named."""
-    from vllm import LLM, SamplingParams
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    options = {
-        # Long prompts come in chunks, beside other requests' decodes.
-        "max_num_batched_tokens": 48,
-        "max_num_seqs": 4,
-        "kv_cache_memory_bytes": 2**24,
-        "gpu_memory_utilization": 0.05,
-        "max_logprobs": 64,
-        "enforce_eager": platform == "cpu",
-    } | options
-    llm = LLM(**engine_options(folder, platform, **options))
-    try:
-        kinds = llm.apply_model(
-            lambda model: {
-                type(getattr(module, name)).__name__
-                for module in model.modules()
-                for name in ("impl", "quant_method")
-                if hasattr(module, name)
-            }
-        )[0]
-        prompts = [Draw("cpu", length).bytes(length, low=2, high=64).tolist() for length in (70, 3, 33)]
-        sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=64, detokenize=False)
-        answers = llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        gc.collect()
-        cleanup_dist_env_and_memory()
+    # Long prompts come in chunks, beside other requests' decodes.
+    options["max_num_batched_tokens"] = 48
+    kinds = assert_generates(platform, folder, stock, monkeypatch, (70, 3, 33), kinds_of_layers, **options)
     assert "TurnoutMethod" in kinds
     assert "PagedImpl" in kinds
-    stock = copy.deepcopy(stock).float()
-    for prompt, answer in zip(prompts, answers, strict=True):
-        (output,) = answer.outputs
-        assert len(output.logprobs) == 12
-        # By the median: a near tie may send a token to other experts or keys.
-        assert errors(stock, prompt + list(output.token_ids), output.logprobs).median() < 0.05
 
 
 def test_generates_as_transformers_does(platform, saved, monkeypatch):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64, "sliding_window": 20}
-    assert_generates(platform, *saved("gpt_oss", attentive=True, **sizes), monkeypatch, block_size=16)
+    assert_on_turnout(platform, *saved("gpt_oss", attentive=True, **sizes), monkeypatch, block_size=16)
 
 
 @pytest.mark.gpu
@@ -87,7 +54,7 @@ def test_speculative_decoding(vllm, saved, monkeypatch, method):
         else {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     )
     speculation = {"method": method, "num_speculative_tokens": 3} | source
-    assert_generates("cuda", folder, stock, monkeypatch, speculative_config=speculation)
+    assert_on_turnout("cuda", folder, stock, monkeypatch, speculative_config=speculation)
 
 
 @contextlib.contextmanager

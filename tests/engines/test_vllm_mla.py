@@ -5,7 +5,6 @@ On a GPU, GLM-5 is vLLM's fused class for CUDA. On the CPU it is the generic one
 
 import collections
 import copy
-import gc
 import itertools
 from unittest import mock
 
@@ -14,7 +13,8 @@ import torch
 
 import turnout
 from engines.calls import assert_rows_close
-from engines.ranks import as_released, each_rank, engine_options
+from engines.generation import assert_generates
+from engines.ranks import as_released, each_rank
 from ops.attention_cases import Pages, poisoned
 from ops.cases import Draw
 from turnout._layers.mla import cost
@@ -301,12 +301,8 @@ def test_glm_5(platform, calls, saved, tmp_path, ranks, block, cache_dtype, inde
 def test_the_engine_generates_as_transformers_does(
     platform, calls, saved, tmp_path, monkeypatch, family, block, indexer
 ):
-    from vllm import LLM, SamplingParams
-    from vllm.distributed import cleanup_dist_env_and_memory
-
     if indexer == "vllm":
         needs_vllms_indexer(platform)
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     # GLM's second layer has no indexer, and reads what the first chose.
     sizes = GLM_5 | {"index_topk_pattern": "FS"} if indexer else DEEPSEEK
     folder, stock = saved(family, attentive=True, **sizes)
@@ -315,30 +311,8 @@ def test_the_engine_generates_as_transformers_does(
         "max_model_len": 1024,
         # The longest prompt comes in chunks, beside other requests' decodes.
         "max_num_batched_tokens": 480,
-        "max_num_seqs": 4,
-        "kv_cache_memory_bytes": 2**24,
-        "gpu_memory_utilization": 0.05,
-        "max_logprobs": 64,
-        "enforce_eager": platform == "cpu",
     }
-    llm = LLM(**engine_options(as_released(folder, tmp_path), platform, **options))
-    try:
-        calls.clear()
-        prompts = [Draw("cpu", length).bytes(length, low=2, high=64).tolist() for length in (3, 900, 33)]
-        sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=64, detokenize=False)
-        answers = llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        gc.collect()
-        cleanup_dist_env_and_memory()
+    released = as_released(folder, tmp_path)
+    assert_generates(platform, released, stock, monkeypatch, (3, 900, 33), lambda _: calls.clear(), **options)
     assert 0 < calls["sparse_mla" if indexer else "mla"] < 2 * 900
     assert bool(calls["index_top_k"]) == (indexer == "turnout")
-    stock = copy.deepcopy(stock).float()
-    for prompt, answer in zip(prompts, answers, strict=True):
-        (output,) = answer.outputs
-        with torch.no_grad():
-            expected = stock(torch.tensor([prompt + list(output.token_ids)])).logits[0, -13:-1].log_softmax(1)
-        actual = torch.tensor([[row[token].logprob for token in range(64)] for row in output.logprobs])
-        # By the median: a near tie may send a token to other experts or keys.
-        assert ((actual - expected).std(1) / expected.std(1)).median() < 0.05

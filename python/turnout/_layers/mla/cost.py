@@ -68,14 +68,12 @@ def expanded_us(sizes: MlaSizes, tokens: int, pairs: int, keys: int, chunks: int
     return attention + _up_projection_us(sizes, keys) + moved / _BYTES_PER_US + chunks * _CHUNK_OVERHEAD_US
 
 
-def prefers_expanded(sizes: MlaSizes, tokens: int, pairs: int, keys: int, chunks: int | None = None) -> bool:
+def prefers_expanded(sizes: MlaSizes, tokens: int, pairs: int, keys: int, chunks: int) -> bool:
     """Whether the expanded form should be the faster for `tokens` queries.
 
     `pairs` is the sum of `causal_pairs` over their requests, and `keys` the number that would be expanded,
-    the new tokens included. By default the `chunks` are as few as `chunk_keys` allows.
+    the new tokens included.
     """
-    if chunks is None:
-        chunks = -(-keys // sizes.chunk_keys)
     if not sizes.can_expand or keys == 0:
         return False
     return expanded_us(sizes, tokens, pairs, keys, chunks) < absorbed_us(sizes, tokens, pairs)

@@ -1,6 +1,7 @@
 """Which releases of vLLM the plugin takes. vLLM need not be imported for this."""
 
 import contextlib
+import functools
 import importlib.metadata
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ _TESTED_NAME = "{}.{}".format(*TESTED)
 _WAY_OUT = f'Install "vllm=={_TESTED_NAME}.*", or take turnout out of VLLM_PLUGINS.'
 
 
+@functools.cache
 def installed() -> str:
     return importlib.metadata.version("vllm")
 
