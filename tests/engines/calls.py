@@ -13,25 +13,35 @@ def _tensors(result):
     return [each for each in (result if isinstance(result, tuple) else (result,)) if each is not None]
 
 
-def as_served(call, device):
-    """What `call` returns. On a GPU that comes from a graph's replay, after an eager call gave the same."""
-    result = call()
+def replayed(call, device):
+    """`call` as a server runs it. On a GPU each call replays one graph, after an eager call gave the same."""
     if device == "cpu":
-        return result
-    eager, results = [each.clone() for each in _tensors(result)], []
-    graph = captured(lambda: results.append(call()))
-    for each in _tensors(results[0]):
-        each.copy_(torch.full_like(each, POISON, dtype=torch.uint8).to(each.dtype))
-    graph.replay()
-    for replayed, expected in zip(_tensors(results[0]), eager, strict=True):
-        torch.testing.assert_close(replayed.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
-    return results[0]
+        return call
+    graphs, results = [], []
+
+    def replay():
+        eager = [each.clone() for each in _tensors(call())]
+        if not graphs:
+            graphs.append(captured(lambda: results.append(call())))
+        for each in _tensors(results[0]):
+            each.copy_(torch.full_like(each, POISON, dtype=torch.uint8).to(each.dtype))
+        graphs[0].replay()
+        for actual, expected in zip(_tensors(results[0]), eager, strict=True):
+            torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+        return results[0]
+
+    return replay
+
+
+def as_served(call, device):
+    return replayed(call, device)()
 
 
 def assert_rows_close(actual, expected, limit):
     assert actual.shape == expected.shape
     assert expected.norm() > 0
-    assert oracle.row_errors(actual.flatten(1), expected.flatten(1).to(actual.device)).max() <= limit
+    error = oracle.row_errors(actual.flatten(1), expected.flatten(1).to(actual.device)).max()
+    assert error <= limit, f"a row's error is {error:.3g}; expected at most {limit}"
 
 
 def flat_pages(call):

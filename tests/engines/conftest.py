@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tomllib
@@ -63,6 +64,8 @@ def vllm(tmp_path_factory):
         import vllm.plugins
 
         vllm.plugins.load_general_plugins()
+        # vLLM collects garbage twice for each model that it loads, which is most of a small test's time.
+        gc.freeze()
         yield vllm
 
 

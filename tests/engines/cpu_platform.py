@@ -1,6 +1,7 @@
 """See `cpu_host`, which vLLM must be able to import before it has a platform."""
 
 import functools
+import os
 from unittest import mock
 
 import torch
@@ -19,6 +20,14 @@ def _silu_and_mul(out, x):
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
+def _topk_softmax(gates, ids, _, logits, renormalize, bias, is_padding):
+    assert bias is None
+    assert is_padding is None
+    best = logits.float().softmax(1).topk(ids.shape[1])
+    ids.copy_(best.indices)
+    gates.copy_(best.values / best.values.sum(1, keepdim=True) if renormalize else best.values)
+
+
 @functools.cache
 def _operators():
     library = torch.library.Library("_C", "FRAGMENT")
@@ -35,6 +44,11 @@ class Platform(CpuPlatform):
     def import_kernels(cls):
         _operators()
         cpu_runner.install()
+        torch.ops._moe_C.topk_softmax = _topk_softmax
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "engines.cpu_communicator.Communicator"
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
@@ -49,6 +63,9 @@ class Platform(CpuPlatform):
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
         scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.block_size = asked
+        # A spawned process would take 20 s to import vLLM again.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        mock.patch("vllm.utils.system_utils.cuda_is_in_bad_fork", return_value=False).start()
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config):

@@ -17,7 +17,7 @@ def errors(model, tokens, logprobs):
     return (actual - expected).std(1) / expected.std(1)
 
 
-def assert_generates(platform, folder, stock, monkeypatch, lengths, once_started, **options):
+def assert_generates(platform, folder, stock, monkeypatch, lengths, once_started, limit=0.05, **options):
     """With a prompt of each length. Calls `once_started(llm)` before it generates, and returns its result."""
     from vllm import LLM, SamplingParams
     from vllm.distributed import cleanup_dist_env_and_memory
@@ -46,5 +46,5 @@ def assert_generates(platform, folder, stock, monkeypatch, lengths, once_started
         (output,) = answer.outputs
         assert [len(row) for row in output.logprobs] == [64] * 12
         # By the median: a near tie may send a token to other experts or keys.
-        assert errors(stock, prompt + list(output.token_ids), output.logprobs).median() < 0.05
+        assert errors(stock, prompt + list(output.token_ids), output.logprobs).median() < limit
     return result

@@ -64,20 +64,22 @@ def one_process(config):
             distributed.destroy_distributed_environment()
 
 
+def claiming(group, rank, size, **collectives):
+    """The group claims to have `size` ranks, and its all-reduce leaves this one's part as it is."""
+    claims = {"world_size": size, "rank_in_group": rank, "all_reduce": lambda part: part}
+    return mock.patch.multiple(group, **claims, **collectives)
+
+
 @contextlib.contextmanager
-def _as_rank(rank, size):
-    """The groups claim to have `size` ranks, and their all-reduce leaves this one's part as it is."""
+def as_tensor_parallel_rank(config, rank, size):
     from vllm import distributed
 
-    claims = {"world_size": size, "rank_in_group": rank, "all_reduce": lambda part: part}
-    with (
-        mock.patch.multiple(distributed.get_tp_group(), **claims),
-        mock.patch.multiple(distributed.get_ep_group(), **claims),
-    ):
+    config.parallel_config.tensor_parallel_size = size
+    with claiming(distributed.get_tp_group(), rank, size), claiming(distributed.get_ep_group(), rank, size):
         yield
 
 
-def each_rank(folder, device, size=1, **options):
+def each_rank(folder, device, size=1, as_rank=as_tensor_parallel_rank, **options):
     """Yields (model, config) for each rank in turn."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
@@ -87,21 +89,28 @@ def each_rank(folder, device, size=1, **options):
     # The routers of a GPU, which Turnout fuses, in place of the CPU's one.
     routers = "vllm.model_executor.layers.fused_moe.router.router_factory.current_platform"
     with one_process(config), torch.no_grad(), mock.patch(routers, mock.Mock(is_cpu=lambda: False)):
-        config.parallel_config.tensor_parallel_size = size
         for rank in range(size):
             config.compilation_config.static_forward_context.clear()
             config.compilation_config.static_all_moe_layers.clear()
-            with _as_rank(rank, size):
+            with as_rank(config, rank, size):
                 yield get_model(vllm_config=config), config
+
+
+def in_forward(module, config, *arguments, batches=None):
+    """Any other data-parallel ranks have as many tokens as this one."""
+    from vllm.forward_context import set_forward_context
+
+    slots = {name: batch.slot_mapping for name, batch in (batches or {}).items()}
+    peers = {}
+    if (size := config.parallel_config.data_parallel_size) > 1:
+        tokens = len(arguments[0])
+        peers = {"num_tokens": tokens, "num_tokens_across_dp": torch.full((size,), tokens)}
+    with set_forward_context(batches, config, slot_mapping=slots, **peers):
+        return module(*arguments)
 
 
 def forward(module, config, *arguments, batches=None):
     """On a GPU, both eagerly and from a captured graph."""
-    from vllm.forward_context import set_forward_context
-
-    def call():
-        slots = {name: batch.slot_mapping for name, batch in (batches or {}).items()}
-        with set_forward_context(batches, config, slot_mapping=slots):
-            return module(*arguments)
-
-    return as_served(call, arguments[0].device.type)
+    return as_served(
+        lambda: in_forward(module, config, *arguments, batches=batches), arguments[0].device.type
+    )

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from engines.generation import assert_generates
-from models.support import edited
+from models.support import edited, load_stock
 
 
 def kinds_of_layers(llm):
@@ -57,6 +57,49 @@ def test_speculative_decoding(vllm, saved, monkeypatch, method):
     assert_on_turnout("cuda", folder, stock, monkeypatch, speculative_config=speculation)
 
 
+def in_fp8_blocks(source, stock, folder):
+    """A checkpoint with FP8 experts and linear layers, and transformers' model with their exact values."""
+
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            blocks = tensors[name].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+            # Powers of two keep the values exact in bf16, and as they are under DeepGEMM.
+            scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
+            codes = (blocks / scales).to(torch.float8_e4m3fn)
+            exact[name] = (codes.float() * scales).view_as(tensors[name]).bfloat16()
+            tensors[name], tensors[f"{name}_scale_inv"] = codes.view_as(exact[name]), scales[:, 0, :, 0]
+
+    exact, config = (
+        {},
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    )
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(stock.config.num_hidden_layers)]
+    packed = edited(
+        source, folder / "fp8", {"quantization_config": config | {"ignored_layers": routers}}, quantise
+    )
+    return packed, load_stock(edited(source, folder / "exact", None, lambda tensors: tensors.update(exact)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compilation", [{"mode": 0}, {}], ids=["captured", "compiled"])
+def test_beside_vllms_quantised_linears(vllm, saved, tmp_path, monkeypatch, compilation):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 128}
+    folder, stock = in_fp8_blocks(*saved("qwen3_moe", attentive=True, **sizes), tmp_path)
+
+    def linears_dtypes(llm):
+        assert {"TurnoutMethod", "PagedImpl"} <= kinds_of_layers(llm)
+        return llm.apply_model(
+            lambda model: {
+                each.dtype for name, each in model.named_parameters() if name.endswith("_proj.weight")
+            }
+        )[0]
+
+    # vLLM's linear layers round their inputs to FP8, and transformers' do not. That alone gives 0.04.
+    options = {"limit": 0.08, "compilation_config": compilation}
+    dtypes = assert_generates("cuda", folder, stock, monkeypatch, (70, 3, 33), linears_dtypes, **options)
+    assert dtypes == {torch.float8_e4m3fn}
+
+
 @contextlib.contextmanager
 def served(folder, log, *flags):
     """`vllm serve` on a free port of the loopback interface. Yields an `openai` client."""
@@ -81,12 +124,17 @@ def served(folder, log, *flags):
         server.wait()
 
 
-def test_vllm_serve(platform, saved, tmp_path):
-    source, stock = saved("qwen3_moe", attentive=True, head_dim=64)
-    folder, log = edited(source, tmp_path / "model"), tmp_path / "log"
+def with_tokenizer(source, folder):
+    """A copy of a tiny checkpoint, whose words are w0 to w63."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(edited(source, folder))
+    return folder
+
+
+def test_vllm_serve(platform, saved, tmp_path):
+    source, stock = saved("qwen3_moe", attentive=True, head_dim=64)
+    folder, log = with_tokenizer(source, tmp_path / "model"), tmp_path / "log"
     flags = "--max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 16M"
     flags += " --gpu-memory-utilization 0.05 --max-num-batched-tokens 128"
     if platform == "cpu":

@@ -1,5 +1,6 @@
 """vLLM's MoE layers on Turnout. Importing this replaces `RoutedExperts` and `MoERunner`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.moe_output import UnfinalizedMoEOutput
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -16,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.utils import set_weight_attrs
 
 import turnout
-from turnout.integrations.vllm import policy, private, trial
+from turnout.integrations.vllm import modular, policy, private, trial
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
 from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, UnsupportedError, scheme_of
@@ -57,11 +59,14 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
 
 
 def _check_deployment(layer: RoutedExperts) -> None:
-    config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    config = layer.moe_config
     if reason := policy.device_obstacle() or (None if policy.is_forced() else policy.device_objection()):
         raise UnsupportedError(reason.rstrip("."))
     if type(layer).__name__ not in _KNOWN_LAYERS:
         raise UnsupportedError(f"its class is {type(layer).__name__}")
+    model = get_current_vllm_config().model_config
+    if model is not None and model.architecture == "ErgoForCausalLM":
+        raise UnsupportedError("the model normalises each expert's output inside vLLM's kernels")
     if config.qat_activation_key is not None:
         raise UnsupportedError("it was trained with quantised activations")
     if layer.expert_map_manager.num_fused_shared_experts:
@@ -72,10 +77,6 @@ def _check_deployment(layer: RoutedExperts) -> None:
         raise UnsupportedError(f"its activations are {config.in_dtype}")
     if config.is_lora_enabled:
         raise UnsupportedError("LoRA is enabled")
-    if parallel.enable_eplb:
-        raise UnsupportedError("expert load balancing is enabled")
-    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
-        raise UnsupportedError(f"--all2all-backend is {parallel.all2all_backend}")
 
 
 def _input_precision() -> str:
@@ -96,9 +97,13 @@ class TurnoutMethod(FusedMoEMethodBase):
         super().__init__(config)
         _check_deployment(layer)
         scheme = scheme_of(layer)
+        modular.check(config)
         self._options = _activation_options(config)
         precision = _input_precision()
         self._options["input_precision"] = "native" if scheme.format == "dense" else precision
+        self._has_static_inputs = scheme.static_inputs and self._options["input_precision"] == "fp8"
+        if self._has_static_inputs and config.moe_parallel_config.enable_eplb:
+            raise UnsupportedError("load balancing would not move its static input scales")
         self.layout = Layout.of(
             scheme,
             config.hidden_dim,
@@ -117,13 +122,20 @@ class TurnoutMethod(FusedMoEMethodBase):
         self._has_real_weights = get_current_vllm_config().load_config.load_format != "dummy"
         self._experts: turnout.Experts | None = None
         self._addresses: list[int] = []
+        self.moe_kernel: Any = None
 
     @property
     def is_monolithic(self) -> bool:
         return self.routing is not None
 
-    def maybe_roundup_sizes(self, hidden_size: int, *_: object) -> tuple[int, int]:
-        return hidden_size, self.layout.intermediate
+    @property
+    def supports_eplb(self) -> bool:
+        """Load balancing overwrites the parameters in place, and Turnout keeps nothing derived from them."""
+        return True
+
+    def maybe_roundup_sizes(self, *sizes: Any) -> tuple[int, int]:
+        """An all-to-all back end may need wider rows than the weights have."""
+        return super().maybe_roundup_sizes(*sizes)[0], self.layout.intermediate
 
     def create_weights(
         self, layer: RoutedExperts, num_experts: int, params_dtype: torch.dtype, weight_loader: Any, **_: Any
@@ -143,6 +155,9 @@ class TurnoutMethod(FusedMoEMethodBase):
         if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:
             # The gate and the up projection read one input, so the scale that clips neither serves both.
             layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
+        if self.moe_kernel is None and modular.is_needed(self.moe):
+            takes_fp8 = self._options["input_precision"] == "fp8" and not self._has_static_inputs
+            self.moe_kernel = modular.kernel(layer, functools.partial(self.experts, layer), takes_fp8)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """That describes a layer to vLLM's own kernels."""
@@ -150,9 +165,11 @@ class TurnoutMethod(FusedMoEMethodBase):
     def experts(self, layer: RoutedExperts) -> turnout.Experts:
         # Offloading moves some or all of a layer's parameters between calls.
         addresses = [parameter.data_ptr() for parameter in layer.parameters(recurse=False)]
+        if (expert_map := layer.expert_map) is not None:
+            addresses.append(expert_map.data_ptr())
         if self._experts is None or addresses != self._addresses:
             input_scales = None
-            if self.layout.scheme.static_inputs and self._options["input_precision"] == "fp8":
+            if self._has_static_inputs:
                 input_scales = torch.atleast_2d(layer.w13_input_scale)[0], layer.w2_input_scale
             self._experts = turnout.Experts(
                 self.layout.borrow(layer, self.layout.gate_up),
@@ -160,29 +177,49 @@ class TurnoutMethod(FusedMoEMethodBase):
                 gate_up_bias=getattr(layer, "w13_bias", None),
                 down_bias=getattr(layer, "w2_bias", None),
                 input_scales=input_scales,
-                expert_map=layer.expert_map,
+                expert_map=expert_map,
                 **self._options,
             )
             self._addresses = addresses
         return self._experts
 
     def apply(
-        self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_shared: Any
-    ) -> Tensor:
-        """The runner computes the shared experts itself."""
-        return turnout.moe(x, self.experts(layer), topk_ids, topk_weights, **self._call_options)
+        self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
+    ) -> Tensor | UnfinalizedMoEOutput:
+        """The runner computes the shared experts, unless a back end can do so while tokens travel."""
+        experts = self.experts(layer)
+        if self.moe_kernel is not None:
+            return self.moe_kernel.apply(
+                x,
+                experts.gate_up.values,
+                experts.down.values,
+                topk_weights,
+                topk_ids,
+                layer.activation,
+                layer.global_num_experts,
+                layer.expert_map,
+                layer.apply_router_weight_on_input,
+                **shared,
+            )
+        run = modular.uncombined if self.moe.should_defer_moe_finalize(x.shape[0]) else turnout.moe
+        return run(x, experts, topk_ids, topk_weights, **self._call_options)
 
     def apply_monolithic(
         self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
-    ) -> Tensor:
+    ) -> Tensor | UnfinalizedMoEOutput:
         assert self.routing is not None
         bias = layer.e_score_correction_bias
+        bias = None if bias is None else bias.float()
+        if self.moe.should_defer_moe_finalize(x.shape[0]):
+            ids, gates = turnout.route(router_logits, layer.top_k, bias=bias, **self.routing)
+            # vLLM expects gates in x's dtype from experts that route.
+            return self.apply(layer, x, gates.to(x.dtype), ids)
         return turnout.moe_from_logits(
             x,
             self.experts(layer),
             router_logits,
             layer.top_k,
-            bias=None if bias is None else bias.float(),
+            bias=bias,
             **self.routing,
             **self._call_options,
         )
@@ -241,6 +278,7 @@ def _route_options(router: Any) -> dict[str, Any] | None:
     kind = type(router)
     if (
         kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
+        or router.eplb_state is not None
         or private.routes_by_token_id(router)
         or get_current_vllm_config().aux_output_config.enable_return_routed_experts
     ):
@@ -267,5 +305,7 @@ class TurnoutRunner(MoERunner):
         super().__init__(*args, **kwargs)
         method = self.routed_experts.quant_method
         bias = getattr(self.router, "e_score_correction_bias", None)
-        if isinstance(method, TurnoutMethod) and bias is self.routed_experts.e_score_correction_bias:
+        # Tokens that travel are routed first.
+        can_fuse = isinstance(method, TurnoutMethod) and not modular.is_needed(self.moe_config)
+        if can_fuse and bias is self.routed_experts.e_score_correction_bias:
             method.routing = _route_options(self.router)

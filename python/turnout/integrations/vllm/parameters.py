@@ -138,6 +138,8 @@ class Layout:
                 continue
             for local, tensors in enumerate(zip(weight.scales, weight.values, strict=True)):
                 expert = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
+                # Load balancing's redundant experts start as copies of the first ones.
+                expert %= layer.moe_config.num_logical_experts
                 halves = (each.chunk(len(projections)) for each in tensors)
                 for half, (projection, scales, codes) in enumerate(zip(projections, *halves, strict=True)):
                     name = f"{layer.layer_name}.{expert}.{projection}."

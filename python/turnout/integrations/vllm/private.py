@@ -55,6 +55,13 @@ def routes_by_token_id(router: Any) -> bool:
     return getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None
 
 
+class ExpertsOutsideOracle:
+    """Fills the abstract hooks by which vLLM chooses among its own experts. It never asks Turnout's."""
+
+    _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = None
+    _supports_activation = _supports_parallel_config = None
+
+
 def quark_spec(config: Any, layer: RoutedExperts) -> dict[str, Any]:
     """With "rotation", the size of the online rotation of the layer's inputs."""
     name = layer.layer_name
