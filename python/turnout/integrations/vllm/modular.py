@@ -202,7 +202,7 @@ def _real_rows_first(counts: Tensor, capacity: int, rows: int) -> tuple[Tensor, 
     the number of its run, so no expert takes a spare row.
     """
     experts = len(counts)
-    ends = torch.cat((counts, capacity - counts)).cumsum(0, dtype=torch.int32)
+    ends = torch.cat((counts, capacity - counts)).cumsum(0)
     numbers = torch.arange(rows, device=counts.device)
     runs = torch.searchsorted(ends, numbers, right=True)
     # A real row's index counts from its run's start. A spare one's is negative, and counts from the end.
