@@ -55,20 +55,11 @@ __device__ __forceinline__ void attend_split(const AttentionParams& params, cons
     __syncthreads();
     if (started) {
       keys.store(problem.format, shared.key_rows);
+      if constexpr (C::is_mla) keys.store_significands(problem.format, shared.significands);
       if constexpr (!C::is_mla) values.store(problem.format, shared.value_rows);
     }
-    const bool has_groups = C::is_mla && started && problem.format == CacheFormat::e4m3_groups;
-    if (has_groups) shared.significand_votes.cast(keys.has_significands());
     lookup.publish(shared, buffer ^ 1);
     __syncthreads();
-    // The slow path, for group scales that are not all powers of two.
-    const bool has_significands = has_groups && shared.significand_votes.any();
-    if constexpr (C::is_mla) {
-      if (has_significands) {
-        keys.store_significands(shared.significands);
-        __syncthreads();
-      }
-    }
     keys.load(params.keys, problem.format, split.rows.kv_head, problem.key_dim, shared.locations[buffer ^ 1]);
     if constexpr (!C::is_mla)
       values.load(params.values, problem.format, split.rows.kv_head, problem.value_dim,
@@ -76,8 +67,7 @@ __device__ __forceinline__ void attend_split(const AttentionParams& params, cons
     lookup.look_up(position + 2 * C::keys);
     if (started) {
       const uint32_t* valid = shared.valid[buffer];
-      mainloop.attend(shared, position, valid[0] | (C::keys > warp_size ? uint64_t{valid[1]} << 32 : 0),
-                      has_significands);
+      mainloop.attend(shared, position, valid[0] | (C::keys > warp_size ? uint64_t{valid[1]} << 32 : 0));
     }
     buffer ^= 1;
   }

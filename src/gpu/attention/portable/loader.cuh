@@ -58,16 +58,8 @@ class RowLoader {
     }
   }
 
-  /// Whether any of this thread's group scales is not a power of two.
-  [[nodiscard]] __device__ __forceinline__ bool has_significands() const {
-    uint32_t bits = 0;
-#pragma unroll
-    for (int i = 0; i < passes * row_vectors; ++i)
-      bits |= column(i % row_vectors) < GroupedRow::latent ? vectors_[i / row_vectors][i % row_vectors].z : 0;
-    return (bits & mantissa_bits) != 0;
-  }
-
-  __device__ __forceinline__ void store_significands(Significands& significands) const {
+  __device__ __forceinline__ void store_significands(CacheFormat format, Significands& significands) const {
+    if (format != CacheFormat::e4m3_groups) return;
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
 #pragma unroll

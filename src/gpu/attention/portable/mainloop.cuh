@@ -11,17 +11,6 @@ namespace turnout::gpu::portable {
 
 using matrix::lane_rows;
 
-/// A byte for each of up to eight waves. A barrier must lie between `cast` and `any`.
-struct WaveVotes {
-  uint64_t bytes;
-
-  __device__ void cast(bool vote) {
-    const bool any = any_in_wave(vote);
-    if (wave_lane() == 0) reinterpret_cast<uint8_t*>(&bytes)[thread_index() / wave_size] = any ? 1 : 0;
-  }
-  [[nodiscard]] __device__ bool any() const { return bytes != 0; }
-};
-
 template <DType Type, int Index>
 struct FlashConfig {
   static constexpr DType dtype = Type;
@@ -39,8 +28,7 @@ struct FlashConfig {
   /// A wave's slice of the columns, in MMA tiles.
   static constexpr int key_steps = key_columns / slices / tile_side;
   static constexpr int value_steps = value_columns / slices / tile_side;
-  static_assert(!is_mla ||
-                (value_steps * tile_side == GroupedRow::group && key_steps == value_steps + 1 && waves == 8));
+  static_assert(!is_mla || (value_steps * tile_side == GroupedRow::group && key_steps == value_steps + 1));
 
   /// The first key column of a slice's step. An MLA slice has one scale group, then some of the rope.
   static __device__ int key_column(int slice, int step) {
@@ -59,7 +47,6 @@ struct FlashConfig {
     typename KeyLoader::Significands significands;
     /// The keys that all of a wave's rows see, and that any does. In registers, they would cause spills.
     alignas(16) KeyRange seen[waves][2];
-    WaveVotes significand_votes;
     /// These two are double-buffered: for the tile in shared memory, and for the next.
     KeyLocation locations[2][keys];
     uint32_t valid[2][2];
@@ -106,13 +93,11 @@ class FlashMainloop {
   }
 
   /// Attends to the tile in shared memory, which starts at `position`. Every wave of the block calls this.
-  __device__ __forceinline__ void attend(Shared& shared, int position, uint64_t valid,
-                                         bool has_significands) {
+  __device__ __forceinline__ void attend(Shared& shared, int position, uint64_t valid) {
     const auto& [seen_by_all, seen_by_any] = shared.seen[first_row_ / tile_side * C::slices];
     const bool active = position < seen_by_any.end && position + C::keys > seen_by_any.begin;
     Scores scores = {};
-    if (active && has_significands) gemm_qk<true>(shared, scores);
-    if (active && !has_significands) gemm_qk<false>(shared, scores);
+    if (active) gemm_qk(shared, scores);
     if constexpr (C::slices > 1) reduce_slices(shared, active, scores);
     if (!active) return;
     scale_and_cap(scores);
@@ -121,7 +106,7 @@ class FlashMainloop {
       mask(position, valid, scores);
     }
     exponentiate(scores);
-    if (has_significands) apply_significands(shared, scores);
+    apply_significands(shared, scores);
     gemm_pv(shared, scores);
   }
 
@@ -218,15 +203,16 @@ class FlashMainloop {
 
   /// Multiplies scores or probabilities by the part of this slice's group scales that the loader left out.
   __device__ __forceinline__ void apply_significands(const Shared& shared, Scores& scores) const {
-    if constexpr (C::is_mla)
+    if constexpr (C::is_mla) {
+      if (params_.problem.format != CacheFormat::e4m3_groups) return;
       for_each(scores, [&](float& score, int, int key) { score *= shared.significands[slice_][key]; });
+    }
   }
 
-  template <bool Significands>
   __device__ __forceinline__ void gemm_qk(const Shared& shared, Scores& scores) const {
 #pragma unroll
     for (int step = 0; step < C::key_steps; ++step) {
-      if (Significands && step == C::value_steps) apply_significands(shared, scores);
+      if (step == C::value_steps) apply_significands(shared, scores);
 #pragma unroll
       for (int tile = 0; tile < C::key_tiles; ++tile) {
         const uint16_t* keys = &shared.key_rows[tile * tile_side][C::key_column(slice_, step)];
