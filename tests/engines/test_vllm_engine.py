@@ -1,18 +1,7 @@
 """vLLM's whole engine on Turnout, on models with random weights. On a GPU it compiles and captures graphs."""
 
-import contextlib
-import copy
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-
 import pytest
-import tokenizers
 import torch
-import transformers
 
 from engines.generation import assert_generates
 from models.support import edited, load_stock
@@ -98,62 +87,3 @@ def test_beside_vllms_quantised_linears(vllm, saved, tmp_path, monkeypatch, comp
     options = {"limit": 0.08, "compilation_config": compilation}
     dtypes = assert_generates("cuda", folder, stock, monkeypatch, (70, 3, 33), linears_dtypes, **options)
     assert dtypes == {torch.float8_e4m3fn}
-
-
-@contextlib.contextmanager
-def served(folder, log, *flags):
-    """`vllm serve` on a free port of the loopback interface. Yields an `openai` client."""
-    import openai
-
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
-    with log.open("w") as output:
-        address = ["--host", "127.0.0.1", "--port", str(port)]
-        server = subprocess.Popen([*command, *address], stdout=output, stderr=output, start_new_session=True)
-    try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()[-8000:]
-            assert time.monotonic() < deadline, log.read_text()[-8000:]
-            time.sleep(0.5)
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-
-
-def with_tokenizer(source, folder):
-    """A copy of a tiny checkpoint, whose words are w0 to w63."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(edited(source, folder))
-    return folder
-
-
-def test_vllm_serve(platform, saved, tmp_path):
-    source, stock = saved("qwen3_moe", attentive=True, head_dim=64)
-    folder, log = with_tokenizer(source, tmp_path / "model"), tmp_path / "log"
-    flags = "--max-model-len 128 --max-num-seqs 4 --kv-cache-memory-bytes 16M"
-    flags += " --gpu-memory-utilization 0.05 --max-num-batched-tokens 128"
-    if platform == "cpu":
-        flags += ' --enforce-eager --compilation-config {"custom_ops":["none"]}'
-    else:
-        # Whole graphs for prefill too, which the default of the test above does not capture.
-        flags += ' --compilation-config {"mode":0,"cudagraph_mode":"FULL"}'
-    prompt = list(range(5, 45))
-    with served(folder, log, *flags.split()) as client:
-        words = " ".join(f"w{token}" for token in prompt)
-        answer = client.completions.create(
-            model=str(folder), prompt=words, max_tokens=12, temperature=0, logprobs=0
-        )
-    assert "Turnout runs the dense experts" in log.read_text()
-    assert "Turnout runs the paged attention" in log.read_text()
-    tokens = [int(word[1:]) for word in answer.choices[0].text.split()]
-    assert len(tokens) == 12
-    with torch.no_grad():
-        logits = copy.deepcopy(stock).float()(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    expected = logits.log_softmax(1)[range(12), tokens]
-    actual = torch.tensor(answer.choices[0].logprobs.token_logprobs)
-    assert (actual - expected).abs().median() < 0.05 * logits.std()

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from engines.ranks import engine_options
-from engines.test_vllm_engine import served, with_tokenizer
+from engines.serving import served, with_tokenizer
 from models.recording import MODEL
+from models.support import edited
 from ops.cases import Draw
 
 STEPS = 8
@@ -72,7 +73,9 @@ def granite(request, vllm, saved, tmp_path_factory):
     if request.param == "real":
         folder, prompts = _real_granite()
     else:
-        folder = with_tokenizer(saved("granitemoe", attentive=True)[0], tmp_path_factory.mktemp("granite"))
+        folder = with_tokenizer(
+            edited(saved("granitemoe", attentive=True)[0], tmp_path_factory.mktemp("granite"))
+        )
         prompts = [Draw("cpu", length).bytes(length, low=2, high=64).tolist() for length in (40, 3, 17)]
     return Path(folder), tuple(map(tuple, prompts))
 
@@ -88,7 +91,8 @@ def test_two_ranks_agree_with_one(granite, tmp_path, monkeypatch, parallelism):
     flags += ' --enforce-eager --compilation-config {"custom_ops":["none"]} --api-server-count 1'
     log, ranks = tmp_path / "log", 2 if parallelism == "data-and-expert" else 1
 
-    with served(folder, log, *flags.split(), *PARALLELISMS[parallelism]) as client:
+    with served(folder, log, *flags.split(), *PARALLELISMS[parallelism]) as connect:
+        client = connect()
 
         def complete(index):
             answer = client.completions.create(
