@@ -56,6 +56,8 @@ struct MlaOptions {
   /// fp32, one value, for an e4m3 cache. Absent: 1.
   std::optional<TensorView> cache_scale;
   std::string kernel;
+  /// The queries' rope part, [tokens, heads, rope]. With it, `q` is only [tokens, heads, latent].
+  std::optional<TensorView> q_rope = std::nullopt;
 };
 
 /// Attention over a paged cache, for any mix of prefill and decode.

@@ -51,16 +51,17 @@ nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tens
 nb::object mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
                       const ContiguousRows& block_table, const ContiguousRows& query_starts,
                       const ContiguousRows& kv_lens, float scale, int latent, OptionalTensor sinks,
-                      OptionalTensor cache_scale, const std::optional<ContiguousRows>& page_starts) {
+                      OptionalTensor cache_scale, const std::optional<ContiguousRows>& page_starts,
+                      const std::optional<AlignedRows>& q_rope) {
   const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
-  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel};
+  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope};
   return request.use(q, {request.function, q, cache, batch, options});
 }
 
 nb::object sparse_mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
                              const ContiguousRows& indices, float scale, int latent, OptionalTensor sinks,
-                             OptionalTensor cache_scale) {
-  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel};
+                             OptionalTensor cache_scale, const std::optional<AlignedRows>& q_rope) {
+  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope};
   return request.use(q, {request.function, q, cache, indices, options});
 }
 
@@ -144,9 +145,9 @@ const Registration registration([](nb::module_& module) {
       paged_inputs);
   def_with_explain(
       module, "mla",
-      "q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale, page_starts",
+      "q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale, page_starts, q_rope",
       mla_inputs);
-  def_with_explain(module, "sparse_mla", "q, cache, indices, scale, latent, sinks, cache_scale",
+  def_with_explain(module, "sparse_mla", "q, cache, indices, scale, latent, sinks, cache_scale, q_rope",
                    sparse_mla_inputs);
   def(module, "merge_attention(first, second, out) -> tuple[torch.Tensor, torch.Tensor]", call_merge);
 });

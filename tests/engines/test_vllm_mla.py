@@ -171,7 +171,7 @@ def run_deepseek(folder, stock, device, **options):
         layer.impl.forward_mqa = absorbed = mock.Mock(wraps=layer.impl.forward_mqa)
         for rows, positions in each_step(config, device):
             total[rows] += module(positions, x[rows], None)
-        assert isinstance(absorbed.call_args.args[0], torch.Tensor), "the query came in halves"
+        assert isinstance(absorbed.call_args.args[0], tuple), "vLLM joined the query's parts"
     assert_rows_close(total, stock_attention(stock, x), TOLERANCE[options.get("kv_cache_dtype", "auto")])
 
 

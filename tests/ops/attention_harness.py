@@ -40,6 +40,7 @@ def hopper_rows(call):
             and all(each.stride(2) == key_dim for each in caches)
         )
     else:
+        key_dim += call["q_rope"].shape[2] if "q_rope" in call else 0
         latent, kv_heads, wide = call["latent"], 1, "mla"
         has_group_scales = call["cache"].shape[-1] != key_dim
         if (

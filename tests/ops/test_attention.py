@@ -9,7 +9,7 @@ import torch
 import attention_oracle
 import turnout
 from attention_oracle import raw
-from ops.attention_cases import ATTENTION, BATCHES, MLA, OPERATIONS, SPARSE_MLA, Pages, solved
+from ops.attention_cases import ATTENTION, BATCHES, MLA, OPERATIONS, SPARSE_MLA, Pages, poisoned, solved
 from ops.attention_harness import assert_attends
 from ops.cases import DTYPES, Draw
 
@@ -172,6 +172,20 @@ def test_any_head_count_over_a_latent_cache(attention_target, case, heads):
 
 
 @pytest.mark.parametrize("page_size", [3, 8, 24, 32, 100, 128, 256, 5000])
+@both_latent
+@pytest.mark.parametrize(("latent", "rope", "format"), [*LATENT_ROWS, (40, 24, "plain"), (512, 32, "plain")])
+def test_the_rope_part_in_a_tensor_of_its_own(attention_target, case, latent, rope, format):
+    """Both parts are views among NaN, with strides that differ."""
+    case = case.but(requests="short", key_dim=latent + rope, value_dim=latent, format=format)
+    call, expected = solved(case, attention_target.device)
+    q = call["q"]
+    tokens, heads = q.shape[:2]
+    first = poisoned((heads, tokens, latent + 8), q.dtype, q.device)[..., :latent].transpose(0, 1)
+    second = poisoned((tokens, heads, rope + 24), q.dtype, q.device)[..., 16 : 16 + rope]
+    parts = {"q": first.copy_(q[..., :latent]), "q_rope": second.copy_(q[..., latent:])}
+    attention_target.check(call | parts, expected)
+
+
 @every_operation
 def test_unusual_page_sizes(attention_target, case, page_size):
     attention_target.check_case(case.but(requests="short", page_size=page_size))

@@ -49,6 +49,7 @@ LATENT = [
     ("cache", lambda cache: cache[..., :512], ValueError, "cache has shape"),
     ("cache", lambda cache: cache.to(torch.uint8), ValueError, "cache has rows of 576 uint8; expected 656"),
     ("cache_scale", ONE, ValueError, "cache_scale was given with a cache of bfloat16"),
+    ("q_rope", torch.ones(3, 8, 64).bfloat16(), ValueError, "With q_rope, q is the latent part"),
     ("latent", -8, ValueError, "latent is -8"),
     ("latent", 2**30, ValueError, "latent is 1073741824"),
 ]
@@ -197,3 +198,21 @@ def test_a_merge(name, spoil, error, message):
 def test_a_missing_argument_names_the_function():
     with pytest.raises(TypeError, match=r"explain_mla\(\).*'q'"):
         turnout.explain_mla()
+
+
+@pytest.mark.parametrize("case", [MLA, SPARSE_MLA], ids=lambda case: case.operation)
+def test_a_rope_part_that_does_not_fit(case):
+    call = case.but(requests=REQUESTS).build("cpu")
+    call["q"], rope = call["q"].tensor_split([512], 2)
+    operation = getattr(turnout, case.operation)
+    for given, error, message in [
+        (rope.half(), TypeError, "q_rope has dtype float16"),
+        (rope[:2], ValueError, "q_rope has shape [2, 8, 64]"),
+        (rope[..., :32], ValueError, "cache has shape"),
+        (rope[..., :4], ValueError, "the last sizes of q and q_rope, is 516"),
+    ]:
+        with pytest.raises(error, match=re.escape(message)):
+            operation(**call, q_rope=given)
+    out = torch.zeros_like(call["q"])
+    with pytest.raises(ValueError, match=r"out.*q_rope"):
+        operation(**call, q_rope=out[..., :64], out=out)

@@ -56,6 +56,10 @@ def test_a_bad_value_reaches_only_the_queries_that_see_it(attention_target, name
     behind = torch.arange(keys - queries, keys)[:, None] - torch.tensor(spoiled)
     sees = ((behind >= 0) & (behind < (case.window or keys))).any(1).to(attention_target.device)
 
+    if "cache" in call:  # The slow path reads the queries for itself.
+        call["q"], call["q_rope"] = (
+            each.contiguous() for each in call["q"].tensor_split([call["latent"]], 2)
+        )
     out, lse = attention_target.run(call)
     assert 0 < sees.sum() < queries
     assert not out[sees][..., 33].isfinite().any()

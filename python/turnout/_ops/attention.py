@@ -99,6 +99,7 @@ def mla(
     sinks: Tensor | None = None,
     cache_scale: Tensor | None = None,
     page_starts: Tensor | None = None,
+    q_rope: Tensor | None = None,
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
@@ -112,9 +113,10 @@ def mla(
             fp32 scales and the rope values in bf16.
         latent: a row's first `latent` values are its value. The whole row is its key.
         cache_scale: fp32, one value, which multiplies an e4m3 cache's codes.
+        q_rope: q's dtype [T, heads, rope]. With it, q is only [T, heads, latent], and nothing need join them.
     """
-    inputs = q, cache, block_table, query_starts, kv_lens
-    arguments = *inputs, scale, latent, sinks, cache_scale, page_starts, out, workspace, return_lse, kernel
+    inputs = q, cache, block_table, query_starts, kv_lens, scale, latent, sinks
+    arguments = *inputs, cache_scale, page_starts, q_rope, out, workspace, return_lse, kernel
     return trace(mla, *arguments) if is_tracing() else _native.mla(*arguments)
 
 
@@ -129,6 +131,7 @@ def sparse_mla(
     latent: int = 512,
     sinks: Tensor | None = None,
     cache_scale: Tensor | None = None,
+    q_rope: Tensor | None = None,
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
@@ -140,7 +143,8 @@ def sparse_mla(
         indices: int32 [T, top_k] of page * page_size + offset. One outside the cache is skipped, and a
             repeated one counts each time.
     """
-    arguments = q, cache, indices, scale, latent, sinks, cache_scale, out, workspace, return_lse, kernel
+    inputs = q, cache, indices, scale, latent, sinks, cache_scale, q_rope
+    arguments = *inputs, out, workspace, return_lse, kernel
     return trace(sparse_mla, *arguments) if is_tracing() else _native.sparse_mla(*arguments)
 
 

@@ -1,6 +1,8 @@
 // A validated call of `attention`, `mla` or `sparse_mla`, and of `merge_attention`.
 #pragma once
 
+#include <algorithm>
+
 #include "base/kernel_row.h"
 #include "base/paged.h"
 #include "formats/weight_data.h"
@@ -34,6 +36,10 @@ struct AttentionProblem {
   float softcap = 0;
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int group() const { return heads / kv_heads; }
+  /// A query's columns from here on are in `q_rope`. Only MLA has any.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int rope_start() const {
+    return kind == AttentionKind::paged ? key_dim : value_dim;
+  }
 };
 
 /// Outputs by token and head, and their log-sum-exps.
@@ -53,6 +59,7 @@ struct AttentionRows {
 struct AttentionCall : PlannedCall {
   AttentionProblem problem;
   HeadRows q;
+  HeadRows q_rope;
   /// For MLA, `values` is `keys` and `value_scale` is `key_scale`.
   PagedRows keys;
   PagedRows values;
@@ -64,6 +71,12 @@ struct AttentionCall : PlannedCall {
   /// Row 0 holds one for each head. Its `data` is null if there are none.
   Array2d sinks;
   AttentionRows out;
+
+  /// Copies both parts of a query, `2 * key_dim` bytes in all.
+  void gather_query(int token, int head, uint8_t* to) const {
+    to = std::copy_n(q.row(token, head), 2 * problem.rope_start(), to);
+    std::copy_n(q_rope.row(token, head), 2 * (problem.key_dim - problem.rope_start()), to);
+  }
 };
 
 using AttentionKernel = KernelRow<AttentionProblem, AttentionCall>;

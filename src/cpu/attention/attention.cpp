@@ -185,11 +185,13 @@ class BlockTask {
   }
 
   void load_queries() const {
+    std::array<uint8_t, size_t{2} * max_key_dim> query{};
+    const uint8_t* codes = query.data();
     float* values = scratch_.tile.data();
     for (int kv = 0; kv < block_.kv_heads; ++kv) {
       if (width_ > block_.rows()) std::fill(queries(kv), queries(kv + 1), 0.0F);
       for (int row = 0; row < block_.rows(); ++row) {
-        const uint8_t* codes = call_.q.row(token_of(row), head_of(kv, row));
+        call_.gather_query(token_of(row), head_of(kv, row), query.data());
         ops_.to_float({&codes, 1}, {problem_.dtype, problem_.key_dim}, values);
         store_query(values, problem_.key_dim, call_.scale * log2_e, row, width_, ops_.lanes, queries(kv));
       }

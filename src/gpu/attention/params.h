@@ -43,6 +43,7 @@ struct LoadParams {
 };
 
 struct AttentionParams : LoadParams {
+  HeadRows q_rope;
   AttentionProblem problem;
   PagedRows keys;
   PagedRows values;
@@ -56,6 +57,7 @@ struct AttentionParams : LoadParams {
 
   static AttentionParams of(const AttentionCall& call, const StreamKSchedule& schedule) {
     return {{schedule, call.problem.pages, FastDivmod(call.problem.page_size), call.q},
+            call.q_rope,
             call.problem,
             call.keys,
             call.values,
@@ -66,6 +68,11 @@ struct AttentionParams : LoadParams {
             call.out,
             Partials::of(call, schedule.tile),
             call.region<float>(Region::accumulators)};
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE const uint8_t* query_at(int token, int head, int column) const {
+    const int in_rope = column - problem.rope_start();
+    return in_rope < 0 ? q.row(token, head) + 2 * column : q_rope.row(token, head) + 2 * in_rope;
   }
 
   /// Where a split's row goes: to the output if the split has all the tile's keys, else to a partial result.

@@ -200,11 +200,25 @@ void AttentionInputs::set_cache(const KvCache& cache) {
 }
 
 void AttentionInputs::set_mla_cache(const TensorView& view, const MlaOptions& options) {
-  const int64_t width = queries_.view.shape[2];
-  const MlaCache cache = mla_cache_of(queries_, options.latent, width, "latent + rope, the last size of q,",
-                                      view, options.cache_scale);
+  const TensorView& q = queries_.view;
+  int64_t width = q.shape[2];
+  const char* width_name = "latent + rope, the last size of q,";
+  if (options.q_rope) {
+    queries_.argument("q", q).shape({"tokens", "heads", options.latent},
+                                    "With q_rope, q is the latent part.");
+    queries_.argument("q_rope", *options.q_rope).dtype({q.dtype}).shape({q.shape[0], q.shape[1], "rope"});
+    width += options.q_rope->shape[2];
+    width_name = "latent + rope, the last sizes of q and q_rope,";
+  }
+  const MlaCache cache = mla_cache_of(queries_, options.latent, width, width_name, view, options.cache_scale);
   set_cache(
       {cache, 1, static_cast<int>(width), options.latent, cache.rows, cache.rows, cache.scale, cache.scale});
+  if (options.q_rope) {
+    call_.q_rope = head_rows(queries_.argument("q_rope", *options.q_rope));
+  } else if (call_.problem.tokens > 0) {
+    call_.q_rope = {call_.q.data + int64_t{2} * options.latent, call_.q.token_stride, call_.q.head_stride};
+  }
+  note({"q_rope", options.q_rope});
   note({"cache", view});
   note({"cache_scale", options.cache_scale});
 }

@@ -63,7 +63,9 @@ void attend(const AttentionCall& call, int token, int kv_head, const AttentionRe
                                    call.value_scale.of(kv_head)));
   }
   for (int head = kv_head * problem.group(); head < (kv_head + 1) * problem.group(); ++head) {
-    const Vector query = values_of(call.q.row(token, head), problem.dtype, problem.key_dim);
+    std::vector<uint8_t> codes(size_t{2} * problem.key_dim);
+    call.gather_query(token, head, codes.data());
+    const Vector query = values_of(codes.data(), problem.dtype, problem.key_dim);
     Vector logits;
     for (const Vector& key : keys) {
       const double score = call.scale * dot(query, key);

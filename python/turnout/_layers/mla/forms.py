@@ -1,5 +1,7 @@
 """MLA's two forms of attention, from the heads' queries to their values. `cost.py` chooses between them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,13 +44,12 @@ def mla_heads(
     if form == "expanded" and block_table.numel() and len(cache):
         return _expanded(sizes, q, key_up, value_up, cache, cache_scale, batch, scale)
 
-    absorbed = q.new_empty((len(q), heads, latent + sizes.rope))
-    _per_head(q[..., :nope], key_up, absorbed[..., :latent])
-    absorbed[..., latent:] = q[..., nope:]
+    absorbed = _per_head(q[..., :nope], key_up, q.new_empty((len(q), heads, latent)))
+    options: dict[str, Any] = {"scale": scale, "latent": latent, "cache_scale": cache_scale}
     if indices is None:
-        mixed = mla(absorbed, cache, *batch, scale=scale, latent=latent, cache_scale=cache_scale)
+        mixed = mla(absorbed, cache, *batch, q_rope=q[..., nope:], **options)
     else:
-        mixed = sparse_mla(absorbed, cache, indices, scale=scale, latent=latent, cache_scale=cache_scale)
+        mixed = sparse_mla(absorbed, cache, indices, q_rope=q[..., nope:], **options)
     return _per_head(mixed, value_up.mT, q.new_empty((len(q), heads, sizes.value)))
 
 

@@ -29,12 +29,12 @@ from turnout.integrations.vllm.attention import Backend, check_cache_scales
 # By `cost`, expanding a request with so few new tokens saves little, and over a long context it loses.
 ALWAYS_ABSORBED = 256
 
+# vLLM gives the absorbed and the rope part, unless it has had to join them.
 Query = Tensor | tuple[Tensor, Tensor]
 
 
-def joined(q: Query) -> Tensor:
-    """Only a model that absorbs its queries itself, as GLM-5's class for CUDA does, gives two halves."""
-    return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+def parts_of(q: Query) -> tuple[Tensor, Tensor | None]:
+    return q if isinstance(q, tuple) else (q, None)
 
 
 class LatentImpl:
@@ -103,8 +103,6 @@ class LatentBuilder:
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, **more)  # type: ignore[call-arg]
         check_cache_scales(layer_names, vllm_config)
-        for name in layer_names:
-            private.absorb_into_one_query(vllm_config.compilation_config.static_forward_context[name])
         self.reorder_batch_threshold: int = max(ALWAYS_ABSORBED, max_decode_query_len(vllm_config))
 
     @classmethod
@@ -170,7 +168,8 @@ class MlaImpl(LatentImpl, MLACommonImpl):
     ) -> tuple[Tensor, None]:
         decode, starts = attn_metadata.decode, attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1]
         requests = decode.block_table, starts, decode.seq_lens
-        return turnout.mla(joined(q), kv_c_and_k_pe_cache, *requests, **self.options(layer)), None
+        q, q_rope = parts_of(q)
+        return turnout.mla(q, kv_c_and_k_pe_cache, *requests, q_rope=q_rope, **self.options(layer)), None
 
 
 class MlaBackend(Backend):

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -71,25 +70,6 @@ def quark_spec(config: Any, layer: RoutedExperts) -> dict[str, Any]:
 def match_experts_as_linears(config: Any) -> None:
     """Makes the target "Linear" of a compressed-tensors config cover the experts."""
     config._add_fused_moe_to_target_scheme_map()
-
-
-def absorb_into_one_query(layer: Any) -> None:
-    """Has an MLA layer's absorbing GEMM write into the whole query, so that no concatenation follows."""
-    if not hasattr(layer, "W_UK_T"):  # ROCm's quantised GEMMs have other weights.
-        return
-
-    def prepare(q: Tensor, **_: Any) -> Tensor:
-        nope, whole = (
-            q[..., : layer.qk_nope_head_dim].transpose(0, 1),
-            q.new_empty(*q.shape[:2], layer.head_size),
-        )
-        latent = whole[..., : layer.kv_lora_rank]
-        torch.bmm(nope, layer.W_UK_T, out=latent.transpose(0, 1))
-        layer._apply_lora_projection(nope, latent, is_query=True)
-        whole[..., layer.kv_lora_rank :] = q[..., layer.qk_nope_head_dim :]
-        return whole
-
-    layer._prepare_mqa_query = prepare
 
 
 class SparseKernel:

@@ -19,7 +19,7 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 import turnout
 from turnout.integrations.vllm import indexer as sparse_indexer
 from turnout.integrations.vllm import private
-from turnout.integrations.vllm.mla import LatentBuilder, LatentImpl, MlaBackend, Query, joined
+from turnout.integrations.vllm.mla import LatentBuilder, LatentImpl, MlaBackend, Query, parts_of
 
 
 class SparseMlaBuilder(LatentBuilder, SparseMLACommonMetadataBuilder):
@@ -45,7 +45,8 @@ class SparseMlaImpl(LatentImpl, private.SparseKernel, SparseMLACommonImpl):
     def attend(self, q: Query, cache: Tensor, rows: Tensor, layer: Any) -> Tensor:
         """`rows` counts from the cache's start, over any other layers' pages that lie between its own."""
         flat, _ = flat_kv_row_view(cache, cache.shape[1])
-        out: Tensor = turnout.sparse_mla(joined(q), flat[:, None], rows, **self.options(layer))
+        q, q_rope = parts_of(q)
+        out: Tensor = turnout.sparse_mla(q, flat[:, None], rows, q_rope=q_rope, **self.options(layer))
         return out
 
 

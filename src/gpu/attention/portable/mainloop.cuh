@@ -81,13 +81,13 @@ class FlashMainloop {
     for (int r = 0; r < lane_rows; ++r) {
       row_max_[r] = -INFINITY;
       row_sum_[r] = 0;
-      const uint8_t* query = params.q.row(token(r), head(r));
 #pragma unroll
       for (int i = 0; i < 2 * C::key_steps; ++i) {
         const int column = C::key_column(slice_, i / 2) + no_hoist(matrix::own_column(i % 2 * 2));
-        queries_[i / 2].pairs[r][i % 2] = exists(r) && column < problem.key_dim
-                                              ? *reinterpret_cast<const uint32_t*>(query + 2 * column)
-                                              : 0;
+        queries_[i / 2].pairs[r][i % 2] =
+            exists(r) && column < problem.key_dim
+                ? *reinterpret_cast<const uint32_t*>(params.query_at(token(r), head(r), column))
+                : 0;
       }
     }
   }

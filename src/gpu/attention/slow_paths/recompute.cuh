@@ -85,12 +85,13 @@ class Recomputation {
   }
 
   /// In base 2.
-  [[nodiscard]] __device__ __forceinline__ float score_of(const uint8_t* query, KeyLocation location) const {
+  [[nodiscard]] __device__ __forceinline__ float score_of(const QueryRow& at, KeyLocation location) const {
     if (location.page < 0) return -INFINITY;
     float score = 0;
 #pragma unroll 1
     for (int column = 0; column < problem_.key_dim; column += 8) {
-      score += Fp32x8(*reinterpret_cast<const uint4*>(query + 2 * column), problem_.dtype)
+      const uint8_t* query = params_.query_at(split_.rows.first_token + at.query, at.head, column);
+      score += Fp32x8(*reinterpret_cast<const uint4*>(query), problem_.dtype)
                    .dot(cached(params_.keys, location, column));
     }
     score *= params_.scale * params_.key_scale.of(split_.rows.kv_head);
@@ -102,7 +103,6 @@ class Recomputation {
   /// the row's own key and stops once nothing is finite, so a request full of NaN ends quickly.
   __device__ __forceinline__ void recompute(int row) const {
     const QueryRow at(params_.schedule, split_.rows, row);
-    const uint8_t* query = params_.q.row(split_.rows.first_token + at.query, at.head);
     const KeyRange seen = keys_seen(row);
     const bool has_sink = split_.is_first && params_.sinks.data != nullptr;
     const float sink =
@@ -114,7 +114,7 @@ class Recomputation {
     for (int end = seen.end; end > seen.begin; end -= warp_size) {
       const int position = end - 1 - lane_;
       const KeyLocation location = position >= seen.begin ? locate(position) : KeyLocation{-1, 0};
-      const float score = score_of(query, location);
+      const float score = score_of(at, location);
       const float new_max = fmaxf(row_max, max_over_lanes<1, warp_size>(score));
       const float prob = fast_exp2(score - new_max);
       Fp32x8 new_acc;

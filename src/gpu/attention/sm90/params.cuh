@@ -87,8 +87,7 @@ void launch_wgmma(const char* name, const AttentionCall& call, AttentionTile til
                      problem.kind == AttentionKind::paged
                          ? TmaCache::of(problem, call.values, problem.value_dim)
                          : TmaCache{}};
-  launch<Kernel>(name, {schedule.blocks(), threads, sizeof(Storage), call.stream, Start::after_previous},
-                 params);
+  launch<Kernel>(name, {schedule.blocks(), threads, sizeof(Storage), call.stream, Start::early}, params);
   launch_merge_partials(call, schedule, params.partials);
 }
 

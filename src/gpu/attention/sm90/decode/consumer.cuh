@@ -136,13 +136,14 @@ class Consumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow at(params_.schedule, rows, min(row_of(half), rows.count - 1));
-      const auto* row =
-          reinterpret_cast<const uint32_t*>(params_.q.row(rows.first_token + at.query, at.head));
+      const int token = rows.first_token + at.query;
 #pragma unroll
       for (int step = 0; step < column_steps + (C::is_mla ? 1 : 0); ++step) {
         const bool rope = step == column_steps;
         const int column = rope ? GroupedRow::latent + 16 * slice_ : first_column() + 16 * step;
-        const uint32_t* from = row + column / 2;
+        const auto* from =
+            reinterpret_cast<const uint32_t*>(rope ? params_.q_rope.row(token, at.head) + 2 * 16 * slice_
+                                                   : params_.q.row(token, at.head) + 2 * column);
         const bool fp8 = C::fp8 && step < fp8_steps;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -133,6 +133,7 @@ __global__ void __maxnreg__(C::registers) decode_attention_kernel(const __grid_c
   if (warp == C::max_slices - 1) shared.initialize(slices);
   if (C::swizzles && params.layout.swizzled_bits != 0 && threadIdx.x < (C::is_mla ? 1 : 2))
     prefetch_tensor_map(params.layout.maps[threadIdx.x]);
+  griddepcontrol_wait();
   find_start(params, shared);
   if (warp < 0) return Producer<C>(params, shared).run();
   if (warp >= C::consumer_groups * slices) return;
@@ -194,7 +195,7 @@ void launch_for(const AttentionCall& call) {
   launch<decode_attention_kernel<C>>(
       "launching the decode attention kernel",
       {schedule.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes, call.stream,
-       Start::after_previous},
+       Start::early},
       params);
   if (decode.may_split()) launch_merge_partials(call, schedule, params.partials);
 }

@@ -17,8 +17,14 @@ struct Loader {
   static __device__ int lane_key_row() { return Rows::lane_row(); }
 
   __device__ void load_queries(const Split& split) {
-    shared.queries.template copy<C::latent_panels>(lane_query(params, split.rows, Rows::lane_row()),
-                                                   2 * params.problem.key_dim);
+    const int bytes = 2 * params.problem.key_dim;
+    LaneRow query = lane_query(params, split.rows, Rows::lane_row());
+    shared.queries.template copy<C::latent_panels, 0, C::latent_panels>(query, bytes);
+    // `copy` counts a row's bytes from its first panel.
+    const QueryRow at(params.schedule, split.rows, Rows::lane_row());
+    query.data =
+        params.q_rope.row(split.rows.first_token + at.query, at.head) - C::latent_panels * line_bytes;
+    shared.queries.template copy<0, C::latent_panels>(query, bytes);
   }
 
   __device__ __forceinline__ void step(const Split& /*split*/, const LaneKey& key, bool /*starts*/,

@@ -250,6 +250,7 @@ template <class C>
 __global__ void __launch_bounds__(C::threads, 1) mla_kernel(const __grid_constant__ WgmmaParams params) {
   auto& shared = tile_storage<SharedStorage<C>>();
   if (threadIdx.x == C::threads - 1) shared.initialize();
+  griddepcontrol_wait();
   shared.search.run(params.schedule);
   const int warpgroup = warp_index() / warpgroup_warps;
   if (warpgroup == 0) {
