@@ -22,6 +22,8 @@ struct RouteOptions {
   int top_groups = 1;
   /// Multiplies the gates last.
   float scale = 1.0F;
+  /// uint8 [tokens]. A token whose entry is not 0 gets ids of -1 and gates of 0, so no expert runs for it.
+  std::optional<TensorView> padding = std::nullopt;
 };
 
 /// Chooses `top_k` experts for each row of `logits` (bf16, fp16 or fp32 [tokens, experts]), best first, into

@@ -22,9 +22,10 @@ struct WithOptions {
   static nb::object call_moe_from_logits(const AlignedRows& x, const Experts& experts, const Tensor& logits,
                                          int top_k, Score score, bool normalize, float epsilon,
                                          const std::optional<Tensor>& bias, int groups, int top_groups,
-                                         float scale, const std::optional<AlignedRows>& out,
+                                         float scale, const std::optional<Tensor>& padding,
+                                         const std::optional<AlignedRows>& out,
                                          const std::optional<Tensor>& workspace, const Options&... options) {
-    const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale};
+    const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale, padding};
     Launch launch(x);
     const Tensor result = launch.output(out);
     const WorkspaceSource scratch = launch.workspace(workspace);
@@ -53,7 +54,7 @@ struct WithOptions {
     def(module, "moe(x, experts: Experts, ids, gates, out, workspace, " + run, call_moe);
     def(module,
         "moe_from_logits(x, experts: Experts, logits, top_k, score, normalize, epsilon, bias, groups, "
-        "top_groups, scale, out, workspace, " +
+        "top_groups, scale, padding, out, workspace, " +
             run,
         call_moe_from_logits);
     def(module, "reference_moe(x, experts: Experts, ids, gates, " + run, call_reference);

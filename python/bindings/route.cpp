@@ -10,8 +10,8 @@ namespace {
 template <bool is_reference>
 nb::object call_route(const Tensor& logits, int top_k, Score score, bool normalize, float epsilon,
                       const std::optional<Tensor>& bias, int groups, int top_groups, float scale,
-                      nb::handle out) {
-  const RouteOptions options{score, normalize, epsilon, bias, groups, top_groups, scale};
+                      const std::optional<Tensor>& padding, nb::handle out) {
+  const RouteOptions options{score, normalize, epsilon, bias, groups, top_groups, scale, padding};
   std::pair<std::optional<Tensor>, std::optional<Tensor>> given;
   if (!out.is_none()) given = pair_of<Tensor, Tensor>("out", out, "(ids, gates)", "ids", "gates");
   // `route` refuses a top_k out of range, so it must not fail here as a size.
@@ -32,7 +32,7 @@ const Registration registration([](nb::module_& module) {
       .value("sigmoid", Score::sigmoid)
       .value("sqrt_softplus", Score::sqrt_softplus);
   const std::string signature =
-      "(logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out) "
+      "(logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, padding, out) "
       "-> tuple[torch.Tensor, torch.Tensor]";
   def(module, "route" + signature, call_route<false>);
   def(module, "reference_route" + signature, call_route<true>);

@@ -24,6 +24,15 @@ def tensor(name: str, value: Tensor) -> Tensor:
     return value
 
 
+def mask(name: str, value: Tensor | None) -> Tensor | None:
+    """As the bytes that C++ takes."""
+    if value is None:
+        return None
+    if tensor(name, value).dtype != torch.bool:
+        raise TypeError(f"{name} has dtype {dtype_name(value.dtype)}; expected bool.")
+    return value.view(torch.uint8)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout import _native
+from turnout import _arguments, _native
 from turnout._ops.moe import moe as _moe
 from turnout._ops.route import route as _route
 from turnout._weights.experts import Experts
@@ -30,6 +30,8 @@ def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     """`route` by float64 arithmetic, on the host."""
     if options.get("bias") is not None:
         options["bias"] = options["bias"].cpu()
+    if options.get("padding") is not None:
+        options["padding"] = _arguments.mask("padding", options["padding"].cpu())
     return _native.reference_route(logits.cpu(), top_k, out=None, **_with_defaults(_route, options))
 
 

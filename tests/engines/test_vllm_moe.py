@@ -384,6 +384,23 @@ def test_a_parameter_that_moves_by_itself_is_followed(platform, saved):
         assert_rows_close(forward(block_of(model), config, x.to(platform)), expected, TOLERANCE)
 
 
+def test_padding_rows_wake_no_experts_of_their_own(platform, saved):
+    from vllm.forward_context import set_forward_context
+
+    folder, stock = saved("mixtral")
+    x, expected = stock_case(block_of(stock))
+    x, is_padding = x.to(platform), torch.arange(len(x), device=platform) >= 2
+    for model, config in each_rank(folder, platform):
+        block = block_of(model)
+        unused = torch.ones(6, dtype=torch.bool, device=platform)
+        unused[block.gate(x[:2])[0].topk(2).indices] = False
+        block.experts.routed_experts.w2_weight[unused] = math.nan
+        with set_forward_context(None, config, is_padding=is_padding):
+            actual = block(x)
+        assert actual.isfinite().all()
+        assert_rows_close(actual[:2], expected[:2], TOLERANCE)
+
+
 def bare_layer(problem, **options):
     """vLLM's layer with a model's own routing function, which Turnout cannot fuse."""
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory

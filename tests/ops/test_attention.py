@@ -118,6 +118,20 @@ def test_every_latent_cache(attention_target, case, latent, rope, format, dtype)
         attention_target.check_case(case.but(page_size=page_size, heads=heads, sinks=heads == 20))
 
 
+@both_latent
+@pytest.mark.parametrize(("latent", "rope", "format"), [*LATENT_ROWS, (40, 24, "plain"), (512, 32, "plain")])
+def test_the_rope_part_in_a_tensor_of_its_own(attention_target, case, latent, rope, format):
+    """Both parts are views among NaN, with strides that differ."""
+    case = case.but(requests="short", key_dim=latent + rope, value_dim=latent, format=format)
+    call, expected = solved(case, attention_target.device)
+    q = call["q"]
+    tokens, heads = q.shape[:2]
+    first = poisoned((heads, tokens, latent + 8), q.dtype, q.device)[..., :latent].transpose(0, 1)
+    second = poisoned((tokens, heads, rope + 24), q.dtype, q.device)[..., 16 : 16 + rope]
+    parts = {"q": first.copy_(q[..., :latent]), "q_rope": second.copy_(q[..., latent:])}
+    attention_target.check(call | parts, expected)
+
+
 @pytest.mark.parametrize("requests", BATCHES)
 @pytest.mark.parametrize(
     "case",
@@ -172,20 +186,6 @@ def test_any_head_count_over_a_latent_cache(attention_target, case, heads):
 
 
 @pytest.mark.parametrize("page_size", [3, 8, 24, 32, 100, 128, 256, 5000])
-@both_latent
-@pytest.mark.parametrize(("latent", "rope", "format"), [*LATENT_ROWS, (40, 24, "plain"), (512, 32, "plain")])
-def test_the_rope_part_in_a_tensor_of_its_own(attention_target, case, latent, rope, format):
-    """Both parts are views among NaN, with strides that differ."""
-    case = case.but(requests="short", key_dim=latent + rope, value_dim=latent, format=format)
-    call, expected = solved(case, attention_target.device)
-    q = call["q"]
-    tokens, heads = q.shape[:2]
-    first = poisoned((heads, tokens, latent + 8), q.dtype, q.device)[..., :latent].transpose(0, 1)
-    second = poisoned((tokens, heads, rope + 24), q.dtype, q.device)[..., 16 : 16 + rope]
-    parts = {"q": first.copy_(q[..., :latent]), "q_rope": second.copy_(q[..., latent:])}
-    attention_target.check(call | parts, expected)
-
-
 @every_operation
 def test_unusual_page_sizes(attention_target, case, page_size):
     attention_target.check_case(case.but(requests="short", page_size=page_size))

@@ -49,7 +49,7 @@ LATENT = [
     ("cache", lambda cache: cache[..., :512], ValueError, "cache has shape"),
     ("cache", lambda cache: cache.to(torch.uint8), ValueError, "cache has rows of 576 uint8; expected 656"),
     ("cache_scale", ONE, ValueError, "cache_scale was given with a cache of bfloat16"),
-    ("q_rope", torch.ones(3, 8, 64).bfloat16(), ValueError, "With q_rope, q is the latent part"),
+    ("q_rope", torch.ones(3, 8, 64).bfloat16(), ValueError, "expected latent, 512, since q_rope is"),
     ("latent", -8, ValueError, "latent is -8"),
     ("latent", 2**30, ValueError, "latent is 1073741824"),
 ]

@@ -10,6 +10,7 @@ import oracle
 import turnout
 from ops.cases import Case, Draw, solved
 from ops.harness import Guarded, assert_accurate, same_bits
+from turnout import _reference
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
@@ -257,3 +258,37 @@ def test_moe_from_logits_on_a_shard(target):
     ids, gates, _ = oracle.route(logits, 4)
     problem = problem._replace(experts=problem.experts.shard(ep=(1, 3)), ids=ids, gates=gates)
     target.check(problem, logits=logits, gate_input=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+def test_padding_tokens_get_no_experts(target, tokens):
+    """The batches are routed in the sort's two kernels and in a launch of their own."""
+    problem = Case(tokens=tokens).build(target.device)
+    logits = Draw(target.device).normal(tokens, 4)
+    padding = (torch.arange(2 * tokens, device=target.device) % 3 == 0)[::2]
+    ids, gates = turnout.route(logits, 2)
+    ids[padding], gates[padding] = -1, 0
+    expected = oracle.moe(*problem._replace(ids=ids, gates=gates))
+    logits[padding], problem.x[padding] = math.nan, math.nan
+
+    routed = turnout.route(logits, 2, padding=padding)
+    assert torch.equal(routed[0], ids)
+    assert torch.equal(routed[1], gates)
+    assert torch.equal(_reference.route(logits, 2, padding=padding)[0], ids.cpu())
+    actual = target.run(problem, logits, {"padding": padding})
+    assert (actual[padding] == 0).all()
+    if tokens > 1:
+        assert_accurate(actual, expected, problem.experts)
+
+
+@pytest.mark.parametrize(
+    ("padding", "error", "message"),
+    [
+        (torch.zeros(3), TypeError, "padding has dtype float32; expected bool"),
+        ([False] * 3, TypeError, "padding is of type list"),
+        (torch.zeros(2, dtype=torch.bool), ValueError, "padding has shape"),
+    ],
+)
+def test_padding_that_does_not_fit(padding, error, message):
+    with pytest.raises(error, match=message):
+        turnout.route(torch.zeros(3, 4), 2, padding=padding)

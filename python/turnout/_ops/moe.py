@@ -67,6 +67,7 @@ def moe_from_logits(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    padding: Tensor | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
     gate_input: bool = False,
@@ -74,13 +75,14 @@ def moe_from_logits(
     kernel: str | None = None,
 ) -> Tensor:
     """`route`, then `moe`, in as few launches as the plan can. It takes the options of both."""
-    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out, workspace
+    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale
     options = gate_input, batch_invariant, kernel
     if is_tracing():
-        return trace(moe_from_logits, x, experts, *arguments, *options)
+        return trace(moe_from_logits, x, experts, *arguments, padding, out, workspace, *options)
     if checked(experts)._choices and _are_defaults(options):
         options = _forcing(_tuned_kernel(experts, x, _arguments.integer("top_k", top_k)))
-    return _native.moe_from_logits(x, experts._handle(), *arguments, *options)
+    padding = _arguments.mask("padding", padding)
+    return _native.moe_from_logits(x, experts._handle(), *arguments, padding, out, workspace, *options)
 
 
 # The fields of `MoeOptions`, in the binding's order.

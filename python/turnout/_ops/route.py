@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from turnout import _native
+from turnout import _arguments, _native
 from turnout._ops.operators import TensorPair, is_tracing, operator, trace
 
 
@@ -24,6 +24,7 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    padding: Tensor | None = None,
     out: TensorPair | None = None,
 ) -> TensorPair:
     """Chooses `top_k` experts for each token, best first. The lower id wins a tie, and NaN ranks last.
@@ -36,10 +37,13 @@ def route(
         groups, top_groups: chooses only among the best `top_groups` of `groups` equal runs of experts.
             A group ranks by its best score; with a bias, by the sum of its best two.
         scale: multiplies the gates last.
+        padding: bool [T]. A token for which it is True gets ids of -1 and gates of 0.
         out: (ids, gates) to write to.
 
     Returns:
         (ids, gates): int32 and fp32 [T, top_k].
     """
-    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale, out
-    return trace(route, *arguments) if is_tracing() else _native.route(*arguments)
+    arguments = logits, top_k, score, normalize, epsilon, bias, groups, top_groups, scale
+    if is_tracing():
+        return trace(route, *arguments, padding, out)
+    return _native.route(*arguments, _arguments.mask("padding", padding), out)

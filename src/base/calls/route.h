@@ -22,6 +22,12 @@ struct Router {
   int groups = 1;
   int top_groups = 1;
   float scale = 1.0F;
+  /// Bytes, read at (token, 0), or absent.
+  Array2d padding;
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool is_padding(int64_t token) const {
+    return padding.data != nullptr && static_cast<const uint8_t*>(padding.data)[padding.index(token, 0)] != 0;
+  }
 
   /// Scores rise with logits, so without a bias experts are ranked by logit, where rounding makes no ties.
   [[nodiscard]] TURNOUT_HOST_DEVICE bool ranks_by_logit() const { return bias.data == nullptr; }

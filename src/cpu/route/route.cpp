@@ -51,6 +51,10 @@ void exclude_losing_groups(const Router& router, const float* ranked, uint32_t* 
 }
 
 void route_token(const Router& router, int token, const Choices& out) {
+  if (router.is_padding(token)) {
+    for (int choice = 0; choice < router.top_k; ++choice) out.set(token, choice, -1, 0);
+    return;
+  }
   std::array<float, max_experts> logits;
   float largest = -INFINITY;
   for (int expert = 0; expert < router.experts; ++expert) {

@@ -34,6 +34,7 @@ void run_in_chunks(const MoeCall& call) {
     chunk.choices = {from_first(call.choices.ids), from_first(call.choices.gates)};
     Router router = call.router != nullptr ? *call.router : Router{};
     router.logits = from_first(router.logits);
+    router.padding = from_first(router.padding);
     if (call.router != nullptr) chunk.router = &router;
     Run(chunk);
   }

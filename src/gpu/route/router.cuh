@@ -55,6 +55,8 @@ template <int PerLane>
 __device__ __forceinline__ Choice route_token(const Router& router, int64_t token) {
   const int lane = routing::own_lane();
   const int count = router.experts - lane * PerLane;
+  // Used last, so that the logits' loads need not wait for this one.
+  const bool is_padding = router.is_padding(token);
   uint32_t biases[PerLane] = {};
   if (!router.ranks_by_logit()) routing::load_own<uint32_t>(router.bias, 0, count, biases);
   float logits[PerLane];
@@ -101,6 +103,7 @@ __device__ __forceinline__ Choice route_token(const Router& router, int64_t toke
   }
   const float score = lane < router.top_k ? router.score_of(logit, largest, exp_sum) : 0.0F;
   const float sum = warp_sum(score);
+  if (is_padding) return {-1, 0};
   if (__builtin_expect(!router.may_underflow(sum), 1)) return {id, router.gate_of(score, sum)};
   if (lane >= router.top_k) logit = -INFINITY;
   const float top = max_over_lanes<1, warp_size>(logit);

@@ -204,8 +204,10 @@ void AttentionInputs::set_mla_cache(const TensorView& view, const MlaOptions& op
   int64_t width = q.shape[2];
   const char* width_name = "latent + rope, the last size of q,";
   if (options.q_rope) {
-    queries_.argument("q", q).shape({"tokens", "heads", options.latent},
-                                    "With q_rope, q is the latent part.");
+    if (width != options.latent) {
+      fail(queries_.function, "the last size of q is ", width, "; expected latent, ", options.latent,
+           ", since q_rope is given.");
+    }
     queries_.argument("q_rope", *options.q_rope).dtype({q.dtype}).shape({q.shape[0], q.shape[1], "rope"});
     width += options.q_rope->shape[2];
     width_name = "latent + rope, the last sizes of q and q_rope,";

@@ -115,7 +115,7 @@ void run_moe_from_logits(const TensorView& x, const Experts& experts, const Tens
   const Router router = make_router(function, logits, top_k, route_options);
   call.router = &router;
   run(function, call, x, experts, top_k, out, workspace, options,
-      {{"logits", logits}, {"bias", route_options.bias}});
+      {{"logits", logits}, {"bias", route_options.bias}, {"padding", route_options.padding}});
 }
 
 void moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,

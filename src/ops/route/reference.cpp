@@ -35,6 +35,10 @@ std::vector<bool> open_groups(const Router& router, const Vector& keys) {
 }
 
 void route_token(const Router& router, int token, const Choices& out) {
+  if (router.is_padding(token)) {
+    for (int choice = 0; choice < router.top_k; ++choice) out.set(token, choice, -1, 0);
+    return;
+  }
   Vector keys(router.experts);
   for (int expert = 0; expert < router.experts; ++expert) keys[expert] = router.logits.at(token, expert);
   const double largest = keys[ranking(keys)[0]];

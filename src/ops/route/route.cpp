@@ -69,6 +69,13 @@ Router make_router(const char* function, const TensorView& logits, int top_k, co
         .on(logits.device, "logits");
     router.bias = {options.bias->data, DType::fp32, 0, options.bias->strides[0]};
   }
+  if (options.padding) {
+    Argument(function, "padding", *options.padding)
+        .dtype({DType::uint8})
+        .shape({logits.shape[0]})
+        .on(logits.device, "logits");
+    router.padding = {options.padding->data, DType::uint8, options.padding->strides[0], 0};
+  }
   return router;
 }
 
@@ -76,7 +83,8 @@ void route(const TensorView& logits, int top_k, const TensorView& ids, const Ten
            const RouteOptions& options, Stream stream) {
   const RouteCall call = make_call(logits, top_k, ids, gates, options, stream);
   if (call.tokens == 0) return;
-  check_apart("route", {{"ids", ids}, {"gates", gates}}, {{"logits", logits}, {"bias", options.bias}});
+  check_apart("route", {{"ids", ids}, {"gates", gates}},
+              {{"logits", logits}, {"bias", options.bias}, {"padding", options.padding}});
   run_on(logits.device, cpu::route, TURNOUT_RUN(gpu::route), call);
 }
 

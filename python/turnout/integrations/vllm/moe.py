@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.moe_output import UnfinalizedMoEOutput
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
@@ -209,19 +210,18 @@ class TurnoutMethod(FusedMoEMethodBase):
     ) -> Tensor | UnfinalizedMoEOutput:
         assert self.routing is not None
         bias = layer.e_score_correction_bias
-        bias = None if bias is None else bias.float()
+        routing = self.routing | {
+            "bias": None if bias is None else bias.float(),
+            # A graph's spare rows would each have experts read for them.
+            "padding": get_moe_padding_mask(x.shape[0]),
+        }
         if self.moe.should_defer_moe_finalize(x.shape[0]):
-            ids, gates = turnout.route(router_logits, layer.top_k, bias=bias, **self.routing)
+            ids, gates = turnout.route(router_logits, layer.top_k, **routing)
             # vLLM expects gates in x's dtype from experts that route.
             return self.apply(layer, x, gates.to(x.dtype), ids)
+        experts = self.experts(layer)
         return turnout.moe_from_logits(
-            x,
-            self.experts(layer),
-            router_logits,
-            layer.top_k,
-            bias=bias,
-            **self.routing,
-            **self._call_options,
+            x, experts, router_logits, layer.top_k, **routing, **self._call_options
         )
 
 
