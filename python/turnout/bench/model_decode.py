@@ -15,7 +15,7 @@ from torch import Tensor
 from turnout._layers.paged_batch import Batch
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
-from turnout.integrations.transformers.batching import PagedStep
+from turnout.integrations.transformers.paged import PagedStep
 
 CONTEXT = 1024
 # Continuous batching's default.

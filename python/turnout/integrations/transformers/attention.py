@@ -11,13 +11,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from turnout._ops.attention import attention
 from turnout._ops.cache import write_kv_cache
-from turnout.integrations.transformers.batching import PagedStep
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, make_mask, single_key_pages, table_mask
+from turnout.integrations.transformers.paged import PagedStep
 
 NAME = "turnout"
-# Continuous batching switches to the second.
-NAMES = (NAME, f"paged|{NAME}")
 
 
 def attend(
@@ -42,8 +40,10 @@ def attend(
     if paged_step is None and (output_attentions or hasattr(module, "kv_b_proj")):
         mask = additive_mask(attention_mask, query[:, 0].shape[:2], query.dtype)
         if indices is not None:
-            chosen = torch.zeros(batch, queries, key.shape[2], dtype=torch.bool, device=key.device)
-            mask = mask.where(chosen.scatter(-1, indices.long(), True)[:, None], torch.finfo(mask.dtype).min)
+            # An unused choice is -1, and lands in a column that is dropped.
+            chosen = torch.zeros(batch, queries, 1 + key.shape[2], dtype=torch.bool, device=key.device)
+            chosen = chosen.scatter(-1, indices.long() + 1, True)[:, None, :, 1:]
+            mask = mask.where(chosen, torch.finfo(mask.dtype).min)
         stock = _eager_attention(module.config) if output_attentions else sdpa_attention_forward
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, mask, scaling=scaling)
         return result
@@ -59,6 +59,10 @@ def attend(
         window = _window(module.config, module.layer_idx)
         out = attention(q, *caches, *paged_step.batch, scale=scaling, window=window, sinks=sinks)
     return refusing_gradients(out.unflatten(0, (batch, queries)), query, key, value, s_aux), None
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def _eager_attention(config: Any) -> Any:
@@ -100,6 +104,5 @@ _attend_unpaged_operator.register_fake(
     lambda q, keys, values, *_: q.new_empty((*q.shape[:2], values.shape[-1]))
 )
 
-for _name in NAMES:
-    transformers.AttentionInterface.register(_name, attend)
+transformers.AttentionInterface.register(NAME, attend)
 transformers.AttentionMaskInterface.register(NAME, make_mask)

@@ -10,7 +10,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_
 
 from turnout._layers.mla.steps import Linear
 from turnout._layers.rope import rotate, rotation
-from turnout.integrations.transformers.attention import NAMES
+from turnout.integrations.transformers.attention import NAME
+from turnout.integrations.transformers.caches import pop_cache
 
 
 class FusedNorm(nn.RMSNorm):
@@ -139,12 +140,11 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None,
-        past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         (layers,) = self._groups()
-        can_bypass = self.config._attn_implementation in NAMES and all(map(is_plain, layers))
+        can_bypass = self.config._attn_implementation == NAME and all(map(is_plain, layers))
         if can_bypass and (qkv := joined(layers)) is not None:
             projected = nn.functional.linear(hidden_states, *qkv)
         else:
@@ -152,8 +152,8 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
         q_and_k, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)
         query, key = rotate(q_and_k, *position_embeddings).transpose(1, 2).split((heads, kv_heads), 1)
         value = value.transpose(1, 2)
-        if past_key_values is not None:
-            key, value = past_key_values.update(key, value, self.layer_idx)
+        if (cache := pop_cache(kwargs)) is not None:
+            key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, eager_attention_forward
         )

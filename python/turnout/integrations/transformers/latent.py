@@ -15,12 +15,14 @@ from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
 from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.loader import Checkpoint
-from turnout.integrations.transformers.attention import NAMES
-from turnout.integrations.transformers.batching import PagedStep
+from turnout.integrations.transformers.attention import NAME
+from turnout.integrations.transformers.caches import CACHE, pop_cache
 from turnout.integrations.transformers.fusion import FusedAttention, is_hooked, is_plain, joined
 from turnout.integrations.transformers.gradients import refusing_gradients
-from turnout.integrations.transformers.masks import additive_mask, table_mask
+from turnout.integrations.transformers.masks import additive_mask, indexer_masks, table_mask
+from turnout.integrations.transformers.paged import PagedStep
 
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
 _NEEDS_STOCK = (
     "output_attentions, another attn_implementation, or a hook or adapter inside latent attention needs "
     "transformers' own forward, which cannot {}; "
@@ -58,14 +60,19 @@ def install(model: Any, layer_shapes: list[MlaShape], device: torch.device) -> N
 
 def _choose_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Once for all layers, since the two forwards differ in their caches and their indices."""
+    kwargs = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    kwargs[CACHE] = cache = pop_cache(kwargs)
     modules = [layer.self_attn for layer in model.layers if isinstance(layer.self_attn, LatentAttention)]
     on_turnout = (
         len(modules) == len(model.layers)
-        and model.config._attn_implementation in NAMES
+        and model.config._attn_implementation == NAME
         and not kwargs.get("output_attentions")
         and all(module.can_bypass() for module in modules)
+        and modules[0].wrote(cache) is not False
     )
-    return args, {**kwargs, "on_turnout": on_turnout}
+    if on_turnout and modules[0].is_sparse:
+        kwargs["attention_mask"] = indexer_masks(model.config, kwargs)
+    return (), {**kwargs, "on_turnout": on_turnout}
 
 
 class LatentAttention(FusedAttention):
@@ -76,6 +83,10 @@ class LatentAttention(FusedAttention):
     config: Any
     layer_idx: int
     _shape: MlaShape
+
+    @property
+    def is_sparse(self) -> bool:
+        return hasattr(self, "indexer")
 
     def can_bypass(self) -> bool:
         """Not if a layer has a hook or an adapter."""
@@ -123,36 +134,35 @@ class LatentAttention(FusedAttention):
         hidden_states: Tensor,
         position_embeddings: Tensor | tuple[Tensor, Tensor],
         attention_mask: object = None,
-        past_key_values: transformers.Cache | None = None,
+        *,
         paged_step: PagedStep | None = None,
         on_turnout: bool = False,
         **kwargs: Any,
     ) -> Any:
-        written_here = self._wrote(past_key_values)
-        if on_turnout and written_here is not False:
+        cache = kwargs[CACHE] = pop_cache(kwargs)
+        if on_turnout:
             indices = kwargs.get("prev_topk_indices")
             with torch.no_grad():
                 out, indices = self._run(
-                    hidden_states, position_embeddings, attention_mask, past_key_values, paged_step, indices
+                    hidden_states, position_embeddings, attention_mask, cache, paged_step, indices
                 )
             if torch.is_grad_enabled():
                 out = refusing_gradients(out, hidden_states, *self.parameters())
             return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
         if paged_step is not None:
             raise ValueError(_NEEDS_STOCK.format("use Turnout's pages"))
-        if written_here:
+        if self.wrote(cache):
             raise ValueError(_NEEDS_STOCK.format("continue a cache that Turnout began"))
-        if self.config._attn_implementation in NAMES:
+        if self.config._attn_implementation == NAME:
             attention_mask = additive_mask(attention_mask, hidden_states.shape[:2], hidden_states.dtype)
         return super().forward(
             hidden_states=hidden_states,
             position_embeddings=position_embeddings,
             attention_mask=attention_mask,
-            past_key_values=past_key_values,
             **kwargs,
         )
 
-    def _wrote(self, cache: Any) -> bool | None:
+    def wrote(self, cache: Any) -> bool | None:
         """Whether this layer's cache has Turnout's layout or transformers', or None while it has neither."""
         if cache is None or self.layer_idx >= len(cache.layers):
             return None

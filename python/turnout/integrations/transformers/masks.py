@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import (
+    causal_mask_function,
+    create_causal_mask,
+    prepare_padding_mask,
+    sdpa_mask,
+)
 from transformers.utils.import_utils import is_tracing
 
 from turnout._layers.paged_batch import Batch
 from turnout.checkpoint.families import FAMILIES
+from turnout.integrations.transformers.caches import CACHE
 
 
 class TableMask(NamedTuple):
@@ -68,6 +74,41 @@ def make_mask(
     return TableMask(
         Batch(table, starts, torch.zeros_like(starts[1:]) + (q_offset + q_length - kv_offset)), local_size
     )
+
+
+def indexer_masks(config: Any, inputs: dict[str, Any]) -> dict[str, object]:
+    """For a model with an indexer, given its keywords. Left to itself, it would not call `make_mask`."""
+    mask, cache, ids, embeddings = map(inputs.get, ("attention_mask", CACHE, "input_ids", "inputs_embeds"))
+    tokens: Any = embeddings if ids is None else ids
+    if tokens is None or inputs.get("paged_step") is not None:
+        return dict.fromkeys(config.layer_types)
+    batch, queries = tokens.shape[:2]
+    if isinstance(mask, dict):
+        return {
+            kind: _from_counts(each, queries) if _is_counts(each) else each for kind, each in mask.items()
+        }
+    # As in the other families, positions mark off packed sequences only where no cache is kept.
+    use_cache = config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
+    positions = None if use_cache else inputs.get("position_ids")
+    sizes = torch.empty(batch, queries, 0, device=tokens.device)
+    return dict.fromkeys(config.layer_types, create_causal_mask(config, sizes, mask, cache, positions))
+
+
+def _is_counts(mask: object) -> bool:
+    return isinstance(mask, Tensor) and mask.dim() == 2
+
+
+def _from_counts(counts: Tensor, queries: int) -> TableMask:
+    """From what `generate` makes for an indexer: the running count of real tokens, [batch, 1 + keys].
+
+    It is aligned to the right, and rises from minus the number of unused places in the cache.
+    """
+    is_real, unused = counts.diff() > 0, -counts[:, :1]
+    batch, keys = is_real.shape
+    is_real = is_real.gather(1, (torch.arange(keys, device=counts.device) + unused) % keys)
+    table = _page_ids(batch, 1, keys, counts.device).where(is_real, -1)
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=counts.device) * queries
+    return TableMask(Batch(table, starts, (keys - unused[:, 0]).int()), None)
 
 
 def table_mask(mask: object, queries: int, cache: Tensor) -> TableMask:

@@ -24,11 +24,9 @@ from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import adapters, attention, batching, fusion, latent
+from turnout.integrations.transformers import adapters, attention, fusion, latent
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 
-# From this release of transformers on, Turnout's attention would give wrong logits with a cache.
-_NEW_CACHES = (5, 24)
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
 _PASSED_ON = ("attn_implementation", "generation_config")
 # transformers' config would take these in silence, and Turnout would not apply them.
@@ -132,7 +130,6 @@ def load_model(
     files.unmap()
     if architecture.family.latent_attention:
         latent.set_norm_epsilon(model)
-    batching.install(model, obstacle is None)
     if obstacle is None:
         fusion.fuse_norms(model)
         # From the host, so that the device does not hold the parts as well as the whole.
@@ -233,19 +230,15 @@ def _one_device(device: torch.device | str | int | None, device_map: Any) -> tor
 
 def _attention_obstacle(source: Checkpoint, config: Any, dtype: torch.dtype, asked: object) -> str | None:
     """Why attention stays with transformers."""
-    if asked is not None and asked not in attention.NAMES:
+    if asked not in (None, attention.NAME):
         return f"attn_implementation is {asked!r}"
     if config.output_attentions and asked is None:
         return "the config sets output_attentions"
     try:
-        if tuple(map(int, transformers.__version__.split(".")[:2])) >= _NEW_CACHES:
-            raise ValueError(
-                f"transformers is {transformers.__version__}; expected 5.17 for Turnout's attention."
-            )
         if source.architecture.family.latent_attention:
             latent.shapes(source)
         else:
-            dim = batching.head_dim(config)
+            dim = attention.head_dim(config)
             q = torch.empty(1, config.num_attention_heads, dim, dtype=dtype)
             cache = torch.empty(1, 1, config.num_key_value_heads, dim, dtype=dtype)
             starts = torch.zeros(2, dtype=torch.int32)
