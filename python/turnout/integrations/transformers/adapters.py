@@ -18,6 +18,7 @@ from typing import Any
 from torch import nn
 
 from turnout.checkpoint.files import CONFIG, Files
+from turnout.integrations.transformers import private
 from turnout.integrations.transformers.blocks import TurnoutBlock
 
 _CONFIG = "adapter_config.json"
@@ -75,7 +76,7 @@ def _checking(inject: Callable[..., None]) -> Callable[..., None]:
             # peft and transformers have already noted the adapter, and would trip over it at the next.
             del tuner.peft_config[adapter_name]
             if not getattr(model, "peft_config", None):
-                vars(model).pop("_hf_peft_config_loaded", None)
+                private.forget_adapters(model)
             raise ValueError(
                 f"The adapter {adapter_name!r} targets {target}; expected targets outside the MoE blocks, "
                 "such as attention's. Merge it into the stock model, save that, and load the result."
@@ -89,23 +90,17 @@ def _targets(
     tuner: Any, model: nn.Module, blocks: list[str], config: Any, state_dict: Mapping[str, Any] | None
 ) -> Iterator[str]:
     """What the adapter would change in these blocks: in the stock model's, and then in Turnout's."""
-    from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
-    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-
     inside = tuple(name and f"{name}." for name in blocks)
     yield from (key for key in state_dict or () if key.startswith(inside))
-    stock, config = _with_stock_blocks(model), copy.deepcopy(config)
-    # The steps by which peft settles a config, and turns the names of unfused experts into parameters.
-    convert_peft_config_for_transformers(config, stock, None)
-    config = tuner._prepare_adapter_config(config, tuner.get_model_config(stock))
-    config = _maybe_include_all_linear_layers(config, stock)
+    stock = _with_stock_blocks(model)
+    config = private.settled_adapter_config(tuner, copy.deepcopy(config), stock)
     for tree in (stock, model):
         for name, _ in tree.named_parameters():
             if name.startswith(inside) and _ends_with(name, getattr(config, "target_parameters", None)):
                 yield name
         for name, _ in tree.named_modules():
             is_inside = f"{name}.".startswith(inside)
-            if is_inside and state_dict is None and tuner._check_target_module_exists(config, name):
+            if is_inside and state_dict is None and private.is_adapter_target(tuner, config, name):
                 yield name
             holds_a_block = any(block.startswith(f"{name}.") for block in blocks)
             if (is_inside or holds_a_block) and _ends_with(name, getattr(config, "modules_to_save", None)):

@@ -1,6 +1,5 @@
 """Attention for transformers: a function that its own modules call."""
 
-import sys
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from turnout._ops.attention import attention
 from turnout._ops.cache import write_kv_cache
+from turnout.integrations.transformers import private
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, make_mask, single_key_pages, table_mask
 from turnout.integrations.transformers.paged import PagedStep
@@ -44,13 +44,13 @@ def attend(
             chosen = torch.zeros(batch, queries, 1 + key.shape[2], dtype=torch.bool, device=key.device)
             chosen = chosen.scatter(-1, indices.long() + 1, True)[:, None, :, 1:]
             mask = mask.where(chosen, torch.finfo(mask.dtype).min)
-        stock = _eager_attention(module.config) if output_attentions else sdpa_attention_forward
+        stock = private.eager_attention(module.config) if output_attentions else sdpa_attention_forward
         result: tuple[Tensor, Tensor | None] = stock(module, query, key, value, mask, scaling=scaling)
         return result
     q = query.detach().transpose(1, 2).flatten(0, 1)
     sinks = None if s_aux is None else s_aux.detach()
     if paged_step is None:
-        tables, window = table_mask(attention_mask, queries, key)
+        tables, window, _ragged = table_mask(attention_mask, queries, key)
         call = _attend_unpaged_operator if is_compiling() else _attend_unpaged
         out = call(q, key.detach(), value.detach(), *tables, scaling, window, sinks)
     else:
@@ -63,13 +63,6 @@ def attend(
 
 def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def _eager_attention(config: Any) -> Any:
-    """Each family has its own, beside its config."""
-    return sys.modules[
-        type(config).__module__.replace(".configuration_", ".modeling_")
-    ].eager_attention_forward
 
 
 def _window(config: Any, layer: int) -> int | None:

@@ -18,11 +18,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from turnout._layers.moe import MoeLayer
 from turnout._layers.state import CheckedModule, check_state, foreign_key, is_assigning, load_checked
 from turnout.checkpoint.encodings import KV_SCALES
+from turnout.integrations.transformers import private
 from turnout.integrations.transformers.gradients import refusing_gradients
 
 OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
 _METHOD = "turnout"
-_RECORDERS = "transformers.utils.output_capturing"
 
 
 class TurnoutBlock(CheckedModule):
@@ -52,7 +52,7 @@ class TurnoutBlock(CheckedModule):
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, None]:
         router = self.router
         if self._is_router_altered():
-            # Granite's gives (ids, gates, logits), and the others (logits, gates, ids).
+            # (logits, gates, ids), but Granite's is the other way round in the earlier releases.
             first, gates, last = self._call_router(x)
             out = self.layer._run_chosen(x, last if first.is_floating_point() else first, gates.detach())
         else:
@@ -72,7 +72,7 @@ class TurnoutBlock(CheckedModule):
             or "forward" in router.__dict__
         ):
             return True
-        return any(getattr(hook, "__module__", None) != _RECORDERS for hook in router._forward_hooks.values())
+        return not all(map(private.is_recorder, router._forward_hooks.values()))
 
     def _call_router(self, x: Tensor) -> Any:
         ours, rows = self.layer.router, x.flatten(0, -2)
@@ -167,9 +167,8 @@ class _TurnoutQuantizer(HfQuantizer):
                 )
             modules[name].weight = None
         ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
         others = [OUTSIDE_TEXT] if config.wrapped else []
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *ours, *others, KV_SCALES}
+        private.ignore_unexpected_keys(model, (*ours, *others, KV_SCALES))
 
     def is_serializable(self) -> bool:
         return False

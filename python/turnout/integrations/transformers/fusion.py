@@ -10,6 +10,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_
 
 from turnout._layers.mla.steps import Linear
 from turnout._layers.rope import rotate, rotation
+from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
 from turnout.integrations.transformers.caches import pop_cache
 
@@ -144,7 +145,8 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
     ) -> tuple[Tensor, Tensor]:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         (layers,) = self._groups()
-        can_bypass = self.config._attn_implementation == NAME and all(map(is_plain, layers))
+        name = private.attention_name(self.config)
+        can_bypass = name == NAME and all(map(is_plain, layers))
         if can_bypass and (qkv := joined(layers)) is not None:
             projected = nn.functional.linear(hidden_states, *qkv)
         else:
@@ -154,9 +156,7 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
         value = value.transpose(1, 2)
         if (cache := pop_cache(kwargs)) is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, eager_attention_forward
-        )
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
         out, probabilities = attend(
             self,
             query,

@@ -15,6 +15,7 @@ from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
 from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.loader import Checkpoint
+from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
 from turnout.integrations.transformers.caches import CACHE, pop_cache
 from turnout.integrations.transformers.fusion import FusedAttention, is_hooked, is_plain, joined
@@ -65,7 +66,7 @@ def _choose_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     modules = [layer.self_attn for layer in model.layers if isinstance(layer.self_attn, LatentAttention)]
     on_turnout = (
         len(modules) == len(model.layers)
-        and model.config._attn_implementation == NAME
+        and private.attention_name(model.config) == NAME
         and not kwargs.get("output_attentions")
         and all(module.can_bypass() for module in modules)
         and modules[0].wrote(cache) is not False
@@ -149,11 +150,11 @@ class LatentAttention(FusedAttention):
             if torch.is_grad_enabled():
                 out = refusing_gradients(out, hidden_states, *self.parameters())
             return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
-        if paged_step is not None:
-            raise ValueError(_NEEDS_STOCK.format("use Turnout's pages"))
+        if paged_step is not None or getattr(attention_mask, "is_ragged", False):
+            raise ValueError(_NEEDS_STOCK.format("batch requests continuously"))
         if self.wrote(cache):
             raise ValueError(_NEEDS_STOCK.format("continue a cache that Turnout began"))
-        if self.config._attn_implementation == NAME:
+        if private.attention_name(self.config) == NAME:
             attention_mask = additive_mask(attention_mask, hidden_states.shape[:2], hidden_states.dtype)
         return super().forward(
             hidden_states=hidden_states,

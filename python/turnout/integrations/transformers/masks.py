@@ -27,6 +27,8 @@ class TableMask(NamedTuple):
 
     batch: Batch
     window: int | None
+    is_ragged: bool = False
+    """Whether the requests lie end to end in one row, as continuous batching gathers them."""
 
     @property
     def ndim(self) -> int:
@@ -52,7 +54,7 @@ def make_mask(
 ) -> TableMask:
     """For `AttentionMaskInterface`."""
     if isinstance(attention_mask, TableMask):
-        return attention_mask
+        return TableMask(attention_mask.batch, local_size, attention_mask.is_ragged)
     heads = 1 if FAMILIES[config.model_type].latent_attention else config.num_key_value_heads
     if local_size is None:
         is_plain = mask_function is causal_mask_function
@@ -115,7 +117,7 @@ def table_mask(mask: object, queries: int, cache: Tensor) -> TableMask:
     """What a layer was handed: `make_mask`'s result, or the caller's own mask of four dimensions."""
     batch, heads, keys, _ = cache.shape
     if isinstance(mask, TableMask):
-        if mask.batch.block_table.shape[1] != keys:
+        if not mask.is_ragged and mask.batch.block_table.shape[1] != keys:
             raise ValueError(
                 f"The mask covers {mask.batch.block_table.shape[1]} keys; expected the cache's {keys}."
             )
@@ -155,10 +157,7 @@ def additive_mask(mask: object, rows: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 
 
-_NO_MASK = (
-    "Attention was given no mask, as happens while the model is set for continuous batching; "
-    "expected its manager to be stopped first."
-)
+_NO_MASK = "Attention was given no mask; expected the one that its model makes, or one of four dimensions."
 _BIASED = (
     "attention_mask adds a bias to some scores; expected only 0 and the dtype's least value. "
     "For a bias, load the model with attn_implementation='eager'."

@@ -5,6 +5,7 @@ Turnout's loader reads the MoE blocks, and transformers reads the rest.
 
 import contextlib
 import copy
+import functools
 import os
 import re
 import sys
@@ -24,7 +25,7 @@ from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
 from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import adapters, attention, fusion, latent
+from turnout.integrations.transformers import adapters, attention, batching, fusion, latent, trial
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
@@ -94,11 +95,15 @@ def load_model(
     stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
     source.refuse_unapplied_scales(stored_blocks)
     linears = _quantized_linears(source, stored_blocks)
-    _check_shapes(source, model_class, config, [*blocks.values(), *linears])
+    _check_shapes(source, config, [*blocks.values(), *linears])
 
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
     if obstacle is None:
         passed_on["attn_implementation"] = passed_on.get("attn_implementation") or attention.NAME
+    load_small = functools.partial(
+        from_pretrained, device="cpu", attn_implementation=attention.NAME if obstacle is None else "eager"
+    )
+    trial.generation(config.model_type, load_small, obstacle is None)
     layers = {}
     # Closed on an error too, so that the message gets a line of its own.
     with tqdm(architecture.moe_layers, desc="Loading experts") as indices:
@@ -131,6 +136,7 @@ def load_model(
     if architecture.family.latent_attention:
         latent.set_norm_epsilon(model)
     if obstacle is None:
+        batching.install(model, functools.partial(trial.batching, config.model_type, load_small))
         fusion.fuse_norms(model)
         # From the host, so that the device does not hold the parts as well as the whole.
         if architecture.model_type == "gpt_oss":
@@ -182,10 +188,13 @@ def _as_config_error(source: Checkpoint) -> Iterator[None]:
         raise ValueError(f"{source.files.name}: transformers cannot use its {CONFIG}: {cause}") from error
 
 
-def _check_shapes(source: Checkpoint, model_class: Any, config: Any, read_by_turnout: list[str]) -> None:
+def _check_shapes(source: Checkpoint, config: Any, read_by_turnout: list[str]) -> None:
     """Before any memory is taken. Under an `HfQuantizer`, transformers does not check them at all."""
     with _as_config_error(source), torch.device("meta"):
-        wanted = model_class._from_config(copy.deepcopy(config), attn_implementation="eager").state_dict()
+        stock = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager"
+        )
+    wanted = stock.state_dict()
     files, skipped = source.files, tuple(f"{module}." for module in read_by_turnout)
     for stored in files.weight_map:
         name = source.text.plain_name(stored)
