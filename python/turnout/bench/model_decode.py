@@ -15,10 +15,9 @@ from torch import Tensor
 from turnout._layers.paged_batch import Batch
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
-from turnout.integrations.transformers.paged import PagedStep
+from turnout.integrations.transformers.paged import PagedLayer
 
 CONTEXT = 1024
-# Continuous batching's default.
 _PAGE_SIZE = 256
 # In one graph, each with tokens of its own.
 _STEPS = 2
@@ -125,13 +124,18 @@ class _Decode:
         self._requests = Batch(table, starts, torch.full_like(starts[1:], CONTEXT))
         shape = 2, config.num_hidden_layers, pages * _PAGE_SIZE, config.num_key_value_heads, config.head_dim
         self._pools = torch.randn(shape, dtype=model.dtype, device=device, generator=generator)
-        windows = (layer.self_attn.sliding_window for layer in model.model.layers)
-        self._visible = [min(window or CONTEXT, CONTEXT) for window in windows]
+        self._windows = [layer.self_attn.sliding_window for layer in model.model.layers]
+        self._visible = [min(window or CONTEXT, CONTEXT) for window in self._windows]
 
     def step(self, number: int) -> Tensor:
-        """As continuous batching calls the model."""
+        """As the step loop calls the model."""
         _, slots = self._requests.places(self._batch, _PAGE_SIZE)
-        paged = PagedStep(self._requests, slots, _PAGE_SIZE, (list(self._pools[0]), list(self._pools[1])))
+        paged = [
+            PagedLayer((keys, values), self._requests, slots, window)
+            for keys, values, window in zip(
+                *self._pools.unflatten(2, (-1, _PAGE_SIZE)), self._windows, strict=True
+            )
+        ]
         logits: Tensor = self._model(
             self._tokens[number % _STEPS, None],
             attention_mask=dict.fromkeys(self._model.config.layer_types),

@@ -54,22 +54,14 @@ def attend(
         call = _attend_unpaged_operator if is_compiling() else _attend_unpaged
         out = call(q, key.detach(), value.detach(), *tables, scaling, window, sinks)
     else:
-        caches = paged_step.keys_and_values(module.layer_idx)
-        write_kv_cache(key[0].transpose(0, 1), value[0].transpose(0, 1), *caches, paged_step.slots)
-        window = _window(module.config, module.layer_idx)
-        out = attention(q, *caches, *paged_step.batch, scale=scaling, window=window, sinks=sinks)
+        caches, tables, slots, window = paged_step[module.layer_idx]
+        write_kv_cache(key[0].transpose(0, 1), value[0].transpose(0, 1), *caches, slots)
+        out = attention(q, *caches, *tables, scale=scaling, window=window, sinks=sinks)
     return refusing_gradients(out.unflatten(0, (batch, queries)), query, key, value, s_aux), None
 
 
 def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def _window(config: Any, layer: int) -> int | None:
-    kinds = getattr(config, "layer_types", None)
-    return (
-        getattr(config, "sliding_window", None) if not kinds or kinds[layer] == "sliding_attention" else None
-    )
 
 
 def _attend_unpaged(

@@ -195,9 +195,9 @@ class LatentAttention(FusedAttention):
             batch = table_mask(attention_mask, rows[1], keys).batch
             cache = MlaCache(keys.flatten(0, 2)[:, None], None, index_keys.flatten(0, 2)[:, None])
         else:
-            batch = paged_step.batch
-            cache = paged_step.latent_cache(self.layer_idx, shape.latent + shape.rope)
-            steps.write(new, cache, paged_step.slots)
+            (keys, index_keys), batch, slots, _ = paged_step[self.layer_idx]
+            cache = MlaCache(keys, None, index_keys)
+            steps.write(new, cache, slots)
         if shape.index_heads:
             indices = steps.choose(new, cache, batch) if steps.must_choose(cache, batch) else None
         return steps.attend(new.q, cache, batch, indices).unflatten(0, rows), indices
