@@ -182,6 +182,17 @@ def model_tables(runs: list[Json]) -> str:
     return f"{table(header, steps)}\n\n{table(['Model', 'Checkpoint', 'Peak memory while loading'], sizes)}"
 
 
+def serving_table(runs: list[Json]) -> str:
+    def row(result: Json) -> Row:
+        cells = str(result["streams"]), f"{result['temperature']:g}", f"**{result['tokens_per_second']:.0f}**"
+        return f"`turnout {result['command']}`", *cells, str(result.get("distinct_tokens", ""))
+
+    (run,) = runs
+    header = ["Command", "Streams", "Temperature", "Tokens/s", "Distinct tokens"]
+    software = f"torch {run['torch']}, transformers {run['transformers']}"
+    return f"Hardware: {run['device']}. Software: {software}.\n\n{table(header, map(row, run['serving']))}"
+
+
 def headline_table(runs: list[Json]) -> str:
     headline.check_alike(runs)
     cells = [cell for run in runs for cell in headline.cells_in(run)]
@@ -234,12 +245,15 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
     "portable": (stored("h100/more", "portable"), [caption, layer_table, attention_table]),
     "models": (stored("h100/more", "models"), [caption, model_tables]),
+    "serving": (stored("h100/more", "serving"), [serving_table]),
     "cpu": (stored("cpu", "layers", "int8"), [caption, lambda runs: layer_table(runs, "ms", 1000)]),
 }
 
 
 def read(path: Path) -> Json:
     run: Json = json.loads(path.read_bytes())
+    if "serving" in run:
+        return run
     wrong = [r["error"] is None or r["error"] > r["tolerance"] for r in results_in([run])]
     wrong += [not result["accurate"] for model in run["models"] for result in model["results"]]
     if any(wrong):

@@ -37,12 +37,13 @@ def load(saved):
     return both
 
 
+@torch.no_grad()
 def assert_logprobs(exact, clients, share=0.8):
     """This share of the logprobs is near the fp32 model's: a near tie changes an expert or a chosen key."""
     errors = []
     for client in clients:
         tokens = client.prompt + [token for token in client.tokens if token is not None]
-        expected = exact(torch.tensor([tokens])).logits[0].log_softmax(1)
+        expected = exact(torch.tensor([tokens])).logits[0].float().log_softmax(1)
         given = client.outputs[0].prompt_logprobs
         given = [None] * (len(client.prompt) - 1) if given is None else given
         given = given + [output.logprobs for output in client.outputs if output.token is not None]
@@ -224,6 +225,24 @@ def test_a_soak_with_shared_prefixes_and_cancellations(load, family, device):
             engine.cancel(dropped.id)
             kept += clients
         assert_logprobs(exact, kept)
+    if device == "cpu":
+        # Without pages, the same model rounds alike, and so breaks near ties alike.
+        assert_logprobs(model, kept, share=0.97)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", KINDS)
+def test_a_step_waits_only_for_the_last_steps_tokens(load, family):
+    options = {"temperature": 1.0, "top_p": 0.9, "min_p": 0.1, "seed": 1, "logit_bias": {3: 1}}
+    options |= {"repetition_penalty": 1.1, "presence_penalty": 1, "logprobs": 2, "prompt_logprobs": 2}
+    with running(load(family, "cuda")[0], "ahead") as engine:
+        assert sorted(engine._runner._graphs) == [1, 2, 4, 6]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            clients = [Client(engine, prompt, grammar=Counting(3), **options) for prompt in PROMPTS]
+            assert [client.tokens for client in clients] == [list(range(3, 15))] * len(PROMPTS)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -69,6 +69,6 @@ def test_the_files_of_a_random_model(cli, tmp_path, monkeypatch, stop):
     monkeypatch.setitem(
         random_model.MODELS, "tiny", {"num_hidden_layers": 1, "hidden_size": 64, "vocab_size": 64}
     )
-    signal_after(monkeypatch, random_model, "_write_headers", stop)
+    signal_after(monkeypatch, random_model, "write_headers", stop)
     assert cli("bench", "--model", "tiny", "--device", "cpu")[0] == 128 + stop
     assert list(tmp_path.glob("tmp*")) == []

@@ -50,7 +50,7 @@ def checkpoint_bytes(config: Any) -> int:
 def random_model(config: Any, device: torch.device) -> Any:
     generator = torch.Generator(device).manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        _write_headers(config, Path(folder))
+        write_headers(config, Path(folder))
         source = Checkpoint(folder)
         source.files = _RandomFiles(folder, generator)
         model = load_model(source, device).requires_grad_(False)
@@ -63,7 +63,7 @@ def random_model(config: Any, device: torch.device) -> Any:
     return model
 
 
-def _write_headers(config: Any, folder: Path) -> None:
+def write_headers(config: Any, folder: Path) -> None:
     """safetensors has no way to write a header alone. Each layer's MoE block gets a file of its own."""
     quantized = copy.deepcopy(config)
     quantized.quantization_config = {"quant_method": "mxfp4"}

@@ -1,13 +1,18 @@
 """`turnout generate`."""
 
+import contextlib
 import math
+import queue
 import sys
 import time
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from turnout.cli import options
+
+if TYPE_CHECKING:
+    from turnout._serve.interface import Engine, Output, Sampling
 
 
 def generate(
@@ -34,8 +39,6 @@ def generate(
         raise ValueError("PROMPT is not valid UTF-8.")
     chosen = options.real_device(device)
 
-    import torch
-
     from turnout.checkpoint.loader import Checkpoint
 
     source = Checkpoint(model, revision=revision)
@@ -44,8 +47,8 @@ def generate(
 
     config = model_config(source)
     tokenizer = options.tokenizer(source, chat=chat)
-    inputs = _encode(tokenizer, prompt, chat)
-    length, context = inputs["input_ids"].shape[1], config.max_position_embeddings
+    tokens = _encode(tokenizer, prompt, chat)
+    length, context = len(tokens), config.max_position_embeddings
     if length >= context:
         raise ValueError(f"PROMPT has {length} tokens; expected fewer than the model's context of {context}.")
 
@@ -57,47 +60,53 @@ def generate(
         tuning=tuning,
         revision=revision,
     )
-    sampling = {"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False}
-    torch.manual_seed(seed)
-    stream = _TimedStream(tokenizer)
+
+    from turnout._serve.engine import start_engine
+
     limit = min(max_new_tokens, context - length)
-    loaded.generate(**inputs.to(chosen), max_new_tokens=limit, streamer=stream, **sampling)
-    print(f"{stream.summary(length)}, on {chosen}", file=sys.stderr)
+    sampling = _sampling(loaded.generation_config, limit, temperature, seed)
+    with contextlib.closing(start_engine(loaded, tokenizer, length + limit, max_requests=1)) as engine:
+        start, first, *later = _stream(engine, tokenizer, tokens, sampling)
+    summary = f"{length} prompt tokens and the first new one in {first - start:.2f} s"
+    if later:
+        summary += f"; {len(later)} more at {len(later) / (later[-1] - first):.1f} tokens/s"
+    print(f"{summary}, on {chosen}", file=sys.stderr)
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     from jinja2 import TemplateError
 
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
         try:
-            return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
         except TemplateError as error:
             raise ValueError(f"{tokenizer.name_or_path}: its chat template fails: {error}") from None
-    return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    return list(tokenizer.encode(prompt))
 
 
-class _TimedStream:
-    """A streamer for `generate`, which puts the prompt first and then each new token."""
+def _sampling(defaults: Any, limit: int, temperature: float, seed: int) -> "Sampling":
+    from turnout._serve.interface import Sampling
 
-    def __init__(self, tokenizer: Any) -> None:
-        import transformers
+    stated = {name: getattr(defaults, name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")}
+    applied = {name: value for name, value in stated.items() if value is not None and value >= 0}
+    return Sampling(limit, temperature, seed=seed, **applied)
 
-        self._text = transformers.TextStreamer(
-            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        self._times: list[float] = []
 
-    def put(self, tokens: Any) -> None:
-        self._times.append(time.perf_counter())
-        self._text.put(tokens)
+def _stream(engine: "Engine", tokenizer: Any, prompt: list[int], sampling: "Sampling") -> list[float]:
+    """Prints the answer, and returns the times of the request and of each token."""
+    from tokenizers.decoders import DecodeStream
 
-    def end(self) -> None:
-        self._text.end()
-
-    def summary(self, prompt_tokens: int) -> str:
-        start, first, *later = self._times
-        text = f"{prompt_tokens} prompt tokens and the first new one in {first - start:.2f} s"
-        if later:
-            text += f"; {len(later)} more at {len(later) / (later[-1] - first):.1f} tokens/s"
-        return text
+    outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
+    text, times, is_over = DecodeStream(skip_special_tokens=True), [time.perf_counter()], False
+    engine.submit(prompt, sampling, outputs.put)
+    while not is_over:
+        output = outputs.get()
+        times.append(time.perf_counter())
+        if output.token is None:
+            raise RuntimeError(output.error)
+        if output.finish_reason != "stop":
+            print(text.step(tokenizer.backend_tokenizer, output.token) or "", end="", flush=True)
+        is_over = output.finish_reason is not None
+    print()
+    return times
