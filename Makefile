@@ -29,7 +29,7 @@ CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(shell find examples/cpp t
 # The stamp's name holds the options, so that changing one rebuilds.
 BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 
-.PHONY: run build test test-cpp test-sanitized test-install test-python test-gpu test-vllm test-targets lint format
+.PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow test-gpu test-vllm test-targets lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -58,11 +58,20 @@ test-install: test-cpp
 test-python: build .venv/test.stamp
 	.venv/bin/python -m pytest -q
 
+# The oldest transformers that Turnout supports, ahead of .venv's own on the path.
+test-oldest: build .venv/test.stamp .venv/oldest.stamp
+	PYTHONPATH="$(CURDIR)/.venv/oldest" .venv/bin/python -m pytest -q -k 'not near_fp32' \
+	  $(addprefix tests/models/test_,releases.py generation.py stock_attention.py adapters.py)
+
+# Real clients against a real model. vLLM's benchmark client is in .venv/vllm.
+test-slow: build .venv/clients.stamp .venv/vllm.stamp
+	.venv/bin/python -m pytest -q -m slow
+
 test-gpu: build .venv/test.stamp
 	@.venv/bin/turnout explain granite-1b --device cuda >/dev/null  # fails where every test would be skipped
-	.venv/bin/python -m pytest -q -m gpu
+	.venv/bin/python -m pytest -q -m 'gpu and not slow'
 
-# `make test` skips these. vLLM needs its own PyTorch and transformers, so its environment links to .venv's Turnout.
+# `make test` skips these. vLLM needs its own PyTorch, so its environment links to .venv's Turnout.
 test-vllm: $(BUILT) .venv/vllm.stamp
 	ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
 	.venv/vllm/bin/python -m pytest -q tests/engines/test_vllm_*.py
@@ -101,6 +110,16 @@ python/turnout/_native.pyi: $(BUILT)
 
 .venv/test.stamp: .venv/run.stamp
 	$(INSTALL) --requirements pyproject.toml --extra test
+	@touch $@
+
+.venv/oldest.stamp: pyproject.toml | .venv/bin/uv
+	rm -rf .venv/oldest
+	.venv/bin/uv pip install --python .venv/bin/python --target .venv/oldest --no-deps --resolution lowest \
+	  "$$(grep -o 'transformers>=[0-9.]*' pyproject.toml)"
+	@touch $@
+
+.venv/clients.stamp: .venv/test.stamp
+	$(INSTALL) --group clients
 	@touch $@
 
 # Only on a GPU does vLLM need all its dependencies.

@@ -156,6 +156,12 @@ def assert_same_model(ours, stock):
     assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.025
 
 
+def as_indices(chosen, count):
+    """A mask's keys as an indexer's choices. A query with fewer than `count` repeats one."""
+    is_chosen, indices = chosen.int().topk(min(count, chosen.shape[-1]))
+    return indices.where(is_chosen.bool(), indices[..., :1])
+
+
 def relative_error(actual, expected):
     return float((actual.double().cpu() - expected.double()).norm() / expected.double().norm())
 

@@ -9,10 +9,11 @@ import pytest
 import torch
 import transformers
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.masking_utils import create_masks_for_generate
 
 import oracle
 import turnout
-from models.support import DEVICES, LAYER, assert_close, block_of, edited, make_model
+from models.support import DEVICES, LAYER, as_indices, assert_close, block_of, edited, make_model
 
 # Of a whole block, which rounds to bf16 about eight times on the way. Stock bf16 is no closer.
 TOLERANCE = 2e-2
@@ -125,15 +126,17 @@ def stock(model, x, chosen=None, agreement=0.97, window=None, layer=LAYER):
     embeddings = model.model.rotary_emb(x, torch.arange(length)[None])
     causal = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
     mask = torch.zeros(1, 1, length, length, dtype=torch.float64).masked_fill(~causal, -torch.inf)
+    if hasattr(block, "indexer"):
+        (mask,) = create_masks_for_generate(block.config, x, None, None).values()
     if chosen is None:
         return block(x, position_embeddings=embeddings, attention_mask=mask)[0][0]
 
     def impose(module, arguments, indices):
-        own = torch.zeros_like(causal).scatter(1, indices[0].long(), True) & causal
+        own = torch.zeros_like(causal).scatter(1, indices[0].long().clamp(min=0), True) & causal
         assert torch.equal(chosen.sum(1), own.sum(1))
         choosing = causal.sum(1) > indices.shape[-1]
         assert (chosen & own)[choosing].sum() / own[choosing].sum() >= agreement
-        return (chosen.int() * 2 + ~causal).topk(indices.shape[-1]).indices[None]
+        return as_indices(chosen, indices.shape[-1])[None]
 
     with block.indexer.register_forward_hook(impose):
         return block(x, position_embeddings=embeddings, attention_mask=mask)[0][0]

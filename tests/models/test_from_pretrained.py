@@ -82,15 +82,6 @@ def test_kimi_k2_runs_on_deepseeks_classes(saved, tmp_path):
     assert_same_model(turnout.from_pretrained(kimi, device="cpu"), load_stock(folder))
 
 
-def test_a_much_newer_transformers_keeps_its_own_attention(saved, monkeypatch, capsys):
-    monkeypatch.setattr("turnout.integrations.transformers.model.transformers.__version__", "5.24.0.dev0")
-    folder, original = saved("deepseek_v3", attentive=True)
-    model = turnout.from_pretrained(folder, device="cpu")
-    assert "attention of every layer, since transformers is 5.24.0.dev0" in capsys.readouterr().err
-    assert type(model.model.layers[0].self_attn) is type(original.model.layers[0].self_attn)
-    assert_same_model(model, original)
-
-
 def test_stock_loading_is_left_alone(saved):
     folder, original = saved("granitemoe")
     turnout.from_pretrained(folder, device="cpu")

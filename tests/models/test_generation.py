@@ -1,13 +1,14 @@
 """Whole models through prefill and decode, in each way that transformers runs them."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import turnout
-from models.support import CONFIGS, DEVICES, IDS, edited, load_stock
+from models.support import CONFIGS, DEVICES, IDS, as_indices, edited, load_stock
 
 SPARSE = {"index_topk": 24, "index_n_heads": 8}
 OPTIONS = {
@@ -51,6 +52,18 @@ def prefill_then_decode(model, tokens, cache=None):
     cache, tokens = cache or transformers.DynamicCache(config=model.config), tokens.to(model.device)
     chunks = tokens.split([20, 16, 1, 1, 1, 1], 1)
     return torch.cat([model(chunk, past_key_values=cache).logits for chunk in chunks], 1).cpu().float()
+
+
+def batched(model, prompts, persistent_manager=False, **options):
+    sizes = {"page_size": 8, "num_blocks": 64, "max_batch_tokens": 24, "max_requests_per_batch": 4}
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(**sizes | options),
+        persistent_manager=persistent_manager,
+    )
+    assert [result.error for result in results.values()] == [None] * len(prompts)
+    return [result.generated_tokens for result in results.values()]
 
 
 def assert_greedy(exact, prompts, answers, count):
@@ -123,13 +136,18 @@ def test_masks_of_any_pattern(load, family):
 
     visible = torch.ones(2, 1, 40, 40, dtype=torch.bool).tril().triu(-4) | (torch.arange(40) == 0)
     additive = torch.zeros(visible.shape).masked_fill(~visible, torch.finfo(torch.float32).min)
+    # A stock model with an indexer takes no such mask in later releases, so its indexers choose those keys.
+    indexers = [module for name, module in exact.named_modules() if name.endswith("indexer")]
+    for indexer in indexers:
+        indexer.register_forward_hook(lambda *_: as_indices(visible[:, 0], 24))
+    expected = exact(tokens, None if indexers else additive).logits
     for mask in (visible, additive):
-        assert_same_logits(model(tokens, attention_mask=mask).logits, exact(tokens, additive).logits)
+        assert_same_logits(model(tokens, attention_mask=mask).logits, expected)
     with pytest.raises(ValueError, match="adds a bias"):
         model(tokens, attention_mask=additive + 1)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "glm_moe_dsa"])
 def test_sequences_packed_in_one_row_stay_apart(load, family):
     model, exact = load(family)
     positions = torch.arange(20).repeat(2)[None]
@@ -140,10 +158,10 @@ def test_sequences_packed_in_one_row_stay_apart(load, family):
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
 def test_the_cache_holds_the_latent_and_follows_beams_and_crops(load, family):
     model, exact = load(family)
-    cache = model(TOKENS[:3, :36]).past_key_values
-    assert cache.layers[0].keys.shape == (3, 1, 36, 32 + 32)
-    assert cache.layers[0].values.shape == (3, 1, 36, 64 if family == "glm_moe_dsa" else 0)
-    order = torch.tensor([2, 0, 0])
+    cache = model(TOKENS[:, :36]).past_key_values
+    assert cache.layers[0].keys.shape == (8, 1, 36, 32 + 32)
+    assert cache.layers[0].values.shape == (8, 1, 36, 64 if family == "glm_moe_dsa" else 0)
+    order = torch.tensor([2, 0, 0, 7, 1, 5, 3, 4])
     cache.reorder_cache(order)
     cache.crop(-6)
     actual = model(TOKENS[order, 30:], past_key_values=cache).logits
@@ -154,7 +172,8 @@ def test_the_cache_holds_the_latent_and_follows_beams_and_crops(load, family):
     ("family", "device", "options"),
     [
         ("gpt_oss", "cpu", {}),
-        ("granitemoe", "cpu", {"max_blocks_per_request": 0}),
+        ("mixtral", "cpu", {"num_blocks": None, "max_memory_percent": 0.002}),
+        ("granitemoe", "cpu", {"default_compile_level": 1}),
         ("deepseek_v3", "cpu", {}),
         # This pads each step, as CUDA graphs do.
         ("glm_moe_dsa", "cpu", {"default_compile_level": 1}),
@@ -166,29 +185,38 @@ def test_continuous_batching(load, monkeypatch, family, device, options):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     model, exact = load(family, device)
     prompts = [*PROMPTS, PROMPTS[0][:33], PROMPTS[0]]
-    results = model.generate_batch(
-        prompts,
-        transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(
-            block_size=8, num_blocks=64, max_batch_tokens=24, max_requests_per_batch=4, **options
-        ),
-    )
-    assert [result.error for result in results.values()] == [None] * len(prompts)
-    answers = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
-    assert_greedy(exact, prompts, [answers[tuple(prompt)] for prompt in prompts], 8)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=AssertionError):
+        assert_greedy(exact, prompts, batched(model, prompts, **options), 8)
     assert_same_logits(model(IDS.to(device)).logits, exact(IDS).logits)
 
 
-@pytest.mark.gpu
-def test_batching_waits_for_its_buffers_to_be_cleared(load):
-    """On a busy GPU, its first step would otherwise take its token ids from unwritten memory."""
-    model, _ = load("granitemoe", "cuda")
-    config = transformers.ContinuousBatchingConfig(block_size=8, num_blocks=64, max_batch_tokens=24)
-    manager = model.init_continuous_batching(continuous_batching_config=config)
-    manager.batch_processor = manager._create_batch_processor()
-    torch.cuda._sleep(200_000_000)
-    manager._create_batch_processor()
-    assert torch.cuda.current_stream().query()
+def test_a_manager_runs_beside_plain_calls_and_may_outlive_its_own(load):
+    model, exact = load("gpt_oss")
+    keys = list(model.state_dict())
+    batched(model, PROMPTS[:1], persistent_manager=True)
+    manager = model.init_continuous_batching()
+    assert manager is model.init_continuous_batching()
+    manager.start()
+    manager.add_request(PROMPTS[0], max_new_tokens=8)
+    assert_same_logits(model(IDS).logits, exact(IDS).logits)
+    assert_greedy(exact, PROMPTS[:1], [manager.get_result(timeout=60).generated_tokens], 8)
+    manager.stop(keep_for_next_session=True)
+    model.destroy_cached_continuous_batching_manager()
+    assert model.init_continuous_batching() is not manager
+    assert list(model.state_dict()) == keys
+
+
+def test_batching_follows_a_change_of_attention(load):
+    model, exact = load("gpt_oss")
+    model.set_attn_implementation("eager")
+    assert_greedy(exact, PROMPTS, batched(model, PROMPTS, auto_switch_to_flash=False), 8)
+
+
+def test_batching_refuses_a_hook_inside_latent_attention(load):
+    model, _ = load("deepseek_v3")
+    model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="cannot batch requests continuously"):
+        model.generate_batch(PROMPTS)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa"])
@@ -271,4 +299,4 @@ def test_a_copy_runs_by_itself(load):
     twin = copy.deepcopy(model)
     model.lm_head.weight.zero_()
     assert_same_logits(twin(IDS).logits, exact(IDS).logits)
-    assert twin.init_continuous_batching.args == (twin,)
+    assert_greedy(exact, PROMPTS, batched(twin, PROMPTS), 8)

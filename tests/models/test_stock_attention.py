@@ -131,11 +131,22 @@ def test_a_compiled_model_refuses_a_bias_in_the_mask(models):
         compiled(IDS, attention_mask=mask - torch.arange(40) / 8)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_an_unused_choice_sees_no_key(models):
+    """Early queries, and those after padding, have fewer keys than the indexer may choose."""
+    mask = torch.arange(40) >= torch.tensor([[0], [30]])
+    for weights in models[0](IDS, attention_mask=mask, output_attentions=True).attentions:
+        seen = (weights > 0).any(1)[mask]
+        visible = (torch.ones(40, 40, dtype=torch.bool).tril() & mask[:, None])[mask]
+        assert not (seen & ~visible).any()
+        assert torch.equal(seen.sum(1), visible.sum(1).clamp(max=24))
+
+
 @pytest.mark.parametrize("family", ["glm_moe_dsa"])
 def test_a_hook_on_the_indexer_is_called(models):
     chosen = []
     for each in models:
         each.model.layers[0].self_attn.indexer.register_forward_hook(lambda _, __, out: chosen.append(out))
         each(IDS)
-    ours, theirs = (torch.zeros(2, 40, 40).scatter(2, each.long(), 1).tril() for each in chosen)
+    ours, theirs = (torch.zeros(2, 40, 40).scatter(2, each.long().clamp(min=0), 1).tril() for each in chosen)
     assert (ours * theirs).sum() > 0.95 * theirs.sum()

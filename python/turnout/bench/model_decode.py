@@ -15,6 +15,7 @@ from torch import Tensor
 from turnout._layers.paged_batch import Batch
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
+from turnout.integrations.transformers.caches import CACHE
 from turnout.integrations.transformers.paged import PagedLayer
 
 CONTEXT = 1024
@@ -198,7 +199,7 @@ class _Decode:
                 self._tokens[number % _STEPS, :, None],
                 attention_mask=dict.fromkeys(stock.config.layer_types),
                 position_ids=self._positions[:, None],
-                past_key_values=cache,
+                **{CACHE: cache},
             ).logits
             return logits[:, 0]
 
@@ -242,7 +243,7 @@ class _FixedCache:
     layers: list[Tensor]
     """[2, batch, kv_heads, keys, dim]."""
 
-    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+    def update(self, key: Tensor, value: Tensor, layer: int, **_: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.layers[layer]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return keys, values

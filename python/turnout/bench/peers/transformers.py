@@ -56,6 +56,10 @@ class TransformersPeer:
         self.version, self.dtype, self.copies = transformers.__version__, dtype, copies
         first = _experts_module(experts, dtype)
         self._modules = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
+        self._configs = {
+            variant: first.config.from_dict(first.config.to_dict(), experts_implementation=variant)
+            for variant in ("grouped_mm", "batched_mm", "eager")
+        }
         self._on_cpu = experts.device.type == "cpu"
 
     def variants(self, slots: int) -> list[str]:
@@ -66,7 +70,7 @@ class TransformersPeer:
 
     def __call__(self, variant: str, number: int, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
         module = self._modules[number % self.copies]
-        module.config._experts_implementation = variant
+        module.config = self._configs[variant]
         result: Tensor = module(x, ids, gates)
         return result
 

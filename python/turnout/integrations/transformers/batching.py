@@ -17,7 +17,7 @@ from torch import Tensor
 
 from turnout._layers.paged_batch import Batch
 from turnout.checkpoint.families import FAMILIES
-from turnout.integrations.transformers import attention, private
+from turnout.integrations.transformers import attention, latent, private
 from turnout.integrations.transformers.caches import CACHE
 from turnout.integrations.transformers.masks import TableMask
 
@@ -43,6 +43,7 @@ def _init_manager(
         return type(model).init_continuous_batching(
             model, generation, continuous_batching_config, workload_hints
         )
+    latent.refuse_batching_if_altered(model)
     check()
     config = copy.copy(
         continuous_batching_config

@@ -14,6 +14,7 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttent
 from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
 from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
+from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
@@ -29,6 +30,7 @@ _NEEDS_STOCK = (
     "transformers' own forward, which cannot {}; "
     'expected the model to be loaded with attn_implementation="eager".'
 )
+_CANNOT_BATCH = _NEEDS_STOCK.format("batch requests continuously")
 
 
 def shapes(source: Checkpoint) -> list[MlaShape]:
@@ -59,19 +61,29 @@ def install(model: Any, layer_shapes: list[MlaShape], device: torch.device) -> N
     model.base_model.register_forward_pre_hook(_choose_forward, with_kwargs=True)
 
 
+def refuse_batching_if_altered(model: Any) -> None:
+    """Now, since the manager's thread would only log it."""
+    if FAMILIES[model.config.model_type].latent_attention and not _can_bypass(model.base_model):
+        raise ValueError(_CANNOT_BATCH)
+
+
+def _can_bypass(model: Any) -> bool:
+    modules = (layer.self_attn for layer in model.layers)
+    return all(isinstance(module, LatentAttention) and module.can_bypass() for module in modules)
+
+
 def _choose_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Once for all layers, since the two forwards differ in their caches and their indices."""
     kwargs = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     kwargs[CACHE] = cache = pop_cache(kwargs)
-    modules = [layer.self_attn for layer in model.layers if isinstance(layer.self_attn, LatentAttention)]
+    first = model.layers[0].self_attn
     on_turnout = (
-        len(modules) == len(model.layers)
-        and private.attention_name(model.config) == NAME
+        private.attention_name(model.config) == NAME
         and not kwargs.get("output_attentions")
-        and all(module.can_bypass() for module in modules)
-        and modules[0].wrote(cache) is not False
+        and _can_bypass(model)
+        and first.wrote(cache) is not False
     )
-    if on_turnout and modules[0].is_sparse:
+    if on_turnout and first.is_sparse:
         kwargs["attention_mask"] = indexer_masks(model.config, kwargs)
     return (), {**kwargs, "on_turnout": on_turnout}
 
@@ -151,7 +163,7 @@ class LatentAttention(FusedAttention):
                 out = refusing_gradients(out, hidden_states, *self.parameters())
             return (out, None, indices) if hasattr(self, "skip_topk") else (out, None)
         if paged_step is not None or getattr(attention_mask, "is_ragged", False):
-            raise ValueError(_NEEDS_STOCK.format("batch requests continuously"))
+            raise ValueError(_CANNOT_BATCH)
         if self.wrote(cache):
             raise ValueError(_NEEDS_STOCK.format("continue a cache that Turnout began"))
         if private.attention_name(self.config) == NAME:

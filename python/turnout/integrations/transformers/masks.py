@@ -35,6 +35,10 @@ class TableMask(NamedTuple):
         """transformers takes a mask of four dimensions as ready, and hands it on."""
         return 4
 
+    def contiguous(self) -> "TableMask":
+        """`generate` calls this on the masks that it makes for a static cache."""
+        return self
+
 
 def make_mask(
     *,

@@ -11,8 +11,12 @@ _OLDEST, _NEWEST = ("{}.{}".format(*series) for series in (OLDEST, NEWEST))
 _WAY_OUT = f'Install "transformers=={_NEWEST}.*".'
 
 
+def installed() -> str:
+    return transformers.__version__
+
+
 def _series() -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", transformers.__version__)[:2])
+    return tuple(int(number) for number in re.findall(r"\d+", installed())[:2])
 
 
 def is_tested() -> bool:
@@ -21,9 +25,7 @@ def is_tested() -> bool:
 
 def refuse_if_old() -> None:
     if _series() < OLDEST:
-        raise ImportError(
-            f"transformers is {transformers.__version__}; expected {_OLDEST} or later. {_WAY_OUT}"
-        )
+        raise ImportError(f"transformers is {installed()}; expected {_OLDEST} or later. {_WAY_OUT}")
 
 
 @contextlib.contextmanager
@@ -36,6 +38,6 @@ def refusing_what_moved(step: str, refusal: type[Exception] = RuntimeError) -> I
             raise
         cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
         raise refusal(
-            f"transformers is {transformers.__version__}, and Turnout was tested on {_OLDEST} and {_NEWEST}. "
+            f"transformers is {installed()}, and Turnout was tested on {_OLDEST} and {_NEWEST}. "
             f"Something has moved, for {step} gave {cause}. {_WAY_OUT}"
         ) from error

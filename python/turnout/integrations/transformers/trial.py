@@ -49,7 +49,7 @@ def batching(model_type: str, load: Load) -> None:
 def _try_once(
     name: str, model_type: str, load: Load, error_of: Callable[..., float], *variant: object
 ) -> None:
-    if release.is_tested() or (key := (transformers.__version__, name, *variant)) in _passed:
+    if release.is_tested() or (key := (name, *variant)) in _passed:
         return
     # The trial's own model comes back here.
     _passed.add(key)
@@ -66,7 +66,7 @@ def _try_once(
         _passed.remove(key)
         raise
     print(
-        f"Turnout was not tested on transformers {transformers.__version__}, but passed a trial of {name}.",
+        f"Turnout was not tested on transformers {release.installed()}, but passed a trial of {name}.",
         file=sys.stderr,
     )
 
