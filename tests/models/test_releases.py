@@ -14,7 +14,7 @@ import turnout
 from models.support import CONFIGS, assert_same_model
 from models.test_generation import batched
 from turnout.integrations import transformers as integration
-from turnout.integrations.transformers import batching, fusion, masks, release, trial
+from turnout.integrations.transformers import batching, fusion, masks, paged_model, release, trial
 
 ROOT = Path(__file__).parents[2]
 
@@ -76,8 +76,9 @@ def test_a_tested_release_has_no_trial(saved, version, capsys):
             lambda config: None,
             "TypeError: .* positional argument",
         ),
+        ("mixtral", paged_model, "_window", lambda *_: None, "its logits are .* from the reference"),
     ],
-    ids=["cache", "padding", "signature"],
+    ids=["cache", "padding", "signature", "pages"],
 )
 def test_what_moved_is_refused_each_time(saved, version, monkeypatch, family, module, name, moved, words):
     folder, original = saved(family)

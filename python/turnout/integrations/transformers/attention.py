@@ -54,9 +54,9 @@ def attend(
         call = _attend_unpaged_operator if is_compiling() else _attend_unpaged
         out = call(q, key.detach(), value.detach(), *tables, scaling, window, sinks)
     else:
-        caches, tables, slots, window = paged_step[module.layer_idx]
-        write_kv_cache(key[0].transpose(0, 1), value[0].transpose(0, 1), *caches, slots)
-        out = attention(q, *caches, *tables, scale=scaling, window=window, sinks=sinks)
+        (k_cache, v_cache), tables, slots, window = paged_step[module.layer_idx]
+        write_kv_cache(key[0].transpose(0, 1), value[0].transpose(0, 1), k_cache, v_cache, slots)
+        out = attention(q, k_cache, v_cache, *tables, scale=scaling, window=window, sinks=sinks)
     return refusing_gradients(out.unflatten(0, (batch, queries)), query, key, value, s_aux), None
 
 

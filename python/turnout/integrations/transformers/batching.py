@@ -23,6 +23,14 @@ from turnout.integrations.transformers.masks import TableMask
 
 _WRAPPER = "_batching_wrapper"
 _KIND = "full_attention"
+_READ_BY_MANAGER = (
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_size",
+    "vocab_size",
+    "max_position_embeddings",
+    "eos_token_id",
+)
 
 
 def install(model: Any, check: Callable[[], None]) -> None:
@@ -70,21 +78,10 @@ class _Wrapper(private.SdpaModel):
         config, family = model.config, FAMILIES[model.config.model_type]
         heads, dim = config.num_key_value_heads, attention.head_dim(config)
         if family.latent_attention:
-            row = (
-                config.kv_lora_rank
-                + config.qk_rope_head_dim
-                + (config.index_head_dim if family.indexer else 0)
-            )
-            heads, dim = 1, math.ceil(row / 2)
-        kept = (
-            "num_hidden_layers",
-            "num_attention_heads",
-            "hidden_size",
-            "vocab_size",
-            "max_position_embeddings",
-        )
+            index_dim = config.index_head_dim if family.indexer else 0
+            heads, dim = 1, math.ceil((config.kv_lora_rank + config.qk_rope_head_dim + index_dim) / 2)
         sizes = transformers.PreTrainedConfig()
-        sizes.update({key: getattr(config, key) for key in (*kept, "eos_token_id")})
+        sizes.update({key: getattr(config, key) for key in _READ_BY_MANAGER})
         sizes.update({"num_key_value_heads": heads, "head_dim": dim})
         super().__init__(sizes)
         self.wrapped = model
@@ -113,10 +110,8 @@ class _Wrapper(private.SdpaModel):
 
 
 def _ragged_mask(step: dict[str, Any]) -> TableMask:
-    starts = step["cu_seq_lens_k"][_KIND]
-    table = starts[:-1, None] + torch.arange(
-        step["max_length_k"][_KIND], dtype=torch.int32, device=starts.device
-    )
+    starts, longest = step["cu_seq_lens_k"][_KIND], step["max_length_k"][_KIND]
+    table = starts[:-1, None] + torch.arange(longest, dtype=torch.int32, device=starts.device)
     batch = Batch(table.where(table < starts[1:, None], -1), step["cu_seq_lens_q"], starts.diff())
     return TableMask(batch, None, is_ragged=True)
 

@@ -215,16 +215,16 @@ class LatentAttention(FusedAttention):
         return steps.attend(new.q, cache, batch, indices).unflatten(0, rows), indices
 
 
-class TurnoutDeepseekV2Attention(LatentAttention, DeepseekV2Attention): ...  # type: ignore[misc]
+class TurnoutDeepseekV2Attention(LatentAttention, DeepseekV2Attention): ...
 
 
 class TurnoutDeepseekV3Attention(LatentAttention, DeepseekV3Attention): ...
 
 
-class TurnoutDeepseekV32Attention(LatentAttention, DeepseekV32Attention): ...  # type: ignore[misc]
+class TurnoutDeepseekV32Attention(LatentAttention, DeepseekV32Attention): ...
 
 
-class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...  # type: ignore[misc]
+class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...
 
 
 _CLASSES = LatentAttention.__subclasses__()

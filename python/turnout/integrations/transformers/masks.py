@@ -67,9 +67,10 @@ def make_mask(
         may_be_packed = attention_mask is None and q_length == kv_length and not allow_is_causal_skip
         is_plain = getattr(config, "is_causal", True) and not use_vmap and not may_be_packed
     if not is_plain:
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
-        visible = sdpa_mask(*sizes, mask_function, attention_mask, **options)
+        offset: Any = q_offset  # A static cache's is a tensor.
+        sizes = batch_size, q_length, kv_length, offset, kv_offset
+        options: Any = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        visible: Any = sdpa_mask(*sizes, mask_function, attention_mask, **options)
         return _table_for_each_query(visible, heads)
 
     table = _page_ids(batch_size, heads, kv_length, device)

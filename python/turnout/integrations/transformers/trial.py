@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ import transformers
 from torch import Tensor
 
 from turnout import _reference
-from turnout.integrations.transformers import release
+from turnout._layers.paged_batch import Batch
+from turnout.integrations.transformers import paged_model, release
 from turnout.integrations.transformers.caches import CACHE
 
 # Every family takes those that its config has. All experts and keys are chosen, so no near tie can decide.
@@ -30,7 +32,9 @@ _SIZES = {
     "sliding_window": 6,
 }
 _TOKENS, _PREFILL, _PADDING = 12, 9, 4
-# The worst token's error. Rounding to bf16 gives at most 0.02, and a lost mask or cache more than 0.5.
+# A prefill, and then decode.
+_STEPS = list(itertools.pairwise((0, *range(_PREFILL, _TOKENS + 1))))
+# The worst token's error. Rounding to bf16 gives about 0.02, and a lost mask or window 0.9 or more.
 _TOLERANCE = 0.08
 
 Load = Callable[[str], Any]
@@ -100,15 +104,29 @@ def _small_model(model_type: str) -> Any:
 
 
 def _generation_error(model: Any, stock: Any, ids: Tensor) -> float:
-    """A prefill and then decode steps, with the second row padded."""
+    """Over transformers' cache, with the second row padded; and the first row over Turnout's pages."""
     mask = torch.arange(_TOKENS) >= torch.tensor([[0], [_PADDING]])
+    expected = stock(ids, attention_mask=mask).logits
     cache = {CACHE: transformers.DynamicCache(config=model.config)}
-    ends = range(_PREFILL, _TOKENS + 1)
-    steps = [
-        model(ids[:, start:end], attention_mask=mask[:, :end], **cache).logits
-        for start, end in zip((0, *ends), ends, strict=False)
-    ]
-    return _reference.row_error(torch.cat(steps, 1)[mask], stock(ids, attention_mask=mask).logits[mask])
+    steps = [model(ids[:, start:end], attention_mask=mask[:, :end], **cache).logits for start, end in _STEPS]
+    error = _reference.row_error(torch.cat(steps, 1)[mask], expected[mask])
+    if paged_model.can_page(model):
+        error = max(error, _reference.row_error(_paged_logits(model, ids[0]), expected[0]))
+    return error
+
+
+def _paged_logits(model: Any, ids: Tensor) -> Tensor:
+    """Each group of layers has one page."""
+    pages = torch.arange(len(paged_model.layer_groups(model.config)), dtype=torch.int32)
+    paged, steps = paged_model.PagedModel(model, len(pages), _TOKENS), []
+    for start, end in _STEPS:
+        positions = torch.arange(start, end)
+        starts, lengths = torch.tensor([0, end - start]).int(), torch.tensor([end]).int()
+        batches = [Batch(page.view(1, 1), starts, lengths) for page in pages]
+        steps.append(
+            paged.logits(ids[start:end], positions, batches, [page * _TOKENS + positions for page in pages])
+        )
+    return torch.cat(steps)
 
 
 def _batching_error(model: Any, stock: Any, ids: Tensor) -> float:
