@@ -1,5 +1,6 @@
 """The command line, through `main` as the shell calls it."""
 
+import importlib.metadata
 import io
 import re
 import subprocess
@@ -164,6 +165,15 @@ def test_a_shapes_name_means_the_shape_even_beside_such_a_folder(cli, saved, tmp
 def test_check_takes_a_list_of_batch_sizes(cli, saved):
     status, out, _ = cli("check", saved("mixtral")[0], "--layer", 0, "-t", "2,5", "--tokens", 3)
     assert (status, re.findall(r"T=(\d+)", out)) == (0, ["2", "5", "3"])
+
+
+def test_version(cli):
+    assert cli("--version")[:2] == (0, f"turnout {importlib.metadata.version('turnout')}\n")
+
+
+def test_an_empty_api_key_is_refused(cli):
+    status, _, errors = cli("serve", "any/model", "--api-key", "")
+    assert (status, "--api-key is empty" in errors) == (2, True)
 
 
 @pytest.mark.parametrize("missing", ["transformers", "fastapi"])

@@ -85,13 +85,12 @@ def test_transformers(run, capsys):
     assert len(capsys.readouterr().out.split()) == 5 + 4
 
 
-def test_serve(run, saved, monkeypatch):
-    from models.test_serve import SIZES, byte_tokenizer, serving
+def test_serve(run, monkeypatch):
+    from serve.support import ScriptedEngine, byte_tokenizer, serving
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    model = turnout.from_pretrained(saved("granitemoe", **SIZES)[0], device="cpu")
-    with serving(model, byte_tokenizer()) as site:
-        site.script = "Paris."
+    tokenizer = byte_tokenizer()
+    with serving(ScriptedEngine(tokenizer, "Paris."), tokenizer) as site:
         changes = {":8000/": f":{site.port}/", next(iter(FAMILIES)): "tiny"}
         assert run("docs/guide/serve.md", changes)["answer"].choices[0].message.content == "Paris."
 

@@ -54,13 +54,14 @@ def test_answers_a_question(model):
 
 
 def test_the_openai_client_gets_an_answer_and_a_stream(model):
-    from models.test_serve import chat, serving
+    from models.test_serve import serving_model
+    from serve.support import chat
 
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "What is the capital of France?"},
     ]
-    with serving(model, transformers.AutoTokenizer.from_pretrained(recording.MODEL)) as site:
+    with serving_model(model, transformers.AutoTokenizer.from_pretrained(recording.MODEL)) as site:
         whole, streamed = (
             chat(site.client, stream, messages=messages, max_tokens=20) for stream in (False, True)
         )

@@ -1,164 +1,284 @@
-"""The bodies of OpenAI's requests. A field is applied, or taken only at the value that changes nothing."""
+"""The bodies of OpenAI's requests. A field is applied, is one that cannot change an answer, or is refused."""
 
-import contextlib
-import json
-from typing import Annotated, Any, Literal
+import inspect
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field
+import pydantic_core
+import transformers
+from pydantic import BeforeValidator, FailFast, Field
 
-_Count = Annotated[int, Field(ge=1)]
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
-_Empty = Annotated[dict[str, Any], Field(max_length=0)]
-_Zero = Annotated[float, Field(ge=0, le=0)]
-# These are arguments of apply_chat_template itself, and no variables of a template.
-_RESERVED = (
-    *("self", "conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
-    *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors"),
-    *("return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+from turnout._serve.errors import ApiError
+from turnout._serve.interface import MAX_LOGPROBS
+
+_IGNORED = frozenset(
+    (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "priority"),
+    )
 )
+# Fields that the server does not apply, each with the value that changes nothing.
+_NEUTRAL = {
+    "best_of": 1,
+    "suffix": "",
+    "modalities": ["text"],
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
+}
+# The arguments of apply_chat_template itself. Its `documents` does reach the template.
+_RESERVED = {
+    *inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *("conversations", "messages"),
+} - {"documents"}
+
+_Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Tokens = Annotated[list[int], FailFast()]
 
 
-class _Part(pydantic.BaseModel):
-    """Clients send back whole messages, with fields that only their own libraries know."""
-
-    model_config = pydantic.ConfigDict(strict=True, extra="ignore")
-
-
-class Request(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    model: str | None = None
-    max_tokens: _Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=16)] = []
-    stream: bool = False
-    stream_options: dict[Literal["include_usage"], bool] = {}
-    user: str | None = None
-    metadata: dict[str, Any] = {}
-    n: Literal[1] = 1
-    frequency_penalty: _Zero = 0
-    presence_penalty: _Zero = 0
-    repetition_penalty: Annotated[float, Field(ge=1, le=1)] = 1
-    top_k: Literal[-1, 0] = -1
-    min_p: _Zero = 0
-    logit_bias: _Empty = {}
-    logprobs: Literal[False] = False
-    top_logprobs: Literal[0] = 0
+class _Object(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, body: dict[str, Any]) -> dict[str, Any]:
+    def _null_is_absent(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
         return {key: value for key, value in body.items() if value is not None}
 
-    @pydantic.field_validator("stop", mode="before")
+
+class _StreamOptions(_Object):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool = False
+
+
+class _JsonSchema(_Object):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("json_schema is missing; expected an object with a schema")
+        return self
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Request(_Object):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    model: str | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: _Fraction | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    min_p: _Fraction = 0
+    frequency_penalty: _Penalty = 0
+    presence_penalty: _Penalty = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(max_length=1024),
+    ] = {}
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]],
+        Field(max_length=16),
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = []
+    stop_token_ids: Annotated[_Tokens, Field(max_length=1024)] = []
+    ignore_eos: bool = False
+    response_format: _ResponseFormat = _ResponseFormat()
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
     @classmethod
-    def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+    def read(cls, body: bytes) -> Self:
+        try:
+            fields = pydantic_core.from_json(body, cache_strings="keys")
+        except ValueError as error:
+            raise ApiError(400, f"The body is not a JSON object: {error}.", code="invalid_json") from None
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The body is not a JSON object.", code="invalid_json")
+        try:
+            request = cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = ".".join(map(str, first["loc"]))
+            code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
+            raise ApiError(400, f"{param}: {first['msg']}.", param, code) from None
+        for name, value in (request.model_extra or {}).items():
+            if name in _IGNORED or (name, value) in (("best_of", request.n), *_NEUTRAL.items()):
+                continue
+            expected = f"only {_NEUTRAL[name]!r} is supported" if name in _NEUTRAL else "it is not supported"
+            raise ApiError(400, f"{name}: {expected}.", name, "unsupported_parameter")
+        return request
+
+
+def _listed(prompt: Any) -> Any:
+    is_list_of_prompts = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_list_of_prompts else [prompt]
+    for each in prompts:
+        if not isinstance(each, str) and not (isinstance(each, list) and set(map(type, each)) <= {int}):
+            raise ValueError("expected a text, a list of token ids, or a list of either")
+    return prompts
 
 
 class Completion(Request):
-    prompt: str | list[int]
-    best_of: Literal[1] = 1
-    echo: Literal[False] = False
-
-    @pydantic.field_validator("prompt", mode="before")
-    @classmethod
-    def _only_one(cls, prompt: Any) -> Any:
-        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-            return prompt
-        if len(prompt) > 1:
-            raise ValueError(f"there are {len(prompt)} prompts; expected one for each request")
-        return prompt[0]
+    prompt: Annotated[list[str | _Tokens], BeforeValidator(_listed)]
+    echo: bool = False
+    logprobs: Annotated[_Logprobs | None, BeforeValidator(lambda n: None if n is False else n)] = None
+    top_logprobs: Literal[0] = 0
 
 
-class _Arguments(dict[str, Any]):
-    """Most chat templates take a call's arguments as a mapping. DeepSeek's add them to a string."""
-
-    def __radd__(self, text: str) -> str:
-        return text + json.dumps(self, ensure_ascii=False)
-
-
-def _read_arguments(text: str) -> _Arguments | str:
-    """Any but a JSON object stay as they are: the server itself passes on whatever the model wrote."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text or "{}"), dict):
-            return _Arguments(arguments)
-    return text
-
-
-class _Called(_Part):
+class _Called(_Object):
     name: str
-    arguments: str
+    arguments: str | dict[str, Any] = ""
+
+    @pydantic.field_validator("arguments", mode="before")
+    @classmethod
+    def _one_error(cls, arguments: Any) -> Any:
+        if not isinstance(arguments, str | dict):
+            raise ValueError("expected a valid string or an object")
+        return arguments
 
 
-class _ToolCall(_Part):
+class _ToolCall(_Object):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Called
 
 
-class _Text(_Part):
-    type: Literal["text"]
-    text: str
+class _Part(_Object):
+    """Its text is under the name of its type."""
 
-
-class _Message(_Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_Text] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _in_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    type: Literal["text", "refusal", "thinking"]
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _says_something(self) -> "_Message":
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"content is missing; expected it of a {self.role} message")
+    def _has_text(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"{self.type} is missing; expected a string")
         return self
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
-        message["content"] = "\n".join(part.text for part in self.content or ())
-        # Templates that do not know this role drop the message, and gpt-oss's treats the two alike.
-        message["role"] = "system" if self.role == "developer" else self.role
-        if self.tool_calls:
-            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
-            for call in message["tool_calls"]:
-                call["function"]["arguments"] = _read_arguments(call["function"]["arguments"])
-        if self.reasoning_content and not message["content"]:
-            message["thinking"] = self.reasoning_content
-        return message
+
+class Message(_Object):
+    """Fields that are not named here reach the template as they are."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        Annotated[list[_Part], FailFast()] | None,
+        BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
+    ] = None
+    name: str | None = None
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    thinking: str = ""
+    tool_calls: Annotated[list[_ToolCall], FailFast()] = []
+    function_call: _Called | None = None
+    tool_call_id: str | None = None
+
+    def thoughts(self) -> str:
+        """Servers name the reasoning differently, and some give it under two names."""
+        parts = [part.thinking for part in self.content or () if part.type == "thinking"]
+        named = dict.fromkeys((self.reasoning_content, self.reasoning, self.thinking, *parts))
+        return "\n".join(filter(None, named))
+
+    @pydantic.model_validator(mode="after")
+    def _can_be_read(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"content is missing; expected it of a {self.role} message")
+        others = self.model_extra or {}
+        if others.get("audio"):
+            raise ValueError("audio is not supported; expected text")
+        for name in ("reasoning_details", "thinking_blocks"):
+            if others.get(name) and not self.thoughts():
+                raise ValueError(f"{name} is not supported; expected its text as reasoning_content")
+        return self
 
 
-class _Function(_Part):
-    name: str
+class _Function(_Object):
+    name: Annotated[str, Field(pattern=r'^[^\s<>"]+$')]
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] = {}
 
 
-class _Tool(_Part):
+class _Tool(_Object):
     type: Literal["function"]
     function: _Function
 
 
+def _as_written(tool: Any) -> Any:
+    """A template writes out a tool's fields in the client's order."""
+    _Tool.model_validate(tool)
+    return tool | {"function": {key: value for key, value in tool["function"].items() if value is not None}}
+
+
+class _Named(_Object):
+    name: str
+
+
+class _Allowed(_Object):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_Tool], FailFast()]
+
+
+class _ToolChoice(_Object):
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    function: _Named | None = None
+    allowed_tools: _Allowed | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if getattr(self, self.type, True) is None:
+            raise ValueError(f"{self.type} is missing; expected an object")
+        return self
+
+    def names(self) -> list[str] | None:
+        """The tools that may be called, or None for all."""
+        if self.type == "function" and self.function:
+            return [self.function.name]
+        if self.type == "allowed_tools" and self.allowed_tools:
+            return [tool.function.name for tool in self.allowed_tools.tools]
+        return [] if self.type == "none" else None
+
+    def requires_call(self) -> bool:
+        mode = self.allowed_tools.mode if self.type == "allowed_tools" and self.allowed_tools else self.type
+        return mode in ("required", "function")
+
+
 class Chat(Request):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    max_completion_tokens: _Count | None = None
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    messages: Annotated[list[Message], Field(min_length=1), FailFast()]
+    tools: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_as_written)]], FailFast()] = []
+    tool_choice: Annotated[
+        _ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)
+    ] = _ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: _Logprobs = 0
+    echo: Literal[False] = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    parallel_tool_calls: Literal[True] = True
-    response_format: dict[Literal["type"], Literal["text"]] = {}
-    store: Literal[False] = False
 
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod
@@ -166,10 +286,3 @@ class Chat(Request):
         if reserved := [name for name in variables if name in _RESERVED]:
             raise ValueError(f"{reserved[0]} is not a variable of the template")
         return variables
-
-    def offered_tools(self) -> list[dict[str, Any]]:
-        return [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
-
-    def template_variables(self) -> dict[str, Any]:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return self.chat_template_kwargs | effort

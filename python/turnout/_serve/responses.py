@@ -1,211 +1,139 @@
-"""From a model's text to its answer, reasoning and tool calls, by transformers' response templates."""
+"""The bodies of OpenAI's responses, whole and as server-sent events."""
 
-import contextlib
-import json
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import AsyncIterator
 from typing import Any
 
-from transformers.cli.serving.utils import ReasoningText, ToolCall, get_response_template
-from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
+from pydantic_core import to_json
 
-Delta = str | ReasoningText | ToolCall
+from turnout._serve.calls import ToolCall
+from turnout._serve.choice import Scored, Step
+from turnout._serve.generation import Generation
+from turnout._serve.requests import Chat, Request
+from turnout._serve.vocabulary import Vocabulary
 
-_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-# As in OpenAI's API, arguments that are not valid JSON reach the client as the model wrote them.
-_JSON_CALL = {
-    "repeats": True,
-    "content": "json",
-    "content_args": {"allow_non_json": True},
-    "transform": _CALL,
-}
-# These tags count only at the start of an answer. Later they are its text.
-_THINKING = {"open_pattern": r"\A\s*<think>", "close_pattern": r"</think>\s*"}
-_NO_THINKING = r"\A\s*</think>\s*"
+# JSON has no infinity. OpenAI writes this in its place.
+_NEVER = -9999.0
+
+Json = dict[str, Any]
 
 
-def _tagged_call(opening: str, closing: str, argument: str) -> dict[str, Any]:
-    return {
-        "open_pattern": opening,
-        "close": closing,
-        "repeats": True,
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": argument},
-        "transform": _CALL,
-    }
+def event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
 
 
-_HARMONY = {
-    "start_anchor": "<|start|>assistant",
-    "fields": {
-        "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
-        # The recipient may come before the channel or after it.
-        "tool_calls": {
-            "open_pattern": r"to=(?:functions\.)?(?P<name>[^\s<]+).*?<\|message\|>",
-            "close": ["<|call|>", "<|end|>"],
-            **_JSON_CALL,
-        },
-        "content": {
-            "open_pattern": r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>",
-            "close": ["<|end|>", "<|return|>"],
-        },
-    },
-}
+class Writer:
+    def __init__(self, request: Request, generation: Generation, vocabulary: Vocabulary, model: str) -> None:
+        self._generation, self._vocabulary = generation, vocabulary
+        self._options, self._is_chat = request.stream_options, isinstance(request, Chat)
+        self._has_logprobs = generation.choices[0].job.sampling.logprobs is not None
+        chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._heading = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
 
-_GLM = {
-    "start_anchor": "<|assistant|>",
-    "fields": {
-        "thinking": _THINKING,
-        "tool_calls": _tagged_call(
-            r"\s*<tool_call>\s*(?P<name>[^\s<]+)(?=[\s<])",
-            "</tool_call>",
-            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-        ),
-        "content": {"close_pattern": _NO_THINKING},
-    },
-}
+    async def whole(self) -> bytes:
+        sums = [Step() for _ in self._generation.choices]
+        async for steps in self._generation.steps():
+            for index, step in steps:
+                total = sums[index]
+                total.content += step.content
+                total.reasoning += step.reasoning
+                total.calls += step.calls
+                total.scored += step.scored
+                total.finish_reason = step.finish_reason
+        choices = [self._choice(index, total) for index, total in enumerate(sums)]
+        for choice, total in zip(choices, sums, strict=True):
+            if self._is_chat:
+                content = None if total.calls and not total.content else total.content
+                choice["message"] = {"role": "assistant", "content": content, "refusal": None}
+                if total.reasoning:
+                    choice["message"]["reasoning_content"] = total.reasoning
+                if total.calls:
+                    choice["message"]["tool_calls"] = list(map(_call, total.calls))
+        return to_json({**self._heading, "choices": choices, "usage": self._generation.usage()})
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """An event for each token, and one write for all the events that are ready."""
+        count = running = len(self._generation.choices)
+        if self._is_chat:
+            role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            yield b"".join(self._chunk([{"index": index, **role}]) for index in range(count))
+        async for steps in self._generation.steps():
+            events = []
+            for index, step in steps:
+                choice = self._choice(index, step)
+                if self._is_chat:
+                    choice["delta"] = self._delta(index, step)
+                    if not (choice["delta"] or step.scored or step.finish_reason):
+                        continue
+                running -= step.finish_reason is not None
+                # A client that did not ask for usage may not expect a chunk with no choices.
+                events.append(self._chunk([choice], not running and self._options.include_usage is None))
+            if events:
+                yield b"".join(events)
+        yield (self._chunk([], with_usage=True) if self._options.include_usage else b"") + event(b"[DONE]")
+
+    def _chunk(self, choices: list[Json], with_usage: bool = False) -> bytes:
+        chunk = {**self._heading, "choices": choices}
+        if with_usage or self._options.continuous_usage_stats:
+            chunk["usage"] = self._generation.usage()
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return event(to_json(chunk, ensure_ascii=True))  # Some clients end a line at U+2028.
+
+    def _choice(self, index: int, step: Step) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": step.finish_reason}
+        if not self._is_chat:
+            choice["text"] = step.content
+        if self._has_logprobs:
+            choice["logprobs"] = (self._chat_logprobs if self._is_chat else self._text_logprobs)(step.scored)
+        return choice
+
+    def _delta(self, index: int, step: Step) -> Json:
+        delta: Json = {"content": step.content} if step.content else {}
+        if step.reasoning:
+            delta["reasoning_content"] = step.reasoning
+        if step.calls:
+            ids = self._generation.choices[index].call_ids
+            delta["tool_calls"] = [{"index": ids.index(call.id), **_call(call)} for call in step.calls]
+        return delta
+
+    def _chat_logprobs(self, scored: list[Scored]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            label, spelling = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
+            return {"token": label, "logprob": max(logprob, _NEVER), "bytes": list(spelling)}
+
+        content = [
+            entry(token, logprobs.logprob) | {"top_logprobs": [entry(*other) for other in logprobs.top]}
+            for token, logprobs, _, is_end in scored
+            if logprobs and not is_end
+        ]
+        return {"content": content, "refusal": None}
+
+    def _text_logprobs(self, scored: list[Scored]) -> Json:
+        """With the end token: lm_eval drops the last entry unseen."""
+        label = self._vocabulary.label
+
+        def top(each: Scored) -> dict[str, float] | None:
+            if each.logprobs is None:
+                return None
+            found: dict[str, float] = {}
+            for token, logprob in (*each.logprobs.top, (each.token, each.logprobs.logprob)):
+                found.setdefault(label(token), max(logprob, _NEVER))
+            return found
+
+        return {
+            "tokens": [label(each.token) for each in scored],
+            "token_logprobs": [each.logprobs and max(each.logprobs.logprob, _NEVER) for each in scored],
+            "top_logprobs": list(map(top, scored)),
+            "text_offset": [each.offset for each in scored],
+        }
 
 
-def _full_width(text: str) -> str:
-    """DeepSeek's markers have full-width bars, written ¦ here, and lower blocks, written ~."""
-    return text.replace("¦", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "\N{LOWER ONE EIGHTH BLOCK}")
-
-
-# V3 and R1 put the type first and fence the arguments; V3.1 does neither.
-_DEEPSEEK_V3 = {
-    "start_anchor_pattern": _full_width("<¦Assistant¦>|<¦tool~outputs?~end¦>"),
-    "fields": {
-        "thinking": _THINKING,
-        "tool_calls": {
-            "open_pattern": _full_width(
-                r"\s*<¦tool~call~begin¦>(?:function<¦tool~sep¦>(?P<name>[^\n]+)\n```json"
-                r"|(?!function<)(?P<name>[^<]+)<¦tool~sep¦>)"
-            ),
-            "close_pattern": _full_width(r"(?:\s*```)?\s*<¦tool~call~end¦>"),
-            **_JSON_CALL,
-        },
-        "content": {"close_pattern": _NO_THINKING + _full_width(r"|\s*<¦tool~calls~(?:begin|end)¦>")},
-    },
-}
-
-_DEEPSEEK_V32 = {
-    "start_anchor": [_full_width("<¦Assistant¦>"), "</function_results>"],
-    "fields": {
-        "thinking": _THINKING,
-        "tool_calls": _tagged_call(
-            _full_width(r'\s*<¦DSML¦invoke name="(?P<name>[^"]+)">'),
-            _full_width("</¦DSML¦invoke>"),
-            _full_width(r'<¦DSML¦parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</¦DSML¦parameter>'),
-        ),
-        "content": {"close_pattern": _NO_THINKING + _full_width(r"|\s*</?¦DSML¦function_calls>")},
-    },
-}
-
-_GRANITE = {
-    "start_anchor": "<|end_of_role|>",
-    "fields": {
-        "tool_calls": {
-            "open": ["<|tool_call|>", "<tool_call>"],
-            "content": "json",
-            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
-            "transform_each": True,
-        },
-        "content": {},
-    },
-}
-
-_TEMPLATES = {
-    "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v32": _DEEPSEEK_V32,
-    "glm4_moe": _GLM,
-    "glm_moe_dsa": _GLM,
-    "gpt_oss": _HARMONY,
-    "granitemoe": _GRANITE,
-}
-
-
-def parser_for(tokenizer: Any, model: Any, prompt: str, tools: list[dict[str, Any]]) -> "Parser | None":
-    """By the tokenizer's own template, else transformers', else Turnout's, if the prompt is in its format."""
-    template: Any = get_response_template(tokenizer, model) or _TEMPLATES.get(model.config.model_type)
-    if template is None:
-        return None
-    thinking = dict(template["fields"].get("thinking", {}))
-    if thinking.pop("open", None) == "<think>":
-        thinking["open_pattern"] = _THINKING["open_pattern"]
-        template = {**template, "fields": {**template["fields"], "thinking": thinking}}
-    loaded = load_response_template(template)
-    return Parser(loaded, prompt, tools) if loaded.start_anchor_re.search(prompt) else None
-
-
-class Parser:
-    """Splits one answer as it streams. From a tool call that cannot be read onwards, all is plain text."""
-
-    def __init__(self, template: ResponseTemplate, prompt: str, tools: list[dict[str, Any]]) -> None:
-        self._parser: ResponseParser | None = ResponseParser(template, prefix=prompt, tools=list(tools))
-        self._calls = template.fields.get("tool_calls")
-        self._tagged = self._calls is not None and self._calls.content == "xml-inline"
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-        self._written = ""
-        self._call_start: int | None = None
-        # Such a template drops whatever lies outside its fields.
-        self._awaits_header = template.implicit is None
-
-    def feed(self, text: str) -> list[Delta]:
-        if self._parser is None:
-            return [text]
-        self._written += text
-        try:
-            return list(self._deltas(self._parser.feed(text)))
-        except (ValueError, KeyError, TypeError):
-            self._parser = None
-            return [self._broken_call()]
-
-    def finish(self, whole: bool) -> list[Delta]:
-        """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
-        if self._parser is None:
-            return []
-        try:
-            deltas = list(self._deltas(self._parser.finalize()[1]))
-        except (ValueError, KeyError, TypeError):
-            return [self._broken_call()]
-        if self._awaits_header and (whole or not self._written.lstrip().startswith(("<|", "to="))):
-            return [self._written]
-        return [delta for delta in deltas if whole or not isinstance(delta, ToolCall)]
-
-    def _last_opening(self) -> int:
-        opening = self._calls and self._calls.open_re
-        starts = [match.start() for match in opening.finditer(self._written)] if opening else []
-        return max(starts, default=len(self._written))
-
-    def _broken_call(self) -> str:
-        """As the model wrote it, with its marker, which may have been only a word of its prose."""
-        return self._written[self._last_opening() if self._call_start is None else self._call_start :]
-
-    def _deltas(self, events: list[dict[str, Any]]) -> Iterator[Delta]:
-        for event in events:
-            self._awaits_header = False
-            match event["type"], event["field"]:
-                case "region_chunk", "content":
-                    yield event["text"]
-                case "region_chunk", "thinking":
-                    yield ReasoningText(event["text"])
-                case "region_open", "tool_calls":
-                    self._call_start = self._last_opening()
-                case "region_close", "tool_calls":
-                    calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                    yield from (self._call(**call["function"]) for call in calls)
-                    self._call_start = None
-
-    def _call(self, name: str, arguments: Any) -> ToolCall:
-        if not isinstance(name, str):
-            raise TypeError(name)
-        if self._tagged:
-            # Between tags, all but strings are JSON. transformers reads only those whose type is declared.
-            declared = self._schemas.get(name, {}).get("properties", {})
-            for key, value in arguments.items():
-                if isinstance(value, str) and key in declared and '"string"' not in json.dumps(declared[key]):
-                    with contextlib.suppress(ValueError):
-                        arguments[key] = json.loads(value)
-        return ToolCall(
-            name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

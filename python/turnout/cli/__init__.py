@@ -5,9 +5,11 @@ import sys
 import threading
 import traceback
 from types import FrameType
+from typing import Annotated
 
 import typer
 
+import turnout
 from turnout.cli.bench import bench
 from turnout.cli.bench_vllm import bench_vllm
 from turnout.cli.check import check
@@ -28,6 +30,21 @@ for _command in (generate, serve, bench, bench_vllm, check, explain, quantize, t
     app.command()(_command)
 
 _BAD_INPUT = 2
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"turnout {turnout.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

@@ -1,6 +1,8 @@
 """`turnout serve`."""
 
 import contextlib
+import gc
+import ipaddress
 import socket
 import sys
 from pathlib import Path
@@ -13,8 +15,14 @@ from turnout.cli import options
 
 def serve(
     model: options.Model,
-    host: Annotated[str, typer.Option(help="There is no authentication: expose it with care.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="0.0.0.0 is every address: set --api-key too.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's id in requests and answers.", show_default="MODEL")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TURNOUT_API_KEY", help="Requests must bring it as a bearer token.")
+    ] = None,
     cache_tokens: Annotated[
         int | None,
         typer.Option(
@@ -37,18 +45,20 @@ def serve(
     tuning: options.Tuning = None,
 ) -> None:
     """Serve a model on Turnout through OpenAI's API: completions, chat, streams and tool calls."""
+    for option, value in (("--served-model-name", served_model_name), ("--api-key", api_key)):
+        if value is not None and (not value or value != value.strip()):
+            raise ValueError(f"{option} is empty or has spaces around it; expected text without them.")
     template = None if chat_template is None else chat_template.read_text(encoding="utf-8-sig")
     # Before the model loads, so that a port in use costs no wait.
     with _listening(host, port) as listener:
         chosen = options.real_device(device)
         try:
-            import uvicorn
-
-            from turnout._serve.server import build_app
+            from turnout._serve.guard import Access
+            from turnout._serve.server import Server
         except ModuleNotFoundError as error:
             package = str(error.name).partition(".")[0]
             raise ValueError(f"Serving needs {package}: pip install 'turnout[serve]'.") from None
-        from turnout._serve.engine import Engine
+        from turnout._serve.engine import start_engine
         from turnout.checkpoint.loader import Checkpoint
         from turnout.integrations.transformers import from_pretrained
 
@@ -64,16 +74,19 @@ def serve(
             tuning=tuning,
             revision=revision,
         )
-        with contextlib.closing(Engine(loaded, tokenizer, cache_tokens)) as engine:
-            address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        with contextlib.closing(start_engine(loaded, tokenizer, cache_tokens)) as engine:
+            bound, port = listener.getsockname()[:2]
+            access = Access(api_key, host if ipaddress.ip_address(bound).is_loopback else None)
+            name = served_model_name or model
+            server = Server(engine, tokenizer, loaded.generation_config, name, access)
+            # A full collection of all that is loaded would stop every stream for a moment.
+            gc.freeze()
+            address = f"{f'[{host}]' if ':' in host else host}:{port}"
             print(
-                f"Serving {model} at http://{address}/v1, with a context of {engine.context}.",
+                f"Serving {name} at http://{address}/v1, with a context of {engine.context}.",
                 file=sys.stderr,
             )
-            config = uvicorn.Config(
-                build_app(engine, model), log_level="warning", timeout_graceful_shutdown=5
-            )
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

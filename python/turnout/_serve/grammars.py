@@ -1,0 +1,187 @@
+"""Holds an answer to a JSON schema or to tool calls, through llguidance."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import llguidance
+import torch
+from torch import Tensor
+
+from turnout._serve import calls
+from turnout._serve.formats import HARMONY, Format
+from turnout._serve.interface import Engine
+from turnout._serve.vocabulary import Vocabulary
+
+# Free spacing would let a model write spaces until max_tokens.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class Lark:
+    """Writes a grammar. Each method returns an expression of it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+
+    def source(self, start: str) -> str:
+        # The model picks the tokens of fixed text too, as it would unconstrained.
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules])
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def markup(self, text: str, **values: str) -> str:
+        """`values` are expressions, each for the word in the text that is its name."""
+        expressions = []
+        for piece in re.split(f"({'|'.join(values)})", text) if values else [text]:
+            if piece in values:
+                expressions.append(values[piece])
+                continue
+            for index, part in enumerate(self._vocabulary.control_pattern.split(piece)):
+                if part:
+                    expressions.append(
+                        f"<[{self._vocabulary.control[part]}]>" if index % 2 else _quoted(part)
+                    )
+        return " ".join(expressions)
+
+    def _until(self, end: str, text: str = _ANY_TEXT) -> str:
+        """Text, and then the markup `end`."""
+        spelled = self._vocabulary.control_pattern.split(end)[0]
+        if spelled == end:
+            return self._rule(f"({text}) {_quoted(end)}", "[lazy]")
+        self._rules.append(f"TEXT_{len(self._rules)}: ({text}) {_quoted(spelled) if spelled else ''}")
+        return f"TEXT_{len(self._rules) - 1} {self.markup(end[len(spelled) :])}"
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self._rule("%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}))
+
+    def reasoning(self, format: Format, prefill: str) -> str:
+        """What may come before the answer. The model thinks freely, if it is one that thinks."""
+        opening, closing = format.reasoning
+        space = "" if format is HARMONY else r"/\n{1,2}/?"
+        if closing in prefill or not (format is HARMONY or opening in self._vocabulary.template):
+            return ""
+        thought = f"{self._until(closing)} {space}"
+        return thought if opening in prefill else f"({space} {self.markup(opening)} {thought})?"
+
+    def tool_calls(self, syntax: calls.Syntax, schemas: calls.Schemas, several: bool) -> str:
+        call = self._rule(" | ".join(self._call(syntax, *tool) for tool in schemas.items()))
+        before, between, after = map(self.markup, syntax.section)
+        more = f"({between} {call})*" if several and syntax is not calls.HARMONY else ""
+        return f"{before} {call} {more} {after}"
+
+    def _call(self, syntax: calls.Syntax, name: str, parameters: dict[str, Any]) -> str:
+        if syntax.body == "tags":
+            arguments = self._tags(syntax, parameters)
+        else:
+            arguments = self.json({"type": "object"} | (parameters or {"additionalProperties": False}))
+        before, after = syntax.written
+        opening = self.markup(before, NAME=_quoted(name), NUMBER="/[0-9]{1,4}/")
+        return f"{opening} {arguments} {self.markup(after)}"
+
+    def _tags(self, syntax: calls.Syntax, parameters: dict[str, Any]) -> str:
+        before, end, after = syntax.written_tag
+        definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        required = calls.resolved(parameters, parameters).get("required")
+        tags = []
+        for key, declared in calls.properties(parameters).items():
+            schema = calls.resolved(declared, parameters)
+            branches = schema.get("anyOf") or schema.get("oneOf")
+            options = []
+            for branch in branches if isinstance(branches, list) else [schema]:
+                for is_string, value in self._values(calls.resolved(branch, parameters), definitions, end):
+                    opening = self.markup(before, KEY=_quoted(key), IS_STRING=f'"{str(is_string).lower()}"')
+                    options.append(f"{opening} {value} {self.markup(after)}")
+            is_required = isinstance(required, list) and key in required
+            tags.append(f"({' | '.join(options)}){'' if is_required else '?'}")
+        return " ".join(tags)
+
+    def _values(
+        self, schema: dict[str, Any], definitions: dict[str, Any], end: str
+    ) -> list[tuple[bool, str]]:
+        """The ways to write a value and its `end`, each with whether it is a string. Strings are bare."""
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(listed, list) and listed:
+            spelled = ((isinstance(each, str), each) for each in listed)
+            return [
+                (bare, f"{_quoted(each if bare else json.dumps(each))} {self.markup(end)}")
+                for bare, each in spelled
+            ]
+        if not calls.allows(schema, "", definitions):
+            return [(False, f"{self.json(definitions | schema)} {self.markup(end)}")]
+        text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+        if pattern := str(schema.get("pattern", "")):
+            inner = llguidance.regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+            head, tail = (
+                "" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$")
+            )
+            text += f" & /{head}(?:{inner}){tail}/"
+        return [(True, self._until(end, text))]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Matcher:
+    """The engine's `Grammar`."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
+    def mask(self) -> Tensor:
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise RuntimeError(f"The grammar failed: {self._matcher.get_error().splitlines()[0]}")
+        return torch.frombuffer(bytearray(bits), dtype=torch.int32)
+
+    def accept(self, token: int) -> None:
+        # Under ignore_eos, end tokens keep coming.
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+
+
+class _Tokens:
+    """A vocabulary as llguidance takes it. Its own reader refuses a tokenizer written in Python."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, engine: Engine) -> None:
+        self._tokenizer = vocabulary.tokenizer
+        self.tokens = [vocabulary.bytes_of(token) for token in range(engine.vocab_size)]
+        self.eos_token_id = min(engine.end_tokens)
+        control = {*vocabulary.control.values(), *engine.end_tokens}
+        self.special_token_ids = [token for token in control if token < engine.vocab_size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self._tokenizer.encode(text.decode(), add_special_tokens=False))
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, engine: Engine) -> None:
+        self._vocabulary, self._engine = vocabulary, engine
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        tokens = llguidance.TokenizerWrapper(_Tokens(self._vocabulary, self._engine))
+        return llguidance.LLTokenizer(tokens, eos_token=sorted(self._engine.end_tokens))
+
+    def compile(self, source: str) -> Matcher:
+        """Raises ValueError."""
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error().splitlines()[0])
+        return Matcher(matcher)

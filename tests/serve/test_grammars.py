@@ -1,0 +1,124 @@
+"""Whatever tokens a grammar allows, the answer must parse and fit its schema, as jsonschema judges."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from serve.layouts import FORMATS
+from serve.support import PLAIN, SPECIAL, byte_tokenizer, chat
+from turnout._serve.calls import wide
+
+SCHEMA = {
+    "type": "object",
+    "$defs": {
+        "Zip": {"type": "string", "pattern": "^[0-9]{4}$"},
+        "Days": {"type": "integer", "enum": [1, 2]},
+    },
+    "properties": {
+        "city": {"type": "string", "minLength": 1, "maxLength": 5},
+        "zip": {"$ref": "#/$defs/Zip"},
+        "unit": {"enum": ["1", "NAME"]},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/Days"}, "maxItems": 2},
+        "exact": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    },
+    "required": ["city", "zip"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "get_weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+AS_JSON = {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMA}}
+NAMED = {"type": "function", "function": {"name": "get_weather"}}
+MARKERS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<arg_value>",
+    "</arg_value>",
+    wide("¦DSML¦"),
+]
+ENDINGS = {name: ending for name, (ending, *_) in FORMATS.items() if "-oss-" not in name} | {
+    "none": "Answer:"
+}
+
+
+@pytest.mark.parametrize("markers", [[], MARKERS], ids=["spelled", "tokens"])
+@pytest.mark.parametrize("name", ENDINGS)
+def test_any_allowed_answer_fits(scripted, name, markers):
+    # A random writer would not find the end of its reasoning unless that is one token.
+    ending = ENDINGS[name] if markers else ENDINGS[name].replace("<think>", "")
+    client = scripted(None, tokenizer=byte_tokenizer(PLAIN + ending, SPECIAL, markers)).client
+    for seed in range(2):
+        _, content, calls, reason = chat(client, seed, tools=TOOLS, tool_choice=NAMED, seed=seed)
+        assert (content, [name for name, _ in calls], reason) == ("", ["get_weather"], "tool_calls")
+        jsonschema.validate(calls[0][1], SCHEMA)
+
+        _, content, calls, reason = chat(client, seed, tools=TOOLS, tool_choice="required", seed=seed)
+        assert (content, reason) == ("", "tool_calls")
+        for called, arguments in calls:
+            jsonschema.validate(arguments, {"get_weather": SCHEMA, "now": {"const": {}}}[called])
+
+        _, content, calls, reason = chat(client, seed, response_format=AS_JSON, seed=seed)
+        assert (calls, reason) == ([], "stop")
+        jsonschema.validate(json.loads(content), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("ending", "thought"),
+    [
+        ("<|assistant|><think>", "Hm {</think>"),
+        ("{# <think> #}<|im_start|>assistant\n\n", "<think>Hm {</think>\n\n"),
+        (
+            "<|start|>assistant",
+            "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_reasoning_is_free_and_the_content_is_not(scripted, ending, thought):
+    site = scripted(thought + '{"a": [1, 2]}', ending)
+    assert chat(site.client, True, response_format={"type": "json_object"}) == (
+        "Hm {",
+        '{"a": [1, 2]}',
+        [],
+        "stop",
+    )
+    site.engine.script = thought + "[1]"
+    with pytest.raises(openai.InternalServerError, match="forbids"):
+        chat(site.client, False, response_format={"type": "json_object"})
+
+
+def test_a_response_format_leaves_room_for_a_call(scripted):
+    site = scripted('<|tool_call|>[{"name": "now", "arguments": {}}]', "<|end_of_role|>")
+    assert chat(site.client, False, tools=TOOLS, response_format=AS_JSON)[2] == [("now", {})]
+    site.engine.script = '{"city": "Bern", "zip": "3000"}'
+    assert chat(site.client, False, tools=TOOLS, response_format=AS_JSON)[1] == site.engine.script
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_each_choice_has_its_own_state_and_may_outlast_the_grammar(scripted):
+    extra = {"response_format": AS_JSON, "ignore_eos": True}
+    client = scripted(None).client
+    answer = client.completions.create(
+        model="tiny", prompt="a", n=3, seed=1, max_tokens=200, extra_body=extra
+    )
+    assert (len({choice.text for choice in answer.choices}), answer.usage.completion_tokens) == (3, 600)
+    for choice in answer.choices:
+        jsonschema.validate(json.loads(choice.text), SCHEMA)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused(scripted):
+    client = scripted(None, "<|assistant|>").client
+    for schema in [
+        {"type": "nonsense"},
+        {"type": "string", "pattern": "("},
+        {"type": "string", "maxLength": "x"},
+    ]:
+        with pytest.raises(openai.BadRequestError, match="response_format: the schema cannot be enforced"):
+            chat(client, False, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+        tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}
+        with pytest.raises(openai.BadRequestError, match="tools: the schema cannot be enforced"):
+            chat(client, False, tools=[tool], tool_choice="required")
