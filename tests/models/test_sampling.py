@@ -9,7 +9,7 @@ import transformers
 
 from models.support import DEVICES
 from turnout._serve.interface import Sampling
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.sampling import Draw
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5

@@ -6,7 +6,7 @@ import pytest
 
 from turnout._serve.interface import Sampling
 from turnout._serve.pages import PagePool
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.scheduler import Scheduler
 
 CONTEXT = 30

@@ -19,7 +19,7 @@ from turnout._serve.calls import wide
 from turnout._serve.guard import Access
 from turnout._serve.interface import Logprobs, Output
 from turnout._serve.limits import Limits
-from turnout._serve.request import check
+from turnout._serve.request_state import check
 from turnout._serve.server import Server
 
 CONTEXT = 4000

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.sampling import MAX_SCORED_TOKENS, Draw, PromptScores, random_generator
 from turnout._serve.worker import Worker
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from turnout._serve.pages import PagePool
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.runner import Runner
 from turnout._serve.sampling import Draw, PromptScores, random_generator
 from turnout._serve.scheduler import Scheduler

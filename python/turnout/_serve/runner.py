@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from turnout._layers.paged_batch import Batch
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.scheduler import Chunk
 from turnout._serve.transfer import staged, upload
 from turnout.integrations.transformers.paged_model import PagedModel

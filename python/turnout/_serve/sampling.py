@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout._serve.interface import Logprobs, Output
-from turnout._serve.request import Request, failure
+from turnout._serve.request_state import Request, failure
 from turnout._serve.transfer import Download, upload
 
 # Each of a prompt's tokens that is scored takes a row of logits.

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from turnout._serve.pages import PagePool, PageTable
-from turnout._serve.request import Request
+from turnout._serve.request_state import Request
 from turnout._serve.sampling import MAX_SCORED_TOKENS
 
 

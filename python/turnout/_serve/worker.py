@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from turnout._serve.interface import Grammar, Output, Receiver, Sampling
-from turnout._serve.request import Request, check, failure
+from turnout._serve.request_state import Request, check, failure
 
 _log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from turnout.cli import options
 
 if TYPE_CHECKING:
     from turnout._serve.interface import Engine, Output, Sampling
+    from turnout._serve.vocabulary import TextStream
 
 
 def generate(
@@ -47,7 +48,16 @@ def generate(
 
     config = model_config(source)
     tokenizer = options.tokenizer(source, chat=chat)
-    tokens = _encode(tokenizer, prompt, chat)
+
+    from turnout._serve.engine import start_engine
+    from turnout._serve.prompts import Prompts
+    from turnout._serve.vocabulary import TextStream, Vocabulary
+
+    vocabulary = Vocabulary(tokenizer)
+    if chat and tokenizer.chat_template:
+        tokens = Prompts(vocabulary).chat([{"role": "user", "content": prompt}]).tokens
+    else:
+        tokens = tokenizer.encode(prompt)
     length, context = len(tokens), config.max_position_embeddings
     if length >= context:
         raise ValueError(f"PROMPT has {length} tokens; expected fewer than the model's context of {context}.")
@@ -60,29 +70,14 @@ def generate(
         tuning=tuning,
         revision=revision,
     )
-
-    from turnout._serve.engine import start_engine
-
     limit = min(max_new_tokens, context - length)
     sampling = _sampling(loaded.generation_config, limit, temperature, seed)
     with contextlib.closing(start_engine(loaded, tokenizer, length + limit, max_requests=1)) as engine:
-        start, first, *later = _stream(engine, tokenizer, tokens, sampling)
+        start, first, *later = _stream(engine, tokens, sampling, TextStream(vocabulary))
     summary = f"{length} prompt tokens and the first new one in {first - start:.2f} s"
     if later:
         summary += f"; {len(later)} more at {len(later) / (later[-1] - first):.1f} tokens/s"
     print(f"{summary}, on {chosen}", file=sys.stderr)
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    from jinja2 import TemplateError
-
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        try:
-            return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-        except TemplateError as error:
-            raise ValueError(f"{tokenizer.name_or_path}: its chat template fails: {error}") from None
-    return list(tokenizer.encode(prompt))
 
 
 def _sampling(defaults: Any, limit: int, temperature: float, seed: int) -> "Sampling":
@@ -93,12 +88,10 @@ def _sampling(defaults: Any, limit: int, temperature: float, seed: int) -> "Samp
     return Sampling(limit, temperature, seed=seed, **applied)
 
 
-def _stream(engine: "Engine", tokenizer: Any, prompt: list[int], sampling: "Sampling") -> list[float]:
+def _stream(engine: "Engine", prompt: list[int], sampling: "Sampling", text: "TextStream") -> list[float]:
     """Prints the answer, and returns the times of the request and of each token."""
-    from tokenizers.decoders import DecodeStream
-
     outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    text, times, is_over = DecodeStream(skip_special_tokens=True), [time.perf_counter()], False
+    times, is_over = [time.perf_counter()], False
     engine.submit(prompt, sampling, outputs.put)
     while not is_over:
         output = outputs.get()
@@ -106,7 +99,7 @@ def _stream(engine: "Engine", tokenizer: Any, prompt: list[int], sampling: "Samp
         if output.token is None:
             raise RuntimeError(output.error)
         if output.finish_reason != "stop":
-            print(text.step(tokenizer.backend_tokenizer, output.token) or "", end="", flush=True)
+            print(text.step(output.token), end="", flush=True)
         is_over = output.finish_reason is not None
-    print()
+    print(text.rest())
     return times
