@@ -55,7 +55,10 @@ def generate(
 
     vocabulary = Vocabulary(tokenizer)
     if chat and tokenizer.chat_template:
-        tokens = Prompts(vocabulary).chat([{"role": "user", "content": prompt}]).tokens
+        try:
+            tokens = Prompts(vocabulary).chat([{"role": "user", "content": prompt}]).tokens
+        except ValueError as error:
+            raise ValueError(f"{model}: its chat template fails: {error.__cause__ or error}") from None
     else:
         tokens = tokenizer.encode(prompt)
     length, context = len(tokens), config.max_position_embeddings
