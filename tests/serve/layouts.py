@@ -53,7 +53,7 @@ FORMATS = {
         [],
     ),
     "glm-5": (
-        "<|assistant|><think>",
+        "{# <arg_key> #}<|assistant|><think>",
         "Let me see.</think>One moment.<tool_call>get_weather"
         + tagged("<arg_key>{}</arg_key><arg_value>{}</arg_value>")
         + "</tool_call><tool_call>now</tool_call>",
@@ -61,7 +61,7 @@ FORMATS = {
         CALLS,
     ),
     "glm-4.5": (
-        "<|assistant|>",
+        "{# <arg_key> #}<|assistant|>",
         "\n<think>Let me see.</think>\n<tool_call>get_weather\n"
         + tagged("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
         + "</tool_call>\n<tool_call>now\n</tool_call>",

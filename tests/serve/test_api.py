@@ -139,6 +139,7 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(scripted):
         (TEXT, text | {"stop": ""}, 400, "stop.0", "at least 1"),
         (TEXT, text | {"logprobs": 21}, 400, "logprobs", "20"),
         (TEXT, text | {"logit_bias": {"320": 1}}, 400, "logit_bias", "token 320"),
+        (TEXT, text | {"logit_bias": dict.fromkeys(range(1025), 0)}, 400, "logit_bias", "at most 1024"),
         (TEXT, text | {"n": 0}, 400, "n", "1"),
         (TEXT, text | {"best_of": 3}, 400, "best_of", "only 1"),
         (TEXT, text | {"suffix": "z"}, 400, "suffix", "only ''"),

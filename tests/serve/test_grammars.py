@@ -111,7 +111,7 @@ def test_each_choice_has_its_own_state_and_may_outlast_the_grammar(scripted):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused(scripted):
-    client = scripted(None, "<|assistant|>").client
+    client = scripted(None, "{# <arg_key> #}<|assistant|>").client
     for schema in [
         {"type": "nonsense"},
         {"type": "string", "pattern": "("},

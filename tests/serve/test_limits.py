@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from serve.support import CHAT, CONTEXT, TEXT, events, raw_request, raw_response, wait_until
+from serve.support import CHAT, CONTEXT, TEXT, USER, events, raw_request, raw_response, wait_until
 from turnout._serve.interface import Output
 from turnout._serve.limits import Limits
 
@@ -61,6 +61,14 @@ def test_what_is_too_large_is_refused_before_it_is_tokenised(scripted):
         assert refusal(site.send(TEXT, {"prompt": long})) == (413, "context_length_exceeded")
         assert site.send(CHAT, {"messages": [{"role": "user", "content": long}]})[0] == 413
         assert refusal(site.send(TEXT, {"prompt": ["a"] * 9, "n": 128})) == (413, "request_too_large")
+        deep = json.loads("[" * 150 + "0," * 2000 + "0" + "]" * 150)
+        for body, words in [
+            ({"messages": USER * 2049}, "at most 2048"),
+            ({"messages": USER, "chat_template_kwargs": {"documents": deep}}, "nested values"),
+            ({"messages": [{"role": "user", "content": "<|end|>" * 100_000}]}, "too many markers"),
+        ]:
+            status, answer = site.send(CHAT, body)
+            assert (status, words in answer) == (400, True)
     with mock.patch.object(site.tokenizer, "encode", wraps=site.tokenizer.encode) as encode:
         assert refusal(site.send(TEXT, {"prompt": long[1:]})) == (400, "context_length_exceeded")
     assert [len(call.args[0]) for call in encode.call_args_list] == [1 << 16]

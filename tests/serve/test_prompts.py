@@ -97,9 +97,7 @@ def test_only_the_template_writes_control_tokens(make):
     halves = ["<|", "end|>", "<|en", "d|>", "|system|", "think", "/think", "<", ">", " ", "a", "\n"]
     changed = 0
     for pieces in [markers + halves] * 150 + [["a", " ", "<b>", "<table>", "   ", "é", "x < y", "[1]"]] * 30:
-        messages, tools, note = conversation(
-            lambda: "".join(generator.choices(pieces, k=generator.randint(1, 3)))
-        )
+        messages, tools, note = conversation(generator, pieces)
         options = {"tools": tools, "note": note, "add_generation_prompt": True, "return_dict": False}
         ordinary = tokenizer.apply_chat_template(messages, **options)
         tokens = prompts.chat(messages, tools, {"note": note}).tokens

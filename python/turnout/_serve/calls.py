@@ -167,7 +167,7 @@ HERMES = Syntax(
     ("</tool_call>",),
     "calls",
     (f"<tool_call>\n{_OBJECT}", "}\n</tool_call>"),
-    sign='"arguments"',
+    sign="</tool_call>",
 )
 # The model sometimes leaves out the outer tag.
 QWEN_CODER = Syntax(
@@ -188,6 +188,7 @@ GLM = Syntax(
     section=("", "", ""),
     tag=r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
     written_tag=("<arg_key>KEY</arg_key><arg_value>", "</arg_value>", ""),
+    sign="<arg_key>",
 )
 DEEPSEEK_V3 = Syntax(
     SPACE + wide(r"<¦tool~call~begin¦>function<¦tool~sep¦>(?P<name>[^\n]+)\n```json"),
@@ -243,7 +244,7 @@ def _json_list(opening: str, marker: str) -> Syntax:
     return Syntax(rf"{opening}(?={SPACE}[\[{{])", (), "calls", (_OBJECT, "}"), (f"{marker}[", ", ", "]"))
 
 
-GRANITE = _json_list(rf"{SPACE}<\|?tool_call\|?>", "<|tool_call|>")
+GRANITE = _json_list(rf"{SPACE}(?:<\|tool_call\|>|<tool_call>(?={SPACE}\[))", "<|tool_call|>")
 MISTRAL = _json_list(rf"{SPACE}\[TOOL_CALLS\]", "[TOOL_CALLS]")
 # What a grammar has a model write if it knows no syntax for calls.
 BARE = dataclasses.replace(_json_list("", ""), opening=r"\A(?=\[\{\"name\": )")

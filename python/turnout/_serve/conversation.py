@@ -59,13 +59,13 @@ def _arguments(arguments: str | dict[str, Any], as_text: bool) -> str | dict[str
 
 
 def tools(request: Chat, template: str) -> list[dict[str, Any]]:
-    """Those that the model may call."""
+    """Those that the model is shown."""
     offered = [tool["function"]["name"] for tool in request.tools]
     names = request.tool_choice.names()
     if unknown := set(names or ()).difference(offered):
         message = f"tool_choice names {min(unknown)!r}; expected one of the tools."
         raise ApiError(400, message, "tool_choice", "invalid_value")
-    allowed = set(offered if names is None else names)
+    allowed = set(offered if names is None or request.tool_choice.type == "function" else names)
     if request.tool_choice.requires_call() and not allowed:
         raise ApiError(
             400, "tool_choice requires a call; expected some tools.", "tool_choice", "invalid_value"

@@ -63,13 +63,13 @@ BARE = Format("", (calls.BARE,))
 _FORMATS = (
     HARMONY,
     Format(r"<\|im_start\|>assistant\n?", (calls.QWEN_CODER, calls.HERMES)),
-    Format(r"<\|assistant\|>", (calls.HERMES, calls.GLM)),
+    Format(r"<\|assistant\|>", (calls.GLM, calls.HERMES)),
     Format(
         calls.wide("<¦Assistant¦>|<¦tool~outputs?~end¦>|</function_results>"),
         (calls.DSML, calls.DEEPSEEK_V3, calls.DEEPSEEK_V31),
     ),
     Format(r"<\|im_assistant\|>(?:assistant<\|im_middle\|>)?", (calls.KIMI,)),
-    Format(r"<\|end_of_role\|>", (calls.GRANITE,)),
+    Format(r"<\|end_of_role\|>", (calls.HERMES, calls.GRANITE)),
     Format(r"\[/INST\]|\[/TOOL_RESULTS\]", (calls.MISTRAL,)),
 )
 

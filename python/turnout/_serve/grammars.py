@@ -21,21 +21,27 @@ _JSON_OPTIONS = {
     "key_separator": ": ",
     "coerce_one_of": True,
 }
+# Each tagged argument repeats its tool's definitions.
+_MAX_CHARACTERS = 1 << 22
 _ANY_TEXT = "/(?s:.*)/"
 
 
 class Lark:
-    """Writes a grammar. Each method returns an expression of it."""
+    """Writes a grammar. Each method returns an expression of it, or raises ValueError."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
+        self._size = 0
 
     def source(self, start: str) -> str:
         # The model picks the tokens of fixed text too, as it would unconstrained.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._size += len(body)
+        if self._size > _MAX_CHARACTERS:
+            raise ValueError(f"its grammar has over {_MAX_CHARACTERS} characters")
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
@@ -81,6 +87,8 @@ class Lark:
         return f"{before} {call} {more} {after}"
 
     def _call(self, syntax: calls.Syntax, name: str, parameters: dict[str, Any]) -> str:
+        if re.search(r'[\s<>"\\]', name):
+            raise ValueError(f"the name {name!r} has a space, a bracket, a quote or a backslash")
         if syntax.body == "tags":
             arguments = self._tags(syntax, parameters)
         else:
@@ -91,7 +99,7 @@ class Lark:
 
     def _tags(self, syntax: calls.Syntax, parameters: dict[str, Any]) -> str:
         before, end, after = syntax.written_tag
-        definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        definitions = {key: value for key, value in parameters.items() if key in ("$defs", "definitions")}
         required = calls.resolved(parameters, parameters).get("required")
         tags = []
         for key, declared in calls.properties(parameters).items():

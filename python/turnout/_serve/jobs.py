@@ -37,7 +37,10 @@ class Jobs:
     ) -> None:
         self._engine, self._vocabulary, self._defaults = engine, vocabulary, generation_config
         self._name, self._limits = name, limits
-        self._prompts, self._grammars = Prompts(vocabulary), Grammars(vocabulary, engine)
+        self._prompts, self._grammars = (
+            Prompts(vocabulary, limits.prompt_characters),
+            Grammars(vocabulary, engine),
+        )
         self.choices = Budget("choices", limits.choices)
         self.tokens = Budget("prompt tokens", limits.all_prompt_tokens)
 
@@ -87,6 +90,8 @@ class Jobs:
         sampling = self._sampling(request, prompt.tokens, "messages", logprobs, echo=False)
 
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+        if names := request.tool_choice.names():
+            schemas = {name: schemas[name] for name in names}
         format, prefill = formats.find(prompt.text)
         one_call = not request.parallel_tool_calls or request.tool_choice.type == "function"
         must_call = request.tool_choice.requires_call()
@@ -183,13 +188,15 @@ class Jobs:
             message = "min_tokens: expected 0 with a JSON response_format or a required tool call."
             raise ApiError(400, message, "min_tokens", "invalid_value")
         lark, layout = Lark(self._vocabulary), format or formats.BARE
-        answers = []
-        if schemas:
-            answers.append(lark.tool_calls(layout.syntax(self._vocabulary.template), schemas, not one_call))
-        if schema is not None and not must_call:
-            answers.append(f"{lark.markup(layout.answer)} {lark.json(schema)}")
-        reasoning = lark.reasoning(format, prefill) if format else ""
         try:
+            answers = []
+            if schemas:
+                answers.append(
+                    lark.tool_calls(layout.syntax(self._vocabulary.template), schemas, not one_call)
+                )
+            if schema is not None and not must_call:
+                answers.append(f"{lark.markup(layout.answer)} {lark.json(schema)}")
+            reasoning = lark.reasoning(format, prefill) if format else ""
             return self._grammars.compile(lark.source(f"{reasoning} ({' | '.join(answers)})"))
         except ValueError as error:
             raise ApiError(

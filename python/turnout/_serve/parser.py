@@ -69,7 +69,7 @@ class Parser:
         if self._parser is None:
             return [text]
         self._written += text
-        if self._awaits_header and not self._may_be_header():
+        if self._awaits_header and not self._may_be(self._headers):
             self._parser = None
             return [self._written]
         deltas: list[Delta] = []
@@ -89,11 +89,13 @@ class Parser:
             deltas.extend(self._deltas(self._parser.finalize()[1], whole))
         except (ValueError, KeyError, TypeError):
             return [*deltas, self._broken_call()] if whole else deltas
-        return [self._written] if self._awaits_header and whole else deltas
+        if self._awaits_header and (whole or not self._may_be(_HARMONY_HEADERS)):
+            return [self._written]
+        return deltas
 
-    def _may_be_header(self) -> bool:
+    def _may_be(self, headers: tuple[str, ...]) -> bool:
         start = self._written.lstrip()
-        return any(header.startswith(start[: len(header)]) for header in self._headers)
+        return any(header.startswith(start[: len(header)]) for header in headers)
 
     def _last_opening(self, field: str) -> int:
         opening = regex.compile(_marker(self._fields.get(field, {}), "open"), regex.DOTALL)

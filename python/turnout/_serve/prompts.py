@@ -7,6 +7,7 @@ control tokens in the template's output are then its own, and all else is encode
 
 import dataclasses
 import functools
+import math
 import re
 import secrets
 from collections.abc import Callable
@@ -27,6 +28,8 @@ _STRUCTURE = frozenset(
 _BRACKETS = "<>[]|/\N{FULLWIDTH VERTICAL LINE}"
 # A tokenizer takes some 300 bytes for each character, so a longer text is first counted in slices.
 _SLICE = 1 << 16
+# What a control token typically spells.
+_MARKER_CHARACTERS = 8
 
 Check = Callable[[str], None]
 
@@ -41,8 +44,15 @@ class ChatPrompt:
 class _Mask:
     """Writes a character in digits, which pass unchanged through a template's filters, after a secret."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: float) -> None:
         self.secret = str(10**19 + secrets.randbelow(9 * 10**19))
+        self._room = room
+
+    def spend(self, characters: int) -> None:
+        """Masking, and a template that indents JSON, make far more text than a request's body had."""
+        self._room -= characters
+        if self._room < 0:
+            raise ValueError("The input has too many markers or nested values for the context.")
 
     def hide(self, character: str) -> str:
         return f"{self.secret}{ord(character):07}"
@@ -59,7 +69,8 @@ class _Mask:
 class Prompts:
     """Its methods raise ValueError. One thread at a time may use it."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, max_characters: float = math.inf) -> None:
+        self._max_characters = max_characters
         self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         control = vocabulary.control
         self._control_ids = set(control.values()) - {self._tokenizer.unk_token_id}
@@ -90,7 +101,7 @@ class Prompts:
         check: Check = lambda text: None,
     ) -> ChatPrompt:
         """`check` gets the text before it is encoded, and may raise."""
-        mask = _Mask()
+        mask = _Mask(self._max_characters)
         masked = self._render(messages, tools, variables or {}, mask)
         text = mask.reveal(masked)
         check(text)
@@ -110,31 +121,35 @@ class Prompts:
         return [token for token in tokens if token in self._control_ids]
 
     def _render(self, messages: Any, tools: Any, variables: dict[str, Any], mask: _Mask) -> str:
+        messages, tools = self._masked(messages, mask), self._masked(tools, mask)
+        variables = {name: self._masked(value, mask) for name, value in variables.items()}
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    self._masked(messages, mask),
-                    tools=self._masked(tools, mask) or None,
-                    add_generation_prompt=True,
-                    tokenize=False,
-                    **{name: self._masked(value, mask) for name, value in variables.items()},
+                    messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
                 )
             )
         # A template may raise anything at messages that it cannot lay out.
         except Exception as error:
             raise ValueError(f"The chat template refused the input: {mask.reveal(str(error))}") from error
 
-    def _masked(self, value: Any, mask: _Mask) -> Any:
+    def _masked(self, value: Any, mask: _Mask, depth: int = 0) -> Any:
+        mask.spend(depth)
         if isinstance(value, dict):
-            return {self._masked(key, mask): self._masked(item, mask) for key, item in value.items()}
+            return {
+                self._masked(key, mask): self._masked(item, mask, depth + 1) for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self._masked(item, mask) for item in value]
+            return [self._masked(item, mask, depth + 1) for item in value]
         if not isinstance(value, str) or value in _STRUCTURE or not value.strip():
             return value
         # A template may trim the text, and may put more text or brackets right beside it.
         text = value.strip()
         start = len(value) - len(value.lstrip())
-        hidden = {match.start() for match in self._start.finditer(value)}
+        hidden = set()
+        for match in self._start.finditer(value):
+            mask.spend(_MARKER_CHARACTERS)
+            hidden.add(match.start())
         cuts = range(1, min(self._longest, len(text) + 1))
         if any(text[:cut] in self._tails for cut in cuts):
             hidden.add(start)
@@ -158,7 +173,7 @@ class Prompts:
         return [original.get(token, token) for token in encoding.ids]
 
     @functools.cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
         """A tokenizer that knows the control tokens only by secret names, and its added tokens' real ids."""
         backend = self._tokenizer.backend_tokenizer
         twin = tokenizers.Tokenizer(backend.model)

@@ -33,6 +33,10 @@ _RESERVED = {
     *("conversations", "messages"),
 } - {"documents"}
 
+# Some templates' time grows with the square of this.
+_MAX_MESSAGES = 2048
+_MAX_LISTED_TOKENS = 1024
+
 _Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -75,6 +79,13 @@ class _ResponseFormat(_Object):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+def _few_biases(biases: Any) -> Any:
+    """Before pydantic makes an error for each entry."""
+    if isinstance(biases, dict) and len(biases) > _MAX_LISTED_TOKENS:
+        raise ValueError(f"there are {len(biases)} tokens; expected at most {_MAX_LISTED_TOKENS}")
+    return biases
+
+
 class Request(_Object):
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -92,7 +103,7 @@ class Request(_Object):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
     logit_bias: Annotated[
         dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=1024),
+        BeforeValidator(_few_biases),
     ] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[
@@ -100,7 +111,7 @@ class Request(_Object):
         Field(max_length=16),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = []
-    stop_token_ids: Annotated[_Tokens, Field(max_length=1024)] = []
+    stop_token_ids: Annotated[_Tokens, Field(max_length=_MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     response_format: _ResponseFormat = _ResponseFormat()
     stream: bool = False
@@ -217,7 +228,7 @@ class Message(_Object):
 
 
 class _Function(_Object):
-    name: Annotated[str, Field(pattern=r'^[^\s<>"]+$')]
+    name: Annotated[str, Field(min_length=1)]
     description: str = ""
     parameters: dict[str, Any] = {}
 
@@ -267,7 +278,7 @@ class _ToolChoice(_Object):
 
 
 class Chat(Request):
-    messages: Annotated[list[Message], Field(min_length=1), FailFast()]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES), FailFast()]
     tools: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_as_written)]], FailFast()] = []
     tool_choice: Annotated[
         _ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)

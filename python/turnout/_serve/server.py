@@ -27,7 +27,8 @@ class _Connection(H11Protocol):
 
     def __init__(self, limits: Limits, waiting: dict["_Connection", asyncio.TimerHandle], **own: Any) -> None:
         """`waiting` holds the connections on which it is the client's turn, the longest waiting first."""
-        super().__init__(**own | {"app_state": {"connection": self}})
+        own["app_state"] = {"connection": self}
+        super().__init__(**own)
         self._limits, self._waiting = limits, waiting
         self._answers = 0
         self._is_blocked = self._is_lost = False

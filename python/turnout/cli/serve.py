@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import ipaddress
+import os
 import socket
 import sys
 from pathlib import Path
@@ -48,6 +49,9 @@ def serve(
     for option, value in (("--served-model-name", served_model_name), ("--api-key", api_key)):
         if value is not None and (not value or value != value.strip()):
             raise ValueError(f"{option} is empty or has spaces around it; expected text without them.")
+    # On the CPU, PyTorch's oneDNN keeps a kernel for each of up to 1024 shapes, and every batch size is one.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
     template = None if chat_template is None else chat_template.read_text(encoding="utf-8-sig")
     # Before the model loads, so that a port in use costs no wait.
     with _listening(host, port) as listener:
