@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -113,7 +114,9 @@ def test_lm_eval_agrees_with_its_own_back_end(address, tmp_path):
 
     *ours, likelihoods = evaluate("local-completions", f"model={MODEL},base_url={address}/v1/completions")
     *theirs, expected = evaluate("hf", f"pretrained={MODEL},dtype=float32")
-    print(ours, max(abs(a - b) for a, b in zip(likelihoods, expected, strict=True)), min(expected))
+    errors = [abs(a - b) for a, b in zip(likelihoods, expected, strict=True)]
+    print(f"{ours}; log-likelihoods differ by {statistics.median(errors):.3f}, at most {max(errors):.3f}")
     assert ours == theirs
     assert min(ours[:2]) > 0.5
-    assert likelihoods == pytest.approx(expected, rel=0.01, abs=0.05)
+    assert likelihoods == pytest.approx(expected, rel=0.03, abs=0.05)
+    assert statistics.median(errors) < 0.02

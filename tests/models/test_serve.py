@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import turnout
-from models.support import edited, load_stock
+from models.support import DEVICES, edited, load_stock
 from serve.support import TEXT, USER, byte_tokenizer, chat, raw_request, serving, wait_until
 from turnout._serve.engine import start_engine
 from turnout.checkpoint.loader import Checkpoint
@@ -37,9 +37,9 @@ def serving_model(model, tokenizer, cache_tokens=1024, **limits):
         wait_until(lambda: engine.free_pages == engine.total_pages and not engine.waiting)
 
 
-@pytest.fixture(scope="module")
-def model(saved):
-    return turnout.from_pretrained(saved("granitemoe", **SIZES)[0], device="cpu", dtype=torch.float16)
+@pytest.fixture(scope="module", params=DEVICES)
+def model(saved, request):
+    return turnout.from_pretrained(saved("granitemoe", **SIZES)[0], device=request.param, dtype=torch.float16)
 
 
 @pytest.fixture(scope="module")

@@ -56,11 +56,12 @@ class ScriptedEngine:
     With `script` None it writes any tokens that the grammar allows. With `holds` it never finishes.
     """
 
-    context, vocab_size, stalled_seconds = CONTEXT, 320, 0.0
+    context, stalled_seconds = CONTEXT, 0.0
 
     def __init__(self, tokenizer, script):
         self.tokenizer, self.script, self.holds = tokenizer, script, False
         self.end_tokens = frozenset({tokenizer.eos_token_id, tokenizer.get_vocab().get("<|call|>")} - {None})
+        self.vocab_size = max(320, len(tokenizer))
         self.requests, self.open = [], {}
 
     def submit(self, prompt, sampling, receive, grammar=None):

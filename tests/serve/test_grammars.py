@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from serve.layouts import FORMATS
+from serve.other_tokenizers import PythonTokenizer, sentencepiece
 from serve.support import PLAIN, SPECIAL, byte_tokenizer, chat
 from turnout._serve.calls import wide
 
@@ -89,6 +90,14 @@ def test_reasoning_is_free_and_the_content_is_not(scripted, ending, thought):
     site.engine.script = thought + "[1]"
     with pytest.raises(openai.InternalServerError, match="forbids"):
         chat(site.client, False, response_format={"type": "json_object"})
+
+
+@pytest.mark.parametrize("make", [sentencepiece, PythonTokenizer])
+def test_other_kinds_of_tokenizer(scripted, make):
+    client = scripted(None, tokenizer=make(PLAIN + "[/INST]", ["[/INST]", "[TOOL_CALLS]"], [])).client
+    for seed in range(4):
+        jsonschema.validate(chat(client, True, tools=TOOLS, tool_choice=NAMED, seed=seed)[2][0][1], SCHEMA)
+        jsonschema.validate(json.loads(chat(client, True, response_format=AS_JSON, seed=seed)[1]), SCHEMA)
 
 
 def test_a_response_format_leaves_room_for_a_call(scripted):

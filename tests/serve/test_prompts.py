@@ -4,9 +4,8 @@ import json
 import random
 
 import pytest
-import tokenizers
-import transformers
 
+from serve.other_tokenizers import PythonTokenizer, sentencepiece
 from serve.support import CHAT, USER, byte_tokenizer
 from turnout._serve.prompts import Prompts
 from turnout._serve.vocabulary import TextStream, Vocabulary
@@ -23,47 +22,6 @@ TEMPLATE = (
     "{% if m.role == 'tool' %}<result>{% endif %}<|end|>{% endfor %}<|assistant|>"
 )
 OWN = ["<|user|>", "<|end|>", "<|assistant|>", "<|end|>", "<|tool|>", "<result>", "<|end|>", "<|assistant|>"]
-
-
-class PythonTokenizer(transformers.PreTrainedTokenizer):
-    """As a checkpoint's own code may be."""
-
-    def __init__(self):
-        self.vocab = {chr(code): code for code in range(255)} | {"♥": 255}
-        super().__init__(chat_template=TEMPLATE)
-        self.add_tokens(SPECIAL[:-1], special_tokens=True)
-        self.add_tokens(ADDED)
-
-    vocab_size = 256
-
-    def get_vocab(self):
-        return self.vocab | self.added_tokens_encoder
-
-    def _tokenize(self, text):
-        return list(text)
-
-    def _convert_token_to_id(self, token):
-        return self.vocab[token]
-
-    def _convert_id_to_token(self, index):
-        return list(self.vocab)[index]
-
-    def convert_tokens_to_string(self, tokens):
-        return "".join(tokens)
-
-
-def sentencepiece():
-    """A space starts the text, unknown characters fall back on bytes, and wide brackets are normalised."""
-    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127)), "▁a"]
-    model = tokenizers.models.BPE({name: n for n, name in enumerate(names)}, [("▁", "a")], byte_fallback=True)
-    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    backend.normalizer = tokenizers.normalizers.NFKC()
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    backend.decoder = decoders.Sequence(steps)
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens(ADDED[:-1])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
 
 
 def conversation(generator, pieces):
@@ -83,11 +41,9 @@ def conversation(generator, pieces):
     )
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: byte_tokenizer(TEMPLATE, SPECIAL, ADDED), sentencepiece, PythonTokenizer]
-)
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece, PythonTokenizer])
 def test_only_the_template_writes_control_tokens(make):
-    tokenizer, generator = make(), random.Random(0)
+    tokenizer, generator = make(TEMPLATE, SPECIAL, ADDED), random.Random(0)
     prompts, markers = Prompts(Vocabulary(tokenizer)), [*SPECIAL, *ADDED[:4]]
     names = {
         tokenizer.get_vocab().get(marker): marker
@@ -110,7 +66,7 @@ def test_only_the_template_writes_control_tokens(make):
 
 
 def test_a_marker_that_normalising_would_make_stays_text():
-    tokenizer = sentencepiece()
+    tokenizer = sentencepiece(TEMPLATE, SPECIAL, ADDED)
     messages = [{"role": "user", "content": "\N{FULLWIDTH LESS-THAN SIGN}think>"}]
     think = tokenizer.convert_tokens_to_ids("<think>")
     assert think in tokenizer.apply_chat_template(messages, return_dict=False)
@@ -119,7 +75,7 @@ def test_a_marker_that_normalising_would_make_stays_text():
 
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece])
 def test_streamed_text_is_the_decoded_text(make):
-    tokenizer, text = make(), "a é 😀 \N{REPLACEMENT CHARACTER} 語 a"
+    tokenizer, text = make(TEMPLATE, SPECIAL, ADDED), "a é 😀 \N{REPLACEMENT CHARACTER} 語 a"
     vocabulary, tokens = Vocabulary(tokenizer), tokenizer.encode(text)
     stream = TextStream(vocabulary)
     assert "".join(map(stream.step, [*tokens, 10**6])) + stream.rest() == text

@@ -20,6 +20,8 @@ from turnout._serve.routes import build_app
 
 # For the model's own files, and for connections that are accepted and not yet counted.
 _SPARE_FILES = 256
+# asyncio accepts its whole backlog at once, and a few such batches pass before the first is counted.
+_ACCEPT_BATCH = 32
 
 
 class _Connection(H11Protocol):
@@ -116,6 +118,7 @@ class Server(uvicorn.Server):
             app,
             http=protocol,
             loop="asyncio",
+            backlog=_ACCEPT_BATCH,
             ws="none",
             lifespan="off",
             proxy_headers=False,
@@ -124,6 +127,11 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(limits.shutdown_seconds) + 2,
         )
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._limits.shutdown_seconds, self._requests.interrupt_all)
