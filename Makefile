@@ -61,7 +61,8 @@ test-python: build .venv/test.stamp
 # The oldest transformers that Turnout supports, ahead of .venv's own on the path.
 test-oldest: build .venv/test.stamp .venv/oldest.stamp
 	PYTHONPATH="$(CURDIR)/.venv/oldest" .venv/bin/python -m pytest -q -k 'not near_fp32' \
-	  $(addprefix tests/models/test_,releases.py generation.py stock_attention.py adapters.py)
+	  $(addprefix tests/models/test_,releases.py generation.py stock_attention.py adapters.py) \
+	  tests/serve/test_parsing.py tests/serve/test_prompts.py
 
 # Real clients against a real model. vLLM's benchmark client is in .venv/vllm.
 test-slow: build .venv/clients.stamp .venv/vllm.stamp

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serve.layouts import CALLS, FORMATS, TOOLS
+from serve.layouts import ARGUMENTS, CALLS, FORMATS, TOOLS
 from serve.support import PLAIN, USER, byte_tokenizer, chat
 from turnout._serve import calls
 from turnout._serve.calls import wide
@@ -88,6 +88,17 @@ def test_the_schema_types_a_bare_argument(schema, text, value):
         (calls.QWEN_CODER, f"\n<parameter=x>\n{text}\n</parameter>\n"),
     ]:
         assert syntax.read("f", body, schemas)[0].arguments == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "glm-4.5", "glm-5"])
+def test_an_argument_may_hold_closing_markers(scripted, name):
+    ending, script, _, _ = FORMATS[name]
+    text = "a </function> b </tool_call> c"
+    site = scripted(script.replace("8001", text), ending)
+    expected = [("get_weather", ARGUMENTS | {"zip": text}), CALLS[1]]
+    assert chat(site.client, True, tools=TOOLS)[2:] == (expected, "tool_calls")
+    limit = len(site.tokenizer.encode(site.engine.script.rstrip()))
+    assert chat(site.client, True, tools=TOOLS, max_tokens=limit)[2:] == (expected, "length")
 
 
 def test_a_format_that_states_types_is_believed():

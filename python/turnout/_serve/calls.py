@@ -48,6 +48,8 @@ class Syntax:
     """What a grammar puts before and after the arguments. NAME stands for the tool's name."""
     section: tuple[str, str, str] = ("", "\n", "")
     """What a grammar puts before, between and after the calls."""
+    last: str = ""
+    """A pattern for what precedes the closing marker. Elsewhere the marker is part of an argument."""
     filler: str | None = None
     """A pattern for the markers that lie outside the calls."""
     tag: str = ""
@@ -167,6 +169,7 @@ HERMES = Syntax(
     ("</tool_call>",),
     "calls",
     (f"<tool_call>\n{_OBJECT}", "}\n</tool_call>"),
+    last=r"\}",
     sign="</tool_call>",
 )
 # The model sometimes leaves out the outer tag.
@@ -175,6 +178,7 @@ QWEN_CODER = Syntax(
     ("</function>",),
     "tags",
     ("<tool_call>\n<function=NAME>\n", "</function>\n</tool_call>"),
+    last=r"</parameter>|<function=[^\s<>]+>",
     filler=rf"(?<=</function>){SPACE}</tool_call>",
     tag=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     written_tag=("<parameter=KEY>\n", "\n</parameter>", "\n"),
@@ -186,6 +190,7 @@ GLM = Syntax(
     "tags",
     ("<tool_call>NAME", "</tool_call>"),
     section=("", "", ""),
+    last=rf"</arg_value>|<tool_call>{SPACE}[^\s<]+",
     tag=r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
     written_tag=("<arg_key>KEY</arg_key><arg_value>", "</arg_value>", ""),
     sign="<arg_key>",

@@ -45,9 +45,12 @@ class Format:
 
 def _call_field(syntax: Syntax) -> dict[str, Any]:
     names = [*re.compile(syntax.opening).groupindex, "content"]
+    closing: dict[str, Any] = {"close": list(syntax.closing)} if syntax.closing else {}
+    if syntax.last:
+        closing = {"close_pattern": f"(?<=(?:{syntax.last}){SPACE}){re.escape(syntax.closing[0])}"}
     return {
         "open_pattern": syntax.opening,
-        **({"close": list(syntax.closing)} if syntax.closing else {}),
+        **closing,
         "content_args": {"strip": False},
         "transform": {name: f"{{{name}}}" for name in names},
     }

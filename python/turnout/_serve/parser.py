@@ -84,6 +84,8 @@ class Parser:
         """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
         if self._parser is None:
             return []
+        # The parser waits for more text after a pattern has matched.
+        whole |= any(each.last and self._written.endswith(each.closing) for each in self._syntaxes.values())
         deltas: list[Delta] = []
         try:
             deltas.extend(self._deltas(self._parser.finalize()[1], whole))
