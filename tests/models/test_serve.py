@@ -132,9 +132,10 @@ def test_nan_logits_are_an_error(site, model):
 
 def test_health_fails_while_a_step_hangs(site, model):
     released = threading.Event()
+    # A step of one token would replay a CUDA graph, which calls no hook.
     with (
         model.lm_head.register_forward_hook(lambda *_: released.wait(30) and None),
-        site.connect(raw_request({"prompt": "a", "max_tokens": 1})),
+        site.connect(raw_request({"prompt": "Once", "max_tokens": 1})),
     ):
         wait_until(lambda: site.send("/health")[0] == 503)
         released.set()
