@@ -80,7 +80,7 @@ def test_agrees_with_stock_as_stocks_own_back_ends_do(vllm, tmp_path):
     flags = "--load-format turnout_random --worker-extension-cls turnout.bench.engine.extension.Extension"
     flags += " --max-model-len 4096 --max-num-seqs 32 --max-num-batched-tokens 2048"
     flags += " --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 1G"
-    kinds = {"turnout": "", "stock": "", "other": " --moe-backend marlin --attention-backend TRITON_ATTN"}
+    kinds = {"turnout": "", "stock": "", "other": " --moe-backend humming --attention-backend TRITON_ATTN"}
     draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for _ in range(64)]
     with contextlib.ExitStack() as stack:
