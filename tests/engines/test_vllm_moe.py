@@ -223,12 +223,15 @@ QUANTISED = {
         "weight_scale",
         None,
     ),
+    "modelopt-fp8": ("fp8_tensor", _MODELOPT | {"quant_algo": "FP8"}, "weight_scale", ()),
     "modelopt-nvfp4": ("nvfp4", _MODELOPT, "weight_scale", None),
 }
 
 
 def _other_tensors(name, weight):
     """What a form stores beside its codes and their scales."""
+    if name == "modelopt-fp8":
+        return {"input_scale": torch.tensor(0.5)}
     if name == "modelopt-nvfp4":
         return {"weight_scale_2": weight.global_scale[0], "input_scale": torch.tensor(0.5)}
     if name == "compressed-nvfp4":
@@ -267,6 +270,20 @@ def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, na
     x, expected = stock_case(block)
     actual = summed(folder, platform, x, size, 0, enable_expert_parallel=by_expert)
     assert_rows_close(actual, expected, TOLERANCE)
+
+
+def test_channel_scales_that_come_as_one_stack(platform, saved, tmp_path):
+    """As Llama 4's loader passes them. Doubling the up and the down projection gives four times the layer."""
+    folder, block = quantised_qwen(saved, tmp_path, "compressed-channel")
+    tensors, (x, expected) = load_file(folder / "model.safetensors"), stock_case(block)
+
+    def load_doubled(ours):
+        layer = ours.experts.routed_experts
+        for part, name, shard in (("up", "w13_weight_scale", "w3"), ("down", "w2_weight_scale", "w2")):
+            stack = [tensors[f"model.layers.0.mlp.experts.{e}.{part}_proj.weight_scale"] for e in range(6)]
+            layer.weight_loader(getattr(layer, name), 2 * torch.stack(stack), name, shard, expert_id=0)
+
+    assert_rows_close(summed(folder, platform, x, 2, 0, load_doubled), 4 * expected, TOLERANCE)
 
 
 def with_changes(folder, changes, config=None):

@@ -1,6 +1,7 @@
 """When the plugin acts, which releases it takes, and what it leaves to vLLM."""
 
 import contextlib
+import dataclasses
 import sys
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from engines.ranks import each_rank
+from engines.test_vllm_moe import quantised_qwen
 from models.support import block_of
 from turnout.integrations.vllm import register, release
 
@@ -152,6 +154,78 @@ def test_an_untuned_gpu_stays_with_vllm_unless_forced(qwen, said):
                 kinds = type(experts.routed_experts.quant_method), layer(config).get_attn_backend()
             assert [is_ours(kind) for kind in kinds] == [asked is not None] * 2
     assert [line.endswith("it is untuned.") for line in said] == [True, True]
+
+
+@pytest.fixture
+def why_left(said):
+    """Why the plugin would now leave a layer of experts to vLLM, or None."""
+    from turnout.integrations.vllm import moe
+
+    return lambda experts: None if moe._method_for(experts) else said.pop()
+
+
+def test_options_that_only_vllms_experts_honour(platform, saved, tmp_path, why_left):
+    from vllm.config.quantization import QuantizationConfigArgs
+
+    fp8 = {"activation": "fp8_per_token"}
+    for model, config in each_rank(quantised_qwen(saved, tmp_path, "fp8-block")[0], platform):
+        experts = block_of(model, 0).experts.routed_experts
+        for owner, name, value, words in (
+            (config.kernel_config, "monokernel", True, "--monokernel"),
+            (config.load_config, "load_format", "ipc_cache", "--load-format ipc_cache"),
+            (config.model_config, "quantization_config", QuantizationConfigArgs(moe=fp8), "activations"),
+            (
+                config.model_config,
+                "quantization_config",
+                QuantizationConfigArgs(targets={"re:.*experts": fp8}),
+                "activations",
+            ),
+        ):
+            with mock.patch.object(owner, name, value):
+                assert words in why_left(experts)
+        with mock.patch.dict("os.environ", VLLM_STRICT_QUANT_SCHEME="1"):
+            assert "VLLM_STRICT_QUANT_SCHEME" in why_left(experts)
+        config.model_config.quantization_config = QuantizationConfigArgs(linear=fp8, moe={"activation": None})
+        config.additional_config = mock.Mock(spec=["compute_hash"])
+        assert why_left(experts) is None
+
+
+@pytest.mark.parametrize(
+    ("form", "left", "taken"),
+    [
+        ("compressed-nvfp4", "InklingForCausalLM", "Llama4ForConditionalGeneration"),
+        ("modelopt-nvfp4", "Llama4ForConditionalGeneration", "InklingForCausalLM"),
+    ],
+)
+def test_a_loader_that_places_scales_itself(platform, saved, tmp_path, why_left, form, left, taken):
+    for model, config in each_rank(quantised_qwen(saved, tmp_path, form)[0], platform):
+        experts = block_of(model, 0).experts.routed_experts
+        config.model_config._architecture = taken
+        assert why_left(experts) is None
+        config.model_config._architecture = left
+        assert "loader places" in why_left(experts)
+
+
+def test_sizes_past_turnouts_limits_or_its_tuned_kernels(platform, saved, why_left):
+    from turnout.integrations.vllm import eligibility
+
+    for model, config in each_rank(saved("gpt_oss")[0], platform, attention_backend=None):
+        experts = block_of(model).experts.routed_experts
+        usual = experts.moe_config
+
+        def why(experts=experts, usual=usual, **sizes):
+            experts.moe_config = dataclasses.replace(usual, **sizes)
+            with mock.patch.object(eligibility, "current_platform", mock.Mock(is_cuda=lambda: True)):
+                return why_left(experts)
+
+        assert why(num_experts=1024, experts_per_token=32) is None
+        assert "at most 32 of 1024" in why(num_experts=1025)
+        assert "at most 32 of 1024" in why(num_experts=64, experts_per_token=33)
+        assert "hidden size of 132 in dense" in why(hidden_dim=132)
+        # A quarter of gpt-oss's channels, which its loader of bf16 weights cannot pad.
+        assert "not tuned for experts of 128 by 720" in why(intermediate_size=720)
+        config.attention_config.backend = type(config.attention_config)(backend="CUSTOM").backend
+        assert why(intermediate_size=720) is None
 
 
 @pytest.mark.parametrize(("cache", "is_left"), [("auto", True), ("bfloat16", True), ("fp8_ds_mla", False)])

@@ -19,13 +19,11 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.utils import set_weight_attrs
 
 import turnout
-from turnout.integrations.vllm import modular, policy, private, trial
+from turnout.integrations.vllm import eligibility, modular, private, trial
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
 from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, UnsupportedError, scheme_of
 
-# Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
-_KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 _ACTIVATIONS = {
     "silu": ("silu", "separated"),
     "gelu": ("gelu", "separated"),
@@ -59,29 +57,10 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
     return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
 
 
-def _check_deployment(layer: RoutedExperts) -> None:
-    config = layer.moe_config
-    if reason := policy.device_obstacle() or (None if policy.is_forced() else policy.device_objection()):
-        raise UnsupportedError(reason.rstrip("."))
-    if type(layer).__name__ not in _KNOWN_LAYERS:
-        raise UnsupportedError(f"its class is {type(layer).__name__}")
-    model = get_current_vllm_config().model_config
-    if model is not None and model.architecture == "ErgoForCausalLM":
-        raise UnsupportedError("the model normalises each expert's output inside vLLM's kernels")
-    if config.qat_activation_key is not None:
-        raise UnsupportedError("it was trained with quantised activations")
-    if layer.expert_map_manager.num_fused_shared_experts:
-        raise UnsupportedError("its shared experts are fused with the routed ones")
-    if config.moe_backend != "auto":
-        raise UnsupportedError(f"--moe-backend is {config.moe_backend}")
-    if config.in_dtype not in (torch.bfloat16, torch.float16):
-        raise UnsupportedError(f"its activations are {config.in_dtype}")
-    if config.is_lora_enabled:
-        raise UnsupportedError("LoRA is enabled")
-
-
 def _input_precision() -> str:
-    settings = get_current_vllm_config().additional_config.get("turnout", {})
+    extras = get_current_vllm_config().additional_config
+    # A program may give vLLM any object that has a hash.
+    settings = extras.get("turnout", {}) if isinstance(extras, dict) else {}
     if settings not in ({}, {"input_precision": "native"}, {"input_precision": "fp8"}):
         raise ValueError(
             f'"turnout" in --additional-config is {settings!r}; '
@@ -96,8 +75,9 @@ class TurnoutMethod(FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts) -> None:
         config = layer.moe_config
         super().__init__(config)
-        _check_deployment(layer)
+        eligibility.check_deployment(layer)
         scheme = scheme_of(layer)
+        eligibility.check_scheme(scheme)
         modular.check(config)
         self._options = _activation_options(config)
         precision = _input_precision()
@@ -112,6 +92,7 @@ class TurnoutMethod(FusedMoEMethodBase):
             config.tp_size,
             self._options["gate_layout"],
         )
+        eligibility.check_sizes(config, self.layout)
         # gpt-oss's Quark loader shards by this name.
         self.weight_dtype = scheme.format
         # The keywords of `turnout.route`, if it routes as the layer's router does.

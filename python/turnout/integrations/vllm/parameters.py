@@ -104,7 +104,7 @@ class Layout:
             values = torch.zeros(experts, part.rows, part.columns // 8, dtype=torch.int32)
             return values, torch.ones(experts, *grid, dtype=dtype)
         values = torch.zeros(experts, part.rows, part.columns, dtype=torch.float8_e4m3fn)
-        if self.scheme.scaling == "block":
+        if self.scheme.scaling == "block" or self.scheme.scales_are_columns:
             return values, torch.ones(experts, *grid, dtype=torch.float32)
         if self.scheme.scaling == "tensor" and part is self.down:
             return values, torch.ones(experts, dtype=torch.float32)
@@ -114,7 +114,10 @@ class Layout:
         """A checkpoint's FP8 weight scales in the form that vLLM's loader slices into these parameters."""
         scales = scale_values(scales)
         if self.scheme.scaling == "channel":
-            return scales.reshape(-1)
+            if not self.scheme.scales_are_columns:
+                return scales.reshape(-1)
+            # Llama 4's loader passes all experts' at once.
+            return scales if scales.dim() == 3 else scales.reshape(-1, 1)
         if self.scheme.scaling == "tensor":
             return scales
         axis = 1 if is_down else 0

@@ -30,11 +30,17 @@ class Scheme:
     global_scale_name: str | None = None
     # Tensors that Turnout does not need, but that vLLM wants a place for.
     unused: tuple[str, ...] = ()
+    # An expert's scales by channel are [rows, 1], and not [rows].
+    scales_are_columns: bool = False
+    is_modelopt: bool = False
 
 
 DENSE = Scheme("dense")
 MXFP4 = Scheme("mxfp4")
-_MODELOPT_NVFP4 = Scheme("nvfp4", block=(1, 16), global_scale_name="weight_scale_2", unused=("input_scale",))
+_MODELOPT_FP8 = Scheme("fp8", "tensor", static_inputs=True, is_modelopt=True)
+_MODELOPT_NVFP4 = Scheme(
+    "nvfp4", block=(1, 16), global_scale_name="weight_scale_2", unused=("input_scale",), is_modelopt=True
+)
 # This one divides, where ModelOpt's multiplies.
 GLOBAL_DIVISOR = "weight_global_scale"
 _COMPRESSED_NVFP4 = Scheme(
@@ -97,6 +103,14 @@ def _compressed_4_bit(spec: dict[str, Any]) -> Scheme:
     raise UnsupportedError(f"its weights are 4-bit {weights.type}, {format}, in groups of {group}")
 
 
+def _modelopt_fp8(layer: RoutedExperts, config: Any) -> Scheme:
+    if config.is_layer_excluded(layer.layer_name):
+        return DENSE
+    if config.quant_method != "FP8":
+        raise UnsupportedError(f"its quantisation is ModelOpt's {config.quant_method}")
+    return _MODELOPT_FP8
+
+
 def _modelopt_nvfp4(layer: RoutedExperts, config: Any) -> Scheme:
     if config.is_layer_excluded(layer.layer_name):
         return DENSE
@@ -127,13 +141,16 @@ def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
     static = inputs is not None and not inputs.dynamic
     if strategy == "block":
         return Scheme("fp8", "block", tuple(weights.block_structure), static_inputs=static)
-    return Scheme("fp8", "channel" if strategy == "channel" else "tensor", static_inputs=static)
+    if strategy == "channel":
+        return Scheme("fp8", "channel", static_inputs=static, scales_are_columns=True)
+    return Scheme("fp8", "tensor", static_inputs=static)
 
 
 _READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gpt_oss_mxfp4": lambda layer, config: MXFP4,
+    "modelopt": _modelopt_fp8,
     "modelopt_fp4": _modelopt_nvfp4,
     "quark": _quark,
 }

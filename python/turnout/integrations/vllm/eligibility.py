@@ -1,0 +1,83 @@
+"""Why a MoE layer whose format Turnout has may still stay on vLLM's kernels. Each check raises its reason."""
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.platforms import current_platform
+
+from turnout.integrations.vllm import policy
+from turnout.integrations.vllm.parameters import CHANNEL_UNIT, Layout
+from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
+
+# Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
+_KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+_MAX_EXPERTS, _MAX_TOP_K = 1024, 32
+_HIDDEN_UNITS = {"dense": 8, "nvfp4": 16}
+
+
+def _architecture() -> str:
+    model = get_current_vllm_config().model_config
+    return "" if model is None else str(model.architecture)
+
+
+def _user_quantises_activations() -> bool:
+    """Through --quantization-config, for all experts or for targets that may include these."""
+    model = get_current_vllm_config().model_config
+    if model is None or not isinstance(asked := model.quantization_config, QuantizationConfigArgs):
+        return False
+    specs = asked.moe, *(asked.targets or {}).values()
+    return any(isinstance(spec, QuantSpec) and spec.activation is not None for spec in specs)
+
+
+def check_deployment(layer: RoutedExperts) -> None:
+    config, engine = layer.moe_config, get_current_vllm_config()
+    if reason := policy.device_obstacle() or (None if policy.is_forced() else policy.device_objection()):
+        raise UnsupportedError(reason.rstrip("."))
+    if type(layer).__name__ not in _KNOWN_LAYERS:
+        raise UnsupportedError(f"its class is {type(layer).__name__}")
+    if _architecture() == "ErgoForCausalLM":
+        raise UnsupportedError("the model normalises each expert's output inside vLLM's kernels")
+    if config.qat_activation_key is not None:
+        raise UnsupportedError("it was trained with quantised activations")
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise UnsupportedError("its shared experts are fused with the routed ones")
+    if config.moe_backend != "auto":
+        raise UnsupportedError(f"--moe-backend is {config.moe_backend}")
+    if engine.kernel_config.monokernel:
+        raise UnsupportedError("--monokernel reads the weights as vLLM lays them out")
+    if engine.load_config.load_format == "ipc_cache":
+        raise UnsupportedError("--load-format ipc_cache brings weights as vLLM lays them out")
+    if _user_quantises_activations():
+        raise UnsupportedError("--quantization-config names a format for activations")
+    if config.in_dtype not in (torch.bfloat16, torch.float16):
+        raise UnsupportedError(f"its activations are {config.in_dtype}")
+    if config.is_lora_enabled:
+        raise UnsupportedError("LoRA is enabled")
+
+
+def check_scheme(scheme: Scheme) -> None:
+    if envs.VLLM_STRICT_QUANT_SCHEME and scheme.format != "dense":
+        raise UnsupportedError("VLLM_STRICT_QUANT_SCHEME asks for the checkpoint's own format of activations")
+    # Inkling's loader bypasses the layer's, which inverts the global scales.
+    if "Inkling" in _architecture() and scheme.global_scale_name == GLOBAL_DIVISOR:
+        raise UnsupportedError("Inkling's loader places these scales only for vLLM's kernels")
+    # Llama 4's passes ModelOpt's gate and up scales as one, which only vLLM's own method takes apart.
+    if "Llama4" in _architecture() and scheme.is_modelopt:
+        raise UnsupportedError("Llama 4's loader places ModelOpt's scales only for vLLM's kernels")
+
+
+def check_sizes(config: FusedMoEConfig, layout: Layout) -> None:
+    if config.num_experts > _MAX_EXPERTS or config.experts_per_token > _MAX_TOP_K:
+        raise UnsupportedError(
+            f"it chooses {config.experts_per_token} of {config.num_experts} experts, "
+            f"and Turnout at most {_MAX_TOP_K} of {_MAX_EXPERTS}"
+        )
+    hidden, format = config.hidden_dim, layout.scheme.format
+    if hidden % (unit := _HIDDEN_UNITS.get(format, CHANNEL_UNIT)):
+        raise UnsupportedError(f"its hidden size of {hidden} in {format} is no multiple of {unit}")
+    is_portable = hidden % CHANNEL_UNIT or layout.intermediate % CHANNEL_UNIT
+    if is_portable and current_platform.is_cuda() and not policy.is_forced():
+        raise UnsupportedError(f"Turnout is not tuned for experts of {hidden} by {layout.intermediate}")
