@@ -28,6 +28,8 @@ NATIVE := $(shell find cmake include src python/bindings -type f)
 CXX_FILES := $(filter %.h %.cpp %.cuh %.cu,$(NATIVE) $(shell find examples/cpp tests/cpp tests/emulated -type f))
 # The stamp's name holds the options, so that changing one rebuilds.
 BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
+# vLLM needs its own PyTorch, so its environment links to .venv's Turnout.
+LINK_INTO_VLLM = ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
 
 .PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow test-gpu test-vllm test-targets lint format
 
@@ -64,17 +66,19 @@ test-oldest: build .venv/test.stamp .venv/oldest.stamp
 	  $(addprefix tests/models/test_,releases.py generation.py stock_attention.py adapters.py) \
 	  tests/serve/test_parsing.py tests/serve/test_prompts.py
 
-# Real clients against a real model. vLLM's benchmark client is in .venv/vllm.
+# Real clients against a real model, and that model on two ranks of vLLM.
 test-slow: build .venv/clients.stamp .venv/vllm.stamp
-	.venv/bin/python -m pytest -q -m slow
+	.venv/bin/python -m pytest -q -m slow --ignore-glob='tests/engines/test_vllm_*.py'
+	$(LINK_INTO_VLLM)
+	.venv/vllm/bin/python -m pytest -q -m slow tests/engines/test_vllm_*.py
 
 test-gpu: build .venv/test.stamp
 	@.venv/bin/turnout explain granite-1b --device cuda >/dev/null  # fails where every test would be skipped
 	.venv/bin/python -m pytest -q -m 'gpu and not slow'
 
-# `make test` skips these. vLLM needs its own PyTorch, so its environment links to .venv's Turnout.
+# `make test` skips these.
 test-vllm: $(BUILT) .venv/vllm.stamp
-	ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
+	$(LINK_INTO_VLLM)
 	.venv/vllm/bin/python -m pytest -q tests/engines/test_vllm_*.py
 
 # Compiles for the other cards. It takes nvcc and clang++-22.
