@@ -74,6 +74,10 @@ def test_text_that_only_looks_like_markup_is_kept(scripted, ending, thought, tex
         ({"type": "array", "items": {"type": "string"}}, '["a"]', ["a"]),
         ({"type": "integer", "description": '"string"'}, "3", 3),
         ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, "['a', {'b': None}, False]", ["a", {"b": None}, False]),
+        ({"type": "array"}, "[open('x')]", "[open('x')]"),
+        ({"type": "object"}, "{1}", "{1}"),
+        ({}, "['a']", "['a']"),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": 5, "anyOf": 3, "enum": None}, "x", "x"),
         (None, "3", "3"),
@@ -154,3 +158,27 @@ def test_a_tokenizers_own_response_template_comes_first(scripted):
     assert chat(site.client, True, tools=TOOLS) == ("Hm", "A <think>", CALLS[1:], "tool_calls")
     site.engine.script = "A {{oops! B"
     assert chat(site.client, True, tools=TOOLS) == ("", "A {{oops! B", [], "stop")
+
+
+def test_the_schema_types_tags_even_beside_a_response_template(scripted):
+    tokenizer = byte_tokenizer(PLAIN + FORMATS["glm-4.5"][0])
+    tags = {
+        "tag_pattern": "<arg_key>(?P<key>.*?)</arg_key><arg_value>(?P<value>.*?)</arg_value>",
+        "value_parser": {"name": "json"},
+    }
+    call = {
+        "open_pattern": r"<tool_call>(?P<name>\w+)",
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": tags,
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    tokenizer.response_template = {
+        "start_anchor": "<|assistant|>",
+        "fields": {"tool_calls": call, "content": {}},
+    }
+    site = scripted(
+        "<tool_call>f<arg_key>x</arg_key><arg_value>2</arg_value></tool_call>", tokenizer=tokenizer
+    )
+    tool = {"name": "f", "parameters": {"properties": {"x": {"enum": ["1", "2"]}}}}
+    assert chat(site.client, True, tools=[{"type": "function", "function": tool}])[2] == [("f", {"x": "2"})]

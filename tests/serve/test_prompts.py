@@ -128,6 +128,17 @@ def test_arguments_are_text_for_a_template_that_needs_it(scripted):
     assert rendered(site, messages=[*USER, turn]) == '>{"a":7}'
 
 
+@pytest.mark.parametrize(
+    ("needs", "written"), [("'(' + f.description + ')'", "()"), ("f.parameters.properties", "{}")]
+)
+def test_a_tool_needs_only_a_name(scripted, needs, written):
+    template = "{% for f in tools | map(attribute='function') %}{{ f.name }}{{ " + needs + " }}{% endfor %}"
+    site = scripted(
+        tokenizer=byte_tokenizer(template + "{{ messages[1:2] | map(attribute='tool_calls') | join }}")
+    )
+    assert rendered(site, tools=[{"type": "function", "function": {"name": "now"}}]) == f"now{written}"
+
+
 def test_tools_and_variables_reach_the_template(scripted):
     template = "{{ tools | tojson }} {{ reasoning_effort }} {{ enable_thinking }} {{ encode }}"
     site = scripted(tokenizer=byte_tokenizer(template))

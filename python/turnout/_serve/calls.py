@@ -1,5 +1,7 @@
 """The ways in which models write a tool call, and how each is read."""
 
+import ast
+import contextlib
 import dataclasses
 import json
 import re
@@ -9,8 +11,8 @@ import pydantic_core
 
 # Bounded, since a pattern is tried at each place of a run of spaces.
 SPACE = r"\s{0,8}"
-# Qwen3-Coder's template writes these as Python does.
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+# Qwen3-Coder's templates write constants as Python does, and the first of them lists and objects too.
+_PYTHON = re.compile(r"True|False|None|[\[{].*", re.DOTALL)
 _TYPES: dict[type, tuple[str, ...]] = {
     str: ("string",),
     int: ("integer", "number"),
@@ -94,10 +96,12 @@ def _json(text: str) -> Any:
 
 
 def _json_or_text(text: str) -> Any:
-    try:
-        return _json(_PYTHON_CONSTANTS.get(text.strip(), text))
-    except ValueError:
-        return text
+    with contextlib.suppress(ValueError):
+        return _json(text)
+    if _PYTHON.fullmatch(text.strip()):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return _json(json.dumps(ast.literal_eval(text.strip())))
+    return text
 
 
 def _typed(text: str, key: str, parameters: dict[str, Any]) -> Any:
@@ -105,9 +109,11 @@ def _typed(text: str, key: str, parameters: dict[str, Any]) -> Any:
     schema = properties(parameters).get(key, parameters.get("additionalProperties"))
     if not isinstance(schema, dict):
         return text
-    value = _json_or_text(text)
     if not allows(schema, text, parameters):
-        return value
+        return _json_or_text(text)
+    value = text
+    with contextlib.suppress(ValueError):
+        value = _json(text)
     is_markup = isinstance(value, list | dict) or text == "null"
     return value if is_markup and allows(schema, value, parameters) else text
 

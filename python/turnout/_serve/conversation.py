@@ -1,9 +1,10 @@
 """From a chat request to the messages, tools and variables that chat templates expect."""
 
 import contextlib
+import itertools
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic_core
 
@@ -18,9 +19,37 @@ def _is_harmony(template: str) -> bool:
     return "<|channel|>" in template
 
 
-def messages(request: Chat, template: str, arguments_as_text: bool) -> list[dict[str, Any]]:
-    """Most templates take a call's arguments as a mapping. DeepSeek's take them as text."""
-    return [_message(message, template, arguments_as_text) for message in request.messages]
+class Dialect(NamedTuple):
+    """What a chat template needs, if it is to write tools and their calls."""
+
+    whole_tools: bool = False
+    """gpt-oss's fails on a tool with no description, and Qwen3-Coder's first on one with no parameters."""
+    arguments_as_text: bool = False
+    """DeepSeek's add a call's arguments to a string. Most take a mapping."""
+
+
+def find_dialect(tokenizer: Any) -> Dialect:
+    """The first in which the template writes a sample call. Some templates write none."""
+    call = {"id": "abcdefghi", "function": {"name": "f", "arguments": {"x": "sample value"}}}
+    turns: list[dict[str, Any]] = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "b"},
+    ]
+    sample = Chat.model_validate(
+        {"messages": turns, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    )
+    for dialect in itertools.starmap(Dialect, itertools.product((False, True), repeat=len(Dialect._fields))):
+        # A template may raise anything at messages that it cannot lay out.
+        with contextlib.suppress(Exception):
+            chat, shown = messages(sample, "", dialect), declared(sample.tools, dialect)
+            if "sample value" in tokenizer.apply_chat_template(chat, tools=shown, tokenize=False):
+                return dialect
+    return Dialect()
+
+
+def messages(request: Chat, template: str, dialect: Dialect) -> list[dict[str, Any]]:
+    return [_message(message, template, dialect.arguments_as_text) for message in request.messages]
 
 
 def _message(message: Message, template: str, arguments_as_text: bool) -> dict[str, Any]:
@@ -58,7 +87,7 @@ def _arguments(arguments: str | dict[str, Any], as_text: bool) -> str | dict[str
     return arguments or "{}"
 
 
-def tools(request: Chat, template: str) -> list[dict[str, Any]]:
+def tools(request: Chat) -> list[dict[str, Any]]:
     """Those that the model is shown."""
     offered = [tool["function"]["name"] for tool in request.tools]
     names = request.tool_choice.names()
@@ -70,11 +99,15 @@ def tools(request: Chat, template: str) -> list[dict[str, Any]]:
         raise ApiError(
             400, "tool_choice requires a call; expected some tools.", "tool_choice", "invalid_value"
         )
-    chosen = [tool for tool in request.tools if tool["function"]["name"] in allowed]
-    if _is_harmony(template):
-        # It fails on a tool that has no description.
-        return [tool | {"function": {"description": ""} | tool["function"]} for tool in chosen]
-    return chosen
+    return [tool for tool in request.tools if tool["function"]["name"] in allowed]
+
+
+def declared(tools: list[dict[str, Any]], dialect: Dialect) -> list[dict[str, Any]]:
+    """The tools as the template takes them."""
+    if not dialect.whole_tools:
+        return tools
+    blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": blanks | tool["function"]} for tool in tools]
 
 
 def variables(request: Chat, template: str) -> dict[str, Any]:

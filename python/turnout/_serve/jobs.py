@@ -37,10 +37,9 @@ class Jobs:
     ) -> None:
         self._engine, self._vocabulary, self._defaults = engine, vocabulary, generation_config
         self._name, self._limits = name, limits
-        self._prompts, self._grammars = (
-            Prompts(vocabulary, limits.prompt_characters),
-            Grammars(vocabulary, engine),
-        )
+        self._prompts = Prompts(vocabulary, limits.prompt_characters)
+        self._grammars = Grammars(vocabulary, engine)
+        self._dialect = conversation.find_dialect(vocabulary.tokenizer)
         self.choices = Budget("choices", limits.choices)
         self.tokens = Budget("prompt tokens", limits.all_prompt_tokens)
 
@@ -84,7 +83,7 @@ class Jobs:
             raise ApiError(
                 400, "top_logprobs: expected logprobs to be true.", "top_logprobs", "invalid_value"
             )
-        tools = conversation.tools(request, self._vocabulary.template)
+        tools = conversation.tools(request)
         prompt = self._chat_prompt(request, tools)
         logprobs = request.top_logprobs if request.logprobs else None
         sampling = self._sampling(request, prompt.tokens, "messages", logprobs, echo=False)
@@ -100,26 +99,25 @@ class Jobs:
             format = format or formats.BARE
 
         tokenizer, parser = self._vocabulary.tokenizer, None
-        if not (grammar and format) and (own := own_template(tokenizer, prompt.text)):
+        # transformers' parser types an argument between tags without following `$ref` or `enum`.
+        has_tags = format and format.syntax(self._vocabulary.template).body == "tags"
+        if not (has_tags or (grammar and format)) and (own := own_template(tokenizer, prompt.text)):
             parser = functools.partial(Parser, tokenizer, own, prompt.text, schemas, None)
         elif format:
             template = format.response_template(with_calls=bool(schemas))
             parser = functools.partial(Parser, tokenizer, template, prefill, schemas, format)
         return request, [Job(prompt.tokens, sampling, grammar, parser, one_call=one_call)]
 
-    def _chat_prompt(self, request: Chat, tools: list[dict[str, Any]], as_text: bool = False) -> ChatPrompt:
+    def _chat_prompt(self, request: Chat, tools: list[dict[str, Any]]) -> ChatPrompt:
         template = self._vocabulary.template
         try:
             return self._prompts.chat(
-                conversation.messages(request, template, as_text),
-                tools,
+                conversation.messages(request, template, self._dialect),
+                conversation.declared(tools, self._dialect),
                 conversation.variables(request, template),
                 check=lambda text: self._check_text(text, "messages"),
             )
         except ValueError as error:
-            # The template added a call's arguments to a string.
-            if isinstance(error.__cause__, TypeError) and not as_text:
-                return self._chat_prompt(request, tools, as_text=True)
             raise ApiError(400, str(error), "messages", "invalid_value") from None
 
     def _check_text(self, text: str, param: str) -> None:
