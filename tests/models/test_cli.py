@@ -171,9 +171,11 @@ def test_version(cli):
     assert cli("--version")[:2] == (0, f"turnout {importlib.metadata.version('turnout')}\n")
 
 
-def test_an_empty_api_key_is_refused(cli):
+def test_an_empty_api_key_is_refused(cli, monkeypatch):
     status, _, errors = cli("serve", "any/model", "--api-key", "")
-    assert (status, "--api-key is empty" in errors) == (2, True)
+    assert (status, "--api-key or TURNOUT_API_KEY is empty" in errors) == (2, True)
+    monkeypatch.setenv("TURNOUT_API_KEY", "")
+    assert cli("serve", "any/model") == (status, "", errors)
 
 
 @pytest.mark.parametrize("missing", ["transformers", "fastapi"])

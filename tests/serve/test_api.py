@@ -102,6 +102,7 @@ def test_sampling_fields_reach_the_engine_and_others_are_accepted(scripted):
     )
     harmless = {"service_tier": "auto", "prompt_cache_key": "k", "store": True, "user": "u", "metadata": {}}
     neutral = {"top_k": -1, "logprobs": False, "top_logprobs": 0, "echo": False, "best_of": 1, "stop": None}
+    neutral |= {"functions": [], "bad_words": [], "add_generation_prompt": True}
     for path, body in [(TEXT, {"prompt": "Weather?"}), (CHAT, {"messages": USER})]:
         assert site.send(path, body | harmless | neutral)[0] == 200
         assert site.engine.requests[-1].sampling == Sampling(CONTEXT - 8, 0.6, 0.9, 40, stop_token_ids=[])

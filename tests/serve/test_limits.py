@@ -47,6 +47,8 @@ def test_health_fails_without_progress(scripted):
     site = scripted()
     for site.engine.stalled_seconds, status in [(0, 200), (59, 200), (61, 503), (math.inf, 503)]:
         assert site.send("/health")[0] == status
+        with site.connect(b"HEAD /health HTTP/1.0\r\n\r\n") as connection:
+            assert connection.recv(12) == b"HTTP/1.1 %d" % status
 
 
 def test_what_is_too_large_is_refused_before_it_is_tokenised(scripted):

@@ -26,6 +26,12 @@ _NEUTRAL = {
     "length_penalty": 1,
     "skip_special_tokens": True,
     "include_stop_str_in_output": False,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "return_token_ids": False,
+    "bad_words": [],
+    "functions": [],
+    "function_call": "none",
 }
 # The arguments of apply_chat_template itself. Its `documents` does reach the template.
 _RESERVED = {

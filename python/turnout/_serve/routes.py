@@ -52,7 +52,7 @@ def build_app(engine: Engine, tokenizer: Any, generation_config: Any, name: str,
         )
         return Response(refusal.body(), error.status_code, error.headers, "application/json")
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if engine.stalled_seconds > limits.stall_seconds:
             message = f"The model has stopped, or has made no progress for {limits.stall_seconds} seconds."

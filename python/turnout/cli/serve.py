@@ -46,7 +46,9 @@ def serve(
     tuning: options.Tuning = None,
 ) -> None:
     """Serve a model on Turnout through OpenAI's API: completions, chat, streams and tool calls."""
-    for option, value in (("--served-model-name", served_model_name), ("--api-key", api_key)):
+    # typer takes an empty variable for an unset one, which would leave the server open.
+    key = os.environ.get("TURNOUT_API_KEY") if api_key is None else api_key
+    for option, value in (("--served-model-name", served_model_name), ("--api-key or TURNOUT_API_KEY", key)):
         if value is not None and (not value or value != value.strip()):
             raise ValueError(f"{option} is empty or has spaces around it; expected text without them.")
     # On the CPU, PyTorch's oneDNN keeps a kernel for each of up to 1024 shapes, and every batch size is one.
