@@ -52,6 +52,7 @@ def running(model, mode="plain", end_tokens=(), cache_tokens=64, max_requests=6,
             yield stack.enter_context(contextlib.closing(GenerateQueue(model, frozenset(end_tokens), 64)))
             return
         if mode == "ahead":
+            stack.enter_context(mock.patch.object(runner, "_GRAPH_BATCHES", (1, 2, 4, 8)))
             stack.enter_context(mock.patch.object(Draw, "is_ready", return_value=False))
             if model.device.type == "cpu":
                 stack.enter_context(

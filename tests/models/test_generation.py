@@ -178,6 +178,9 @@ def test_the_cache_holds_the_latent_and_follows_beams_and_crops(load, family):
         # This pads each step, as CUDA graphs do.
         ("glm_moe_dsa", "cpu", {"default_compile_level": 1}),
         *(pytest.param(family, "cuda", {}, marks=pytest.mark.gpu) for family in (*KINDS, "mixtral")),
+        pytest.param(
+            "olmoe", "cuda", {"num_blocks": None, "max_memory_percent": 0.002}, marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_continuous_batching(load, monkeypatch, family, device, options):
@@ -232,6 +235,8 @@ def test_compiles_without_graph_breaks(load, family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["granitemoe", "glm_moe_dsa"])
 def test_generate_compiles_itself_with_a_static_cache(load, family):
+    # All models share transformers' wrappers, and so one limit on recompiling.
+    torch.compiler.reset()
     model, exact = load(family, "cuda")
     options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig(fullgraph=True)}
     result = model.generate(TOKENS.cuda(), max_new_tokens=6, do_sample=False, **options)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import turnout
-from models.support import CONFIGS, assert_same_model
+from models.support import CONFIGS, DEVICES, assert_same_model
 from models.test_generation import batched
 from turnout.integrations import transformers as integration
 from turnout.integrations.transformers import batching, fusion, masks, paged_model, release, trial
@@ -99,6 +99,16 @@ def test_batching_has_a_trial_of_its_own(saved, version, monkeypatch, capsys):
             batched(model, [[2, 3]])
     batched(model, [[2, 3]])
     assert "passed a trial of continuous batching" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_batching_trial_leaves_random_numbers_alone(saved, version, device):
+    model = turnout.from_pretrained(saved("mixtral")[0], device=device)
+    module = torch.cuda if device == "cuda" else torch
+    state = module.get_rng_state()
+    model.init_continuous_batching()
+    assert len(trial._passed) == 2
+    assert torch.equal(module.get_rng_state(), state)
 
 
 def test_an_old_release_or_a_missing_name_stops_the_import(version, monkeypatch):

@@ -1,6 +1,7 @@
 """A step's forward pass: its inputs as tensors, and the CUDA graphs that run it if it is all decode."""
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from turnout._serve.scheduler import Chunk
 from turnout._serve.transfer import staged, upload
 from turnout.integrations.transformers.paged_model import PagedModel
 
-_GRAPH_BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128)
+# A graph's padding rows are all alike, and so read one token's experts. That matters only in a small batch.
+_GRAPH_BATCHES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 80, 96, 112, 128)
 
 
 class _Graph(NamedTuple):
@@ -109,6 +111,8 @@ def _capturer(device: torch.device) -> Callable[[Callable[[], None]], Callable[[
     """Makes graphs that share their memory, if the device has graphs."""
     if device.type != "cuda":
         return None
+    # If the collector destroyed an older graph during a capture, that capture would fail.
+    gc.collect()
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def capture(launch: Callable[[], None]) -> Callable[[], object]:

@@ -112,8 +112,7 @@ class _Wrapper(private.SdpaModel):
 def _ragged_mask(step: dict[str, Any]) -> TableMask:
     starts, longest = step["cu_seq_lens_k"][_KIND], step["max_length_k"][_KIND]
     table = starts[:-1, None] + torch.arange(longest, dtype=torch.int32, device=starts.device)
-    batch = Batch(table.where(table < starts[1:, None], -1), step["cu_seq_lens_q"], starts.diff())
-    return TableMask(batch, None, is_ragged=True)
+    return TableMask(Batch(table, step["cu_seq_lens_q"], starts.diff()), None, is_ragged=True)
 
 
 class _GatheringCache(transformers.Cache):

@@ -132,11 +132,13 @@ def _paged_logits(model: Any, ids: Tensor) -> Tensor:
 def _batching_error(model: Any, stock: Any, ids: Tensor) -> float:
     """How far each greedy token's logit falls short of the best, relative to the best."""
     prompts = [ids[0].tolist(), ids[1, _PADDING:].tolist()]
-    results = model.generate_batch(
-        prompts,
-        transformers.GenerationConfig(max_new_tokens=_TOKENS, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(page_size=4, num_blocks=16, max_batch_tokens=_PREFILL),
-    )
+    # The manager seeds every GPU too, which would give each process the same samples afterwards.
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        results = model.generate_batch(
+            prompts,
+            transformers.GenerationConfig(max_new_tokens=_TOKENS, do_sample=False, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(page_size=4, num_blocks=16, max_batch_tokens=_PREFILL),
+        )
     shortfalls = []
     for prompt, result in zip(prompts, results.values(), strict=True):
         if result.error is not None:
