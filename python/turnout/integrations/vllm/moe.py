@@ -191,7 +191,7 @@ class TurnoutMethod(FusedMoEMethodBase):
     ) -> Tensor | UnfinalizedMoEOutput:
         assert self.routing is not None
         bias = layer.e_score_correction_bias
-        routing = self.routing | {
+        routing: dict[str, Any] = self.routing | {
             "bias": None if bias is None else bias.float(),
             # A graph's spare rows would each have experts read for them.
             "padding": get_moe_padding_mask(x.shape[0]),
