@@ -85,8 +85,8 @@ def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
         )
         options = 1.0, latent, torch.empty(heads), None
         if sparse:
-            return _native.explain_sparse_mla(H100, q, cache, _batch()[0], *options, kernel)
-        return _native.explain_mla(H100, q, cache, *_batch(), *options, None, kernel)
+            return _native.explain_sparse_mla(H100, q, cache, _batch()[0], *options, None, kernel)
+        return _native.explain_mla(H100, q, cache, *_batch(), *options, None, None, kernel)
 
     mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), (False, True))
     return [functools.partial(explain, *mix) for mix in mixes]
