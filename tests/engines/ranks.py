@@ -11,6 +11,8 @@ import torch
 from engines.calls import as_served
 from models.support import edited
 
+# Tests hold 16-bit inputs to a tighter bound than FP8 ones.
+NATIVE_INPUTS = {"turnout": {"input_precision": "native"}}
 ARCHITECTURES = {
     "DeepseekV3ForCausalLM": "deepseek_v2",
     "GlmMoeDsaForCausalLM": "deepseek_v32",
@@ -84,7 +86,7 @@ def each_rank(folder, device, size=1, as_rank=as_tensor_parallel_rank, **options
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
 
-    options = {"attention_backend": "CUSTOM"} | options
+    options = {"attention_backend": "CUSTOM", "additional_config": NATIVE_INPUTS} | options
     config = EngineArgs(**engine_options(folder, device, **options)).create_engine_config()
     # The routers of a GPU, which Turnout fuses, in place of the CPU's one.
     routers = "vllm.model_executor.layers.fused_moe.router.router_factory.current_platform"

@@ -12,7 +12,7 @@ import torch
 import oracle
 from engines.all_to_all import FUSED_MOE, as_data_parallel_rank
 from engines.calls import assert_rows_close, replayed
-from engines.ranks import as_tensor_parallel_rank, each_rank, in_forward
+from engines.ranks import NATIVE_INPUTS, as_tensor_parallel_rank, each_rank, in_forward
 from engines.test_vllm_moe import FOUR_HEADS, TOLERANCE, GptOss, bare_layer, method_of, quantised_qwen
 from models.support import block_of, stock_case
 from ops.cases import Case, Draw
@@ -99,7 +99,7 @@ def assert_follows_routings(run, problem, shard, tolerance, **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_rank_gives_its_experts_part(platform, saved, layout, case, size):
     problem, is_fp8 = case.build(platform), case.input_precision == "fp8"
-    settings = FP8_INPUTS if is_fp8 else {}
+    settings = FP8_INPUTS if is_fp8 else NATIVE_INPUTS
     for rank, (_, config) in enumerate(
         ranks(layout, saved("mixtral")[0], platform, size, additional_config=settings)
     ):

@@ -272,6 +272,23 @@ def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, na
     assert_rows_close(actual, expected, TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_w8a8"),
+    [("fp8-block", True), ("quark-channel", True), ("compressed-channel", False), ("quark-mxfp4", False)],
+)
+def test_a_gpu_quantises_inputs_where_vllm_would(platform, saved, tmp_path, name, is_w8a8):
+    folder, block = quantised_qwen(saved, tmp_path, name)
+    (x, expected), precisions = stock_case(block), []
+
+    def note_precision(ours):
+        precisions.append(method_of(ours).experts(ours.experts.routed_experts).input_precision)
+
+    actual = summed(folder, platform, x, 1, 0, note_precision, additional_config={})
+    is_fp8 = is_w8a8 and platform == "cuda"
+    assert precisions == ["fp8" if is_fp8 else "native"]
+    assert_rows_close(actual, expected, 0.1 if is_fp8 else TOLERANCE)
+
+
 def test_channel_scales_that_come_as_one_stack(platform, saved, tmp_path):
     """As Llama 4's loader passes them. Doubling the up and the down projection gives four times the layer."""
     folder, block = quantised_qwen(saved, tmp_path, "compressed-channel")

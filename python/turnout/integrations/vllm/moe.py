@@ -17,12 +17,13 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
 
 import turnout
 from turnout.integrations.vllm import eligibility, modular, private, trial
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
-from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, UnsupportedError, scheme_of
+from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError, scheme_of
 
 _ACTIVATIONS = {
     "silu": ("silu", "separated"),
@@ -57,7 +58,7 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
     return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
 
 
-def _input_precision() -> str:
+def _asked_precision() -> str | None:
     extras = get_current_vllm_config().additional_config
     # A program may give vLLM any object that has a hash.
     settings = extras.get("turnout", {}) if isinstance(extras, dict) else {}
@@ -66,7 +67,13 @@ def _input_precision() -> str:
             f'"turnout" in --additional-config is {settings!r}; '
             'expected {"input_precision": "native"} or {"input_precision": "fp8"}.'
         )
-    return str(settings.get("input_precision", "native"))
+    return str(settings["input_precision"]) if settings else None
+
+
+def _usual_precision(scheme: Scheme) -> str:
+    """That of vLLM's own kernels on Hopper, which are the faster in prefill with FP8 on both sides."""
+    is_w8a8 = scheme.format == "fp8" and scheme.quantizes_inputs
+    return "fp8" if is_w8a8 and current_platform.is_cuda_alike() else "native"
 
 
 class TurnoutMethod(FusedMoEMethodBase):
@@ -80,9 +87,12 @@ class TurnoutMethod(FusedMoEMethodBase):
         eligibility.check_scheme(scheme)
         modular.check(config)
         self._options = _activation_options(config)
-        precision = _input_precision()
+        asked = _asked_precision()
+        precision = asked or _usual_precision(scheme)
         self._options["input_precision"] = "native" if scheme.format == "dense" else precision
         self._has_static_inputs = scheme.static_inputs and self._options["input_precision"] == "fp8"
+        # Tokens that travel in FP8 may be rounded twice, so the user must ask for that.
+        self._takes_fp8 = asked == self._options["input_precision"] == "fp8" and not self._has_static_inputs
         if self._has_static_inputs and config.moe_parallel_config.enable_eplb:
             raise UnsupportedError("load balancing would not move its static input scales")
         self.layout = Layout.of(
@@ -138,8 +148,7 @@ class TurnoutMethod(FusedMoEMethodBase):
             # The gate and the up projection read one input, so the scale that clips neither serves both.
             layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
         if self.moe_kernel is None and modular.is_needed(self.moe):
-            takes_fp8 = self._options["input_precision"] == "fp8" and not self._has_static_inputs
-            self.moe_kernel = modular.kernel(layer, functools.partial(self.experts, layer), takes_fp8)
+            self.moe_kernel = modular.kernel(layer, functools.partial(self.experts, layer), self._takes_fp8)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """That describes a layer to vLLM's own kernels."""

@@ -26,6 +26,8 @@ class Scheme:
     block: tuple[int, int] = (1, 32)
     scale_name: str = "weight_scale"
     static_inputs: bool = False
+    # False for FP8 weights whose checkpoint leaves the activations in 16 bits.
+    quantizes_inputs: bool = True
     values_name: str = "weight"
     global_scale_name: str | None = None
     # Tensors that Turnout does not need, but that vLLM wants a place for.
@@ -78,13 +80,14 @@ def _quark(layer: RoutedExperts, config: Any) -> Scheme:
     static = inputs is not None and not inputs.get("is_dynamic")
     if static and inputs is not None and (inputs["dtype"], inputs["qscheme"]) != ("fp8_e4m3", "per_tensor"):
         raise UnsupportedError(f"its static input scales are {inputs['dtype']} {inputs['qscheme']}")
+    fp8 = Scheme("fp8", static_inputs=static, quantizes_inputs=inputs is not None)
     match weight["dtype"], weight["qscheme"], weight.get("group_size"), weight.get("scale_format"):
         case "fp4", "per_group", 32, "e8m0":
             return Scheme("mxfp4", static_inputs=static)
         case "fp8_e4m3", "per_tensor", _, _:
-            return Scheme("fp8", "tensor", static_inputs=static)
+            return dataclasses.replace(fp8, scaling="tensor")
         case "fp8_e4m3", "per_channel", _, _:
-            return Scheme("fp8", "channel", static_inputs=static)
+            return dataclasses.replace(fp8, scaling="channel")
     raise UnsupportedError(f"its weights are {weight['dtype']} {weight['qscheme']}")
 
 
@@ -139,11 +142,12 @@ def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
     if (weights.type, weights.num_bits) != ("float", 8) or strategy not in ("block", "channel", "tensor"):
         raise UnsupportedError(f"its weights are {weights.num_bits}-bit {weights.type} by {strategy}")
     static = inputs is not None and not inputs.dynamic
+    fp8 = Scheme("fp8", static_inputs=static, quantizes_inputs=inputs is not None)
     if strategy == "block":
-        return Scheme("fp8", "block", tuple(weights.block_structure), static_inputs=static)
+        return dataclasses.replace(fp8, block=tuple(weights.block_structure))
     if strategy == "channel":
-        return Scheme("fp8", "channel", static_inputs=static, scales_are_columns=True)
-    return Scheme("fp8", "tensor", static_inputs=static)
+        return dataclasses.replace(fp8, scaling="channel", scales_are_columns=True)
+    return dataclasses.replace(fp8, scaling="tensor")
 
 
 _READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {
