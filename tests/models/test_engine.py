@@ -83,6 +83,12 @@ def test_unequal_numbers_of_windowed_and_full_layers(load, device):
         assert_logprobs(exact, [Client(engine, prompt, logprobs=2) for prompt in PROMPTS])
 
 
+def test_layer_types_count_only_where_the_model_reads_them(load):
+    model, exact = load("mixtral", layer_types=("full_attention",) * 2, sliding_window=5)
+    with running(model) as engine:
+        assert_logprobs(exact, [Client(engine, PROMPTS[0], logprobs=2)])
+
+
 def test_windowed_layers_hold_only_their_window(load):
     held = []
     with running(load("gpt_oss")[0], cache_tokens=256) as engine:

@@ -18,6 +18,8 @@ from turnout.integrations.transformers.paged import PagedLayer
 
 # Their frequencies follow the longest request in the batch.
 _CHANGING_ROPE = ("dynamic", "longrope")
+# These give every layer the config's window, whatever its `layer_types` say.
+_ONE_WINDOW = ("mixtral", "qwen3_moe")
 
 
 def can_page(model: Any) -> bool:
@@ -54,7 +56,7 @@ def token_bytes(model: Any) -> int:
 
 def _window(config: Any, layer: int) -> int | None:
     kinds = getattr(config, "layer_types", None)
-    slides = kinds[layer] == "sliding_attention" if kinds else config.model_type in ("mixtral", "qwen3_moe")
+    slides = config.model_type in _ONE_WINDOW or (kinds and kinds[layer] == "sliding_attention")
     return config.sliding_window if slides else None
 
 
