@@ -37,6 +37,13 @@ def test_generate_streams_the_models_words_then_its_speed(cli, talker, device):
     assert re.search(r"2 prompt tokens .* 4 more at [\d.]+ tokens/s", err)
 
 
+def test_generate_asks_for_no_more_cache_than_fits(cli, talker, monkeypatch):
+    monkeypatch.setattr("turnout._serve.engine.room_in_tokens", lambda _: 5)
+    status, out, err = cli("generate", talker, "[/w5] [/w6]", "-n", 10**6)
+    assert (status, len(out.split())) == (0, 3)
+    assert "has memory for 3 new tokens" in err
+
+
 def test_generate_from_a_folder_under_a_tilde(cli, talker, monkeypatch):
     monkeypatch.setenv("HOME", str(talker.parent))
     status, out, _ = cli("generate", f"~/{talker.name}", "[/w5]", "-n", 2)

@@ -1,5 +1,6 @@
 """Chooses and sizes a model's engine."""
 
+import sys
 from typing import Any
 
 import torch
@@ -24,12 +25,15 @@ def start_engine(
         cache_tokens = _CPU_CACHE_TOKENS
     if not can_page(model):
         return GenerateQueue(model, _end_tokens(model, tokenizer), min(longest, cache_tokens or longest))
-    cache_tokens = cache_tokens or min(_room_in_tokens(model), max_requests * longest)
+    cache_tokens = cache_tokens or min(room_in_tokens(model), max_requests * longest)
     context = min(longest, cache_tokens)
     return StepLoop(model, _end_tokens(model, tokenizer), context, cache_tokens, max_requests)
 
 
-def _room_in_tokens(model: Any) -> int:
+def room_in_tokens(model: Any) -> int:
+    """The largest cache that fits now. The host's memory is taken only as it is written."""
+    if model.device.type == "cpu":
+        return sys.maxsize
     torch.cuda.empty_cache()
     return int(_CACHE_SHARE * torch.cuda.mem_get_info(model.device)[0] / token_bytes(model))
 

@@ -49,7 +49,7 @@ def generate(
     config = model_config(source)
     tokenizer = options.tokenizer(source, chat=chat)
 
-    from turnout._serve.engine import start_engine
+    from turnout._serve.engine import room_in_tokens, start_engine
     from turnout._serve.prompts import Prompts
     from turnout._serve.vocabulary import TextStream, Vocabulary
 
@@ -74,6 +74,9 @@ def generate(
         revision=revision,
     )
     limit = min(max_new_tokens, context - length)
+    if (room := max(1, room_in_tokens(loaded) - length)) < limit:
+        print(f"{chosen} has memory for {room} new tokens, so generation stops there.", file=sys.stderr)
+        limit = room
     sampling = _sampling(loaded.generation_config, limit, temperature, seed)
     with contextlib.closing(start_engine(loaded, tokenizer, length + limit, max_requests=1)) as engine:
         start, first, *later = _stream(engine, tokens, sampling, TextStream(vocabulary))
