@@ -24,6 +24,8 @@ NONSENSE = [
     {"prompt": "a", "n": -1},
     {"prompt": "a", "x": 1},
 ]
+# Made once: glibc keeps what each client's thread frees, and that would count as the server's memory.
+LARGE = [raw_request({"prompt": "a" * size}) for size in (100_000, 2_000_000)]
 
 
 def visit(site, seed):
@@ -58,10 +60,8 @@ def visit(site, seed):
         body |= {"max_tokens": None, "stop": "a" * count, "logit_bias": {letter: 100}}
     elif kind == "bad":
         body = draw.choice(NONSENSE)
-    elif kind == "large":
-        body = {"prompt": "a" * draw.choice([100_000, 2_000_000])}
 
-    request = raw_request(body, path=path)
+    request = draw.choice(LARGE) if kind == "large" else raw_request(body, path=path)
     with site.connect(request[: draw.randrange(len(request))] if kind == "mute" else request) as connection:
         time.sleep(0.2 if kind == "stall" else 0)
         status, text = raw_response(connection)
@@ -73,6 +73,11 @@ def visit(site, seed):
     answer = events(text)[-1] if body.get("stream") else json.loads(text)
     assert answer["usage"]["completion_tokens"] == n * count
     return kind, status
+
+
+def live_objects():
+    gc.collect()
+    return len(gc.get_objects())
 
 
 @pytest.mark.parametrize("visits", [100, pytest.param(600, marks=pytest.mark.slow)])
@@ -96,9 +101,11 @@ def test_soak(saved, visits, caplog, monkeypatch):
                 == site.send("/health")[0]
                 == 200
             )
-            gc.collect()
-            objects.append(len(gc.get_objects()))
+            objects.append(live_objects())
             resident.append(psutil.Process().memory_info().rss >> 20)
+        # The first round warms up. One object left by each later visit would be too many. asyncio holds up to
+        # 100 cancelled timers, and what they refer to, until they are due.
+        wait_until(lambda: live_objects() - objects[0] < 2 * visits)
     print(f"{sorted(seen.items(), key=str)}; objects {objects}; MiB {resident}")
     assert {kind for kind, status in seen if status == 200} == {
         "whole",
@@ -110,6 +117,4 @@ def test_soak(saved, visits, caplog, monkeypatch):
     }
     assert {status for _, status in seen} == {None, 200, 400, 408, 413, 429}
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
-    # The first round warms up. One object left by each visit would be too many.
-    assert objects[2] - objects[0] < 2 * visits
-    assert resident[2] - resident[0] < 48
+    assert resident[2] - resident[0] < 16
