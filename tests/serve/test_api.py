@@ -147,7 +147,7 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(scripted):
         (TEXT, text | {"generation_config": "{}"}, 400, "generation_config", "not supported"),
         (TEXT, text | {"model": "other"}, 404, "model", "model is 'other'; expected 'tiny'"),
         (CHAT, {"messages": []}, 400, "messages", "at least 1"),
-        (CHAT, {"messages": [{"role": "user"}]}, 400, "messages.0", "content is missing"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "messages.0", "0: content is missing"),
         (CHAT, turn(content=[{"type": "image_url"}]), 400, "messages.0.content.0.type", "'text'"),
         (CHAT, turn(audio={"id": "1"}), 400, "messages.0", "audio"),
         (CHAT, turn(reasoning_details=[{"text": "Hm"}]), 400, "messages.0", "reasoning_details"),
@@ -182,6 +182,10 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(scripted):
     assert site.send(TEXT, text, **{"Content-Type": "text/plain"})[0] == 400
     assert not site.engine.open
     assert chat(site.client, False)[1] == "fine"
+
+
+def test_a_body_may_come_from_a_file_with_a_byte_order_mark(scripted):
+    assert scripted().send(TEXT, '{"prompt": "a"}\r\n'.encode("utf-8-sig"))[0] == 200
 
 
 def test_a_template_that_refuses_or_is_missing(scripted):

@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests. A field is applied, is one that cannot change an answer, or is refused."""
 
+import codecs
 import inspect
 from typing import Annotated, Any, Literal, Self
 
@@ -126,7 +127,7 @@ class Request(_Object):
     @classmethod
     def read(cls, body: bytes) -> Self:
         try:
-            fields = pydantic_core.from_json(body, cache_strings="keys")
+            fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), cache_strings="keys")
         except ValueError as error:
             raise ApiError(400, f"The body is not a JSON object: {error}.", code="invalid_json") from None
         if not isinstance(fields, dict):
@@ -137,7 +138,9 @@ class Request(_Object):
             first = error.errors(include_input=False)[0]
             param = ".".join(map(str, first["loc"]))
             code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
-            raise ApiError(400, f"{param}: {first['msg']}.", param, code) from None
+            raise ApiError(
+                400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param, code
+            ) from None
         for name, value in (request.model_extra or {}).items():
             if name in _IGNORED or (name, value) in (("best_of", request.n), *_NEUTRAL.items()):
                 continue
