@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
-from turnout._serve.errors import ApiError
+from turnout._serve.errors import invalid
 from turnout._serve.requests import Chat, Message
 
 _INLINE_REASONING = re.compile(r"\s*<think>\n*(.*?)\n*</think>\n*(.*)", re.DOTALL)
@@ -93,12 +93,10 @@ def tools(request: Chat) -> list[dict[str, Any]]:
     names = request.tool_choice.names()
     if unknown := set(names or ()).difference(offered):
         message = f"tool_choice names {min(unknown)!r}; expected one of the tools."
-        raise ApiError(400, message, "tool_choice", "invalid_value")
+        raise invalid("tool_choice", message)
     allowed = set(offered if names is None or request.tool_choice.type == "function" else names)
     if request.tool_choice.requires_call() and not allowed:
-        raise ApiError(
-            400, "tool_choice requires a call; expected some tools.", "tool_choice", "invalid_value"
-        )
+        raise invalid("tool_choice", "tool_choice requires a call; expected some tools.")
     return [tool for tool in request.tools if tool["function"]["name"] in allowed]
 
 

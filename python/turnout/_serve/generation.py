@@ -8,7 +8,7 @@ import functools
 from collections.abc import AsyncIterator
 
 from turnout._serve.choice import Choice, Step
-from turnout._serve.errors import ApiError
+from turnout._serve.errors import ApiError, invalid
 from turnout._serve.interface import Engine, Output, ParameterError
 
 # The two threads share the GIL. In this time the engine hands over a step's tokens and starts its next step.
@@ -56,7 +56,7 @@ class Generation:
                 grammar = job.grammar.copy() if job.grammar else None
                 self._ids.append(self._engine.submit(job.prompt, sampling, receive, grammar))
             except ParameterError as error:
-                raise ApiError(400, str(error), error.param, "invalid_value") from None
+                raise invalid(error.param, str(error)) from None
             except RuntimeError as error:
                 raise ApiError(503, str(error), code="engine_stopped") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnout._serve import conversation, formats
 from turnout._serve.calls import Schemas
-from turnout._serve.errors import ApiError
+from turnout._serve.errors import ApiError, invalid
 from turnout._serve.grammars import Grammars, Lark, Matcher
 from turnout._serve.interface import Engine, Sampling
 from turnout._serve.limits import Budget, Limits
@@ -78,11 +78,9 @@ class Jobs:
         self.check_room(request.n)
         if not self._vocabulary.template:
             message = "The model has no chat template. Use /v1/completions, or serve it with --chat-template."
-            raise ApiError(400, message, "messages", "invalid_value")
+            raise invalid("messages", message)
         if request.top_logprobs and not request.logprobs:
-            raise ApiError(
-                400, "top_logprobs: expected logprobs to be true.", "top_logprobs", "invalid_value"
-            )
+            raise invalid("top_logprobs", "top_logprobs: expected logprobs to be true.")
         tools = conversation.tools(request)
         prompt = self._chat_prompt(request, tools)
         logprobs = request.top_logprobs if request.logprobs else None
@@ -118,7 +116,7 @@ class Jobs:
                 check=lambda text: self._check_text(text, "messages"),
             )
         except ValueError as error:
-            raise ApiError(400, str(error), "messages", "invalid_value") from None
+            raise invalid("messages", str(error)) from None
 
     def _check_text(self, text: str, param: str) -> None:
         limit, context = self._limits.prompt_characters, self._engine.context
@@ -127,7 +125,7 @@ class Jobs:
             raise ApiError(413, message, param, "context_length_exceeded")
         if self._prompts.exceeds(text, context):
             message = f"The prompt has more tokens than the context of {context}."
-            raise ApiError(400, message, param, "context_length_exceeded")
+            raise invalid(param, message, "context_length_exceeded")
 
     def _sampling(
         self, request: Request, prompt: list[int], param: str, logprobs: int | None, echo: bool
@@ -136,16 +134,16 @@ class Jobs:
         context, size = self._engine.context, self._engine.vocab_size
         limit = request.max_completion_tokens or request.max_tokens
         if limit == 0 and not echo:
-            raise ApiError(400, "max_tokens: expected at least 1, or echo.", "max_tokens", "invalid_value")
+            raise invalid("max_tokens", "max_tokens: expected at least 1, or echo.")
         if not prompt:
-            raise ApiError(400, "The prompt has no tokens; expected at least one.", param, "invalid_value")
+            raise invalid(param, "The prompt has no tokens; expected at least one.")
         if len(prompt) + _first(limit, 1) > context:
             asked = f" and max_tokens is {limit}" if limit else ""
             message = f"The prompt has {len(prompt)} tokens{asked}; expected room for the answer"
-            raise ApiError(400, f"{message} in a context of {context}.", param, "context_length_exceeded")
+            raise invalid(param, f"{message} in a context of {context}.", "context_length_exceeded")
         if unknown := [token for token in prompt if not 0 <= token < size]:
             message = f"The prompt holds the token {unknown[0]}; expected 0 to {size - 1}."
-            raise ApiError(400, message, param, "invalid_value")
+            raise invalid(param, message)
         defaults = self._defaults
         temperature = _first(defaults.temperature, 1) if defaults.do_sample else 0
         top_k = _first(defaults.top_k, 0) if defaults.do_sample else 0
@@ -184,7 +182,7 @@ class Jobs:
         param = "tools" if must_call else "response_format"
         if request.min_tokens:
             message = "min_tokens: expected 0 with a JSON response_format or a required tool call."
-            raise ApiError(400, message, "min_tokens", "invalid_value")
+            raise invalid("min_tokens", message)
         lark, layout = Lark(self._vocabulary), format or formats.BARE
         try:
             answers = []
@@ -197,9 +195,7 @@ class Jobs:
             reasoning = lark.reasoning(format, prefill) if format else ""
             return self._grammars.compile(lark.source(f"{reasoning} ({' | '.join(answers)})"))
         except ValueError as error:
-            raise ApiError(
-                400, f"{param}: the schema cannot be enforced: {error}", param, "invalid_value"
-            ) from None
+            raise invalid(param, f"{param}: the schema cannot be enforced: {error}") from None
 
 
 def _first(*values: Any) -> Any:

@@ -9,7 +9,7 @@ import pydantic_core
 import transformers
 from pydantic import BeforeValidator, FailFast, Field
 
-from turnout._serve.errors import ApiError
+from turnout._serve.errors import ApiError, invalid
 from turnout._serve.interface import MAX_LOGPROBS
 
 _IGNORED = frozenset(
@@ -138,14 +138,12 @@ class Request(_Object):
             first = error.errors(include_input=False)[0]
             param = ".".join(map(str, first["loc"]))
             code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
-            raise ApiError(
-                400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param, code
-            ) from None
+            raise invalid(param, f"{param}: {first['msg'].removeprefix('Value error, ')}.", code) from None
         for name, value in (request.model_extra or {}).items():
             if name in _IGNORED or (name, value) in (("best_of", request.n), *_NEUTRAL.items()):
                 continue
             expected = f"only {_NEUTRAL[name]!r} is supported" if name in _NEUTRAL else "it is not supported"
-            raise ApiError(400, f"{name}: {expected}.", name, "unsupported_parameter")
+            raise invalid(name, f"{name}: {expected}.", "unsupported_parameter")
         return request
 
 
