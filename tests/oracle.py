@@ -59,6 +59,8 @@ def matrix(weight, expert):
         values = codes.double() - 8 if weight.format == "int4" else _table("e2m1", codes.device)[codes]
         block = (1, max(1, values.shape[1] // max(1, scales.shape[1])))
     rows, columns = (torch.arange(size, device=values.device) for size in values.shape)
+    if weight.zeros is not None:
+        values = values + 8 - (weight.zeros[expert] % 16).double()[:, columns // block[1]]
     values = values * scales[(rows // block[0])[:, None], columns // block[1]]
     if weight.format == "nvfp4":
         halves = weight.global_scale[expert].double().reshape(-1)
@@ -89,15 +91,24 @@ def _through_8_bits(values, precision, static_scale):
 
 def _activate(experts, projected):
     is_oai = experts.activation == "swiglu_oai"
-    limit = experts.limit if experts.limit is not None else 7.0 if is_oai else math.inf
+    limit = experts.limit or {"swiglu_oai": 7.0, "swiglu_step": 7.0, "situ": 25.0}.get(
+        experts.activation, math.inf
+    )
     if experts.gate_layout == "none":
         gate, up = projected, None
     elif experts.gate_layout == "interleaved":
         gate, up = projected[:, 0::2], projected[:, 1::2]
     else:
         gate, up = projected.tensor_split(2, dim=1)
-    gate = gate.clamp(max=limit)
+    if experts.activation == "situ":
+        cap = experts.alpha or 4.0
+        gate = cap * (gate / cap).tanh() * gate.sigmoid()
+        return gate if up is None else gate * (up if limit == math.inf else limit * (up / limit).tanh())
+    if experts.activation != "swiglu_step":
+        gate = gate.clamp(max=limit)
     match experts.activation:
+        case "swiglu_step":
+            gate = (gate * gate.sigmoid()).clamp(max=limit)
         case "silu":
             gate = gate * gate.sigmoid()
         case "gelu":

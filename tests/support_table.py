@@ -30,6 +30,11 @@ def _packed(format, block=None):
     return make
 
 
+def _with_zero_points(shape, dtype):
+    weight = _packed("int4")(shape, dtype)
+    return Weight.int4(weight.values, weight.scales, weight.scales.to(torch.uint8))
+
+
 WEIGHTS = {
     "dense, in x's dtype": _dense,
     "dense, fp32": lambda shape, _: _dense(shape, torch.float32),
@@ -40,8 +45,10 @@ WEIGHTS = {
     "FP8, 128 x 128 scales": _packed("fp8"),
     "FP8, a scale per row": _packed("fp8", lambda _, columns: (1, columns)),
     "FP8, a scale per matrix": _packed("fp8", lambda rows, columns: (rows, columns)),
+    "MXFP8": _packed("fp8", lambda *_: (1, 32)),
     "NVFP4": _packed("nvfp4"),
     "int4": _packed("int4"),
+    "int4 with zero points": _with_zero_points,
 }
 
 

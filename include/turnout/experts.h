@@ -11,7 +11,9 @@ namespace turnout {
 
 /// With g the gate and u the up projection, the intermediate is f(g) * u; without a gate it is f(u).
 /// `swiglu_oai` is g * sigmoid(alpha * g) * (u + 1), and `relu2` is max(g, 0)^2 * u.
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, swiglu_oai, relu2 };
+/// `swiglu_step` is `silu`, but `limit` clamps f(g) and not g.
+/// `situ` is alpha * tanh(g / alpha) * sigmoid(g) * limit * tanh(u / limit), with no other clamp.
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, swiglu_oai, relu2, swiglu_step, situ };
 
 /// Where the gate rows of `gate_up` are: the first half, the even rows, or nowhere.
 enum class GateLayout : std::uint8_t { separated, interleaved, none };
@@ -24,9 +26,9 @@ struct ExpertsOptions {
   Activation activation = Activation::silu;
   GateLayout gate_layout = GateLayout::separated;
   /// Clamps g to at most `limit` and u to [-limit, limit]; without a gate, u to at most `limit`.
-  /// Default: 7 for `swiglu_oai`, else none.
+  /// Default: 7 for `swiglu_oai` and `swiglu_step`, 25 for `situ`, else none. Infinity means none.
   std::optional<float> limit;
-  /// For `swiglu_oai` only. Default: 1.702.
+  /// Only for `swiglu_oai` and `situ`. Default: 1.702 and 4.
   std::optional<float> alpha;
   /// bf16, fp16 or fp32 [experts, rows of that weight].
   std::optional<TensorView> gate_up_bias;

@@ -2,13 +2,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "turnout/tensor.h"
 
 namespace turnout {
 
-enum class Format : std::uint8_t { dense, mxfp4, fp8, nvfp4, int4 };
+enum class Format : std::uint8_t { dense, mxfp4, fp8, nvfp4, int4, int4_zeros };
 
 struct WeightData;
 
@@ -35,8 +36,10 @@ class Weight {
   static Weight nvfp4(const TensorView& blocks, const TensorView& scales, const TensorView& global_scale);
 
   /// `packed`: int32 [E, N, K/8], value j in bits 4j to 4j+3, stored as q + 8. `scales`: fp32, bf16 or fp16
-  /// [E, N, K/group], the group a multiple of 32.
-  static Weight int4(const TensorView& packed, const TensorView& scales);
+  /// [E, N, K/group], the group a multiple of 32. With `zeros`, uint8 in the shape of `scales`, a group's
+  /// zero point replaces the 8, and the format is `int4_zeros`. Only a zero point's low four bits are read.
+  static Weight int4(const TensorView& packed, const TensorView& scales,
+                     const std::optional<TensorView>& zeros = {});
 
   [[nodiscard]] Format format() const;
   [[nodiscard]] Device device() const;

@@ -5,6 +5,7 @@
 namespace turnout::python {
 namespace {
 
+using View = const TensorView&;
 using OptionalView = const std::optional<TensorView>&;
 
 Experts make_experts(const Weight& gate_up, const Weight& down, Activation activation, GateLayout gate_layout,
@@ -23,7 +24,9 @@ const Registration registration([](nb::module_& module) {
       .def_static("mxfp4", &Weight::mxfp4)
       .def_static("fp8", &Weight::fp8)
       .def_static("nvfp4", &Weight::nvfp4)
-      .def_static("int4", &Weight::int4)
+      .def_static("int4", [](View packed, View scales) { return Weight::int4(packed, scales); })
+      .def_static("int4",
+                  [](View packed, View scales, View zeros) { return Weight::int4(packed, scales, zeros); })
       .def_prop_ro("experts", &Weight::experts)
       .def_prop_ro("rows", &Weight::rows)
       .def_prop_ro("columns", &Weight::columns)
@@ -33,7 +36,9 @@ const Registration registration([](nb::module_& module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("swiglu_oai", Activation::swiglu_oai)
-      .value("relu2", Activation::relu2);
+      .value("relu2", Activation::relu2)
+      .value("swiglu_step", Activation::swiglu_step)
+      .value("situ", Activation::situ);
   nb::enum_<GateLayout>(module, "GateLayout")
       .value("separated", GateLayout::separated)
       .value("interleaved", GateLayout::interleaved)

@@ -8,6 +8,12 @@
 
 namespace turnout {
 
+/// cap * tanh(value / cap), which an infinite cap leaves as it is.
+template <class Real>
+TURNOUT_HOST_DEVICE Real soft_capped(Real value, float cap) {
+  return cap == INFINITY ? value : cap * std::tanh(value / cap);
+}
+
 struct ActivationData {
   Activation kind = Activation::silu;
   float limit = INFINITY;
@@ -18,6 +24,12 @@ struct ActivationData {
   [[nodiscard]] TURNOUT_HOST_DEVICE Real ungated(Real value) const {
     const Real g = value > limit ? static_cast<Real>(limit) : value;
     switch (kind) {
+      case Activation::swiglu_step: {
+        const Real silu = value / (1 + std::exp(-value));
+        return silu > limit ? static_cast<Real>(limit) : silu;
+      }
+      case Activation::situ:
+        return soft_capped(value, alpha) / (1 + std::exp(-value));
       case Activation::gelu:
         return g / 2 * std::erfc(-g * static_cast<Real>(0.70710678118654752));
       case Activation::gelu_tanh:  // (1 + tanh(z)) / 2 is sigmoid(2z)
@@ -32,6 +44,7 @@ struct ActivationData {
 
   template <class Real>
   [[nodiscard]] TURNOUT_HOST_DEVICE Real gated(Real gate, Real up) const {
+    if (kind == Activation::situ) return ungated(gate) * soft_capped(up, limit);
     if (up > limit) up = limit;
     if (up < -limit) up = -limit;
     return ungated(gate) * (kind == Activation::swiglu_oai ? up + 1 : up);

@@ -24,6 +24,7 @@ struct FormatTraits {
   bool has_global_scale = false;
   /// Its codes are small integers times a constant, so the CPU multiplies them by int8 inputs in integers.
   bool integer_codes = false;
+  bool has_zero_points = false;
 };
 
 /// A `Format` with no row here fails to compile, by -Werror=switch.
@@ -39,6 +40,8 @@ TURNOUT_HOST_DEVICE constexpr FormatTraits traits_of(Format format) {
       return {"nvfp4", Code::e2m1, 4, 16, 16, true, true, false};
     case Format::int4:
       return {"int4", Code::int4, 4, 32, 0, true, false, true};
+    case Format::int4_zeros:
+      return {"int4", Code::int4, 4, 32, 0, true, false, false, true};
   }
   return {};
 }

@@ -118,13 +118,15 @@ Weight Weight::nvfp4(const TensorView& blocks, const TensorView& scales, const T
   return {data, {blocks, scales, global_scale}};
 }
 
-Weight Weight::int4(const TensorView& packed, const TensorView& scales) {
+Weight Weight::int4(const TensorView& packed, const TensorView& scales,
+                    const std::optional<TensorView>& zeros) {
   constexpr const char* function = "Weight.int4";
   Argument(function, "packed", packed)
       .dtype({DType::int32})
       .shape({"experts", "rows", "columns / 8"})
       .contiguous_rows();
-  WeightData data = make_weight(function, "packed", Format::int4, packed, 8 * packed.shape[2]);
+  WeightData data =
+      make_weight(function, "packed", zeros ? Format::int4_zeros : Format::int4, packed, 8 * packed.shape[2]);
   const Argument grouped(function, "scales", scales);
   grouped.floating().shape({data.experts, data.rows, "columns / group"});
   const int64_t groups = scales.shape[2];
@@ -133,7 +135,14 @@ Weight Weight::int4(const TensorView& packed, const TensorView& scales) {
          " columns; expected equal groups of a multiple of 32 columns.");
   }
   add_scales(data, grouped, "packed", 1, data.columns > 0 ? data.columns / groups : 32);
-  return {data, {packed, scales}};
+  if (!zeros) return {data, {packed, scales}};
+  data.zeros = Argument(function, "zeros", *zeros)
+                   .dtype({DType::uint8})
+                   .shape({data.experts, data.rows, groups})
+                   .on(data.device, "packed")
+                   .contiguous_rows()
+                   .byte_rows();
+  return {data, {packed, scales, *zeros}};
 }
 
 Format Weight::format() const { return data_->format; }

@@ -55,6 +55,8 @@ struct WeightData {
   int64_t column_stride = 1;
   /// One scale per `block_rows` x `block_columns` values. Absent if dense.
   ByteRows scales;
+  /// With `has_zero_points` only: a byte for each scale.
+  ByteRows zeros;
   int block_rows = 1;
   int block_columns = 1;
   /// With `has_global_scale` only: [experts, 2], for each half of the rows. The column stride is 0 if both
@@ -83,6 +85,11 @@ struct WeightData {
     return !trait_is<&FormatTraits::has_scales, false>(format);
   }
 
+  /// The int4 code that stands for 0.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int zero_point(int expert, int row, int column) const {
+    return zeros.data != nullptr ? zeros.row(expert, row)[column / block_columns] & 15 : 8;
+  }
+
   /// The element before any scale.
   [[nodiscard]] TURNOUT_HOST_DEVICE float code_value(int expert, int row, int column) const {
     const uint8_t* bytes = values.row(expert, row);
@@ -90,7 +97,8 @@ struct WeightData {
       return load_float(bytes, values.dtype, column * column_stride);
     }
     const uint32_t nibble = bytes[column / 2] >> (column % 2 * 4) & 15U;
-    return has_code<Code::int4>() ? static_cast<float>(nibble) - 8.0F : e2m1_value(nibble);
+    if (!has_code<Code::int4>()) return e2m1_value(nibble);
+    return static_cast<float>(static_cast<int>(nibble) - zero_point(expert, row, column));
   }
 
   template <class Real>

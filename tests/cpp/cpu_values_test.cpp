@@ -101,8 +101,8 @@ TEST_P(CpuValues, ClampsApply) {
       LayerSpec spec{.experts = 1, .hidden = 32, .intermediate = 32};
       spec.options.activation = activation;
       spec.options.gate_layout = layout;
-      spec.options.limit = 0.5F;
-      if (activation == Activation::swiglu_oai) spec.options.alpha = 0.75F;
+      if (activation != Activation::situ || layout != GateLayout::none) spec.options.limit = 0.5F;
+      if (activation == Activation::swiglu_oai || activation == Activation::situ) spec.options.alpha = 0.75F;
       const Experts experts = random.experts(spec);
       EXPECT_TRUE(matches_reference(experts, random.batch(experts, 3, 1, DType::fp16)));
     }

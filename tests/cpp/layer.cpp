@@ -16,7 +16,7 @@ struct StorageFacts {
   DType dtype;
 };
 
-constexpr std::array<StorageFacts, 15> storages{{
+constexpr std::array<StorageFacts, 17> storages{{
     {"bf16", 8, DType::bf16},
     {"fp16", 8, DType::fp16},
     {"fp32", 8, DType::fp32},
@@ -32,6 +32,8 @@ constexpr std::array<StorageFacts, 15> storages{{
     {"fp8_tensor", 32, DType::fp32},
     {"int4_groups_of_32", 32, DType::bf16},
     {"int4_two_groups", 64, DType::fp16},
+    {"int4_zeros_groups_of_32", 32, DType::fp32},
+    {"int4_zeros_two_groups", 64, DType::bf16},
 }};
 
 const StorageFacts& facts(Storage storage) { return storages.at(static_cast<size_t>(storage)); }
@@ -78,9 +80,11 @@ Weight Random::weight(Storage storage, const LayerSpec& spec, int64_t rows, int6
     return Weight::fp8(values, scales(ceil_div(rows, height), ceil_div(columns, width), unit / 256), height,
                        width);
   };
-  const auto int4 = [&](int64_t groups) {
+  const auto int4 = [&](int64_t groups, bool has_zeros = false) {
     const TensorView packed = matrix(DType::int32, rows, columns / 8, 0, 0x1p32);
-    return Weight::int4(packed, scales(rows, groups, unit / 4));
+    const TensorView group_scales = scales(rows, groups, unit / 4);
+    if (!has_zeros) return Weight::int4(packed, group_scales);
+    return Weight::int4(packed, group_scales, matrix(DType::uint8, rows, groups, 0, 256));
   };
   switch (storage) {
     case Storage::bf16_transposed:
@@ -111,6 +115,10 @@ Weight Random::weight(Storage storage, const LayerSpec& spec, int64_t rows, int6
       return int4(columns / 32);
     case Storage::int4_two_groups:
       return int4(columns > 0 ? 2 : 0);
+    case Storage::int4_zeros_groups_of_32:
+      return int4(columns / 32, true);
+    case Storage::int4_zeros_two_groups:
+      return int4(columns > 0 ? 2 : 0, true);
     default:
       return strided(columns + spec.row_gap, 1);
   }

@@ -31,6 +31,8 @@ enum class Storage : uint8_t {
   fp8_tensor,
   int4_groups_of_32,
   int4_two_groups,
+  int4_zeros_groups_of_32,
+  int4_zeros_two_groups,
 };
 
 std::vector<Storage> all_storages();
@@ -38,8 +40,9 @@ const char* name_of(Storage storage);
 /// What hidden and intermediate sizes must be multiples of.
 int size_multiple(Storage storage);
 
-inline constexpr std::array activations{Activation::silu, Activation::gelu, Activation::gelu_tanh,
-                                        Activation::swiglu_oai, Activation::relu2};
+inline constexpr std::array activations{Activation::silu,       Activation::gelu,  Activation::gelu_tanh,
+                                        Activation::swiglu_oai, Activation::relu2, Activation::swiglu_step,
+                                        Activation::situ};
 inline constexpr std::array gate_layouts{GateLayout::separated, GateLayout::interleaved, GateLayout::none};
 inline constexpr std::array token_dtypes{DType::bf16, DType::fp16};
 

@@ -38,6 +38,9 @@ Weight weight_without_data(Storage storage, int64_t experts, int64_t rows, int64
                          view(DType::fp32, ceil_div(rows, 128), ceil_div(columns, 128)));
     case Storage::int4_groups_of_32:
       return Weight::int4(view(DType::int32, rows, columns / 8), view(DType::bf16, rows, columns / 32));
+    case Storage::int4_zeros_groups_of_32:
+      return Weight::int4(view(DType::int32, rows, columns / 8), view(DType::bf16, rows, columns / 32),
+                          view(DType::uint8, rows, columns / 32));
     case Storage::bf16_transposed:
       dense.strides = {rows * columns, 1, rows};
       break;
@@ -64,7 +67,7 @@ void for_each_problem(ExpertsOptions options,
                       const std::function<void(MoeProblem, const DeviceFacts&)>& visit) {
   for (const Storage storage :
        {Storage::bf16, Storage::fp16, Storage::fp32, Storage::bf16_transposed, Storage::mxfp4, Storage::nvfp4,
-        Storage::fp8_blocks, Storage::int4_groups_of_32}) {
+        Storage::fp8_blocks, Storage::int4_groups_of_32, Storage::int4_zeros_groups_of_32}) {
     const int step = size_multiple(storage);
     for (const Shape shape : {Shape{128, 4, 2880, 2880},
                               {256, 8, 7168, 256},

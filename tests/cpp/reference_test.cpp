@@ -44,6 +44,8 @@ TEST(Reference, Activations) {
     EXPECT_NEAR(first_output(with(Activation::gelu, layout), 1, 2), 2 * 0.8413447460685429, 1e-15);
     EXPECT_NEAR(first_output(with(Activation::gelu_tanh, layout), 1, 2), 2 * 0.8411919906082768, 1e-15);
     EXPECT_NEAR(first_output(with(Activation::swiglu_oai, layout), 1, 2), 3 * 0.8457957659, 1e-7);
+    EXPECT_EQ(first_output(with(Activation::swiglu_step, layout), 8, -9), -49);
+    EXPECT_NEAR(first_output(with(Activation::situ, layout), 4, 25), 100 * 0.5800256584 * 0.98201379, 1e-6);
     EXPECT_EQ(first_output(with(Activation::relu2, layout), 3, 2), 18);
     EXPECT_EQ(first_output(with(Activation::relu2, layout), -3, 2), 0);
   }

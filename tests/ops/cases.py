@@ -10,9 +10,20 @@ import torch
 import oracle
 from turnout import Experts, Weight
 
-FORMATS = ("dense", "mxfp4", "fp8", "nvfp4", "int4")
-VARIANTS = ("fp32", "other_half", "fp8_row", "fp8_tensor", "fp8_e8m0", "fp8_32x64", "int4_128", "int4_row")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai", "relu2")
+FORMATS = ("dense", "mxfp4", "fp8", "nvfp4", "int4", "int4_zeros")
+VARIANTS = (
+    "fp32",
+    "other_half",
+    "fp8_row",
+    "fp8_tensor",
+    "fp8_e8m0",
+    "fp8_32x64",
+    "fp8_mx",
+    "int4_128",
+    "int4_row",
+)
+VARIANTS += ("int4_128_zeros", "int4_row_zeros")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai", "relu2", "swiglu_step", "situ")
 GATE_LAYOUTS = ("separated", "interleaved", "none")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,7 +55,7 @@ def random_weight(draw, format, shape, dtype=torch.bfloat16):
     """A weight that keeps inputs of unit size near unit size. No two neighbouring scales need agree."""
     experts, rows, columns = shape
     size = 1 / math.sqrt(columns)
-    kind, _, variant = format.partition("_")
+    kind, _, variant = format.removesuffix("_zeros").partition("_")
     if kind == "mxfp4":
         blocks = draw.bytes(experts, rows, columns // 32, 16)
         return Weight.mxfp4(blocks, draw.e8m0(size / 4, experts, rows, columns // 32))
@@ -56,11 +67,13 @@ def random_weight(draw, format, shape, dtype=torch.bfloat16):
         group = {"": 32, "128": math.gcd(128, columns), "row": columns}[variant]
         scales = draw.uniform(0.5, 1.5, experts, rows, columns // group) * size / 5
         packed = draw.bytes(experts, rows, columns // 2).view(torch.int32)
-        return Weight.int4(packed, scales if variant == "row" else scales.to(dtype))
+        zeros = draw.bytes(*scales.shape, high=16) if format.endswith("_zeros") else None
+        return Weight.int4(packed, scales if variant == "row" else scales.to(dtype), zeros)
     if kind == "fp8":
-        block = {"row": (1, columns), "tensor": (rows, columns), "32x64": (32, 64)}.get(variant, (128, 128))
+        blocks = {"row": (1, columns), "tensor": (rows, columns), "32x64": (32, 64), "mx": (1, 32)}
+        block = blocks.get(variant, (128, 128))
         grid = (experts, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
-        if variant == "e8m0":
+        if variant in ("e8m0", "mx"):
             scales = draw.e8m0(size / 64, *grid).view(torch.float8_e8m0fnu)
         else:
             scales = draw.uniform(0.5, 1.5, *grid) * size / 64
@@ -117,7 +130,7 @@ class Case:
             ),
             activation=self.activation,
             gate_layout=self.gate_layout,
-            limit=self.limit,
+            limit=None if (self.activation, self.gate_layout) == ("situ", "none") else self.limit,
             gate_up_bias=(draw.normal(self.experts, rows) / 2).to(dtype) if self.bias else None,
             down_bias=(draw.normal(self.experts, self.hidden) / 4).to(dtype) if self.bias else None,
             input_precision=self.input_precision,

@@ -39,7 +39,7 @@ class Guarded:
 
 
 def _is_plain(weight, dtype):
-    held = [each for each in (weight.values, weight.scales) if each is not None]
+    held = [each for each in (weight.values, weight.scales, weight.zeros) if each is not None]
     row_major = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held)
     return row_major and (weight.format != "dense" or weight.values.dtype == dtype)
 
@@ -63,6 +63,7 @@ class Target:
             _is_plain(experts.gate_up, dtype)
             and _is_plain(experts.down, dtype)
             and experts.gate_up.format == experts.down.format
+            and (experts.gate_up.zeros is None) == (experts.down.zeros is None)
             and (experts.input_precision == "native" or experts.down.format in FP8_INPUT_FORMATS)
             and experts.hidden % 32 == experts.intermediate % 32 == 0
             and experts.count * experts.intermediate > 0

@@ -63,6 +63,28 @@ def test_every_code_is_exact(target, format, projection, dtype):
     assert torch.equal(actual.cpu().double(), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("projection", ["gate_up", "down"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_every_code_under_every_zero_point_is_exact(target, groups, projection, dtype):
+    draw = Draw(target.device)
+    codes = (torch.arange(SIZE * SIZE, device=target.device) % 16).to(torch.uint8).view(1, SIZE, SIZE)
+    zeros = draw.bytes(SIZE, groups)
+    zeros[:16] = zeros[:16] // 16 * 16 + torch.arange(16, device=target.device)[:, None]
+    experts = _linear("int4", projection, codes)
+    weights = {}
+    for name in ("gate_up", "down"):
+        plain = getattr(experts, name)
+        scales = plain.scales[..., :groups].contiguous()
+        weights[name] = Weight.int4(plain.values, scales, torch.full_like(scales, 8, dtype=torch.uint8))
+    weights[projection].zeros[0, -SIZE:] = zeros
+    x = torch.eye(SIZE, dtype=DTYPES[dtype], device=target.device)
+    ids = torch.zeros(SIZE, 1, dtype=torch.int32, device=target.device)
+    actual = target.run(Problem(x, experts, ids, (ids + 1).float()).with_experts(**weights))
+    expected = codes[0].double() - (zeros % 16).repeat_interleave(SIZE // groups, 1)
+    assert torch.equal(actual.double(), expected.T)
+
+
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 def test_fp8_nan_codes(target, code):
     codes = torch.full((1, SIZE, SIZE), 0x38, dtype=torch.uint8, device=target.device)
@@ -165,7 +187,7 @@ def test_scales_that_step_along_a_row_under_fp8_inputs(target, blocks, step):
 
 
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**20])
-@pytest.mark.parametrize("format", ["dense", "other_half", "mxfp4", "fp8", "nvfp4", "int4"])
+@pytest.mark.parametrize("format", ["dense", "other_half", "mxfp4", "fp8", "nvfp4", "int4", "int4_zeros"])
 def test_bf16_never_passes_through_fp16(target, format, size):
     problem = Case(format, bias=False).build(target.device)
     problem.x.mul_(size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
@@ -53,11 +54,19 @@ def test_one_preactivation_above_a_limit_of_ten(target):
     assert oracle.row_errors(clamped, oracle.moe(*problem.with_experts(limit=None))).max() > 0.5
 
 
-def test_swiglu_oai_defaults_and_overrides(target):
-    problem = Case(activation="swiglu_oai").build(target.device)
-    problem.x.mul_(5)
+@pytest.mark.parametrize("activation", ["swiglu_oai", "swiglu_step", "situ"])
+def test_defaults_and_overrides_of_an_activation(target, activation):
+    problem = Case(activation=activation).build(target.device)
+    problem.x.mul_(10)
     target.check(problem)
-    target.check(problem.with_experts(alpha=0.5, limit=3.0))
+    target.check(problem.with_experts(limit=math.inf))
+    target.check(problem.with_experts(alpha=None if activation == "swiglu_step" else 0.5, limit=3.0))
+
+
+def test_situ_keeps_small_values(target):
+    problem = Case(activation="situ", bias=False).build(target.device)
+    problem.x.mul_(2**-20)
+    target.check(problem)
 
 
 def test_gelu_is_not_its_tanh_approximation(target):

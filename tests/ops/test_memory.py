@@ -41,13 +41,13 @@ def test_tokens_per_expert(target, format, counts):
     target.check(_with_counts(format, counts, target.device))
 
 
-@pytest.mark.parametrize("format", ["dense", "mxfp4", "fp8", "nvfp4", "int4"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_width_of_a_tile(gpu_target, format):
     gpu_target.check(_with_counts(format, range(150), "cuda"))
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4", "int4_zeros"])
 def test_tokens_per_expert_in_other_formats(target, format):
     problem = _with_counts(format, (0, 1, 8, 9, 0, 129), target.device)
     target.check(problem)
@@ -184,7 +184,9 @@ def test_broadcast_arguments(target):
 
 
 def _restride(weight, change):
-    tensors = [change(weight.values.flatten(2))] + ([] if weight.scales is None else [change(weight.scales)])
+    tensors = [
+        change(each.flatten(2)) for each in (weight.values, weight.scales, weight.zeros) if each is not None
+    ]
     extra = {"fp8": [weight.block], "nvfp4": [weight.global_scale]}.get(weight.format, [])
     return getattr(Weight, weight.format)(*tensors, *extra)
 

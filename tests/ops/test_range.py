@@ -7,7 +7,7 @@ import torch
 
 import oracle
 import turnout
-from ops.cases import FORMATS, Case, Draw, Problem
+from ops.cases import Case, Draw, Problem
 from ops.harness import assert_accurate, same_bits
 from turnout import Experts, Weight
 
@@ -45,7 +45,7 @@ def test_fp16_need_hold_only_the_result(target, name, tokens):
     target.check(problem, expected)
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "nvfp4", "int4"])
 def test_a_large_intermediate_in_each_format(target, format):
     target.check(_layer(target.device, 19, *RANGES["large_intermediate"], format))
 

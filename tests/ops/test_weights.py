@@ -139,7 +139,7 @@ def test_quantising_twice_changes_nothing(format):
     torch.testing.assert_close(quantize(once, format).dequantize(), once, rtol=3e-7, atol=0)
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "nvfp4", "int4"])
 def test_quantize_extremes(format):
     sizes = torch.tensor([0, 1e-42, 1e-30, 1e30, torch.finfo(torch.bfloat16).max])[:, None, None]
     values = Draw("cpu").uniform(-1, 1, 5, 4, 64) * sizes
@@ -154,8 +154,8 @@ def test_quantize_extremes(format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_borrows_its_tensors(format):
     made = random_weight(Draw("cpu"), format, (2, 8, 64))
-    tensors = [each for each in (made.values, made.scales, made.global_scale) if each is not None]
-    weight = getattr(Weight, format)(*tensors)
+    tensors = [each for each in (made.values, made.scales, made.global_scale, made.zeros) if each is not None]
+    weight = getattr(Weight, made.format)(*tensors)
     assert weight.values.data_ptr() == tensors[0].data_ptr()
     assert weight.nbytes == sum(each.nbytes for each in tensors)
     assert weight.to("cpu") is weight

@@ -34,11 +34,13 @@ class Experts:
     Args:
         gate_up: [E, 2I, H], or [E, I, H] if `gate_layout` is "none".
         down: [E, H, I].
-        activation: "silu", "gelu", "gelu_tanh", "swiglu_oai" or "relu2".
+        activation: "silu", "gelu", "gelu_tanh", "swiglu_oai", "relu2", "swiglu_step" or "situ".
         gate_layout: the gate rows are the first half ("separated"), the even rows ("interleaved") or "none".
         limit: clamps the gate to at most `limit` and the up projection to [-limit, limit].
-            "swiglu_oai" defaults to 7.
-        alpha: the slope inside the sigmoid of "swiglu_oai". Defaults to 1.702.
+            "swiglu_step" clamps the gate after its SiLU; it and "swiglu_oai" default to 7.
+            For "situ" it is the up projection's soft cap, and defaults to 25.
+        alpha: the slope inside the sigmoid of "swiglu_oai", which defaults to 1.702, or the soft cap of the
+            gate of "situ", which defaults to 4.
         gate_up_bias, down_bias: [E, rows of that weight].
         input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both GEMMs.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].

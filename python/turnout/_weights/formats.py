@@ -39,6 +39,8 @@ class FormatTraits(NamedTuple):
     row high and divides the row, so the shape of the scales tells its size.
     """
     quantizer: Quantizer | None = None
+    optional: tuple[str, ...] = ()
+    """Further tensor arguments, which may be None."""
 
 
 def _decode_e2m1(packed: Tensor) -> Tensor:
@@ -115,5 +117,6 @@ FORMATS: dict[Format, FormatTraits] = {
         columns_per_element=8,
         block="group",
         quantizer=Quantizer(_quantize_int4, torch.int32, None),
+        optional=("zeros",),
     ),
 }

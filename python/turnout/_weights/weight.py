@@ -28,6 +28,7 @@ class Weight:
         scales: Tensor | None = None,
         global_scale: Tensor | None = None,
         block: tuple[int, int] = (1, 1),
+        zeros: Tensor | None = None,
     ) -> None:
         """Private: use the constructor named after the format."""
         if not isinstance(format, str) or format not in FORMATS:
@@ -36,7 +37,8 @@ class Weight:
         self._format, self._block = format, block
         self._copies: list[tuple[Tensor, Tensor]] = []
         names = FORMATS[format].tensors
-        given = {names[0]: values, "scales": scales, "global_scale": global_scale}
+        given = {names[0]: values, "scales": scales, "global_scale": global_scale, "zeros": zeros}
+        names += tuple(name for name in FORMATS[format].optional if given[name] is not None)
         self._tensors = {name: self._borrow(name, given[name]) for name in names}
         handle = self._handle()
         self._shape = (handle.experts, handle.rows, handle.columns)
@@ -95,9 +97,13 @@ class Weight:
         return cls("nvfp4", blocks, scales, global_scale)
 
     @classmethod
-    def int4(cls, packed: Tensor, scales: Tensor) -> Weight:
-        """`packed`: int32 [E, N, K/8], value j in bits 4j to 4j+3 as q + 8. `scales`: [E, N, K/group]."""
-        return cls("int4", packed, scales)
+    def int4(cls, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Weight:
+        """`packed`: int32 [E, N, K/8], code j in bits 4j to 4j+3. `scales`: [E, N, K/group].
+
+        A value is (code - zero point) * scale. `zeros`: uint8 in the shape of `scales`, of which the low four
+        bits are read. Without it every zero point is 8.
+        """
+        return cls("int4", packed, scales, zeros=zeros)
 
     @property
     def format(self) -> Format:
@@ -120,6 +126,10 @@ class Weight:
     @property
     def global_scale(self) -> Tensor | None:
         return self._tensors.get("global_scale")
+
+    @property
+    def zeros(self) -> Tensor | None:
+        return self._tensors.get("zeros")
 
     @property
     def block(self) -> tuple[int, int]:
@@ -159,6 +169,9 @@ class Weight:
         values = FORMATS[self._format].decode(self.values[expert])
         if self.scales is None:
             return values
+        if self.zeros is not None:
+            shifts = _codes.INT4_OFFSET - (self.zeros[expert] & 15).float()
+            values += _codes.expand_scales(shifts, self.block, self.shape[1:])
         values *= _codes.expand_scales(_codes.scale_values(self.scales[expert]), self.block, self.shape[1:])
         if self.global_scale is not None:
             halves = self.global_scale[expert].reshape(-1).expand(2)
@@ -181,7 +194,7 @@ class Weight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle()
-        return Weight, (self.format, self.values, self.scales, self.global_scale, self.block)
+        return Weight, (self.format, self.values, self.scales, self.global_scale, self.block, self.zeros)
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={list(self.shape)}, device={self.device})"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._weights.codes import E8M0_BIAS
 from turnout._weights.experts import Experts
 from turnout._weights.quantize import quantize
 from turnout._weights.weight import Weight
@@ -36,6 +37,7 @@ class Shape:
     global_experts: int | None = None
     """If given, the layer is an expert-parallel rank that holds the first `experts` of these."""
     int4_group: int = 128
+    limit: float | None = None
 
     def but(self, format: str | None = None, input_precision: str | None = None) -> "Shape":
         return dataclasses.replace(
@@ -50,6 +52,7 @@ class Shape:
             for rows, columns in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
         )
         options: dict[str, Any] = {"input_precision": self.input_precision.removesuffix("-static")}
+        options["limit"] = self.limit
         if self.input_precision == "fp8-static":
             options["input_scales"] = (torch.full((1,), _STATIC_INPUT_SCALE, device=device),) * 2
         if self.gpt_oss:
@@ -63,9 +66,10 @@ class Shape:
         # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
         selection = {"bias": torch.zeros(total, device=device)} if self.selection_bias else {}
         experts = Experts(gate_up, down, **options)
+        details = {"mxfp4": f", {scales} scales", "int4-zeros": ", zero points", "mxfp8": ", MXFP8"}
         return Layer(
             name,
-            f"random, {scales} scales" if self.format == "mxfp4" else "random",
+            "random" + details.get(self.format, ""),
             experts,
             self.top_k,
             self.routing | selection,
@@ -81,6 +85,17 @@ SHAPES = {
     "gpt-oss-20b": Shape(32, 4, 2880, 2880, "mxfp4", gpt_oss=True),
     "gpt-oss-120b-tp8": Shape(128, 4, 2880, 384, "mxfp4", gpt_oss=True),
     "qwen3-30b": Shape(128, 8, 2048, 768),
+    "qwen3.5-35b": Shape(256, 8, 2048, 512),
+    "deepseek-v4-flash": Shape(
+        256,
+        6,
+        4096,
+        2048,
+        "mxfp4",
+        routing={"score": "sqrt_softplus", "scale": 1.5, "epsilon": 1e-20},
+        selection_bias=True,
+        limit=10,
+    ),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256, "fp8", "fp8", routing=_DEEPSEEK_ROUTING, selection_bias=True),
     "glm-5-tp8": Shape(256, 8, 6144, 256, "fp8", "fp8", routing=_ONE_GROUP_ROUTING, selection_bias=True),
     "kimi-k2-ep8": Shape(
@@ -124,16 +139,22 @@ def _random_weight(
     experts, rows, columns = shape
     if format == "dense":
         return Weight.dense(draw.normal(shape, dtype, _WEIGHT_RMS))
-    if format == "fp8":
+    if format in ("fp8", "mxfp8"):
         values = torch.empty(shape, dtype=torch.float8_e4m3fn, device=draw.device)
         for matrix in values:
             matrix.copy_(draw.normal(shape[1:], torch.float32, 64).clamp_(-448, 448))
+        if format == "mxfp8":
+            middle = E8M0_BIAS + round(math.log2(_WEIGHT_RMS / 64))
+            exponents = draw.integers(middle - 1, middle + 2, (experts, rows, columns // 32), torch.uint8)
+            return Weight.fp8(values, exponents.view(torch.float8_e8m0fnu), (1, 32))
         grid = math.ceil(rows / 128), math.ceil(columns / 128)
         return Weight.fp8(values, draw.around(_WEIGHT_RMS / 64, experts, *grid))
     words = draw.integers(-(2**63), 2**63 - 1, (experts, rows, columns // 16), torch.int64)
-    if format == "int4":
-        group_scales = draw.around(_WEIGHT_RMS / 4.6, experts, rows, columns // math.gcd(columns, group))
-        return Weight.int4(words.view(torch.int32), group_scales.to(dtype))
+    if format in ("int4", "int4-zeros"):
+        groups = experts, rows, columns // math.gcd(columns, group)
+        group_scales = draw.around(_WEIGHT_RMS / 4.6, *groups).to(dtype)
+        zeros = draw.integers(5, 11, groups, torch.uint8) if format == "int4-zeros" else None
+        return Weight.int4(words.view(torch.int32), group_scales, zeros)
     if format == "nvfp4":
         block_scales = draw.around(128, experts, rows, columns // 16).to(torch.float8_e4m3fn)
         return Weight.nvfp4(

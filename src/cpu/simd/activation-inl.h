@@ -21,6 +21,16 @@ TURNOUT_INLINE Vec exponential(Vec x) {
   return series * __builtin_bit_cast(Vec, (__builtin_bit_cast(Ints, rounded) & 255) << 23);
 }
 
+/// cap * tanh(values / cap).
+TURNOUT_INLINE Vec soft_capped(Vec values, float cap) {
+  const Vec x = values / cap;
+  const Vec square = x * x;
+  // Near 0 the exponential's form cancels, so the series of tanh(x) / x takes over, within 4e-7.
+  Vec series = splat(-17.0F / 315);
+  for (const float term : {2.0F / 15, -1.0F / 3, 1.0F}) series = multiply_add(series, square, splat(term));
+  return square < 0.0625F ? values * series : cap * (1.0F - 2.0F / (exponential(x + x) + 1.0F));
+}
+
 TURNOUT_INLINE Vec ungated(const ActivationData& activation, Vec values) {
   const Vec g = at_most(values, activation.limit);
   switch (activation.kind) {
@@ -31,6 +41,10 @@ TURNOUT_INLINE Vec ungated(const ActivationData& activation, Vec values) {
       return g / (1.0F + exponential(-1.59576912F * g * (1.0F + 0.044715F * g * g)));
     case Activation::relu2:
       return at_least(g, 0) * at_least(g, 0);
+    case Activation::swiglu_step:
+      return at_most(values / (1.0F + exponential(-values)), activation.limit);
+    case Activation::situ:
+      return soft_capped(values, activation.alpha) / (1.0F + exponential(-values));
     case Activation::gelu:
       break;
   }
@@ -42,8 +56,11 @@ inline void activate(const ActivationData& activation, const float* gate, float*
   const float offset = activation.kind == Activation::swiglu_oai ? 1.0F : 0.0F;
   for (int i = 0; i < count; i += lanes) {
     Vec result = ungated(activation, load((gate != nullptr ? gate : up) + i));
-    if (gate != nullptr)
+    if (gate != nullptr && activation.kind == Activation::situ) {
+      result *= soft_capped(load(up + i), activation.limit);
+    } else if (gate != nullptr) {
       result *= at_least(at_most(load(up + i), activation.limit), -activation.limit) + offset;
+    }
     store(up + i, result);
   }
 }

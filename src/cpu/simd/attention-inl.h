@@ -139,15 +139,6 @@ void score_by_dot_products(const QkGemm& qk, const PrefetchList& ahead) {
   }
 }
 
-TURNOUT_INLINE Vec capped(Vec scores, float softcap) {
-  const Vec x = scores / softcap;
-  const Vec square = x * x;
-  // Near 0 the exponential's form cancels, so the series of tanh(x) / x takes over, within 4e-7.
-  Vec series = splat(-17.0F / 315);
-  for (const float term : {2.0F / 15, -1.0F / 3, 1.0F}) series = multiply_add(series, square, splat(term));
-  return square < 0.0625F ? scores * series : softcap * (1.0F - 2.0F / (exponential(x + x) + 1.0F));
-}
-
 inline void qk_gemm(const QkGemm& qk, PrefetchList ahead) {
   if (qk.width < lanes) {
     score_by_dot_products<1>(qk, ahead);
@@ -158,7 +149,7 @@ inline void qk_gemm(const QkGemm& qk, PrefetchList ahead) {
   }
   if (qk.softcap == 0) return;
   for (int i = 0; i < qk.count * qk.width; i += lanes) {
-    store(qk.scores + i, capped(load(qk.scores + i), qk.softcap));
+    store(qk.scores + i, soft_capped(load(qk.scores + i), qk.softcap));
   }
 }
 

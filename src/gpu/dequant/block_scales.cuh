@@ -37,13 +37,20 @@ struct BlockScales {
     return block_rows.divide(row) * static_cast<uint32_t>(scales.row_stride);
   }
 
-  /// From a row's first scale to that of `column`, or of the last column if it is past that.
-  [[nodiscard]] __device__ uint32_t offset(int column) const {
-    return block_width.divide(min(column, last_column)) * reader.bytes();
+  /// Of a row's scales and zero points, that of `column`, or of the last column if it is past that.
+  [[nodiscard]] __device__ uint32_t index(int column) const {
+    return block_width.divide(min(column, last_column));
   }
 
+  [[nodiscard]] __device__ uint32_t own_index(int k_tile_column) const {
+    return index(k_tile_column + lane_index() % 4 * block_columns);
+  }
+
+  /// The same in bytes of scales.
+  [[nodiscard]] __device__ uint32_t offset(int column) const { return index(column) * reader.bytes(); }
+
   [[nodiscard]] __device__ uint32_t own_offset(int k_tile_column) const {
-    return offset(k_tile_column + lane_index() % 4 * block_columns);
+    return own_index(k_tile_column) * reader.bytes();
   }
 };
 

@@ -28,7 +28,8 @@ using BlockWords = uint2;
 
 /// Each format specialises this in formats/<name>.cuh. `Type` is x's dtype, and `Operand` the tensor cores'.
 /// A specialisation derives from `DecoderTraits` and, unless it is dense, has:
-/// - `convert(words, out)`, which gives a lane's codes without their scale;
+/// - `convert(words, out)`, which gives a lane's codes without their scale. With zero points it also takes
+///   `offsets_of` the block's;
 /// - `scale_value(bits)`, a staged scale in fp32, if one may be promoted;
 /// - `folded_scales(bits)`, if they are folded: the factors of a block's two halves, as a `Pair`;
 /// - `Fragment<Rows>`, which holds a K tile's scales for the warp-specialised kernels: see fragments.cuh.
@@ -46,6 +47,7 @@ struct DecoderTraits {
   static constexpr bool fp8_inputs = Operand == DType::e4m3;
   static constexpr int bits = traits_of(F).bits;
   static constexpr bool has_global_scale = traits_of(F).has_global_scale;
+  static constexpr bool has_zero_points = traits_of(F).has_zero_points;
   static constexpr Scaling scaling = How;
 
   /// Scales of a fixed size and block can be copied to shared memory beside the codes.

@@ -53,6 +53,9 @@ class PromotedFragment {
     for (int row = 0; row < Rows; ++row) scales_[row] = staged[row].four_bytes();
   }
 
+  /// The fragment that decodes `block`, where one scale does not cover the K tile.
+  [[nodiscard]] __device__ const PromotedFragment& for_block(int /*block*/) const { return *this; }
+
   __device__ void decode(const BlockWords (&words)[Rows], int /*block*/, uint32_t (&out)[Rows][4]) const {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) Decoder::convert(words[row], out[row]);

@@ -35,22 +35,32 @@ void check_weights(const ExpertsData& data) {
   }
 }
 
+ActivationData defaults_of(Activation kind) {
+  if (kind == Activation::swiglu_oai) return {kind, 7.0F, 1.702F};
+  if (kind == Activation::swiglu_step) return {kind, 7.0F};
+  if (kind == Activation::situ) return {kind, 25.0F, 4.0F};
+  return {kind};
+}
+
 ActivationData activation_of(const ExpertsOptions& options) {
   check_range(function, "activation", static_cast<int>(options.activation), 0,
-              static_cast<int>(Activation::relu2));
+              static_cast<int>(Activation::situ));
   check_range(function, "gate_layout", static_cast<int>(options.gate_layout), 0,
               static_cast<int>(GateLayout::none));
-  const bool oai = options.activation == Activation::swiglu_oai;
-  if (options.alpha && !oai) {
-    fail(function, "alpha is ", *options.alpha, "; expected none, since only swiglu_oai has one.");
+  const bool situ = options.activation == Activation::situ;
+  if (options.alpha && !situ && options.activation != Activation::swiglu_oai) {
+    fail(function, "alpha is ", *options.alpha, "; expected none, since only swiglu_oai and situ have one.");
   }
-  const ActivationData activation{options.activation, options.limit.value_or(oai ? 7.0F : INFINITY),
-                                  options.alpha.value_or(oai ? 1.702F : 1.0F)};
+  const ActivationData usual = defaults_of(options.activation);
+  const ActivationData activation{usual.kind, options.limit.value_or(usual.limit),
+                                  options.alpha.value_or(usual.alpha)};
   if (!(activation.limit > 0)) {
     fail(function, "limit is ", activation.limit, "; expected a positive number, or none.");
   }
-  if (!std::isfinite(activation.alpha))
-    fail(function, "alpha is ", activation.alpha, "; expected a finite number.");
+  if (!std::isfinite(activation.alpha) || (situ && activation.alpha <= 0))
+    fail(function, "alpha is ", activation.alpha, "; expected a finite number", situ ? " above 0." : ".");
+  if (situ && options.gate_layout == GateLayout::none && options.limit)
+    fail(function, "limit is ", activation.limit, "; expected none, since situ has one only with a gate.");
   return activation;
 }
 

@@ -169,13 +169,19 @@ struct FormatDecoder<Format::fp8> {
   }
 };
 
+inline NibbleTable int4_table(int zero_point) {
+  NibbleValues values{};
+  for (int code = 0; float& value : values) value = static_cast<float>(code++ - zero_point);
+  return make_table(values);
+}
+
 template <>
 struct FormatDecoder<Format::int4> {
   static constexpr int block_bytes = block_columns / 2;
   static constexpr float post_scale = 1;
   using Cursor = ScaledCursor<block_bytes>;
 
-  FormatDecoder() : table_(make_table({-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7})) {}
+  FormatDecoder() : table_(int4_table(8)) {}
 
   [[nodiscard]] TURNOUT_INLINE Fragment decode(const Cursor& cursor, int64_t block) const {
     return cursor.scaled(lookup(cursor.values + block * block_bytes, table_, table_), block);
@@ -183,4 +189,46 @@ struct FormatDecoder<Format::int4> {
 
  private:
   NibbleTable table_;
+};
+
+/// Each zero point has its own table.
+template <>
+struct FormatDecoder<Format::int4_zeros> {
+  static constexpr int block_bytes = block_columns / 2;
+  static constexpr float post_scale = 1;
+
+  struct Cursor : ScaledCursor<block_bytes> {
+    std::array<uint8_t, k_tile_blocks> zeros;
+
+    TURNOUT_INLINE void seek(const WeightData& weight, const KTile& k_tile) {
+      ScaledCursor::seek(weight, k_tile);
+      const int covered = weight.block_columns / block_columns;
+      const uint8_t* from = weight.zeros.row(k_tile.expert, k_tile.row) + k_tile.first_block / covered;
+      prefetch(from, 16 * weight.zeros.row_stride);
+      for (int block = 0, used = k_tile.first_block % covered; block < k_tile.blocks; ++block) {
+        zeros[block] = *from & 15;
+        if (++used < covered) continue;
+        used = 0;
+        ++from;
+      }
+    }
+  };
+
+  FormatDecoder() {
+    static const Tables shared = [] {
+      Tables tables{};
+      for (int zero_point = 0; NibbleTable & table : tables) table = int4_table(zero_point++);
+      return tables;
+    }();
+    tables_ = shared.data();
+  }
+
+  [[nodiscard]] TURNOUT_INLINE Fragment decode(const Cursor& cursor, int64_t block) const {
+    const NibbleTable& table = tables_[cursor.zeros[block]];
+    return cursor.scaled(lookup(cursor.values + block * block_bytes, table, table), block);
+  }
+
+ private:
+  using Tables = std::array<NibbleTable, 16>;
+  const NibbleTable* tables_;
 };

@@ -50,9 +50,13 @@ struct Dequantizer {
   }
 
   template <bool Promoted>
-  static __device__ uint4 decode(Codes codes, uint32_t prepared) {
+  static __device__ uint4 decode(Codes codes, uint32_t prepared, uint32_t zero_point) {
     uint32_t pairs[4];
-    Decoder::convert(words_of(codes), pairs);
+    if constexpr (Decoder::has_zero_points) {
+      Decoder::convert(words_of(codes), pairs, Decoder::offsets_of(zero_point));
+    } else {
+      Decoder::convert(words_of(codes), pairs);
+    }
     if constexpr (folds<Promoted>) {
       // Of a block's four lanes, the last two hold its second 16 columns.
       if (block_scale_bytes == 2)

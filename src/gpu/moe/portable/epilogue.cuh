@@ -148,7 +148,8 @@ class Epilogue {
 #pragma unroll 1
     for (int i = 0; i < (gated ? 1 : 2); ++i, first = second) {
       float2 values{activation.ungated(first.x), activation.ungated(first.y)};
-      if (gated) values = {values.x * activation.clamped(second.x), values.y * activation.clamped(second.y)};
+      if (gated)
+        values = {values.x * activation.up_factor(second.x), values.y * activation.up_factor(second.y)};
       const int64_t pair = (row_start + (gated ? first_row_ / 2 : first_row_)) / 2 + i;
       if (gemm_.fp32_out) {
         static_cast<float2*>(gemm_.out)[pair] = values;

@@ -19,6 +19,8 @@ class Mainloop {
       for (int i = 0; i < own_rows; ++i) {
         const int row = min(work.first_row + own_row(i), gemm.weight.rows - 1);
         scale_rows_[i] = gemm.scales.row(work.tile.expert, gemm.order.weight_row(row));
+        if constexpr (Decoder::has_zero_points)
+          zero_rows_[i] = gemm.weight.zeros.row(work.tile.expert, gemm.order.weight_row(row));
       }
       load_scales(0);
     }
@@ -82,11 +84,14 @@ class Mainloop {
 #pragma unroll
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       const int block = 4 * k_tile + matrix::own_quarter() % Config::blocks;
-      const uint32_t offset = Dequant::scale_offset(
-          gemm_.scales, min(first_column + block * block_columns, gemm_.weight.columns - block_columns));
+      const int column = min(first_column + block * block_columns, gemm_.weight.columns - block_columns);
+      const uint32_t offset = Dequant::scale_offset(gemm_.scales, column);
 #pragma unroll
-      for (int i = 0; i < own_rows; ++i)
+      for (int i = 0; i < own_rows; ++i) {
         next_scales_[k_tile][i] = Dequant::load_scale(gemm_.scales, scale_rows_[i] + offset);
+        if constexpr (Decoder::has_zero_points)
+          next_zeros_[k_tile][i] = __ldg(zero_rows_[i] + gemm_.scales.index(column));
+      }
     }
   }
 
@@ -96,6 +101,10 @@ class Mainloop {
     for (int i = 0; i < k_tiles * own_rows; ++i) {
       scales_[i / own_rows][i % own_rows] =
           Dequant::template prepare<Promoted>(gemm_.scales, next_scales_[i / own_rows][i % own_rows]);
+      if constexpr (Decoder::has_zero_points) {
+        uint32_t& zeros = zeros_[i / own_rows];
+        zeros = (i % own_rows == 0 ? 0 : zeros) | next_zeros_[i / own_rows][i % own_rows] << i % own_rows * 8;
+      }
     }
   }
 
@@ -104,7 +113,7 @@ class Mainloop {
 #pragma unroll unrolled_blocks
     for (int index = 0; index < Config::blocks; ++index) {
       if ((Config::slot_tiles > 1 || index == 4) && index * block_columns >= columns_left) break;
-      const Block block = decode<Promoted>(stage, index, scales_[k_tiles == 1 ? 0 : index / 4]);
+      const Block block = decode<Promoted>(stage, index, k_tiles == 1 ? 0 : index / 4);
 #pragma unroll
       for (int first = 0; first < Config::slots; first += Config::slot_step) {
         // nvcc spills with `continue` here, and AMD's compiler with `break`.
@@ -148,8 +157,9 @@ class Mainloop {
   }
 
   template <bool Promoted>
-  __device__ __forceinline__ Block decode(Stage& stage, int index, const uint32_t (&scales)[own_rows]) const {
+  __device__ __forceinline__ Block decode(Stage& stage, int index, int k_tile) const {
     Block block;
+    const uint32_t zeros = Decoder::has_zero_points ? matrix::from_quarter(zeros_[k_tile], index % 4) : 0;
 #pragma unroll
     for (int tile = 0; tile < Config::row_tiles; ++tile) {
       uint4 rows[lane_rows];
@@ -158,9 +168,10 @@ class Mainloop {
         const int i = tile * lane_rows + r;
         block.factors[i] = 1.0F;
         if constexpr (!Config::dense) {
-          const uint32_t scale = matrix::from_quarter(scales[i], index % 4);
+          const uint32_t scale = matrix::from_quarter(scales_[k_tile][i], index % 4);
           block.factors[i] = Dequant::template factor<Promoted>(scale);
-          rows[r] = Dequant::template decode<Promoted>(load_codes(stage, index, i), scale);
+          rows[r] =
+              Dequant::template decode<Promoted>(load_codes(stage, index, i), scale, zeros >> 8 * i & 255);
           if constexpr (reorders_weights) rows[r] = from_nibble_order(rows[r]);
         }
       }
@@ -237,6 +248,11 @@ class Mainloop {
   bool promoted_;
   Scales scales_ = {};
   Scales next_scales_;
+  const uint8_t* zero_rows_[own_rows];
+  /// A byte for each row.
+  uint32_t zeros_[k_tiles] = {};
+  Scales next_zeros_;
+  static_assert(own_rows <= 4);
 };
 
 }  // namespace turnout::gpu::portable

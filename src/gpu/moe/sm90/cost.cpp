@@ -33,6 +33,7 @@ Microseconds stage_time(const MoeProblem& problem) {
     case Format::fp8:
       return fp8_inputs ? Microseconds{0.6, 0.4} : Microseconds{0.6, 0.6};
     case Format::int4:
+    case Format::int4_zeros:
       return {1.0, 1.1};
     case Format::nvfp4:
       return {0.95, 0.87};

@@ -24,6 +24,7 @@ constexpr DecoderFacts decoder_facts(Format format, DType dtype) {
     case Format::nvfp4:
       return {8, false, false};
     case Format::int4:
+    case Format::int4_zeros:
       return {0, true, false};
   }
   return {};

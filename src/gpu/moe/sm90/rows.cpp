@@ -35,11 +35,12 @@ const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
        scales.row_stride * weight.block_columns % 32 != 0)) {
     return "each expert's scales must be 16-byte aligned, and each row's start where a block of 32 could";
   }
-  if (ceil_div(weight.rows, weight.block_rows) * scales.row_stride > std::numeric_limits<int32_t>::max())
+  const int64_t scale_stride = std::max(scales.row_stride, weight.zeros.row_stride);
+  if (ceil_div(weight.rows, weight.block_rows) * scale_stride > std::numeric_limits<int32_t>::max())
     return "an expert's scales must lie within 2 GiB";
   if (values.row_stride == 0 || values.expert_stride == 0)
     return "a weight must not repeat its rows by a stride of 0";
-  if (std::max(values.row_stride, scales.row_stride) > max_row_stride)
+  if (std::max(values.row_stride, scale_stride) > max_row_stride)
     return "a weight's rows must lie within 4 MiB of each other";
   return nullptr;
 }

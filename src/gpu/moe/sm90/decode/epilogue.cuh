@@ -101,7 +101,8 @@ class Epilogue {
   /// The whole warp calls this, including lanes whose slot is not `valid`.
   __device__ __forceinline__ void store_activated(uint16_t* out, bool valid, int index, float2 values) const {
     const float first = activation_.ungated(values.x);
-    const float second = gemm_.gated ? first * activation_.clamped(values.y) : activation_.ungated(values.y);
+    const float second =
+        gemm_.gated ? first * activation_.up_factor(values.y) : activation_.ungated(values.y);
     const auto store = [&](int word, uint32_t bits) TURNOUT_INLINE {
       if (valid) store_polled(reinterpret_cast<uint32_t*>(out) + word, bits);
     };

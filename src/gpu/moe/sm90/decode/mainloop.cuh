@@ -16,8 +16,10 @@ struct ScaleRows {
   FastDivmod block_rows;
   uint32_t row_stride;
 
+  [[nodiscard]] __device__ int row(int tile, int half) const { return first_rows[half] + tile * tile_step; }
+
   [[nodiscard]] __device__ uint32_t offset(int tile, int half) const {
-    return block_rows.divide(first_rows[half] + tile * tile_step) * row_stride;
+    return block_rows.divide(row(tile, half)) * row_stride;
   }
 };
 
@@ -53,6 +55,8 @@ class SliceMma {
                     static_cast<uint32_t>(scales.scales.row_stride)});
       reader_ = scales.reader;
       scale_covers_k_tile_ = scales.covers_k_tile;
+      if constexpr (Decoder::has_zero_points)
+        zero_stride_ = keep_in_registers(static_cast<uint32_t>(gemm.weight.zeros.row_stride));
     }
   }
 
@@ -65,6 +69,12 @@ class SliceMma {
             keep_in_registers(gemm_.block_scales.of_expert(expert) +
                               gemm_.block_scales.own_offset(first_column + i * k_tile_columns));
     }
+    if constexpr (Decoder::has_zero_points) {
+#pragma unroll
+      for (int i = 0; i < k_tiles; ++i)
+        zero_columns_[i] = keep_in_registers(gemm_.weight.zeros.row(expert, 0) +
+                                             gemm_.block_scales.own_index(first_column + i * k_tile_columns));
+    }
   }
 
   /// Starts the loads of a tile's scales, and takes those of the tile before.
@@ -75,6 +85,13 @@ class SliceMma {
       for (int i = 0; i < 2 * k_tiles; ++i) scale_bits_[i] = next_bits_[i];
       reader_.load(next_bits_,
                    [&](int i) TURNOUT_INLINE { return mad_wide(scale_columns_[i / 2], rows[i % 2], 1); });
+    }
+    if constexpr (Decoder::has_zero_points) {
+#pragma unroll
+      for (int i = 0; i < 2 * k_tiles; ++i) {
+        zeros_[i] = next_zeros_[i];
+        next_zeros_[i] = __ldg(mad_wide(zero_columns_[i / 2], rows_.row(tile, i % 2), zero_stride_));
+      }
     }
   }
 
@@ -116,6 +133,9 @@ class SliceMma {
                 at.y};
       };
       return Fragment({scales(staged_offsets_[0]), scales(staged_offsets_[1])});
+    } else if constexpr (Decoder::has_zero_points) {
+      return Fragment(reader_, {scale_bits_[2 * k_tile], scale_bits_[2 * k_tile + 1]},
+                      {zeros_[2 * k_tile], zeros_[2 * k_tile + 1]});
     } else {
       return Fragment(reader_, {scale_bits_[2 * k_tile], scale_bits_[2 * k_tile + 1]});
     }
@@ -155,7 +175,7 @@ class SliceMma {
         multiply_block<Rescale>(fragment, words, block, b, acc[0], acc[1]);
       } else {
         float unscaled[4] = {};
-        multiply_block<false>(fragment, words, block, b, unscaled, unscaled);
+        multiply_block<false>(fragment.for_block(block), words, block, b, unscaled, unscaled);
         promote(unscaled, {fragment.factor(0, block), fragment.factor(1, block)}, inputs.scales[k_tile], acc);
       }
     }
@@ -184,6 +204,11 @@ class SliceMma {
   const uint8_t* scale_columns_[k_tiles] = {};
   uint32_t scale_bits_[2 * k_tiles] = {};
   uint32_t next_bits_[2 * k_tiles] = {};
+  /// The same for zero points.
+  uint32_t zero_stride_ = 0;
+  const uint8_t* zero_columns_[k_tiles] = {};
+  uint32_t zeros_[2 * k_tiles] = {};
+  uint32_t next_zeros_[2 * k_tiles] = {};
 };
 
 /// A lane takes 32 consecutive bytes, of weights and of inputs alike, so neither needs permuting.

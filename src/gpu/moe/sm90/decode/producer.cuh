@@ -42,6 +42,7 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
   const int expert = uniform(static_cast<int16_t>(load_relaxed<uint32_t>(&header[1 + slot_tile].expert)));
   if (uniform(static_cast<int>(tiles)) != params.slots) return;
   if constexpr (Config<Decoder>::has_scales) prefetch_to_l2(gemm.block_scales.row(expert, row));
+  if constexpr (Decoder::has_zero_points) prefetch_to_l2(gemm.weight.zeros.row(expert, row));
   if (!elect_one()) return;
 #pragma unroll 1
   for (int group = 0; group < groups; ++group) {
@@ -142,11 +143,13 @@ __device__ __forceinline__ void prefetch_scales(const Params& params, SharedStor
     const SplitK split_k = gemm.split_k;
     const int stage_columns = split_k.splits * Config<Decoder>::slice_columns;
     const auto prefetch_stage = [&](Stage<Decoder>&, Mbarrier& full, int group, int k) TURNOUT_INLINE {
-      const uint32_t offset =
-          gemm.block_scales.offset(k * stage_columns + lane_index() % 2 * (stage_columns - 1));
+      const int column = k * stage_columns + lane_index() % 2 * (stage_columns - 1);
+      const uint32_t offset = gemm.block_scales.offset(column);
       for (int tile = 0; tile < split_k.group_tiles; ++tile) {
         const int row = gemm.weight_row(group * split_k.group_tiles + tile, lane_index() / 2);
         prefetch_to_l2(gemm.block_scales.row(work.expert, row) + offset);
+        if constexpr (Decoder::has_zero_points)
+          prefetch_to_l2(gemm.weight.zeros.row(work.expert, row) + gemm.block_scales.index(column));
       }
       full.arrive();  // so that the pipeline cannot get a whole phase ahead of this warp
     };

@@ -83,7 +83,7 @@ class Epilogue {
     const float first = activation.ungated(values.x);
     const float second = activation.ungated(values.y);
     if (gemm_.gated)
-      return {first * activation.clamped(values.z), second * activation.clamped(values.w), 0, 0};
+      return {first * activation.up_factor(values.z), second * activation.up_factor(values.w), 0, 0};
     return {first, second, activation.ungated(values.z), activation.ungated(values.w)};
   }
 

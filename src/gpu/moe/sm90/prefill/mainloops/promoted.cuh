@@ -33,14 +33,19 @@ class PromotedMainloop : public MainloopBase<Decoder> {
       for (int i = 0; i < 4; ++i) scale_offsets_[i] = staged_scale_offset<Decoder>(gemm, work.gemm, warp, i);
     } else {
       expert_scales_ = scales_.of_expert(uniform(work.expert));
+      if constexpr (Decoder::has_zero_points) expert_zeros_ = gemm.weight.zeros.row(uniform(work.expert), 0);
     }
   }
 
   __device__ __forceinline__ void start_tile(int row_tile) {
     if constexpr (Decoder::direct_scales) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        scale_offsets_[i] = scales_.row_offset(gemm_.weight_row(row_tile, own_row(lane_index() / 4, i)));
+      for (int i = 0; i < 4; ++i) {
+        const int row = gemm_.weight_row(row_tile, own_row(lane_index() / 4, i));
+        scale_offsets_[i] = scales_.row_offset(row);
+        if constexpr (Decoder::has_zero_points)
+          zero_offsets_[i] = row * static_cast<uint32_t>(gemm_.weight.zeros.row_stride);
+      }
     }
   }
 
@@ -74,12 +79,20 @@ class PromotedMainloop : public MainloopBase<Decoder> {
       scales_.reader.load(
           scale_bits_, [&](int i) TURNOUT_INLINE { return expert_scales_ + (scale_offsets_[i] + offset); });
     }
+    if constexpr (Decoder::has_zero_points) {
+      const uint32_t index = scales_.own_index(column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) zeros_[i] = __ldg(expert_zeros_ + (zero_offsets_[i] + index));
+    }
   }
 
   [[nodiscard]] __device__ __forceinline__ Fragment fragment_of(const Stage<Decoder>& stage, int m) const {
     if constexpr (Decoder::staged_scales) {
       return Fragment({StagedScales::at(stage.scales[0], scale_offsets_[2 * m]),
                        StagedScales::at(stage.scales[0], scale_offsets_[2 * m + 1])});
+    } else if constexpr (Decoder::has_zero_points) {
+      return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]},
+                      {zeros_[2 * m], zeros_[2 * m + 1]});
     } else {
       return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]});
     }
@@ -125,8 +138,9 @@ class PromotedMainloop : public MainloopBase<Decoder> {
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       uint32_t decoded[2][4];
-      fragment.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)},
-                      first + block, decoded);
+      const Fragment own = Blocks == 1 ? fragment.for_block(first) : fragment;
+      own.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)},
+                 first + block, decoded);
 #pragma unroll
       for (int i = 0; i < 4 * steps; ++i) {
         operands[block * steps + i / 4][i % 4] = decoded[i % 2][i / 2];
@@ -203,6 +217,10 @@ class PromotedMainloop : public MainloopBase<Decoder> {
   uint32_t scale_offsets_[4];
   /// The next K tile's, read ahead.
   uint32_t scale_bits_[4] = {};
+  /// The same for zero points.
+  const uint8_t* expert_zeros_ = nullptr;
+  uint32_t zero_offsets_[4] = {};
+  uint32_t zeros_[4] = {};
 };
 
 }  // namespace turnout::gpu::sm90::prefill
