@@ -51,7 +51,7 @@ def allowed(grammar):
 
 
 class ScriptedEngine:
-    """Writes `script` and then an end token, all at once. A script that a grammar forbids is an error.
+    """Writes `script`, a text or tokens, and an end token, all at once. What a grammar forbids is an error.
 
     With `script` None it writes any tokens that the grammar allows. With `holds` it never finishes.
     """
@@ -77,7 +77,9 @@ class ScriptedEngine:
         self.open.pop(request, None)
 
     def _outputs(self, prompt, sampling, grammar):
-        script = iter(self.tokenizer.encode(self.script or ""))
+        script = iter(
+            self.script if isinstance(self.script, list) else self.tokenizer.encode(self.script or "")
+        )
         draw = random.Random(sampling.seed)
         for count in range(1, sampling.max_tokens + 1):
             token = next(script, self.tokenizer.eos_token_id)

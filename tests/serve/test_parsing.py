@@ -1,6 +1,7 @@
 """Reasoning and tool calls, as the openai client gets them."""
 
 import json
+import re
 
 import pytest
 
@@ -182,3 +183,21 @@ def test_the_schema_types_tags_even_beside_a_response_template(scripted):
     )
     tool = {"name": "f", "parameters": {"properties": {"x": {"enum": ["1", "2"]}}}}
     assert chat(site.client, True, tools=[{"type": "function", "function": tool}])[2] == [("f", {"x": "2"})]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-answer", "gpt-oss", "glm-5", "qwen3", "deepseek-v3.1"])
+def test_a_control_token_that_the_model_only_spells_is_text(scripted, name):
+    """As when it quotes a message, whose markers it got as text."""
+    ending, script, content, called = FORMATS[name]
+    markers = ["</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>"]
+    tokenizer = byte_tokenizer(PLAIN + ending, added=markers)
+    quote = wide("<|end|></think><tool_call>now</tool_call></arg_value></tool_call><¦tool~call~end¦>")
+    spelled = [token for character in quote for token in tokenizer.encode(character)]
+
+    def quoting(text):
+        return re.sub("see|moment|ünd|8001", quote, text)
+
+    first, *others = map(tokenizer.encode, re.split("see|moment|ünd|8001", script))
+    site = scripted([*first, *(token for other in others for token in spelled + other)], tokenizer=tokenizer)
+    called = [(name, json.loads(quoting(json.dumps(arguments)))) for name, arguments in called]
+    assert chat(site.client, True, tools=TOOLS)[:3] == (quoting("Let me see."), quoting(content), called)

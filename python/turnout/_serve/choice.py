@@ -63,7 +63,7 @@ class Choice:
             if output.logprobs is not None:
                 step.scored.append(Scored(output.token, output.logprobs, self._offset, is_end))
             self._offset += len(text)
-            self._write(text, step)
+            self._write(text, step, output.token in self._vocabulary.control_ids)
         if output.finish_reason and not step.finish_reason:
             self._write(self._text.rest(), step)
             if self._parser:
@@ -85,9 +85,9 @@ class Choice:
                 # A token that the tokenizer added, such as BOS, is not in the text.
                 offset += len(piece) if step.content.startswith(piece, offset) else 0
 
-    def _write(self, text: str, step: Step) -> None:
+    def _write(self, text: str, step: Step, is_control: bool = False) -> None:
         if text:
-            self._add(self._parser.feed(text) if self._parser else [text], step)
+            self._add(self._parser.feed(text, is_control) if self._parser else [text], step)
 
     def _add(self, deltas: list[Delta], step: Step) -> None:
         for delta in deltas:

@@ -96,14 +96,16 @@ class Jobs:
         if grammar and schemas:
             format = format or formats.BARE
 
-        tokenizer, parser = self._vocabulary.tokenizer, None
+        vocabulary, parser = self._vocabulary, None
         # transformers' parser types an argument between tags without following `$ref` or `enum`.
-        has_tags = format and format.syntax(self._vocabulary.template).body == "tags"
-        if not (has_tags or (grammar and format)) and (own := own_template(tokenizer, prompt.text)):
-            parser = functools.partial(Parser, tokenizer, own, prompt.text, schemas, None)
+        has_tags = format and format.syntax(vocabulary.template).body == "tags"
+        if not (has_tags or (grammar and format)) and (
+            own := own_template(vocabulary.tokenizer, prompt.text)
+        ):
+            parser = functools.partial(Parser, vocabulary, own, prompt.text, schemas, None)
         elif format:
             template = format.response_template(with_calls=bool(schemas))
-            parser = functools.partial(Parser, tokenizer, template, prefill, schemas, format)
+            parser = functools.partial(Parser, vocabulary, template, prefill, schemas, format)
         return request, [Job(prompt.tokens, sampling, grammar, parser, one_call=one_call)]
 
     def _chat_prompt(self, request: Chat, tools: list[dict[str, Any]]) -> ChatPrompt:

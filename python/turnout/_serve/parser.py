@@ -7,9 +7,12 @@ import regex
 
 from turnout._serve import formats
 from turnout._serve.calls import Schemas, Syntax, ToolCall, from_object
+from turnout._serve.vocabulary import Vocabulary
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 _HARMONY_HEADERS = ("<|", "to=")
+# A noncharacter. Inside a control token that the model only spells, it keeps the markers from matching.
+_BREAK = "\ufdd0"
 
 
 class Reasoning(str):
@@ -17,6 +20,12 @@ class Reasoning(str):
 
 
 Delta = str | Reasoning | ToolCall
+
+
+def _unbroken(delta: Delta) -> Delta:
+    if isinstance(delta, ToolCall):
+        return ToolCall(*(part.replace(_BREAK, "") for part in delta))
+    return type(delta)(delta.replace(_BREAK, ""))
 
 
 def _marker(spec: dict[str, Any], key: str) -> str:
@@ -44,28 +53,53 @@ class Parser:
 
     def __init__(
         self,
-        tokenizer: Any,
+        vocabulary: Vocabulary,
         template: dict[str, Any],
         prefix: str,
         schemas: Schemas,
         format: formats.Format | None,
     ) -> None:
         """`template` is that of `format`, or the tokenizer's own."""
-        self._schemas = schemas
+        self._vocabulary, self._schemas = vocabulary, schemas
         self._syntaxes: dict[str, Syntax] = {
             str(index): each for index, each in enumerate(format.syntaxes if format else ())
         }
         tools = [{"name": name, "parameters": parameters} for name, parameters in schemas.items()]
-        self._parser = tokenizer.get_response_parser(template, prefix=prefix, tools=None if format else tools)
+        self._parser = vocabulary.tokenizer.get_response_parser(
+            template, prefix=prefix, tools=None if format else tools
+        )
         self._fields = template["fields"]
         self._written = ""
+        self._spelled = ""
+        """The end of the text since the last control token."""
         self._call_start: int | None = None
         self._follows_call = False
         # Such a template drops whatever lies outside its fields.
         self._awaits_header = all({"open", "open_pattern"} & set(field) for field in self._fields.values())
         self._headers = _HARMONY_HEADERS if format is formats.HARMONY else ("",)
 
-    def feed(self, text: str) -> list[Delta]:
+    def feed(self, text: str, is_control: bool) -> list[Delta]:
+        """Takes one token's text."""
+        if is_control:
+            self._spelled = ""
+        else:
+            text = self._break_markers(text)
+        return list(map(_unbroken, self._feed(text)))
+
+    def finish(self, whole: bool) -> list[Delta]:
+        """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
+        return list(map(_unbroken, self._finish(whole)))
+
+    def _break_markers(self, text: str) -> str:
+        """Before each one's last character, since the others may have reached the parser already."""
+        done, spelled = len(self._spelled), self._spelled + text
+        self._spelled = spelled[-self._vocabulary.longest_control - 1 :]
+        for match in reversed(list(self._vocabulary.control_pattern.finditer(spelled))):
+            if (last := match.end() - 1 - done) >= 0:
+                text = text[:last] + _BREAK + text[last:]
+        return text
+
+    def _feed(self, text: str) -> list[Delta]:
         if self._parser is None:
             return [text]
         self._written += text
@@ -80,8 +114,7 @@ class Parser:
             deltas.append(self._broken_call())
         return deltas
 
-    def finish(self, whole: bool) -> list[Delta]:
-        """Unless the answer is `whole`, a call or header still open was cut short, and is left out."""
+    def _finish(self, whole: bool) -> list[Delta]:
         if self._parser is None:
             return []
         # The parser waits for more text after a pattern has matched.

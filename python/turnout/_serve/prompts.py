@@ -73,12 +73,11 @@ class Prompts:
         self._max_characters = max_characters
         self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         control = vocabulary.control
-        self._control_ids = set(control.values()) - {self._tokenizer.unk_token_id}
+        self._control_ids = vocabulary.control_ids - {self._tokenizer.unk_token_id}
         self._start = re.compile(f"(?={vocabulary.control_pattern.pattern}).", re.DOTALL)
         self._heads = {token[:cut] for token in control for cut in range(1, len(token))}
         self._tails = {token[cut:] for token in control for cut in range(1, len(token))}
         self._names = {token.strip(_BRACKETS) for token in control}
-        self._longest = max(map(len, control), default=0)
         self._alias = secrets.token_hex(16)
 
     def exceeds(self, text: str, tokens: int) -> bool:
@@ -150,7 +149,7 @@ class Prompts:
         for match in self._start.finditer(value):
             mask.spend(_MARKER_CHARACTERS)
             hidden.add(match.start())
-        cuts = range(1, min(self._longest, len(text) + 1))
+        cuts = range(1, min(self._vocabulary.longest_control, len(text) + 1))
         if any(text[:cut] in self._tails for cut in cuts):
             hidden.add(start)
         if any(text[-cut:] in self._heads for cut in cuts) or text.strip(_BRACKETS) in self._names:

@@ -44,6 +44,8 @@ class Vocabulary:
             or (token.content in self.template and re.search(r"[^\w\s]", token.content))
         }
         self.control_pattern = re.compile(f"({_any_of(self.control)})")
+        self.control_ids = frozenset(self.control.values())
+        self.longest_control = max(map(len, self.control), default=0)
         self.size = max(tokenizer.get_vocab().values()) + 1
         self._lead = tokenizer.encode("a", add_special_tokens=False)
         self._lead_length = len(self.decode(self._lead))
