@@ -15,7 +15,7 @@ PYTHON_FROM_THE_BOTTOM = [
     "_layers _reference",
     "checkpoint",
     "integrations",
-    "_serve bench",
+    "_compare _serve bench",
     "cli",
 ]
 # What each folder may include, besides itself and all that those may.

@@ -35,10 +35,35 @@ _OUTSIDE_LAYERS = -1
 Track = Callable[[list[int]], Iterable[int]]
 
 
+@dataclasses.dataclass
+class Written:
+    """An error is the L2 norm of the change in the quantised weights, over their norm."""
+
+    nbytes: int = 0
+    worst_matrix: str = ""
+    worst_error: float = 0.0
+    _squared_change: float = 0.0
+    _squared_norm: float = 0.0
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self._squared_change / self._squared_norm) if self._squared_norm else 0.0
+
+    def add(self, matrix: Matrix, before: Tensor, after: Tensor) -> None:
+        change, norm = (
+            float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in (after - before, before)
+        )
+        self._squared_change += change**2
+        self._squared_norm += norm**2
+        if change > self.worst_error * norm:
+            self.worst_error = change / norm
+            self.worst_matrix = matrix.module + (f"[{matrix.stack[0]}]" if matrix.stack else "")
+
+
 def write_quantized(
     source: Checkpoint, destination: Path, format: str, device: torch.device, track: Track = iter
-) -> int:
-    """Returns the bytes of the tensors written. `destination` appears whole, or not at all."""
+) -> Written:
+    """`destination` appears whole, or not at all."""
     model = source.architecture
     if source.text.is_wrapped:
         raise ValueError(f"{source.files.name}: {CONFIG} has a text_config; expected a model of text alone.")
@@ -81,8 +106,9 @@ class _Writer:
     format: str
     reader: Reader
     unquantized: list[str] = dataclasses.field(default_factory=list)
+    written: Written = dataclasses.field(default_factory=Written)
 
-    def write(self, folder: Path, track: Track) -> int:
+    def write(self, folder: Path, track: Track) -> Written:
         files = self.source.files
         # First, so that one that cannot be had costs no work.
         for file in files.companions():
@@ -96,7 +122,6 @@ class _Writer:
         for name in files.weight_map:
             names[int(match[1]) if (match := _LAYER.match(name)) else _OUTSIDE_LAYERS].append(name)
         weight_map: dict[str, str] = {}
-        size = 0
         for number, layer in enumerate(track(sorted(names)), 1):
             file = f"model-{number:05}-of-{len(names):05}.safetensors"
             tensors = dict(self._tensors(layer, names[layer]))
@@ -106,9 +131,9 @@ class _Writer:
             with contextlib.suppress(PermissionError):  # Some file systems have no modes.
                 (folder / file).chmod(mode)
             weight_map.update(dict.fromkeys(tensors, file))
-            size += sum(tensor.nbytes for tensor in tensors.values())
+            self.written.nbytes += sum(tensor.nbytes for tensor in tensors.values())
             del tensors
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": self.written.nbytes}, "weight_map": weight_map}
         config = {**files.config, "quantization_config": self._quantization_config()}
         config.pop("transformers_weights", None)  # It names a file of the source.
         if not self.source.architecture.family.transformers_reads_written:
@@ -116,7 +141,7 @@ class _Writer:
         for file, content in ((INDEX, index), (CONFIG, config)):
             _create(folder / file, files.folder / CONFIG)
             (folder / file).write_text(json.dumps(content, indent=2) + "\n")
-        return size
+        return self.written
 
     def _tensors(self, layer: int, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         model, files = self.source.architecture, self.source.files
@@ -166,7 +191,9 @@ class _Writer:
             raise ValueError(f"{self.source.files.name}: {modules} holds NaN or infinity.")
         for matrix, rows in zip(targets, values.chunk(len(targets), dim=1), strict=True):
             block = encoding.block if self.format == "fp8" else None
-            weight = quantize(rows, self.format, block=block).to("cpu")
+            weight = quantize(rows, self.format, block=block)
+            self.written.add(matrix, rows, weight.dequantize())
+            weight = weight.to("cpu")
             assert weight.scales is not None
             codes = weight.values[0]
             if encoding == encodings.OPENAI_MXFP4:

@@ -13,6 +13,7 @@ import turnout
 from turnout.cli.bench import bench
 from turnout.cli.bench_vllm import bench_vllm
 from turnout.cli.check import check
+from turnout.cli.compare import compare
 from turnout.cli.explain import explain
 from turnout.cli.generate import generate
 from turnout.cli.quantize import quantize
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, serve, bench, bench_vllm, check, explain, quantize, tune):
+for _command in (generate, serve, bench, bench_vllm, check, explain, quantize, compare, tune):
     app.command()(_command)
 
 _BAD_INPUT = 2

@@ -1,5 +1,6 @@
 """`turnout quantize`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,10 +25,15 @@ def quantize(
 
     source = Checkpoint(model, revision=revision)
     with options.warnings_as_notes():
-        size = write_quantized(
+        written = write_quantized(
             source, output, format, chosen, lambda parts: options.progress(parts, "Writing")
         )
-    print(f"Wrote {output}: {size / 1e6:,.1f} MB, with the experts in {format}.")
+    print(f"Wrote {output}: {written.nbytes / 1e6:,.1f} MB, with the experts in {format}.")
+    worst = f", and {written.worst_error:.2%} at worst, in {written.worst_matrix}" * bool(written.error)
+    print(f"The quantised weights' relative error is {written.error:.2%} overall{worst}.")
+    pinned = [] if revision is None else ["--revision", revision]
+    command = shlex.join(["turnout", "compare", model, str(output), "TEXT_FILE", *pinned])
+    print(f"To see what that does to the model's predictions, run: {command}")
     if not source.architecture.family.transformers_reads_written:
         print(
             "note: load it with Turnout or vLLM. transformers cannot read quantised "

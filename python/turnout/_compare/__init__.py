@@ -1,0 +1,1 @@
+"""How two checkpoints predict the same text."""
