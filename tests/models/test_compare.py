@@ -254,6 +254,7 @@ def test_other_mistakes_are_refused_before_a_model_loads(cli, pair, tmp_path):
     assert_refused(cli, "to the models' context of 16", first, short, file, "--window", 17)
     (short / "model.safetensors").unlink()
     assert_refused(cli, "model.safetensors", first, short, file)
+    assert_refused(cli, "does not exist", first, second, tmp_path / "absent")
     assert_refused(cli, "which is TEXT_FILE", first, second, file, "--json", file)
     assert_refused(cli, "a folder that exists", first, second, file, "--json", tmp_path / "absent" / "out")
 

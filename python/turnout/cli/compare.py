@@ -31,7 +31,7 @@ def compare(
         str, typer.Argument(metavar="OTHER", help="One with the same tokenizer, such as a quantised copy.")
     ],
     text_file: Annotated[
-        Path, typer.Argument(metavar="TEXT_FILE", exists=True, dir_okay=False, help="UTF-8 or UTF-16 text.")
+        Path, typer.Argument(metavar="TEXT_FILE", dir_okay=False, help="UTF-8 or UTF-16 text.")
     ],
     max_tokens: Annotated[
         int, typer.Option("--max-tokens", "-n", min=1, max=2**24, help="Predict at most this many tokens.")
@@ -57,6 +57,8 @@ def compare(
     other_revision: Annotated[str | None, typer.Option(help="The same for OTHER.")] = None,
 ) -> None:
     """Compare how two checkpoints predict a text: perplexity, KL divergence and top-1 agreement."""
+    if not text_file.exists():
+        raise FileNotFoundError(f"TEXT_FILE {text_file} does not exist; expected a file of text.")
     options.check_writable("--json", json)
     if json is not None and json.is_file() and json.samefile(text_file):
         raise ValueError(f"--json is {str(json)!r}, which is TEXT_FILE; expected another file.")
