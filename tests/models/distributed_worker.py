@@ -108,12 +108,14 @@ def main(folder, device, backend):
         modes["both"] = {"tp_group": mesh.get_group(1), "ep_group": mesh.get_group(0), "capacity": CAPACITY}
 
     results, cases = {}, torch.load(folder / "cases.pt")
+    for_routers = torch.load(folder / "for_routers.pt", map_location=device)
     for name, (checkpoint, x) in cases.items():
         x = x.to(device)
         for mode, groups in modes.items():
             layer = turnout.load_layer(checkpoint, 1, device=device, **groups)
             rows = own_rows(groups["ep_group"].rank()) if "ep_group" in groups else slice(0, len(x))
-            out = layer(x[rows], out=torch.full_like(x[rows], torch.nan))
+            for_router = {key: each[rows] for key, each in for_routers.get(name, {}).items()}
+            out = layer(x[rows], out=torch.full_like(x[rows], torch.nan), **for_router)
             results[name, mode] = (rows.start, rows.stop, out.cpu())
     attention = turnout.load_attention(folder / "latent", 1, device=device, tp_group=world)
     batch = (torch.tensor(each, device=device).int() for each in ([[0]], [0, len(x)], [len(x)]))

@@ -55,6 +55,7 @@ CONFIGS = {
     "deepseek_v3": {**_MLA, **_DEEPSEEK, **_GROUPS},
     "deepseek_v32": {**_MLA, **_DEEPSEEK, **_GROUPS, **_INDEXER},
     "glm4_moe": _DEEPSEEK,
+    "glm4_moe_lite": {**_MLA, **_DEEPSEEK},
     "glm_moe_dsa": {**_MLA, **_DEEPSEEK, **_INDEXER},
     "gpt_oss": {"num_local_experts": 6, "head_dim": 32},
     "granitemoe": {"num_local_experts": 6},
@@ -62,6 +63,55 @@ CONFIGS = {
     "olmoe": {"num_experts": 6},
     "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 256},
     "qwen3_moe": {**_QWEN, "norm_topk_prob": True},
+}
+_LINEAR_ATTENTION = {
+    "num_experts": 6,
+    "moe_intermediate_size": 128,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+# The families in which `from_pretrained` keeps transformers' own block.
+LAYER_CONFIGS = {
+    "deepseek_v4": {
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.5,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "qk_rope_head_dim": 16,
+        "q_lora_rank": 128,
+        "o_lora_rank": 128,
+        "o_groups": 1,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+        **_INDEXER,
+    },
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 160,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "minimax_m2": {"num_local_experts": 6, "head_dim": 32},
+    "mistral4": {**_MLA, **_DEEPSEEK},
+    "nemotron_h": {
+        **_GROUPS,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "routed_scaling_factor": 2.25,
+        "moe_intermediate_size": 128,
+        "moe_shared_expert_intermediate_size": 256,
+        "layers_block_type": ["full_attention", "moe"],
+        "head_dim": 32,
+    },
+    "qwen3_5_moe_text": {**_LINEAR_ATTENTION, "shared_expert_intermediate_size": 128},
+    "qwen3_next": {**_LINEAR_ATTENTION, "shared_expert_intermediate_size": 160},
 }
 
 
@@ -72,14 +122,20 @@ def make_model(family, attentive=False, **overrides):
     transformers' own initial weights attend to every key alike. With `attentive`, the keys matter.
     """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | CONFIGS[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, experts_implementation="eager"
+    config = transformers.AutoConfig.for_model(
+        family, **_COMMON | (CONFIGS | LAYER_CONFIGS)[family] | overrides
     )
+    # transformers does not list Mistral 4 among its causal models.
+    auto = transformers.AutoModelForPreTraining if family == "mistral4" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.bfloat16, experts_implementation="eager")
     for name, tensor in model.state_dict().items():
         if "e_score_correction_bias" in name:
             tensor.normal_(0, 0.1)
-        elif ".mlp." in name or ".block_sparse_moe." in name:
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            tensor.uniform_(0.5, 1.5).mul_(1 if "expert" in name else config.hidden_size**0.5)
+        elif re.search(r"\.(mlp|block_sparse_moe|mixer|experts|router)\.", name):
             gain = 4 if "gate_up" in name and family == "gpt_oss" else 1
             tensor.normal_(0, 0.5 if name.endswith("bias") else gain * config.hidden_size**-0.5)
         elif attentive and "norm.weight" in name:
@@ -134,9 +190,10 @@ def stock_case(block, tokens=24, dtype=torch.bfloat16):
     return x, (expected[0] if isinstance(expected, tuple) else expected)[0]
 
 
-def run(layer, x):
+def run(layer, x, **for_router):
     out = torch.full_like(x, torch.nan, device=layer.device)
-    assert layer(x.to(layer.device), out=out) is out
+    for_router = {name: each.to(layer.device) for name, each in for_router.items()}
+    assert layer(x.to(layer.device), out=out, **for_router) is out
     return out.cpu()
 
 

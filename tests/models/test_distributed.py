@@ -14,6 +14,7 @@ import torch.distributed as dist
 import turnout
 from models.support import LAYER, assert_close, block_of, stock_case
 from models.test_attention import assert_near, stock
+from models.test_layers_alone import layer_case, variant
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 
@@ -47,13 +48,22 @@ def test_processes_match_one(saved, quantized, tmp_path, device, backend, proces
         "gated": saved("qwen2_moe"),
         "second call": saved("qwen2_moe", shared_expert_intermediate_size=160),
     }
-    cases = {name: (str(folder), *stock_case(block_of(model))) for name, (folder, model) in sources.items()}
+    cases, for_routers = {}, {}
+    for name in ("hash", "gemma4_text", "latent"):
+        folder, model = variant(saved, name)
+        x, for_routers[name], expected = layer_case(model)
+        cases[name] = str(folder), x, expected
+    torch.save(for_routers, tmp_path / "for_routers.pt")
+    cases |= {name: (str(folder), *stock_case(block_of(model))) for name, (folder, model) in sources.items()}
     torch.save({name: case[:2] for name, case in cases.items()}, tmp_path / "cases.pt")
     latent, model = saved("deepseek_v3", attentive=True, num_attention_heads=4, num_key_value_heads=4)
     (tmp_path / "latent").symlink_to(latent)
     torchrun(processes, tmp_path, device, backend)
 
-    alone = {name: turnout.load_layer(folder, LAYER)(x).double() for name, (folder, x, _) in cases.items()}
+    alone = {
+        name: turnout.load_layer(folder, LAYER)(x, **for_routers.get(name, {})).double()
+        for name, (folder, x, _) in cases.items()
+    }
     first = torch.load(tmp_path / "rank0.pt")[0]
     for rank in range(processes):
         results, errors, attended, total, failed = torch.load(tmp_path / f"rank{rank}.pt")

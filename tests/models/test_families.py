@@ -11,6 +11,7 @@ from models.support import (
     CONFIGS,
     DEVICES,
     LAYER,
+    LAYER_CONFIGS,
     assert_close,
     block_of,
     edited,
@@ -22,7 +23,8 @@ from turnout.checkpoint.families import FAMILIES
 
 
 def test_every_family_has_a_case():
-    assert {*CONFIGS, "kimi_k2"} == set(FAMILIES)
+    assert {*CONFIGS, "kimi_k2"} == {name for name, family in FAMILIES.items() if family.replaces_block}
+    assert {*CONFIGS, *LAYER_CONFIGS, "kimi_k2"} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -124,12 +126,12 @@ def test_gpt_oss_limit_and_alpha_come_from_the_config(saved, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", CONFIGS | LAYER_CONFIGS)
 def test_defaults_are_those_of_transformers(family):
     config = transformers.AutoConfig.for_model(family)
     for key, default in FAMILIES[family].defaults.items():
         # These are derived, fixed in the model's code, or None for "no groups".
-        if key != "mlp_layer_types" and getattr(config, key, None) is not None:
+        if default not in (None, []) and getattr(config, key, None) is not None:
             assert getattr(config, key) == default, key
 
 

@@ -127,7 +127,7 @@ GROUP = "config_groups/group_0/"
         ("compressed-int4", GROUP + "output_activations", {"num_bits": 8}, "output_activations is"),
         ("compressed-int4", "transform_config", {"config_groups": {"u": 1}}, "transform_config is"),
         ("compressed-int4", "sparsity_config", {"format": "sparse-24-bitmask"}, "'sparse-24-bitmask'"),
-        ("deepseek-v3-fp8", "expert_dtype", "fp4", "expert_dtype is 'fp4'; expected 'fp8'"),
+        ("deepseek-v3-fp8", "expert_dtype", "int4", "expert_dtype is 'int4'; expected one of 'fp8'"),
         ("deepseek-v3-fp8", "fmt", "e5m2", "fmt is 'e5m2'"),
         ("deepseek-v3-fp8", "weight_block_size", [64, 128], "weight_scale_inv has shape [3, 1]...[6, 1]"),
         ("deepseek-v3-fp8", "weight_block_size", [128], "weight_block_size is [128]"),

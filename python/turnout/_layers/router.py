@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
 
-# As transformers' routers name them.
-_NAMES = ("weight", "bias", "e_score_correction_bias")
+from turnout._ops.operators import TensorPair
+from turnout._ops.route import route
 
 
 class Router:
+    # As transformers' routers name them.
+    _NAMES: ClassVar[tuple[str, ...]] = ("weight", "bias", "e_score_correction_bias")
+    needs: ClassVar[str | None] = None
+    """The argument that a call of the layer must have. Without one, `route` of `logits` is the choice."""
+
     def __init__(
         self,
         weight: Tensor,
@@ -48,8 +53,13 @@ class Router:
             return project(x, weight, out_dtype=torch.float32)
         return project(x.float() if self.fp32_logits else x, weight, bias)
 
+    def choose(self, x: Tensor, token_ids: Tensor | None) -> TensorPair:
+        """(ids, gates), as from `route`."""
+        return route(self.logits(x), self.top_k, **self.options)
+
     def tensors(self, prefix: str = "") -> dict[str, Tensor]:
-        return {prefix + name: held for name in _NAMES if (held := getattr(self.holder, name)) is not None}
+        held = {prefix + name: getattr(self.holder, name) for name in self._NAMES}
+        return {name: tensor for name, tensor in held.items() if tensor is not None}
 
     def replace(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
         for name, held in self.tensors().items():
@@ -60,10 +70,56 @@ class Router:
     def keep_in(self, module: nn.Module) -> None:
         """Makes transformers' router the one holder of the tensors, so that any change to its own applies."""
         module.load_state_dict(self.tensors(), assign=True)
-        for name in _NAMES:
+        for name in self._NAMES:
             if not hasattr(module, name):
                 setattr(module, name, None)
         self.holder = module.requires_grad_(False)
+
+
+class HashRouter(Router):
+    """DeepSeek-V4's first layers: the token's id chooses the experts, and the logits only weigh them."""
+
+    _NAMES = (*Router._NAMES, "tid2eid")
+    needs = "token_ids"
+
+    def __init__(self, *arguments: Any, table: Tensor) -> None:
+        """`table` is int32 [vocabulary, top_k]."""
+        super().__init__(*arguments)
+        self.holder.tid2eid = table
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.holder.tid2eid)
+
+    def choose(self, x: Tensor, token_ids: Tensor | None) -> TensorPair:
+        assert token_ids is not None
+        rows = token_ids.clamp(0, self.vocabulary - 1)
+        ids = self.holder.tid2eid.index_select(0, rows)
+        logits = self.logits(x).gather(1, ids.long())
+        order, gates = route(logits, self.top_k, **self.options)
+        # Only the host could refuse an id outside the vocabulary. Like a padded token, it gets no expert.
+        return ids.gather(1, order.long()).masked_fill((rows != token_ids)[:, None], -1), gates
+
+
+class ScaledRouter(Router):
+    """Gemma 4's: it normalises and scales an input of its own, and scales each expert's gate."""
+
+    _NAMES = (*Router._NAMES, "scale", "per_expert_scale")
+    needs = "router_input"
+
+    def __init__(self, *arguments: Any, scale: Tensor, per_expert_scale: Tensor, epsilon: float) -> None:
+        super().__init__(*arguments)
+        self.holder.scale, self.holder.per_expert_scale = scale, per_expert_scale
+        self._epsilon = epsilon
+
+    def logits(self, x: Tensor) -> Tensor:
+        hidden = x.shape[1]
+        normed = rms_norm(x.float(), (hidden,), eps=self._epsilon).to(x.dtype)
+        return super().logits(normed * self.holder.scale.to(x.dtype) * hidden**-0.5)
+
+    def choose(self, x: Tensor, token_ids: Tensor | None) -> TensorPair:
+        ids, gates = super().choose(x, token_ids)
+        return ids, gates * self.holder.per_expert_scale[ids]
 
 
 def project(

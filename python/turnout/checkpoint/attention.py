@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 import re
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from turnout._layers.mla.steps import MlaShape
 from turnout._layers.moe import input_dtype
 from turnout._layers.state import Place
 from turnout._weights import sharding as _sharding
+from turnout.checkpoint.architecture import norm_epsilon
 from turnout.checkpoint.encodings import KV_SCALES
 from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.loader import Checkpoint
@@ -60,7 +60,9 @@ def load_attention(
     model, config = source.architecture, source.config
     if not model.family.latent_attention:
         latent = (name for name, family in FAMILIES.items() if family.latent_attention)
-        raise config.error("model_type", f"a family with latent attention: {', '.join(latent)}")
+        raise config.error(
+            "model_type", f"a family with latent attention that Turnout runs: {', '.join(latent)}"
+        )
     if not 0 <= _arguments.integer("layer", layer) < model.layers:
         raise ValueError(f"layer is {layer}; expected 0 to {model.layers - 1} for {source.files.name}.")
     shape, rope = read_shape(source, layer)
@@ -90,7 +92,7 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
         rope=rotary,
         value=config.integer("v_head_dim"),
         scale=(nope + rotary) ** -0.5 * rope.score_gain,
-        norm_epsilon=_norm_epsilon(source),
+        norm_epsilon=norm_epsilon(model.family, config),
     )
     if model.family.indexer is None:
         return shape, rope
@@ -100,13 +102,6 @@ def read_shape(source: Checkpoint, layer: int) -> tuple[MlaShape, Rope]:
     index_heads = config.integer("index_n_heads", high=_MAX_HEADS)
     index_dim = _width(config, "index_head_dim", 256, low=rotary)
     return dataclasses.replace(shape, index_heads=index_heads, index_dim=index_dim), rope
-
-
-def _norm_epsilon(source: Checkpoint) -> float:
-    default = source.architecture.family.defaults.get("rms_norm_eps", 1e-6)
-    if not 0 <= (epsilon := source.config.number("rms_norm_eps", default)) < math.inf:
-        raise source.config.error("rms_norm_eps", "a finite number of at least 0")
-    return epsilon
 
 
 def _width(config: Settings, key: str, high: int, low: int = 8) -> int:

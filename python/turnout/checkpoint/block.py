@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from turnout._weights import sharding as _sharding
 from turnout.checkpoint.architecture import Architecture
-from turnout.checkpoint.families import SHARED_PROJECTIONS, Layout
+from turnout.checkpoint.families import Layout
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.matrices import Matrix, Reader, Slice
 
@@ -44,7 +44,7 @@ class Block:
 
     @property
     def prefix(self) -> str:
-        return f"{self.layers}{self.layer}.{self.layout.block}."
+        return f"{self.layers}{self.layer}.{self.layout.block}".removesuffix(".") + "."
 
     @property
     def router(self) -> Matrix:
@@ -55,25 +55,50 @@ class Block:
         module = self.architecture.family.shared_gate
         return None if module is None else Matrix(self.prefix + module, 1, self.architecture.hidden)
 
+    @property
+    def hash_table(self) -> str | None:
+        model = self.architecture
+        return f"{self.prefix}{model.family.hash_table}" if self.layer in model.hash_layers else None
+
+    @property
+    def selection_bias(self) -> str | None:
+        is_used = self.architecture.family.selection_bias and self.hash_table is None
+        return self.prefix + self.layout.selection_bias if is_used else None
+
+    @property
+    def router_scales(self) -> list[str]:
+        return [self.prefix + name for name in self.architecture.family.router_scales or ()]
+
+    @property
+    def latent_projections(self) -> list[Matrix]:
+        """To the routed experts' width and back, or none."""
+        sizes, modules = self.architecture, self.architecture.family.latent_projections
+        if sizes.latent is None or modules is None:
+            return []
+        down, up = (self.prefix + module for module in modules)
+        return [Matrix(down, sizes.latent, sizes.hidden), Matrix(up, sizes.hidden, sizes.latent)]
+
     def matrices(self, expert: int) -> list[Matrix]:
         """A routed expert's matrices, the down projection last."""
         sizes, layout = self.architecture, self.layout
         stack = (expert, sizes.experts) if layout.stacked else None
-        rows = 2 * sizes.intermediate // len(layout.gate_up)
-        shapes = [(module, rows, sizes.hidden) for module in layout.gate_up]
+        width, halves = sizes.latent or sizes.hidden, 1 if sizes.family.gate_layout == "none" else 2
+        shapes = [
+            (module, halves * sizes.intermediate // len(layout.gate_up), width) for module in layout.gate_up
+        ]
         return [
             Matrix(self.prefix + module.format(expert), rows, columns, stack, layout.bare, layout.transposed)
-            for module, rows, columns in (*shapes, (layout.down, sizes.hidden, sizes.intermediate))
+            for module, rows, columns in (*shapes, (layout.down, width, sizes.intermediate))
         ]
 
     def shared_matrices(self) -> list[Matrix]:
         hidden, width = self.architecture.hidden, self.architecture.shared_intermediate
         if width == 0:
             return []
-        gate, up, down = (
-            f"{self.prefix}{self.architecture.family.shared}.{name}" for name in SHARED_PROJECTIONS
+        *gate_up, down = (
+            f"{self.prefix}{self.architecture.family.shared}.{name}" for name in self.layout.shared
         )
-        return [Matrix(gate, width, hidden), Matrix(up, width, hidden), Matrix(down, hidden, width)]
+        return [*(Matrix(module, width, hidden) for module in gate_up), Matrix(down, hidden, width)]
 
     def routed(self, expert: int, channels: range) -> Expert:
         return self._slice(self.matrices(expert), channels)
@@ -99,12 +124,16 @@ class Block:
     def refuse_unknown_tensors(self, reader: Reader) -> None:
         """A tensor that nothing reads would mean maths that nothing does. Every rank checks all the names."""
         family, files = self.architecture.family, reader.files
-        known = {self.router.tensor(family.selection_bias)} if family.selection_bias else set()
-        for matrix in filter(None, (self.router, self.shared_gate, *self.expert_matrices())):
+        known = {self.selection_bias, self.hash_table, *self.router_scales}
+        matrices = self.router, self.shared_gate, *self.latent_projections, *self.expert_matrices()
+        for matrix in filter(None, matrices):
             encoding = reader.encoding(matrix)
             files.file_of(matrix.tensor(encoding.values))
             known.update(map(matrix.tensor, encoding.suffixes() | ({"bias"} if family.biased else set())))
-        prefix = self.prefix
+        # Without a block, the rest of the decoder layer lies under the same prefix.
+        modules = self.layout.router, self.layout.down
+        parts = [""] if self.layout.block else [module.partition(".")[0] + "." for module in modules]
+        prefixes = tuple(self.prefix + part for part in parts)
         for name in files.weight_map:
-            if name.startswith(prefix) and name not in known:
+            if name.startswith(prefixes) and name not in known:
                 raise files.unaccounted(name)

@@ -49,6 +49,10 @@ COMPRESSED_MXFP4 = dataclasses.replace(MXFP4, values="weight_packed")
 FP8 = Encoding("fp8", "weight", ("F8_E4M3",), 1, "weight_scale", FLOATS + _E8M0, (WHOLE, WHOLE))
 # Despite its name, this scale multiplies.
 DEEPSEEK_FP8 = dataclasses.replace(FP8, scales="weight_scale_inv", block=(128, 128))
+# What `expert_dtype: fp4` means under an FP8 config.
+DEEPSEEK_MXFP4 = dataclasses.replace(MXFP4, value_dtypes=("I8", "U8"), scales="weight_scale_inv")
+SHORT_SCALE = "scale"
+"""DeepSeek-V4's name for `weight_scale_inv`. Some norms and routers have a tensor of that name too."""
 
 MODELOPT_NVFP4 = Encoding(
     "nvfp4", "weight", ("U8",), 2, "weight_scale", ("F8_E4M3",), (1, 16), "weight_scale_2"

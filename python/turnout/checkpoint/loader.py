@@ -12,7 +12,8 @@ from torch import Tensor
 
 from turnout import _arguments, _devices, _native
 from turnout._layers.distributed import Groups
-from turnout._layers.moe import MoeLayer, Router
+from turnout._layers.moe import MoeLayer, input_dtype
+from turnout._layers.router import HashRouter, Router, ScaledRouter
 from turnout._layers.state import Place
 from turnout._tuning.file import Tuning
 from turnout._weights import sharding as _sharding
@@ -20,8 +21,8 @@ from turnout._weights.experts import Experts
 from turnout._weights.weight import Weight
 from turnout.checkpoint.architecture import MAX_EXPERTS, read_architecture
 from turnout.checkpoint.block import Block, Expert
-from turnout.checkpoint.files import Files
-from turnout.checkpoint.matrices import Reader, Slice, Storage, whole
+from turnout.checkpoint.files import CONFIG, Files
+from turnout.checkpoint.matrices import Matrix, Reader, Slice, Storage, whole
 from turnout.checkpoint.scales import refuse_unapplied
 from turnout.checkpoint.schemes import read_scheme
 from turnout.checkpoint.settings import Settings
@@ -156,12 +157,20 @@ class Checkpoint:
                 shared=shared,
                 folded=len(folded),
                 shared_gate=None if gate is None else reader.dense(gate),
+                latent=[self._projection(reader, matrix) for matrix in block.latent_projections],
                 groups=groups,
                 place=Place(layer, tp, ep),
                 notes=builder.notes(routed[0] if routed else block.routed(0, channels)),
             )
         finally:
             self.files.unmap()
+
+    def _projection(self, reader: Reader, matrix: Matrix) -> Tensor:
+        """A quantised one becomes the model's dtype, so that no call has to cast it."""
+        if reader.encoding(matrix).scales is not None:
+            stored = self.config.values.get("dtype", self.config.values.get("torch_dtype"))
+            reader = dataclasses.replace(reader, dtype=input_dtype(reader.dtype, stored))
+        return reader.dense(matrix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,12 +184,38 @@ class _Builder:
     def router(self) -> Router:
         model, matrix = self.block.architecture, self.block.router
         family, options = model.family, dict(model.routing)
-        if family.selection_bias:
-            options["bias"] = self.reader.bias([whole(matrix)], family.selection_bias).float()
+        if name := self.block.selection_bias:
+            options["bias"] = self._vector(name, model.experts).float()
         # A router that computes in fp32 sees its weight as stored.
         reader = dataclasses.replace(self.reader, dtype=None) if family.fp32_logits else self.reader
         bias = self.reader.bias([whole(matrix)]) if family.biased else None
-        return Router(reader.dense(matrix), bias, model.top_k, options, family.fp32_logits)
+        common = reader.dense(matrix), bias, model.top_k, options, family.fp32_logits
+        if name := self.block.hash_table:
+            return HashRouter(*common, table=self._hash_table(name))
+        if names := self.block.router_scales:
+            scale, per_expert = map(self._vector, names, (model.hidden, model.experts))
+            return ScaledRouter(*common, scale=scale, per_expert_scale=per_expert, epsilon=model.norm_epsilon)
+        return Router(*common)
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        module, _, suffix = name.rpartition(".")
+        return self.reader.bias([whole(Matrix(module, size, 1))], suffix)
+
+    def _hash_table(self, name: str) -> Tensor:
+        model, files, device = self.block.architecture, self.reader.files, self.reader.device
+        header, shape = files.header(name), (model.vocabulary, model.top_k)
+        if header.dtype not in ("I32", "I64") or header.shape != shape:
+            raise ValueError(
+                f"{files.name}: {name} is {header.dtype} {list(header.shape)}; "
+                f"expected I32 or I64 {list(shape)} from {CONFIG}."
+            )
+        if device.type == "meta":
+            return torch.empty(shape, dtype=torch.int32, device=device)
+        table = files.mapped(name)
+        for expert in map(int, table.aminmax()):
+            if not 0 <= expert < model.experts:
+                raise ValueError(f"{files.name}: {name} holds {expert}; expected 0 to {model.experts - 1}.")
+        return table.to(device, torch.int32, copy=True)
 
     def foldable(self, channels: range) -> list[Expert]:
         """The shared expert as more routed ones, each a range of its channels, if they can share a Weight."""
@@ -188,6 +223,7 @@ class _Builder:
         count, rest = divmod(model.shared_intermediate, model.intermediate)
         if (
             count == 0
+            or model.latent is not None
             or rest
             or model.top_k + count > _native.max_top_k
             or model.experts + count > MAX_EXPERTS

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from turnout._weights import sharding as _sharding
 from turnout._weights.weight import Weight
-from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, WHOLE, Encoding
+from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, SHORT_SCALE, WHOLE, Encoding
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
 from turnout.checkpoint.schemes import Scheme
@@ -23,6 +23,7 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
+    "I8": torch.uint8,  # Only ever pairs of 4-bit codes.
     "U8": torch.uint8,
 }
 _MXFP4_BLOCK_BYTES = 16
@@ -79,7 +80,7 @@ class Reader:
     def encoding(self, matrix: Matrix) -> Encoding:
         """Decided by the tensors' names alone, so that no file is fetched."""
         names = self.files.weight_map
-        if any(matrix.tensor(suffix) in names for suffix in SCALE_SUFFIXES):
+        if any(matrix.tensor(suffix) in names for suffix in (*SCALE_SUFFIXES, SHORT_SCALE)):
             for encoding in self.scheme.encodings(matrix.module):
                 if matrix.tensor(encoding.scales or "") in names:
                     return encoding

@@ -33,6 +33,8 @@ def read_scheme(files: Files, config: Settings) -> Scheme:
     if key in config:
         settings = config.section(key)
         method = settings.choice("quant_method", _READERS, "modelopt" if "quant_algo" in settings else None)
+        if method == "fp8" and "expert_dtype" in config:
+            settings.values.setdefault("expert_dtype", config.values["expert_dtype"])
     elif (beside := files.json(_MODELOPT_CONFIG)) is not None:
         settings = Settings(beside, f"{files.name}: {_MODELOPT_CONFIG}: ").section("quantization")
         method = "modelopt"
@@ -69,7 +71,7 @@ def _fp8(settings: Settings) -> Encodings:
             "expert_dtype",
         )
     )
-    settings.choice("expert_dtype", ("fp8",), "fp8")
+    fp4 = settings.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
     settings.choice("fmt", ("e4m3",), "e4m3")
     settings.choice("scale_fmt", ("float", "ue8m0"), "float")
     static = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
@@ -79,7 +81,15 @@ def _fp8(settings: Settings) -> Encodings:
         _with_inputs(dataclasses.replace(encoding, block=block), "FP8", scale if static else None)
         for encoding, scale in conventions
     )
-    return lambda _: allowed
+    packed = _with_inputs(encodings.DEEPSEEK_MXFP4, "FP8", "activation_scale" if static else None)
+    short, short_packed = (
+        dataclasses.replace(each, scales=encodings.SHORT_SCALE) for each in (allowed[0], packed)
+    )
+    # Under DeepSeek-V4's own names, vLLM takes a config without the key for FP4.
+    experts = (
+        (packed, short_packed) if fp4 else (*allowed, short if "expert_dtype" in settings else short_packed)
+    )
+    return lambda module: experts if ".experts." in module else (*allowed, short)
 
 
 def _modelopt(settings: Settings) -> Encodings:

@@ -41,7 +41,9 @@ class TextModel:
     @functools.cached_property
     def layers(self) -> str:
         """What stands before a layer's number in the names of its tensors."""
-        for prefix in _WRAPPED_LAYERS if self.is_wrapped else ():
+        family = FAMILIES.get(str(self.config.get("model_type")))
+        published = (family.layers,) if family and family.layers else ()
+        for prefix in (*(_WRAPPED_LAYERS if self.is_wrapped else ()), *published):
             if any(name.startswith(prefix) for name in self._files.weight_map):
                 return prefix
         return _PLAIN_LAYERS
@@ -49,7 +51,8 @@ class TextModel:
     @functools.cached_property
     def renamings(self) -> dict[str, str]:
         """Patterns to replace in turn, from the stored names to those of the text model by itself."""
-        if self.layers == _PLAIN_LAYERS:
+        # transformers knows a family's own published names.
+        if self.layers not in _WRAPPED_LAYERS:
             return {}
         body = self.layers.rsplit(".", 2)[0] + "."
         prefixes = {"language_model.lm_head.": "lm_head.", self.layers: _PLAIN_LAYERS, body: "model."}

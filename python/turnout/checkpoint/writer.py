@@ -23,6 +23,7 @@ from turnout._weights.quantize import quantize
 from turnout.checkpoint import encodings
 from turnout.checkpoint.block import Block
 from turnout.checkpoint.encodings import Encoding
+from turnout.checkpoint.families import FAMILIES
 from turnout.checkpoint.files import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader, Slice, whole
@@ -71,6 +72,9 @@ def write_quantized(
         raise ValueError(
             f"{source.files.name} is quantised already ({source.scheme.method}); expected bf16, fp16 or fp32."
         )
+    if not model.family.written:
+        written = (name for name, family in FAMILIES.items() if family.written)
+        raise source.config.error("model_type", f"a family that can be quantised: {', '.join(written)}")
     if format not in model.family.written:
         known = " or ".join(map(repr, model.family.written))
         raise ValueError(f"format is {format!r}; expected {known} for {model.model_type}.")

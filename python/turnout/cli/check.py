@@ -13,7 +13,7 @@ from rich.table import Table
 from turnout.cli import options
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Generator, Tensor
 
     from turnout._layers.moe import MoeLayer
 
@@ -85,17 +85,18 @@ def check(
             for size in sizes
         ]
         whole = source.layer(index, chosen, input_precision=input_precision)
+        calls = [(x, _for_router(whole, x, generator)) for x in batches]
         tolerance = _reference.tolerance(whole.experts, batches[0].dtype)
         actual = expected = torch.zeros((), dtype=torch.float64)
         if whole_reference:
-            expected = _expected(whole, batches)
+            expected = _expected(whole, calls)
         for tp_place, ep_place in ranks:
             part = whole
             if len(ranks) > 1:
                 part = source.layer(index, chosen, tp=tp_place, ep=ep_place, input_precision=input_precision)
-            actual = actual + torch.cat([part(x)[_rows(x)] for x in batches]).cpu().double()
+            actual = actual + torch.cat([part(x, **more)[_rows(x)] for x, more in calls]).cpu().double()
             if not whole_reference:
-                expected = expected + _expected(part, batches)
+                expected = expected + _expected(part, calls)
         counts = [len(_rows(x)) for x in batches]
         errors = list(map(_reference.row_error, actual.split(counts), expected.split(counts)))
         passed = max(errors) <= tolerance
@@ -118,18 +119,34 @@ def _rows(x: Tensor) -> list[int]:
     return checked_rows(len(x), _CHECKED_ROWS)
 
 
-def _expected(layer: MoeLayer, batches: list[Tensor]) -> Tensor:
+def _for_router(layer: MoeLayer, x: Tensor, generator: Generator) -> dict[str, Tensor]:
+    """Random values of what the layer needs besides x."""
+    import torch
+
+    from turnout._layers.router import HashRouter, ScaledRouter
+
+    if isinstance(layer.router, HashRouter):
+        token_ids = torch.randint(layer.router.vocabulary, (len(x),), generator=generator)
+        return {"token_ids": token_ids.to(x.device)}
+    if isinstance(layer.router, ScaledRouter):
+        return {"router_input": torch.randn(x.shape, generator=generator).to(x)}
+    return {}
+
+
+def _expected(layer: MoeLayer, calls: list[tuple[Tensor, dict[str, Tensor]]]) -> Tensor:
     """Routed as the layer routes that batch: at a near tie, another rounding would pick other experts."""
     import torch
 
     from turnout import _reference
 
     results = []
-    for x in batches:
-        rows = _rows(x)
+    for x, for_router in calls:
+        rows, inputs = _rows(x), (layer._experts_input(x), x)
         parts = [
-            _reference.moe(x[rows], experts, ids[rows], gates[rows])
-            for experts, ids, gates in layer._calls(x)
+            _reference.moe(given[rows], experts, ids[rows], gates[rows])
+            for given, (experts, ids, gates) in zip(inputs, layer._calls(x, **for_router), strict=False)
         ]
+        if layer._latent:
+            parts[0] = parts[0] @ layer._latent[1].cpu().double().T
         results.append(torch.stack(parts).sum(0))
     return torch.cat(results)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Attention
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
+from transformers.models.glm4_moe_lite.modeling_glm4_moe_lite import Glm4MoeLiteAttention
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
 
 from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
@@ -222,6 +223,9 @@ class TurnoutDeepseekV3Attention(LatentAttention, DeepseekV3Attention): ...
 
 
 class TurnoutDeepseekV32Attention(LatentAttention, DeepseekV32Attention): ...
+
+
+class TurnoutGlm4MoeLiteAttention(LatentAttention, Glm4MoeLiteAttention): ...
 
 
 class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...

@@ -73,6 +73,10 @@ def load_model(
     /,
     **kwargs: Any,
 ) -> transformers.PreTrainedModel:
+    if not source.architecture.family.replaces_block:
+        raise source.config.error(
+            "model_type", "a family that from_pretrained runs; load_layer reads this one"
+        )
     passed_on = {name: kwargs.pop(name) for name in _PASSED_ON if name in kwargs}
     config = model_config(source, **kwargs)
     source.configure(config.to_dict())
