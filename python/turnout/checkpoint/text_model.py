@@ -42,7 +42,7 @@ class TextModel:
     def layers(self) -> str:
         """What stands before a layer's number in the names of its tensors."""
         family = FAMILIES.get(str(self.config.get("model_type")))
-        published = (family.layers,) if family and family.layers else ()
+        published: tuple[str, ...] = (family.layers,) if family and family.layers else ()
         for prefix in (*(_WRAPPED_LAYERS if self.is_wrapped else ()), *published):
             if any(name.startswith(prefix) for name in self._files.weight_map):
                 return prefix
