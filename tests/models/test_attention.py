@@ -47,6 +47,11 @@ MODELS = {
     "biases-and-halves": ("deepseek_v3", {"attention_bias": True, "rope_interleave": False}),
     "deepseek-v32": ("deepseek_v32", {**REAL_HEADS, **SPARSE, **STRETCHED, "attention_bias": True}),
     "glm-5": ("glm_moe_dsa", {**REAL_HEADS, **SPARSE, "qk_nope_head_dim": 192, "v_head_dim": 256}),
+    "glm-4.7-flash": (
+        "glm4_moe_lite",
+        {**REAL_HEADS, "qk_nope_head_dim": 192, "v_head_dim": 256}
+        | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 20),
+    ),
 }
 
 
@@ -155,7 +160,7 @@ def assert_matches_stock(layer, model, tolerance=TOLERANCE, agreement=0.97, **op
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "page_size"), list(zip(MODELS, (64, 16, 3, 64, 1), strict=True)))
+@pytest.mark.parametrize(("name", "page_size"), list(zip(MODELS, (64, 16, 3, 64, 1, 16), strict=True)))
 def test_latent_attention_matches_stock(checkpoint, name, page_size, device):
     folder, model = checkpoint(name)
     assert_matches_stock(turnout.load_attention(folder, LAYER, device=device), model, page_size=page_size)

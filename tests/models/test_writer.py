@@ -72,6 +72,7 @@ def test_only_the_experts_change(saved, tmp_path, family, format, device):
     [
         ("gpt_oss", "mxfp4"),
         *((family, format) for family in ("mixtral", "qwen3_moe", "deepseek_v3") for format in WEIGHT_ERROR),
+        *((family, format) for family in ("glm4_moe_lite", "qwen3_next") for format in WEIGHT_ERROR),
     ],
 )
 def test_transformers_reads_the_same_values(saved, tmp_path, family, format):
