@@ -1,6 +1,7 @@
 """Quantised checkpoints, each with a dense twin that holds the values its format's own library gives it."""
 
 import functools
+import json
 import types
 from pathlib import Path
 
@@ -15,10 +16,21 @@ from models.support import edited, load_stock
 FIXTURES = Path(__file__).parent / "fixtures"
 # TP 4 then cuts inside a block of 128, as it does in Qwen3's 768.
 WIDE = {"moe_intermediate_size": 384, "n_routed_experts": 8}
+MINIMAX_MXFP8 = {
+    "quant_method": "mxfp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [1, 32],
+    "ignored_layers": ["lm_head"],
+}
 
 
 def is_expert(name):
     return "experts." in name and name.endswith(".weight")
+
+
+def is_matrix(name):
+    """Routers, attention, the embeddings and the output layer too."""
+    return name.endswith(".weight") and "norm" not in name
 
 
 def openai_mxfp4(saved, folder):
@@ -43,9 +55,9 @@ def openai_mxfp4(saved, folder):
     return packed, twin
 
 
-def deepseek_fp8(family, saved, folder, scale_fmt="float"):
+def deepseek_fp8(family, saved, folder, config=None, **options):
     """By transformers' own conversions: the experts, the dense MLP and the attention's output."""
-    settings = transformers.FineGrainedFP8Config(scale_fmt=scale_fmt)
+    settings = transformers.FineGrainedFP8Config(**options)
     quantizer = types.SimpleNamespace(quantization_config=settings)
     values = {}
 
@@ -59,15 +71,16 @@ def deepseek_fp8(family, saved, folder, scale_fmt="float"):
             if f"{name}_scale_inv" in tensors:
                 scales = tensors[f"{name}_scale_inv"].float()
                 values[name] = Fp8Dequantize(quantizer)._dequantize_one(tensors[name], scales)
+                if config is MINIMAX_MXFP8:
+                    tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"].view(torch.uint8)
 
     source = saved(family, **WIDE, v_head_dim=64)[0]
-    packed = edited(
-        source, folder / "packed", {"quantization_config": {**settings.to_dict(), "fmt": "e4m3"}}, pack
-    )
+    config = config or {**settings.to_dict(), "fmt": "e4m3"}
+    packed = edited(source, folder / "packed", {"quantization_config": config}, pack)
     return packed, edited(source, folder / "twin", tensors=lambda tensors: tensors.update(values))
 
 
-def compressed(preset, saved, folder, ignore=(), **weight_options):
+def compressed(preset, saved, folder, ignore=(), chosen=is_expert, **weight_options):
     """By compressed-tensors, over one Linear for each expert's matrix, as llm-compressor arranges them."""
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
@@ -76,7 +89,7 @@ def compressed(preset, saved, folder, ignore=(), **weight_options):
     source = saved("deepseek_v3", **WIDE)[0]
     tree = torch.nn.Module()
     for name, weight in load_file(source / "model.safetensors").items():
-        if is_expert(name):
+        if chosen(name):
             parent = tree
             *path, leaf, _ = name.split(".")
             for part in path:
@@ -94,13 +107,14 @@ def compressed(preset, saved, folder, ignore=(), **weight_options):
             continue
         weight = module.weight.data
         rows, columns = (*module.weight_scale.shape, 1)[:2]
-        largest = weight.abs().view(rows, len(weight) // rows, columns, -1).amax((1, 3))
+        blocks = weight.view(rows, len(weight) // rows, columns, -1)
+        largest = blocks.abs().amax((1, 3))
         global_scale = None
         if hasattr(module, "weight_global_scale"):
             # Neighbouring matrices, such as the gate and the up projection, differ tenfold.
             global_scale = generate_gparam(-largest.max(), largest.max()) / (10 if number % 2 else 1)
             module.weight_global_scale.data = global_scale
-        scale, zero = calculate_qparams(-largest, largest, arguments, global_scale)
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale)
         module.weight_scale.data = scale = scale.view_as(module.weight_scale)
         module.weight_zero_point.data = zero = zero.view_as(scale)
         for suffix in ("input_scale", "input_global_scale"):
@@ -122,6 +136,31 @@ def compressed(preset, saved, folder, ignore=(), **weight_options):
     return packed, edited(source, folder / "twin", tensors=lambda tensors: tensors.update(values))
 
 
+def quark_with_fp8_attention(_, folder):
+    """As Quark, on a GPU, makes MXFP4 of a model that is published in FP8: attention keeps its blocks."""
+    source, twin = committed("quark-deepseek-mxfp4")
+    settings, values = transformers.FineGrainedFP8Config(weight_block_size=(32, 32)), {}
+    quantizer = types.SimpleNamespace(quantization_config=settings)
+
+    def pack(tensors):
+        for name in [name for name in tensors if "self_attn" in name and "proj" in name]:
+            stored = Fp8Quantize(quantizer).convert({name: tensors[name]})
+            tensors[name], tensors[f"{name}_scale"] = codes, scales = (
+                stored[name],
+                stored[f"{name}_scale_inv"],
+            )
+            values[name] = Fp8Dequantize(quantizer)._dequantize_one(codes, scales)
+
+    weight = {"dtype": "fp8_e4m3", "is_dynamic": False, "qscheme": "per_block", "block_size": [32, 32]}
+    inputs = {"dtype": "fp8_e4m3", "is_dynamic": True, "qscheme": "per_group", "group_size": 32}
+    config = json.loads((source / "config.json").read_text())["quantization_config"] | {
+        "exclude": ["lm_head"],
+        "layer_quant_config": {"*self_attn*": {"weight": weight, "input_tensors": inputs}},
+    }
+    packed = edited(source, folder / "packed", {"quantization_config": config}, pack)
+    return packed, edited(twin, folder / "twin", tensors=lambda tensors: tensors.update(values))
+
+
 def committed(name, *_):
     return FIXTURES / name, FIXTURES / name / "dequantized"
 
@@ -140,8 +179,21 @@ CHECKPOINTS = {
     # As Kimi-K2-Thinking is stored.
     "compressed-int4-dense-shared": ("int4", _p(compressed, "W4A16", ignore=["re:.*shared"], group_size=32)),
     "compressed-int4-channel": ("int4", _p(compressed, "W4A16", strategy="channel", group_size=None)),
+    "compressed-int4-zeros": ("int4", _p(compressed, "W4A16_ASYM")),
+    "compressed-int4-zeros-everywhere": (
+        "int4",
+        _p(compressed, "W4A16_ASYM", chosen=is_matrix, group_size=32),
+    ),
+    "compressed-int8": ("dense", _p(compressed, "W8A8")),
+    "compressed-int8-packed-zeros": ("dense", _p(compressed, "W8A16", symmetric=False)),
+    "compressed-mxfp8": ("fp8", _p(compressed, "MXFP8")),
+    "minimax-mxfp8": (
+        "fp8",
+        _p(deepseek_fp8, "deepseek_v3", config=MINIMAX_MXFP8, weight_block_size=(1, 32), scale_fmt="ue8m0"),
+    ),
     "compressed-nvfp4": ("nvfp4", _p(compressed, "NVFP4")),
     "compressed-mxfp4": ("mxfp4", _p(compressed, "MXFP4A16")),
+    "quark-mxfp4-fp8-attention": ("mxfp4", quark_with_fp8_attention),
     **{
         name: (format, _p(committed, name))
         for name, format in {
@@ -151,6 +203,18 @@ CHECKPOINTS = {
             "quark-deepseek-fp8": "fp8",
             "modelopt-deepseek-nvfp4": "nvfp4",
             "modelopt-deepseek-fp8": "fp8",
+            "quark-qwen-nvfp4": "nvfp4",
+            "quark-qwen-uint4": "int4",
+            "quark-qwen-int4-channel": "int4",
+            "modelopt-deepseek-mixed": "nvfp4",
+            "modelopt-gpt-oss-nvfp4": "nvfp4",
+            "modelopt-qwen-mxfp8": "fp8",
+            "modelopt-qwen-int4": "int4",
+            "gptq-symmetric-router": "int4",
+            "gptq-v1": "int4",
+            "gptq-v2": "int4",
+            "gptq-auto-round": "int4",
+            "awq": "int4",
         }.items()
     },
 }

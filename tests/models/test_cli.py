@@ -192,3 +192,22 @@ def test_serve_says_what_to_install(missing):
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
     assert result.returncode == 2
     assert f"Serving needs {missing}: pip install 'turnout[serve]'." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+        ({"type": "yarn", "factor": 4.0}, 320),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}, 80),
+        ({"rope_type": "linear", "factor": 2.0}, 160),
+        (None, 80),
+    ],
+    ids=str,
+)
+def test_rope_scaling_extends_the_context(saved, cli, tmp_path, rope, context):
+    config = {"max_position_embeddings": 80} | ({"rope_scaling": rope} if rope else {})
+    folder = with_tokenizer(edited(saved("qwen3_moe")[0], tmp_path, config))
+    status, _, errors = cli("generate", folder, "[/w2] " * context, "--device", "cpu")
+    assert (status, f"context of {context}." in errors) == (2, True)
+    assert cli("generate", folder, "[/w2] " * (context - 2), "--device", "cpu")[0] == 0

@@ -1,6 +1,8 @@
 """Quantised checkpoints against the values that each format's own library gives them."""
 
+import functools
 import json
+import math
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import oracle
 import turnout
 from models.quantized import CHECKPOINTS
 from models.support import (
+    CONFIGS,
     DEVICES,
+    IDS,
     assert_close,
     assert_same_model,
     block_of,
@@ -102,6 +106,107 @@ def test_fp8_method_with_a_scale_for_each_tensor(quantized, tmp_path):
     assert_close(run(turnout.load_layer(edited(folder, tmp_path, config), 0), x), expected, narrowest=32)
 
 
+@pytest.mark.parametrize("name", [name for name, (format, _) in CHECKPOINTS.items() if format == "int4"])
+def test_only_asymmetric_weights_hold_zero_points(quantized, name):
+    folder, twin = quantized(name)
+    experts = turnout.load_layer(folder, last_layer(twin)).experts
+    asymmetric = "zeros" in name or name in ("awq", "gptq-v1", "gptq-v2", "quark-qwen-uint4")
+    assert (experts.gate_up.zeros is not None) == (experts.down.zeros is not None) == asymmetric
+    assert experts.down.values.untyped_storage().nbytes() == math.prod(experts.down.shape) // 2
+    if name == "gptq-v1":
+        assert (experts.down.zeros[:, 3] == 0).all()
+
+
+def with_tensors(folder, destination, tensors):
+    return edited(folder, destination, tensors=lambda stored: stored.update(tensors))
+
+
+@pytest.mark.parametrize("module", ["mlp.experts.2.down_proj", "self_attn.o_proj"])
+def test_activation_order_that_the_config_denies_is_refused(quantized, tmp_path, module):
+    name, folder = f"model.layers.0.{module}.g_idx", quantized("gptq-v2")[0]
+    order = load_file(folder / "model.safetensors")[name]
+    with pytest.raises(ValueError, match=f"{name} reorders the groups.*activation order"):
+        turnout.from_pretrained(with_tensors(folder, tmp_path, {name: 1 - order}), device="cpu")
+
+
+def test_gptq_settings_by_module(quantized, tmp_path):
+    folder, twin = quantized("gptq-v1")
+    rules = {"-:.*attn": {}, r"+:.*\.experts\.": {"group_size": 64, "sym": False}, ".*": {"bits": 3}}
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "dynamic": rules}
+    layer = turnout.load_layer(edited(folder, tmp_path, {"quantization_config": settings}), 0)
+    x, expected = stock_case(block_of(twin, 0))
+    assert_close(run(layer, x), expected, narrowest=32)
+
+
+@pytest.mark.parametrize(
+    "module", ["mlp.experts.2.down_proj", "mlp.shared_experts.down_proj", "self_attn.o_proj"]
+)
+def test_autogptqs_spare_biases_must_be_zeros(quantized, tmp_path, module):
+    (folder, twin), name = quantized("gptq-v2"), f"model.layers.0.{module}.bias"
+    blank = with_tensors(folder, tmp_path / "blank", {name: torch.zeros(32).half()})
+    assert_same_model(turnout.from_pretrained(blank, device="cpu"), twin)
+    turnout.load_attention(blank, 0)
+    biased = with_tensors(folder, tmp_path / "biased", {name: torch.ones(32).half()})
+    for load in (
+        functools.partial(turnout.from_pretrained, device="cpu"),
+        *[functools.partial(turnout.load_attention, layer=0)] * ("attn" in module),
+    ):
+        with pytest.raises(ValueError, match=f"{name}, which Turnout does not apply"):
+            load(biased)
+
+
+def test_modelopts_input_factors_join_a_linear_layer_and_no_expert(quantized, tmp_path):
+    (folder, twin), factors = quantized("modelopt-qwen-int4"), 2.0 ** (torch.arange(32) % 3)
+    scaled = with_tensors(folder, tmp_path, {"model.layers.0.self_attn.o_proj.pre_quant_scale": factors})
+    weight = turnout.from_pretrained(scaled, device="cpu").model.layers[0].self_attn.o_proj.weight
+    assert torch.equal(weight.double(), twin.model.layers[0].self_attn.o_proj.weight * factors)
+    name = "model.layers.0.mlp.experts.1.up_proj.pre_quant_scale"
+    refused(ValueError, f"{name}; Turnout does not scale", with_tensors(folder, tmp_path, {name: factors}), 0)
+
+
+def test_int8_says_that_it_is_dequantised(quantized):
+    assert "held dequantised" in str(turnout.load_layer(quantized("compressed-int8")[0], 1).explain(1))
+
+
+@pytest.mark.parametrize("kept", ["lm_head", "model.embed_tokens"])
+def test_quantised_embeddings_that_are_tied(quantized, tmp_path, kept):
+    folder, twin = quantized("compressed-int4-zeros-everywhere")
+    dropped = "model.embed_tokens." if kept == "lm_head" else "lm_head."
+
+    def drop(tensors):
+        for name in [name for name in tensors if name.startswith(dropped)]:
+            del tensors[name]
+
+    model = turnout.from_pretrained(
+        edited(folder, tmp_path, {"tie_word_embeddings": True}, drop), device="cpu"
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert torch.allclose(model.lm_head.weight.double(), twin.get_submodule(kept).weight, rtol=1e-2)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_matrix_of_a_family_may_be_quantised(saved, tmp_path, family):
+    source, values = saved(family)[0], {}
+
+    def pack(tensors):
+        for name, matrix in list(tensors.items()):
+            if name.endswith(".weight") and matrix.dim() == 2:
+                tensors[name] = codes = (matrix * 64).to(torch.float8_e4m3fn)
+                tensors[f"{name}_scale"], values[name] = torch.tensor(1 / 64), codes.to(matrix.dtype) / 64
+
+    config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
+    model = turnout.from_pretrained(edited(source, tmp_path / "packed", config, pack), device="cpu")
+    twin = turnout.from_pretrained(with_tensors(source, tmp_path / "twin", values), device="cpu")
+    with torch.no_grad():
+        assert oracle.row_errors(model(IDS).logits[0], twin(IDS).logits[0].double()).median() < 0.025
+
+
+@pytest.mark.parametrize("command", [("check", "-t", "3", "--tp", "2"), ("explain",)], ids=str)
+def test_commands_read_zero_points(cli, quantized, command):
+    status, output, _ = cli(command[0], quantized("awq")[0], *command[1:], "--device", "cpu")
+    assert (status, "int4" in output) == (0, True)
+
+
 def with_setting(folder, destination, path, value):
     settings = section = json.loads((folder / "config.json").read_text())["quantization_config"]
     *parents, key = path.split("/")
@@ -117,9 +222,23 @@ GROUP = "config_groups/group_0/"
 @pytest.mark.parametrize(
     ("name", "path", "value", "words"),
     [
-        ("compressed-int4", GROUP + "weights/symmetric", False, "symmetric is False...zero points"),
+        ("compressed-int4", GROUP + "weights/symmetric", False, "no tensor...weight_zero_point"),
+        ("compressed-mxfp8", GROUP + "weights/symmetric", False, "symmetric is False; expected True"),
+        ("gptq-v1", "desc_act", True, "desc_act is True...does not apply activation order"),
+        ("gptq-v1", "dynamic", {"+:.*down": {"desc_act": True}}, "dynamic.+:.*down.desc_act is True"),
+        ("gptq-v1", "dynamic", {"-:.*experts": {}}, "has scales that config.json does not account"),
+        ("gptq-v1", "dynamic", {"(": {}}, "dynamic is...valid patterns"),
+        ("gptq-v1", "sym", True, "qzeros holds a zero point of...expected 8 throughout"),
+        ("gptq-v1", "bits", 3, "bits is 3"),
+        ("gptq-v1", "checkpoint_format", "marlin", "checkpoint_format is 'marlin'"),
+        ("gptq-v1", "rotation", "hadamard", "rotation is 'hadamard', which Turnout does not apply"),
+        ("gptq-v1", "group_size", 16, "group_size is 16; expected a multiple of 32"),
+        ("awq", "version", "gemv", "version is 'gemv'"),
+        ("awq", "group_size", 64, "scales has shape [2, 96]; expected [1, 96]"),
+        ("modelopt-gpt-oss-nvfp4", "quant_algo", "W4A16_AWQ", "group_size is 16"),
+        ("modelopt-deepseek-mixed", "quantized_layers", {}, "has scales that config.json does not account"),
         ("compressed-int4", GROUP + "weights/actorder", "group", "actorder is 'group'...activation order"),
-        ("compressed-int4", GROUP + "weights/num_bits", 8, "num_bits is 8; expected 4"),
+        ("compressed-int4", GROUP + "weights/num_bits", 3, "num_bits is 3; expected one of 4, 8"),
         ("compressed-int4", GROUP + "weights/group_size", 64, "weight_scale has shape [384, 1]...[384, 2]"),
         ("compressed-int4", GROUP + "weights/codebook", [1], "codebook is [1], which Turnout does not apply"),
         ("compressed-int4", GROUP + "format", "marlin-24", "format is 'marlin-24'"),
@@ -134,8 +253,8 @@ GROUP = "config_groups/group_0/"
         ("deepseek-v3-fp8", "rotate", True, "rotate is True, which Turnout does not apply"),
         ("quark-gpt-oss-a-fp8", "export/weight_format", "fake_quantized", "'fake_quantized'"),
         ("quark-gpt-oss-a-fp8", "algo_config", [{"name": "rotation"}], "algo_config.name is 'rotation'"),
-        ("quark-gpt-oss-a-fp8", "layer_quant_config", {"*experts*": {"weight": {"dtype": "int4"}}}, "'int4'"),
-        ("modelopt-deepseek-nvfp4", "quant_algo", "NVFP4_AWQ", "quant_algo is 'NVFP4_AWQ'"),
+        ("quark-gpt-oss-a-fp8", "layer_quant_config", {"*experts*": {"weight": {"dtype": "mx6"}}}, "'mx6'"),
+        ("modelopt-deepseek-nvfp4", "quant_algo", "NVFP4_SVD", "quant_algo is 'NVFP4_SVD'"),
     ],
     ids=str,
 )

@@ -21,8 +21,8 @@ EXPERT = "model.layers.1.mlp.experts.3."
         ("qwen3_moe", {"model_type": ["x"]}, "model_type is ['x']"),
         (
             "qwen3_moe",
-            {"quantization_config": {"quant_method": "awq"}},
-            "quant_method is 'awq'...'fp8'...'mxfp4'",
+            {"quantization_config": {"quant_method": "hqq"}},
+            "quant_method is 'hqq'...'fp8'...'mxfp4'",
         ),
         ("qwen3_moe", {"quantization_config": "fp8"}, "quantization_config is 'fp8'; expected a JSON object"),
         ("qwen3_moe", {"hidden_act": "tanh"}, "hidden_act is 'tanh'; expected one of 'silu'"),

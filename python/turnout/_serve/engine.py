@@ -8,6 +8,7 @@ import torch
 from turnout._serve.fallback import GenerateQueue
 from turnout._serve.interface import Engine
 from turnout._serve.loop import StepLoop
+from turnout.checkpoint.rope import context_length
 from turnout.integrations.transformers.paged_model import can_page, token_bytes
 
 _MAX_REQUESTS = 128
@@ -20,7 +21,7 @@ def start_engine(
     model: Any, tokenizer: Any, cache_tokens: int | None = None, max_requests: int = _MAX_REQUESTS
 ) -> Engine:
     """`cache_tokens` defaults to most of a GPU's free memory. At most `max_requests` run at once."""
-    longest: int = model.config.max_position_embeddings
+    longest = context_length(model.config)
     if cache_tokens is None and model.device.type == "cpu":
         cache_tokens = _CPU_CACHE_TOKENS
     if not can_page(model):

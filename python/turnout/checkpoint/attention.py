@@ -130,6 +130,7 @@ class _Tensors:
     prefix: str
     dtype: torch.dtype
     known: set[str] = dataclasses.field(default_factory=set)
+    unbiased: dict[str, Matrix] = dataclasses.field(default_factory=dict)
 
     def read(self, source: Checkpoint, shape: MlaShape, heads: range) -> dict[str, Tensor | None]:
         """The buffers of `MlaAttention`."""
@@ -198,15 +199,18 @@ class _Tensors:
     ) -> Tensor:
         matrix = Matrix(self.prefix + module, height, width)
         self.known.update(map(matrix.tensor, self.reader.encoding(matrix).suffixes()))
+        self.unbiased[module] = matrix
         return self.reader.dense(matrix, rows, columns)
 
     def vector(self, module: str, size: int, suffix: str = "weight") -> Tensor:
         matrix = Matrix(self.prefix + module, size, 1)
         self.known.add(matrix.tensor(suffix))
+        self.unbiased.pop(module, None)
         return self.reader.bias([whole(matrix)], suffix).to(self.dtype)
 
     def refuse_others(self, unused: str) -> None:
         files = self.reader.files
+        self.reader.refuse_biases(*self.unbiased.values())
         for name in files.weight_map:
             is_unknown = name.startswith(self.prefix) and name not in self.known
             if is_unknown and not name.startswith(self.prefix + unused) and not re.search(KV_SCALES, name):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from turnout._weights import sharding as _sharding
 from turnout.checkpoint.architecture import Architecture
+from turnout.checkpoint.encodings import VALUE_SUFFIXES
 from turnout.checkpoint.families import Layout
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.checkpoint.matrices import Matrix, Reader, Slice
@@ -33,9 +34,7 @@ class Block:
         blocks = [cls(architecture, layout, layers, layer) for layout in architecture.family.layouts]
         for block in blocks:
             down = block.matrices(0)[-1]
-            if any(
-                down.tensor(suffix) in files.weight_map for suffix in ("weight", "weight_packed", "blocks")
-            ):
+            if any(down.tensor(suffix) in files.weight_map for suffix in VALUE_SUFFIXES):
                 return block
         raise ValueError(
             f"{files.name} has no experts for layer {layer}, which its {CONFIG} calls for; "

@@ -140,6 +140,9 @@ class Checkpoint:
         try:
             router = builder.router()
             routed = [block.routed(expert, channels) for expert in held]
+            if not model.family.biased:
+                reader.refuse_biases(block.router, block.shared_gate, *block.shared_matrices())
+                reader.refuse_biases(*(matrix for expert in held for matrix in block.matrices(expert)))
             every_expert = list(held) == list(range(model.experts))
             folded = builder.foldable(channels) if every_expert and ep[1] == 1 and not groups.ep else []
             places = None if every_expert else _sharding.expert_map(model.experts, held, device)
@@ -312,6 +315,8 @@ class _Builder:
                     f"The checkpoint asks for {inputs} activations. They run in {used} instead, "
                     "so any activation scales go unused."
                 )
+        if any(self.reader.encoding(matrix).is_widened for matrix in matrices):
+            notes.append("No kernel reads int8 weights, so they are held dequantised, at twice the size.")
         if self.uncalibrated:
             others = f" and {len(self.uncalibrated) - 1} more" if self.uncalibrated[1:] else ""
             notes.append(

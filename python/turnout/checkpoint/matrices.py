@@ -9,11 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turnout._weights import codes as _codes
 from turnout._weights import sharding as _sharding
 from turnout._weights.weight import Weight
 from turnout.checkpoint.encodings import DENSE, FLOATS, SCALE_SUFFIXES, SHORT_SCALE, WHOLE, Encoding
 from turnout.checkpoint.files import CONFIG, Files
-from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
+from turnout.checkpoint.scales import (
+    all_positive,
+    check_global_scale,
+    check_group_index,
+    check_symmetric,
+    check_weight_scales,
+)
 from turnout.checkpoint.schemes import Scheme
 
 _DTYPES = {
@@ -23,10 +30,12 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
-    "I8": torch.uint8,  # Only ever pairs of 4-bit codes.
+    "I64": torch.int64,
+    "I8": torch.uint8,  # Codes are held as bytes.
     "U8": torch.uint8,
 }
 _MXFP4_BLOCK_BYTES = 16
+_NVFP4_GROUP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Matrix:
 
     def tensor(self, suffix: str) -> str:
         if self.bare:
-            return self.module + f"_{suffix}".removeprefix("_weight")
+            return self.module + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(suffix, f"_{suffix}")
         return f"{self.module}.{suffix}"
 
 
@@ -101,7 +110,17 @@ class Reader:
         scale_dtype = self._check(
             matrix, encoding.scales, encoding.scale_dtypes, _scale_shape(matrix, encoding)
         )
-        return Storage(encoding, value_dtype, scale_dtype)
+        if encoding.zeros is not None and self._has_zeros(matrix, encoding):
+            self._check(matrix, encoding.zeros, (encoding.zero_packing.dtype,), _zero_shape(matrix, encoding))
+        if encoding.is_widened:
+            return Storage(encoding, self.dtype or torch.bfloat16, None)
+        return Storage(encoding, torch.int32 if encoding.format == "int4" else value_dtype, scale_dtype)
+
+    def _has(self, matrix: Matrix, suffix: str | None) -> bool:
+        return suffix is not None and matrix.tensor(suffix) in self.files.weight_map
+
+    def _has_zeros(self, matrix: Matrix, encoding: Encoding) -> bool:
+        return not encoding.symmetric or self._has(matrix, encoding.zeros)
 
     def _check(
         self, matrix: Matrix, suffix: str, dtypes: Sequence[str], *shapes: tuple[int, ...]
@@ -114,6 +133,8 @@ class Reader:
                 f"from {CONFIG} and the scales beside it."
             )
         expected = [shape if matrix.stack is None else (matrix.stack[1], *shape) for shape in shapes]
+        if not _squeezed(shapes[0]):
+            expected.append(())  # One scale may serve a whole stack.
         # Libraries disagree on whether one scale is [] or [1], and a column of them [N] or [N, 1].
         if _squeezed(header.shape) not in map(_squeezed, expected):
             raise ValueError(
@@ -127,20 +148,31 @@ class Reader:
             dtype = _DTYPES[self.files.header(matrix.tensor(suffix)).dtype]
             return torch.empty(shape, dtype=dtype, device="meta")
         expert, experts = matrix.stack or (0, 1)
-        return self.files.mapped(matrix.tensor(suffix), expert if experts > 1 else None).view(shape)
+        is_stack = experts > 1 and _squeezed(self.files.header(matrix.tensor(suffix)).shape)
+        return self.files.mapped(matrix.tensor(suffix), expert if is_stack else None).view(shape)
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
         """The [E, *shape] Weight of these slices, which `storage` has checked."""
+        for matrix, _, _ in itertools.chain(*experts):
+            if (suffix := storage.encoding.column_scale) and self._has(matrix, suffix):
+                raise ValueError(
+                    f"{self.files.name} has a tensor {matrix.tensor(suffix)}; Turnout does not scale "
+                    "an expert's inputs by channel."
+                )
+        return self._weight(storage, shape, experts)
+
+    def _weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
         encoding = storage.encoding
         values = self._empty(storage.value_dtype, len(experts), shape[0], shape[1] // encoding.packing)
-        scales = global_scale = None
+        scales = zeros = global_scale = None
         block = _common_block(encoding, shape, experts)
         if storage.scale_dtype is not None:
             grid = (math.ceil(extent / step) for extent, step in zip(shape, block, strict=True))
             scales = self._empty(storage.scale_dtype, len(experts), *grid)
+            zeros = None if encoding.symmetric else self._empty(torch.uint8, *scales.shape)
         if encoding.global_scale is not None:
             # A gate and an up projection have one each.
             halves = (2,) if experts and len(experts[0]) == 2 else ()
@@ -149,10 +181,12 @@ class Reader:
         for expert, slices in enumerate(experts if self.device.type != "meta" else ()):
             for part, offset in zip(slices, _offsets(slices), strict=True):
                 if part.rows and part.columns:
+                    self._check_groups(part.matrix, encoding)
                     values[expert, offset : offset + len(part.rows)] = self._values(part, encoding)
-                    if scales is not None:
-                        own = self._scales(part, encoding, block)
-                        scales[expert, offset // block[0] :][: len(own)] = own
+                    for held, read in ((scales, self._scales), (zeros, self._zeros)):
+                        if held is not None:
+                            own = _regrouped(read(part.matrix, encoding), part, encoding, block)
+                            held[expert, offset // block[0] :][: len(own)] = own
             if global_scale is not None and encoding.global_scale is not None:
                 stored = self.scalars([part.matrix for part in slices], encoding.global_scale).squeeze(0)
                 global_scale[expert] = 1 / stored if encoding.global_scale_divides else stored
@@ -162,7 +196,26 @@ class Reader:
                 self._check_scales(part.matrix, encoding)
         if encoding.format == "fp8" and scales is not None and scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
-        return Weight(encoding.format, values, scales, global_scale, block)
+        return Weight(
+            encoding.format, values, scales, global_scale, block if scales is not None else (1, 1), zeros
+        )
+
+    def _check_groups(self, matrix: Matrix, encoding: Encoding) -> None:
+        """Refuses what the config denies: columns in activation order, and zero points off the middle."""
+        if (suffix := encoding.group_index) and self._has(matrix, suffix):
+            self._check(matrix, suffix, ("I32", "I64"), (matrix.columns,))
+            name = f"{self.files.name}: {matrix.tensor(suffix)}"
+            check_group_index(name, self._mapped(matrix, suffix, (matrix.columns,)), encoding.block[1])
+        if encoding.symmetric and self._has(matrix, encoding.zeros):
+            name = f"{self.files.name}: {matrix.tensor(encoding.zeros or '')}"
+            check_symmetric(name, self._zeros(matrix, encoding), encoding.zero_packing.middle)
+
+    def refuse_biases(self, *matrices: Matrix | None) -> None:
+        """For matrices that have none in their model, where the encoding allows one of zeros."""
+        for matrix in filter(None, matrices if self.device.type != "meta" else ()):
+            is_spare = self._has(matrix, "bias") and "bias" in self.encoding(matrix).unused
+            if is_spare and self.bias([whole(matrix)]).any():
+                raise self.files.unaccounted(matrix.tensor("bias"))
 
     def _check_scales(self, matrix: Matrix, encoding: Encoding) -> None:
         """Matrix by matrix, so as to name the tensor."""
@@ -176,7 +229,8 @@ class Reader:
             return self._mapped(matrix, encoding.values, _value_shapes(matrix, encoding)[0])
 
         scales = self._mapped(matrix, encoding.scales or "", _scale_shape(matrix, encoding))
-        check_weight_scales(name(encoding.scales or ""), scales, encoding.format, codes)
+        format = encoding.format if encoding.integers is None else "int4"
+        check_weight_scales(name(encoding.scales or ""), scales, format, codes)
         if (suffix := encoding.global_scale) is not None:
             stored = self.scalars([matrix], suffix)
             check_global_scale(name(suffix), stored, encoding.global_scale_divides, scales, codes)
@@ -184,22 +238,38 @@ class Reader:
     def _values(self, part: Slice, encoding: Encoding) -> Tensor:
         matrix, rows, columns = part
         stored = self._mapped(matrix, encoding.values, _value_shapes(matrix, encoding)[0])
-        if matrix.transposed and encoding == DENSE:
+        if encoding.integers is not None:
+            if encoding.is_widened:
+                codes = encoding.integers.codes(stored, rows, columns, self.device)
+                return self._widened(part, encoding, codes.float() - encoding.integers.middle)
+            return encoding.integers.int4_words(stored, rows, columns, self.device)
+        if _is_transposed(matrix, encoding):
             stored = stored.T
         packing = encoding.packing
         return stored[rows.start : rows.stop, columns.start // packing : columns.stop // packing]
 
-    def _scales(self, part: Slice, encoding: Encoding, block: tuple[int, int]) -> Tensor:
-        """The slice's scales, one for each `block`: where that is finer than stored, they repeat."""
-        scales = self._mapped(part.matrix, encoding.scales or "", _scale_shape(part.matrix, encoding))
-        for dim, indices in enumerate((part.rows, part.columns)):
-            stored = encoding.block[dim]
-            if stored == block[dim]:
-                scales = scales.narrow(dim, indices.start // stored, math.ceil(len(indices) / stored))
-            else:
-                places = [0 if stored == WHOLE else place // stored for place in indices[:: block[dim]]]
-                scales = _sharding.take(scales, dim, places)
-        return scales
+    def _widened(self, part: Slice, encoding: Encoding, steps: Tensor) -> Tensor:
+        """fp32 values from their distances to the middle code."""
+        matrix = part.matrix
+
+        def spread(grid: Tensor) -> Tensor:
+            return _regrouped(grid.to(self.device), part, encoding, (1, 1))
+
+        scales = _codes.scale_values(self._scales(matrix, encoding))
+        if not all_positive(scales):
+            self._check_scales(matrix, encoding)
+        if not encoding.symmetric:
+            steps -= spread(self._zeros(matrix, encoding).float() - encoding.zero_packing.middle)
+        return steps * spread(scales)
+
+    def _scales(self, matrix: Matrix, encoding: Encoding) -> Tensor:
+        scales = self._mapped(matrix, encoding.scales or "", _scale_shape(matrix, encoding))
+        return scales.T if _has_transposed_scales(matrix, encoding) else scales
+
+    def _zeros(self, matrix: Matrix, encoding: Encoding) -> Tensor:
+        stored = self._mapped(matrix, encoding.zeros or "", _zero_shape(matrix, encoding))
+        rows, columns = map(range, _grid(matrix, encoding))
+        return encoding.zero_packing.codes(stored, rows, columns, stored.device)
 
     def scalars(self, matrices: Sequence[Matrix], suffix: str) -> Tensor:
         """fp32 [matrices], on the host."""
@@ -222,15 +292,24 @@ class Reader:
         """A matrix, or these rows and columns of it, as floats, however it is stored."""
         part = Slice(matrix, rows or range(matrix.rows), columns or range(matrix.columns))
         shape = len(part.rows), len(part.columns)
-        weight = self.weight(self.storage(matrix), shape, [[part]])
-        if weight.format == "dense":
+        storage = self.storage(matrix)
+        encoding = storage.encoding
+        if encoding.is_widened:
+            storage = storage._replace(value_dtype=torch.float32)
+        weight = self._weight(storage, shape, [[part]])
+        if encoding.scales is None:
             return weight.values[0]
         if self.device.type == "meta":
             return self._empty(self.dtype or torch.float32, *shape)
-        values = weight.dequantize()[0].to(self.dtype or torch.float32)
+        values = weight.dequantize()[0]
+        if (suffix := encoding.column_scale) and self._has(matrix, suffix):
+            self._check(matrix, suffix, FLOATS, (matrix.columns,))
+            factors = self._mapped(matrix, suffix, (matrix.columns,))
+            values *= factors[part.columns.start : part.columns.stop].to(self.device)
+        values = values.to(self.dtype or torch.float32)
         if not all(each.isfinite() for each in values.aminmax()):
             raise ValueError(
-                f"{self.files.name}: {matrix.tensor(self.encoding(matrix).scales or '')} and its weight give "
+                f"{self.files.name}: {matrix.tensor(encoding.scales)} and its weight give "
                 f"NaN or infinity in {values.dtype}; expected finite values."
             )
         return values
@@ -244,18 +323,49 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(extent for extent in shape if extent != 1)
 
 
+def _is_transposed(matrix: Matrix, encoding: Encoding) -> bool:
+    return matrix.transposed and encoding.keeps_orientation
+
+
 def _value_shapes(matrix: Matrix, encoding: Encoding) -> list[tuple[int, ...]]:
-    if matrix.transposed and encoding == DENSE:
-        return [(matrix.columns, matrix.rows)]
+    if encoding.integers is not None:
+        return [encoding.integers.shape(matrix.rows, matrix.columns)]
     items = matrix.columns // encoding.packing
+    if _is_transposed(matrix, encoding):
+        return [(items, matrix.rows)]
     if encoding.format == "mxfp4":
         return [(matrix.rows, items), (matrix.rows, items // _MXFP4_BLOCK_BYTES, _MXFP4_BLOCK_BYTES)]
     return [(matrix.rows, items)]
 
 
-def _scale_shape(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
+def _grid(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
+    """The number of blocks down and across."""
     extents = zip((matrix.rows, matrix.columns), encoding.block, strict=True)
     return tuple(1 if step == WHOLE else math.ceil(extent / step) for extent, step in extents)
+
+
+def _has_transposed_scales(matrix: Matrix, encoding: Encoding) -> bool:
+    return encoding.scales_transposed or _is_transposed(matrix, encoding)
+
+
+def _scale_shape(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
+    return _grid(matrix, encoding)[:: -1 if _has_transposed_scales(matrix, encoding) else 1]
+
+
+def _zero_shape(matrix: Matrix, encoding: Encoding) -> tuple[int, ...]:
+    return encoding.zero_packing.shape(*_grid(matrix, encoding))
+
+
+def _regrouped(grid: Tensor, part: Slice, encoding: Encoding, block: tuple[int, int]) -> Tensor:
+    """The slice's scales or zero points, one for each `block`. They repeat if that is finer than stored."""
+    for dim, indices in enumerate((part.rows, part.columns)):
+        stored = encoding.block[dim]
+        if stored == block[dim]:
+            grid = grid.narrow(dim, indices.start // stored, math.ceil(len(indices) / stored))
+        else:
+            places = [0 if stored == WHOLE else place // stored for place in indices[:: block[dim]]]
+            grid = _sharding.take(grid, dim, places)
+    return grid
 
 
 def _offsets(slices: Sequence[Slice]) -> list[int]:
@@ -274,4 +384,6 @@ def _common_block(
         column_edges.update(part.columns.start for part in slices if columns != WHOLE)
     if encoding.format == "int4":
         column_edges.add(shape[1])
+    if encoding.format == "nvfp4":
+        column_edges.add(_NVFP4_GROUP)
     return math.gcd(*row_edges) or 1, math.gcd(*column_edges) or _sharding.CHANNEL_UNIT

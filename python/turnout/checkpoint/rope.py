@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,16 @@ def read_rope(config: Settings, dim: int) -> Rope:
     rotary, everywhere = given.number("mscale", 0), given.number("mscale_all_dim", 0)
     magnitude = gain(rotary) / gain(everywhere) if rotary and everywhere else gain(1)
     return Rope(frequencies, given.number("attention_factor", magnitude), gain(everywhere) ** 2)
+
+
+def context_length(config: Any) -> int:
+    """Of a transformers config. Users add RoPE scaling and leave `max_position_embeddings` as it was."""
+    longest: int = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return longest
+    trained = rope.get("original_max_position_embeddings") or longest
+    return max(longest, int(trained * (rope.get("factor") or 1)))
 
 
 def _above(settings: Settings, key: str, default: float, bound: float) -> float:

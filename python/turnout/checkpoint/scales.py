@@ -13,7 +13,7 @@ from turnout.checkpoint.files import Files
 
 _E4M3_NAN = 127
 # They only say how to quantise activations, so 16-bit activations are right without them.
-_ACTIVATION_SCALES = rf"\.(input|input_global|activation|output)_scale$|{KV_SCALES}"
+_ACTIVATION_SCALES = rf"\.(input|input_global|activation|output)_scale(_2)?$|{KV_SCALES}"
 # The bits of a byte of codes that are not signs.
 _MAGNITUDE_BITS = {"fp8": 0x7F, "nvfp4": 0x77}
 
@@ -69,6 +69,24 @@ def check_global_scale(
     if factor != 0 or (_bounds(scales)[1] != 0 and _magnitudes(codes(), "nvfp4").any()):
         kind = "divisor" if divides else "scale"
         raise ValueError(f"{name} is {float(stored):g}; expected a positive, finite {kind}.")
+
+
+def check_group_index(name: str, groups: Tensor, size: int) -> None:
+    """GPTQ's `g_idx`. `size` is 0 for one group."""
+    in_order = torch.arange(len(groups), device=groups.device) // (size or len(groups))
+    if (groups != in_order).any():
+        raise ValueError(
+            f"{name} reorders the groups; expected them in turn, "
+            "since Turnout does not apply activation order (desc_act)."
+        )
+
+
+def check_symmetric(name: str, zeros: Tensor, middle: int) -> None:
+    if (others := zeros[zeros != middle]).numel():
+        raise ValueError(
+            f"{name} holds a zero point of {int(others[0])}; expected {middle} throughout, "
+            "since the config calls the weights symmetric."
+        )
 
 
 def _magnitudes(codes: Tensor, format: str) -> Tensor:

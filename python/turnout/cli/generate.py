@@ -52,6 +52,7 @@ def generate(
     from turnout._serve.engine import room_in_tokens, start_engine
     from turnout._serve.prompts import Prompts
     from turnout._serve.vocabulary import TextStream, Vocabulary
+    from turnout.checkpoint.rope import context_length
 
     vocabulary = Vocabulary(tokenizer)
     if chat and tokenizer.chat_template:
@@ -61,7 +62,7 @@ def generate(
             raise ValueError(f"{model}: its chat template fails: {error.__cause__ or error}") from None
     else:
         tokens = tokenizer.encode(prompt)
-    length, context = len(tokens), config.max_position_embeddings
+    length, context = len(tokens), context_length(config)
     if length >= context:
         raise ValueError(f"PROMPT has {length} tokens; expected fewer than the model's context of {context}.")
 

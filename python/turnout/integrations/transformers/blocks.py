@@ -161,11 +161,14 @@ class _TurnoutQuantizer(HfQuantizer):
             model.set_submodule(name, TurnoutBlock(model.get_submodule(name), model.config))
         modules = dict(model.named_modules())
         for name in config.linears:
-            if not isinstance(modules.get(name), nn.Linear):
+            if not isinstance(modules.get(name), nn.Linear | nn.Embedding):
                 raise ValueError(
-                    f"{name} is quantised; Turnout reads quantised experts and linear layers only."
+                    f"{name} is quantised; Turnout reads only quantised experts, linears and embeddings."
                 )
-            modules[name].weight = None
+            # transformers neither loads this nor misses it, and a model's own code can still initialise it.
+            empty = modules[name].weight.detach()[:, :0]
+            del modules[name].weight
+            modules[name].register_buffer("weight", empty, persistent=False)
         ours = (rf"^{re.escape(name)}\." for name in (*config.blocks, *config.linears))
         others = [OUTSIDE_TEXT] if config.wrapped else []
         private.ignore_unexpected_keys(model, (*ours, *others, KV_SCALES))

@@ -29,6 +29,7 @@ from turnout.integrations.transformers import adapters, attention, batching, fus
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 
 _HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
+_ENDS = ("model.embed_tokens", "lm_head")
 _PASSED_ON = ("attn_implementation", "generation_config")
 # transformers' config would take these in silence, and Turnout would not apply them.
 _NOT_OVERRIDES = ("experts_implementation", "torch_dtype")
@@ -99,6 +100,7 @@ def load_model(
     stored_blocks = [source.block(index).prefix for index in architecture.moe_layers]
     source.refuse_unapplied_scales(stored_blocks)
     linears = _quantized_linears(source, stored_blocks)
+    _untie_quantized(source, config, linears)
     _check_shapes(source, config, [*blocks.values(), *linears])
 
     obstacle = _attention_obstacle(source, config, dtype, passed_on.get("attn_implementation"))
@@ -137,6 +139,9 @@ def load_model(
     for name, stored in linears.items():
         _dequantize_into(model.get_submodule(name), stored, reader)
     files.unmap()
+    if linears.get(_ENDS[0], "") == linears.get(_ENDS[1]):
+        model.config.tie_word_embeddings = True
+        model.lm_head.weight = model.model.embed_tokens.weight
     if architecture.family.latent_attention:
         latent.set_norm_epsilon(model)
     if obstacle is None:
@@ -306,11 +311,26 @@ def _quantized_linears(source: Checkpoint, blocks: list[str]) -> dict[str, str]:
     return linears
 
 
-def _dequantize_into(module: nn.Linear, name: str, reader: Reader) -> None:
-    matrix = Matrix(name, module.out_features, module.in_features)
+def _untie_quantized(source: Checkpoint, config: Any, linears: dict[str, str]) -> None:
+    """transformers cannot tie a weight that it does not read. One that is not stored is read as its twin."""
+    stored = [end for end in _ENDS if end in linears]
+    if not (stored and config.tie_word_embeddings):
+        return
+    config.tie_word_embeddings = False
+    modules = {source.text.plain_name(name).rpartition(".")[0] for name in source.files.weight_map}
+    linears.update({end: linears[stored[0]] for end in _ENDS if end not in modules})
+
+
+def _dequantize_into(module: nn.Linear | nn.Embedding, name: str, reader: Reader) -> None:
+    if isinstance(module, nn.Embedding):
+        matrix = Matrix(name, module.num_embeddings, module.embedding_dim)
+    else:
+        matrix = Matrix(name, module.out_features, module.in_features)
     known = {*reader.encoding(matrix).suffixes(), "bias"}
     for tensor in reader.files.weight_map:
         is_unknown = tensor.startswith(f"{name}.") and tensor[len(name) + 1 :] not in known
         if is_unknown and not re.search(KV_SCALES, tensor):
             raise reader.files.unaccounted(tensor)
+    if getattr(module, "bias", None) is None:
+        reader.refuse_biases(matrix)
     module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
