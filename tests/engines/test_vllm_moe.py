@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import re
+import types
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from engines.ranks import as_released, each_rank, forward
 from models.quantized import FIXTURES
 from models.support import LAYER, block_of, edited, stock_case
 from ops.cases import Case, Draw, random_weight
+from turnout._weights.codes import unpack_nibbles
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.writer import write_quantized
 
@@ -182,7 +184,7 @@ _LINEARS = [*(f"self_attn.{part}_proj" for part in "qkvo"), "mlp.gate"]
 _FP8 = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
-    "ignored_layers": [f"model.layers.0.{name}" for name in _LINEARS],
+    "ignored_layers": [f"model.layers.0.{name}" for name in _LINEARS] + ["lm_head"],
 }
 _MODELOPT = {
     "quant_method": "modelopt",
@@ -190,9 +192,17 @@ _MODELOPT = {
     "group_size": 16,
     "ignore": ["*self_attn*", "*mlp.gate", "lm_head"],
 }
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+_MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}},
+}
+_BLOCKS = {"weight_block_size": [128, 128]}
 # name: (the format of `random_weight`, its config, the name of its scales, their stored shape)
 QUANTISED = {
-    "fp8-block": ("fp8", _FP8 | {"weight_block_size": [128, 128]}, "weight_scale_inv", None),
+    "fp8-block": ("fp8", _FP8 | _BLOCKS, "weight_scale_inv", None),
     "fp8-tensor": ("fp8_tensor", _FP8, "weight_scale", ()),
     "quark-tensor": ("fp8_tensor", _quark(qscheme="per_tensor"), "weight_scale", ()),
     "quark-channel": ("fp8_row", _quark(qscheme="per_channel"), "weight_scale", (-1,)),
@@ -225,14 +235,63 @@ QUANTISED = {
     ),
     "modelopt-fp8": ("fp8_tensor", _MODELOPT | {"quant_algo": "FP8"}, "weight_scale", ()),
     "modelopt-nvfp4": ("nvfp4", _MODELOPT, "weight_scale", None),
+    "modelopt-mixed": ("nvfp4", _MIXED, "weight_scale", None),
+    "modelopt-mxfp8": ("fp8_mx", _MODELOPT | {"quant_algo": "MXFP8", "group_size": 32}, "weight_scale", None),
+    "minimax-mxfp8": ("fp8_mx", _FP8 | {"quant_method": "mxfp8"}, "weight_scale", None),
+    "compressed-mxfp8": (
+        "fp8_mx",
+        _compressed("group", "mxfp8-quantized", group_size=32),
+        "weight_scale",
+        None,
+    ),
+    "compressed-int4-zeros": (
+        "int4_128_zeros",
+        _compressed("group", "pack-quantized", num_bits=4, type="int", group_size=128, symmetric=False),
+        "weight_scale",
+        None,
+    ),
+    "gptq": ("int4_128", _GPTQ, "scales", None),
+    "gptq-row": ("int4_row", _GPTQ | {"dynamic": {"+:.*experts": {"group_size": -1}}}, "scales", None),
+    "awq": ("int4_128_zeros", _AWQ, "scales", None),
+    "mxfp4": ("mxfp4", {"quant_method": "mxfp4"}, "weight_scale", None),
+    "fp8-stored-as-mxfp4": ("mxfp4", _FP8 | _BLOCKS | {"store_dtype": "mxfp4"}, "weight_scale", None),
+    "deepseek-v4": ("mxfp4", _FP8 | _BLOCKS | {"quant_method": "deepseek_v4_fp8"}, "weight_scale", None),
 }
 
 
+# Only their configs differ from another form's.
+_TWINS = ("modelopt-mixed", "minimax-mxfp8", "fp8-stored-as-mxfp4", "mxfp4")
+
+
+def _by_vllms_packers(name, weight):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack, gptq_pack, pack_cols
+
+    codes, scales = unpack_nibbles(weight.values[0]).T.int(), weight.scales[0].T.half().contiguous()
+    if name == "awq":
+        zeros = awq_pack(weight.zeros[0].T.int(), 4, *scales.shape)
+        return {"qweight": awq_pack(codes, 4, *codes.shape), "scales": scales, "qzeros": zeros}
+    return {
+        "qweight": gptq_pack(codes, 4, *codes.shape).contiguous(),
+        "scales": scales,
+        "qzeros": pack_cols(torch.full(scales.shape, 7), 4, *scales.shape),
+        "g_idx": torch.arange(len(codes), dtype=torch.int32) // (len(codes) // len(scales)),
+    }
+
+
 def _other_tensors(name, weight):
-    """What a form stores beside its codes and their scales."""
+    """What a form stores beside its codes and their scales, or in their place."""
+    if name.endswith("mxfp8"):
+        return {"weight_scale": weight.scales[0].view(torch.uint8)}
+    if name == "deepseek-v4":
+        scales = weight.scales[0].view(torch.float8_e8m0fnu)
+        return {"weight": weight.values[0].flatten(1).view(torch.int8), "weight_scale": scales}
+    if name == "compressed-int4-zeros":
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+        return {"weight_zero_point": pack_to_int32(weight.zeros[0].char() - 8, 4, packed_dim=0).contiguous()}
     if name == "modelopt-fp8":
         return {"input_scale": torch.tensor(0.5)}
-    if name == "modelopt-nvfp4":
+    if name in ("modelopt-nvfp4", "modelopt-mixed"):
         return {"weight_scale_2": weight.global_scale[0], "input_scale": torch.tensor(0.5)}
     if name == "compressed-nvfp4":
         return {"weight_global_scale": 1 / weight.global_scale, "input_global_scale": torch.tensor([2.0])}
@@ -256,6 +315,8 @@ def quantised_qwen(saved, folder, name):
             scales = weight.scales[0] if scale_shape is None else weight.scales.reshape(scale_shape)
             codes = "weight_packed" if config.get("format", "").endswith("pack-quantized") else "weight"
             stored = {codes: weight.values[0].flatten(1), scale_name: scales} | _other_tensors(name, weight)
+            if scale_name == "scales":
+                stored = _by_vllms_packers(name, weight)
             del tensors[key]
             tensors |= {key.replace("weight", end): tensor for end, tensor in stored.items()}
 
@@ -264,7 +325,9 @@ def quantised_qwen(saved, folder, name):
 
 # At TP 4 a rank's 96 channels start inside a block of 128, which vLLM's own kernels refuse.
 @pytest.mark.parametrize(("size", "by_expert"), [(1, False), (4, False), (2, True)])
-@pytest.mark.parametrize("name", QUANTISED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in _TWINS)) for name in QUANTISED]
+)
 def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, name, size, by_expert):
     folder, block = quantised_qwen(saved, tmp_path, name)
     x, expected = stock_case(block)
@@ -274,7 +337,13 @@ def test_quantised_ranks_sum_to_transformers_block(platform, saved, tmp_path, na
 
 @pytest.mark.parametrize(
     ("name", "is_w8a8"),
-    [("fp8-block", True), ("quark-channel", True), ("compressed-channel", False), ("quark-mxfp4", False)],
+    [
+        ("fp8-block", True),
+        ("quark-channel", True),
+        ("compressed-channel", False),
+        ("quark-mxfp4", False),
+        ("modelopt-mxfp8", False),
+    ],
 )
 def test_a_gpu_quantises_inputs_where_vllm_would(platform, saved, tmp_path, name, is_w8a8):
     folder, block = quantised_qwen(saved, tmp_path, name)
@@ -320,6 +389,8 @@ def with_changes(folder, changes, config=None):
         ("fp8-tensor", 0, 2),
         ("compressed-channel", -1, 1),
         ("quark-mxfp4", 255, 2),
+        ("compressed-mxfp8", 255, 1),
+        ("awq", math.inf, 1),
     ],
 )
 def test_a_bad_weight_scale_is_refused(platform, saved, tmp_path, name, value, size):
@@ -339,6 +410,49 @@ def test_a_bad_global_scale_is_refused(platform, saved, tmp_path, name, scale):
     folder = with_changes(folder, {tensor: torch.zeros_like})
     with pytest.raises(ValueError, match=re.escape(tensor) + " is 0"):
         summed(folder, platform, stock_case(block)[0], 1, 0)
+
+
+def test_groups_that_the_config_denies_are_refused(platform, saved, tmp_path):
+    folder, block = quantised_qwen(saved, tmp_path / "model", "awq")
+    folder = with_changes(folder, {}, {"quantization_config": _AWQ | {"group_size": 256}})
+    with pytest.raises(ValueError, match="has 3 groups in a row; expected 2"):
+        summed(folder, platform, stock_case(block)[0], 1, 0)
+
+
+@pytest.mark.parametrize("value", [0, 0.5])
+def test_gptqs_biases_apply_though_the_model_has_none(platform, saved, tmp_path, value):
+    folder, block = quantised_qwen(saved, tmp_path / "model", "gptq")
+    biases = {
+        f"model.layers.0.mlp.experts.{e}.down_proj.bias": torch.full((256,), value).half() for e in range(6)
+    }
+    folder, (x, expected) = (
+        edited(folder, tmp_path / "biased", None, lambda t: t.update(biases)),
+        stock_case(block),
+    )
+
+    def holds_only_what_it_needs(ours):
+        experts = method_of(ours).experts(ours.experts.routed_experts)
+        assert experts.down.zeros is None
+        assert value or experts.down_bias is None
+
+    assert_rows_close(
+        summed(folder, platform, x, 2, 0, holds_only_what_it_needs), expected + value, TOLERANCE
+    )
+
+
+def test_awq_weights_reload(platform, saved, tmp_path):
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    folder, block = quantised_qwen(saved, tmp_path / "model", "awq")
+    doubled = load_file(
+        with_changes(folder, {"down_proj.scales": lambda scales: 2 * scales}) / "model.safetensors"
+    )
+    x, expected = stock_case(block)
+    for model, config in each_rank(folder, platform):
+        initialize_layerwise_reload(model)
+        model.load_weights(doubled.items())
+        finalize_layerwise_reload(model, config.model_config)
+        assert_rows_close(forward(block_of(model, 0), config, x.to(platform)), 2 * expected, TOLERANCE)
 
 
 def test_fp8_scales_in_e8m0_bytes(platform, saved, tmp_path):
@@ -483,11 +597,43 @@ def test_a_layers_options_apply(platform, saved, options, ours):
         assert_rows_close(forward(layer, config, problem.x, problem.gates), expected, TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("options", "function", "arguments"),
+    [
+        ({"activation": "swiglustep"}, "SwigluStepAndMul", {"limit": 7}),
+        ({"activation": "swiglustep", "swiglu_limit": 0.5}, "SwigluStepAndMul", {"limit": 0.5}),
+        ({"activation": "situ", "activation_situ_beta": 2}, "SituAndMul", {"beta": 2, "linear_beta": None}),
+        (
+            {"activation": "situ", "activation_situ_beta": 4, "activation_situ_linear_beta": 3},
+            "SituAndMul",
+            {"beta": 4, "linear_beta": 3},
+        ),
+    ],
+    ids=str,
+)
+def test_activations_are_as_vllm_defines_them(platform, saved, options, function, arguments):
+    from vllm.model_executor.layers import activation
+
+    problem = Case("dense", bias=False).build(platform)
+    # Large enough to reach every clamp.
+    gate_up, down = 16 * problem.experts.gate_up.values, problem.experts.down.values
+    projected = torch.einsum("tknh,th->tkn", gate_up.double()[problem.ids], problem.x.double())
+    inner = getattr(activation, function).forward_native(types.SimpleNamespace(**arguments), projected)
+    expected = torch.einsum("tkhi,tki,tk->th", down.double()[problem.ids], inner, problem.gates.double())
+    for _, config in each_rank(saved("mixtral")[0], platform):
+        layer = bare_layer(problem, **options)
+        layer.routed_experts.w13_weight.copy_(gate_up)
+        layer.routed_experts.w2_weight.copy_(down)
+        assert_rows_close(forward(layer, config, problem.x, problem.gates), expected, TOLERANCE)
+
+
 def test_a_layer_that_turnout_cannot_run_stays_with_vllm(platform, saved, caplog):
     for _ in each_rank(saved("mixtral")[0], platform):
         # vLLM's CPU kernels lack this activation too.
         refusal = pytest.raises(NotImplementedError, match="No Unquantized MoE backend")
         with refusal if platform == "cpu" else contextlib.nullcontext():
-            layer = bare_layer(Case("dense").build(platform), activation="swiglustep")
+            layer = bare_layer(
+                Case("dense").build(platform), activation="situ", activation_situ_beta=4, swiglu_limit=2
+            )
             assert type(layer.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
-    assert "stays on vLLM's kernels, not Turnout's: its activation is swiglustep" in caplog.text
+    assert "stays on vLLM's kernels, not Turnout's: its situ has a beta of 4 and a limit of 2" in caplog.text

@@ -44,6 +44,13 @@ class Packing:
             columns = math.ceil(columns / self._per_word)
         return (columns, rows) if self.transposed else (rows, columns)
 
+    def extents(self, stored: Tensor) -> tuple[range, range]:
+        """All the rows and columns that these words hold."""
+        rows, columns = stored.shape[:: -1 if self.transposed else 1]
+        if self.along_rows:
+            return range(rows * self._per_word), range(columns)
+        return range(rows), range(columns * self._per_word)
+
     def codes(self, stored: Tensor, rows: range, columns: range, device: torch.device) -> Tensor:
         """These rows and columns as uint8 on `device`, unsigned. Only their words are read."""
         packed, plain = (rows, columns) if self.along_rows else (columns, rows)

@@ -6,6 +6,7 @@ from vllm.config import get_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4DynamicToken
 from vllm.platforms import current_platform
 
 from turnout.integrations.vllm import policy
@@ -40,14 +41,17 @@ def check_deployment(layer: RoutedExperts) -> None:
         raise UnsupportedError(f"its class is {type(layer).__name__}")
     if _architecture() == "ErgoForCausalLM":
         raise UnsupportedError("the model normalises each expert's output inside vLLM's kernels")
-    if config.qat_activation_key is not None:
-        raise UnsupportedError("it was trained with quantised activations")
     if layer.expert_map_manager.num_fused_shared_experts:
         raise UnsupportedError("its shared experts are fused with the routed ones")
     if config.moe_backend != "auto":
         raise UnsupportedError(f"--moe-backend is {config.moe_backend}")
     if engine.kernel_config.monokernel:
         raise UnsupportedError("--monokernel reads the weights as vLLM lays them out")
+    if (
+        isinstance(extras := engine.additional_config, dict)
+        and extras.get("decode_backend") == "latency_specialized"
+    ):
+        raise UnsupportedError("the specialised decode back end reads the weights as vLLM lays them out")
     if engine.load_config.load_format == "ipc_cache":
         raise UnsupportedError("--load-format ipc_cache brings weights as vLLM lays them out")
     if _user_quantises_activations():
@@ -58,7 +62,11 @@ def check_deployment(layer: RoutedExperts) -> None:
         raise UnsupportedError("LoRA is enabled")
 
 
-def check_scheme(scheme: Scheme) -> None:
+def check_scheme(config: FusedMoEConfig, scheme: Scheme) -> None:
+    # MiniMax-M3 always declares this, though it holds only for NVFP4 experts.
+    is_moot = scheme.is_mxfp8 and config.qat_activation_key == kNvfp4DynamicToken
+    if config.qat_activation_key is not None and not is_moot:
+        raise UnsupportedError("it was trained with quantised activations")
     if envs.VLLM_STRICT_QUANT_SCHEME and scheme.format != "dense":
         raise UnsupportedError("VLLM_STRICT_QUANT_SCHEME asks for the checkpoint's own format of activations")
     # Inkling's loader bypasses the layer's, which inverts the global scales.

@@ -1,6 +1,7 @@
 """vLLM's MoE layers on Turnout. Importing this replaces `RoutedExperts` and `MoERunner`."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ _ACTIVATIONS = {
     "relu2": ("relu2", "separated"),
     "swigluoai": ("swiglu_oai", "interleaved"),
     "swigluoai_uninterleave": ("swiglu_oai", "separated"),
+    "swiglustep": ("swiglu_step", "separated"),
+    "situ": ("situ", "separated"),
     "silu_no_mul": ("silu", "none"),
     "gelu_no_mul": ("gelu", "none"),
     "gelu_tanh_no_mul": ("gelu_tanh", "none"),
@@ -55,6 +58,11 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
     if not is_known:
         raise UnsupportedError(f"its {name} has alpha {config.swiglu_alpha} and beta {beta}")
     limit = config.swiglu_limit or None
+    if activation == "situ":
+        alpha, cap = config.activation_situ_beta, config.activation_situ_linear_beta
+        if limit is not None or alpha is None or not alpha > 0:
+            raise UnsupportedError(f"its situ has a beta of {alpha} and a limit of {limit}")
+        limit = cap if cap is not None and cap > 0 else math.inf
     return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
 
 
@@ -84,7 +92,7 @@ class TurnoutMethod(FusedMoEMethodBase):
         super().__init__(config)
         eligibility.check_deployment(layer)
         scheme = scheme_of(layer)
-        eligibility.check_scheme(scheme)
+        eligibility.check_scheme(config, scheme)
         modular.check(config)
         self._options = _activation_options(config)
         asked = _asked_precision()
@@ -112,6 +120,7 @@ class TurnoutMethod(FusedMoEMethodBase):
             "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         }
         self._has_real_weights = get_current_vllm_config().load_config.load_format != "dummy"
+        self._has_bias = config.has_bias
         self._experts: turnout.Experts | None = None
         self._addresses: list[int] = []
         self.moe_kernel: Any = None
@@ -144,6 +153,8 @@ class TurnoutMethod(FusedMoEMethodBase):
         self._experts = None
         if self._has_real_weights:
             self.layout.check_scales(layer)
+            if self.layout.scheme.may_have_bias:
+                self._has_bias |= bool(layer.w13_bias.any() or layer.w2_bias.any())
         if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:
             # The gate and the up projection read one input, so the scale that clips neither serves both.
             layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
@@ -165,8 +176,8 @@ class TurnoutMethod(FusedMoEMethodBase):
             self._experts = turnout.Experts(
                 self.layout.borrow(layer, self.layout.gate_up),
                 self.layout.borrow(layer, self.layout.down),
-                gate_up_bias=getattr(layer, "w13_bias", None),
-                down_bias=getattr(layer, "w2_bias", None),
+                gate_up_bias=layer.w13_bias if self._has_bias else None,
+                down_bias=layer.w2_bias if self._has_bias else None,
                 input_scales=input_scales,
                 expert_map=expert_map,
                 **self._options,
@@ -252,12 +263,14 @@ class TurnoutRoutedExperts(RoutedExperts):
                 return True if return_success else None
             if weight_name.endswith(GLOBAL_DIVISOR):
                 loaded_weight = 1 / loaded_weight.float()
-            elif method.weight_dtype == "fp8" and "weight_scale" in weight_name:
-                whole = self.moe_config.intermediate_size
-                loaded_weight = method.layout.fit_scales(loaded_weight, shard_id == "w2", whole)
             elif "input_scale" in weight_name and param.dim() == 2:
                 # vLLM would let the later of the gate's and the up projection's overwrite the other.
                 param = param.data[int(shard_id == "w3")]
+            elif method.weight_dtype != "int4" or self.expert_map_manager.map_global_to_local(expert_id) >= 0:
+                whole = self.moe_config.intermediate_size
+                loaded_weight = method.layout.fit(
+                    weight_name, loaded_weight, shard_id == "w2", whole, param.device
+                )
         return super().weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]

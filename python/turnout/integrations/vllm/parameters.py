@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from turnout import Weight
-from turnout._weights.codes import scale_values
+from turnout._weights.codes import INT4_OFFSET, scale_values
 from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
 from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 
@@ -42,9 +42,8 @@ class Layout:
     def of(cls, scheme: Scheme, hidden: int, channels: int, ranks: int, gate_layout: str) -> "Layout":
         """`channels` is a tensor-parallel rank's equal part of the intermediate."""
         intermediate = _held_channels(scheme, channels, gate_layout)
-        if scheme.format == "int4" and (hidden % scheme.block[1] or channels % scheme.block[1]):
-            raise UnsupportedError(f"{hidden} by {channels} is not whole groups of {scheme.block[1]}")
-        if gate_layout == "interleaved" and (scheme.values_name != "weight" or scheme.format == "nvfp4"):
+        is_placed = scheme.values_name == "weight" and scheme.format != "nvfp4" and not scheme.is_mxfp8
+        if gate_layout == "interleaved" and not is_placed:
             raise UnsupportedError(f"gpt-oss's loader places this {scheme.format} only for vLLM's kernels")
         rows = intermediate if gate_layout == "none" else 2 * intermediate
         if scheme.scaling == "tensor":
@@ -59,6 +58,9 @@ class Layout:
                 (math.gcd(block_rows, channels), block_columns),
                 (block_rows, block_columns if ranks == 1 else math.gcd(block_columns, channels)),
             )
+        elif scheme.format == "int4":
+            # So does a rank that starts inside a group.
+            blocks = (1, math.gcd(scheme.block[1], hidden)), (1, math.gcd(scheme.block[1], channels))
         else:
             blocks = scheme.block, scheme.block
         gate_up = Projection("w13", rows, hidden, blocks[0])
@@ -74,13 +76,15 @@ class Layout:
             tensors[f"{part.prefix}_{self.scheme.values_name}"] = values
             if scales is not None:
                 tensors[f"{part.prefix}_{self.scheme.scale_name}"] = scales
+                if name := self.scheme.zeros_name:
+                    tensors[f"{part.prefix}_{name}"] = torch.full_like(scales, INT4_OFFSET, dtype=torch.uint8)
             # vLLM's loader gives the gate and the up projection a column each.
             columns = (1 if self.gate_layout == "none" else 2,) if part is self.gate_up else ()
             if name := self.scheme.global_scale_name:
                 tensors[f"{part.prefix}_{name}"] = torch.ones(experts, *columns, dtype=torch.float32)
             for name in self.scheme.unused:
                 tensors[f"{part.prefix}_{name}"] = torch.zeros(experts, dtype=torch.float32)
-            if has_bias:
+            if has_bias or self.scheme.may_have_bias:
                 tensors[f"{part.prefix}_bias"] = torch.zeros(experts, part.rows, dtype=dtype)
             if self.scheme.static_inputs:
                 # One that the checkpoint lacks stays 0, which asks for dynamic scales.
@@ -104,14 +108,52 @@ class Layout:
             values = torch.zeros(experts, part.rows, part.columns // 8, dtype=torch.int32)
             return values, torch.ones(experts, *grid, dtype=dtype)
         values = torch.zeros(experts, part.rows, part.columns, dtype=torch.float8_e4m3fn)
+        if self.scheme.is_mxfp8:
+            return values, torch.full((experts, *grid), E8M0_ONE, dtype=torch.uint8)
         if self.scheme.scaling == "block" or self.scheme.scales_are_columns:
             return values, torch.ones(experts, *grid, dtype=torch.float32)
         if self.scheme.scaling == "tensor" and part is self.down:
             return values, torch.ones(experts, dtype=torch.float32)
         return values, torch.ones(experts, grid[0], dtype=torch.float32)
 
-    def fit_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
-        """A checkpoint's FP8 weight scales in the form that vLLM's loader slices into these parameters."""
+    def fit(
+        self, name: str, stored: Tensor, is_down: bool, whole_intermediate: int, device: torch.device
+    ) -> Tensor:
+        """A checkpoint's tensor in the form that vLLM's loader slices into these parameters."""
+        scheme = self.scheme
+        if scheme.format == "int4":
+            part, columns = (
+                (self.down, whole_intermediate) if is_down else (self.gate_up, self.gate_up.columns)
+            )
+            return self._fit_int4(name, stored, part.block[1], columns, device)
+        if "weight_scale" not in name:
+            return stored
+        if scheme.format == "mxfp4" or scheme.is_mxfp8:
+            # Copying an E8M0 or a float into a byte would convert its value.
+            return stored.to(torch.float8_e8m0fnu).view(torch.uint8) if stored.is_floating_point() else stored
+        return self._fit_fp8_scales(stored, is_down, whole_intermediate) if scheme.format == "fp8" else stored
+
+    def _fit_int4(self, name: str, stored: Tensor, block: int, columns: int, device: torch.device) -> Tensor:
+        """A model may have padded its channels, so the tensor's own shape tells its size."""
+        scheme = self.scheme
+        if stored.dim() == 3:  # Llama 4's loader passes all experts' at once.
+            return torch.stack([self._fit_int4(name, each, block, columns, device) for each in stored])
+        if name.endswith(scheme.values_name):
+            return scheme.packing.int4_words(stored, *scheme.packing.extents(stored), device)
+        if name.endswith(scheme.scale_name):
+            by_group = stored.T if scheme.scales_transposed else stored
+        elif scheme.zeros_name is not None and name.endswith(scheme.zeros_name):
+            by_group = scheme.zero_packing.codes(stored, *scheme.zero_packing.extents(stored), stored.device)
+        else:
+            return stored
+        group = scheme.block[1] or columns
+        if by_group.shape[1] > (expected := math.ceil(columns / group)):
+            raise ValueError(
+                f"{name} has {by_group.shape[1]} groups in a row; expected {expected} from the config."
+            )
+        return by_group.repeat_interleave(group // block, 1)[:, : columns // block]
+
+    def _fit_fp8_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
         scales = scale_values(scales)
         if self.scheme.scaling == "channel":
             if not self.scheme.scales_are_columns:
@@ -172,7 +214,12 @@ class Layout:
         if self.scheme.format == "mxfp4":
             return Weight.mxfp4(values, scales)
         if self.scheme.format == "int4":
-            return Weight.int4(values, scales)
+            name = self.scheme.zeros_name
+            return Weight.int4(
+                values, scales, None if name is None else getattr(layer, f"{part.prefix}_{name}")
+            )
+        if self.scheme.is_mxfp8:
+            return Weight.fp8(values, scales.view(torch.float8_e8m0fnu), part.block)
         if (global_scales := self._global_scales(layer, part)) is not None:
             return Weight.nvfp4(values, scales, global_scales)
         while scales.dim() < 3:

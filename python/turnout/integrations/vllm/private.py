@@ -67,6 +67,11 @@ def quark_spec(config: Any, layer: RoutedExperts) -> dict[str, Any]:
     return dict(config._find_matched_config(name, layer), rotation=config._input_rotation_size(name))
 
 
+def modelopt_setting(config: Any, layer: RoutedExperts, key: str) -> Any:
+    """From the layer's entry in a mixed-precision config."""
+    return config._resolve_layer_field(layer.layer_name, key)
+
+
 def match_experts_as_linears(config: Any) -> None:
     """Makes the target "Linear" of a compressed-tensors config cover the experts."""
     config._add_fused_moe_to_target_scheme_map()
