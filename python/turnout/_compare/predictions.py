@@ -37,7 +37,7 @@ class Predictions:
     ) -> None:
         self._name, self._model, self._file = name, model, file
         self._device, self._dtype = model.device, model.dtype
-        self._windows, self._rows = 0, max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
+        self._rows = max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
         embeddings = model.get_input_embeddings()
         place, decoder = next(child for child in model.named_children() if embeddings in child[1].modules())
         for window in windows:
@@ -46,17 +46,16 @@ class Predictions:
             hidden = output.last_hidden_state[0, -len(window) :]
             self._dtype = hidden.dtype
             np.save(file, hidden.cpu().contiguous().view(torch.uint8).numpy())
-            self._windows += 1
         self._replay = _Replay(type(output))
         setattr(model, place, self._replay)
 
     @torch.no_grad()
-    def log_probabilities(self) -> Iterator[Tensor]:
-        """fp32 [some tokens, vocabulary], in the text's order."""
+    def log_probabilities(self, windows: Iterable[range]) -> Iterator[Tensor]:
+        """fp32 [some tokens, vocabulary], in the text's order, for the same `windows`."""
         # Logits in bf16 are often 1/8 apart, which would blur a small difference and make ties.
         nn.Module.float(self._model)
         self._file.seek(0)
-        for _ in range(self._windows):
+        for _ in windows:
             window = torch.from_numpy(np.load(self._file)).view(self._dtype)
             for hidden in window.split(self._rows):
                 self._replay.hidden = hidden[None].to(self._device, torch.float32)

@@ -76,6 +76,7 @@ def compare(
     tokens = read_tokens(text_file, tokenizers, max_tokens + 1)
     _check_vocabularies(reference, other, configs, tokens)
     window = _window(window, configs, tokens)
+    windows = tokens.windows(window)
     # Before the reference's long run, not after it.
     sources[1].files.check_weight_files()
     runs: dict[str, dict[str, Any]] = {}
@@ -92,15 +93,16 @@ def compare(
             "dtype": used,
             "input_precision": precision,
         }
-        windows = options.progress(tokens.windows(window), f"Running the {role} model, window")
-        predictions = Predictions(files.name, model, tokens, windows, file)
+        shown = options.progress(windows, f"Running the {role} model, window")
+        predictions = Predictions(files.name, model, tokens, shown, file)
         gc.collect()  # The decoder refers to itself.
         return predictions
 
     with tempfile.TemporaryFile() as first_file, tempfile.TemporaryFile() as second_file:
         first = predict("reference", sources[0], "native", first_file)
         second = predict("other", sources[1], input_precision, second_file)
-        result = figures(tokens.targets(), first.log_probabilities(), second.log_probabilities())
+        shown = options.progress(windows, "Comparing window")
+        result = figures(tokens.targets(), first.log_probabilities(shown), second.log_probabilities(windows))
     print(_report(result, tokens.is_whole, f"{text_file}, in windows of {window:,}, on {chosen}"))
     if json is not None:
         setting = {"text_file": str(text_file), "whole_text": tokens.is_whole, "window": window}
