@@ -41,13 +41,12 @@ def turnout_run(comparison: Json) -> Json:
 
 
 def label(comparison: Json, quote: str = "`") -> str:
-    """With whatever sets it apart from the whole model under the default method."""
+    """With whatever sets it apart from the whole model under the default workload."""
     workload = comparison["workload"]
     lengths = workload["input_len"], workload["output_len"]
     parts = [quote + comparison["model"] + quote]
     parts += [f"{comparison['model_layers']} layers"] * (not comparison["all_layers"])
     parts += ["{} in and {} out".format(*lengths)] * (lengths != (1024, 1024))
-    parts += [quote + comparison["arguments"] + quote] * bool(comparison["arguments"])
     return ", ".join(parts)
 
 
@@ -89,6 +88,17 @@ def figures(documents: list[Json]) -> Table:
 
     header = ["Model", "Configuration", *(f"{name}, {unit}" for name, unit in columns.items()), "Same tokens"]
     return header, [row for comparison in comparisons_in(documents) for row in rows(comparison)]
+
+
+def options(documents: list[Json]) -> Table:
+    def experts(run: Json) -> str:
+        return ", ".join(each["backend"] for each in run["layers"] if each["kind"] == "moe")
+
+    def row(comparison: Json) -> Sequence[str]:
+        stock = next(run for run in comparison["runs"] if run["name"] == "stock")
+        return [label(comparison), experts(stock), comparison["arguments"] and f"`{comparison['arguments']}`"]
+
+    return ["Model", "Stock's experts", "`--engine-args`"], list(map(row, comparisons_in(documents)))
 
 
 def draw(path: Path, documents: list[Json]) -> None:

@@ -1,6 +1,6 @@
 """Times `turnout generate`, and `turnout serve` over HTTP, on a full-size gpt-oss-20b with random weights.
 
-    python benchmarks/serving.py benchmarks/h100/more/serving.json
+    python benchmarks/serving.py benchmarks/h200/serving.json
 
 A second process runs the two commands as they are, but for the weights. This one is the client.
 """

@@ -214,7 +214,7 @@ def headline_table(runs: list[Json]) -> str:
 def engine_headline(runs: list[Json]) -> str:
     return (
         f"Whole models with random weights, in {engine_runs.setting(runs)}. Each figure is the speed with\n"
-        "Turnout over that of vLLM's default kernels, on the same card; "
+        "Turnout over that of stock vLLM, on the same card; "
         "[benchmarks](docs/reference/benchmarks.md#in-vllm) has the method and the times.\n\n"
         f"![Turnout's speed over stock vLLM, in decode and in prefill]({ENGINE_PLOT})\n\n"
         + table(*engine_runs.ratios(runs))
@@ -222,7 +222,8 @@ def engine_headline(runs: list[Json]) -> str:
 
 
 def engine_table(runs: list[Json]) -> str:
-    return f"In {engine_runs.setting(runs)}:\n\n{table(*engine_runs.figures(runs), text_columns=2)}"
+    figures, options = table(*engine_runs.figures(runs), 2), table(*engine_runs.options(runs), 3)
+    return f"In {engine_runs.setting(runs)}:\n\n{figures}\n\n{options}"
 
 
 def stored(folder: str, *names: str) -> list[Path]:
@@ -245,7 +246,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
     "portable": (stored("h100/more", "portable"), [caption, layer_table, attention_table]),
     "models": (stored("h100/more", "models"), [caption, model_tables]),
-    "serving": (stored("h100/more", "serving"), [serving_table]),
+    "serving": (stored("h200", "serving"), [serving_table]),
     "cpu": (stored("cpu", "layers", "int8"), [caption, lambda runs: layer_table(runs, "ms", 1000)]),
 }
 

@@ -11,8 +11,9 @@ from turnout.bench.files import write_whole
 from turnout.bench.report import FORMAT_VERSION
 
 STOCK, TURNOUT = "stock", "turnout"
-# Near ties make right configurations differ in some tokens. Unrelated models agree in none.
-_LEAST_SAME_TOKENS = 0.5
+# Near ties make right configurations differ: on gpt-oss-120b, two of stock's own back ends agree in only
+# 51% of the tokens. Unrelated models agree in none.
+_LEAST_SAME_TOKENS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
