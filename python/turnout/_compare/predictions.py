@@ -35,10 +35,13 @@ class Predictions:
     def __init__(
         self, name: str, model: Any, tokens: Tokens, windows: Iterable[range], file: IO[bytes]
     ) -> None:
-        self._name, self._model, self._file = name, model, file
+        self._name, self._file = name, file
         self._device, self._dtype = model.device, model.dtype
-        self._rows = max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
-        embeddings = model.get_input_embeddings()
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._rows = max(1, _LOGITS_AT_ONCE // len(head.weight))
+        # A multimodal model may hold its whole language model as one part.
+        *_, model = (part for part in model.modules() if {embeddings, head} <= set(part.modules()))
+        self._model = model
         place, decoder = next(child for child in model.named_children() if embeddings in child[1].modules())
         for window in windows:
             ids = tokens.inputs(window).to(self._device)
@@ -59,7 +62,8 @@ class Predictions:
             window = torch.from_numpy(np.load(self._file)).view(self._dtype)
             for hidden in window.split(self._rows):
                 self._replay.hidden = hidden[None].to(self._device, torch.float32)
-                output = self._model(output_router_logits=False, return_dict=True)
+                unread = torch.zeros(1, len(hidden), dtype=torch.int64, device=self._device)
+                output = self._model(input_ids=unread, output_router_logits=False, return_dict=True)
                 result = output.logits[0].log_softmax(-1)
                 if result.isnan().any():
                     raise ValueError(
