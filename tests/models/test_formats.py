@@ -1,5 +1,6 @@
 """Quantised checkpoints against the values that each format's own library gives them."""
 
+import copy
 import functools
 import json
 import math
@@ -155,17 +156,33 @@ def test_autogptqs_spare_biases_must_be_zeros(quantized, tmp_path, module):
             load(biased)
 
 
-def test_modelopts_input_factors_join_a_linear_layer_and_no_expert(quantized, tmp_path):
+def test_modelopts_input_factors_join_the_weights(quantized, tmp_path):
     (folder, twin), factors = quantized("modelopt-qwen-int4"), 2.0 ** (torch.arange(32) % 3)
     scaled = with_tensors(folder, tmp_path, {"model.layers.0.self_attn.o_proj.pre_quant_scale": factors})
     weight = turnout.from_pretrained(scaled, device="cpu").model.layers[0].self_attn.o_proj.weight
     assert torch.equal(weight.double(), twin.model.layers[0].self_attn.o_proj.weight * factors)
     name = "model.layers.0.mlp.experts.1.up_proj.pre_quant_scale"
-    refused(ValueError, f"{name}; Turnout does not scale", with_tensors(folder, tmp_path, {name: factors}), 0)
+    layer = turnout.load_layer(with_tensors(folder, tmp_path, {name: factors}), 0)
+    block = copy.deepcopy(block_of(twin, 0))
+    block.experts.gate_up_proj.data[1, 64:] *= factors
+    x, expected = stock_case(block)
+    assert_close(run(layer, x), expected, narrowest=32)
+    assert layer.experts.down.format == "int4"
 
 
-def test_int8_says_that_it_is_dequantised(quantized):
-    assert "held dequantised" in str(turnout.load_layer(quantized("compressed-int8")[0], 1).explain(1))
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("compressed-int8", "0.gate_proj is int8"),
+        ("compressed-int4-but-one", "3.gate_proj is not quantised as"),
+        ("modelopt-gpt-oss-mxfp8", "groups along its outputs"),
+    ],
+)
+def test_experts_that_no_kernel_reads_say_that_they_are_dequantised(quantized, name, reason):
+    folder, twin = quantized(name)
+    text = " ".join(str(turnout.load_layer(folder, last_layer(twin), device="meta").explain(1)).split())
+    assert "held dequantised" in text
+    assert reason in text
 
 
 @pytest.mark.parametrize("kept", ["lm_head", "model.embed_tokens"])

@@ -46,9 +46,11 @@ class Encoding:
     group_index: str | None = None
     """Each column's group. It may be absent, and must not reorder the columns."""
     column_scale: str | None = None
-    """A factor for each input, which may be absent. Only a matrix that is dequantised can take it."""
+    """A factor for each input, which may be absent."""
     keeps_orientation: bool = False
     """Values and scales are [K, N] in a layout whose unquantised matrices are."""
+    groups_outputs: bool = False
+    """In such a layout, the [K, N] matrix was quantised as if N were its inputs."""
 
     @property
     def is_widened(self) -> bool:

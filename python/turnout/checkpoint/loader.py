@@ -183,6 +183,7 @@ class _Builder:
     input_precision: str
     holds_down_bias: bool
     uncalibrated: list[str] = dataclasses.field(default_factory=list)
+    dequantized: list[str] = dataclasses.field(default_factory=list)
 
     def router(self) -> Router:
         model, matrix = self.block.architecture, self.block.router
@@ -233,7 +234,9 @@ class _Builder:
         ):
             return []
         routed, shared = self.block.matrices(0), self.block.shared_matrices()
-        if any(self.reader.storage(routed[side]) != self.reader.storage(shared[side]) for side in (0, -1)):
+        if any(
+            self.reader.storage(routed[side]) != self.reader.storage(shared[side]) for side in (0, -2, -1)
+        ):
             return []
         starts = range(0, model.shared_intermediate, model.intermediate)
         return [self.block.shared(range(start + channels.start, start + channels.stop)) for start in starts]
@@ -261,14 +264,9 @@ class _Builder:
         )
 
     def _storage(self, experts: list[list[Slice]]) -> Storage:
-        first, *others = (part.matrix for slices in experts for part in slices)
-        storage = self.reader.storage(first)
-        for matrix in others:
-            if (other := self.reader.storage(matrix)) != storage:
-                raise ValueError(
-                    f"{self.reader.files.name}: {matrix.module} is {other}; expected the format, scales "
-                    f"and inputs of {first.module}, which is {storage}."
-                )
+        storage = self.reader.common_storage([part.matrix for slices in experts for part in slices])
+        if storage.dequantized_since is not None:
+            self.dequantized.append(storage.dequantized_since)
         return storage
 
     def _weight(self, storage: Storage, example: list[Slice], experts: list[list[Slice]]) -> Weight:
@@ -315,8 +313,8 @@ class _Builder:
                     f"The checkpoint asks for {inputs} activations. They run in {used} instead, "
                     "so any activation scales go unused."
                 )
-        if any(self.reader.encoding(matrix).is_widened for matrix in matrices):
-            notes.append("No kernel reads int8 weights, so they are held dequantised, at twice the size.")
+        if self.dequantized:
+            notes.append(f"Experts are held dequantised, in more memory, since {self.dequantized[0]}.")
         if self.uncalibrated:
             others = f" and {len(self.uncalibrated) - 1} more" if self.uncalibrated[1:] else ""
             notes.append(

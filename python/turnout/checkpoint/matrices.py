@@ -70,9 +70,11 @@ class Storage(NamedTuple):
     encoding: Encoding
     value_dtype: torch.dtype
     scale_dtype: torch.dtype | None
+    dequantized_since: str | None = None
+    """Why quantised matrices are held as floats."""
 
     def __str__(self) -> str:
-        dtypes = (str(dtype).removeprefix("torch.") for dtype in self[1:] if dtype is not None)
+        dtypes = (str(dtype).removeprefix("torch.") for dtype in self[1:3] if dtype is not None)
         return f"{self.encoding.format} ({', '.join(dtypes)})"
 
 
@@ -92,7 +94,8 @@ class Reader:
         if any(matrix.tensor(suffix) in names for suffix in (*SCALE_SUFFIXES, SHORT_SCALE)):
             for encoding in self.scheme.encodings(matrix.module):
                 if matrix.tensor(encoding.scales or "") in names:
-                    return encoding
+                    is_plain = encoding.column_scale and not self._has(matrix, encoding.column_scale)
+                    return dataclasses.replace(encoding, column_scale=None) if is_plain else encoding
             raise ValueError(
                 f"{self.files.name}: {matrix.module} has scales that {CONFIG} does not account for; "
                 f"its quantisation is {self.scheme.method or 'none'}."
@@ -102,6 +105,8 @@ class Reader:
     def storage(self, matrix: Matrix) -> Storage:
         """Checks the matrix's tensors against the config."""
         encoding = self.encoding(matrix)
+        if matrix.transposed and encoding.groups_outputs:
+            matrix = _flipped(matrix)
         value_dtype = self._check(
             matrix, encoding.values, encoding.value_dtypes, *_value_shapes(matrix, encoding)
         )
@@ -113,8 +118,30 @@ class Reader:
         if encoding.zeros is not None and self._has_zeros(matrix, encoding):
             self._check(matrix, encoding.zeros, (encoding.zero_packing.dtype,), _zero_shape(matrix, encoding))
         if encoding.is_widened:
-            return Storage(encoding, self.dtype or torch.bfloat16, None)
+            return Storage(encoding, torch.float32, None)
         return Storage(encoding, torch.int32 if encoding.format == "int4" else value_dtype, scale_dtype)
+
+    def common_storage(self, matrices: Sequence[Matrix]) -> Storage:
+        """That of one Weight for all of them. What no kernel reads is dequantised."""
+        storages = [self.storage(matrix) for matrix in matrices]
+        for matrix, storage in zip(matrices, storages, strict=True):
+            encoding, reason = storage.encoding, None
+            if encoding.is_widened:
+                reason = f"{matrix.module} is int8"
+            elif encoding.column_scale is not None:
+                reason = f"{matrix.module} has a {encoding.column_scale}"
+            elif matrix.transposed and encoding.groups_outputs:
+                reason = f"{matrix.module} has its groups along its outputs"
+            elif storage != storages[0]:
+                reason = f"{matrix.module} is not quantised as {matrices[0].module} is"
+                if all(each.encoding == DENSE for each in storages):
+                    raise ValueError(
+                        f"{self.files.name}: {matrix.module} is {storage}; expected the dtype of "
+                        f"{matrices[0].module}, which is {storages[0]}."
+                    )
+            if reason is not None:
+                return Storage(DENSE, self.dtype or torch.bfloat16, None, reason)
+        return storages[0]
 
     def _has(self, matrix: Matrix, suffix: str | None) -> bool:
         return suffix is not None and matrix.tensor(suffix) in self.files.weight_map
@@ -155,14 +182,15 @@ class Reader:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
-        """The [E, *shape] Weight of these slices, which `storage` has checked."""
-        for matrix, _, _ in itertools.chain(*experts):
-            if (suffix := storage.encoding.column_scale) and self._has(matrix, suffix):
-                raise ValueError(
-                    f"{self.files.name} has a tensor {matrix.tensor(suffix)}; Turnout does not scale "
-                    "an expert's inputs by channel."
-                )
-        return self._weight(storage, shape, experts)
+        """The [E, *shape] Weight of these slices, whose `common_storage` is `storage`."""
+        if storage.dequantized_since is None:
+            return self._weight(storage, shape, experts)
+        values = self._empty(storage.value_dtype, len(experts), *shape)
+        for expert, slices in enumerate(experts if self.device.type != "meta" else ()):
+            for part, offset in zip(slices, _offsets(slices), strict=True):
+                if part.rows and part.columns:
+                    values[expert, offset : offset + len(part.rows)] = self.dense(*part)
+        return Weight.dense(values)
 
     def _weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
         encoding = storage.encoding
@@ -294,15 +322,15 @@ class Reader:
         shape = len(part.rows), len(part.columns)
         storage = self.storage(matrix)
         encoding = storage.encoding
-        if encoding.is_widened:
-            storage = storage._replace(value_dtype=torch.float32)
+        if matrix.transposed and encoding.groups_outputs:
+            return self.dense(_flipped(matrix), part.columns, part.rows).T
         weight = self._weight(storage, shape, [[part]])
         if encoding.scales is None:
             return weight.values[0]
         if self.device.type == "meta":
             return self._empty(self.dtype or torch.float32, *shape)
         values = weight.dequantize()[0]
-        if (suffix := encoding.column_scale) and self._has(matrix, suffix):
+        if (suffix := encoding.column_scale) is not None:
             self._check(matrix, suffix, FLOATS, (matrix.columns,))
             factors = self._mapped(matrix, suffix, (matrix.columns,))
             values *= factors[part.columns.start : part.columns.stop].to(self.device)
@@ -321,6 +349,10 @@ def whole(matrix: Matrix) -> Slice:
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(extent for extent in shape if extent != 1)
+
+
+def _flipped(matrix: Matrix) -> Matrix:
+    return dataclasses.replace(matrix, rows=matrix.columns, columns=matrix.rows, transposed=False)
 
 
 def _is_transposed(matrix: Matrix, encoding: Encoding) -> bool:

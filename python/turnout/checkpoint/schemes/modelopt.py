@@ -74,17 +74,14 @@ def _modelopt_layer(settings: Settings, module: str) -> Encoding:
     elif block[1] != WHOLE:
         sizes = (16, 32) if encoding.format == "nvfp4" else (32,)
         block = (1, settings.choice("group_size", sizes, block[1]))
-    # These are gpt-oss's, which stay [E, K, N]. ModelOpt allows for that only in NVFP4.
-    if module.endswith((".experts.gate_up_proj", ".experts.down_proj")):
-        if (encoding.format != "nvfp4" and block[1] != WHOLE) or encoding.integers is not None:
-            raise settings.error(
-                "quant_algo", f"FP8 or NVFP4 for {module}, which it groups along its outputs"
-            )
-        block = block if encoding.format == "nvfp4" else (WHOLE, WHOLE)
+    # gpt-oss's experts stay [E, K, N]. ModelOpt allows for that only in NVFP4, and takes an expert for a row.
+    if block == ROW and module.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+        block = (WHOLE, WHOLE)
     encoding = dataclasses.replace(
         encoding,
         block=block,
         keeps_orientation=True,
+        groups_outputs=encoding.format != "nvfp4" and (block[1] != WHOLE or encoding.integers is not None),
         column_scale="pre_quant_scale" if "AWQ" in algorithm or "SQ" in algorithm else None,
     )
     return (
