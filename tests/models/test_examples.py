@@ -81,8 +81,9 @@ def test_parallel(run, saved, monkeypatch):
 
 
 def test_transformers(run, capsys):
-    run("docs/guide/transformers.md")
-    assert len(capsys.readouterr().out.split()) == 5 + 4
+    names = run("docs/guide/transformers.md")
+    assert len(capsys.readouterr().out.split()) == 2 * (5 + 4)
+    assert names["stock"].get_experts_implementation() == {"": "turnout"}
 
 
 def test_serve(run, monkeypatch):

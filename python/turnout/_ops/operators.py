@@ -3,9 +3,10 @@
 They serve torch.compile and torch.export only: a custom operator would add about 95 us to an eager call.
 """
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 import torch
@@ -46,6 +47,15 @@ _thread = _Thread()
 def is_tracing() -> bool:
     """False inside an operator, which calls the public function: export may run one while it traces."""
     return is_compiling() and (is_dynamo_compiling() or not _thread.is_in_operator)
+
+
+@contextlib.contextmanager
+def inside_operator() -> Iterator[None]:
+    _thread.is_in_operator = True
+    try:
+        yield
+    finally:
+        _thread.is_in_operator = False
 
 
 def operator(fake: Callable[..., Any], sized_by_out: bool = False) -> Callable[[_Function], _Function]:
@@ -133,11 +143,8 @@ class _Operator:
         if given.get("out_shape") is not None:
             given["out"] = self._fake(**given)
         given.pop("out_shape", None)
-        _thread.is_in_operator = True
-        try:
+        with inside_operator():
             return self._returned(self._function(**given))
-        finally:
-            _thread.is_in_operator = False
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:

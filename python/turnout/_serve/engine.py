@@ -9,7 +9,7 @@ from turnout._serve.fallback import GenerateQueue
 from turnout._serve.interface import Engine
 from turnout._serve.loop import StepLoop
 from turnout.checkpoint.rope import context_length
-from turnout.integrations.transformers.paged_model import can_page, token_bytes
+from turnout.integrations.transformers.paged_model import can_page, has_known_cache, token_bytes
 
 _MAX_REQUESTS = 128
 _CPU_CACHE_TOKENS = 32768
@@ -21,7 +21,7 @@ def start_engine(
     model: Any, tokenizer: Any, cache_tokens: int | None = None, max_requests: int = _MAX_REQUESTS
 ) -> Engine:
     """`cache_tokens` defaults to most of a GPU's free memory. At most `max_requests` run at once."""
-    longest = context_length(model.config)
+    longest = context_length(model.config.get_text_config())
     if cache_tokens is None and model.device.type == "cpu":
         cache_tokens = _CPU_CACHE_TOKENS
     if not can_page(model):
@@ -32,8 +32,11 @@ def start_engine(
 
 
 def room_in_tokens(model: Any) -> int:
-    """The largest cache that fits now. The host's memory is taken only as it is written."""
-    if model.device.type == "cpu":
+    """The largest cache that fits now. The host's memory is taken only as it is written.
+
+    The size of a cache that Turnout's attention does not read is not known.
+    """
+    if model.device.type == "cpu" or not has_known_cache(model):
         return sys.maxsize
     torch.cuda.empty_cache()
     return int(_CACHE_SHARE * torch.cuda.mem_get_info(model.device)[0] / token_bytes(model))
@@ -45,4 +48,5 @@ def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     if model.config.model_type == "gpt_oss":
         # Its first published generation config left this out, and the model then makes up the tool's answer.
         tokens.append(tokenizer.get_vocab().get("<|call|>"))
-    return frozenset(token for token in tokens if token is not None and 0 <= token < model.config.vocab_size)
+    size = model.config.get_text_config().vocab_size
+    return frozenset(token for token in tokens if token is not None and 0 <= token < size)

@@ -46,7 +46,7 @@ class GenerateQueue(Worker):
                 return
             positions = range(start, min(start + MAX_SCORED_TOKENS, request.prompt_length - 1))
             result = self._model(prompt[:, : positions.stop], use_cache=False, logits_to_keep=len(positions))
-            PromptScores(request, positions, result.logits[0]).finish()
+            PromptScores(request, positions, result.logits[0, -len(positions) :]).finish()
             self._progress()
 
     def _generate(self, request: Request, prompt: Tensor) -> None:

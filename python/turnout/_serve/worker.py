@@ -21,7 +21,7 @@ class Worker:
 
     def __init__(self, model: Any, end_tokens: frozenset[int], context: int) -> None:
         self.context, self.end_tokens = context, end_tokens
-        self.vocab_size: int = model.config.vocab_size
+        self.vocab_size: int = model.config.get_text_config().vocab_size
         self._device: torch.device = model.device
         self._open: dict[int, Request] = {}
         """The unfinished requests, oldest first."""

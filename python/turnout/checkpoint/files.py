@@ -2,13 +2,14 @@
 
 import codecs
 import fnmatch
+import functools
 import glob
 import itertools
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -287,6 +288,11 @@ class Files:
             tensor = tensor[expert]
         self._mapped_bytes += tensor.nbytes
         return tensor
+
+    def all_mapped(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """These tensors, each still in its file, which stays mapped for as long as they live."""
+        opened = functools.cache(self._open)
+        return {name: opened(self.file_of(name)).get_tensor(name) for name in names if self.header(name)}
 
     def unmap(self) -> None:
         self._mapped.clear()

@@ -75,17 +75,24 @@ def load_layer(
     return loaded
 
 
-class Checkpoint:
-    """A checkpoint whose config has been read and accepted. `options` are those of `Files`."""
+class Source:
+    """A checkpoint of any family. `options` are those of `Files`."""
 
-    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
-        self.files = Files(source, **options)
+    def __init__(self, source: str | os.PathLike[str] | Files, **options: Any) -> None:
+        self.files = source if isinstance(source, Files) else Files(source, **options)
         self.text = TextModel(self.files)
         self.configure(self.text.config)
         self.scheme = read_scheme(self.files, self.text.quantization)
 
     def configure(self, config: dict[str, Any]) -> None:
         self.config = Settings(config, self.text.where)
+
+
+class Checkpoint(Source):
+    """A checkpoint whose config has been read and accepted by its family's row."""
+
+    def configure(self, config: dict[str, Any]) -> None:
+        super().configure(config)
         self.architecture = read_architecture(config, self.config.where)
 
     def block(self, layer: int) -> Block:
@@ -136,7 +143,7 @@ class Checkpoint:
         block = self.block(layer)
         reader = Reader(self.files, self.scheme, device, dtype)
         block.refuse_unknown_tensors(reader)
-        builder = _Builder(reader, block, input_precision, holds_down_bias=tp[0] == 0)
+        builder = _Builder(reader, input_precision, block, holds_down_bias=tp[0] == 0)
         try:
             router = builder.router()
             routed = [block.routed(expert, channels) for expert in held]
@@ -177,13 +184,55 @@ class Checkpoint:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Builder:
+class Projections:
+    """Reads a projection of some experts, each of which is a list of slices."""
+
     reader: Reader
-    block: Block
     input_precision: str
+    uncalibrated: list[str] = dataclasses.field(default_factory=list, init=False)
+    dequantized: list[str] = dataclasses.field(default_factory=list, init=False)
+
+    def storage(self, experts: list[list[Slice]]) -> Storage:
+        storage = self.reader.common_storage([part.matrix for slices in experts for part in slices])
+        if storage.dequantized_since is not None:
+            self.dequantized.append(storage.dequantized_since)
+        return storage
+
+    def weight(self, storage: Storage, example: list[Slice], experts: list[list[Slice]]) -> Weight:
+        shape = sum(len(part.rows) for part in example), len(example[0].columns)
+        return self.reader.weight(storage, shape, experts)
+
+    def input_scales(
+        self, storages: tuple[Storage, Storage], gate_up: list[list[Slice]], down: list[list[Slice]]
+    ) -> tuple[Tensor, Tensor] | None:
+        gate_up_suffix, down_suffix = (storage.encoding.input_scale for storage in storages)
+        if self.input_precision != "fp8" or (gate_up_suffix is None and down_suffix is None):
+            return None
+
+        def read(experts: list[list[Slice]], suffix: str | None) -> Tensor:
+            if suffix is None:
+                return torch.zeros(len(experts), dtype=torch.float32, device=self.reader.device)
+            return torch.stack([self._input_scale(slices, suffix) for slices in experts]).to(
+                self.reader.device
+            )
+
+        return read(gate_up, gate_up_suffix), read(down, down_suffix)
+
+    def _input_scale(self, slices: list[Slice], suffix: str) -> Tensor:
+        """0 asks for dynamic scales, as is right for an expert that calibration never reached."""
+        scales = self.reader.scalars([part.matrix for part in slices], suffix)
+        usable = scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)
+        # The gate and the up projection read one input, so the scale that clips neither serves both.
+        scale = scales.where(usable, 0).max()
+        if not scale.is_meta and scale == 0:
+            self.uncalibrated.append(slices[0].matrix.tensor(suffix))
+        return scale
+
+
+@dataclasses.dataclass(frozen=True)
+class _Builder(Projections):
+    block: Block
     holds_down_bias: bool
-    uncalibrated: list[str] = dataclasses.field(default_factory=list)
-    dequantized: list[str] = dataclasses.field(default_factory=list)
 
     def router(self) -> Router:
         model, matrix = self.block.architecture, self.block.router
@@ -247,11 +296,11 @@ class _Builder:
         example = experts[0] if experts else example
         gate_up, down = [expert.gate_up for expert in experts], [expert.down for expert in experts]
         # Every header is checked before any memory is taken.
-        storages = self._storage(gate_up or [example.gate_up]), self._storage(down or [example.down])
+        storages = self.storage(gate_up or [example.gate_up]), self.storage(down or [example.down])
         biased = model.family.biased and bool(experts)
         return Experts(
-            self._weight(storages[0], example.gate_up, gate_up),
-            self._weight(storages[1], example.down, down),
+            self.weight(storages[0], example.gate_up, gate_up),
+            self.weight(storages[1], example.down, down),
             activation=model.activation,
             gate_layout=model.family.gate_layout,
             limit=model.limit,
@@ -259,48 +308,12 @@ class _Builder:
             gate_up_bias=self._biases(gate_up) if biased else None,
             down_bias=self._biases(down) if biased and self.holds_down_bias else None,
             input_precision=self.input_precision,
-            input_scales=self._input_scales(storages, gate_up, down) if experts else None,
+            input_scales=self.input_scales(storages, gate_up, down) if experts else None,
             expert_map=expert_map,
         )
 
-    def _storage(self, experts: list[list[Slice]]) -> Storage:
-        storage = self.reader.common_storage([part.matrix for slices in experts for part in slices])
-        if storage.dequantized_since is not None:
-            self.dequantized.append(storage.dequantized_since)
-        return storage
-
-    def _weight(self, storage: Storage, example: list[Slice], experts: list[list[Slice]]) -> Weight:
-        shape = sum(len(part.rows) for part in example), len(example[0].columns)
-        return self.reader.weight(storage, shape, experts)
-
     def _biases(self, experts: list[list[Slice]]) -> Tensor:
         return torch.stack([self.reader.bias(slices) for slices in experts])
-
-    def _input_scales(
-        self, storages: tuple[Storage, Storage], gate_up: list[list[Slice]], down: list[list[Slice]]
-    ) -> tuple[Tensor, Tensor] | None:
-        gate_up_suffix, down_suffix = (storage.encoding.input_scale for storage in storages)
-        if self.input_precision != "fp8" or (gate_up_suffix is None and down_suffix is None):
-            return None
-
-        def read(experts: list[list[Slice]], suffix: str | None) -> Tensor:
-            if suffix is None:
-                return torch.zeros(len(experts), dtype=torch.float32, device=self.reader.device)
-            return torch.stack([self._input_scale(slices, suffix) for slices in experts]).to(
-                self.reader.device
-            )
-
-        return read(gate_up, gate_up_suffix), read(down, down_suffix)
-
-    def _input_scale(self, slices: list[Slice], suffix: str) -> Tensor:
-        """0 asks for dynamic scales, as is right for an expert that calibration never reached."""
-        scales = self.reader.scalars([part.matrix for part in slices], suffix)
-        usable = scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)
-        # The gate and the up projection read one input, so the scale that clips neither serves both.
-        scale = scales.where(usable, 0).max()
-        if not scale.is_meta and scale == 0:
-            self.uncalibrated.append(slices[0].matrix.tensor(suffix))
-        return scale
 
     def notes(self, example: Expert) -> list[str]:
         """What the checkpoint asks for at a lower precision than the layer computes in."""

@@ -93,6 +93,14 @@ def _magnitudes(codes: Tensor, format: str) -> Tensor:
     return codes.view(torch.uint8) & _MAGNITUDE_BITS.get(format, 0xFF)
 
 
+def is_activation_scale(name: str) -> bool:
+    """Of a module, or of a bare parameter, as in `down_proj_input_scale`."""
+    return any(
+        re.search(_ACTIVATION_SCALES, name[: cut.start()] + "." + name[cut.end() :])
+        for cut in re.finditer("[._]", name)
+    )
+
+
 def refuse_unapplied(files: Files, names: Iterable[str]) -> None:
     """Among tensors that transformers reads: it would drop such a scale, and take codes for values."""
     for name in names:

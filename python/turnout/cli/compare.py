@@ -67,11 +67,11 @@ def compare(
     from turnout._compare.figures import figures
     from turnout._compare.predictions import Predictions
     from turnout._compare.text import read_tokens
-    from turnout.checkpoint.loader import Checkpoint
+    from turnout.checkpoint.loader import Source
     from turnout.integrations.transformers import from_pretrained, model_config
 
-    sources = Checkpoint(reference, revision=revision), Checkpoint(other, revision=other_revision)
-    configs = [model_config(source) for source in sources]
+    sources = options.causal_model(reference, revision), options.causal_model(other, other_revision)
+    configs = [model_config(source).get_text_config() for source in sources]
     tokenizers = [(source.files.name, options.tokenizer(source, chat=False)) for source in sources]
     tokens = read_tokens(text_file, tokenizers, max_tokens + 1)
     _check_vocabularies(reference, other, configs, tokens)
@@ -81,7 +81,7 @@ def compare(
     sources[1].files.check_weight_files()
     runs: dict[str, dict[str, Any]] = {}
 
-    def predict(role: str, source: Checkpoint, precision: str, file: IO[bytes]) -> Predictions:
+    def predict(role: str, source: Source, precision: str, file: IO[bytes]) -> Predictions:
         files, asked = source.files, None if dtype is None else options.torch_dtype(dtype)
         model = from_pretrained(
             files.name, device=chosen, dtype=asked, input_precision=precision, revision=files.revision

@@ -40,13 +40,11 @@ def generate(
         raise ValueError("PROMPT is not valid UTF-8.")
     chosen = options.real_device(device)
 
-    from turnout.checkpoint.loader import Checkpoint
-
-    source = Checkpoint(model, revision=revision)
+    source = options.causal_model(model, revision)
 
     from turnout.integrations.transformers import from_pretrained, model_config
 
-    config = model_config(source)
+    config = model_config(source).get_text_config()
     tokenizer = options.tokenizer(source, chat=chat)
 
     from turnout._serve.engine import room_in_tokens, start_engine

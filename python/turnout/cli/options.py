@@ -19,7 +19,7 @@ from turnout import _native
 if TYPE_CHECKING:
     import torch
 
-    from turnout.checkpoint.loader import Checkpoint
+    from turnout.checkpoint.loader import Source
 
 # The binding names a constructor after each format. Unlike `_weights`, it loads without PyTorch.
 FORMATS = tuple(name for name, each in vars(_native.Weight).items() if callable(each) and name[0] != "_")
@@ -125,7 +125,20 @@ def real_device(name: str | None) -> torch.device:
         return _devices.usable(name)
 
 
-def tokenizer(source: Checkpoint, trust_remote_code: bool = False, chat: bool = True) -> Any:
+def causal_model(checkpoint: str, revision: str | None) -> Source:
+    """A checkpoint for `from_pretrained`, of a model that predicts each next token."""
+    from turnout.checkpoint.files import Files
+
+    files = Files(checkpoint, revision=revision)  # A wrong name need not wait for transformers.
+
+    from turnout.integrations.transformers import configs
+
+    source = configs.open_checkpoint(files)
+    configs.refuse_unless_causal(source)
+    return source
+
+
+def tokenizer(source: Source, trust_remote_code: bool = False, chat: bool = True) -> Any:
     """With `chat`, the checkpoint's own chat template will be used, so it is checked."""
     from turnout.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_FILES
     from turnout.integrations.transformers import model_config

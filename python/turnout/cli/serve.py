@@ -65,11 +65,10 @@ def serve(
             package = str(error.name).partition(".")[0]
             raise ValueError(f"Serving needs {package}: pip install 'turnout[serve]'.") from None
         from turnout._serve.engine import start_engine
-        from turnout.checkpoint.loader import Checkpoint
         from turnout.integrations.transformers import from_pretrained
 
         tokenizer = options.tokenizer(
-            Checkpoint(model, revision=revision), trust_remote_code, chat=not template
+            options.causal_model(model, revision), trust_remote_code, chat=not template
         )
         tokenizer.chat_template = template or tokenizer.chat_template
         loaded = from_pretrained(

@@ -2,7 +2,7 @@
 
 peft looks for its targets among a model's modules and passes over those that it does not find, as it would
 over Turnout's experts. It has no hook for a model to object, so `BaseTuner.inject_adapter`, by which every
-adapter enters, is wrapped. Models without a `TurnoutBlock` pass straight through.
+adapter enters, is wrapped. Models with no `TurnoutBlock` or `PackedExperts` pass straight through.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from torch import nn
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.blocks import TurnoutBlock
+from turnout.integrations.transformers.packed import PackedExperts
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
@@ -68,7 +69,9 @@ def load(model: Any, files: Files) -> None:
 def _checking(inject: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(inject)
     def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> None:
-        blocks = [name for name, module in model.named_modules() if isinstance(module, TurnoutBlock)]
+        blocks = [
+            name for name, module in model.named_modules() if isinstance(module, TurnoutBlock | PackedExperts)
+        ]
         config = tuner.peft_config[adapter_name]
         if blocks and (
             target := next(_targets(tuner, model, blocks, config, options.get("state_dict")), None)
@@ -113,7 +116,7 @@ def _ends_with(name: str, targets: Collection[str] | None) -> bool:
 
 def _with_stock_blocks(module: nn.Module) -> Any:
     """A tree that is only to be looked at: it shares all else with the model."""
-    if isinstance(module, TurnoutBlock):
+    if isinstance(module, TurnoutBlock | PackedExperts):
         return module.stock()
     children = {
         name: None if each is None else _with_stock_blocks(each) for name, each in module._modules.items()

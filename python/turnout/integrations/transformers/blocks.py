@@ -5,7 +5,7 @@ That takes the stock blocks out while the model is still on meta, so they never 
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from turnout._layers.moe import MoeLayer
 from turnout._layers.state import CheckedModule, check_state, foreign_key, is_assigning, load_checked
 from turnout.checkpoint.encodings import KV_SCALES
-from turnout.integrations.transformers import private
+from turnout.integrations.transformers import private, probe
 from turnout.integrations.transformers.gradients import refusing_gradients
 
 OUTSIDE_TEXT = r"^(?!model\.(layers|embed_tokens|norm)\.|lm_head\.)"
@@ -138,11 +138,20 @@ def _check_before_loading(
 
 @register_quantization_config(_METHOD)
 class TurnoutConfig(QuantizationConfigMixin):
-    def __init__(self, blocks: list[str], linears: list[str], wrapped: bool = False, **_: Any) -> None:
+    def __init__(
+        self,
+        blocks: list[str],
+        linears: list[str],
+        wrapped: bool = False,
+        experts: Sequence[str] = (),
+        **_: Any,
+    ) -> None:
+        """Each list names modules whose matrices Turnout reads."""
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.blocks = blocks
         self.linears = linears
         self.wrapped = wrapped
+        self.experts = list(experts)
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers reads a model's own quantisation config as a dict."""
@@ -156,10 +165,17 @@ class _TurnoutQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
         # Otherwise transformers leaves a tensor that it renames in its stored dtype.
-        self.pre_quantized = not config.wrapped
+        self.pre_quantized = not (config.wrapped or config.experts)
         for name in config.blocks:
             model.set_submodule(name, TurnoutBlock(model.get_submodule(name), model.config))
         modules = dict(model.named_modules())
+        for module in map(modules.__getitem__, config.experts):
+            # No longer parameters, so they are not loaded. The model's own initialiser still finds them.
+            for name in probe.tensor_names(module)[:2]:
+                vars(module)[name] = module._parameters.pop(name).detach()
+        for name in list(model.all_tied_weights_keys):
+            if name.rpartition(".")[0] in config.experts:
+                del model.all_tied_weights_keys[name]
         for name in config.linears:
             if not isinstance(modules.get(name), nn.Linear | nn.Embedding):
                 raise ValueError(

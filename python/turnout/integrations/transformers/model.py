@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,17 +22,20 @@ from turnout._layers.moe import MoeLayer, input_dtype
 from turnout._ops.attention import explain_attention
 from turnout._tuning.file import Tuning
 from turnout.checkpoint.encodings import KV_SCALES, SCALE_SUFFIXES
-from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE
+from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE, Files
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
-from turnout.integrations.transformers import adapters, attention, batching, fusion, latent, trial
+from turnout.integrations.transformers import adapters, attention, batching, fusion, generic, latent, trial
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
+from turnout.integrations.transformers.configs import (
+    HUB_OPTIONS,
+    PASSED_ON,
+    as_config_error,
+    model_config,
+    open_checkpoint,
+)
 
-_HUB_OPTIONS = ("cache_dir", "revision", "token", "local_files_only")
 _ENDS = ("model.embed_tokens", "lm_head")
-_PASSED_ON = ("attn_implementation", "generation_config")
-# transformers' config would take these in silence, and Turnout would not apply them.
-_NOT_OVERRIDES = ("experts_implementation", "torch_dtype")
 
 
 def from_pretrained(
@@ -46,6 +49,7 @@ def from_pretrained(
 ) -> transformers.PreTrainedModel:
     """A causal language model from transformers, with its MoE blocks and attention on Turnout.
 
+    In a family whose blocks Turnout does not replace, only the routed experts run on Turnout.
     It is for inference. It prints, to standard error, which layers run on Turnout and why any does not.
 
     Args:
@@ -58,10 +62,18 @@ def from_pretrained(
             Any other is refused.
     """
     device = _one_device(device, kwargs.pop("device_map", None))
-    hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+    hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     adapters.refuse_lone_adapter(checkpoint)
     times = None if tuning is None else Tuning.read(tuning, device)
-    return load_model(Checkpoint(checkpoint, **hub), device, dtype, input_precision, hub, times, **kwargs)
+    source = open_checkpoint(Files(checkpoint, **hub))
+    if isinstance(source, Checkpoint):
+        return load_model(source, device, dtype, input_precision, hub, times, **kwargs)
+    if tuning is not None:
+        raise ValueError(
+            f"tuning is {os.fspath(tuning)!r}; expected none, since Turnout runs only the routed experts of "
+            f"{source.files.name}, and a tuning is for a whole layer."
+        )
+    return generic.load_model(source, device, dtype, input_precision, **kwargs)
 
 
 def load_model(
@@ -74,11 +86,7 @@ def load_model(
     /,
     **kwargs: Any,
 ) -> transformers.PreTrainedModel:
-    if not source.architecture.family.replaces_block:
-        raise source.config.error(
-            "model_type", "a family that from_pretrained runs; load_layer reads this one"
-        )
-    passed_on = {name: kwargs.pop(name) for name in _PASSED_ON if name in kwargs}
+    passed_on = {name: kwargs.pop(name) for name in PASSED_ON if name in kwargs}
     config = model_config(source, **kwargs)
     source.configure(config.to_dict())
     dtype = input_dtype(dtype, config.dtype)
@@ -169,37 +177,9 @@ def load_model(
     return loaded
 
 
-def model_config(source: Checkpoint, **overrides: Any) -> Any:
-    """The config in transformers' own class, without its quantisation."""
-    model_type = source.architecture.family.runs_as or source.architecture.model_type
-    dropped = ("quantization_config", "compression_config", "auto_map")
-    stored = {key: value for key, value in source.text.config.items() if key not in dropped}
-    config_class: Any = transformers.CONFIG_MAPPING[model_type]
-    with _as_config_error(source):
-        config, unused = config_class.from_dict(
-            {**stored, "model_type": model_type}, return_unused_kwargs=True, **overrides
-        )
-    if refused := [name for name in overrides if name in unused or name in _NOT_OVERRIDES]:
-        raise ValueError(
-            f"from_pretrained does not apply {refused[0]}; expected device, dtype, input_precision, tuning, "
-            f"{', '.join((*_PASSED_ON, *_HUB_OPTIONS))} or a key of the model's config."
-        )
-    return config
-
-
-@contextlib.contextmanager
-def _as_config_error(source: Checkpoint) -> Iterator[None]:
-    """A bad value raises whatever it happens to cause in transformers."""
-    try:
-        yield
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ValueError(f"{source.files.name}: transformers cannot use its {CONFIG}: {cause}") from error
-
-
 def _check_shapes(source: Checkpoint, config: Any, read_by_turnout: list[str]) -> None:
     """Before any memory is taken. Under an `HfQuantizer`, transformers does not check them at all."""
-    with _as_config_error(source), torch.device("meta"):
+    with as_config_error(source), torch.device("meta"):
         stock = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation="eager"
         )

@@ -48,6 +48,11 @@ def layer_groups(config: Any) -> list[tuple[int | None, list[int]]]:
     ]
 
 
+def has_known_cache(model: Any) -> bool:
+    family = FAMILIES.get(model.config.model_type)
+    return family is not None and family.replaces_block
+
+
 def token_bytes(model: Any) -> int:
     """Of one token's keys and values in all layers."""
     values = sum(map(math.prod, _token_shapes(model.config)))

@@ -19,6 +19,11 @@ def eager_attention(config: Any) -> Any:
     return sys.modules[modeling].eager_attention_forward
 
 
+def decoded_floats(config: dict[str, Any]) -> Any:
+    """A copy, with the infinities that transformers spells in its own way in JSON."""
+    return transformers.PreTrainedConfig._decode_special_floats(config)
+
+
 def is_recorder(hook: Callable[..., Any]) -> bool:
     """Whether a forward hook is one by which transformers serves its `output_*` options."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

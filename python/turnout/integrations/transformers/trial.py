@@ -50,6 +50,11 @@ def batching(model_type: str, load: Load) -> None:
     _try_once(f"continuous batching of a small {model_type} model", model_type, load, _batching_error)
 
 
+def experts(load: Load) -> None:
+    """Of the loader that leaves all but the experts to transformers, with any family."""
+    _try_once("a small model's experts alone", "qwen3_moe", load, _generation_error)
+
+
 def _try_once(
     name: str, model_type: str, load: Load, error_of: Callable[..., float], *variant: object
 ) -> None:
