@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from models.support import (
     LAYER,
     LAYER_CONFIGS,
     assert_close,
+    assert_same_model,
     block_of,
     edited,
     refused,
@@ -72,12 +74,23 @@ def assert_matches(folder, model, tp=1, ep=1, device="cpu", **case):
     return ranks[0]
 
 
+def assert_whole_model_matches(folder, stock):
+    with mock.patch.object(turnout._native, "moe", wraps=turnout._native.moe) as moe:
+        assert_same_model(turnout.from_pretrained(folder, device="cpu"), stock)
+    assert moe.called
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_layer_matches_transformers(saved, name, device):
     for tokens in (1, 24, 200):
         assert_matches(*variant(saved, name), device=device, tokens=tokens)
     assert_matches(*variant(saved, name), device=device, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_from_pretrained(saved, name):
+    assert_whole_model_matches(*variant(saved, name))
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -177,6 +190,7 @@ def test_deepseek_v4_as_published(cli, saved, tmp_path, name, expert_dtype, form
     layer = assert_matches(packed, twin, device=device)
     assert tuple(each.down.format for each in (layer.experts, layer.shared) if each) == formats
     assert_matches(packed, twin, 3, 2, device)
+    assert_whole_model_matches(packed, twin)
     for precision in ("native", "fp8"):
         assert cli("check", packed, "--device", device, "-t", 3, "--input-precision", precision)[0] == 0
     other = {"expert_dtype": "fp4" if expert_dtype == "fp8" else "fp8"}
@@ -205,6 +219,7 @@ def test_inside_its_multimodal_model(saved, tmp_path, wrapper, family, body):
     for as_published in (False, True):
         whole.save_pretrained(tmp_path, save_original_format=as_published)
         assert_matches(tmp_path, text)
+        assert_whole_model_matches(tmp_path, whole.eval())
     assert f"{body}layers.1.input_layernorm.weight" in load_file(tmp_path / "model.safetensors")
 
 
@@ -229,6 +244,7 @@ def test_mistral_small_4_in_fp8_as_published(saved, tmp_path):
     packed = edited(source, tmp_path, {"quantization_config": settings}, pack)
     assert assert_matches(packed, twin).experts.down.format == "fp8"
     assert_matches(packed, twin, 2, 2)
+    assert_whole_model_matches(packed, twin)
     scales = turnout.load_layer(packed, LAYER, input_precision="fp8").experts.input_scales
     assert torch.cat(scales).tolist() == [2.0**-4] * 26
 
@@ -261,6 +277,7 @@ def test_published_configs_with_fp8_blocks(saved, tmp_path, name, config):
     twin = edited(source, tmp_path / "twin", tensors=lambda tensors: tensors.update(values))
     stock = type(model).from_pretrained(twin, dtype=torch.float64, experts_implementation="eager")
     assert assert_matches(packed, stock).experts.down.format == "fp8"
+    assert_whole_model_matches(packed, stock)
 
 
 def test_gemma_with_a_matrix_for_each_expert(saved, tmp_path):
@@ -274,6 +291,7 @@ def test_gemma_with_a_matrix_for_each_expert(saved, tmp_path):
             tensors.update({f"{prefix}{n}.{module}.weight": each.clone() for n, each in enumerate(stacked)})
 
     assert_matches(edited(source, tmp_path, tensors=split), model)
+    assert_whole_model_matches(tmp_path, model)
 
 
 @pytest.mark.parametrize("name", SPECIAL)
