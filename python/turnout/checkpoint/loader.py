@@ -148,7 +148,8 @@ class Checkpoint(Source):
             router = builder.router()
             routed = [block.routed(expert, channels) for expert in held]
             if not model.family.biased:
-                reader.refuse_biases(block.router, block.shared_gate, *block.shared_matrices())
+                reader.refuse_biases(block.router, block.shared_gate, *block.latent_projections)
+                reader.refuse_biases(*block.shared_matrices())
                 reader.refuse_biases(*(matrix for expert in held for matrix in block.matrices(expert)))
             every_expert = list(held) == list(range(model.experts))
             folded = builder.foldable(channels) if every_expert and ep[1] == 1 and not groups.ep else []
