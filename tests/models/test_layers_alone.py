@@ -1,4 +1,4 @@
-"""The families whose whole layer only `load_layer` runs, against transformers' own block."""
+"""The families in which `from_pretrained` keeps transformers' block: each layer, and the whole model."""
 
 import copy
 import json
@@ -40,7 +40,7 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 
 def variant(saved, name):
     family, overrides = VARIANTS[name]
-    return saved(family, **overrides)
+    return saved(family, attentive=True, **overrides)
 
 
 @torch.no_grad()
