@@ -7,6 +7,7 @@ import re
 import shlex
 import threading
 import weakref
+from array import array
 
 import pytest
 import tokenizers
@@ -16,6 +17,7 @@ from torch.distributions import Categorical, kl_divergence
 from torch.nn.functional import cross_entropy
 
 import turnout.integrations.transformers
+from models.small_models import small_model
 from models.support import DEVICES, block_of, edited, make_model, relative_error, with_tokenizer
 from turnout._compare import predictions, text
 from turnout._compare.figures import figures
@@ -142,6 +144,16 @@ def test_one_decoder_and_few_logits_are_held_at_a_time(cli, pair, tmp_path, monk
     assert (max(rows), sum(rows)) == (7, 2 * 300)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "llama4", "dbrx"])
+def test_the_head_gives_the_logits_of_a_model_laid_out_otherwise(tmp_path, family):
+    model, tokens = small_model(family).float(), text.Tokens([], array("i", IDS[:9].tolist()), True)
+    windows = tokens.windows(8)
+    expected = model(input_ids=IDS[None, :8]).logits[0].log_softmax(1)
+    with (tmp_path / "hidden").open("w+b") as file:
+        (actual,) = predictions.Predictions(family, model, tokens, windows, file).log_probabilities(windows)
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_token_that_the_reference_rules_out_adds_no_divergence():
     p, q = torch.tensor([[0.5, 0.5, 0.0], [0.25, 0.75, 0.0]]).log()[:, None, None]
     result = figures(torch.tensor([0]), p, q)
@@ -216,7 +228,7 @@ def assert_refused(cli, message, *arguments):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf", "is empty"),
-        (b"[/w5]", "has only one token"),
+        (b"[/w5]", "gives too few tokens"),
         ("Stück".encode("cp1252"), "in another encoding, since it holds the bytes fc"),
         (b"PK\x03\x04\x14\x00\x06\x00", "is binary"),
         (bytes(64), "is binary"),

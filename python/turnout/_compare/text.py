@@ -43,7 +43,7 @@ def read_tokens(path: Path, tokenizers: Sequence[tuple[str, Any]], limit: int) -
     (name, first), (other_name, other) = tokenizers
     if difference := _difference(first, other):
         raise _different(name, other_name, difference)
-    ids = array("i")
+    ids, text = array("i"), ""
     for number, text in enumerate(_read_slices(path)):
         encoded = _encode(first, text, is_first=number == 0)
         if _encode(other, text, is_first=number == 0) != encoded:
@@ -52,7 +52,7 @@ def read_tokens(path: Path, tokenizers: Sequence[tuple[str, Any]], limit: int) -
         if len(ids) > limit:
             break
     if len(ids) < 2:
-        found = "has only one token" if ids else "is empty"
+        found = "gives too few tokens" if text else "is empty"
         raise ValueError(f"TEXT_FILE {path} {found}; expected text of at least two tokens.")
     return Tokens(_start(first), ids[:limit], len(ids) <= limit)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _FORMAT_VERSION = 1
 _DEFAULT_WINDOW = 1024
+_MAX_TOKENS = 2**24
 
 
 def compare(
@@ -34,7 +35,8 @@ def compare(
         Path, typer.Argument(metavar="TEXT_FILE", dir_okay=False, help="UTF-8 or UTF-16 text.")
     ],
     max_tokens: Annotated[
-        int, typer.Option("--max-tokens", "-n", min=1, max=2**24, help="Predict at most this many tokens.")
+        int,
+        typer.Option("--max-tokens", "-n", min=1, max=_MAX_TOKENS, help="Predict at most this many tokens."),
     ] = 8192,
     window: Annotated[
         int | None,
@@ -122,7 +124,7 @@ def _check_vocabularies(reference: str, other: str, configs: list[Any], tokens: 
 
 
 def _window(asked: int | None, configs: list[Any], tokens: Tokens) -> int:
-    context: int = min(config.max_position_embeddings for config in configs)
+    context: int = min(getattr(config, "max_position_embeddings", _MAX_TOKENS) for config in configs)
     window = asked or min(_DEFAULT_WINDOW, context)
     if not len(tokens.start) < window <= context:
         raise ValueError(
