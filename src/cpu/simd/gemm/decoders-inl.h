@@ -197,11 +197,12 @@ struct FormatDecoder<Format::int4_zeros> {
   static constexpr int block_bytes = block_columns / 2;
   static constexpr float post_scale = 1;
 
-  struct Cursor : ScaledCursor<block_bytes> {
+  struct Cursor {
+    ScaledCursor<block_bytes> codes;
     std::array<uint8_t, k_tile_blocks> zeros;
 
     TURNOUT_INLINE void seek(const WeightData& weight, const KTile& k_tile) {
-      ScaledCursor::seek(weight, k_tile);
+      codes.seek(weight, k_tile);
       const int covered = weight.block_columns / block_columns;
       const uint8_t* from = weight.zeros.row(k_tile.expert, k_tile.row) + k_tile.first_block / covered;
       prefetch(from, 16 * weight.zeros.row_stride);
@@ -225,7 +226,7 @@ struct FormatDecoder<Format::int4_zeros> {
 
   [[nodiscard]] TURNOUT_INLINE Fragment decode(const Cursor& cursor, int64_t block) const {
     const NibbleTable& table = tables_[cursor.zeros[block]];
-    return cursor.scaled(lookup(cursor.values + block * block_bytes, table, table), block);
+    return cursor.codes.scaled(lookup(cursor.codes.values + block * block_bytes, table, table), block);
   }
 
  private:
