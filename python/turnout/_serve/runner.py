@@ -113,7 +113,7 @@ def _capturer(device: torch.device) -> Callable[[Callable[[], None]], Callable[[
         return None
     # If the collector destroyed an older graph during a capture, that capture would fail.
     gc.collect()
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(launch: Callable[[], None]) -> Callable[[], object]:
         graph = torch.cuda.CUDAGraph()
