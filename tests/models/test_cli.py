@@ -200,6 +200,7 @@ def test_serve_says_what_to_install(missing):
         ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
         ({"type": "yarn", "factor": 4.0}, 320),
         ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}, 80),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 80),
         ({"rope_type": "linear", "factor": 2.0}, 160),
         (None, 80),
     ],

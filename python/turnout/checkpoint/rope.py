@@ -63,13 +63,15 @@ def read_rope(config: Settings, dim: int) -> Rope:
     return Rope(frequencies, given.number("attention_factor", magnitude), gain(everywhere) ** 2)
 
 
-def context_length(config: Any) -> int:
+def context_length(config: Any, unstated: int = 1 << 17) -> int:
     """Of a transformers config. Users add RoPE scaling and leave `max_position_embeddings` as it was."""
-    longest: int = config.max_position_embeddings
+    longest: int = getattr(config, "max_position_embeddings", unstated)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
         return longest
     trained = rope.get("original_max_position_embeddings") or longest
+    if longest < trained:  # Someone has lowered it on purpose.
+        return longest
     return max(longest, int(trained * (rope.get("factor") or 1)))
 
 

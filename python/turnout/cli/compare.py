@@ -124,7 +124,9 @@ def _check_vocabularies(reference: str, other: str, configs: list[Any], tokens: 
 
 
 def _window(asked: int | None, configs: list[Any], tokens: Tokens) -> int:
-    context: int = min(getattr(config, "max_position_embeddings", _MAX_TOKENS) for config in configs)
+    from turnout.checkpoint.rope import context_length
+
+    context = min(context_length(config, _MAX_TOKENS) for config in configs)
     window = asked or min(_DEFAULT_WINDOW, context)
     if not len(tokens.start) < window <= context:
         raise ValueError(
