@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import oracle
 from ops.harness import POISON, captured
@@ -44,12 +45,22 @@ def assert_rows_close(actual, expected, limit):
     assert error <= limit, f"a row's error is {error:.3g}; expected at most {limit}"
 
 
+def zero_padded(weight, rows, columns, halves=1):
+    """The `values` and `scales` of an MXFP4 weight, with each half filled with zeros to [rows, columns]."""
+
+    def filled(tensor, width):
+        parts = tensor.unflatten(1, (halves, -1))
+        return pad(parts, (0, width - parts.shape[3], 0, rows - parts.shape[2])).flatten(1, 2)
+
+    return filled(weight.values.flatten(2), columns // 2), filled(weight.scales, columns // 32)
+
+
 def flat_pages(call):
     """A call's pages as AITER lists them: kv_indptr, kv_indices with room to spare, kv_last_page_lens."""
     page_size, kv_lens = call["cache"].shape[1], call["kv_lens"]
     counts = (kv_lens + page_size - 1) // page_size
     pages = [row[:count] for row, count in zip(call["block_table"], counts.tolist(), strict=True)]
-    indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+    indptr = pad(counts.cumsum(0), (1, 0)).int()
     return indptr, torch.cat([*pages, kv_lens.new_zeros(1000)]), (kv_lens - 1) % page_size + 1
 
 

@@ -1,5 +1,6 @@
 """AITER's attention and indexer calls. Arguments go by position or by name as vLLM passes them."""
 
+import functools
 import math
 
 import pytest
@@ -74,6 +75,38 @@ def test_mla_decode_over_chosen_slots(device):
     assert_rows_close(out, SPARSE_MLA.answer(call)[0], TOLERANCE)
 
 
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_mla_decode_that_is_not_causal(device, page_size):
+    case = MLA.but(requests=((3, 40), (0, 5), (2, 17)), page_size=page_size, padding=(1, 2))
+    call = case.build(device)
+    arguments = mla_arguments(call)
+    out, _ = as_served(lambda: aiter.mla_decode_fwd(*arguments, causal=False), device)
+    rows = call["cache"][:, :, None]
+    batch = (call[name] for name in ("block_table", "query_starts", "kv_lens"))
+    expected, _ = attention_oracle.attention(
+        call["q"], rows, rows[..., :512], *batch, call["scale"], causal=False
+    )
+    assert_rows_close(out, expected, TOLERANCE)
+
+
+def test_mla_decode_over_keys_dealt_to_ranks(device):
+    """The ranks' parts merge to the whole, though a rank may hold no key that a query sees."""
+    call = MLA.but(requests=((4, 41), (2, 2), (0, 7), (5, 9)), page_size=1).build(device)
+    whole, parts = mla_arguments(call), []
+    for rank in range(3):
+        slots = [row[rank:count:3] for row, count in zip(call["block_table"], call["kv_lens"], strict=True)]
+        indptr = torch.tensor([0, *map(len, slots)], device=device).cumsum(0).int()
+        arguments = *whole[:2], whole[2].clone(), whole[3], indptr, torch.cat(slots), whole[6], 5
+        shard = {"g_kv_indptr": whole[4], "cp_world_size": 3, "cp_rank": rank}
+        parts.append(aiter.mla_decode_fwd(*arguments, return_lse=True, **shard))
+    out, lse = functools.reduce(attention_oracle.merge_attention, parts)
+    expected, expected_lse = MLA.answer(call)
+    assert_rows_close(out, expected, TOLERANCE)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=2e-2)
+    with pytest.raises(ValueError, match="g_kv_indptr is None"):
+        aiter.mla_decode_fwd(*whole, cp_world_size=3)
+
+
 def test_mla_prefill(device):
     call = MLA.but(requests="chunked", page_size=1).build(device)
     arguments = mla_arguments(call)
@@ -108,10 +141,10 @@ def unified_arguments(call, case):
         "out": poisoned(call["q"].shape, torch.bfloat16, call["q"].device),
         "cu_seqlens_q": call["query_starts"],
         "max_seqlen_q": 200,
-        "seqused_k": call["kv_lens"],
+        "seqused_k": call["kv_lens"].long(),
         "max_seqlen_k": 3000,
         "softmax_scale": call["scale"],
-        "causal": True,
+        "causal": case.causal,
         "alibi_slopes": None,
         "window_size": (-1, -1) if case.window is None else (case.window - 1, 0),
         "block_table": call["block_table"],
@@ -130,6 +163,7 @@ def unified_arguments(call, case):
         ATTENTION,
         ATTENTION.but(window=8, sinks=True),
         ATTENTION.but(window=1),
+        ATTENTION.but(causal=False),
         ATTENTION.but(softcap=2.0, spread=3.0, page_size=48),
         ATTENTION.but(format="e4m3"),
     ],
@@ -156,22 +190,43 @@ def test_unified_attention_into_fp8(device):
     "option", ["alibi_slopes", "qq_bias", "q_scales", "shuffled_kv_cache", "skip_reduce", "causal"]
 )
 def test_unified_attention_refuses(device, option):
-    named = unified_arguments(ATTENTION.but(requests="short").build(device), ATTENTION)
-    with pytest.raises(ValueError, match=f"{option} is"):
+    named = unified_arguments(ATTENTION.but(requests="short").build(device), ATTENTION.but(window=4))
+    with pytest.raises(ValueError, match="window_size is" if option == "causal" else f"{option} is"):
         aiter.unified_attention(**named | {option: option != "causal"})
 
 
-@pytest.mark.parametrize("option", ["logit_cap", "nhead_kv", "return_logits", "page_size"])
+@pytest.mark.parametrize("option", ["logit_cap", "nhead_kv", "return_logits", "page_size", "cp_rank"])
 def test_mla_decode_refuses(device, option):
     with pytest.raises(ValueError, match=f"{option} is"):
         aiter.mla_decode_fwd(*mla_arguments(MLA.but(requests="short").build(device)), **{option: 2})
 
 
-@pytest.mark.parametrize(("causal", "options"), [(False, {"max_seqlen_qo": 2}), (True, {"topk": 2048})])
-def test_the_planner_refuses_what_would_change_the_result(device, causal, options):
+@pytest.mark.parametrize("option", ["topk", "mla_version"])
+def test_the_planner_refuses_only_what_would_change_the_result(device, option):
     empty = torch.empty(1, device=device)
-    with pytest.raises(ValueError, match="topk is set" if causal else "is_causal is False"):
-        aiter.get_mla_metadata_v1(*[empty] * 3, 16, 1, causal, *[empty] * 6, **options)
+    # As SGLang plans a causal call over several queries.
+    arguments = *[empty] * 3, 16, 1, False, *[empty] * 6
+    aiter.get_mla_metadata_v1(*arguments, max_seqlen_qo=4, is_cp_round_robin=True)
+    with pytest.raises(ValueError, match=f"{option} is set"):
+        aiter.get_mla_metadata_v1(*arguments, **{option: 1})
+
+
+def test_e4m3fnuz_is_refused(device):
+    fnuz = torch.zeros(1, 1, 1, 576, dtype=torch.float8_e4m3fnuz, device=device)
+    plain = torch.zeros(1, 1, 576, dtype=torch.bfloat16, device=device)
+    named = unified_arguments(ATTENTION.but(requests="short").build(device), ATTENTION)
+    calls = {
+        "kv_buffer": lambda: aiter.mla_decode_fwd(plain, fnuz, *[plain] * 5, 1),
+        "q": lambda: aiter.mla_prefill_fwd(fnuz, *[plain] * 6, 1),
+        "kv_cache": lambda: aiter.concat_and_cache_mla(plain, plain, fnuz, plain, "fp8", plain),
+        "out": lambda: aiter.unified_attention(**named | {"out": fnuz}),
+        "KV": lambda: aiter.fp8_mqa_logits(plain, fnuz, *[plain] * 4),
+        "q_fp8": lambda: aiter.paged_mqa_logits(fnuz, *[plain] * 5, 1),
+    }
+    for name, call in calls.items():
+        with pytest.raises(TypeError, match=f" {name} is torch.float8_e4m3fnuz, the FP8 of gfx942"):
+            call()
+    assert not aiter.get_mla_decode_shape_support(16, 1, plain.dtype, fnuz.dtype).supported
 
 
 def test_fp8_mqa_logits(device):
@@ -199,7 +254,10 @@ def test_paged_mqa_logits(device, block, preshuffle, spare_pages, next_n):
     expected = case.answer(call)
     out, q = poisoned(expected.shape, torch.float32, device), call["q"].unflatten(0, (3, next_n))
     arguments = q, cache, call["weights"], out, call["kv_lens"], call["block_table"], out.shape[1]
-    options = {"ChunkK": 256, "Preshuffle": preshuffle, "KVBlockSize": block, "WavePerEU": 2}
+    schedule = aiter.deepgemm_fp8_paged_mqa_logits_persistent_schedule(
+        3, next_n, call["kv_lens"], out.shape[1]
+    )
+    options = {"Preshuffle": preshuffle, "KVBlockSize": block, "WavePerEU": 2, "PersistentSchedule": schedule}
     as_served(lambda: (aiter.deepgemm_fp8_paged_mqa_logits(*arguments, **options), out), device)
     assert_scores_close(out, expected)
 
@@ -222,3 +280,16 @@ def test_top_k_per_row(device, k):
     lengths = torch.tensor([40, 5], dtype=torch.int32, device=device)
     as_served(lambda: aiter.top_k_per_row_decode(logits, 2, lengths, indices, 4, 64, 1, k), device)
     check([0] * 4, [39, 40, 4, 5])
+
+
+@pytest.mark.parametrize("k", [8, 64])
+def test_stable_top_k_ascends_and_gives_ties_to_the_lower_column(device, k):
+    logits, ends = Draw(device).bytes(3, 40, high=4).float(), [40, 5, 23]
+    lengths = torch.tensor(ends, dtype=torch.int32, device=device)
+    indices, values = poisoned((2, 3, k), torch.int32, device), poisoned((3, k), torch.float32, device)
+    aiter.top_k_per_row_decode(logits, 1, lengths, indices[0], 3, 40, 1, k=k, stable=True, values=values)
+    aiter.top_k_per_row_prefill(logits, lengths * 0, lengths, indices[1], None, 3, 40, 1, k=k, stable=True)
+    for token, (row, end) in enumerate(zip(logits.tolist(), ends, strict=True)):
+        best = sorted(sorted(range(end), key=row.__getitem__, reverse=True)[:k])
+        assert indices[:, token].tolist() == [best + [-1] * (k - len(best))] * 2
+        assert values[token].tolist() == [row[each] for each in best] + [-math.inf] * (k - len(best))

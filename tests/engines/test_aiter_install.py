@@ -26,6 +26,7 @@ def test_each_call_is_where_engines_import_it(no_aiter):
     assert GateMode.INTERLEAVE.value == "interleave"
     assert aiter.dtypes.d_dtypes["fp8"] == aiter.dtypes.fp8 == torch.float8_e4m3fn
     assert importlib.util.find_spec("aiter.ops.triton.pa_mqa_logits") is not None
+    assert aiter.mqa_logits.mqa_logits is ours.fp8_mqa_logits
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "aiter"]
     for name in set(ours.__all__) - {"install"}:
         assert any(getattr(module, name, None) is getattr(ours, name) for module in modules), name

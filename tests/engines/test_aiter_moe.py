@@ -1,15 +1,17 @@
 """AITER's MoE calls. Arguments go by position or by name as vLLM passes them."""
 
 import dataclasses
+import enum
 import gc
 import math
 import weakref
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import oracle
-from engines.calls import DEVICES, as_served
+from engines.calls import DEVICES, as_served, zero_padded
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate
 from turnout import Weight
@@ -27,7 +29,15 @@ QUANT_TYPES = {
     "fp8_row": QuantType.per_Token,
     "fp8_tensor": QuantType.per_Tensor,
 }
-ACTIVATIONS = {"silu": ActivationType.Silu, "gelu": ActivationType.Gelu, "swiglu_oai": ActivationType.Swiglu}
+ACTIVATIONS = {
+    "silu": ActivationType.Silu,
+    "gelu": ActivationType.Gelu,
+    "swiglu_oai": ActivationType.Swiglu,
+    "situ": ActivationType.Situv2,
+    "gelu_tanh": ActivationType.GeluTanh,
+    "relu2": ActivationType.Relu2,
+}
+E4M3, E8M0, FNUZ = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float8_e4m3fnuz
 
 
 def build(device, format="dense", **options):
@@ -51,7 +61,7 @@ def arguments(problem, format="dense"):
         "quant_type": QUANT_TYPES[format],
         "bias1": None if experts.gate_up_bias is None else experts.gate_up_bias.float(),
         "bias2": None if experts.down_bias is None else experts.down_bias.float(),
-        "swiglu_limit": experts.limit or 0.0,
+        "swiglu_limit": 0.0 if experts.activation == "situ" else experts.limit or 0.0,
     }
 
 
@@ -76,32 +86,94 @@ def test_the_limit_clamps(device, activation):
     check(problem, arguments(problem))
 
 
-def test_no_gate(device):
-    problem = build(device, gate_layout="none", activation="gelu")
+def test_swiglu_clamps_at_7_unless_the_limit_is_infinite(device):
+    problem = build(device, activation="swiglu_oai")
+    problem = problem._replace(x=problem.x * 8)
+    check(problem, arguments(problem) | {"swiglu_limit": 0.0})
+    check(problem.with_experts(limit=math.inf), arguments(problem) | {"swiglu_limit": math.inf})
+
+
+def test_situs_betas(device):
+    problem = build(device, activation="situ").with_experts(alpha=0.5, limit=1.5)
+    check(problem, arguments(problem) | {"beta": 0.5, "linear_beta": 1.5})
+
+
+def test_activations_go_by_name_in_another_enum(device):
+    problem = build(device, activation="relu2")
+    check(problem, arguments(problem) | {"activation": enum.Enum("Theirs", {"Relu2": 4}).Relu2})
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu2"])
+def test_no_gate(device, activation):
+    problem = build(device, gate_layout="none", activation=activation)
     check(problem, arguments(problem))
+    with pytest.raises(ValueError, match="swiglu_limit is set"):
+        aiter.fused_moe(**arguments(problem) | {"swiglu_limit": 3.0})
 
 
-def test_hints_pads_and_gate_modes_keep_the_bits(device):
+def test_hints_and_gate_modes_keep_the_bits(device):
     problem = build(device, "mxfp4", activation="swiglu_oai")
     named = arguments(problem, "mxfp4")
     hints = {"block_size_M": 64, "splitk": 4, "moe_sorting_dispatch_policy": 2, "gate_mode": "interleave"}
-    padded = aiter.fused_moe(**named, **hints, hidden_pad=128, intermediate_pad=384)
-    assert torch.equal(padded, check(problem, named))
+    assert torch.equal(aiter.fused_moe(**named, **hints), check(problem, named))
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf, 1e30])
+@pytest.mark.parametrize("precision", ["native", "fp8"])
+def test_what_lies_in_the_inputs_padding_reaches_no_result(device, precision, junk):
+    problem = Case("mxfp4", hidden=160, intermediate=96, bias=False, input_precision=precision).build(device)
+    named = arguments(problem, "mxfp4") | {"quant_dtype_a": E4M3 if precision == "fp8" else None}
+    named["w1"], named["w1_scale"] = zero_padded(problem.experts.gate_up, 128, 256, halves=2)
+    named["w2"], named["w2_scale"] = zero_padded(problem.experts.down, 256, 128)
+    named["hidden_states"] = x = pad(problem.x, (0, 96), value=junk)
+    # vLLM may double intermediate_pad.
+    actual = as_served(lambda: aiter.fused_moe(**named, hidden_pad=96, intermediate_pad=64), device)
+    assert_accurate(actual[:, :160], oracle.moe(*problem), problem.experts)
+    assert (actual[:, 160:] == 0).all()
+    assert (x[:, 160:] != 0).all()
+
+
+def test_a_shuffle_pads_rows_with_zeros(device):
+    weight = Draw(device).normal(2, 16, 96).bfloat16()
+    assert torch.equal(aiter.shuffle_weight(weight, pad_k_to=64), pad(weight, (0, 32)))
+    assert aiter.shuffle_weight(weight, pad_k_to=32) is weight
+
+
+def with_mxfp8_weights(problem):
+    draw, experts = Draw(problem.x.device.type), problem.experts
+    weights = {
+        name: Weight.fp8(
+            draw.normal(*shape).to(E4M3), draw.e8m0(1 / 16, *shape[:2], shape[2] // 32).view(E8M0), (1, 32)
+        )
+        for name, shape in (("gate_up", experts.gate_up.shape), ("down", experts.down.shape))
+    }
+    return problem.with_experts(**weights)
 
 
 def test_mxfp8_weights(device):
-    problem, draw = build(device), Draw(device)
-    weights = {
-        name: Weight.fp8(
-            draw.normal(*shape).to(torch.float8_e4m3fn),
-            draw.e8m0(1 / 16, *shape[:2], shape[2] // 32).view(torch.float8_e8m0fnu),
-            (1, 32),
-        )
-        for name, shape in (("gate_up", problem.experts.gate_up.shape), ("down", problem.experts.down.shape))
-    }
-    problem = problem.with_experts(**weights)
+    problem = with_mxfp8_weights(build(device))
     named = arguments(problem) | {"quant_type": QuantType.per_1x32}
     check(problem, named | {name: named[name].view(torch.uint8) for name in ("w1_scale", "w2_scale")})
+
+
+@pytest.mark.parametrize("clamp_shared", [True, False])
+def test_a_shared_expert_with_tensors_of_its_own(device, clamp_shared):
+    problem = build(device, "mxfp4", bias=False, limit=0.5)
+    shared = with_mxfp8_weights(
+        build(device, experts=1, top_k=1, bias=False, limit=0.5 if clamp_shared else None)
+    )
+    routed, shared = problem._replace(ids=Draw(device).ids(19, 3, 2)), shared._replace(x=problem.x)
+    ids, gates = torch.cat((routed.ids, shared.ids + 3), 1), torch.cat((routed.gates, shared.gates), 1)
+    named = arguments(problem._replace(ids=ids, gates=gates), "mxfp4")
+    named |= {"shared_expert_id": 3, "clamp_shared": clamp_shared}
+    for name, weight in (("shared_w1", shared.experts.gate_up), ("shared_w2", shared.experts.down)):
+        # vLLM fills a row of scales to a multiple of 8.
+        scales = pad(weight.scales.view(torch.uint8)[0], (0, -weight.scales.shape[2] % 8), value=127)
+        named |= {name: weight.values, f"{name}_scale": scales.view(E8M0)}
+    check(problem, named, oracle.moe(*routed) + oracle.moe(*shared))
+    for name, value in (("shared_expert_id", 4), ("expert_mask", ids.new_ones(4))):
+        with pytest.raises(ValueError, match=f"{name} is"):
+            aiter.fused_moe(**named | {name: value})
 
 
 def test_static_input_scales(device):
@@ -119,6 +191,48 @@ def test_rows_that_arrive_quantised(device, groups):
     problem = problem._replace(x=(codes.float() * scales.repeat_interleave(256 // groups, 1)).bfloat16())
     sent = {"hidden_states": codes, "a1_scale": scales, "dtype": torch.bfloat16}
     check(problem, arguments(problem, "fp8") | sent)
+
+
+def test_rows_that_arrive_in_mxfp8(device):
+    problem = build(device, "mxfp4")
+    codes, scales = (problem.x * 64).to(E4M3), Draw(device).bytes(len(problem.x), 8, high=3) + 120
+    problem = problem._replace(
+        x=(codes.float() * 2 ** (scales.float() - 127).repeat_interleave(32, 1)).bfloat16()
+    )
+    sent = {"hidden_states": codes, "a1_scale": scales.view(E8M0), "dtype": torch.bfloat16}
+    check(problem, arguments(problem, "mxfp4") | sent)
+    with pytest.raises(ValueError, match="a1_scale has shape"):
+        aiter.fused_moe(**arguments(problem, "mxfp4") | sent | {"a1_scale": scales[:, :3]})
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("mxfp4", E4M3), ("fp8", torch.bfloat16)])
+def test_quant_dtype_a_sets_the_inputs_precision(device, format, dtype):
+    problem = build(device, format).with_experts(input_precision="fp8" if dtype == E4M3 else "native")
+    named = arguments(problem, format)
+    actual = check(problem, named | {"quant_dtype_a": dtype, "quant_dtype_a2": dtype})
+    assert not torch.equal(actual, aiter.fused_moe(**named))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_callers_output(device, dtype):
+    problem = build(device)
+    output = torch.full_like(problem.x, math.nan, dtype=dtype)
+    assert check(problem, arguments(problem) | {"output": output, "dtype": dtype}) is output
+
+
+def test_deterministic_rows_do_not_depend_on_the_batch(device):
+    problem = build(device, "mxfp4", tokens=300)
+    whole, first = (
+        arguments(each, "mxfp4") | {"deterministic": True} for each in (problem, problem.rows([0]))
+    )
+    assert torch.equal(check(problem, whole)[:1], aiter.fused_moe(**first))
+
+
+@pytest.mark.parametrize("name", ["hidden_states", "w1", "w2"])
+def test_e4m3fnuz_is_refused(device, name):
+    named = arguments(build(device, "fp8"), "fp8")
+    with pytest.raises(TypeError, match=f"{name} is torch.float8_e4m3fnuz, the FP8 of gfx942"):
+        aiter.fused_moe(**named | {name: named[name].float().to(FNUZ)})
 
 
 def test_another_output_dtype(device):
@@ -200,6 +314,25 @@ def test_a_weight_that_aiter_shuffled_is_refused(device):
     [
         ("dense", {"activation": ActivationType.No}, "activation is"),
         ("dense", {"gate_mode": "gate_only"}, "gate_mode is"),
+        ("dense", {"beta": 2.0}, "beta is 2.0; expected None with Silu"),
+        ("dense", {"activation": ActivationType.Situv2, "linear_beta": 0.0}, "linear_beta is 0.0"),
+        ("dense", {"activation": ActivationType.Situv2, "swiglu_limit": 3.0}, "swiglu_limit is 3.0"),
+        ("dense", {"swiglu_limit": math.nan}, "swiglu_limit is nan"),
+        ("dense", {"hidden_pad": 256}, "hidden_pad is 256"),
+        ("dense", {"hidden_pad": -1}, "hidden_pad is -1"),
+        ("dense", {"output": "topk_weight"}, "output is torch.float32"),
+        ("dense", {"output": "w2"}, "output has shape"),
+        ("dense", {"stage2_scatter": "w1"}, "stage2_scatter is set"),
+        ("dense", {"quant_type_a": QuantType.per_Token}, "quant_type_a is set"),
+        ("dense", {"herd_topk": 1}, "herd_topk is set"),
+        ("dense", {"herd_routed_scaling_factor": 2.5}, "herd_routed_scaling_factor is set"),
+        ("dense", {"w1_global_scale": "w1"}, "w1_global_scale is set"),
+        ("dense", {"w2_global_scale": "w1"}, "w2_global_scale is set"),
+        ("dense", {"clamp_shared": False}, "clamp_shared is False"),
+        ("mxfp4", {"shared_expert_id": 3}, "shared_w1 is None"),
+        ("mxfp4", {"hidden_states": "w1"}, "hidden_states is torch.float4"),
+        ("mxfp4", {"quant_dtype_a": torch.float4_e2m1fn_x2}, "quant_dtype_a is"),
+        ("mxfp4", {"quant_dtype_a2": E4M3}, "quant_dtype_a2 is"),
         ("dense", {"dtype": torch.float32}, "dtype is torch.float32"),
         ("dense", {"w1_scale": "w1"}, "w1_scale is given"),
         ("dense", {"a1_scale": "topk_weight"}, "a1_scale or a2_scale is given"),
@@ -240,6 +373,13 @@ def test_sorting(device, masked, real_tokens):
     assert torch.equal(sorted_weights[real], weights[sorted_ids[real] % 2**24, sorted_ids[real] >> 24])
     assert torch.equal(moe_buf, torch.zeros(tokens, 64, dtype=torch.float16, device=device))
     assert {each.dtype for each in (sorted_ids, blocks, counts)} == {torch.int32}
+
+
+@pytest.mark.parametrize("option", ["return_local_topk_ids", "flat", "output_aux", "output"])
+def test_sorting_refuses(device, option):
+    ids = Draw(device).ids(4, 8, 2)
+    with pytest.raises(ValueError, match=f"{option} is set"):
+        aiter.moe_sorting(ids, ids.float(), 8, 64, torch.float16, **{option: True})
 
 
 @dataclasses.dataclass
@@ -285,6 +425,28 @@ def test_routers(device, renormalize):
     expected_ids, expected_weights, _ = oracle.route(r.logits, 4, normalize=renormalize)
     assert torch.equal(ids.long(), expected_ids)
     torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("score", ["sqrt_softplus", "sigmoid", "softmax"])
+def test_topk_gating(device, score):
+    r, name = Routed(device), score.replace("_", "")
+    r.check(
+        lambda: aiter.topk_gating(r.weights, r.ids, r.logits, r.bias, False, 2.5, score_func=name),
+        score=score,
+        bias=r.bias,
+        normalize=False,
+        scale=2.5,
+    )
+    shared = {"routed_scaling_factor": 2.5, "score_func": name, "num_shared_experts": 1}
+    r.check(
+        lambda: aiter.topk_gating(r.all_weights, r.ids, r.logits, r.bias[:0], **shared),
+        r.logits[:, :-1],
+        score=score,
+        scale=2.5,
+    )
+    torch.testing.assert_close(r.all_weights[:, 4], r.logits[:, -1].sigmoid())
+    with pytest.raises(ValueError, match="num_shared_experts is 1"):
+        aiter.topk_gating(r.weights, r.ids, r.logits, **shared)
 
 
 def test_softmax_with_a_shared_expert_scored_last(device):

@@ -1,16 +1,25 @@
 """AITER's calls as vLLM's own code for ROCm makes them, with Turnout installed as `aiter`."""
 
 import importlib
+import math
 import types
 from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import attention_oracle
 import oracle
-from engines.calls import as_served, assert_rows_close, assert_scores_close, flat_pages, index_pages
-from ops.attention_cases import ATTENTION, MLA, IndexerCase, poisoned, raw
+from engines.calls import (
+    as_served,
+    assert_rows_close,
+    assert_scores_close,
+    flat_pages,
+    index_pages,
+    zero_padded,
+)
+from ops.attention_cases import ATTENTION, MLA, SPARSE_MLA, IndexerCase, poisoned, raw
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate
 from turnout.integrations import aiter
@@ -36,49 +45,126 @@ def rocm_ops(platform, no_aiter, monkeypatch):
         yield _aiter_ops.rocm_aiter_ops
 
 
-def fused_experts(problem, weights, quant_config, quant_type, activation="silu", **options):
-    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import (
-        AiterQuantType,
-        rocm_aiter_fused_experts,
-    )
+def moe_config(experts, **changes):
+    """What vLLM's callers of AITER read of a `FusedMoEConfig`."""
+    sizes = {
+        "hidden_dim_unpadded": experts.hidden,
+        "intermediate_size_per_partition": experts.intermediate,
+        "intermediate_size_per_partition_unpadded": experts.intermediate,
+        "tp_size": 1,
+        "use_mxfp4_w4a4_dsv4": False,
+    }
+    unset = "intermediate_pad", "swiglu_limit", "activation_situ_beta", "activation_situ_linear_beta"
+    return types.SimpleNamespace(**sizes | dict.fromkeys(unset) | changes)
 
-    # As if 192 of the channels were padding, which vLLM then doubles.
-    sizes = types.SimpleNamespace(
-        hidden_dim_unpadded=problem.experts.hidden - 128,
-        intermediate_size_per_partition=problem.experts.intermediate,
-        intermediate_size_per_partition_unpadded=problem.experts.intermediate - 192,
-        intermediate_pad=None,
-        tp_size=1,
-        **dict.fromkeys(("swiglu_limit", "activation_situ_beta", "activation_situ_linear_beta")),
-    )
+
+def fused_experts(problem, weights, quant_config, quant_type, **options):
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as moe
+
     for weight in weights:
         weight.is_shuffled = True
-    arguments = problem.x, *weights, problem.gates, problem.ids, sizes, AiterQuantType[quant_type]
-    options["activation"] = MoEActivation(activation)
+    sizes, kind = moe_config(problem.experts), moe.AiterQuantType[quant_type]
+    arguments = problem.x, *weights, problem.gates, problem.ids, sizes, kind
     options |= {"quant_config": quant_config, "output_dtype": problem.x.dtype}
-    return as_served(lambda: rocm_aiter_fused_experts(*arguments, **options), problem.x.device.type)
+    return as_served(lambda: moe.rocm_aiter_fused_experts(*arguments, **options), problem.x.device.type)
 
 
-def test_gpt_oss_from_the_checkpoints_layout(platform, rocm_ops):
+def applied(class_name, problem, weights, quant_config, activation, **config):
+    """Through one of vLLM's classes of experts for AITER, which adds the arguments of its format."""
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as moe
+
+    kernel, activation = object.__new__(getattr(moe, class_name)), MoEActivation(activation)
+    kernel.quant_config = quant_config
+    kernel.moe_config = moe_config(problem.experts, activation=activation, **config)
+
+    def apply():
+        out = torch.empty_like(problem.x)
+        routed = problem.gates, problem.ids, activation, problem.experts.count
+        kernel.apply(out, problem.x, *weights, *routed, *[None] * 6, False)
+        return out
+
+    return as_served(apply, problem.x.device.type)
+
+
+def test_gpt_oss_from_the_checkpoints_layout_with_nan_in_its_padding(platform, rocm_ops):
     from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
     from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 
-    case = Case(hidden=256, intermediate=256, activation="swiglu_oai", gate_layout="interleaved")
-    problem = case.build(platform)
+    problem = Case(hidden=320, intermediate=320, activation="swiglu_oai", gate_layout="interleaved").build(
+        platform
+    )
     experts, expected = problem.experts, oracle.moe(*problem)
-    stored = [each.values.flatten(2) for each in (experts.gate_up, experts.down)]
-    stored += [experts.gate_up.scales, experts.down.scales, experts.gate_up_bias, experts.down_bias]
+    (w1, w1_scale), (w2, w2_scale) = (
+        zero_padded(experts.gate_up, 1024, 512),
+        zero_padded(experts.down, 512, 512),
+    )
+    stored = w1, w2, w1_scale, w2_scale, pad(experts.gate_up_bias, (0, 384)), pad(experts.down_bias, (0, 192))
     w1, w2, *rest = mxfp4.convert_gpt_oss_weight_to_mxfp4_moe_kernel_format(
         mxfp4.Mxfp4MoeBackend.AITER_MXFP4_BF16,
         None,
-        *(torch.nn.Parameter(each.clone(), requires_grad=False) for each in stored),
+        *(torch.nn.Parameter(each, requires_grad=False) for each in stored),
     )
-    config, options = mxfp4_w4a16_moe_quant_config(*rest), {"bias1": rest[2], "bias2": rest[3]}
-    actual = fused_experts(
-        problem, (w1, w2), config, "BLOCK_1X32", "swigluoai", gate_mode_override="interleave", **options
+    # Of the 192 padded channels, vLLM declares 128.
+    problem = problem._replace(x=pad(pad(problem.x, (0, 64)), (0, 128), value=math.nan))
+    config = mxfp4_w4a16_moe_quant_config(*rest)
+    actual = applied(
+        "AiterMxfp4Experts", problem, (w1, w2), config, "swigluoai", intermediate_size_per_partition=512
     )
-    assert_accurate(actual, expected, experts)
+    assert_accurate(actual[:, :320], expected, experts)
+    assert (actual[:, 320:] == 0).all()
+
+
+@pytest.mark.parametrize(("groups", "limit"), [((8, 4), None), ((1, 1), None), ((1, 1), 0.5)])
+def test_deepseek_v3s_and_glm_5s_fp8_experts_from_their_logits(platform, rocm_ops, groups, limit):
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as moe
+
+    sizes = {"experts": 32, "top_k": 8, "hidden": 256, "intermediate": 128}
+    problem = Case("fp8", bias=False, limit=limit, input_precision="fp8", **sizes).build(platform)
+    logits, bias = Draw(platform, 1).normal(19, 32), Draw(platform, 2).normal(32) / 4
+    routing = {"score": "sigmoid", "bias": bias, "groups": groups[0], "top_groups": groups[1], "scale": 2.5}
+    ids, gates, clear = oracle.route(logits, 8, **routing)
+    assert clear.all()
+    expected = oracle.moe(*problem._replace(ids=ids, gates=gates))
+
+    gates, ids = moe.rocm_aiter_grouped_topk(problem.x, logits, 8, True, *groups, "sigmoid", 2.5, bias)
+    gate_up, down = problem.experts.gate_up, problem.experts.down
+    stored = gate_up.values, down.values, gate_up.scales, down.scales
+    w1, w2, *scales = moe.AiterFp8BlockExperts.prepare_fp8_weights(None, *stored, None, None)
+    config, routed = (
+        fp8_w8a8_moe_quant_config(*scales, block_shape=[128, 128]),
+        problem._replace(ids=ids, gates=gates),
+    )
+    actual = applied("AiterFp8BlockExperts", routed, (w1, w2), config, "silu", swiglu_limit=limit)
+    assert_accurate(actual, expected, problem.experts)
+    assert rocm_ops.fused_moe_fp8_applies_swiglu_limit()
+
+
+@pytest.mark.parametrize("model", ["kimi_k3", "deepseek_v4"])
+def test_other_mxfp4_models(platform, rocm_ops, model):
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as moe
+
+    problem = Case(hidden=256, intermediate=128, bias=False).build(platform)
+    if model == "kimi_k3":
+        problem, name = problem.with_experts(activation="situ", alpha=0.5, limit=1.5), "AiterMxfp4Experts"
+        config = {"activation_situ_beta": 0.5, "activation_situ_linear_beta": 1.5}
+    else:
+        problem, name = problem.with_experts(limit=0.5, input_precision="fp8"), "AiterMxfp4Mxfp8Experts"
+        config = {"swiglu_limit": 0.5}
+    experts, activation = problem.experts, problem.experts.activation
+    layer = types.SimpleNamespace(moe_config=moe_config(experts, activation=MoEActivation(activation)))
+    stored = (
+        experts.gate_up.values.flatten(2),
+        experts.down.values.flatten(2),
+        experts.gate_up.scales,
+        experts.down.scales,
+    )
+    w1, w2, *rest = getattr(moe, name).prepare_mxfp4_weights(layer, *stored, None, None, None)
+    actual = applied(name, problem, (w1, w2), mxfp4_w4a16_moe_quant_config(*rest), activation, **config)
+    assert_accurate(actual, oracle.moe(*problem), experts)
 
 
 @pytest.mark.parametrize("format", ["dense", "fp8", "fp8_row", "fp8_tensor", "llama4"])
@@ -121,6 +207,8 @@ def test_routers(platform, rocm_ops):
         check(routed, score=score, bias=steer, groups=8, top_groups=3, scale=2.5)
     out = [poisoned((20, 4), dtype, platform) for dtype in (torch.float32, torch.int32, torch.int32)]
     check(rocm_ops.topk_softmax(*out, logits, True))
+    check(rocm_ops.topk_gating(*out, logits, True))
+    check(rocm_ops.topk_sigmoid_gating(*out, logits, True), score="sigmoid")
     check(rocm_ops.fused_topk(logits, logits, 4, True))
 
 
@@ -138,6 +226,52 @@ def test_mla_decode(platform, rocm_ops, format):
     arguments = q, call["cache"], out, call["scale"], call["query_starts"], 8, indptr, indices, last
     as_served(lambda: rocm_ops.mla_decode_fwd(*arguments, **scales) or out, platform)
     assert_rows_close(out, case.answer(call)[0], 1e-2)
+
+
+def test_mla_needs_no_padding_past_a_multiple_of_16_heads(rocm_ops):
+    from vllm.v1.attention.backends.mla.rocm_aiter_mla import AiterMLAHelper
+
+    assert rocm_ops.mla_decode_supports_non_causal()
+    shape = {"max_qlen": 4, "dcp": False, "non_causal": True, "v_head_dim": 512}
+    assert (
+        AiterMLAHelper.resolve_padded_mla_num_heads(
+            48, q_dtype=torch.bfloat16, kv_dtype=torch.bfloat16, **shape
+        )
+        == 48
+    )
+
+
+@pytest.mark.parametrize("need_lse", [False, True])
+@pytest.mark.parametrize("format", ["plain", "e4m3"])
+def test_glm_5s_sparse_attention(platform, rocm_ops, format, need_lse):
+    from vllm.v1.attention.backends.mla.rocm_aiter_mla_sparse import ROCMAiterMLASparseImpl
+
+    case = SPARSE_MLA.but(requests="short", heads=16, format=format)
+    call, scale = case.build(platform), torch.tensor(0.011, device=platform)
+    q, indices = call["q"], call["indices"]
+    if format == "e4m3":
+        q = attention_oracle.e4m3(q, scale)
+        call["q"] = q.double() * scale
+    starts = torch.arange(len(q) + 1, dtype=torch.int32, device=platform)
+    batch = types.SimpleNamespace(
+        qo_indptr=starts,
+        paged_kv_indptr=pad((indices >= 0).sum(1).cumsum(0), (1, 0)).int(),
+        paged_kv_indices=pad(indices[indices >= 0], (0, 99)),
+        paged_kv_last_page_len=torch.ones_like(starts[1:]),
+        attn_out_dtype=torch.bfloat16,
+        work_meta_data=None,
+        **dict.fromkeys(("num_prefills", "num_decodes", "num_decode_tokens", "max_query_len"), 1),
+    )
+    impl = types.SimpleNamespace(num_heads=16, sinks=None, kv_lora_rank=512, scale=call["scale"])
+    impl.kv_cache_dtype = "fp8" if format == "e4m3" else "auto"
+    layer = types.SimpleNamespace(
+        _q_scale=scale, _k_scale=call["cache_scale"][0] if format == "e4m3" else scale
+    )
+    out, lse = ROCMAiterMLASparseImpl._forward_mla(impl, layer, q, call["cache"], batch, need_lse=need_lse)
+    expected, expected_lse = case.answer(call)
+    assert_rows_close(out, expected, 1e-2)
+    if need_lse:
+        torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=2e-2)
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
@@ -167,23 +301,31 @@ def test_unified_attention(platform, rocm_ops, cache_dtype):
     assert_rows_close(out, case.answer(call)[0], 1e-2)
 
 
-@pytest.mark.parametrize("block", [1, 64])
-def test_the_indexers_scores(platform, rocm_ops, block):
+@pytest.mark.parametrize(("card", "block"), [("gfx942", 1), ("gfx950", 64), ("gfx1250", 64)])
+def test_the_indexers_scores_and_choice(platform, rocm_ops, monkeypatch, card, block):
     from vllm.v1.attention.ops import rocm_aiter_mla_sparse as sparse
     from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
+    # vLLM calls another module of AITER on each card.
+    monkeypatch.setattr(sparse, f"_ON_{card.upper()}", True)
+    monkeypatch.setattr(sparse, "_USE_FUSED_PAGED_MQA_LOGITS", card != "gfx1250")
+    monkeypatch.setattr(sparse, "get_cdna_version", lambda: {"gfx942": 3, "gfx950": 4, "gfx1250": 5}[card])
+    monkeypatch.setattr(rocm_ops, "is_gfx942_dsa_decode_top_k_enabled", lambda: card == "gfx942")
     case = IndexerCase(((2, 130), (2, 2), (2, 64)), 32, 128, "e4m3", "e4m3", block, exact=False)
     call = case.build(platform)
     expected, cache = case.answer(call), index_pages(call, preshuffle=block > 1)
     arguments = call["q"].unflatten(0, (3, 2)), cache, call["weights"], call["kv_lens"], call["block_table"]
     init_workspace_manager(torch.device(platform))
     try:
-        # On other cards, vLLM asks for a module of a later AITER.
-        with mock.patch.object(sparse, "_ON_GFX1250", True):
-            paged = sparse.rocm_fp8_paged_mqa_logits(*arguments, None, expected.shape[1])
+        paged = sparse.rocm_fp8_paged_mqa_logits(*arguments, None, expected.shape[1])
     finally:
         reset_workspace_manager()
     assert_scores_close(paged, expected)
+    chosen = poisoned((6, 16), torch.int32, platform)
+    rocm_ops.indexer_top_k_decode(paged, 2, call["kv_lens"], chosen, 16)
+    assert torch.equal(
+        chosen.long().sort().values, attention_oracle.best_positions(expected, 16).sort().values
+    )
 
     pages = call["block_table"][0].long()
     keys = raw(call["cache"])[pages].flatten(0, 1)[:130].view(call["cache"].dtype)
@@ -193,3 +335,5 @@ def test_the_indexers_scores(platform, rocm_ops, block):
     # vLLM does not ask for the scores outside a query's bounds.
     flat[0, 129] = -torch.inf
     assert_scores_close(flat, expected[:2, :130])
+    rocm_ops.indexer_top_k_prefill(flat, *bounds, chosen[:2].fill_(-1), 16)
+    assert torch.equal(chosen[:2].long().sort().values, attention_oracle.best_positions(expected[:2], 16))

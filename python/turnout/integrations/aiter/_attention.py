@@ -1,12 +1,13 @@
 """MLA, its cache write, and unified attention."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import turnout
-from turnout.integrations.aiter._enums import refuse
+from turnout.integrations.aiter._enums import refuse, refuse_fnuz
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -19,37 +20,68 @@ def _queries(q: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     return q.to(dtype) if scale is None else (q.float() * scale.reshape(())).to(dtype)
 
 
-def _mla(
-    call: str,
-    q: Tensor,
-    kv_buffer: Tensor,
-    o: Tensor,
-    qo_indptr: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor,
-    kv_last_page_lens: Tensor,
-    sm_scale: float | None,
-    kv_scale: Tensor | None,
-    return_lse: bool,
-) -> Tensor | None:
+class _Requests(NamedTuple):
+    """A batch as `turnout.mla` takes it with one flat list of pages."""
+
+    query_starts: Tensor
+    kv_lens: Tensor
+    page_starts: Tensor
+
+
+def _requests(
+    call: str, kv_buffer: Tensor, qo_indptr: Tensor, kv_indptr: Tensor, last_lens: Tensor
+) -> _Requests:
     if kv_buffer.dim() != 4 or kv_buffer.shape[2] != 1:
         raise ValueError(
             f"{call}: kv_buffer has shape {list(kv_buffer.shape)}; expected [pages, page_size, 1, dim]."
         )
     if kv_buffer.dtype == torch.uint8:
         raise TypeError(f"{call}: kv_buffer is torch.uint8; expected q's dtype or {FP8}.")
-    requests, page_size = len(qo_indptr) - 1, kv_buffer.shape[1]
-    kv_lens = kv_indptr[: requests + 1].diff()
+    count, page_size = len(qo_indptr) - 1, kv_buffer.shape[1]
+    kv_lens = kv_indptr[: count + 1].diff()
     if page_size > 1:
-        kv_lens = ((kv_lens - 1) * page_size + kv_last_page_lens[:requests]).masked_fill(kv_lens == 0, 0)
+        kv_lens = ((kv_lens - 1) * page_size + last_lens[:count]).masked_fill(kv_lens == 0, 0)
+    return _Requests(qo_indptr, kv_lens, kv_indptr[:count])
+
+
+def _by_token(requests: _Requests, tokens: int, shard: tuple[Tensor, int, int] | None) -> _Requests:
+    """Each query as a request of its own, which sees all its keys.
+
+    With `shard`, (g_kv_indptr, ranks, rank), key j lies at j * ranks + rank, and the mask is causal in that.
+    """
+    query_starts, kv_lens, page_starts = requests
+    if len(kv_lens) == 0:
+        return requests
+    starts = torch.arange(tokens + 1, dtype=torch.int32, device=kv_lens.device)
+    rows = starts[:-1]
+    owners = torch.searchsorted(query_starts[1:].contiguous(), rows, right=True).clamp(max=len(kv_lens) - 1)
+    ends, seen = query_starts[1:][owners], kv_lens[owners]
+    if shard is not None:
+        global_indptr, ranks, rank = shard
+        positions = global_indptr.diff()[owners].int() - (ends - rows)
+        seen = seen.minimum(((positions - rank) // ranks + 1).clamp(min=0))
+    is_spare = (rows < query_starts[0]) | (rows >= ends)
+    return _Requests(starts, seen.masked_fill(is_spare, 0), page_starts[owners])
+
+
+def _mla(
+    q: Tensor,
+    kv_buffer: Tensor,
+    o: Tensor,
+    requests: _Requests,
+    kv_indices: Tensor,
+    sm_scale: float | None,
+    kv_scale: Tensor | None,
+    return_lse: bool,
+) -> Tensor | None:
     attend = functools.partial(
         turnout.mla,
         q,
         kv_buffer[:, :, 0],
         kv_indices,
-        qo_indptr,
-        kv_lens,
-        page_starts=kv_indptr[:requests],
+        requests.query_starts,
+        requests.kv_lens,
+        page_starts=requests.page_starts,
         scale=q.shape[-1] ** -0.5 if sm_scale is None else sm_scale,
         latent=o.shape[-1],
         cache_scale=kv_scale if kv_buffer.dtype == FP8 else None,
@@ -59,6 +91,25 @@ def _mla(
         return attend(return_lse=True)[1]
     attend()
     return None
+
+
+def _shard(
+    g_kv_indptr: Tensor | None, cp_world_size: int, cp_rank: int, requests: int, page_size: int
+) -> tuple[Tensor, int, int] | None:
+    if not 0 <= cp_rank < cp_world_size:
+        raise ValueError(
+            f"mla_decode_fwd: cp_rank is {cp_rank}; expected below cp_world_size, {cp_world_size}."
+        )
+    if cp_world_size == 1:
+        return None
+    if g_kv_indptr is None or len(g_kv_indptr) <= requests:
+        came = "None" if g_kv_indptr is None else f"{len(g_kv_indptr)} long"
+        raise ValueError(f"mla_decode_fwd: g_kv_indptr is {came}; expected {requests + 1} global offsets.")
+    if page_size != 1:
+        raise ValueError(
+            f"mla_decode_fwd: cp_world_size is {cp_world_size}; expected 1 with pages of {page_size}."
+        )
+    return g_kv_indptr, cp_world_size, cp_rank
 
 
 def mla_decode_fwd(
@@ -87,26 +138,27 @@ def mla_decode_fwd(
     intra_batch_mode: bool = False,
     return_logits: bool = False,
     return_lse: bool = False,
+    g_kv_indptr: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
     causal: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """Absorbed causal MLA into `o`. Returns (o, lse or None), where AITER's first is its scratch.
+    """Absorbed MLA into `o`. Returns (o, lse or None), where AITER's first is its scratch.
 
     Turnout splits the work on the device, so the splits and the planner's buffers are ignored.
     """
-    refuse(
-        "mla_decode_fwd",
-        nhead_kv=nhead_kv != 1,
-        logit_cap=logit_cap > 0,
-        return_logits=return_logits,
-        causal=not causal,
-    )
+    refuse("mla_decode_fwd", nhead_kv=nhead_kv != 1, logit_cap=logit_cap > 0, return_logits=return_logits)
+    refuse_fnuz("mla_decode_fwd", q=q, kv_buffer=kv_buffer)
     if page_size != 1 and kv_buffer.shape[1:2] != (page_size,):
         raise ValueError(
             f"mla_decode_fwd: page_size is {page_size}; expected that of kv_buffer, {list(kv_buffer.shape)}."
         )
-    pages = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
+    requests = _requests("mla_decode_fwd", kv_buffer, qo_indptr, kv_indptr, kv_last_page_lens)
+    shard = _shard(g_kv_indptr, cp_world_size, cp_rank, len(requests.kv_lens), kv_buffer.shape[1])
+    if shard is not None or not causal:
+        requests = _by_token(requests, len(q), shard if causal else None)
     q = _queries(q, q_scale, o.dtype)
-    return o, _mla("mla_decode_fwd", q, kv_buffer, o, *pages, sm_scale, kv_scale, return_lse)
+    return o, _mla(q, kv_buffer, o, requests, kv_indices, sm_scale, kv_scale, return_lse)
 
 
 def mla_prefill_fwd(
@@ -124,56 +176,11 @@ def mla_prefill_fwd(
 ) -> tuple[Tensor, Tensor]:
     """Absorbed causal MLA into `o`. Returns `o`, and the lse as [tokens, 1, heads, 1]."""
     refuse("mla_prefill_fwd", logit_cap=logit_cap > 0)
-    pages = qo_indptr, kv_indptr, kv_indices, kv_last_page_lens
-    lse = _mla("mla_prefill_fwd", q, kv_buffer, o, *pages, sm_scale, None, True)
+    refuse_fnuz("mla_prefill_fwd", q=q, kv_buffer=kv_buffer)
+    requests = _requests("mla_prefill_fwd", kv_buffer, qo_indptr, kv_indptr, kv_last_page_lens)
+    lse = _mla(q, kv_buffer, o, requests, kv_indices, sm_scale, None, True)
     assert lse is not None
     return o, lse[:, None, :, None]
-
-
-def get_mla_metadata_info_v1(
-    batch_size: int,
-    max_seqlen_qo: int,
-    num_head_qo: int,
-    q_dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    is_sparse: bool,
-    fast_mode: bool = True,
-    num_kv_splits: int = 32,
-    intra_batch_mode: bool = False,
-    max_split_per_batch: int = -1,
-) -> tuple[tuple[int, torch.dtype], ...]:
-    """The size and dtype of the planner's six buffers, which nothing here reads."""
-    return ((1, torch.uint64), *[(1, torch.int32)] * 5)
-
-
-def get_mla_metadata_v1(
-    seqlens_qo_indptr: Tensor,
-    seqlens_kv_indptr: Tensor,
-    kv_last_page_lens: Tensor,
-    num_heads_per_head_k: int,
-    num_heads_k: int,
-    is_causal: bool,
-    work_metadata_ptrs: Tensor,
-    work_info_set: Tensor,
-    work_indptr: Tensor,
-    reduce_indptr: Tensor,
-    reduce_final_map: Tensor,
-    reduce_partial_map: Tensor,
-    page_size: int = 1,
-    kv_granularity: int = 16,
-    max_seqlen_qo: int = -1,
-    uni_seqlen_qo: int = -1,
-    fast_mode: bool = True,
-    topk: int = -1,
-    max_split_per_batch: int = -1,
-    intra_batch_mode: bool = False,
-    dtype_q: torch.dtype | None = None,
-    dtype_kv: torch.dtype | None = None,
-) -> None:
-    """Nothing is planned on the host. Plans that would change the later call's result are refused."""
-    refuse("get_mla_metadata_v1", topk=topk >= 0)
-    if not is_causal and max_seqlen_qo != 1:
-        raise ValueError("get_mla_metadata_v1: is_causal is False; expected True, unless max_seqlen_qo is 1.")
 
 
 def concat_and_cache_mla(
@@ -183,6 +190,7 @@ def concat_and_cache_mla(
         raise ValueError(
             f"concat_and_cache_mla: kv_cache_dtype is {kv_cache_dtype!r}; expected 'auto' or 'fp8'."
         )
+    refuse_fnuz("concat_and_cache_mla", kv_cache=kv_cache)
     is_fp8, tokens = kv_cache_dtype != "auto", len(slot_mapping)
     if kv_cache.itemsize != (1 if is_fp8 else 2):
         raise TypeError(
@@ -226,8 +234,9 @@ def unified_attention(
     sinks: Tensor | None = None,
     shuffled_kv_cache: bool = False,
     skip_reduce: bool = False,
+    equal_seqlen_q: bool = False,
 ) -> Tensor:
-    """Causal paged attention into `out`, which holds result / output_scale if that is given."""
+    """Paged attention into `out`, which holds result / output_scale if that is given."""
     refuse(
         "unified_attention",
         q_scales=q_scales is not None,
@@ -236,16 +245,19 @@ def unified_attention(
         shuffled_kv_cache=shuffled_kv_cache,
         skip_reduce=skip_reduce,
     )
-    if not causal:
-        raise ValueError("unified_attention: causal is False; expected True.")
+    refuse_fnuz("unified_attention", q=q, k=k, v=v, out=out)
+    if not causal and max(window_size) >= 0:
+        raise ValueError(f"unified_attention: window_size is {window_size}; expected (-1, -1) unless causal.")
     dtype = next((each.dtype for each in (k, out) if each.itemsize == 2), torch.bfloat16)
     result = turnout.attention(
         _queries(q, q_descale, dtype),
         k,
         v,
-        block_table[: len(seqused_k)],
-        cu_seqlens_q,
-        seqused_k,
+        # AITER's kernel takes tables of any integer type.
+        block_table[: len(seqused_k)].int(),
+        cu_seqlens_q.int(),
+        seqused_k.int(),
+        causal=causal,
         scale=softmax_scale,
         window=window_size[0] + 1 if window_size[0] >= 0 else None,
         sinks=sinks,

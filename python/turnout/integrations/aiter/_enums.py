@@ -3,6 +3,9 @@
 import enum
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
 _Enum = TypeVar("_Enum", bound=enum.Enum)
 
 
@@ -11,6 +14,9 @@ class ActivationType(enum.IntEnum):
     Silu = 0
     Gelu = 1
     Swiglu = 2
+    Situv2 = 3
+    GeluTanh = 4
+    Relu2 = 5
 
 
 class QuantType(enum.IntEnum):
@@ -32,10 +38,9 @@ class GateMode(enum.StrEnum):
 
 
 def member(name: str, given: Any, allowed: tuple[_Enum, ...]) -> _Enum:
-    """By value, so that an installed AITER's own members do as well."""
-    value = getattr(given, "value", given)
+    """By name, so that an installed AITER's members do as well, however it numbers them; or else by value."""
     for each in allowed:
-        if each.value == value:
+        if each.name == given.name if hasattr(given, "name") else each.value == given:
             return each
     raise ValueError(f"{name} is {given!r}; expected one of {', '.join(each.name for each in allowed)}.")
 
@@ -44,3 +49,12 @@ def refuse(call: str, **is_given: bool) -> None:
     for option, given in is_given.items():
         if given:
             raise ValueError(f"{call}: {option} is set; Turnout does not apply it, so expected its default.")
+
+
+def refuse_fnuz(call: str, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype == torch.float8_e4m3fnuz:
+            raise TypeError(
+                f"{call}: {name} is torch.float8_e4m3fnuz, the FP8 of gfx942, which Turnout does not read or "
+                "write; expected torch.float8_e4m3fn or a 16-bit dtype."
+            )

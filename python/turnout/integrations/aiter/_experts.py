@@ -7,7 +7,7 @@ model alive.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,14 @@ def check_in_storage(name: str, tensor: Tensor) -> None:
     extent, held = _extent(tensor.shape, tensor.stride()), tensor.untyped_storage().nbytes()
     if extent and held < (needed := (int(tensor.storage_offset()) + extent) * tensor.itemsize):
         raise ValueError(f"fused_moe: {name} has a storage of {held} bytes; expected at least {needed}.")
+
+
+class Activation(NamedTuple):
+    """As `Experts` takes it."""
+
+    name: str
+    limit: float | None = None
+    alpha: float | None = None
 
 
 class Place(NamedTuple):
@@ -101,23 +109,29 @@ def experts_at(
     bias1: Place | None,
     bias2: Place | None,
     quant_type: QuantType,
-    activation: str,
-    limit: float | None,
+    activation: Activation,
+    input_precision: Literal["native", "fp8"],
+    prefix: str,
 ) -> Experts:
-    gate_up, down = _weight("w1", w1, w1_scale, quant_type), _weight("w2", w2, w2_scale, quant_type)
+    """`prefix` is that of the weights' names, for messages."""
+    gate_up = _weight(f"{prefix}w1", w1, w1_scale, quant_type)
+    down = _weight(f"{prefix}w2", w2, w2_scale, quant_type)
+    is_gated = gate_up.shape[1] != down.shape[2]
+    if not is_gated and activation.limit is not None:
+        name = "linear_beta" if activation.name == "situ" else "swiglu_limit"
+        raise ValueError(f"fused_moe: {name} is set; expected None, since w1 has no gate rows.")
     input_scales = None
     if a1_scale is not None and a2_scale is not None:
         input_scales = a1_scale.alias().view(-1), a2_scale.alias().view(-1)
-    # With per_1x32 AITER picks the activations' precision by the batch size. Turnout never lowers it so.
-    is_native = quant_type in (QuantType.No, QuantType.per_1x32)
     return Experts(
         gate_up,
         down,
-        activation=activation,
-        gate_layout="none" if gate_up.shape[1] == down.shape[2] else "separated",
-        limit=limit,
+        activation=activation.name,
+        gate_layout="separated" if is_gated else "none",
+        limit=activation.limit,
+        alpha=activation.alpha,
         gate_up_bias=None if bias1 is None else bias1.alias(),
         down_bias=None if bias2 is None else bias2.alias(),
-        input_precision="native" if is_native else "fp8",
+        input_precision=input_precision,
         input_scales=input_scales,
     )

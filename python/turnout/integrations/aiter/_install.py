@@ -9,11 +9,15 @@ from typing import Any
 import torch
 
 from turnout.integrations.aiter import _guards, _layouts
+from turnout.integrations.aiter._moe import QUANT_TYPES
 
-_ROUTERS = ("grouped_topk", "biased_grouped_topk", "top_k_per_row_prefill", "top_k_per_row_decode")
+_ROUTERS = (
+    *("topk_gating", "grouped_topk", "biased_grouped_topk"),
+    *("top_k_per_row_prefill", "top_k_per_row_decode"),
+)
 _GATES = ("topk_softmax", "topk_sigmoid")
 _CACHE = ("concat_and_cache_mla",)
-_PLANNER = ("get_mla_metadata_info_v1", "get_mla_metadata_v1")
+_PLANNER = ("get_mla_metadata_info_v1", "get_mla_metadata_v1", "get_mla_decode_shape_support")
 _ENUMS = ("ActivationType", "QuantType")
 _SHUFFLES = (
     *("shuffle_weight", "shuffle_weight_a16w4", "moe_shuffle_weight"),
@@ -22,20 +26,25 @@ _SHUFFLES = (
 _TRITON = {
     "unified_attention": ("unified_attention",),
     "fp8_mqa_logits": ("fp8_mqa_logits",),
-    "pa_mqa_logits": ("deepgemm_fp8_paged_mqa_logits",),
+    "pa_mqa_logits": ("deepgemm_fp8_paged_mqa_logits", "deepgemm_fp8_paged_mqa_logits_persistent_schedule"),
 }
 # Parents come before their children.
 _MODULES: dict[str, tuple[str, ...]] = {
     "aiter": (*_ENUMS, *_ROUTERS, *_GATES, *_CACHE, *_PLANNER),
     "aiter.fused_moe": ("fused_moe", "fused_topk", "moe_sorting"),
     "aiter.fused_moe_bf16_asm": ("asm_moe_tkw1",),
-    "aiter.mla": ("mla_decode_fwd", "mla_prefill_fwd"),
+    "aiter.mla": ("mla_decode_fwd", "mla_prefill_fwd", "get_meta_param"),
+    "aiter.mqa_logits": ("mqa_logits",),
+    "aiter.paged_mqa_logits": ("paged_mqa_logits",),
     "aiter.ops": (),
     "aiter.ops.attention": _PLANNER,
     "aiter.ops.cache": _CACHE,
     "aiter.ops.enum": _ENUMS,
-    "aiter.ops.flydsl": (),
+    "aiter.ops.flydsl": ("flydsl_fp8_mqa_logits",),
     "aiter.ops.flydsl.moe_common": ("GateMode",),
+    "aiter.ops.flydsl.topk": (),
+    "aiter.ops.flydsl.topk.topk_per_row": ("flydsl_top_k_per_row_decode",),
+    "aiter.ops.moe_limits": (),
     "aiter.ops.moe_op": _GATES,
     "aiter.ops.shuffle": _SHUFFLES,
     "aiter.ops.topk": _ROUTERS,
@@ -46,6 +55,8 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "aiter.utility": (),
     "aiter.utility.fp4_utils": ("e8m0_shuffle",),
 }
+# Calls that differ from another only in which of AITER's kernels they run.
+_ALIASES = {"mqa_logits": "fp8_mqa_logits", "flydsl_top_k_per_row_decode": "top_k_per_row_decode"}
 _DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e8m0": torch.float8_e8m0fnu,
@@ -128,13 +139,18 @@ def install() -> None:
     _layouts.start(is_late="aiter.ops.shuffle" in sys.modules)
     installed = {name: _installed_module(name) for name in _MODULES}
     for name, module in installed.items():
-        ours = {each: getattr(calls, each) for each in _MODULES[name]}
+        ours = {each: getattr(calls, _ALIASES.get(each, each)) for each in _MODULES[name]}
         if module is not None:
             ours = {each: value for each, value in ours.items() if not isinstance(value, type)}
             for each in {*_SHUFFLES, "e8m0_shuffle"}.intersection(ours, dir(module)):
                 ours[each] = _guards.for_experts_only(ours[each], getattr(module, each))
         elif name == "aiter":
             ours["dtypes"] = types.SimpleNamespace(**_DTYPES, d_dtypes=_DTYPES)
+        if name == "aiter.ops.moe_limits":
+            # vLLM asks this whether `swiglu_limit` is applied, in whichever enum `aiter` gives it.
+            enum = getattr(sys.modules["aiter"], "QuantType", None)
+            members = (getattr(enum, each.name, each) for each in QUANT_TYPES)
+            ours["RUNTIME_SILU_LIMIT_QUANT_TYPES"] = frozenset(members)
         sys.modules[name] = _Overlay(name, ours, module)
         parent, _, child = name.rpartition(".")
         if parent:

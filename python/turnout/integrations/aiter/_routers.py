@@ -5,6 +5,41 @@ from torch import Tensor
 
 import turnout
 
+_SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid", "softmax": "softmax"}
+
+
+def topk_gating(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    correction_bias: Tensor | None = None,
+    need_renorm: bool = True,
+    routed_scaling_factor: float = 1.0,
+    score_func: str = "sqrtsoftplus",
+    num_shared_experts: int = 0,
+) -> None:
+    """The last `num_shared_experts` logits are not routed. Their sigmoids follow the routed weights."""
+    if score_func not in _SCORES:
+        raise ValueError(f"topk_gating: score_func is {score_func!r}; expected one of {list(_SCORES)}.")
+    top_k, routed = topk_indices.shape[1], gating_output.shape[1] - num_shared_experts
+    if num_shared_experts and not 0 < num_shared_experts <= topk_weights.shape[1] - top_k:
+        raise ValueError(
+            f"num_shared_experts is {num_shared_experts}; expected at most the "
+            f"{topk_weights.shape[1] - top_k} columns that topk_weights has beyond those of topk_indices."
+        )
+    turnout.route(
+        gating_output[:, :routed],
+        top_k,
+        score=_SCORES[score_func],
+        normalize=need_renorm,
+        # AITER takes an empty bias for none.
+        bias=None if correction_bias is None or not correction_bias.numel() else correction_bias.float(),
+        scale=routed_scaling_factor,
+        out=(topk_indices, topk_weights[:, :top_k]),
+    )
+    if num_shared_experts:
+        topk_weights[:, top_k : top_k + num_shared_experts] = gating_output[:, routed:].float().sigmoid()
+
 
 def topk_softmax(
     topk_weights: Tensor,
@@ -22,11 +57,12 @@ def topk_softmax(
             "expected 'sigmoid' or ''."
         )
     tokens, top_k = topk_indices.shape
-    routed = gating_output.shape[1] - num_shared_experts
-    out = topk_indices, topk_weights[:, :top_k]
-    turnout.route(gating_output[:, :routed], top_k, normalize=need_renorm, out=out)
-    if num_shared_experts and shared_expert_scoring_func:
-        topk_weights[:, top_k : top_k + num_shared_experts] = gating_output[:, routed:].float().sigmoid()
+    if shared_expert_scoring_func:
+        gating = topk_weights, topk_indices, gating_output
+        topk_gating(*gating, None, need_renorm, 1.0, "softmax", num_shared_experts)
+    else:
+        routed = gating_output[:, : gating_output.shape[1] - num_shared_experts]
+        topk_gating(topk_weights, topk_indices, routed, None, need_renorm, 1.0, "softmax")
     slots = torch.arange(top_k * tokens, dtype=torch.int32, device=gating_output.device)
     token_expert_indices.copy_(slots.view(top_k, tokens).T)
 

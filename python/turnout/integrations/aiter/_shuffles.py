@@ -1,6 +1,8 @@
 """The weight shuffles. Turnout reads weights as checkpoints store them, so each is the identity."""
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from turnout.integrations.aiter._layouts import keep_plain
 
@@ -11,8 +13,16 @@ def shuffle_weight(
     use_int4: bool = False,
     is_guinterleave: bool = False,
     gate_up: bool = False,
+    pad_k_to: int = 0,
 ) -> Tensor:
-    return keep_plain("x", x, "weight")
+    """With `pad_k_to`, a copy whose rows are filled with zeros to a multiple of that many elements."""
+    if pad_k_to < 0:
+        raise ValueError(f"shuffle_weight: pad_k_to is {pad_k_to}; expected at least 0.")
+    keep_plain("x", x, "weight")
+    if not pad_k_to or not (missing := -x.shape[-1] % pad_k_to):
+        return x
+    padded = pad(x.contiguous().view(torch.uint8), (0, missing * x.itemsize))
+    return keep_plain("x", padded.view(x.dtype), "weight")
 
 
 def moe_shuffle_weight(

@@ -35,12 +35,20 @@ def moe_sorting(
     return_local_topk_ids: bool = False,
     accumulate: bool = True,
     flat: bool = False,
+    output_aux: bool = False,
+    output: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The slots by expert and then token, each expert's padded to whole blocks.
 
     Returns (sorted_ids, sorted_weights, sorted_expert_ids, num_valid_ids, moe_buf).
     """
-    refuse("moe_sorting", return_local_topk_ids=return_local_topk_ids, flat=flat)
+    refuse(
+        "moe_sorting",
+        return_local_topk_ids=return_local_topk_ids,
+        flat=flat,
+        output_aux=output_aux,
+        output=output is not None,
+    )
     (tokens, top_k), device = topk_ids.shape, topk_ids.device
     if tokens >= 1 << TOKEN_BITS:
         raise ValueError(f"moe_sorting: topk_ids has {tokens} rows; expected fewer than {1 << TOKEN_BITS}.")
