@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import turnout
 from models import walk
@@ -102,6 +103,7 @@ def test_other_layouts_of_stacked_experts(layout, tmp_path):
     assert_same_model(model, type(stock).from_pretrained(tmp_path / "twin", experts_implementation="eager"))
 
 
+@pytest.mark.skipif(not walk.IS_NEWEST, reason="The oldest release's own DeepSeek-V4 fails in bf16.")
 def test_deepseek_v4_as_published(tmp_path):
     """Its routed experts are MXFP4 in int8, with scales named `scale`, under an FP8 config."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -126,6 +128,7 @@ def test_deepseek_v4_as_published(tmp_path):
     assert_same_model(model, load_stock(twin, torch.float32))
 
 
+@pytest.mark.skipif(not walk.IS_NEWEST, reason="The oldest release lacks the family.")
 def test_a_layer_with_no_match_is_dequantised_for_transformers(tmp_path, capsys, caplog):
     """No kernel takes a negative limit."""
     stock = small_model("bailing_hybrid", expert_swiglu_limit_list=[0, 0, -2, 7])
@@ -164,10 +167,12 @@ def test_packed_experts_are_copied_loaded_and_cast(folders, tmp_path):
     assert {experts.device.type for experts in packed(model.to("meta"))} == {"meta"}
 
 
-def test_packed_experts_refuse_training_and_saving(folders, tmp_path):
+def test_packed_experts_refuse_training_tracing_and_saving(folders, tmp_path):
     model = load(folders[1])
     with pytest.raises(RuntimeError, match="Turnout is for inference"):
         model(IDS, labels=IDS).loss.backward()
+    with pytest.raises(RuntimeError, match="cannot record packed experts"):
+        make_fx(model.model.layers[0].mlp)(torch.ones(1, 2, 64).bfloat16())
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(tmp_path)
 

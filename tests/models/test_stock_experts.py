@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import gelu, silu
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.moe import use_experts_implementation
@@ -313,6 +314,22 @@ def test_compiled_gradients_are_those_of_transformers(caplog):
     Custom.forward.__wrapped__(twin, x.double(), ids, gates).square().sum().backward()
     assert relative_error(module.down_proj.grad, twin.down_proj.grad) < 0.02
     assert "gradients" in lines(caplog)[0]
+
+
+@pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*:DeprecationWarning"
+)
+@pytest.mark.parametrize("tracer", ["jit", "make_fx", "export"])
+@torch.no_grad()
+def test_a_traced_module_follows_its_inputs(tracer, kernel):
+    module, (x, ids, gates) = custom(), case()
+    traced = {
+        "jit": lambda: torch.jit.trace(module, case(), check_trace=False),
+        "make_fx": lambda: make_fx(module)(*case()),
+        "export": lambda: torch.export.export(module, case()).module(),
+    }[tracer]()
+    assert relative_error(traced(-x, ids.flip(0), gates), exact(module, -x, ids.flip(0), gates)) < 0.01
+    assert len(kernel) == (tracer == "export")
 
 
 @pytest.mark.parametrize("block", [(64, 128), None], ids=["blocks", "tensors"])

@@ -24,12 +24,13 @@ from models.small_models import FAMILIES, VOCABULARY, experts_of, small_model
 from turnout._serve.engine import start_engine
 from turnout._serve.interface import Sampling
 from turnout.cli.options import causal_model
-from turnout.integrations.transformers import experts
+from turnout.integrations.transformers import experts, release
 from turnout.integrations.transformers.blocks import TurnoutBlock
 from turnout.integrations.transformers.packed import PackedExperts
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "families.md"
 IDS = torch.randint(8, VOCABULARY, (2, 14), generator=torch.Generator().manual_seed(0))
+IS_NEWEST = transformers.__version__.startswith("{}.{}.".format(*release.NEWEST))
 _PREFILL = 10
 _BLOCK = 32
 # Of the logits of two models in bf16. Each call of the experts is held to Turnout's own promise.
@@ -43,7 +44,7 @@ _ROUTED = re.compile(
 _TEMPLATE = """\
 # Families of transformers
 
-Of the {total} families in transformers {release} that have an experts class, {count} run them on Turnout.
+Of the {total} families in transformers {series} that have an experts class, {count} run them on Turnout.
 Each is named by its folder in transformers. The [guide](../guide/transformers.md) shows how to run one.
 
 `python -m models.walk`, in `tests/`, writes this page. It gives each family a small model with random
@@ -234,7 +235,7 @@ def page(rows):
     running = [row for row in rows if not row.declined]
     return _TEMPLATE.format(
         total=len(rows),
-        release=".".join(transformers.__version__.split(".")[:2]),
+        series=".".join(transformers.__version__.split(".")[:2]),
         count=len(running),
         running="\n".join(map(line, running)),
         declined="\n".join(line(row) for row in rows if row.declined),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result, is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.utils import parametrize
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -48,6 +49,9 @@ def run_experts(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Ten
     ids, gates = (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: "weight" in name)))
     tensors = probe.tensors_of(module)
     inputs = hidden_states, ids, gates, *tensors
+    if is_recording():
+        note(module, "torch.jit.trace and make_fx cannot record Turnout's kernels")
+        return _stock(tensors)(module, hidden_states, ids, gates)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
         if module.training or is_compiling():
             _note_training(id(module))
@@ -58,6 +62,14 @@ def run_experts(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Ten
         result = _operator(_register(id(module)), *inputs)
         return result
     return _run(module, hidden_states, ids, gates, tensors)
+
+
+def is_recording() -> bool:
+    """Whether a tracer is at work that sees only PyTorch's operators, and would miss a kernel's launch."""
+    if is_compiling():
+        return False
+    is_jit: bool = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return is_jit or get_proxy_mode() is not None
 
 
 def form_of(module: Any) -> Form:
