@@ -412,10 +412,11 @@ def test_a_bad_global_scale_is_refused(platform, saved, tmp_path, name, scale):
         summed(folder, platform, stock_case(block)[0], 1, 0)
 
 
-def test_groups_that_the_config_denies_are_refused(platform, saved, tmp_path):
+@pytest.mark.parametrize(("size", "found", "expected"), [(256, 3, 2), (64, 2, 4)])
+def test_groups_that_the_config_denies_are_refused(platform, saved, tmp_path, size, found, expected):
     folder, block = quantised_qwen(saved, tmp_path / "model", "awq")
-    folder = with_changes(folder, {}, {"quantization_config": _AWQ | {"group_size": 256}})
-    with pytest.raises(ValueError, match="has 3 groups in a row; expected 2"):
+    folder = with_changes(folder, {}, {"quantization_config": _AWQ | {"group_size": size}})
+    with pytest.raises(ValueError, match=f"has {found} groups in a row; expected {expected}"):
         summed(folder, platform, stock_case(block)[0], 1, 0)
 
 

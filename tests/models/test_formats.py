@@ -178,11 +178,43 @@ def test_modelopts_input_factors_join_the_weights(quantized, tmp_path):
         ("modelopt-gpt-oss-mxfp8", "groups along its outputs"),
     ],
 )
-def test_experts_that_no_kernel_reads_say_that_they_are_dequantised(quantized, name, reason):
+def test_experts_that_no_kernel_reads_say_that_they_are_dequantised(quantized, caplog, name, reason):
     folder, twin = quantized(name)
     text = " ".join(str(turnout.load_layer(folder, last_layer(twin), device="meta").explain(1)).split())
     assert "held dequantised" in text
     assert reason in text
+    assert "dequantises" not in caplog.text
+    for load in (functools.partial(turnout.load_layer, layer=last_layer(twin)), turnout.from_pretrained):
+        caplog.clear()
+        load(folder, device="cpu")
+        [line] = [each for each in caplog.messages if "dequantises experts to torch.bfloat16" in each]
+        assert reason in line
+
+
+def test_packed_experts_load_without_a_warning(quantized, caplog):
+    turnout.load_layer(quantized("awq")[0], 0)
+    assert not caplog.messages
+
+
+def test_dequantised_experts_take_the_models_dtype(quantized, tmp_path):
+    folder, twin = quantized("compressed-int8")
+    layer, stored = last_layer(twin), load_file(folder / "model.safetensors")
+    name = f"model.layers.{layer}.mlp.experts.1.down_proj.weight"
+    down = turnout.load_layer(edited(folder, tmp_path, {"dtype": "float16"}), layer).experts.down
+    assert torch.equal(down.values[1], (stored[name] * stored[f"{name}_scale"].float()).half())
+    assert down.values.dtype == torch.float16
+
+    huge = {f"{name}_scale": torch.full_like(stored[f"{name}_scale"], 1e4)}
+    too_large = edited(folder, tmp_path, {"dtype": "float16"}, lambda tensors: tensors.update(huge))
+    refused(ValueError, f"{name}_scale...infinity in torch.float16", too_large, layer)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_dequantised_experts_take_8_bit_inputs(quantized, precision):
+    folder, twin = quantized("compressed-int8")
+    layer = turnout.load_layer(folder, last_layer(twin), input_precision=precision)
+    x, expected = stock_case(block_of(twin, -1))
+    assert oracle.row_errors(run(layer, x), expected).max() < 0.1
 
 
 @pytest.mark.parametrize("kept", ["lm_head", "model.embed_tokens"])

@@ -55,8 +55,7 @@ def load_attention(
     tp, _ = groups.places(tp, (0, 1))
     device = _devices.usable(device)
     source = Checkpoint(checkpoint, headers_only=device.type == "meta", revision=revision)
-    stored = source.config.values.get("dtype", source.config.values.get("torch_dtype"))
-    dtype = input_dtype(dtype, stored)
+    dtype = input_dtype(dtype, source.stored_dtype)
     model, config = source.architecture, source.config
     if not model.family.latent_attention:
         latent = (name for name, family in FAMILIES.items() if family.latent_attention)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +32,10 @@ from turnout.checkpoint.text_model import TextModel
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_log = logging.getLogger("turnout")
+# One line serves all the layers of a model.
+_logged_as_dequantized: weakref.WeakSet[Files] = weakref.WeakSet()
 
 
 def load_layer(
@@ -86,6 +92,7 @@ class Source:
 
     def configure(self, config: dict[str, Any]) -> None:
         self.config = Settings(config, self.text.where)
+        self.stored_dtype = self.config.values.get("dtype", self.config.values.get("torch_dtype"))
 
 
 class Checkpoint(Source):
@@ -141,7 +148,7 @@ class Checkpoint(Source):
                     "expected ep=(rank, size) as well, so that the shared experts count once."
                 )
         block = self.block(layer)
-        reader = Reader(self.files, self.scheme, device, dtype)
+        reader = Reader(self.files, self.scheme, device, dtype, input_dtype(None, self.stored_dtype))
         block.refuse_unknown_tensors(reader)
         builder = _Builder(reader, input_precision, block, holds_down_bias=tp[0] == 0)
         try:
@@ -168,20 +175,13 @@ class Checkpoint(Source):
                 shared=shared,
                 folded=len(folded),
                 shared_gate=None if gate is None else reader.dense(gate),
-                latent=[self._projection(reader, matrix) for matrix in block.latent_projections],
+                latent=[builder.projection(matrix) for matrix in block.latent_projections],
                 groups=groups,
                 place=Place(layer, tp, ep),
                 notes=builder.notes(routed[0] if routed else block.routed(0, channels)),
             )
         finally:
             self.files.unmap()
-
-    def _projection(self, reader: Reader, matrix: Matrix) -> Tensor:
-        """A quantised one becomes the model's dtype, so that no call has to cast it."""
-        if reader.encoding(matrix).scales is not None:
-            stored = self.config.values.get("dtype", self.config.values.get("torch_dtype"))
-            reader = dataclasses.replace(reader, dtype=input_dtype(reader.dtype, stored))
-        return reader.dense(matrix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,7 +197,21 @@ class Projections:
         storage = self.reader.common_storage([part.matrix for slices in experts for part in slices])
         if storage.dequantized_since is not None:
             self.dequantized.append(storage.dequantized_since)
+            self._log_dequantized(storage)
         return storage
+
+    def _log_dequantized(self, storage: Storage) -> None:
+        """Before the memory is taken, so that the line comes before any error for the lack of it."""
+        files = self.reader.files
+        if self.reader.device.type != "meta" and files not in _logged_as_dequantized:
+            _logged_as_dequantized.add(files)
+            _log.warning(
+                "%s: Turnout dequantises experts to %s, since %s. They take 2 bytes a weight, which is "
+                "up to 4 times their stored size.",
+                files.name,
+                storage.value_dtype,
+                storage.dequantized_since,
+            )
 
     def weight(self, storage: Storage, example: list[Slice], experts: list[list[Slice]]) -> Weight:
         shape = sum(len(part.rows) for part in example), len(example[0].columns)
@@ -250,6 +264,10 @@ class _Builder(Projections):
             scale, per_expert = map(self._vector, names, (model.hidden, model.experts))
             return ScaledRouter(*common, scale=scale, per_expert_scale=per_expert, epsilon=model.norm_epsilon)
         return Router(*common)
+
+    def projection(self, matrix: Matrix) -> Tensor:
+        is_quantized = self.reader.encoding(matrix).scales is not None
+        return (self.reader.widening if is_quantized else self.reader).dense(matrix)
 
     def _vector(self, name: str, size: int) -> Tensor:
         module, _, suffix = name.rpartition(".")

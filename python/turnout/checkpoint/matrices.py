@@ -87,6 +87,13 @@ class Reader:
     device: torch.device
     dtype: torch.dtype | None = None
     """What dense matrices are cast to."""
+    model_dtype: torch.dtype = torch.bfloat16
+    """Without a `dtype`, what `widening` gives quantised matrices."""
+
+    @property
+    def widening(self) -> "Reader":
+        """For a quantised matrix that is kept as floats, which no call should have to cast."""
+        return self if self.dtype else dataclasses.replace(self, dtype=self.model_dtype)
 
     def encoding(self, matrix: Matrix) -> Encoding:
         """Decided by the tensors' names alone, so that no file is fetched."""
@@ -140,7 +147,7 @@ class Reader:
                         f"{matrices[0].module}, which is {storages[0]}."
                     )
             if reason is not None:
-                return Storage(DENSE, self.dtype or torch.bfloat16, None, reason)
+                return Storage(DENSE, self.dtype or self.model_dtype, None, reason)
         return storages[0]
 
     def _has(self, matrix: Matrix, suffix: str | None) -> bool:
@@ -189,7 +196,7 @@ class Reader:
         for expert, slices in enumerate(experts if self.device.type != "meta" else ()):
             for part, offset in zip(slices, _offsets(slices), strict=True):
                 if part.rows and part.columns:
-                    values[expert, offset : offset + len(part.rows)] = self.dense(*part)
+                    values[expert, offset : offset + len(part.rows)] = self.widening.dense(*part)
         return Weight.dense(values)
 
     def _weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:

@@ -122,10 +122,8 @@ class Layout:
         """A checkpoint's tensor in the form that vLLM's loader slices into these parameters."""
         scheme = self.scheme
         if scheme.format == "int4":
-            part, columns = (
-                (self.down, whole_intermediate) if is_down else (self.gate_up, self.gate_up.columns)
-            )
-            return self._fit_int4(name, stored, part.block[1], columns, device)
+            columns = whole_intermediate if is_down else self.gate_up.columns
+            return self._fit_int4(name, stored, is_down, columns, device)
         if "weight_scale" not in name:
             return stored
         if scheme.format == "mxfp4" or scheme.is_mxfp8:
@@ -133,11 +131,13 @@ class Layout:
             return stored.to(torch.float8_e8m0fnu).view(torch.uint8) if stored.is_floating_point() else stored
         return self._fit_fp8_scales(stored, is_down, whole_intermediate) if scheme.format == "fp8" else stored
 
-    def _fit_int4(self, name: str, stored: Tensor, block: int, columns: int, device: torch.device) -> Tensor:
+    def _fit_int4(
+        self, name: str, stored: Tensor, is_down: bool, columns: int, device: torch.device
+    ) -> Tensor:
         """A model may have padded its channels, so the tensor's own shape tells its size."""
         scheme = self.scheme
         if stored.dim() == 3:  # Llama 4's loader passes all experts' at once.
-            return torch.stack([self._fit_int4(name, each, block, columns, device) for each in stored])
+            return torch.stack([self._fit_int4(name, each, is_down, columns, device) for each in stored])
         if name.endswith(scheme.values_name):
             return scheme.packing.int4_words(stored, *scheme.packing.extents(stored), device)
         if name.endswith(scheme.scale_name):
@@ -146,11 +146,11 @@ class Layout:
             by_group = scheme.zero_packing.codes(stored, *scheme.zero_packing.extents(stored), stored.device)
         else:
             return stored
-        group = scheme.block[1] or columns
-        if by_group.shape[1] > (expected := math.ceil(columns / group)):
-            raise ValueError(
-                f"{name} has {by_group.shape[1]} groups in a row; expected {expected} from the config."
-            )
+        group, block = scheme.block[1] or columns, (self.down if is_down else self.gate_up).block[1]
+        found, expected = by_group.shape[1], math.ceil(columns / group)
+        # vLLM's loader would take missing groups for padding.
+        if found > expected or (found < expected and not is_down):
+            raise ValueError(f"{name} has {found} groups in a row; expected {expected} from the config.")
         return by_group.repeat_interleave(group // block, 1)[:, : columns // block]
 
     def _fit_fp8_scales(self, scales: Tensor, is_down: bool, whole_intermediate: int) -> Tensor:
