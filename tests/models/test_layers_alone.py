@@ -272,7 +272,8 @@ def test_published_configs_with_fp8_blocks(saved, tmp_path, name, config):
             if "latent_proj" in key:
                 values[key] = values[key].bfloat16()
 
-    config = {**config, "quantization_config": {**FP8, "weight_block_size": block}}
+    fmt = "float8_e4m3fn" if name == "minimax_m2" else "e4m3"
+    config = {**config, "quantization_config": {**FP8, "weight_block_size": block, "fmt": fmt}}
     packed = edited(source, tmp_path / "packed", config, pack)
     twin = edited(source, tmp_path / "twin", tensors=lambda tensors: tensors.update(values))
     stock = type(model).from_pretrained(twin, dtype=torch.float64, experts_implementation="eager")

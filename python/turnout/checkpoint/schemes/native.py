@@ -23,7 +23,7 @@ def read_fp8(settings: Settings) -> Encodings:
     )
     fp4 = settings.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
     settings.section("export").choice("weight_format", ("real_quantized",), "real_quantized")  # Quark's
-    settings.choice("fmt", ("e4m3",), "e4m3")
+    settings.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")  # DeepSeek's spelling, and MiniMax's
     settings.choice("scale_fmt", ("float", "ue8m0"), "float")
     static = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
     block = read_block(settings, "weight_block_size") if "weight_block_size" in settings else (WHOLE, WHOLE)
