@@ -150,8 +150,13 @@ def tokenizer(source: Source, trust_remote_code: bool = False, chat: bool = True
     import transformers
 
     try:
+        # With mistral-common installed, a Mistral would get a tokenizer that has no chat template.
         loaded = transformers.AutoTokenizer.from_pretrained(
-            model, config=config, revision=source.files.revision, trust_remote_code=trust_remote_code
+            model,
+            config=config,
+            revision=source.files.revision,
+            trust_remote_code=trust_remote_code,
+            mistral_format=False,
         )
     except Exception as error:
         source.files.check_for_transformers(*TOKENIZER_FILES)
