@@ -29,6 +29,12 @@ def tagged(form):
     )
 
 
+# What the tokenizers of MiniMax, Gemma and Mistral have as single tokens.
+TOKENS = [
+    *("<minimax:tool_call>", "</minimax:tool_call>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"),
+]
 ANALYSIS = "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant"
 # name: (how its chat template ends, what the model writes, the content and the calls to be found)
 FORMATS = {
@@ -124,5 +130,38 @@ FORMATS = {
         CALLS,
     ),
     "mixtral": ("[/INST]", f"<think>Let me see.</think>[TOOL_CALLS] {AS_LIST}", "", CALLS),
+    "mistral-small-4": (
+        "{# [THINK] [ARGS] #}[/TOOL_RESULTS]",
+        f"[THINK]Let me see.[/THINK]One moment.[TOOL_CALLS]get_weather[ARGS]{AS_JSON}"
+        "[TOOL_CALLS]now[ARGS]{}",
+        "One moment.",
+        CALLS,
+    ),
+    "deepseek-v4": (
+        wide("{# DSML <tool_result> #}<¦Assistant¦><think>"),
+        wide(
+            'Let me see.</think>One moment.\n\n<¦DSML¦tool_calls>\n<¦DSML¦invoke name="get_weather">\n'
+            + tagged('<¦DSML¦parameter name="{0}" string="{2}">{1}</¦DSML¦parameter>\n')
+            + '</¦DSML¦invoke>\n<¦DSML¦invoke name="now">\n</¦DSML¦invoke>\n</¦DSML¦tool_calls>'
+        ),
+        "One moment.",
+        CALLS,
+    ),
+    "minimax-m2": (
+        "]~b]ai\n<think>",
+        'Let me see.</think>\n\nOne moment.\n<minimax:tool_call>\n<invoke name="get_weather">\n'
+        + tagged('<parameter name="{}">{}</parameter>\n')
+        + '</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+        "One moment.",
+        CALLS,
+    ),
+    "gemma-4": (
+        "{# <|channel>thought #}<|turn>model\n\n",
+        "<|channel>thought\nLet me see.<channel|>One moment.<|tool_call>call:get_weather"
+        '{city:<|"|>Zürich <1><|"|>,days:3,where:{x:[1.5,null]},zip:<|"|>8001<|"|>}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+        "One moment.",
+        CALLS,
+    ),
     "granite": ("<|end_of_role|>", f"<think>Let me see.</think><|tool_call|>{AS_LIST}", "", CALLS),
 }

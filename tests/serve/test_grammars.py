@@ -6,7 +6,8 @@ import jsonschema
 import openai
 import pytest
 
-from serve.layouts import FORMATS
+from serve.layouts import CALLS, FORMATS, TOKENS
+from serve.layouts import TOOLS as WEATHER
 from serve.other_tokenizers import PythonTokenizer, sentencepiece
 from serve.support import PLAIN, SPECIAL, byte_tokenizer, chat
 from turnout._serve.calls import wide
@@ -52,7 +53,9 @@ ENDINGS = {name: ending for name, (ending, *_) in FORMATS.items() if "-oss-" not
 def test_any_allowed_answer_fits(scripted, name, markers):
     # A random writer would not find the end of its reasoning unless that is one token.
     ending = ENDINGS[name] if markers else ENDINGS[name].replace("<think>", "")
-    client = scripted(None, tokenizer=byte_tokenizer(PLAIN + ending, SPECIAL, markers)).client
+    ending = ending if markers else ending.replace("[THINK]", "").replace("<|channel>", "")
+    special = SPECIAL + TOKENS if markers else SPECIAL
+    client = scripted(None, tokenizer=byte_tokenizer(PLAIN + ending, special, markers)).client
     for seed in range(2):
         _, content, calls, reason = chat(client, seed, tools=TOOLS, tool_choice=NAMED, seed=seed)
         assert (content, [name for name, _ in calls], reason) == ("", ["get_weather"], "tool_calls")
@@ -66,6 +69,49 @@ def test_any_allowed_answer_fits(scripted, name, markers):
         _, content, calls, reason = chat(client, seed, response_format=AS_JSON, seed=seed)
         assert (calls, reason) == ([], "stop")
         jsonschema.validate(json.loads(content), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "name", ["glm-5", "deepseek-v3.2", "deepseek-v4", "minimax-m2", "gemma-4", "mistral-small-4"]
+)
+def test_a_required_call_is_written_as_the_model_would_write_it(scripted, name):
+    ending, script, _, _ = FORMATS[name]
+    tokenizer = byte_tokenizer(PLAIN + ending, SPECIAL + TOKENS, MARKERS)
+    site = scripted(script.replace("One moment.", ""), tokenizer=tokenizer)
+    point = {"type": "object", "properties": {"x": {"type": "array", "items": {"type": ["number", "null"]}}}}
+    weather = WEATHER[0]["function"]
+    weather = weather | {"parameters": weather["parameters"] | {"$defs": {"Point": point}}}
+    tools = [{"type": "function", "function": weather}, WEATHER[1]]
+    assert chat(site.client, True, tools=tools, tool_choice="required") == (
+        "Let me see.",
+        "",
+        CALLS,
+        "tool_calls",
+    )
+
+
+def test_nested_values_in_gemmas_notation_fit(scripted):
+    short = {"type": "string", "maxLength": 2}
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}, "additionalProperties": False}
+    properties = {
+        "a:b, c": {"type": ["string", "null"], "maxLength": 2},
+        "list": {"type": "array", "items": {"anyOf": [short, {"const": 7}]}, "minItems": 2, "maxItems": 3},
+        "one": {"type": "array", "items": {"type": "string", "enum": ["", "}", 5]}, "maxItems": 1},
+        "tuple": {"type": "array", "prefixItems": [short, short], "items": False},
+        "count": {"type": "integer", "minimum": 3, "maximum": 5},
+        "date": {"type": "string", "format": "date"},
+        "node": {"$ref": "#/$defs/Node"},
+        "pair": {"type": "object", "properties": {"x": short, "y": short}, "required": ["y"]},
+    }
+    schema = {"$defs": {"Node": node}, "properties": properties, "required": ["list"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema}}]
+    client = scripted(None, tokenizer=byte_tokenizer(PLAIN + "<tool_response|>", TOKENS)).client
+    seen = set()
+    for seed in range(30):
+        [(_, arguments)] = chat(client, False, tools=tools, tool_choice=NAMED, seed=seed)[2]
+        jsonschema.validate(arguments, schema)
+        seen.update(arguments)
+    assert seen == set(properties)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +165,9 @@ def test_each_choice_has_its_own_state_and_may_outlast_the_grammar(scripted):
         jsonschema.validate(json.loads(choice.text), SCHEMA)
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused(scripted):
-    client = scripted(None, "{# <arg_key> #}<|assistant|>").client
+@pytest.mark.parametrize("ending", ["{# <arg_key> #}<|assistant|>", "<tool_response|>"])
+def test_a_schema_that_cannot_be_enforced_is_refused(scripted, ending):
+    client = scripted(None, ending).client
     for schema in [
         {"type": "nonsense"},
         {"type": "string", "pattern": "("},

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from serve.layouts import ARGUMENTS, CALLS, FORMATS, TOOLS
-from serve.support import PLAIN, USER, byte_tokenizer, chat
+from serve.layouts import ARGUMENTS, CALLS, FORMATS, TOKENS, TOOLS
+from serve.support import PLAIN, SPECIAL, USER, byte_tokenizer, chat
 from turnout._serve import calls
 from turnout._serve.calls import wide
 
@@ -49,6 +49,11 @@ def test_each_layout_whole_streamed_and_cut_short(scripted, name):
         ("<|end_of_role|>", "", "Write <tool_call> and then <tool_call> again."),
         ("<|end_of_role|>", "", '<|tool_call|>[{"name": '),
         ("<|start|>assistant", "", "Mail to=me, with no header."),
+        ("]~b]ai\n<think>", "Hm</think>", '<invoke name="now"></invoke>\n<invoke name="now"></invoke>'),
+        ("<tool_response|>", "", 'So: <|tool_call>call:now{a:<|"|>open}<tool_call|> and on.'),
+        ("<|turn>model\n<|channel>thought\n<channel|>", "", "A <think> or <|channel>thought\n tag."),
+        ("<tool_response|><|channel>thought\n\n", "Hm<channel|>", "Call <|tool_call> so."),
+        ("{# [THINK] #}[/INST]", "[THINK]Hm[/THINK]", "Write [THINK] or [TOOL_CALLS] so."),
         ("What is <think>? Answer:", "", "A <think> tag."),
     ],
 )
@@ -91,14 +96,48 @@ def test_the_schema_types_a_bare_argument(schema, text, value):
     for syntax, body in [
         (calls.GLM, f"<arg_key>x</arg_key><arg_value>{text}</arg_value>"),
         (calls.QWEN_CODER, f"\n<parameter=x>\n{text}\n</parameter>\n"),
+        (calls.MINIMAX, f'\n<parameter name="x">{text}</parameter>\n'),
     ]:
         assert syntax.read("f", body, schemas)[0].arguments == json.dumps({"x": value})
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "glm-4.5", "glm-5"])
+def test_none_is_null_only_where_templates_write_it_so():
+    schemas = {"f": {"properties": {"a": {"type": ["string", "null"]}, "b": {"type": "string"}}}}
+    body = "<parameter=a>\nNone\n</parameter><parameter=b>\nNone\n</parameter>"
+    assert calls.QWEN_CODER.read("f", body, schemas)[0].arguments == '{"a": null, "b": "None"}'
+    body = '<parameter name="a">None</parameter><parameter name=b>\nNone\n</parameter>'
+    assert calls.MINIMAX.read("f", body, schemas)[0].arguments == '{"a": "None", "b": "\\nNone\\n"}'
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ("{a:'2',b:2,c:'',d:-1.5e3}", {"a": "2", "b": 2, "c": "", "d": -1500}),
+        ("{a:'{b:\"\\n\",\n[c]}'}", {"a": '{b:"\\n",\n[c]}'}),
+        ("{a:[true,None,{1:[],null:{}}]}", {"a": [True, None, {"1": [], "null": {}}]}),
+        ("{ 'a:b': 1, first name : Ann Lee }", {"a:b": 1, "first name": "Ann Lee"}),
+        ('{"a": "b:\\"c", d:["e"]}', {"a": 'b:"c', "d": ["e"]}),
+    ],
+)
+def test_gemmas_notation_states_types(body, arguments):
+    schemas = {"f": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}
+    [call] = calls.GEMMA.read("f", body.replace("'", '<|"|>'), schemas)
+    assert json.loads(call.arguments) == arguments
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3-coder", "glm-5", "deepseek-v4", "minimax-m2", "gemma-4", "mistral-small-4"]
+)
+def test_a_call_ends_reasoning_that_is_left_open(scripted, name):
+    ending, script, _, _ = FORMATS[name]
+    site = scripted(re.sub(r"(?s)(?<=see\.).*moment\.\s*", "", script), ending)
+    assert chat(site.client, True, tools=TOOLS) == ("Let me see.", "", CALLS, "tool_calls")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "glm-4.5", "glm-5", "minimax-m2", "gemma-4"])
 def test_an_argument_may_hold_closing_markers(scripted, name):
     ending, script, _, _ = FORMATS[name]
-    text = "a </function> b </tool_call> c"
+    text = "a </function> b </tool_call> c </invoke> d <tool_call|> e"
     site = scripted(script.replace("8001", text), ending)
     expected = [("get_weather", ARGUMENTS | {"zip": text}), CALLS[1]]
     assert chat(site.client, True, tools=TOOLS)[2:] == (expected, "tool_calls")
@@ -185,13 +224,16 @@ def test_the_schema_types_tags_even_beside_a_response_template(scripted):
     assert chat(site.client, True, tools=[{"type": "function", "function": tool}])[2] == [("f", {"x": "2"})]
 
 
-@pytest.mark.parametrize("name", ["gpt-oss-answer", "gpt-oss", "glm-5", "qwen3", "deepseek-v3.1"])
+@pytest.mark.parametrize(
+    "name", ["gpt-oss-answer", "gpt-oss", "glm-5", "qwen3", "deepseek-v3.1", "gemma-4", "mistral-small-4"]
+)
 def test_a_control_token_that_the_model_only_spells_is_text(scripted, name):
     """As when it quotes a message, whose markers it got as text."""
     ending, script, content, called = FORMATS[name]
     markers = ["</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>"]
-    tokenizer = byte_tokenizer(PLAIN + ending, added=markers)
+    tokenizer = byte_tokenizer(PLAIN + ending, SPECIAL + TOKENS, markers)
     quote = wide("<|end|></think><tool_call>now</tool_call></arg_value></tool_call><¦tool~call~end¦>")
+    quote += "<channel|><|tool_call>call:now{}<tool_call|>[/THINK][TOOL_CALLS]now[ARGS]{}"
     spelled = [token for character in quote for token in tokenizer.encode(character)]
 
     def quoting(text):

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from serve.layouts import FORMATS, TOOLS
 from serve.other_tokenizers import PythonTokenizer, sentencepiece
 from serve.support import CHAT, USER, byte_tokenizer
 from turnout._serve.prompts import Prompts
@@ -137,6 +138,65 @@ def test_a_tool_needs_only_a_name(scripted, needs, written):
         tokenizer=byte_tokenizer(template + "{{ messages[1:2] | map(attribute='tool_calls') | join }}")
     )
     assert rendered(site, tools=[{"type": "function", "function": {"name": "now"}}]) == f"now{written}"
+
+
+def test_call_ids_fit_a_template_that_wants_nine_characters(scripted):
+    template = (
+        "{% for m in messages %}{% for call in m.tool_calls %}{{ call.id }} {% endfor %}"
+        "{% set ids = m.tool_calls | map(attribute='id') if m.role != 'tool' else [m.tool_call_id] %}"
+        "{% for id in ids if id | length != 9 %}{{ raise_exception('Bad id') }}{% endfor %}"
+        "{% if m.role == 'tool' %}{{ m.tool_call_id }} {% endif %}{% endfor %}|{{ messages }}[/INST]"
+    )
+    site = scripted(FORMATS["mixtral"][1], tokenizer=byte_tokenizer(template))
+    turn = site.client.chat.completions.create(model="tiny", messages=USER, tools=TOOLS).choices[0].message
+
+    def written():
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in turn.tool_calls]
+        return rendered(site, messages=[*USER, turn.model_dump(), *results]).split("|")[0].split()
+
+    assert written() == [call.id for call in turn.tool_calls] * 2
+    for number, call in enumerate(turn.tool_calls):
+        call.id = f"call_{number}_of_another_server"
+    ids = written()
+    assert (ids[:2], len(set(ids)), "".join(ids).isalnum(), written()) == (ids[2:], 2, True, ids)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("[/INST]", ["Hm|A", "Hm|A"]),
+        ("{{ '<turn|>' if messages[-2].content else '<tool_response|>' }}", ["Hm|A", "Hm\nA|"]),
+        ("{{ raise_exception('Both') if messages[1].content }}[/INST]", ["Hm\nA|", "Hm\nA|"]),
+    ],
+)
+def test_content_beside_a_call_is_reasoning_where_it_cannot_stand(scripted, ending, expected):
+    template = "{% for m in messages if m.tool_calls %}{{ m.reasoning }}|{{ m.content }};{% endfor %}"
+    site = scripted(tokenizer=byte_tokenizer(template + "{{ messages }}" + ending))
+    call = {"role": "assistant", "reasoning": "Hm", "content": "A", "function_call": {"name": "now"}}
+    turns = [*USER, call, {"role": "tool", "content": "ok"}]
+    assert rendered(site, messages=turns * 2).split(";")[:2] == expected
+
+
+def test_reasoning_is_a_part_for_mistrals_templates(scripted):
+    site = scripted(tokenizer=byte_tokenizer("{# [THINK] #}{{ messages[1] | tojson }}"))
+    found = rendered(site, messages=[*USER, {"role": "assistant", "content": "A", "reasoning_content": "Hm"}])
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "A"}]
+    assert json.loads(found) == {"role": "assistant", "content": parts}
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("{{ 1 / (reasoning_effort in ['none', 'high']) and '' }}", "none high high high high"),
+        ("{{ 1 / (reasoning_effort in ['low', 'medium', 'xhigh']) and '' }}", "low low medium xhigh xhigh"),
+        ("{# <|channel|> #}", "low low medium high high"),
+        ("", "none minimal medium high max"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_knows(scripted, rule, expected):
+    site = scripted(tokenizer=byte_tokenizer(rule + "{{ reasoning_effort }}"))
+    efforts = ["none", "minimal", "medium", "high", "max"]
+    assert [rendered(site, reasoning_effort=each) for each in efforts] == expected.split()
 
 
 def test_tools_and_variables_reach_the_template(scripted):

@@ -13,6 +13,13 @@ import pydantic_core
 SPACE = r"\s{0,8}"
 # Qwen3-Coder's templates write constants as Python does, and the first of them lists and objects too.
 _PYTHON = re.compile(r"True|False|None|[\[{].*", re.DOTALL)
+QUOTE = '<|"|>'
+"""Gemma's, on both sides of a string, in which nothing is escaped."""
+# A string of Gemma's; one of JSON; or a bare word, which is a key if a colon follows.
+_ATOM = re.compile(
+    r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:\\.|[^"\\])*"|(?P<word>[^\s<{}\[\],:][^{}\[\],:]*)(?=(?P<colon>:?))',
+    re.DOTALL,
+)
 _TYPES: dict[type, tuple[str, ...]] = {
     str: ("string",),
     int: ("integer", "number"),
@@ -43,13 +50,14 @@ class Syntax:
     opening: str
     """A pattern, with the tool's `name` unless that is in the body."""
     closing: tuple[str, ...]
-    """With none, the call runs to the answer's end."""
-    body: Literal["calls", "arguments", "tags"]
-    """JSON objects with a name and arguments; the arguments in JSON; or a tag for each argument."""
+    """With none, the call runs to the next `marker`, or to the answer's end."""
+    body: Literal["calls", "arguments", "literal", "tags"]
+    """JSON objects with a name and arguments; or the arguments, in JSON, Gemma's notation or tags."""
     written: tuple[str, str]
     """What a grammar puts before and after the arguments. NAME stands for the tool's name."""
     section: tuple[str, str, str] = ("", "\n", "")
-    """What a grammar puts before, between and after the calls."""
+    """What a grammar puts before, between and after the calls. The last two must start differently,
+    since llguidance's lexer does not go back."""
     last: str = ""
     """A pattern for what precedes the closing marker. Elsewhere the marker is part of an argument."""
     filler: str | None = None
@@ -60,6 +68,10 @@ class Syntax:
     """What a grammar puts before a value, right after it, and then. KEY and IS_STRING stand for those."""
     sign: str = ""
     """What a chat template holds if it teaches this syntax and not its format's last."""
+    marker: str = ""
+    """A pattern for a call's start that also ends reasoning which the model has left open."""
+    nulls: tuple[str, ...] = ("null",)
+    """Between tags, these are null if the schema allows that, even if it allows a string too."""
 
     def read(self, name: str, body: str, schemas: Schemas) -> list[ToolCall]:
         """Raises ValueError if it is no call."""
@@ -69,6 +81,8 @@ class Syntax:
         if self.body == "arguments":
             # As in OpenAI's API, arguments that are not valid JSON reach the client as the model wrote them.
             return [ToolCall(name, body.strip().removesuffix("```").rstrip() or "{}")]
+        if self.body == "literal":
+            return [from_object({"name": name, "arguments": _json(_ATOM.sub(_atom_as_json, body))})]
         arguments, done = {}, 0
         pattern = re.compile(rf"\s*{self.tag}", re.DOTALL)
         while tag := pattern.match(body, done):
@@ -76,7 +90,7 @@ class Syntax:
             if stated := tag.groupdict().get("string"):
                 arguments[key] = tag["value"] if stated == "true" else _json_or_text(tag["value"])
             else:
-                arguments[key] = _typed(tag["value"], key, schemas.get(name, {}))
+                arguments[key] = _typed(tag["value"], key, schemas.get(name, {}), self.nulls)
         if body[done:].strip():
             raise ValueError(f"{body[done:]!r} is no argument")
         return [from_object({"name": name, "arguments": arguments})]
@@ -104,17 +118,23 @@ def _json_or_text(text: str) -> Any:
     return text
 
 
-def _typed(text: str, key: str, parameters: dict[str, Any]) -> Any:
+def _atom_as_json(atom: re.Match[str]) -> str:
+    if word := atom["word"]:
+        return json.dumps(word.rstrip() if atom["colon"] else _json_or_text(word.rstrip()))
+    return atom[0] if atom["string"] is None else json.dumps(atom["string"])
+
+
+def _typed(text: str, key: str, parameters: dict[str, Any], nulls: tuple[str, ...]) -> Any:
     """Between tags, a string is bare and all else is JSON, so only the schema tells `2` from "2"."""
     schema = properties(parameters).get(key, parameters.get("additionalProperties"))
     if not isinstance(schema, dict):
         return text
     if not allows(schema, text, parameters):
         return _json_or_text(text)
-    value = text
+    value = None if text in nulls else text
     with contextlib.suppress(ValueError):
         value = _json(text)
-    is_markup = isinstance(value, list | dict) or text == "null"
+    is_markup = isinstance(value, list | dict) or text in nulls
     return value if is_markup and allows(schema, value, parameters) else text
 
 
@@ -189,6 +209,32 @@ QWEN_CODER = Syntax(
     tag=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
     written_tag=("<parameter=KEY>\n", "\n</parameter>", "\n"),
     sign="<function=",
+    marker=rf"<tool_call>{SPACE}<function=",
+    nulls=("null", "None"),
+)
+# Outside its section, an <invoke> is text.
+MINIMAX = Syntax(
+    rf"(?:{SPACE}<minimax:tool_call>|(?<=<minimax:tool_call>(?s:.*)</invoke>))"
+    rf"""{SPACE}<invoke name=["']?(?P<name>[^\s"'<>]+)["']?>""",
+    ("</invoke>",),
+    "tags",
+    ('<invoke name="NAME">\n', "</invoke>\n"),
+    section=("<minimax:tool_call>\n", "", "</minimax:tool_call>"),
+    last=r"</parameter>|<invoke name=[^\s<>]+>",
+    filler=rf"(?<=</invoke>){SPACE}</minimax:tool_call>",
+    tag=r"""<parameter name=["']?(?P<key>[^"'>]+)["']?>(?P<value>.*?)</parameter>"""
+    r"(?=\s*(?:<parameter name=|\Z))",
+    written_tag=('<parameter name="KEY">', "</parameter>", "\n"),
+    marker=rf"<minimax:tool_call>{SPACE}<invoke",
+)
+GEMMA = Syntax(
+    rf"{SPACE}<\|tool_call>(?:call)?:(?P<name>[^\s<{{]+)(?=\{{)",
+    ("<tool_call|>",),
+    "literal",
+    ("<|tool_call>call:NAME", "<tool_call|>"),
+    section=("", "", ""),
+    last=r"\}",
+    marker=r"<\|tool_call>",
 )
 GLM = Syntax(
     rf"{SPACE}<tool_call>{SPACE}(?P<name>[^\s<{{][^\s<]*)(?={SPACE}<(?:arg_key|/tool_call)>)",
@@ -200,6 +246,7 @@ GLM = Syntax(
     tag=r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
     written_tag=("<arg_key>KEY</arg_key><arg_value>", "</arg_value>", ""),
     sign="<arg_key>",
+    marker=rf"<tool_call>{SPACE}[^\s<]+{SPACE}<(?:arg_key|/tool_call)>",
 )
 DEEPSEEK_V3 = Syntax(
     SPACE + wide(r"<¦tool~call~begin¦>function<¦tool~sep¦>(?P<name>[^\n]+)\n```json"),
@@ -221,8 +268,8 @@ DSML = Syntax(
     SPACE + wide(r'<¦DSML¦invoke name="(?P<name>[^"]+)">'),
     (wide("</¦DSML¦invoke>"),),
     "tags",
-    (wide('<¦DSML¦invoke name="NAME">\n'), wide("</¦DSML¦invoke>")),
-    section=(wide("<¦DSML¦function_calls>\n"), "\n", wide("\n</¦DSML¦function_calls>")),
+    (wide('<¦DSML¦invoke name="NAME">\n'), wide("</¦DSML¦invoke>\n")),
+    section=(wide("<¦DSML¦function_calls>\n"), "", wide("</¦DSML¦function_calls>")),
     filler=SPACE + wide("</?¦DSML¦function_calls>"),
     tag=wide(
         r'<¦DSML¦parameter name="(?P<key>[^"]+)"(?: string="(?P<string>true|false)")?>'
@@ -230,6 +277,13 @@ DSML = Syntax(
     ),
     written_tag=(wide('<¦DSML¦parameter name="KEY" string="IS_STRING">'), wide("</¦DSML¦parameter>"), "\n"),
     sign="DSML",
+    marker=wide("<¦DSML¦(?:function|tool)_calls>"),
+)
+DSML_V4 = dataclasses.replace(
+    DSML,
+    section=(wide("<¦DSML¦tool_calls>\n"), "", wide("</¦DSML¦tool_calls>")),
+    filler=SPACE + wide("</?¦DSML¦tool_calls>"),
+    sign="<tool_result>",
 )
 # Its chat template writes each earlier call's id back, so the ids stay the model's.
 KIMI = Syntax(
@@ -257,5 +311,14 @@ def _json_list(opening: str, marker: str) -> Syntax:
 
 GRANITE = _json_list(rf"{SPACE}(?:<\|tool_call\|>|<tool_call>(?={SPACE}\[))", "<|tool_call|>")
 MISTRAL = _json_list(rf"{SPACE}\[TOOL_CALLS\]", "[TOOL_CALLS]")
+MISTRAL_ARGS = Syntax(
+    rf"{SPACE}\[TOOL_CALLS\](?P<name>[^\s\[{{]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\]|(?=\{{))",
+    (),
+    "arguments",
+    ("[TOOL_CALLS]NAME[ARGS]", ""),
+    section=("", "", ""),
+    sign="[ARGS]",
+    marker=r"\[TOOL_CALLS\]",
+)
 # What a grammar has a model write if it knows no syntax for calls.
 BARE = dataclasses.replace(_json_list("", ""), opening=r"\A(?=\[\{\"name\": )")

@@ -24,6 +24,13 @@ _JSON_OPTIONS = {
 # Each tagged argument repeats its tool's definitions.
 _MAX_CHARACTERS = 1 << 22
 _ANY_TEXT = "/(?s:.*)/"
+_ANNOTATIONS = {"title", "description", "default", "examples", "strict", "$schema", "$defs", "definitions"}
+# What is enforced in Gemma's notation. A value with another keyword, or nested deeper, is written in JSON.
+_LITERAL_KEYWORDS = {
+    *("type", "minLength", "maxLength", "pattern"),
+    *("items", "minItems", "maxItems", "properties", "required", "additionalProperties"),
+}
+_LITERAL_DEPTH = 8
 
 
 class Lark:
@@ -74,8 +81,10 @@ class Lark:
     def reasoning(self, format: Format, prefill: str) -> str:
         """What may come before the answer. The model thinks freely, if it is one that thinks."""
         opening, closing = format.reasoning
-        space = "" if format is HARMONY else r"/\n{1,2}/?"
-        if closing in prefill or not (format is HARMONY or opening in self._vocabulary.template):
+        space = "" if format is HARMONY else r"/\n{1,3}/?"
+        if closing in prefill:
+            return space
+        if not (format is HARMONY or opening.rstrip() in self._vocabulary.template):
             return ""
         thought = f"{self._until(closing)} {space}"
         return thought if opening in prefill else f"({space} {self.markup(opening)} {thought})?"
@@ -87,19 +96,22 @@ class Lark:
         return f"{before} {call} {more} {after}"
 
     def _call(self, syntax: calls.Syntax, name: str, parameters: dict[str, Any]) -> str:
-        if re.search(r'[\s<>"\\]', name):
+        if re.search(r'[\s<>\[{"\'\\]', name):
             raise ValueError(f"the name {name!r} has a space, a bracket, a quote or a backslash")
+        schema = {"type": "object"} | (parameters or {"additionalProperties": False})
         if syntax.body == "tags":
             arguments = self._tags(syntax, parameters)
+        elif syntax.body == "literal":
+            arguments = self._literal(schema, schema)
         else:
-            arguments = self.json({"type": "object"} | (parameters or {"additionalProperties": False}))
+            arguments = self.json(schema)
         before, after = syntax.written
         opening = self.markup(before, NAME=_quoted(name), NUMBER="/[0-9]{1,4}/")
         return f"{opening} {arguments} {self.markup(after)}"
 
     def _tags(self, syntax: calls.Syntax, parameters: dict[str, Any]) -> str:
         before, end, after = syntax.written_tag
-        definitions = {key: value for key, value in parameters.items() if key in ("$defs", "definitions")}
+        definitions = _definitions(parameters)
         required = calls.resolved(parameters, parameters).get("required")
         tags = []
         for key, declared in calls.properties(parameters).items():
@@ -127,14 +139,76 @@ class Lark:
             ]
         if not calls.allows(schema, "", definitions):
             return [(False, f"{self.json(definitions | schema)} {self.markup(end)}")]
-        text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
-        if pattern := str(schema.get("pattern", "")):
-            inner = llguidance.regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-            head, tail = (
-                "" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$")
-            )
-            text += f" & /{head}(?:{inner}){tail}/"
-        return [(True, self._until(end, text))]
+        return [(True, self._until(end, _text(schema)))]
+
+    def _literal(self, declared: Any, root: dict[str, Any], depth: int = 0) -> str:
+        """A value in Gemma's notation."""
+        schema = calls.resolved(declared, root)
+        keywords, kind = schema.keys() - _ANNOTATIONS, schema.get("type")
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        branches = schema.get("anyOf") or schema.get("oneOf")
+        if isinstance(kind, list):
+            branches = [schema | {"type": each} for each in kind]
+        elif len(keywords) > 1:
+            branches = None
+        options = []
+        if keywords <= {"type", "enum", "const"} and isinstance(listed, list):
+            options = [self._constant(each) for each in listed if calls.allows(schema, each, root)]
+        elif depth < _LITERAL_DEPTH and isinstance(branches, list):
+            options = [self._literal(each, root, depth + 1) for each in branches]
+        elif depth < _LITERAL_DEPTH and keywords <= _LITERAL_KEYWORDS:
+            if kind == "string":
+                options = [f"{self.markup(calls.QUOTE)} {self._until(calls.QUOTE, _text(schema))}"]
+            elif kind == "array":
+                options = self._array(schema, root, depth + 1)
+            elif kind == "object":
+                options = self._object(schema, root, depth + 1)
+        return self._rule(" | ".join(options)) if options else self.json(_definitions(root) | schema)
+
+    def _constant(self, value: Any) -> str:
+        if not isinstance(value, str):
+            return _quoted(json.dumps(value))
+        return f"{self.markup(calls.QUOTE)} {_quoted(value)} {self.markup(calls.QUOTE)}"
+
+    def _array(self, schema: dict[str, Any], root: dict[str, Any], depth: int) -> list[str]:
+        least, most = schema.get("minItems", 0), schema.get("maxItems", _MAX_CHARACTERS)
+        if not (isinstance(least, int) and isinstance(most, int) and most > 0):
+            return []
+        if not isinstance(schema.get("items"), dict):
+            return []
+        item = self._literal(schema["items"], root, depth)
+        count = f"{{{max(least - 1, 0)},{most - 1 if 'maxItems' in schema else ''}}}"
+        more = f'("," {item}){count}' if most > 1 else ""
+        return [f'"[" ({item} {more}){"" if least else "?"} "]"']
+
+    def _object(self, schema: dict[str, Any], root: dict[str, Any], depth: int) -> list[str]:
+        fields, required = calls.properties(schema), schema.get("required", [])
+        if not isinstance(required, list) or not all(str(key) in fields for key in required):
+            return []
+        if not fields and schema.get("additionalProperties") is not False:
+            return []
+        # The fields from here on, with no comma before them and with one. Gemma's template sorts them.
+        first = later = '""'
+        for key in sorted(fields, key=str.lower, reverse=True):
+            name = _quoted(key) if re.fullmatch(r"[\w.$-]+", key) else self._constant(key)
+            field = self._rule(f'{name} ":" {self._literal(fields[key], root, depth)} {later}')
+            first = field if key in required else self._rule(f"{field} | {first}")
+            later = self._rule(f'"," {field}' + ("" if key in required else f" | {later}"))
+        return [f'"{{" {first} "}}"']
+
+
+def _definitions(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in parameters.items() if key in ("$defs", "definitions")}
+
+
+def _text(schema: dict[str, Any]) -> str:
+    """A string with no quotes and no escapes."""
+    text = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+    if pattern := str(schema.get("pattern", "")):
+        inner = llguidance.regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+        head, tail = ("" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$"))
+        text += f" & /{head}(?:{inner}){tail}/"
+    return text
 
 
 def _quoted(text: str) -> str:

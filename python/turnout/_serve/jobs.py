@@ -39,7 +39,7 @@ class Jobs:
         self._name, self._limits = name, limits
         self._prompts = Prompts(vocabulary, limits.prompt_characters)
         self._grammars = Grammars(vocabulary, engine)
-        self._dialect = conversation.find_dialect(vocabulary.tokenizer)
+        self._dialect = conversation.find_dialect(vocabulary.tokenizer, vocabulary.template)
         self.choices = Budget("choices", limits.choices)
         self.tokens = Budget("prompt tokens", limits.all_prompt_tokens)
 
@@ -89,7 +89,7 @@ class Jobs:
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
         if names := request.tool_choice.names():
             schemas = {name: schemas[name] for name in names}
-        format, prefill = formats.find(prompt.text)
+        format, prefill = formats.find(prompt.text, self._vocabulary.template)
         one_call = not request.parallel_tool_calls or request.tool_choice.type == "function"
         must_call = request.tool_choice.requires_call()
         grammar = self._grammar(request, format, prefill, schemas, must_call, one_call)
@@ -97,9 +97,10 @@ class Jobs:
             format = format or formats.BARE
 
         vocabulary, parser = self._vocabulary, None
-        # transformers' parser types an argument between tags without following `$ref` or `enum`.
-        has_tags = format and format.syntax(vocabulary.template).body == "tags"
-        if not (has_tags or (grammar and format)) and (
+        # transformers' parser types an argument between tags without following `$ref` or `enum`, and its
+        # pattern for Gemma's calls misses a name with a hyphen.
+        is_not_json = format and format.syntax(vocabulary.template).body in ("tags", "literal")
+        if not (is_not_json or (grammar and format)) and (
             own := own_template(vocabulary.tokenizer, prompt.text)
         ):
             parser = functools.partial(Parser, vocabulary, own, prompt.text, schemas, None)
@@ -114,7 +115,7 @@ class Jobs:
             return self._prompts.chat(
                 conversation.messages(request, template, self._dialect),
                 conversation.declared(tools, self._dialect),
-                conversation.variables(request, template),
+                conversation.variables(request, self._dialect),
                 check=lambda text: self._check_text(text, "messages"),
             )
         except ValueError as error:

@@ -44,7 +44,7 @@ def own_template(tokenizer: Any, prompt: str) -> dict[str, Any] | None:
     for field in fields.values():
         if field.get("open") == "<think>":
             del field["open"]
-            field["open_pattern"] = formats.THINK
+            field["open_pattern"] = formats.at_start("<think>")
     return {**template, "fields": fields}
 
 
