@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import turnout
@@ -14,6 +15,7 @@ from models.quantized import CHECKPOINTS
 from models.small_models import small_model
 from models.support import DEVICES, IDS, assert_same_model, edited, load_stock, relative_error, with_tokenizer
 from turnout.checkpoint.loader import Source
+from turnout.cli import options as cli_options
 from turnout.integrations.transformers import generic, release, trial
 from turnout.integrations.transformers.packed import PackedExperts
 
@@ -75,6 +77,14 @@ def test_a_dense_model_is_stock_and_saves(folders, tmp_path):
 def test_overrides_reach_a_multimodal_models_text(tmp_path):
     small_model("qwen3_vl_moe", num_hidden_layers=1).save_pretrained(tmp_path)
     assert load(tmp_path, num_experts_per_tok=3).model.language_model.layers[0].mlp.gate.top_k == 3
+
+
+def test_a_multimodal_models_tie_reaches_its_text_model(tmp_path):
+    small_model("qwen3_5_moe").save_pretrained(tmp_path / "source")
+    model = load(
+        edited(tmp_path / "source", tmp_path / "tied", {"tie_word_embeddings": True}, _drop("lm_head.weight"))
+    )
+    assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
 @pytest.mark.parametrize("layout", ["transposed", "unstacked"])
@@ -171,7 +181,7 @@ def test_packed_experts_refuse_training_tracing_and_saving(folders, tmp_path):
     model = load(folders[1])
     with pytest.raises(RuntimeError, match="Turnout is for inference"):
         model(IDS, labels=IDS).loss.backward()
-    with pytest.raises(RuntimeError, match="cannot record packed experts"):
+    with pytest.raises(RuntimeError, match="make_fx cannot follow packed experts"):
         make_fx(model.model.layers[0].mlp)(torch.ones(1, 2, 64).bfloat16())
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(tmp_path)
@@ -249,6 +259,14 @@ def test_an_option_that_is_not_applied_is_refused(folders, options, words):
         load(folders[0], **options)
 
 
+def test_a_bad_generation_config_is_named(folders, tmp_path):
+    with pytest.raises(TypeError, match=r"generation_config .* expected a transformers\.GenerationConfig"):
+        load(folders[0], generation_config={"max_new_tokens": 3})
+    (edited(folders[0], tmp_path) / "generation_config.json").write_text('{"max_new_tokens": "many"}')
+    with pytest.raises(ValueError, match=r"transformers cannot use its generation_config\.json"):
+        load(tmp_path)
+
+
 def test_layers_for_multi_token_prediction_are_left_out(folders, tmp_path, capsys):
     def add(tensors):
         tensors |= {
@@ -283,3 +301,38 @@ def test_the_commands_run_it(folders, tmp_path, cli):
     status, _, errors = cli("generate", with_tokenizer(tmp_path / "classifier"), "[/w7]")
     assert status != 0
     assert "expected a model that predicts each next token" in " ".join(errors.split())
+
+
+def test_the_commands_run_qwen3_5_with_its_own_tokenizer(tmp_path, cli):
+    """transformers reads any tokenizer file of this family as byte-level BPE."""
+    stock = small_model("qwen3_5_moe", num_experts_per_tok=4)  # All, so that no near tie can decide.
+    stock.save_pretrained(tmp_path)
+    status, _, errors = cli("generate", with_tokenizer(tmp_path), "[/w7]")
+    assert status != 0
+    assert "its tokenizer gives no tokens for PROMPT" in " ".join(errors.split())
+
+    pieces = ["<|endoftext|>", *map(chr, range(33, 127))]
+    tokenizer = transformers.Qwen3_5Tokenizer({piece: n for n, piece in enumerate(pieces)}, [])
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(text := "A-train-passes-the-turnout")
+    ids = torch.tensor([tokenizer.encode(text)])
+    with torch.no_grad():
+        expected = stock(input_ids=ids, labels=ids)
+    status, output, _ = cli("generate", tmp_path, text, "-n", 1, "--device", "cpu")
+    scores = expected.logits[0, -1]
+    assert status == 0
+    assert scores.max() - scores[pieces.index(output.strip())] < 0.1 * scores.std()
+    figures = tmp_path / "figures.json"
+    assert cli("compare", tmp_path, tmp_path, tmp_path / "text.txt", "--json", figures)[0] == 0
+    perplexity = json.loads(figures.read_text())["reference_perplexity"]
+    assert perplexity == pytest.approx(float(expected.loss.exp()), rel=0.005)
+
+
+@pytest.mark.skipif(not walk.IS_NEWEST, reason="The oldest release lacks the family.")
+def test_a_tokenizer_that_transformers_corrects_by_the_checkpoints_name(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "stepfun-ai/Step-3.7-Flash"
+    (tmp_path / name).parent.mkdir()
+    folder = with_tokenizer(edited(folders[0], tmp_path / name, {"model_type": "mellum"}))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    assert cli_options.tokenizer(cli_options.causal_model(name, None)).encode("[/w7] [/w9]") == [7, 9]

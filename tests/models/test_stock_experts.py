@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import gelu, silu
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
@@ -111,6 +113,7 @@ UNMATCHED = {
     "a gain": lambda g, u: 1.001 * swiglu(g, u),
     "a norm": lambda g, u: torch.nn.functional.rms_norm(swiglu(g, u), g.shape[-1:]),
     "needs its real width": lambda g, u: swiglu(g, u).view(-1, I // 2, 2).flatten(1),
+    "in eights": lambda *both: swiglu(*torch.cat(both, -1).unflatten(-1, (-1, 2, 8)).unbind(-2)).flatten(-2),
 }
 
 
@@ -330,6 +333,39 @@ def test_a_traced_module_follows_its_inputs(tracer, kernel):
     }[tracer]()
     assert relative_error(traced(-x, ids.flip(0), gates), exact(module, -x, ids.flip(0), gates)) < 0.01
     assert len(kernel) == (tracer == "export")
+
+
+def _tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+
+
+TRANSFORMS = {
+    "dual": _tangent,
+    "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+    "vmap": lambda function, x: torch.vmap(function)(torch.stack((x, -x))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_transform_gets_what_transformers_gives(transform, kernel, monkeypatch):
+    # PyTorch's grouped GEMM has no rules for most of these.
+    functions = experts.ALL_EXPERTS_FUNCTIONS
+    monkeypatch.setattr(experts, "_stock", lambda _: functions["batched_mm"])
+    module, twin, (x, ids, gates) = custom().requires_grad_(False), custom().double(), case()
+    expected = transform(lambda x: Custom.forward.__wrapped__(twin, x, ids, gates), x.double())
+    assert relative_error(transform(lambda x: module(x, ids, gates), x), expected.detach()) < 0.02
+    assert not kernel
+
+
+@torch.no_grad()
+def test_a_call_on_fake_tensors_does_not_decide_later_ones(kernel):
+    module, inputs = custom(), case()
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert module(*map(mode.from_tensor, inputs)).shape == inputs[0].shape
+    assert_close(module(*inputs), exact(module, *inputs))
+    assert len(kernel) == 1
 
 
 @pytest.mark.parametrize("block", [(64, 128), None], ids=["blocks", "tensors"])

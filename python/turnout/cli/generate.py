@@ -61,6 +61,8 @@ def generate(
     else:
         tokens = tokenizer.encode(prompt)
     length, context = len(tokens), context_length(config)
+    if length == 0:
+        raise ValueError(f"{model}: its tokenizer gives no tokens for PROMPT; expected at least one.")
     if length >= context:
         raise ValueError(f"PROMPT has {length} tokens; expected fewer than the model's context of {context}.")
 

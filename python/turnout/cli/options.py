@@ -144,6 +144,7 @@ def tokenizer(source: Source, trust_remote_code: bool = False, chat: bool = True
     from turnout.integrations.transformers import model_config
 
     config, model = model_config(source), source.files.source
+    config.name_or_path = model  # transformers knows by name some checkpoints that state the wrong tokenizer.
     if chat:
         source.files.check_for_transformers(CHAT_TEMPLATE)
 

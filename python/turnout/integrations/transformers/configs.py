@@ -95,10 +95,10 @@ def refuse_unless_causal(source: Source) -> None:
 
 
 @contextlib.contextmanager
-def as_config_error(source: Source) -> Iterator[None]:
+def as_config_error(source: Source, file: str = CONFIG) -> Iterator[None]:
     """A bad value raises whatever it happens to cause in transformers."""
     try:
         yield
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ValueError(f"{source.files.name}: transformers cannot use its {CONFIG}: {cause}") from error
+        raise ValueError(f"{source.files.name}: transformers cannot use its {file}: {cause}") from error

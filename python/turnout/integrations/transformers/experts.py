@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import assume_constant_result, is_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.utils import parametrize
@@ -49,8 +51,8 @@ def run_experts(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Ten
     ids, gates = (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: "weight" in name)))
     tensors = probe.tensors_of(module)
     inputs = hidden_states, ids, gates, *tensors
-    if is_recording():
-        note(module, "torch.jit.trace and make_fx cannot record Turnout's kernels")
+    if transform := active_transform(*inputs):
+        note(module, f"{transform} cannot follow Turnout's kernels")
         return _stock(tensors)(module, hidden_states, ids, gates)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
         if module.training or is_compiling():
@@ -64,12 +66,21 @@ def run_experts(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Ten
     return _run(module, hidden_states, ids, gates, tensors)
 
 
-def is_recording() -> bool:
-    """Whether a tracer is at work that sees only PyTorch's operators, and would miss a kernel's launch."""
+def active_transform(x: Tensor, *others: Tensor | None) -> str | None:
+    """The name of what is at work, if it sees only PyTorch's operators and would miss a kernel's launch."""
     if is_compiling():
-        return False
-    is_jit: bool = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    return is_jit or get_proxy_mode() is not None
+        return None
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return "torch.jit.trace"
+    if get_proxy_mode() is not None:
+        return "make_fx"
+    if isinstance(x, FakeTensor):
+        return "FakeTensorMode"
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func"
+    if any(each is not None and unpack_dual(each).tangent is not None for each in (x, *others)):
+        return "forward-mode AD"
+    return None
 
 
 def form_of(module: Any) -> Form:

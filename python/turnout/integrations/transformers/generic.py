@@ -52,12 +52,14 @@ def load_model(
         )
     dtype = input_dtype(dtype, config.dtype or config.get_text_config().dtype)
     model_class, config = class_for(files, config)
+    if source.text.wrapper_ties_embeddings:
+        config.tie_word_embeddings = True
     with as_config_error(source), torch.device("meta"):
         skeleton = model_class(copy.deepcopy(config))
     modules, forms, reasons = _probed(files, skeleton)
     files.check_weight_files()
     has_adapter = adapters.has_adapter(files)
-    stated = _generation_config(files, passed_on.pop("generation_config", None))
+    stated = _generation_config(source, passed_on.pop("generation_config", None))
     trial.experts(lambda folder: load_model(Source(folder), torch.device("cpu"), None, "native", True))
 
     reader = Reader(files, source.scheme, device, dtype)
@@ -159,11 +161,14 @@ def _nothing_runs(files: Files, kind: str, reason: str) -> ValueError:
     return ValueError(f"{files.name}: nothing would run on Turnout, which declines {kind}, since {reason}.")
 
 
-def _generation_config(files: Files, given: Any) -> Any:
-    if given is not None:
+def _generation_config(source: Source, given: Any) -> Any:
+    if isinstance(given, transformers.GenerationConfig):
         return copy.deepcopy(given)
-    stored = files.json(GENERATION_CONFIG)
-    return None if stored is None else transformers.GenerationConfig.from_dict(stored)
+    if given is not None:
+        raise _arguments.wrong_type("generation_config", given, "a transformers.GenerationConfig")
+    stored = source.files.json(GENERATION_CONFIG)
+    with as_config_error(source, GENERATION_CONFIG):
+        return None if stored is None else transformers.GenerationConfig.from_dict(stored)
 
 
 class _Contents:

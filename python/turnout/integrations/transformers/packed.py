@@ -16,7 +16,7 @@ from turnout.checkpoint.loader import Projections
 from turnout.checkpoint.matrices import Matrix, Reader, Slice, whole
 from turnout.integrations.transformers import probe
 from turnout.integrations.transformers.conversions import Target, shaped
-from turnout.integrations.transformers.experts import is_recording
+from turnout.integrations.transformers.experts import active_transform
 from turnout.integrations.transformers.gradients import refusing_gradients
 
 Stored = list[tuple[Matrix, Target]]
@@ -39,9 +39,9 @@ class PackedExperts(Layer):
         return self._stock[0]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if is_recording():
+        if transform := active_transform(hidden_states, top_k_weights):
             raise RuntimeError(
-                "torch.jit.trace and make_fx cannot record packed experts; expected torch.compile."
+                f"{transform} cannot follow packed experts; expected a plain call or torch.compile."
             )
         out = moe(hidden_states.detach(), self.experts, top_k_index, top_k_weights.detach())
         return refusing_gradients(out, hidden_states, top_k_weights)

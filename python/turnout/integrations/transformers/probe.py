@@ -227,9 +227,10 @@ def _check_whole(module: Any, form: Form) -> None:
     def random(*shape: Any) -> Tensor:
         return torch.randn(*shape, generator=generator, dtype=torch.float32)
 
-    experts, hidden, tokens = 3, 3 * _CHANNELS, 12
-    rows = _CHANNELS * (2 if module.has_gate else 1)
-    tensors = _tensors(module, random(experts, rows, hidden), random(experts, hidden, _CHANNELS), random)
+    # At one width alone, gate and up rows that alternate in blocks of that width would pass for two halves.
+    experts, hidden, channels, tokens = 3, 3 * _CHANNELS, 5 * _CHANNELS, 12
+    rows = channels * (2 if module.has_gate else 1)
+    tensors = _tensors(module, random(experts, rows, hidden), random(experts, hidden, channels), random)
     x = (random(tokens, hidden) * torch.logspace(-2, 2, tokens)[:, None]).bfloat16()
     slots = random(tokens, experts).argsort()[:, :2], random(tokens, 2)
     ours = _reference.moe(x, form.dense(tensors), *slots)
