@@ -31,7 +31,7 @@ BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 # vLLM needs its own PyTorch, so its environment links to .venv's Turnout.
 LINK_INTO_VLLM = ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
 
-.PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow test-gpu test-vllm test-targets lint format
+.PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow test-gpu test-vllm test-targets test-rocm lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -84,6 +84,10 @@ test-vllm: $(BUILT) .venv/vllm.stamp
 # Compiles for the other cards. It takes nvcc and clang++-22.
 test-targets: .venv/run.stamp
 	.ci/targets $(JOBS)
+
+# Links the package with a real ROCm runtime. It takes micromamba.
+test-rocm: .venv/run.stamp
+	.ci/rocm
 
 lint: .venv/lint.stamp python/turnout/_native.pyi
 	.venv/bin/ruff format --check

@@ -23,6 +23,10 @@ target_compile_options(_native PRIVATE -Wall -Wextra $<$<BOOL:${TURNOUT_WERROR}>
 target_link_libraries(_native PRIVATE turnout)
 # Keeps the static CUDA runtime's symbols apart from those of the one that PyTorch loads.
 target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+if(TURNOUT_HIP)
+  # HIP's runtime is a shared library, and seldom on the loader's path.
+  set_target_properties(_native PROPERTIES INSTALL_RPATH ${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib)
+endif()
 
 # stubgen skips __version__ unless a pattern adds it.
 file(CONFIGURE OUTPUT stub_patterns.txt CONTENT "_native.__prefix__:\n    __version__: str\n")
