@@ -17,6 +17,4 @@ assert error < 6e-3, error
 obstacle = _devices.gpu_obstacle(0)
 assert obstacle is not None
 assert "no ROCm-capable device" in obstacle, obstacle
-print(
-    f"The gfx942 build links, and its CPU layer has an error of {error:.1e}. Asked for a GPU, it says: {obstacle}"
-)
+print(f"The gfx942 build has an error of {error:.1e} on the CPU. Of GPUs it says: {obstacle}")
