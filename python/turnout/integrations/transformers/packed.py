@@ -11,8 +11,8 @@ from turnout._layers.state import Layer, Place, experts_tensors, experts_with, f
 from turnout._ops.moe import moe
 from turnout._weights.experts import Experts
 from turnout._weights.weight import Weight
+from turnout.checkpoint.builder import Projections
 from turnout.checkpoint.files import CONFIG
-from turnout.checkpoint.loader import Projections
 from turnout.checkpoint.matrices import Matrix, Reader, Slice, whole
 from turnout.integrations.transformers import probe
 from turnout.integrations.transformers.conversions import Target, shaped
