@@ -55,9 +55,11 @@ __global__ void __launch_bounds__(warp_size)
   place_single_token(call.sort, call.template chosen_expert<PerLane>(0));
 }
 
-/// Routing among 257 to 512 experts needs the registers of half as many threads.
+/// The sort's blocks can route with this many keys in each lane, but then need the registers of half as many
+/// threads.
+inline constexpr int max_sort_keys = wave_size == 64 ? 8 : 16;
 template <int PerLane>
-inline constexpr int routing_threads = PerLane == 16 ? sort_threads / 2 : sort_threads;
+inline constexpr int routing_threads = PerLane == max_sort_keys ? sort_threads / 2 : sort_threads;
 
 /// One block routes and sorts. A warp routes one token at a time.
 template <int PerLane, class FusedWork>
@@ -105,13 +107,11 @@ __global__ void __launch_bounds__(sort_threads, sm_threads / sort_threads)
 /// As `launch_sort`, for a batch of any size. Its time grows with the slots, however many SMs there are.
 template <class FusedWork>
 void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& fused_work) {
-  // The sort's blocks have the registers to route with this many keys in each lane.
-  constexpr int max_keys = wave_size == 64 ? 8 : 16;
   const MoeProblem& problem = call.problem;
   const Router router = call.router != nullptr ? *call.router : Router{};
   const int experts = std::max(router.experts, problem.experts->count);
   const bool routes = call.router != nullptr && !fused_work.reads_choices() &&
-                      experts <= max_keys * warp_size && problem.tokens <= max_one_block_tokens &&
+                      experts <= max_sort_keys * warp_size && problem.tokens <= max_one_block_tokens &&
                       problem.tokens * experts <= max_one_block_logits;
   const bool routes_separately = call.router != nullptr && !routes;
   if (routes_separately) route(call.route_call());
@@ -128,7 +128,7 @@ void launch_sort_fused(const MoeCall& call, TileShape shape, const FusedWork& fu
   if (routes) {
     // The same `PerLane` as in `route`, since a softmax's bits depend on it.
     with_keys_per_lane(router.experts, [&](auto per_lane) {
-      constexpr int keys = std::min(decltype(per_lane)::value, max_keys);
+      constexpr int keys = std::min(decltype(per_lane)::value, max_sort_keys);
       if (problem.tokens == 1)
         return start.template operator()<single_token_kernel<keys, FusedWork>>(1, warp_size);
       start.template operator()<route_and_sort_kernel<keys, FusedWork>>(
