@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 import pydantic_core
 import transformers
-from pydantic import BeforeValidator, FailFast, Field
+from pydantic import BeforeValidator, Field
 
 from turnout._serve.errors import ApiError, invalid
 from turnout._serve.interface import MAX_LOGPROBS
@@ -47,7 +47,9 @@ _MAX_LISTED_TOKENS = 1024
 _Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
-_Tokens = Annotated[list[int], FailFast()]
+# Unlike `FailFast()`, this can be hashed, which Python 3.11 needs of the members of a union.
+_FAIL_FAST = Field(fail_fast=True)
+_Tokens = Annotated[list[int], _FAIL_FAST]
 
 
 class _Object(pydantic.BaseModel):
@@ -203,7 +205,7 @@ class Message(_Object):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        Annotated[list[_Part], FailFast()] | None,
+        Annotated[list[_Part], _FAIL_FAST] | None,
         BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text),
     ] = None
     name: str | None = None
@@ -211,7 +213,7 @@ class Message(_Object):
     reasoning_content: str = ""
     reasoning: str = ""
     thinking: str = ""
-    tool_calls: Annotated[list[_ToolCall], FailFast()] = []
+    tool_calls: Annotated[list[_ToolCall], _FAIL_FAST] = []
     function_call: _Called | None = None
     tool_call_id: str | None = None
 
@@ -257,7 +259,7 @@ class _Named(_Object):
 
 class _Allowed(_Object):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[_Tool], FailFast()]
+    tools: Annotated[list[_Tool], _FAIL_FAST]
 
 
 class _ToolChoice(_Object):
@@ -285,8 +287,8 @@ class _ToolChoice(_Object):
 
 
 class Chat(Request):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES), FailFast()]
-    tools: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_as_written)]], FailFast()] = []
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_as_written)]], _FAIL_FAST] = []
     tool_choice: Annotated[
         _ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)
     ] = _ToolChoice(type="auto")
