@@ -153,7 +153,8 @@ def test_an_operator_that_runs_while_export_traces():
 
     class Router(torch.nn.Module):
         def forward(self, logits, bias):
-            return turnout.route(logits, 2, bias=bias[0])
+            # A draft export takes an optional tensor that is None for one that was written to.
+            return turnout.route(logits, 2, bias=bias[0], padding=logits[:, 0] > 0)
 
     # A draft export runs each operator on the real tensors, with `is_compiling()` true.
     exported = torch.export.draft_export(Router(), (logits, bias))

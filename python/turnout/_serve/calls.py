@@ -169,8 +169,8 @@ def allows(schema: Any, value: Any, root: dict[str, Any]) -> bool:
     """Judges only the value's type, and the values that the schema lists."""
     visits = iter(range(256))  # Unions that refer to themselves would never end.
 
-    def visit(schema: Any) -> bool:
-        if next(visits, None) is None:
+    def visit(schema: Any, depth: int = 0) -> bool:
+        if next(visits, None) is None or depth > 32:
             return True
         schema = resolved(schema, root)
         if value is None and schema.get("nullable"):
@@ -180,8 +180,8 @@ def allows(schema: Any, value: Any, root: dict[str, Any]) -> bool:
             (not types or any(name in types for name in _TYPES[type(value)]))
             and ("enum" not in schema or value in _listed(schema, "enum"))
             and schema.get("const", value) == value
-            and all(any(map(visit, union)) for union in unions if union)
-            and all(map(visit, _listed(schema, "allOf")))
+            and all(any(visit(each, depth + 1) for each in union) for union in unions if union)
+            and all(visit(each, depth + 1) for each in _listed(schema, "allOf"))
         )
 
     return visit(schema)

@@ -40,9 +40,9 @@ def bench(
         typer.Argument(
             metavar="[LAYER]...",
             help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
-            "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, deepseek-v3-tp8, glm-5-tp8, kimi-k2-ep8, "
-            "mixtral-8x7b, olmoe-1b-7b, granite-1b. Or attention: all of it, or the rows whose names begin "
-            "mla, sparse, paged or indexer.",
+            "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, qwen3.5-35b, deepseek-v4-flash, deepseek-v3-tp8, "
+            "glm-5-tp8, kimi-k2-ep8, mixtral-8x7b, olmoe-1b-7b, granite-1b. Or attention: all of it, or the "
+            "rows whose names begin mla, sparse, paged or indexer.",
             show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
         ),
     ] = None,
