@@ -13,7 +13,7 @@ assert module.is_relative_to(sys.argv[1]), module
 assert b"amdgcn-amd-amdhsa--gfx942" in module.read_bytes()
 problem = Case().build("cpu")
 error = oracle.row_errors(turnout.moe(*problem), oracle.moe(*problem)).max()
-assert error < 6e-3, error
+assert error < oracle.tolerance(problem.x.dtype, problem.experts.hidden, problem.experts.intermediate), error
 obstacle = _devices.gpu_obstacle(0)
 assert obstacle is not None
 assert "no ROCm-capable device" in obstacle, obstacle
