@@ -26,8 +26,10 @@ BELOW = {
     "gpu": ["base"],
     "gpu/route": ["gpu"],
     "gpu/cache": ["gpu"],
+    "gpu/norm": ["gpu"],
+    "gpu/linear": ["gpu/norm"],
     "gpu/moe": ["gpu/route"],
-    "gpu/attention": ["gpu"],
+    "gpu/attention": ["gpu/cache"],
     "gpu/indexer": ["gpu/attention"],
     "ops": ["gpu"],
 }

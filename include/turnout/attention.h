@@ -60,6 +60,30 @@ struct MlaOptions {
   std::optional<TensorView> q_rope = std::nullopt;
 };
 
+/// Rotary position embedding.
+struct Rope {
+  /// Floating [rows, rotary_dim]: each position's cosines, then its sines. A head's first `rotary_dim`
+  /// channels, a multiple of 16, are rotated.
+  TensorView cos_sin;
+  /// int32 or int64 [tokens]: each token's row. One outside the table gives NaN. Absent: token t has row t.
+  std::optional<TensorView> positions = std::nullopt;
+  /// Channel 2i pairs with 2i + 1, and not channel i with i + rotary_dim / 2.
+  bool interleaved = false;
+};
+
+/// A step's keys and values as the projection left them, and what happens to them and to the queries.
+struct NewTokens {
+  /// As for `write_kv_cache`.
+  TensorView k;
+  TensorView v;
+  TensorView slots;
+  Rope rope;
+  /// q's dtype [key_dim]: the weights of an RMSNorm of each head, before the rotation.
+  std::optional<TensorView> q_norm = std::nullopt;
+  std::optional<TensorView> k_norm = std::nullopt;
+  float epsilon = 1e-6F;
+};
+
 /// Attention over a paged cache, for any mix of prefill and decode.
 ///
 /// `q`: bf16 or fp16 [tokens, heads, key_dim]. `k_cache`, `v_cache`: q's dtype or e4m3, [pages, page_size,
@@ -69,6 +93,12 @@ struct MlaOptions {
 void attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                const PagedBatch& batch, const AttentionOutput& out, const TensorView& workspace,
                const AttentionOptions& options, Stream stream = nullptr);
+
+/// Normalises and rotates `q` and the new keys, writes those and the new values to the caches, and then
+/// attends as `attention` does, in as few launches as the plan can.
+void rope_attention(const TensorView& q, const NewTokens& tokens, const TensorView& k_cache,
+                    const TensorView& v_cache, const PagedBatch& batch, const AttentionOutput& out,
+                    const TensorView& workspace, const AttentionOptions& options, Stream stream = nullptr);
 
 /// Absorbed latent attention. `q`: [tokens, heads, latent + rope]. `cache`: [pages, page_size, latent + rope]
 /// in q's dtype or e4m3; or uint8 [pages, page_size, 528 + 2 * rope], where a row is 512 e4m3 codes, an fp32
@@ -85,6 +115,9 @@ void sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& 
 /// These read shapes, dtypes and devices, never data.
 Plan explain_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                        const PagedBatch& batch, const AttentionOptions& options);
+Plan explain_rope_attention(const TensorView& q, const NewTokens& tokens, const TensorView& k_cache,
+                            const TensorView& v_cache, const PagedBatch& batch,
+                            const AttentionOptions& options);
 Plan explain_mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch,
                  const MlaOptions& options);
 Plan explain_sparse_mla(const TensorView& q, const TensorView& cache, const TensorView& indices,

@@ -4,6 +4,7 @@
 // skipped. Inputs are bf16 or fp16. An e4m3 cache holds value / scale, saturating at 448.
 #pragma once
 
+#include "turnout/attention.h"
 #include "turnout/indexer.h"
 
 namespace turnout {
@@ -19,6 +20,19 @@ void write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& 
 void write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
                      const TensorView& slots, const std::optional<TensorView>& cache_scale = {},
                      Stream stream = nullptr);
+
+struct RopeWriteMlaOptions {
+  /// [latent], in its dtype: the weights of an RMSNorm of the latent.
+  std::optional<TensorView> norm = std::nullopt;
+  float epsilon = 1e-6F;
+  std::optional<TensorView> cache_scale = std::nullopt;
+};
+
+/// `write_mla_cache` of the normalised `latent` and the rotated `rope`. It also rotates the queries' rope
+/// part `q_rope`, [tokens, heads, rope], into `out`.
+void rope_write_mla(const TensorView& q_rope, const TensorView& latent, const TensorView& rope,
+                    const TensorView& cache, const TensorView& slots, const Rope& rotation,
+                    const TensorView& out, const RopeWriteMlaOptions& options = {}, Stream stream = nullptr);
 
 /// `keys`: [tokens, dim]. An e4m3 key's scale is max(its largest magnitude, 1e-4) / 448, raised to a power of
 /// two if `round_scales`.

@@ -30,6 +30,19 @@ Number or_zero(const char* name, std::optional<Number> value) {
   return value.value_or(0);
 }
 
+AttentionOptions options_of(const Request& request, float scale, std::optional<int> window,
+                            OptionalTensor sinks, std::optional<double> softcap, OptionalTensor k_scale,
+                            OptionalTensor v_scale, bool causal) {
+  return {scale,
+          or_zero("window", window),
+          static_cast<float>(or_zero("softcap", softcap)),
+          sinks,
+          k_scale,
+          v_scale,
+          request.kernel,
+          causal};
+}
+
 nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tensor& k_cache,
                         const Tensor& v_cache, const ContiguousRows& block_table,
                         const ContiguousRows& query_starts, const ContiguousRows& kv_lens, float scale,
@@ -37,15 +50,23 @@ nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tens
                         OptionalTensor k_scale, OptionalTensor v_scale,
                         const std::optional<ContiguousRows>& page_starts, bool causal) {
   const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
-  const AttentionOptions options{scale,
-                                 or_zero("window", window),
-                                 static_cast<float>(or_zero("softcap", softcap)),
-                                 sinks,
-                                 k_scale,
-                                 v_scale,
-                                 request.kernel,
-                                 causal};
+  const AttentionOptions options =
+      options_of(request, scale, window, sinks, softcap, k_scale, v_scale, causal);
   return request.use(q, {request.function, q, k_cache, v_cache, batch, options});
+}
+
+nb::object rope_inputs(const Request& request, const AlignedRows& q, const AlignedRows& k,
+                       const AlignedRows& v, const Tensor& k_cache, const Tensor& v_cache,
+                       const Tensor& slots, const ContiguousRows& block_table,
+                       const ContiguousRows& query_starts, const ContiguousRows& kv_lens,
+                       const AlignedRows& cos_sin, float scale, OptionalTensor positions, bool interleaved,
+                       const std::optional<AlignedRows>& q_norm, const std::optional<AlignedRows>& k_norm,
+                       float epsilon, std::optional<int> window, OptionalTensor sinks,
+                       std::optional<double> softcap, OptionalTensor k_scale, OptionalTensor v_scale) {
+  const NewTokens tokens{k, v, slots, {cos_sin, positions, interleaved}, q_norm, k_norm, epsilon};
+  const PagedBatch batch{block_table, query_starts, kv_lens};
+  const AttentionOptions options = options_of(request, scale, window, sinks, softcap, k_scale, v_scale, true);
+  return request.use(q, {request.function, q, tokens, k_cache, v_cache, batch, options});
 }
 
 nb::object mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
@@ -143,6 +164,11 @@ const Registration registration([](nb::module_& module) {
       "q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap, k_scale, "
       "v_scale, page_starts, causal",
       paged_inputs);
+  def_with_explain(
+      module, "rope_attention",
+      "q, k, v, k_cache, v_cache, slots, block_table, query_starts, kv_lens, cos_sin, scale, "
+      "positions, interleaved, q_norm, k_norm, epsilon, window, sinks, softcap, k_scale, v_scale",
+      rope_inputs);
   def_with_explain(
       module, "mla",
       "q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale, page_starts, q_rope",

@@ -65,6 +65,12 @@ class Launch {
     return given ? writes(*given) : empty_like_input();
   }
 
+  /// For an output that exists only if the caller gives it.
+  template <class T>
+  void also_writes(const std::optional<T>& given) {
+    if (given) writes(*given);
+  }
+
   /// `given`, or memory of the current stream's that lasts as long as this. Ask the source only once.
   WorkspaceSource workspace(const std::optional<Tensor>& given);
 

@@ -13,19 +13,25 @@ if TYPE_CHECKING:
     from turnout._ops.attention import attention as attention
     from turnout._ops.attention import explain_attention as explain_attention
     from turnout._ops.attention import explain_mla as explain_mla
+    from turnout._ops.attention import explain_rope_attention as explain_rope_attention
     from turnout._ops.attention import explain_sparse_mla as explain_sparse_mla
     from turnout._ops.attention import merge_attention as merge_attention
     from turnout._ops.attention import mla as mla
+    from turnout._ops.attention import rope_attention as rope_attention
     from turnout._ops.attention import sparse_mla as sparse_mla
+    from turnout._ops.cache import rope_write_mla as rope_write_mla
     from turnout._ops.cache import write_index_cache as write_index_cache
     from turnout._ops.cache import write_kv_cache as write_kv_cache
     from turnout._ops.cache import write_mla_cache as write_mla_cache
     from turnout._ops.indexer import explain_index_top_k as explain_index_top_k
     from turnout._ops.indexer import index_scores as index_scores
     from turnout._ops.indexer import index_top_k as index_top_k
+    from turnout._ops.linear import explain_linear as explain_linear
+    from turnout._ops.linear import linear as linear
     from turnout._ops.moe import explain as explain
     from turnout._ops.moe import moe as moe
     from turnout._ops.moe import moe_from_logits as moe_from_logits
+    from turnout._ops.norm import rms_norm as rms_norm
     from turnout._ops.plan import Plan as Plan
     from turnout._ops.route import route as route
     from turnout._weights.experts import Experts as Experts

@@ -19,6 +19,10 @@ inline constexpr int vector_bytes = 16;
 
 const char* name_of(DType dtype);
 inline const char* name_of(Format format) { return traits_of(format).name; }
+inline const char* name_of(const WeightData& weight) {
+  return traits_of(weight.format).code == Code::of_dtype ? name_of(weight.values.dtype)
+                                                         : name_of(weight.format);
+}
 const char* name_of(InputPrecision precision);
 std::string name_of(Device device);
 std::string list_of(std::span<const int64_t> sizes);

@@ -41,6 +41,12 @@ struct KernelRow {
   void (*run)(const Call&);
   /// A second name, shared by several rows. Forcing it leaves the choice among them to the plan.
   const char* family = nullptr;
+  /// Whether `run` also does the small step that some calls have before it, such as a norm. Null: never.
+  bool (*fuses_first_step)(const Problem&) = nullptr;
+
+  [[nodiscard]] bool fuses(const Problem& problem) const {
+    return fuses_first_step != nullptr && fuses_first_step(problem);
+  }
 
   /// Whether `kernel=forced` allows this row.
   [[nodiscard]] bool is_called(std::string_view forced) const {

@@ -47,8 +47,9 @@ void check_apart(const char* function, std::initializer_list<NamedView> written,
 }
 
 void check_same_or_apart(const char* function, const NamedView& output, const NamedView& input) {
-  if (output.view == nullptr) return;
-  bool same = output.view->data == input.view->data;
+  if (output.view == nullptr || input.view == nullptr) return;
+  bool same = output.view->data == input.view->data && output.view->dtype == input.view->dtype &&
+              output.view->rank == input.view->rank;
   for (int axis = 0; axis < input.view->rank; ++axis) {
     same &= input.view->shape[axis] == 1 || output.view->strides[axis] == input.view->strides[axis];
   }

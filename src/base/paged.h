@@ -73,6 +73,10 @@ struct Request {
   int first_position = 0;
 };
 
+struct PlainLoad {
+  TURNOUT_HOST_DEVICE int operator()(const int32_t* from) const { return *from; }
+};
+
 /// A validated `PagedBatch`. Its values are clamped, so no content of the arrays makes a read leave the
 /// tensors, provided that a request's pages are read only up to the last key that one of its queries sees.
 struct Requests {
@@ -87,12 +91,14 @@ struct Requests {
   /// From a query's position to the next one's. 0 without the causal mask: all sit at the last key.
   int position_step = 1;
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE Request at(int index, int tokens) const {
-    const int first = clamped(query_starts[index], 0, tokens);
-    const int queries = clamped(query_starts[index + 1], first, tokens) - first;
-    int keys = clamped(kv_lens[index], 0, max_positions);
+  /// `load(pointer)` reads an entry of the arrays.
+  template <class Load = PlainLoad>
+  [[nodiscard]] TURNOUT_HOST_DEVICE Request at(int index, int tokens, Load load = {}) const {
+    const int first = clamped(load(query_starts + index), 0, tokens);
+    const int queries = clamped(load(query_starts + index + 1), first, tokens) - first;
+    int keys = clamped(load(kv_lens + index), 0, max_positions);
     if (page_starts != nullptr) {
-      const int64_t listed_keys = int64_t{listed_pages - first_listed(index)} * page_size;
+      const int64_t listed_keys = int64_t{listed_pages - first_listed(index, load)} * page_size;
       if (listed_keys < keys) keys = static_cast<int>(listed_keys);
     }
     return {first, queries, keys - 1 - (queries - 1) * position_step};
@@ -102,12 +108,14 @@ struct Requests {
     return request.first_position + query * position_step;
   }
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* pages_of(int index) const {
-    return block_table + (page_starts != nullptr ? first_listed(index) : index * table_stride);
+  template <class Load = PlainLoad>
+  [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* pages_of(int index, Load load = {}) const {
+    return block_table + (page_starts != nullptr ? first_listed(index, load) : index * table_stride);
   }
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE int first_listed(int index) const {
-    return clamped(page_starts[index], 0, listed_pages);
+  template <class Load = PlainLoad>
+  [[nodiscard]] TURNOUT_HOST_DEVICE int first_listed(int index, Load load = {}) const {
+    return clamped(load(page_starts + index), 0, listed_pages);
   }
 };
 

@@ -119,6 +119,11 @@ TURNOUT_HOST_DEVICE inline uint16_t half_code(float value, DType dtype) {
   return dtype == DType::bf16 ? bf16_code(value) : fp16_code(value);
 }
 
+/// The nearest value of bf16 or fp16.
+TURNOUT_HOST_DEVICE inline float rounded_to(DType dtype, float value) {
+  return dtype == DType::bf16 ? bf16_value(bf16_code(value)) : fp16_value(fp16_code(value));
+}
+
 /// 8-bit inputs share one dynamic scale per token and this many channels; the last group may be shorter.
 inline constexpr int fp8_input_group = 128;
 

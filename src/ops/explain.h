@@ -24,10 +24,13 @@ template <class Problem>
 Plan explain_problem(const char* function, const Problem& problem, const DeviceFacts& device,
                      std::string_view forced) {
   const KernelPlan<Problem> plan = plan_for(function, problem, device, forced);
-  std::string text =
-      join(problem_text(problem), "kernel:    ", plan.kernel->name,
-           "\nsteps:     ", problem.tokens > 0 ? plan.kernel->describe(problem, device) : "none",
-           "\nworkspace: ", plan.workspace_bytes, " bytes");
+  std::string steps = problem.tokens > 0 ? plan.kernel->describe(problem, device) : "none";
+  if constexpr (requires { problem.first_step(); }) {
+    if (problem.tokens > 0 && problem.first_step() != nullptr)
+      steps = join(problem.first_step(), plan.kernel->fuses(problem) ? ", and in that launch " : "; ", steps);
+  }
+  std::string text = join(problem_text(problem), "kernel:    ", plan.kernel->name, "\nsteps:     ", steps,
+                          "\nworkspace: ", plan.workspace_bytes, " bytes");
   for (int index = 0; index < region_count; ++index) {
     const size_t size = plan.layout.size(static_cast<Region>(index));
     if (size > 0) text += join("\n  ", region_names[index], ": ", size);

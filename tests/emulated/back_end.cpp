@@ -35,6 +35,12 @@ std::span<const IndexerKernel> indexer_kernels() {
   return portable_row<IndexerProblem, IndexerCall, gpu::indexer_kernels>();
 }
 
+std::span<const LinearKernel> linear_kernels() {
+  return portable_row<LinearProblem, LinearCall, gpu::linear_kernels>();
+}
+
+void rms_norm(const NormCall& call) { gpu::rms_norm(call); }
+void silu_mul(const SiluMulCall& call) { gpu::silu_mul(call); }
 void route(const RouteCall& call) { gpu::route(call); }
 void write_cache(const CacheWrite& call) { gpu::write_cache(call); }
 void merge(const MergeCall& call) { gpu::merge(call); }

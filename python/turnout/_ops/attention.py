@@ -5,9 +5,10 @@ from typing import Any, Literal, ParamSpec, Protocol, cast, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from turnout import _native
-from turnout._ops.operators import TensorPair, is_tracing, operator, trace
+from turnout._ops.operators import Mutated, TensorPair, is_tracing, operator, trace
 from turnout._ops.plan import Plan, explainer
 
 _Parameters = ParamSpec("_Parameters")
@@ -86,6 +87,58 @@ def attention(
 
 
 @_typed_by_return_lse
+@operator(lambda q, v_cache, return_lse, **_: _results(q, v_cache.shape[-1], return_lse))
+def rope_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Mutated,
+    v_cache: Mutated,
+    slots: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    cos_sin: Tensor,
+    *,
+    scale: float,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    epsilon: float = 1e-6,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out: Tensor | TensorPair | None = None,
+    workspace: Tensor | None = None,
+    return_lse: bool = False,
+    kernel: str | None = None,
+) -> Tensor | TensorPair:
+    """The heads' norms, RoPE, `write_kv_cache` and `attention`, in as few launches as the plan can.
+
+    It leaves `q` and `k` as they are. The other arguments are those of the two functions.
+
+    Args:
+        cos_sin: floating [positions, rotary_dim], each position's cosines and then its sines. A head's first
+            `rotary_dim` channels, a multiple of 16, are rotated.
+        positions: int32 or int64 [T], each token's row of `cos_sin`. One outside it gives NaN. Without it,
+            token t has row t.
+        interleaved: channel 2i pairs with 2i + 1, and not channel i with i + rotary_dim / 2.
+        q_norm, k_norm: q's dtype [key_dim], the weights of an RMSNorm of each head before the rotation.
+    """
+    inputs = q, k, v, k_cache, v_cache, slots, block_table, query_starts, kv_lens, cos_sin, scale
+    options = positions, interleaved, q_norm, k_norm, epsilon, window, sinks, softcap, k_scale, v_scale
+    arguments = *inputs, *options, out, workspace, return_lse, kernel
+    if is_tracing():
+        return trace(rope_attention, *arguments)
+    result = _native.rope_attention(*arguments)
+    increment_version((k_cache, v_cache))
+    return result
+
+
+@_typed_by_return_lse
 @operator(lambda q, latent, return_lse, **_: _results(q, latent, return_lse))
 def mla(
     q: Tensor,
@@ -149,6 +202,7 @@ def sparse_mla(
 
 
 explain_attention = _explainer(attention)
+explain_rope_attention = _explainer(rope_attention)
 explain_mla = _explainer(mla)
 explain_sparse_mla = _explainer(sparse_mla)
 

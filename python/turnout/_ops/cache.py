@@ -46,6 +46,38 @@ def write_mla_cache(
     increment_version(cache)
 
 
+@operator(lambda q_rope, **_: q_rope.new_empty(q_rope.shape))
+def rope_write_mla(
+    q_rope: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    cache: Mutated,
+    slots: Tensor,
+    cos_sin: Tensor,
+    *,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    norm: Tensor | None = None,
+    epsilon: float = 1e-6,
+    cache_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`write_mla_cache` of the normalised `latent` and the rotated `rope`. Returns `q_rope` rotated.
+
+    Args:
+        q_rope: [T, heads, rope].
+        cos_sin, positions, interleaved: as for `rope_attention`.
+        norm: latent's dtype [latent], the weights of its RMSNorm.
+    """
+    inputs = q_rope, latent, rope, cache, slots, cos_sin
+    arguments = *inputs, positions, interleaved, norm, epsilon, cache_scale, out
+    if is_tracing():
+        return trace(rope_write_mla, *arguments)
+    result = _native.rope_write_mla(*arguments)
+    increment_version(cache)
+    return result
+
+
 @operator(lambda **_: None)
 def write_index_cache(
     keys: Tensor, cache: Mutated, slots: Tensor, *, scales: Mutated | None = None, round_scales: bool = False

@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from turnout import _arguments
-from turnout._weights.experts import BY_KEY, Experts, checked
+from turnout._weights import experts, weight
+from turnout._weights.experts import Experts
+from turnout._weights.keys import BY_KEY
+from turnout._weights.weight import Weight
 
 Mutated = Annotated[Tensor, "mutated"]
 """Annotates a tensor that the operation updates in place."""
@@ -29,6 +32,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Mutated: "Tensor({alias}!)",
     TensorPair: "Tensor[]",
     Experts: "SymInt",
+    # Its key, then its shape, which the result's depends on.
+    Weight: "SymInt[]",
     int: "SymInt",
     float: "float",
     bool: "bool",
@@ -87,6 +92,7 @@ class _Operator:
         self._may_fill_first = Tensor in get_args(annotations.pop("out", None))
         annotations.pop("workspace", None)
         self._experts = [name for name, annotation in annotations.items() if annotation is Experts]
+        self._weights = [name for name, annotation in annotations.items() if annotation is Weight]
         types = {
             name: _SCHEMA_TYPES[each].format(alias=f"a{place}")
             for place, (name, each) in enumerate(annotations.items())
@@ -121,7 +127,9 @@ class _Operator:
     def _packed(self, name: str, value: Any) -> Any:
         """Inputs are detached, since the operator has no gradient and autograd would ask for one."""
         if name in self._experts:
-            return checked(value)._key
+            return experts.checked(value)._key
+        if name in self._weights:
+            return [weight.checked(value)._key, *value.shape]
         if self._types[name] == "bool" and not isinstance(value, torch.SymBool):
             return _arguments.flag(name, value)
         if self._types[name] == "Tensor[]":
@@ -140,6 +148,8 @@ class _Operator:
         given = self._named(inputs)
         for name in self._experts:
             given[name] = BY_KEY[given[name]]
+        for name in self._weights:
+            given[name] = BY_KEY[given[name][0]]
         if given.get("out_shape") is not None:
             given["out"] = self._fake(**given)
         given.pop("out_shape", None)

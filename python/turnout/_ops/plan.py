@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from turnout import _native
+from turnout._weights.weight import checked
 
 _Parameters = ParamSpec("_Parameters")
 
@@ -53,6 +54,8 @@ def explainer(operation: Callable[_Parameters, object]) -> Callable[_Parameters,
         except TypeError as error:
             raise TypeError(f"{name}(): {error}") from None
         call.apply_defaults()
+        if "weight" in call.arguments:
+            call.arguments["weight"] = checked(call.arguments["weight"])._bound_handle()
         return public(getattr(_native, name)(None, **call.arguments))
 
     explain.__name__ = explain.__qualname__ = name

@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.sym_node import DynamicInt
 from torch.types import Device
 
 from turnout import _arguments, _devices, _native, _views
 from turnout._tuning.choices import Choices
 from turnout._tuning.file import Shape, Tuning
 from turnout._weights import sharding as _sharding
+from turnout._weights.keys import new_key
 from turnout._weights.weight import Weight
-
-# A compiled graph cannot hold a Python object, so it names its Experts by key. Keys are dynamic, and skip
-# the 0 and 1 that the compiler specialises on, so that one graph serves every layer of a model.
-BY_KEY: weakref.WeakValueDictionary[int, Experts] = weakref.WeakValueDictionary()
-_keys = map(DynamicInt, itertools.count(2))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,9 +68,8 @@ class Experts:
         if self.down.values.is_meta != meta:
             raise ValueError(f"down is on {self.down.device}; expected {self.gate_up.device}, like gate_up.")
         self._detach_tensors()
-        vars(self).update(_key=next(_keys), _is_meta=meta, _choices=None)
+        vars(self).update(_key=new_key(self), _is_meta=meta, _choices=None)
         self._bind()
-        BY_KEY[self._key] = self
 
     def _handle(self) -> _native.Experts:
         """C++ holds bare addresses, and `share_memory_` or `resize_` moves a storage under its tensors."""

@@ -12,6 +12,7 @@ from torch.types import Device
 from turnout import _arguments, _devices, _native, _views
 from turnout._weights import codes as _codes
 from turnout._weights.formats import FORMATS, Format
+from turnout._weights.keys import new_key
 
 
 class Weight:
@@ -44,6 +45,8 @@ class Weight:
         self._shape = (handle.experts, handle.rows, handle.columns)
         if not self._takes_block:
             self._block = (1, handle.block_columns)
+        self._key = new_key(self)
+        self._bound: tuple[_native.Weight, _native.Borrowed] | None = None
 
     @property
     def _takes_block(self) -> bool:
@@ -69,6 +72,12 @@ class Weight:
             *views, *(self._block if self._takes_block else ())
         )
         return handle
+
+    def _bound_handle(self) -> _native.Weight:
+        """`_handle` for each call of `linear`, made anew only when a storage has moved."""
+        if self._bound is None or self._bound[1].moved():
+            self._bound = self._handle("weight's "), _native.Borrowed(tuple(self._tensors.values()))
+        return self._bound[0]
 
     @classmethod
     def dense(cls, values: Tensor) -> Weight:
@@ -198,3 +207,11 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={list(self.shape)}, device={self.device})"
+
+
+def checked(weight: Weight) -> Weight:
+    if not isinstance(weight, Weight):
+        raise _arguments.wrong_type("weight", weight, "a Weight, such as Weight.dense(matrix[None])")
+    if weight.values.is_meta:
+        raise ValueError("weight is on meta; expected the CPU or a CUDA device.")
+    return weight

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/calls/cache.h"
 #include "base/kernel_row.h"
 #include "base/paged.h"
 #include "formats/weight_data.h"
@@ -34,6 +35,17 @@ struct AttentionProblem {
   /// 0 for none, else at most `max_positions`.
   int window = 0;
   float softcap = 0;
+  /// `rope_attention`: q and the new keys are rotated and the caches written first.
+  bool has_new_tokens = false;
+
+  /// For `explain`. Null if there is none.
+  [[nodiscard]] const char* first_step() const {
+    return has_new_tokens ? "rotate q and the new keys, and write the caches" : nullptr;
+  }
+
+  void lay_out_common(WorkspaceLayout& layout) const {
+    if (has_new_tokens) layout.add<uint16_t>(Region::inputs, int64_t{tokens} * heads * key_dim);
+  }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int group() const { return heads / kv_heads; }
   /// A query's columns from here on are in `q_rope`. Only MLA has any.
@@ -71,6 +83,8 @@ struct AttentionCall : PlannedCall {
   /// Row 0 holds one for each head. Its `data` is null if there are none.
   Array2d sinks;
   AttentionRows out;
+  /// A kernel sees `problem.has_new_tokens` only if its row fuses this write.
+  CacheWrite new_tokens;
 
   /// Copies both parts of a query, `2 * key_dim` bytes in all.
   void gather_query(int token, int head, uint8_t* to) const {

@@ -1,4 +1,4 @@
-// A validated cache write. Each public write is one or two parts, done in one launch.
+// A validated cache write. Each public write is up to three parts, done in one launch.
 #pragma once
 
 #include "base/calls/indexer.h"
@@ -40,18 +40,45 @@ struct CachePart {
   CacheConversion conversion = CacheConversion::none;
   CacheScale scale;
   KeyScales row_scales;
+  int heads = 1;
+  /// Before the conversion, a row may be normalised by these weights, and then rotated. It is rounded once.
+  const uint16_t* norm = nullptr;
+  bool rotates = false;
+  /// Queries, which go to `to.row(0, token, head)` whatever the token's slot.
+  bool by_token = false;
 };
 
-/// `tokens` is at least 1.
+/// A checked `Rope`.
+struct Rotation {
+  /// Its rows are 16-byte aligned.
+  Array2d cos_sin;
+  int rows = 0;
+  /// A multiple of 16.
+  int dim = 0;
+  /// Row 0 holds one for each token. It may be absent.
+  Array2d positions;
+  bool interleaved = false;
+
+  /// A token's row of `cos_sin`, or -1 if that is outside it.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int row_of(int token) const {
+    const int64_t given = positions.data != nullptr ? positions.integer_at(0, token) : token;
+    return given >= 0 && given < rows ? static_cast<int>(given) : -1;
+  }
+};
+
+/// `tokens` is at least 1, and `pages` may be 0.
 struct CacheWrite {
   DType dtype = DType::bf16;
   int tokens = 0;
-  int heads = 0;
   int pages = 0;
   int page_size = 0;
   /// Row 0 holds one for each token, in int32 or int64.
   Array2d slots;
-  CachePart parts[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
+  /// Keys, values and queries; or MLA's latents, rope parts and queries.
+  CachePart parts[3];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
+  Rotation rotation;
+  /// Of the norms.
+  float epsilon = 0;
   Stream stream = nullptr;
 
   /// A token's slot, or -1 if that is outside the cache.

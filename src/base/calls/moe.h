@@ -4,6 +4,7 @@
 #include "base/calls/route.h"
 #include "base/experts_data.h"
 #include "base/kernel_row.h"
+#include "base/token_rows.h"
 #include "turnout/moe.h"
 
 namespace turnout {
@@ -22,14 +23,6 @@ struct MoeProblem : MoeOptions {
     layout.add<int32_t>(Region::ids, slots());
     layout.add<float>(Region::gates, slots());
   }
-};
-
-/// Rows of bf16 or fp16, each contiguous and 16-byte aligned.
-struct TokenRows {
-  uint16_t* data = nullptr;
-  int64_t stride = 0;
-
-  [[nodiscard]] TURNOUT_HOST_DEVICE uint16_t* row(int64_t token) const { return data + token * stride; }
 };
 
 /// `problem.tokens` is at least 1. `out` may be `x`.

@@ -1,7 +1,8 @@
 // Cache writes. A warp takes 256 values of one token's `CachePart`, over all its heads, and a lane eight of
 // them. Memory bounds a large batch, and the latency of one load and one store a small one.
-#include "base/calls/cache.h"
-#include "gpu/dequant/fp32x8.cuh"
+#include <bit>
+
+#include "gpu/cache/prepare.cuh"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/fast_divmod.h"
 #include "gpu/runtime/launch.h"
@@ -13,11 +14,11 @@ constexpr int warps = 4;
 
 struct WriteParams {
   CacheWrite call;
-  /// The vectors in one head's row of each part.
-  FastDivmod row_vectors[2];
-  /// A token's warps for the first part, and for both.
-  int first_warps;
-  int token_warps;
+  /// Of each part: the lanes that share a row's norm, and a row's vectors, padded to a multiple of those.
+  int norm_lanes[3];
+  FastDivmod row_vectors[3];
+  /// A token's warps before each part, and in all.
+  int first_warps[4];
   FastDivmod token_blocks;
 };
 
@@ -29,10 +30,13 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
   const CachePart& part = call.parts[which];
   const int head = params.row_vectors[which].divide(index);
   const int vector = index - head * params.row_vectors[which].value();
-  const bool inside = head < call.heads;
-  // Loaded beside the slot, and not after it.
-  const uint4 codes = inside ? reinterpret_cast<const uint4*>(part.from.row(token, head))[vector] : uint4{};
-  const int slot = call.slot(token);
+  const bool inside = head < part.heads && vector < part.dim / 8;
+  // Loaded beside the values, and not before them.
+  const int slot = part.by_token ? 0 : call.slot(token);
+  const RowVector at{token, min(head, part.heads - 1), vector, params.norm_lanes[which],
+                     part.rotates ? call.rotation.row_of(token) : 0};
+  const uint4 prepared = prepared_vector(call, part, call.dtype, at);
+  const uint4 codes = inside ? prepared : uint4{};
   const Fp32x8 own(codes, call.dtype);
   float scale = 0;
   if (part.conversion == CacheConversion::group_scales) {
@@ -46,7 +50,7 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
   if (slot < 0 || !inside) return;
 
   const int page = slot / call.page_size;
-  const int offset = slot % call.page_size;
+  const int offset = part.by_token ? token : slot % call.page_size;
   uint8_t* to = part.to.row(page, offset, head);
   switch (part.conversion) {
     case CacheConversion::none:
@@ -70,28 +74,34 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
 }
 
 __global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_constant__ WriteParams params) {
-  griddepcontrol_wait();
   griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   const int blocks = params.call.tokens * params.token_blocks.value();
   for (int block = static_cast<int>(blockIdx.x); block < blocks; block += static_cast<int>(gridDim.x)) {
     const int token = params.token_blocks.divide(block);
     const int warp = (block - token * params.token_blocks.value()) * warps + warp_index();
-    if (warp >= params.token_warps) continue;
-    const int which = warp < params.first_warps ? 0 : 1;
-    write_vector(params, which, token, (warp - which * params.first_warps) * warp_size + lane_index());
+    if (warp >= params.first_warps[3]) continue;
+    const int which = warp < params.first_warps[1] ? 0 : (warp < params.first_warps[2] ? 1 : 2);
+    write_vector(params, which, token, (warp - params.first_warps[which]) * warp_size + lane_index());
   }
 }
 
 }  // namespace
 
 void write_cache(const CacheWrite& call) {
-  const auto vectors = [&](int part) { return call.parts[part].dim / 8; };
-  const auto warps_of = [&](int part) { return ceil_div(call.heads * vectors(part), warp_size); };
-  const int token_warps = warps_of(0) + warps_of(1);
-  const FastDivmod token_blocks(ceil_div(token_warps, warps));
-  const WriteParams params{
-      call, {FastDivmod(vectors(0)), FastDivmod(vectors(1))}, warps_of(0), token_warps, token_blocks};
-  const int blocks = grid_blocks(int64_t{call.tokens} * token_blocks.value());
+  WriteParams params{call, {}, {}, {}, {}};
+  for (int which = 0; which < 3; ++which) {
+    const CachePart& part = call.parts[which];
+    const int lanes = part.norm != nullptr
+                          ? std::min(static_cast<int>(std::bit_ceil<unsigned>(part.dim / 8)), warp_size)
+                          : 1;
+    const int vectors = round_up(part.dim / 8, lanes);
+    params.norm_lanes[which] = lanes;
+    params.row_vectors[which] = FastDivmod(vectors);
+    params.first_warps[which + 1] = params.first_warps[which] + ceil_div(part.heads * vectors, warp_size);
+  }
+  params.token_blocks = FastDivmod(ceil_div(params.first_warps[3], warps));
+  const int blocks = grid_blocks(int64_t{call.tokens} * params.token_blocks.value());
   launch<write_kernel>("launching the cache write", {blocks, warps * warp_size, 0, call.stream, Start::early},
                        params);
 }

@@ -47,4 +47,11 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Loads a word, for which L2 fetches all the aligned 256 bytes around it.
+__device__ inline uint32_t load_fetching_256(const void* address) {
+  uint32_t word = 0;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.u32 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
+}
+
 }  // namespace turnout::gpu

@@ -89,10 +89,19 @@ __device__ inline void wgmma_transposed(float (&acc)[Capacity], const uint32_t (
   TURNOUT_WGMMA(256, REGISTERS, "1", "{%128, %129, %130, %131}, %132", "%133")
 }
 
+/// `wgmma_ss` of 16-bit values, where `a` is a `transposed_smem_descriptor`.
+template <DType Type, int Capacity, int Width = 2 * Capacity>
+__device__ inline void wgmma_ss_transposed_a(float (&acc)[Capacity], uint64_t a, uint64_t b, bool add) {
+  static_assert((Width == 32 || Width == 64) && Type != DType::e4m3);
+  TURNOUT_WGMMA(32, SHARED, "1, 0", "%16, %17", "%18")
+  TURNOUT_WGMMA(64, SHARED, "1, 0", "%32, %33", "%34")
+}
+
 /// `wgmma` where `a` is a `smem_descriptor` too.
 template <DType Type, int Capacity, int Width = 2 * Capacity>
 __device__ inline void wgmma_ss(float (&acc)[Capacity], uint64_t a, uint64_t b, bool add) {
-  static_assert(Width == 64 || Width == 128);
+  static_assert(Width == 32 || Width == 64 || Width == 128);
+  TURNOUT_WGMMA(32, SHARED, "0, 0", "%16, %17", "%18")
   TURNOUT_WGMMA(64, SHARED, "0, 0", "%32, %33", "%34")
   TURNOUT_WGMMA(128, SHARED, "0, 0", "%64, %65", "%66")
 }

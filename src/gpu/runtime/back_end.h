@@ -8,6 +8,7 @@
 
 #include "base/calls/attention.h"
 #include "base/calls/indexer.h"
+#include "base/calls/linear.h"
 #include "base/calls/moe.h"
 #include "gpu/gpu.h"
 
@@ -18,6 +19,7 @@ struct KernelTables {
   std::vector<MoeKernel> moe;
   std::vector<AttentionKernel> attention;
   std::vector<IndexerKernel> indexer;
+  std::vector<LinearKernel> linear;
 };
 
 }  // namespace turnout::gpu

@@ -24,5 +24,6 @@ static const KernelTables& tables() {
 std::span<const MoeKernel> moe_kernels() { return tables().moe; }
 std::span<const AttentionKernel> attention_kernels() { return tables().attention; }
 std::span<const IndexerKernel> indexer_kernels() { return tables().indexer; }
+std::span<const LinearKernel> linear_kernels() { return tables().linear; }
 
 }  // namespace turnout::gpu

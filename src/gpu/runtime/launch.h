@@ -33,6 +33,8 @@ struct Launch {
   size_t shared_bytes;
   Stream stream;
   Start start;
+  /// The blocks of a cluster, on cards that have them.
+  int cluster = 1;
 };
 
 /// The grid for a kernel whose blocks stride over `work` items. HIP counts a grid's threads in 32 bits.

@@ -160,15 +160,22 @@ void allow_shared_memory(const void* kernel, std::atomic<uint64_t>& contexts) {
 void launch_erased(const void* kernel, const char* name, const Launch& shape, void* params) {
   const bool starts_early =
       shape.start == Start::early && facts_of(Device::gpu(current_ordinal())).compute_capability >= 90;
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(shape.blocks),
-                                  dim3(shape.threads),
-                                  shape.shared_bytes,
-                                  static_cast<cudaStream_t>(shape.stream),
-                                  &early,
-                                  starts_early ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  constexpr int max_portable_cluster = 8;
+  if (shape.cluster > max_portable_cluster)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);
+  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
+                                  shape.shared_bytes, static_cast<cudaStream_t>(shape.stream),
+                                  attributes.data(),  count};
   check(cudaLaunchKernelExC(&config, kernel, &params), name);
 }
 

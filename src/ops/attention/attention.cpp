@@ -6,6 +6,7 @@
 
 #include "ops/attention/internal.h"
 #include "ops/cache/checks.h"
+#include "ops/cache/internal.h"
 #include "ops/explain.h"
 
 namespace turnout {
@@ -141,6 +142,25 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
   note({"v_scale", options.v_scale});
 }
 
+AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const NewTokens& tokens,
+                                 const TensorView& k_cache, const TensorView& v_cache,
+                                 const PagedBatch& batch, const AttentionOptions& options)
+    : AttentionInputs(function, q, k_cache, v_cache, batch, options) {
+  call_.problem.has_new_tokens = true;
+  call_.new_tokens = rope_kv_write(queries_, tokens, k_cache, v_cache, options);
+  note({"k", tokens.k});
+  note({"v", tokens.v});
+  note({"slots", tokens.slots});
+  note({"cos_sin", tokens.rope.cos_sin});
+  note({"positions", tokens.rope.positions});
+  note({"q_norm", tokens.q_norm});
+  note({"k_norm", tokens.k_norm});
+  for (const NamedView& read : read_) {
+    if (read.view != nullptr && read.view != &k_cache && read.view != &v_cache)
+      check_apart(function, {{"k_cache", k_cache}, {"v_cache", v_cache}}, {read});
+  }
+}
+
 AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const TensorView& cache,
                                  const PagedBatch& batch, const MlaOptions& options)
     : AttentionInputs(function, AttentionKind::mla, q, options) {
@@ -163,12 +183,23 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
 void AttentionInputs::run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) {
   constexpr std::array explain_names{"explain_attention", "explain_mla", "explain_sparse_mla"};
   call_.out = output_rows(queries_, out, call_.problem.value_dim);
-  const auto [kernel, scratch] = plan_call(call_, queries_, kernel_, workspace,
-                                           explain_names.at(static_cast<size_t>(call_.problem.kind)));
+  const char* explain_name = call_.problem.has_new_tokens
+                                 ? "explain_rope_attention"
+                                 : explain_names.at(static_cast<size_t>(call_.problem.kind));
+  const auto [kernel, scratch] = plan_call(call_, queries_, kernel_, workspace, explain_name);
   if (call_.problem.tokens == 0) return;
   check_apart(queries_.function, {{"workspace", scratch}, {"out", out.values}, {"lse", out.lse}}, read_);
-  call_.stream = stream;
+  call_.stream = call_.new_tokens.stream = stream;
+  if (call_.problem.has_new_tokens && !kernel->fuses(call_.problem)) write_new_tokens();
   run_on(queries_.view.device, kernel->run, call_);
+}
+
+void AttentionInputs::write_new_tokens() {
+  const int64_t head_bytes = int64_t{2} * call_.problem.key_dim;
+  call_.q = {call_.region<uint8_t>(Region::inputs), call_.problem.heads * head_bytes, head_bytes};
+  call_.new_tokens.parts[2].to = {call_.q.data, 0, call_.q.token_stride, call_.q.head_stride};
+  run_on(queries_.view.device, cpu::write_cache, TURNOUT_RUN(gpu::write_cache), call_.new_tokens);
+  call_.problem.has_new_tokens = false;
 }
 
 Plan AttentionInputs::explain(const DeviceFacts& device) const {
@@ -242,6 +273,13 @@ void attention(const TensorView& q, const TensorView& k_cache, const TensorView&
   AttentionInputs("attention", q, k_cache, v_cache, batch, options).run(out, always(workspace), stream);
 }
 
+void rope_attention(const TensorView& q, const NewTokens& tokens, const TensorView& k_cache,
+                    const TensorView& v_cache, const PagedBatch& batch, const AttentionOutput& out,
+                    const TensorView& workspace, const AttentionOptions& options, Stream stream) {
+  AttentionInputs("rope_attention", q, tokens, k_cache, v_cache, batch, options)
+      .run(out, always(workspace), stream);
+}
+
 void mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch, const AttentionOutput& out,
          const TensorView& workspace, const MlaOptions& options, Stream stream) {
   AttentionInputs("mla", q, cache, batch, options).run(out, always(workspace), stream);
@@ -277,6 +315,13 @@ void merge_attention(const AttentionOutput& first, const AttentionOutput& second
 Plan explain_attention(const TensorView& q, const TensorView& k_cache, const TensorView& v_cache,
                        const PagedBatch& batch, const AttentionOptions& options) {
   return AttentionInputs("explain_attention", q, k_cache, v_cache, batch, options)
+      .explain(facts_of(q.device));
+}
+
+Plan explain_rope_attention(const TensorView& q, const NewTokens& tokens, const TensorView& k_cache,
+                            const TensorView& v_cache, const PagedBatch& batch,
+                            const AttentionOptions& options) {
+  return AttentionInputs("explain_rope_attention", q, tokens, k_cache, v_cache, batch, options)
       .explain(facts_of(q.device));
 }
 

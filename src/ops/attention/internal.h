@@ -10,12 +10,15 @@
 
 namespace turnout {
 
-/// The checked inputs of `attention`, `mla` or `sparse_mla`. It refers to its constructor's arguments.
+/// The checked inputs of any kind of attention. It refers to its constructor's arguments.
 class AttentionInputs {
  public:
   /// `function` names the call in errors.
   AttentionInputs(const char* function, const TensorView& q, const TensorView& k_cache,
                   const TensorView& v_cache, const PagedBatch& batch, const AttentionOptions& options);
+  AttentionInputs(const char* function, const TensorView& q, const NewTokens& tokens,
+                  const TensorView& k_cache, const TensorView& v_cache, const PagedBatch& batch,
+                  const AttentionOptions& options);
   AttentionInputs(const char* function, const TensorView& q, const TensorView& cache, const PagedBatch& batch,
                   const MlaOptions& options);
   AttentionInputs(const char* function, const TensorView& q, const TensorView& cache,
@@ -34,13 +37,15 @@ class AttentionInputs {
   void set_cache(const KvCache& cache);
   void set_mla_cache(const TensorView& view, const MlaOptions& options);
   void set_batch(const PagedBatch& batch);
+  /// Leaves a call of plain attention.
+  void write_new_tokens();
   void note(const NamedView& view) { read_.at(read_count_++) = view; }
 
   Anchor queries_;
   std::string_view kernel_;
   AttentionCall call_;
   /// What no output may overlap.
-  std::array<NamedView, 10> read_;
+  std::array<NamedView, 17> read_;
   size_t read_count_ = 0;
 };
 

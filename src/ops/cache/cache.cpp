@@ -3,6 +3,7 @@
 #include "base/calls/cache.h"
 #include "ops/cache/checks.h"
 #include "ops/cache/internal.h"
+#include "ops/norm/internal.h"
 #include "ops/plan.h"
 
 namespace turnout {
@@ -23,7 +24,6 @@ CacheWrite write_of(const Anchor& anchor, const CacheShape& cache, int heads, co
   CacheWrite call;
   call.dtype = anchor.view.dtype;
   call.tokens = static_cast<int>(tokens);
-  call.heads = heads;
   call.pages = cache.pages;
   call.page_size = cache.page_size;
   call.slots = {slots.data, slots.dtype, 0, slots.strides[0]};
@@ -33,7 +33,9 @@ CacheWrite write_of(const Anchor& anchor, const CacheShape& cache, int heads, co
 CachePart part_of(const Argument& input, const PagedRows& to, CacheConversion conversion,
                   const CacheScale& scale = {}, const KeyScales& row_scales = {}) {
   const TensorView& view = input.view();
-  return {head_rows(input), to, static_cast<int>(view.shape[view.rank - 1]), conversion, scale, row_scales};
+  const int heads = view.rank == 3 ? static_cast<int>(view.shape[1]) : 1;
+  return {head_rows(input), to,   static_cast<int>(view.shape[view.rank - 1]), conversion, scale,
+          row_scales,       heads};
 }
 
 CacheConversion conversion_of(const CacheShape& cache) {
@@ -101,8 +103,38 @@ CacheWrite index_write(const char* function, const TensorView& keys, const Index
   return call;
 }
 
+Rotation rotation_of(const Anchor& anchor, const Rope& rope, int64_t head_dim) {
+  const int64_t tokens = anchor.view.shape[0];
+  const Argument table = anchor.argument("cos_sin", rope.cos_sin).floating();
+  table.shape({rope.positions ? Extent("positions") : Extent(tokens), "rotary_dim"});
+  const int64_t dim = rope.cos_sin.shape[1];
+  if (dim < 16 || dim > head_dim || dim % 16 != 0) {
+    fail(anchor.function, "rotary_dim, the last size of cos_sin, is ", dim,
+         "; expected a multiple of 16 from 16 to the ", head_dim, " channels of a head.");
+  }
+  check_range(anchor.function, "the number of rows of cos_sin", rope.cos_sin.shape[0], 0, max_positions);
+  Rotation rotation{table.vector_rows().array(),
+                    static_cast<int>(rope.cos_sin.shape[0]),
+                    static_cast<int>(dim),
+                    {},
+                    rope.interleaved};
+  if (const std::optional<TensorView>& positions = rope.positions) {
+    anchor.argument("positions", *positions).dtype({DType::int32, DType::int64}).shape({tokens});
+    rotation.positions = {positions->data, positions->dtype, 0, positions->strides[0]};
+  }
+  return rotation;
+}
+
+/// Adds the rotation of the queries, and of part `keys`. The caller says where the queries go.
+void add_rope(CacheWrite& call, const Anchor& queries, int keys, const Rope& rope, float epsilon) {
+  call.rotation = rotation_of(queries, rope, queries.view.shape[2]);
+  call.epsilon = epsilon;
+  call.parts[2] = part_of(queries.argument(queries.name, queries.view), {}, CacheConversion::none);
+  call.parts[2].by_token = call.parts[2].rotates = call.parts[keys].rotates = true;
+}
+
 void run(CacheWrite call, Device device, Stream stream) {
-  if (call.tokens == 0 || call.pages == 0) return;
+  if (call.tokens == 0) return;
   call.stream = stream;
   run_on(device, cpu::write_cache, TURNOUT_RUN(gpu::write_cache), call);
 }
@@ -124,6 +156,51 @@ void write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& 
 void write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
                      const TensorView& slots, const std::optional<TensorView>& cache_scale, Stream stream) {
   run(mla_write("write_mla_cache", latent, rope, cache, slots, cache_scale), latent.device, stream);
+}
+
+CacheWrite rope_kv_write(const Anchor& queries, const NewTokens& tokens, const TensorView& k_cache,
+                         const TensorView& v_cache, const AttentionOptions& options) {
+  const TensorView& q = queries.view;
+  queries.argument("k", tokens.k).dtype({q.dtype}).shape({q.shape[0], k_cache.shape[2], q.shape[2]});
+  CacheWrite call = kv_write(queries.function, tokens.k, tokens.v, k_cache, v_cache, tokens.slots,
+                             options.k_scale, options.v_scale);
+  add_rope(call, queries, 0, tokens.rope, tokens.epsilon);
+  if (tokens.k_norm)
+    call.parts[0].norm = norm_weights(queries, "k_norm", *tokens.k_norm, q.shape[2], tokens.epsilon);
+  if (tokens.q_norm)
+    call.parts[2].norm = norm_weights(queries, "q_norm", *tokens.q_norm, q.shape[2], tokens.epsilon);
+  return call;
+}
+
+void rope_write_mla(const TensorView& q_rope, const TensorView& latent, const TensorView& rope,
+                    const TensorView& cache, const TensorView& slots, const Rope& rotation,
+                    const TensorView& out, const RopeWriteMlaOptions& options, Stream stream) {
+  constexpr const char* function = "rope_write_mla";
+  CacheWrite call = mla_write(function, latent, rope, cache, slots, options.cache_scale);
+  Argument(function, "q_rope", q_rope)
+      .dtype({latent.dtype})
+      .shape({latent.shape[0], "heads", rope.shape[1]})
+      .on(latent.device, "latent");
+  const Anchor queries{function, "q_rope", q_rope};
+  check_query_rows(queries);
+  add_rope(call, queries, 1, rotation, options.epsilon);
+  if (options.norm)
+    call.parts[0].norm = norm_weights(queries, "norm", *options.norm, latent.shape[1], options.epsilon);
+  const HeadRows rotated = head_rows(queries.argument("out", out)
+                                         .dtype({latent.dtype})
+                                         .shape({q_rope.shape[0], q_rope.shape[1], q_rope.shape[2]})
+                                         .writable());
+  call.parts[2].to = {rotated.data, 0, rotated.token_stride, rotated.head_stride};
+  check_apart(function, {{"out", out}, {"cache", cache}},
+              {{"q_rope", q_rope},
+               {"latent", latent},
+               {"rope", rope},
+               {"slots", slots},
+               {"cos_sin", rotation.cos_sin},
+               {"positions", rotation.positions},
+               {"norm", options.norm},
+               {"cache_scale", options.cache_scale}});
+  run(call, latent.device, stream);
 }
 
 void write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,

@@ -1,9 +1,15 @@
-// What the Python binding and the tests call, beyond the public API.
+// What attention, the Python binding and the tests call, beyond the public API.
 #pragma once
 
+#include "base/calls/cache.h"
+#include "base/checks.h"
 #include "turnout/cache.h"
 
 namespace turnout {
+
+/// The write of `rope_attention`, whose queries and caches are checked. The caller says where the queries go.
+CacheWrite rope_kv_write(const Anchor& queries, const NewTokens& tokens, const TensorView& k_cache,
+                         const TensorView& v_cache, const AttentionOptions& options);
 
 /// The reference, which writes one value at a time, on the CPU. Its rules are in fp32, so every back end
 /// stores the same bytes.

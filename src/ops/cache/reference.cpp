@@ -58,7 +58,7 @@ void write_cache(const CacheWrite& call) {
     const int64_t slot = call.slots.integer_at(0, token);
     if (slot < 0 || slot / call.page_size >= call.pages) continue;
     for (const CachePart& part : call.parts) {
-      for (int head = 0; head < call.heads && part.dim > 0; ++head) {
+      for (int head = 0; head < part.heads && part.dim > 0; ++head) {
         write_row(part, call.dtype, token, head, static_cast<int>(slot / call.page_size),
                   static_cast<int>(slot % call.page_size));
       }

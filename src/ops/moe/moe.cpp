@@ -7,11 +7,6 @@
 
 namespace turnout {
 
-static const char* name_of(const WeightData& weight) {
-  return traits_of(weight.format).code == Code::of_dtype ? name_of(weight.values.dtype)
-                                                         : name_of(weight.format);
-}
-
 static std::string problem_text(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
   return join(

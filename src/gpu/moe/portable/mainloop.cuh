@@ -1,7 +1,7 @@
 // One wave's part in the portable GEMM: it decodes its rows of a stage, and multiplies them by every slot.
 #pragma once
 
-#include "gpu/moe/portable/dequantize.cuh"
+#include "gpu/dequant/dequantizer.cuh"
 #include "gpu/moe/portable/storage.cuh"
 
 namespace turnout::gpu::portable {

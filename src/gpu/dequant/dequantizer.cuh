@@ -1,4 +1,4 @@
-// How the portable kernel drives a decoder, one block of 32 columns at a time.
+// How a kernel whose lanes load their own scales drives a decoder, one block of 32 columns at a time.
 //
 // One lane loads a block's scale and prepares it, and the block's other lanes get it by shuffle. `Promoted`
 // says that the stage's accumulators are multiplied by `factor`. That is so for `Scaling::promoted`, under
@@ -7,7 +7,7 @@
 
 #include "gpu/dequant/decoders.cuh"
 
-namespace turnout::gpu::portable {
+namespace turnout::gpu {
 
 template <class Decoder>
 struct Dequantizer {
@@ -73,4 +73,4 @@ struct Dequantizer {
   static __device__ BlockWords words_of(uint2 codes) { return codes; }
 };
 
-}  // namespace turnout::gpu::portable
+}  // namespace turnout::gpu

@@ -1,0 +1,29 @@
+"""RMSNorm, with the residual add before it."""
+
+from torch import Tensor
+
+from turnout import _native
+from turnout._ops.operators import Mutated, is_tracing, operator, trace
+
+
+@operator(lambda x, **_: x.new_empty(x.shape))
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    epsilon: float = 1e-6,
+    residual: Tensor | None = None,
+    summed: Mutated | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """h * weight / sqrt(mean(h ** 2) + epsilon) for each row, where h is x, or x + residual.
+
+    Args:
+        x: bf16 or fp16 [T, H], H a multiple of 8.
+        weight: x's dtype [H].
+        residual: like `x`. It is added first, and the sum rounded to x's dtype.
+        summed: where to write that sum. It may be `residual` or `x`.
+        out: like `x`, and may be `x`.
+    """
+    arguments = x, weight, epsilon, residual, summed, out
+    return trace(rms_norm, *arguments) if is_tracing() else _native.rms_norm(*arguments)

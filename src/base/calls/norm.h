@@ -1,0 +1,36 @@
+// A validated call of `rms_norm`.
+#pragma once
+
+#include "base/token_rows.h"
+#include "turnout/tensor.h"
+
+namespace turnout {
+
+/// `tokens` and `columns` are at least 1. `out` may be `x`, and `summed` may be `x` or `residual`.
+struct NormCall {
+  DType dtype = DType::bf16;
+  int tokens = 0;
+  /// A multiple of 8.
+  int columns = 0;
+  float epsilon = 0;
+  const uint16_t* weight = nullptr;
+  TokenRows x;
+  /// Either may be absent.
+  TokenRows residual;
+  TokenRows summed;
+  TokenRows out;
+  Stream stream = nullptr;
+};
+
+namespace cpu {
+void rms_norm(const NormCall& call);
+}
+namespace gpu {
+void rms_norm(const NormCall& call);
+}
+namespace reference {
+/// Writes a token's result to `out`, and nothing else. Only the sum with the residual is rounded.
+void rms_norm(const NormCall& call, int token, double* out);
+}  // namespace reference
+
+}  // namespace turnout

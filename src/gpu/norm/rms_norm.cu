@@ -1,0 +1,37 @@
+// RMSNorm. A block takes a token. Memory bounds a large batch, and the latency of one load a small one.
+#include "gpu/norm/rms_norm.cuh"
+#include "gpu/runtime/launch.h"
+
+namespace turnout::gpu {
+namespace {
+
+constexpr int warps = 8;
+
+template <DType Type>
+__global__ void __launch_bounds__(warps* warp_size) norm_kernel(const __grid_constant__ NormCall call) {
+  __shared__ float warp_squares[warps];
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  for (int token = static_cast<int>(blockIdx.x); token < call.tokens; token += static_cast<int>(gridDim.x)) {
+    RowNorm<Type> norm(call, token, thread_index(), warps * warp_size);
+    const float own = norm.warp_squares();
+    if (lane_index() == 0) warp_squares[thread_index() / warp_size] = own;
+    __syncthreads();
+    float squares = 0;
+#pragma unroll
+    for (const float each : warp_squares) squares += each;
+    norm.finish(squares, [&](int vector, uint4 sum, uint4 result)
+                             TURNOUT_INLINE { store_norm(call, token, vector, sum, result); });
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void rms_norm(const NormCall& call) {
+  const Launch shape{grid_blocks(call.tokens), warps * warp_size, 0, call.stream, Start::early};
+  with_dtype(call.dtype,
+             [&](auto type) { launch<norm_kernel<type.value>>("launching the norm", shape, call); });
+}
+
+}  // namespace turnout::gpu
