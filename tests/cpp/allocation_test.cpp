@@ -65,6 +65,27 @@ TEST_P(CpuAllocation, NoneOnceTheThreadsHaveStarted) {
   omp_set_num_threads(threads_before);
 }
 
+TEST_P(CpuAllocation, NoneInLinearOrItsInputSteps) {
+  if (TURNOUT_COUNTS_MALLOC == 0)
+    GTEST_SKIP() << "malloc is counted only with GCC and glibc, and no sanitizer";
+  const Weight weight = random.weight(Storage::mxfp4, {.experts = 1}, 67, 128, false);
+  const Buffer x = noise(DType::bf16, {70, 128}, 1);
+  const Buffer gate_up = noise(DType::bf16, {70, 256}, 2);
+  const Buffer norm = noise(DType::bf16, {128}, 3);
+  const Buffer out(DType::bf16, {70, 67});
+  const LinearOptions normed{.norm = Norm{norm.view()}, .kernel = options.kernel};
+  const LinearOptions gated{.activation = Activation::silu, .kernel = options.kernel};
+  const Buffer workspace = workspace_for(explain_linear(x.view(), weight, normed));
+  const auto allocations_of_a_run = [&] {
+    const int before = allocations;
+    linear(x.view(), weight, out.view(), workspace.view(), normed);
+    linear(gate_up.view(), weight, out.view(), workspace.view(), gated);
+    return allocations - before;
+  };
+  allocations_of_a_run();
+  EXPECT_EQ(fewest(allocations_of_a_run), 0);
+}
+
 TEST_P(CpuAllocation, NoneInAttentionOrTheIndexer) {
   if (TURNOUT_COUNTS_MALLOC == 0)
     GTEST_SKIP() << "malloc is counted only with GCC and glibc, and no sanitizer";

@@ -14,19 +14,6 @@ namespace {
 using CpuBits = OnEachCpuKernel;
 TURNOUT_ON_EACH_CPU_KERNEL(CpuBits);
 
-class ThreadCount {
- public:
-  explicit ThreadCount(int threads) { omp_set_num_threads(threads); }
-  ~ThreadCount() { omp_set_num_threads(before_); }
-  ThreadCount(const ThreadCount&) = delete;
-  ThreadCount& operator=(const ThreadCount&) = delete;
-  ThreadCount(ThreadCount&&) = delete;
-  ThreadCount& operator=(ThreadCount&&) = delete;
-
- private:
-  int before_ = omp_get_max_threads();
-};
-
 /// Each token chooses one expert twice, with gates of g and of the next float after -g. Its output is then a
 /// difference of two roundings, which follows the last bits of the expert's output.
 Batch cancelling(const Batch& batch) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <array>
 #include <random>
@@ -78,10 +79,10 @@ class Random {
   Batch batch(const Experts& experts, int tokens, int top_k, DType dtype = DType::bf16);
   /// Top-1, with `counts[e]` tokens for expert e, in shuffled order.
   Batch batch_with_counts(const Experts& experts, const std::vector<int>& counts, DType dtype = DType::bf16);
-
- private:
+  /// `spec` gives the number of matrices and the gap after each row.
   Weight weight(Storage storage, const LayerSpec& spec, int64_t rows, int64_t columns, bool has_halves);
 
+ private:
   std::mt19937 engine_{1};
   std::vector<Buffer> kept_;
 };
@@ -113,6 +114,20 @@ class OnEachCpuKernel : public testing::TestWithParam<std::string> {
 
   MoeOptions options;
   Random random;
+};
+
+/// Sets OpenMP's number of threads while it lives.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int threads) { omp_set_num_threads(threads); }
+  ~ThreadCount() { omp_set_num_threads(before_); }
+  ThreadCount(const ThreadCount&) = delete;
+  ThreadCount& operator=(const ThreadCount&) = delete;
+  ThreadCount(ThreadCount&&) = delete;
+  ThreadCount& operator=(ThreadCount&&) = delete;
+
+ private:
+  int before_ = omp_get_max_threads();
 };
 
 std::vector<std::string> cpu_kernel_names();

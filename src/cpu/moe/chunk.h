@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "base/calls/moe.h"
-#include "cpu/simd/instruction_set.h"
+#include "cpu/gemm/weight_gemm.h"
 
 namespace turnout::cpu {
 
@@ -15,12 +15,9 @@ struct SlotTile {
   int32_t count;
 };
 
-/// A K tile of this many inputs must stay in a 512 KiB L2 cache: 64 ran at 78 GFLOP/s, and 96 at 75.
-inline constexpr int max_tile_slots = 64;
-
-/// Each chunk decodes the weights again, so it should fill a slot tile for each expert, within these bounds.
+/// Each chunk decodes the weights again, so it should fill a slot tile for each expert, or have this many
+/// slots.
 inline constexpr int64_t min_chunk_slots = 1024;
-inline constexpr int64_t max_chunk_bytes = int64_t{256} << 20;
 
 /// The sizes of a chunk. Strides count floats.
 struct ChunkShape {
@@ -29,7 +26,7 @@ struct ChunkShape {
         hidden_stride(std::max(padded_stride(problem.experts->hidden), superblock_floats)),
         intermediate_stride(std::max(padded_stride(problem.experts->intermediate), superblock_floats)) {
     const int64_t slots =
-        std::max(min_chunk_slots, int64_t{problem.experts->map.global_count} * max_tile_slots);
+        std::max(min_chunk_slots, int64_t{problem.experts->map.global_count} * max_tile_tokens);
     const int64_t token_floats =
         inputs_per_token * hidden_stride + problem.top_k * (intermediate_stride + hidden_stride);
     const int64_t fitting = max_chunk_bytes / int64_t{sizeof(float)} / token_floats;
@@ -48,7 +45,7 @@ inline void lay_out(const MoeProblem& problem, const DeviceFacts& /*device*/, Wo
   const ChunkShape shape(problem);
   const int64_t slots = int64_t{shape.tokens} * problem.top_k;
   layout.add<int32_t>(Region::order, slots);
-  layout.add<SlotTile>(Region::tiles, problem.experts->count + slots / max_tile_slots);
+  layout.add<SlotTile>(Region::tiles, problem.experts->count + slots / max_tile_tokens);
   layout.add<float>(Region::inputs,
                     shape.hidden_stride * shape.tokens * shape.inputs_per_token + line_floats);
   layout.add<float>(Region::intermediate, shape.intermediate_stride * slots + line_floats);

@@ -7,18 +7,12 @@
 #include <utility>
 
 #include "cpu/kernel_rows.h"
-#include "cpu/moe/expert_gemm.h"
+#include "cpu/moe/chunk.h"
 #include "cpu/threads/team.h"
 
 namespace turnout::cpu {
 namespace {
 
-/// A task is one slot tile times some rows of a weight. Its accumulators lie on its thread's stack.
-constexpr int max_task_acc = 256 * max_tile_slots;
-constexpr int max_task_rows = 256;
-/// A transposed weight is read in runs as long as a task's rows.
-constexpr int max_transposed_task_rows = 2048;
-constexpr int tasks_per_thread = 4;
 constexpr int combine_task_channels = 1024;
 
 /// What a thread needs for one task.
@@ -28,7 +22,7 @@ struct TaskScratch {
   alignas(64) std::array<float, max_transposed_task_rows> up;
   std::array<float, max_transposed_task_rows> gate_bias;
   std::array<float, max_transposed_task_rows> bias;
-  std::array<const float*, max_tile_slots> inputs;
+  std::array<const float*, max_tile_tokens> inputs;
 };
 
 /// One chunk of tokens. All threads share one Chunk, and call `run` together.
@@ -103,7 +97,7 @@ class Chunk {
     }
     for (int expert = 0; expert < experts_.count; ++expert) {
       int left = std::exchange(next[expert], sorted_slots_);
-      for (int parts = ceil_div(left, max_tile_slots); parts > 0; --parts) {
+      for (int parts = ceil_div(left, max_tile_tokens); parts > 0; --parts) {
         const int count = left / parts;
         buffers_.tiles[tiles_++] = {expert, sorted_slots_, count};
         largest_tile_ = std::max(largest_tile_, count);
@@ -122,27 +116,15 @@ class Chunk {
     for (int slot = token * top_k_; slot < token * top_k_ + shape_.inputs_per_token; ++slot) {
       const int expert = experts_.gate_up_input_scale.row_stride != 0 ? expert_of(slot) : 0;
       if (expert < 0) continue;
-      if (call_.problem.dtype == DType::bf16) {
-        gate_up_.store(input(slot), 0, experts_.hidden, [&](int i) { return bf16_value(codes[i]); });
-      } else {
-        gate_up_.store(input(slot), 0, experts_.hidden, [&](int i) { return fp16_value(codes[i]); });
-      }
+      gate_up_.convert(codes, call_.problem.dtype, input(slot));
       if (experts_.quantizes_inputs()) gate_up_.quantize(input(slot), experts_.gate_up_input_scale, expert);
     }
   }
 
-  /// Splits a GEMM's `outputs` into tasks: as wide as there is room for their accumulators, but small enough
-  /// to give every thread several.
   template <class Task>
   void parallel_gemm(TeamThread& thread, const WeightData& weight, int outputs, Task task) const {
     if (tiles_ == 0 || outputs == 0) return;
-    const int rows = std::min(is_transposed(weight) ? max_transposed_task_rows : max_task_rows,
-                              max_task_acc / largest_tile_);
-    const int widest = rows / (weight.rows / outputs) / acc_row_multiple * acc_row_multiple;
-    const int wanted =
-        std::max(ceil_div(outputs, widest), ceil_div(tasks_per_thread * thread.threads(), tiles_));
-    const int width =
-        round_up(ceil_div(outputs, wanted), is_transposed(weight) ? acc_row_multiple : block_columns);
+    const int width = task_width(weight, outputs, tiles_, largest_tile_, thread.threads());
     const int parts = ceil_div(outputs, width);
     thread.parallel_for(tiles_ * parts, [&](int index) {
       const int first = index % parts * width;
@@ -153,6 +135,7 @@ class Chunk {
   void gate_up_task(const SlotTile& tile, int first, int count, TaskScratch& scratch) const {
     const int32_t* slots = buffers_.order + tile.first;
     for (int i = 0; i < tile.count; ++i) scratch.inputs[i] = input(slots[i]);
+    const auto inputs = std::span(scratch.inputs).first(tile.count);
 
     // Channel c has its gate at acc[c * step], and its up projection `up_offset` after that.
     const int padded = round_up(count, acc_row_multiple);
@@ -160,10 +143,10 @@ class Chunk {
     const int step = experts_.gate_layout == GateLayout::interleaved ? 2 : 1;
     int up_offset = step - 1;
     float* acc = scratch.acc.data();
-    gate_up_.run(tile, experts_.gate_row(first), count * step, scratch.inputs.data(), acc, stride);
+    gate_up_.run(tile.expert, experts_.gate_row(first), count * step, inputs, acc, stride);
     if (experts_.gate_layout == GateLayout::separated) {
       up_offset = padded;
-      gate_up_.run(tile, experts_.up_row(first), count, scratch.inputs.data(), acc + padded, stride);
+      gate_up_.run(tile.expert, experts_.up_row(first), count, inputs, acc + padded, stride);
     }
 
     for (int c = 0; c < count; ++c) {
@@ -187,8 +170,9 @@ class Chunk {
   void down_task(const SlotTile& tile, int first, int count, TaskScratch& scratch) const {
     const int32_t* slots = buffers_.order + tile.first;
     for (int i = 0; i < tile.count; ++i) scratch.inputs[i] = intermediate(slots[i]);
+    const auto inputs = std::span(scratch.inputs).first(tile.count);
     const int64_t stride = round_up(count, acc_row_multiple);
-    down_.run(tile, first, count, scratch.inputs.data(), scratch.acc.data(), stride);
+    down_.run(tile.expert, first, count, inputs, scratch.acc.data(), stride);
 
     for (int row = 0; row < count; ++row) {
       scratch.bias[row] = experts_.down_bias.at_or(tile.expert, first + row, 0.0F);
@@ -221,8 +205,8 @@ class Chunk {
   const InstructionSet& instructions_;
   ChunkShape shape_;
   ChunkBuffers buffers_;
-  ExpertGemm gate_up_;
-  ExpertGemm down_;
+  WeightGemm gate_up_;
+  WeightGemm down_;
   int top_k_;
   int first_token_;
   int tokens_;
@@ -230,13 +214,6 @@ class Chunk {
   int largest_tile_ = 1;
   int sorted_slots_ = 0;
 };
-
-std::string describe_gemm(const WeightData& weight, InputPrecision precision) {
-  if (takes_integer_gemm(weight, precision)) return "in integers on AVX2 or AVX-512, else in fp32";
-  if (is_transposed(weight)) return "in fp32, with vectors along its rows, since it is transposed";
-  if (weight.column_stride != 1) return "in fp32, read one value at a time, since it has no contiguous axis";
-  return "in fp32, with vectors along its columns";
-}
 
 std::string describe(const MoeProblem& problem, const DeviceFacts& /*device*/) {
   const ExpertsData& experts = *problem.experts;

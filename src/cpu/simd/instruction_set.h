@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/activation.h"
+#include "base/calls/norm.h"
 #include "cpu/simd/tile_ops.h"
 #include "formats/weight_data.h"
 
@@ -16,7 +17,7 @@ struct Gemm {
   const WeightData* weight = nullptr;
   int expert = 0;
   int first_row = 0;
-  /// A multiple of 8.
+  /// A multiple of 8 for an `IntegerGemm`.
   int rows = 0;
   /// Within a block, column c lies at `InstructionSet::position(weight->format, c)`.
   const float* const* inputs = nullptr;
@@ -49,6 +50,7 @@ struct InstructionSet {
   void (*gemm)(const Gemm& gemm);
   /// Writes the intermediate over `up`. `gate` is null if there is none. Both are padded to whole vectors.
   void (*activate)(const ActivationData& activation, const float* gate, float* up, int count);
+  void (*rms_norm)(const NormCall& call, int token);
   TileOps tile_ops;
   /// Null if there is none: int8 inputs are then multiplied in fp32.
   const IntegerGemm* integer_gemm;

@@ -65,6 +65,11 @@ TURNOUT_INLINE const float* opaque(const float* pointer) {
   return pointer;
 }
 
+/// A register tile that passes the GEMM's last row repeats it, into the padding of `Gemm::acc`.
+TURNOUT_INLINE int clamped_row(const Gemm& gemm, int row) {
+  return std::min(row, gemm.first_row + gemm.rows - 1);
+}
+
 template <class Decoder, int Rows, int Tokens>
 void gemm_streaming(const Gemm& gemm) {
   const Decoder decoder;
@@ -79,7 +84,8 @@ void gemm_streaming(const Gemm& gemm) {
     for (int first_block = 0; first_block < blocks; first_block += k_tile_blocks) {
       const int count = std::min(k_tile_blocks, blocks - first_block);
       TURNOUT_UNROLL for (int row = 0; row < Rows; ++row) {
-        cursors[row].seek(weight, {gemm.expert, gemm.first_row + first_row + row, first_block, count});
+        cursors[row].seek(
+            weight, {gemm.expert, clamped_row(gemm, gemm.first_row + first_row + row), first_block, count});
       }
       std::array<const float*, Tokens> inputs;
       TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -191,7 +197,7 @@ void gemm_by_panels(const Gemm& gemm) {
     const int loadable = std::clamp(loadable_blocks - first_block, 0, count);
     for (int first = gemm.first_row; first < gemm.first_row + gemm.rows; first += panel_rows) {
       for (int row = 0; row < panel_rows; ++row) {
-        const KTile k_tile{gemm.expert, first + row, first_block, loadable};
+        const KTile k_tile{gemm.expert, clamped_row(gemm, first + row), first_block, loadable};
         if (loadable > 0) cursor.seek(weight, k_tile);
         for (int64_t block = 0; block < loadable; ++block)
           panel.set(row, block, decoder.decode(cursor, block));

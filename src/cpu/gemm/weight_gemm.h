@@ -1,21 +1,53 @@
-// One of the layer's two GEMMs, and the preparation of its inputs.
+// The GEMM with one weight, the preparation of its inputs, and its division into tasks.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <span>
+#include <string>
 
-#include "cpu/moe/chunk.h"
+#include "base/calls/moe.h"
+#include "cpu/simd/instruction_set.h"
 
 namespace turnout::cpu {
+
+/// A K tile of this many inputs must stay in a 512 KiB L2 cache: 64 ran at 78 GFLOP/s, and 96 at 75.
+inline constexpr int max_tile_tokens = 64;
+/// Of the fp32 rows that one chunk of a batch keeps in the workspace.
+inline constexpr int64_t max_chunk_bytes = int64_t{256} << 20;
+
+/// A task is one tile of tokens times some rows of a weight. Its accumulators lie on its thread's stack.
+inline constexpr int max_task_rows = 256;
+inline constexpr int max_task_acc = max_task_rows * max_tile_tokens;
+/// A transposed weight is read in runs as long as a task's rows.
+inline constexpr int max_transposed_task_rows = 2048;
+
+/// How many of a GEMM's `outputs` one task takes: as many as there is room for their accumulators, but few
+/// enough to give every thread several tasks. An output has two rows in a gated layer.
+inline int task_width(const WeightData& weight, int outputs, int tiles, int largest_tile, int threads) {
+  constexpr int tasks_per_thread = 4;
+  const int rows =
+      std::min(is_transposed(weight) ? max_transposed_task_rows : max_task_rows, max_task_acc / largest_tile);
+  const int widest = rows / (weight.rows / outputs) / acc_row_multiple * acc_row_multiple;
+  const int wanted = std::max(ceil_div(outputs, widest), ceil_div(tasks_per_thread * threads, tiles));
+  return round_up(ceil_div(outputs, wanted), is_transposed(weight) ? acc_row_multiple : block_columns);
+}
 
 inline bool takes_integer_gemm(const WeightData& weight, InputPrecision precision) {
   return precision == InputPrecision::int8 && traits_of(weight.format).integer_codes;
 }
 
+inline std::string describe_gemm(const WeightData& weight, InputPrecision precision) {
+  if (takes_integer_gemm(weight, precision)) return "in integers on AVX2 or AVX-512, else in fp32";
+  if (is_transposed(weight)) return "in fp32, with vectors along its rows, since it is transposed";
+  if (weight.column_stride != 1) return "in fp32, read one value at a time, since it has no contiguous axis";
+  return "in fp32, with vectors along its columns";
+}
+
 /// A weight's kernel wants the channels of each block in its own order, so inputs are written by `store`.
-class ExpertGemm {
+class WeightGemm {
  public:
-  ExpertGemm(const InstructionSet& instructions, const WeightData& weight, InputPrecision precision)
+  WeightGemm(const InstructionSet& instructions, const WeightData& weight, InputPrecision precision)
       : instructions_(instructions),
         weight_(weight),
         precision_(precision),
@@ -34,6 +66,18 @@ class ExpertGemm {
       const int width = std::min(block_columns, count - start);
       if (width < block_columns) std::fill_n(block, block_columns, 0.0F);
       for (int i = 0; i < width; ++i) block[positions_[i]] = value(start + i);
+    }
+  }
+
+  /// Stores a whole input of bf16 or fp16.
+  void convert(const void* codes, DType dtype, float* input) const {
+    const auto* bytes = static_cast<const uint8_t*>(codes);
+    instructions_.tile_ops.to_float({&bytes, 1}, {dtype, weight_.columns}, input);
+    if (std::ranges::is_sorted(positions_)) return;
+    for (int first = 0; first < weight_.columns; first += block_columns) {
+      std::array<float, block_columns> block;
+      std::copy_n(input + first, block_columns, block.begin());
+      store(input, first, block_columns, [&](int i) { return block[i]; });
     }
   }
 
@@ -62,9 +106,10 @@ class ExpertGemm {
     }
   }
 
-  void run(const SlotTile& tile, int first_row, int rows, const float* const* inputs, float* acc,
+  void run(int expert, int first_row, int rows, std::span<const float* const> inputs, float* acc,
            int64_t stride) const {
-    const Gemm gemm{&weight_, tile.expert, first_row, rows, inputs, tile.count, acc, stride};
+    const Gemm gemm{&weight_, expert, first_row, rows, inputs.data(), static_cast<int>(inputs.size()),
+                    acc,      stride};
     integer_gemm_ != nullptr ? integer_gemm_->run(gemm) : instructions_.gemm(gemm);
   }
 
