@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from oracle import floats, nearest_e4m3
+from oracle import floats, nearest_e4m3, rms_norm
 
 # Bounds the scores that are held at once.
 SCORES_AT_ONCE = 2**26
@@ -20,7 +20,7 @@ def raw(cache):
     return cache.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[cache.itemsize])
 
 
-def _rows(cache, slots, scale=None):
+def stored_rows(cache, slots, scale=None):
     """The values in these slots. A slot of -1 gives zeros."""
     if cache.numel() == 0:
         stored = cache.new_zeros(*slots.shape, *cache.shape[2:])
@@ -104,15 +104,32 @@ def attention(
 ):
     out, lse = _nothing_seen(q, v_cache.shape[-1], sinks)
     for tokens, slots, visible in requests(k_cache, block_table, query_starts, kv_lens, window, causal):
-        keys, values = _rows(k_cache, slots, k_scale), _rows(v_cache, slots, v_scale)
+        keys, values = stored_rows(k_cache, slots, k_scale), stored_rows(v_cache, slots, v_scale)
         _attend(q[tokens], keys, values, visible, scale, sinks, softcap, out[tokens], lse[tokens])
     return out, lse
+
+
+def rope(heads, cos_sin, positions=None, interleaved=False, norm=None, epsilon=1e-6):
+    """[tokens, heads, dim], normalised and rotated. Each pair is a complex number."""
+    values = heads.double() if norm is None else rms_norm(heads, norm, epsilon)[0]
+    rows = torch.arange(len(heads), device=heads.device) if positions is None else positions.long()
+    table = torch.nn.functional.pad(cos_sin.double(), (0, 0, 0, 1), value=math.nan)
+    angles = table[rows.where((rows >= 0) & (rows < len(cos_sin)), -1), None]
+    dim = cos_sin.shape[1]
+    first, second = (
+        (slice(0, dim, 2), slice(1, dim, 2)) if interleaved else (slice(dim // 2), slice(dim // 2, dim))
+    )
+    turned = torch.complex(values[..., first], values[..., second]) * torch.complex(
+        *angles.tensor_split(2, -1)
+    )
+    values[..., first], values[..., second] = turned.real, turned.imag
+    return values
 
 
 def mla(q, cache, block_table, query_starts, kv_lens, scale, latent=512, sinks=None, cache_scale=None):
     out, lse = _nothing_seen(q, latent, sinks)
     for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
-        keys = _rows(cache, slots, cache_scale)[:, None]
+        keys = stored_rows(cache, slots, cache_scale)[:, None]
         _attend(q[tokens], keys, keys[..., :latent], visible, scale, sinks, None, out[tokens], lse[tokens])
     return out, lse
 
@@ -121,7 +138,7 @@ def sparse_mla(q, cache, indices, scale, latent=512, sinks=None, cache_scale=Non
     out, lse = _nothing_seen(q, latent, sinks)
     visible = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
     for rows in _chunks(len(q) if indices.numel() else 0, indices.shape[1] * q.shape[2]):
-        keys = _rows(cache, indices[rows].long().where(visible[rows], -1), cache_scale)
+        keys = stored_rows(cache, indices[rows].long().where(visible[rows], -1), cache_scale)
         shares, lse[rows] = _softmax(q[rows].double() @ keys.mT * scale, visible[rows], sinks)
         out[rows] = shares @ keys[..., :latent]
     return out, lse
@@ -140,7 +157,7 @@ def index_scores(q, weights, cache, block_table, query_starts, kv_lens, scales=N
     shape = len(q), block_table.shape[1] * cache.shape[1]
     out = torch.full(shape, -math.inf, dtype=torch.float64, device=q.device)
     for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
-        keys, factors = _rows(cache, slots), 1 if scales is None else _rows(scales, slots)
+        keys, factors = stored_rows(cache, slots), 1 if scales is None else stored_rows(scales, slots)
         for rows in _chunks(len(visible), q.shape[1] * len(keys)):
             products = (floats(q[tokens][rows]) @ keys.T).clamp(min=0)
             scores = (weights[tokens][rows].double()[:, None] @ products)[:, 0] * factors

@@ -150,6 +150,31 @@ def moe(x, experts, ids, gates, gate_input=False):
     return outputs.unflatten(0, ids.shape).sum(1)
 
 
+def rms_norm(x, weight, epsilon=1e-6, residual=None):
+    """The result, and the sum with the residual, which is rounded."""
+    summed = x if residual is None else (x.double() + residual.double()).to(x.dtype)
+    values = summed.double()
+    return values * weight.double() / (values.square().mean(-1, keepdim=True) + epsilon).sqrt(), summed
+
+
+def linear(x, weight, bias=None, norm=None, epsilon=1e-6, residual=None, activation=None, **_):
+    """The result, and the L2 norm of each value's terms, which sets the size of its rounding errors."""
+    inputs = x.double() if norm is None else rms_norm(x, norm, epsilon, residual)[0]
+    if activation == "silu":
+        gate, up = inputs.tensor_split(2, dim=1)
+        inputs = gate * gate.sigmoid() * up
+    inputs = inputs[:, None] if x.dim() == 2 else inputs
+    out = inputs.new_empty(*inputs.shape[:2], weight.shape[1])
+    sizes = torch.empty_like(out)
+    for index in range(weight.shape[0]):
+        values = matrix(weight, index).T
+        out[:, index] = inputs[:, index] @ values
+        sizes[:, index] = (inputs[:, index].square() @ values.square()).sqrt()
+    if x.dim() == 2:
+        out, sizes = out[:, 0], sizes[:, 0]
+    return out if bias is None else out + bias.double(), sizes
+
+
 def _best(keys, count):
     """The first `count` places in descending order, and the least gap that decided them."""
     ordered, places = keys.sort(dim=1, descending=True, stable=True)

@@ -83,7 +83,7 @@ class Pages:
         return q
 
 
-class _Described:
+class Described:
     def __str__(self):
         changed = [each.name for each in dataclasses.fields(self) if getattr(self, each.name) != each.default]
         return ",".join(f"{name}={getattr(self, name)}" for name in changed).replace(" ", "") or "default"
@@ -93,7 +93,7 @@ class _Described:
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionCase(_Described):
+class AttentionCase(Described):
     operation: str = "attention"
     requests: str | tuple = "mixed"
     heads: int = 8
@@ -193,7 +193,7 @@ def solved(case, device):
 
 
 @dataclasses.dataclass(frozen=True)
-class IndexerCase(_Described):
+class IndexerCase(Described):
     requests: str | tuple = "mixed"
     heads: int = 32
     dim: int = 128

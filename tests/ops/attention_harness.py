@@ -9,7 +9,7 @@ import torch
 import attention_oracle
 import turnout
 from ops.attention_cases import solved
-from ops.harness import POISON, Guarded
+from ops.harness import POISON, Guarded, on_hopper, runs
 
 GPU_KERNELS = ("hopper", "portable")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
@@ -18,6 +18,8 @@ UNDERFLOW = {torch.bfloat16: 2.0**-110, torch.float16: 2.0**-24}
 
 
 def operation_of(call):
+    if "cos_sin" in call:
+        return "rope_attention"
     return "attention" if "k_cache" in call else "sparse_mla" if "indices" in call else "mla"
 
 
@@ -25,8 +27,24 @@ def output_shape(call):
     return *call["q"].shape[:2], call["v_cache"].shape[-1] if "v_cache" in call else call["latent"]
 
 
+def is_short(call):
+    """Whether Hopper's "short" kernel must accept the call."""
+    return (
+        "k_cache" in call
+        and call["k_cache"].itemsize == 2
+        and call["k_cache"].shape[3] == call["v_cache"].shape[3] in (64, 128)
+        and call.get("softcap") is None
+        and len(call["q"]) <= 8
+        and len(call["kv_lens"]) <= 32
+    )
+
+
 def hopper_rows(call):
-    """The kernels that must accept the call on a Hopper card. The plan must choose the first."""
+    """The kernels that must accept the call on a Hopper card. The plan must choose the first, or "short"."""
+    return _long_rows(call) + ["short"] * is_short(call)
+
+
+def _long_rows(call):
     tokens, heads, key_dim = call["q"].shape
     if "k_cache" in call:
         caches = call["k_cache"], call["v_cache"]
@@ -68,7 +86,7 @@ class AttentionTarget:
 
     @property
     def _on_hopper(self):
-        return self.device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+        return on_hopper(self.device)
 
     def _planned(self, explain, call, must_accept):
         """Skips the test if the kernel refuses, and fails it if the kernel had to accept."""
@@ -91,8 +109,15 @@ class AttentionTarget:
         if self.kernel not in (None, "hopper"):
             assert plan.kernel == self.kernel
         elif self.device == "cuda":
-            assert plan.kernel == [*rows, "portable"][0]
+            assert plan.kernel == [*rows, "portable"][0] or plan.kernel == "short" in rows
         return plan
+
+    def others(self, call):
+        """For "hopper", each of its rows that must accept the call and that the plan passes over."""
+        if self.kernel != "hopper":
+            return []
+        chosen = self.plan(call).kernel
+        return [AttentionTarget(self.device, row) for row in hopper_rows(call) if row != chosen]
 
     def run(self, call, poison=POISON):
         workspace = Guarded((self.plan(call).workspace_bytes,), torch.uint8, self.device, poison)
@@ -110,9 +135,9 @@ class AttentionTarget:
         actual = self.run(call)
         if expected is None:
             expected = getattr(attention_oracle, operation_of(call))(**call)
-        assert_attends(actual, expected, call, label)
-        for row in hopper_rows(call)[1:] if self.kernel == "hopper" else ():
-            AttentionTarget(self.device, row).check(call, expected, f"{label} on {row}")
+        assert_attends(actual, expected, call, f"{label} on {self.plan(call).kernel}")
+        for other in self.others(call):
+            other.check(call, expected, label)
         return actual
 
     def check_case(self, case):
@@ -146,18 +171,6 @@ class AttentionTarget:
         return out.tensor
 
 
-def _runs(flags):
-    """Where a vector is true, such as "0-3, 7"."""
-    runs = []
-    for index in flags.nonzero().flatten().tolist():
-        if runs and runs[-1][1] == index - 1:
-            runs[-1][1] = index
-        else:
-            runs.append([index, index])
-    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:10])
-    return shown + ", ..." * (len(runs) > 10)
-
-
 def _whose(token, call):
     if "query_starts" in call:
         starts, lengths = call["query_starts"].tolist(), call["kv_lens"].tolist()
@@ -173,8 +186,8 @@ def _report(what, wrong, actual, expected, call, axis="heads"):
     token, column = wrong.nonzero()[0].tolist()
     got, want = (each[token, column].flatten()[:4].tolist() for each in (actual, expected))
     return (
-        f"{what} in {int(wrong.sum())} of {list(wrong.shape)}: tokens {_runs(wrong.any(1))}; {axis} "
-        f"{_runs(wrong.any(0))}; {int(actual.isnan().sum())} NaN. First, {_whose(token, call)} at {column}: "
+        f"{what} in {int(wrong.sum())} of {list(wrong.shape)}: tokens {runs(wrong.any(1))}; {axis} "
+        f"{runs(wrong.any(0))}; {int(actual.isnan().sum())} NaN. First, {_whose(token, call)} at {column}: "
         f"{[f'{each:.5g}' for each in got]} for {[f'{each:.5g}' for each in want]}"
     )
 
@@ -192,7 +205,7 @@ def assert_attends(actual, expected, call, label=""):
         worst = (errors / norms)[wrong].nan_to_num(0, math.inf).max()
         columns = ~(difference.abs() <= 4 * limit * norms[..., None] / math.sqrt(out.shape[-1]))
         faults.append(_report(f"out is off by up to {worst:.3g}", wrong, out, expected_out, call))
-        faults.append(f"columns {_runs(columns[wrong].any(0))}")
+        faults.append(f"columns {runs(columns[wrong].any(0))}")
     if lse is not None:
         wrong = ~torch.isclose(lse.double(), expected_lse, rtol=1e-5, atol=limit)
         faults += [_report("lse is off", wrong, lse, expected_lse, call)] if wrong.any() else []

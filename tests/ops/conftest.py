@@ -1,8 +1,9 @@
 import pytest
 
-from ops import attention_harness
+from ops import attention_harness, linear_harness
 from ops.attention_harness import AttentionTarget
 from ops.harness import GPU_KERNELS, Target
+from ops.linear_harness import LinearTarget
 from turnout import _native
 from turnout._ops.plan import CPU
 
@@ -11,6 +12,8 @@ KERNELS += [Target("cuda", name) for name in GPU_KERNELS]
 GPU_ATTENTION = [AttentionTarget("cuda", name) for name in attention_harness.GPU_KERNELS]
 ATTENTION = [AttentionTarget("cpu", name) for name in _native.attention_kernel_names(CPU)]
 INDEXERS = [AttentionTarget("cpu", name) for name in _native.indexer_kernel_names(CPU)]
+LINEARS = [LinearTarget("cpu", name) for name in _native.kernel_names(CPU)]
+LINEARS += [LinearTarget("cuda", name) for name in linear_harness.GPU_KERNELS]
 
 
 def _params(targets):
@@ -67,3 +70,14 @@ def gpu_attention_target(request):
 def attention_targets(auto):
     """Each of one back end's rows."""
     return [each for each in ATTENTION + GPU_ATTENTION if each.device == auto.device]
+
+
+@pytest.fixture(params=_params(LINEARS))
+def linear_target(request):
+    return request.param
+
+
+@pytest.fixture
+def linear_targets(auto):
+    """One back end's own choice, then each of its rows."""
+    return [LinearTarget(auto.device), *(each for each in LINEARS if each.device == auto.device)]

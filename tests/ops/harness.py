@@ -38,6 +38,10 @@ class Guarded:
         assert (self.guards() == self.poison).all(), f"a kernel wrote outside {name}"
 
 
+def on_hopper(device):
+    return device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+
 def _is_plain(weight, dtype):
     held = [each for each in (weight.values, weight.scales, weight.zeros) if each is not None]
     row_major = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held)
@@ -57,7 +61,7 @@ class Target:
     def must_accept(self, experts, slots, dtype, batch_invariant=False, **_):
         if self.kernel in (None, "generic", "portable"):
             return True
-        if self.device == "cpu" or torch.cuda.get_device_capability() != (9, 0) or batch_invariant:
+        if not on_hopper(self.device) or batch_invariant:
             return False
         return (
             _is_plain(experts.gate_up, dtype)
@@ -135,6 +139,52 @@ def assert_accurate(actual, expected, experts, dtype=None):
             f"{len(wrong)} of {len(errors)} rows are off by more than {limit}: rows {wrong[:12]} by "
             f"{[f'{error:.3g}' for error in errors[wrong[:12]].tolist()]}"
         )
+
+
+def runs(flags):
+    """Where a vector is true, such as "0-3, 7"."""
+    found = []
+    for index in flags.nonzero().flatten().tolist():
+        if found and found[-1][1] == index - 1:
+            found[-1][1] = index
+        else:
+            found.append([index, index])
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found[:10])
+    return shown + ", ..." * (len(found) > 10)
+
+
+def assert_none_wrong(what, wrong, actual, expected, axes):
+    """Says where along each of the axes, which shows the tile or the warp at fault."""
+    if wrong.any():
+        places = (
+            f"{name} {runs(wrong.movedim(axis, 0).reshape(wrong.shape[axis], -1).any(1))}"
+            for axis, name in enumerate(axes)
+        )
+        firsts = (
+            f"{at}: {float(actual[tuple(at)]):.6g} for {float(expected[tuple(at)]):.6g}"
+            for at in wrong.nonzero()[:6].tolist()
+        )
+        pytest.fail(
+            f"{what}: {int(wrong.sum())} of {list(wrong.shape)} are wrong, "
+            f"{int(actual[wrong].isnan().sum())} of them NaN, in {'; '.join(places)}. "
+            f"First {', '.join(firsts)}",
+            pytrace=False,
+        )
+
+
+def assert_same(what, actual, expected, axes):
+    assert actual.shape == expected.shape
+    wrong = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    assert_none_wrong(what, wrong, actual, expected, axes)
+
+
+def assert_rounded_once(what, actual, exact, dtype, axes, convert=torch.Tensor.double):
+    """`actual` is `convert` of what fp32 arithmetic and one rounding to `dtype` can make of `exact`."""
+    assert actual.shape == exact.shape
+    slack = 1e-5 * exact.nan_to_num(0).abs().amax(-1, keepdim=True)
+    low, high = (convert(each.to(dtype)) for each in (exact - slack, exact + slack))
+    is_right = ((actual >= low) & (actual <= high)).where(~exact.isnan(), actual.isnan())
+    assert_none_wrong(what, ~is_right, actual, exact, axes)
 
 
 def same_bits(first, second):

@@ -36,7 +36,7 @@ def _check(target, case):
 @pytest.mark.parametrize(
     ("case", "kernel", "launched"),
     [
-        (PAGED.but(requests="decode"), None, "decode"),
+        (PAGED.but(requests=((1, 700),) * 9), None, "decode"),
         (PAGED.but(requests="decode"), "paged", "paged"),
         (PAGED.but(requests="chunked"), "hopper", "paged"),
         (PAGED.but(requests="chunked"), "decode", "decode"),
