@@ -13,7 +13,7 @@
 namespace turnout::cpu {
 namespace {
 
-constexpr int combine_task_channels = 1024;
+constexpr int combine_channels = 1024;
 
 /// What a thread needs for one task.
 struct TaskScratch {
@@ -25,7 +25,7 @@ struct TaskScratch {
   std::array<const float*, max_tile_tokens> inputs;
 };
 
-/// One chunk of tokens. All threads share one Chunk, and call `run` together.
+/// One chunk of tokens. All threads share one Chunk.
 class Chunk {
  public:
   Chunk(const MoeCall& call, const InstructionSet& instructions, const ChunkShape& shape, int first_token)
@@ -42,15 +42,23 @@ class Chunk {
     sort_slots();
   }
 
-  [[nodiscard]] bool is_worth_threads() const {
-    return int64_t{tokens_} * top_k_ * experts_.hidden *
-               (experts_.gate_up.rows + experts_.intermediate + 1) >=
-           min_threaded_work;
+  /// The steps before and after the GEMMs wake no thread for a few tokens.
+  void run() const {
+    const int hidden = experts_.hidden;
+    parallel_rows(tokens_, shape_.inputs_per_token * hidden + 1, [&](int token) { convert_input(token); });
+    const int64_t work =
+        int64_t{tokens_} * top_k_ * hidden * (experts_.gate_up.rows + experts_.intermediate + 1);
+    run_team(work >= min_threaded_work, [&](TeamThread& thread) { run_gemms(thread); });
+    const int parts = ceil_div(hidden, combine_channels);
+    parallel_rows(tokens_ * parts, top_k_ * combine_channels, [&](int index) {
+      const int first = index % parts * combine_channels;
+      combine(index / parts, first, std::min(combine_channels, hidden - first));
+    });
   }
 
-  void run(TeamThread& thread) const {
+ private:
+  void run_gemms(TeamThread& thread) const {
     TaskScratch scratch;
-    thread.parallel_for(tokens_, [&](int token) { convert_input(token); });
     parallel_gemm(
         thread, experts_.gate_up, experts_.intermediate,
         [&](const SlotTile& tile, int first, int count) { gate_up_task(tile, first, count, scratch); });
@@ -63,15 +71,8 @@ class Chunk {
     parallel_gemm(thread, experts_.down, experts_.hidden, [&](const SlotTile& tile, int first, int count) {
       down_task(tile, first, count, scratch);
     });
-    const int parts = ceil_div(experts_.hidden, combine_task_channels);
-    thread.parallel_for(tokens_ * parts, [&](int task) {
-      const int first = task % parts * combine_task_channels;
-      combine(task / parts, first, std::min(combine_task_channels, experts_.hidden - first),
-              scratch.acc.data());
-    });
   }
 
- private:
   [[nodiscard]] int expert_of(int slot) const {
     return experts_.map.local(call_.choices.id(first_token_ + slot / top_k_, slot % top_k_));
   }
@@ -184,20 +185,16 @@ class Chunk {
     }
   }
 
-  void combine(int token, int first, int count, float* acc) const {
-    std::fill_n(acc, count, 0.0F);
+  void combine(int token, int first, int count) const {
+    alignas(cache_line) std::array<float, combine_channels> acc{};
     for (int slot = token * top_k_; slot < (token + 1) * top_k_; ++slot) {
       if (expert_of(slot) < 0) continue;
       const float gate = call_.problem.gate_input ? 1.0F : gate_of(slot);
       const float* values = slot_output(slot) + first;
       for (int i = 0; i < count; ++i) acc[i] += gate * values[i];
     }
-    uint16_t* out = call_.out.row(first_token_ + token) + first;
-    if (call_.problem.dtype == DType::bf16) {
-      for (int i = 0; i < count; ++i) out[i] = bf16_code(acc[i]);
-    } else {
-      for (int i = 0; i < count; ++i) out[i] = fp16_code(acc[i]);
-    }
+    auto* out = reinterpret_cast<uint8_t*>(call_.out.row(first_token_ + token) + first);
+    instructions_.tile_ops.from_float(acc.data(), {call_.problem.dtype, count}, out);
   }
 
   const MoeCall& call_;
@@ -227,8 +224,7 @@ void run(const MoeCall& call, const InstructionSet& instructions) {
   if (call.router != nullptr) cpu::route(call.route_call());
   const ChunkShape shape(call.problem);
   for (int first_token = 0; first_token < call.problem.tokens; first_token += shape.tokens) {
-    const Chunk chunk(call, instructions, shape, first_token);
-    run_team(chunk.is_worth_threads(), [&](TeamThread& thread) { chunk.run(thread); });
+    Chunk(call, instructions, shape, first_token).run();
   }
 }
 

@@ -9,8 +9,6 @@
 
 /// On Zen 3 an MXFP4 block streams in 3 cycles a token. A panel takes 5 to decode it, then 2.3 a token.
 constexpr int max_streamed_tokens = 4;
-/// How many bytes past its rows the streaming path prefetches. From 1 to 12 KiB, the speed is the same.
-constexpr int prefetch_distance = 2048;
 
 /// Prefetches the first `row_bytes` of each row in the order of their addresses, which memory serves fastest.
 class Prefetcher {
@@ -58,6 +56,18 @@ TURNOUT_INLINE void reduce_into(const RegisterTile<Rows, Tokens, Vector>& tile, 
   }
 }
 
+/// As `reduce_into`, for up to 4 rows that lie `spacing` apart.
+template <int Rows, int Tokens>
+TURNOUT_INLINE void reduce_into_streams(const RegisterTile<Rows, Tokens>& tile, float* acc, int64_t stride,
+                                        int64_t spacing) {
+  static_assert(Rows <= 4);
+  TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
+    const auto& rows = tile[token];
+    const F32x4 sums = sum_lanes(rows[0], rows[1], rows[2 % Rows], rows[3 % Rows]);
+    TURNOUT_UNROLL for (int row = 0; row < Rows; ++row) acc[token * stride + row * spacing] += sums[row];
+  }
+}
+
 /// Hides where a pointer points. The compiler then reads inputs again for each row, as operands in memory,
 /// where it would otherwise hold them in registers and spill the accumulators.
 TURNOUT_INLINE const float* opaque(const float* pointer) {
@@ -70,22 +80,22 @@ TURNOUT_INLINE int clamped_row(const Gemm& gemm, int row) {
   return std::min(row, gemm.first_row + gemm.rows - 1);
 }
 
+/// A register tile takes one row from each of `Rows` equal parts, so that the hardware prefetcher follows
+/// that many sequential streams. On two Zen 3 cores, bf16 is then read at 29 GB/s; neighbouring rows gave 15,
+/// or 19 with software prefetches. Those gain nothing on separate streams, and nor do 8 streams.
 template <class Decoder, int Rows, int Tokens>
 void gemm_streaming(const Gemm& gemm) {
   const Decoder decoder;
   const WeightData& weight = *gemm.weight;
   const int blocks = weight.columns / block_columns;
-  const int row_bytes = blocks * Decoder::block_bytes;
-  const int64_t rows_ahead = Rows + prefetch_distance / row_bytes;
-  Prefetcher prefetcher(weight.values.row(gemm.expert, gemm.first_row), rows_ahead * weight.values.row_stride,
-                        row_bytes, weight.values.row_stride);
+  const int stream_rows = ceil_div(gemm.rows, Rows);
   std::array<typename Decoder::Cursor, Rows> cursors;
-  for (int first_row = 0; first_row < gemm.rows; first_row += Rows) {
+  for (int first_row = 0; first_row < stream_rows; ++first_row) {
     for (int first_block = 0; first_block < blocks; first_block += k_tile_blocks) {
       const int count = std::min(k_tile_blocks, blocks - first_block);
       TURNOUT_UNROLL for (int row = 0; row < Rows; ++row) {
-        cursors[row].seek(
-            weight, {gemm.expert, clamped_row(gemm, gemm.first_row + first_row + row), first_block, count});
+        const int index = clamped_row(gemm, gemm.first_row + first_row + row * stream_rows);
+        cursors[row].seek(weight, {gemm.expert, index, first_block, count});
       }
       std::array<const float*, Tokens> inputs;
       TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -93,9 +103,6 @@ void gemm_streaming(const Gemm& gemm) {
       }
       RegisterTile<Rows, Tokens> tile{};
       for (int64_t block = 0; block < count; ++block) {
-        constexpr int bytes = Rows * Decoder::block_bytes;
-        TURNOUT_UNROLL for (int line = 0; line < bytes; line += cache_line)
-            prefetcher.advance(std::min(bytes, cache_line));
         TURNOUT_UNROLL for (int row = 0; row < Rows; ++row) {
           const Fragment values = decoder.decode(cursors[row], block);
           TURNOUT_UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -107,7 +114,7 @@ void gemm_streaming(const Gemm& gemm) {
         }
         TURNOUT_UNROLL for (const float*& input : inputs) input += block_columns;
       }
-      reduce_into<Rows, Tokens>(tile, gemm.acc + first_row, gemm.acc_stride);
+      reduce_into_streams<Rows, Tokens>(tile, gemm.acc + first_row, gemm.acc_stride, stream_rows);
     }
   }
 }
