@@ -69,7 +69,7 @@ def layers_in(runs: list[Json]) -> list[Json]:
 
 def results_in(runs: list[Json]) -> list[Json]:
     moe = [result for layer in layers_in(runs) for result in layer["results"]]
-    return moe + [result for run in runs for result in run["attention"]]
+    return moe + [result for run in runs for result in (*run["attention"], *run.get("linear", []))]
 
 
 def caption(runs: list[Json]) -> str:
@@ -147,6 +147,29 @@ def attention_table(runs: list[Json]) -> str:
     )
     header = ["Workload", "Turnout, us", "% of floor", "Rate", *peers]
     return f"{table(header, rows)}\n\nThe largest row error was {largest_error(results)}."
+
+
+def linear_table(runs: list[Json]) -> str:
+    results = [result for run in runs for result in run["linear"]]
+    counts = sorted({result["tokens"] for result in results})
+    by_matrix: dict[tuple[str, str], dict[int, Json]] = {}
+    for result in results:
+        label = "{rows} x {columns}, {format}".format(**result["matrix"])
+        by_matrix.setdefault((f"`{result['name']}`", label), {})[result["tokens"]] = result
+
+    def cell(result: Json) -> str:
+        speeds = (f"{ratio_text(result, peer)}x" for peer in peer_names([result]))
+        return f"**{time(result['microseconds'])}** ({', '.join((of_floor(result), *speeds))})"
+
+    rows = (
+        [*names, *(cell(own[tokens]) if tokens in own else "" for tokens in counts)]
+        for names, own in by_matrix.items()
+    )
+    return (
+        "Each cell has the time in us, then the share of the floor and the speed over `torch.mm`.\n\n"
+        f"{table(['Matrix', 'N x K', *(f'T = {tokens}' for tokens in counts)], rows, 2)}\n\n"
+        f"The largest row error was {largest_error(results)}."
+    )
 
 
 def option_table(runs: list[Json]) -> str:
@@ -242,6 +265,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),
+    "linear": (stored("h100", "linear"), [caption, linear_table]),
     "options": (OPTIONS, [caption, option_table]),
     "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
     "portable": (stored("h100/more", "portable"), [caption, layer_table, attention_table]),

@@ -15,6 +15,7 @@ _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}
 _FP8_ROW_TOLERANCE = 6e-2
 # Over fewer channels than this, rounding errors average out less.
 _FEW_CHANNELS = 128
+_WIDENED_AT_ONCE = 2**24
 
 
 def moe(x: Tensor, experts: Experts, ids: Tensor, gates: Tensor, **options: Any) -> Tensor:
@@ -33,6 +34,12 @@ def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     if options.get("padding") is not None:
         options["padding"] = _arguments.mask("padding", options["padding"].cpu())
     return _native.reference_route(logits.cpu(), top_k, out=None, **_with_defaults(_route, options))
+
+
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """x @ matrix.T in float64, on their own device."""
+    parts = matrix.split(1 + _WIDENED_AT_ONCE // matrix.shape[1])
+    return torch.cat([x.double() @ part.double().T for part in parts], 1)
 
 
 def _with_defaults(operation: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -62,4 +69,8 @@ def tolerance(experts: Experts, dtype: torch.dtype) -> float:
     """The largest `row_error` that the kernels promise."""
     if experts.input_precision != "native":
         return _FP8_ROW_TOLERANCE
-    return _TOLERANCE[dtype] * (2 if min(experts.hidden, experts.intermediate) < _FEW_CHANNELS else 1)
+    return linear_tolerance(dtype, experts.hidden, experts.intermediate)
+
+
+def linear_tolerance(dtype: torch.dtype, rows: int, columns: int) -> float:
+    return _TOLERANCE[dtype] * (2 if min(rows, columns) < _FEW_CHANNELS else 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from turnout._arguments import dtype_name
 from turnout._ops.plan import refusal
 from turnout.bench.attention_workload import Arguments, Work
-from turnout.bench.machine import Machine, free_bytes
+from turnout.bench.machine import Machine, check_memory
 from turnout.bench.peers import attention as attention_peers
 from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, version_of
 from turnout.bench.timing import MAX_COPIES, Timing, copies_needed, poison, steps_needed, time_steps
@@ -50,7 +50,7 @@ class AttentionBench:
         self.name, self.work, self.device, self.dtype = name, work, device, dtype
         self.notes: list[str] = []
         held = work.requests * work.keys * work.key_bytes + 2 * work.tokens * work.heads * work.key_dim
-        self._check_memory(2 * held)
+        check_memory(name, 2 * held, device)
         self.copies = [work.random_call(device, dtype, 0)]
         self.cache_bytes = work.cache_bytes(self.copies[0])
         count = copies_needed(self.cache_bytes, machine.cache_bytes)
@@ -60,14 +60,8 @@ class AttentionBench:
             self.cache_bytes, work.flops, "fp8" if work.is_indexer else "native"
         )
         self.steps = steps_needed(self.floor, count, device)
-        self._check_memory((count - 1) * held + self.steps * work.new_output(self.copies[0]).nbytes)
+        check_memory(name, (count - 1) * held + self.steps * work.new_output(self.copies[0]).nbytes, device)
         self.copies += [work.random_call(device, dtype, seed) for seed in range(1, count)]
-
-    def _check_memory(self, size: int) -> None:
-        if size > (free := free_bytes(self.device)):
-            raise ValueError(
-                f"{self.name} needs {size / 1e9:.1f} GB more memory, and {free / 1e9:.1f} GB is free."
-            )
 
     def measure(self, kernels: Sequence[str | None], peers: Collection[str]) -> list[AttentionResult]:
         """A result for each kernel that applies, all on the same inputs."""

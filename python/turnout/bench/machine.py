@@ -79,3 +79,8 @@ def free_bytes(device: torch.device) -> float:
         return math.inf
     found = re.search(r"^MemAvailable: *(\d+) kB$", Path("/proc/meminfo").read_text(), re.MULTILINE)
     return 1024 * int(found[1]) if found else math.inf
+
+
+def check_memory(name: str, size: int, device: torch.device) -> None:
+    if size > (free := free_bytes(device)):
+        raise ValueError(f"{name} needs {size / 1e9:.1f} GB more memory, and {free / 1e9:.1f} GB is free.")

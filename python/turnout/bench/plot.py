@@ -6,6 +6,7 @@ from typing import Any
 
 from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.files import write_whole
+from turnout.bench.linear_measure import LinearResult
 from turnout.bench.machine import Machine
 from turnout.bench.report import LayerReport
 
@@ -21,15 +22,22 @@ def check_plot(path: Path) -> None:
 
 
 def write_plot(
-    path: Path, machine: Machine, layers: list[LayerReport], attention: list[AttentionResult], by_kernel: bool
+    path: Path,
+    machine: Machine,
+    layers: list[LayerReport],
+    attention: list[AttentionResult],
+    linear: list[LinearResult],
+    by_kernel: bool,
 ) -> None:
-    """A panel for each layer, and one for attention. With `by_kernel`, each forced kernel is drawn apart."""
+    """A panel for each layer, for `linear` and for attention. `by_kernel` draws forced kernels apart."""
     from matplotlib.figure import Figure
 
-    count = len(layers) + bool(attention)
+    count = len(layers) + bool(linear) + bool(attention)
     figure = Figure(figsize=(5.5 * count, 4.5), layout="constrained")
     figure.suptitle(machine.name)
     panels = figure.subplots(1, count, squeeze=False)[0]
+    if linear:
+        _plot_linear(panels[len(layers)], linear, by_kernel)
     if attention:
         _plot_attention(panels[-1], attention, by_kernel)
     for axes, layer in zip(panels, layers, strict=False):
@@ -52,6 +60,18 @@ def write_plot(
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
     write_whole(path, image.getvalue())
+
+
+def _plot_linear(axes: Any, results: list[LinearResult], by_kernel: bool) -> None:
+    lines: dict[str, dict[int, float]] = {}
+    for result in results:
+        name = f"{result.name}, {result.kernel}" if by_kernel else result.name
+        lines.setdefault(name, {})[result.tokens] = 100 * result.floor_microseconds / result.microseconds
+    for name, points in lines.items():
+        axes.semilogx(*zip(*sorted(points.items()), strict=True), "o-", label=name, base=2)
+    axes.set(xlabel="tokens", ylabel="share of the floor, %", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="x-small")
 
 
 def _plot_attention(axes: Any, results: list[AttentionResult], by_kernel: bool) -> None:

@@ -13,6 +13,7 @@ from turnout import _native
 from turnout._arguments import dtype_name
 from turnout.bench.attention_measure import AttentionResult
 from turnout.bench.files import write_whole
+from turnout.bench.linear_measure import LinearResult
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Bench, Result
 
@@ -63,6 +64,7 @@ def write_json(
     layers: list[LayerReport],
     attention: list[AttentionResult],
     models: Sequence[Any] = (),
+    linear: Sequence[LinearResult] = (),
 ) -> None:
     def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: None if value == math.inf else value for name, value in fields}
@@ -74,6 +76,7 @@ def write_json(
         "machine": dataclasses.asdict(machine),
         "layers": [dataclasses.asdict(layer, dict_factory=finite) for layer in layers],
         "attention": [dataclasses.asdict(result, dict_factory=finite) for result in attention],
+        "linear": [dataclasses.asdict(result, dict_factory=finite) for result in linear],
         "models": [dataclasses.asdict(model, dict_factory=finite) for model in models],
     }
     write_whole(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")

@@ -132,6 +132,10 @@ class _Draw:
         return torch.randint(low, end, shape, dtype=dtype, device=self.device, generator=self._generator)
 
 
+def random_matrix(format: str, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Weight:
+    return _random_weight(format, (1, rows, columns), dtype, "narrow", Shape.int4_group, _Draw(device))
+
+
 def _random_weight(
     format: str, shape: tuple[int, int, int], dtype: torch.dtype, scales: str, group: int, draw: _Draw
 ) -> Weight:

@@ -9,12 +9,14 @@ from rich.table import Table
 
 from turnout._tuning.file import LayerTimes
 from turnout.bench.attention_measure import AttentionResult
+from turnout.bench.linear_measure import LinearResult
 from turnout.bench.machine import Machine
 from turnout.bench.measure import Result
+from turnout.bench.peers.comparison import PeerResult
 from turnout.bench.report import LayerReport
 
 _FAILED = " FAILED"
-_TEXT_COLUMNS = ("routing", "kernel", "work", "peer", "untuned", "tuned", "configuration")
+_TEXT_COLUMNS = ("routing", "kernel", "work", "matrix", "format", "peer", "untuned", "tuned", "configuration")
 
 
 def print_machine(console: Console, machine: Machine) -> None:
@@ -66,7 +68,27 @@ def print_attention(console: Console, results: list[AttentionResult], notes: lis
         rows.append([result.name, *_cells(result), *(f"{rate:.4g}" for rate in rates), *peer_cells])
     columns = ["work", "kernel", "us", "floor", "share", "error", "GB/s", "TFLOP/s", "peer", "us", "ratio"]
     print_table(console, columns, rows)
+    _print_peers_and_notes(console, [peer for result in results for peer in result.peers], notes)
+
+
+def print_linear(console: Console, results: list[LinearResult], notes: list[str]) -> None:
+    invariant = ", batch invariant" * results[0].batch_invariant
+    console.print(f"\nlinear in {results[0].dtype}{invariant}, over random weights")
     peers = [peer for result in results for peer in result.peers]
+    names = list(dict.fromkeys(peer.name for peer in peers))
+    rows = []
+    for result in results:
+        matrix = result.matrix
+        sizes = f"{matrix.rows}x{matrix.columns}", matrix.format, str(result.tokens)
+        rows.append(
+            [result.name.removeprefix("linear-"), *sizes, *_cells(result), *_peer_cells(result, names)]
+        )
+    columns = ["matrix", "NxK", "format", "tokens", "kernel", "us", "floor", "share", "error"]
+    print_table(console, [*columns, *itertools.chain.from_iterable((name, "ratio") for name in names)], rows)
+    _print_peers_and_notes(console, peers, notes)
+
+
+def _print_peers_and_notes(console: Console, peers: list[PeerResult], notes: list[str]) -> None:
     for name in dict.fromkeys(peer.name for peer in peers):
         own = [peer for peer in peers if peer.name == name]
         variants = " or ".join(dict.fromkeys(each.variant for each in own))
@@ -100,7 +122,7 @@ def print_table(console: Console, columns: list[str], rows: list[list[str]]) -> 
     console.print(table)
 
 
-def _cells(result: Result | AttentionResult) -> list[str]:
+def _cells(result: Result | AttentionResult | LinearResult) -> list[str]:
     cells = [result.kernel]
     cells += map(_microseconds, (result.microseconds, result.floor_microseconds))
     cells.append(f"{result.floor_microseconds / result.microseconds:.0%}")
@@ -108,7 +130,7 @@ def _cells(result: Result | AttentionResult) -> list[str]:
     return cells
 
 
-def _peer_cells(result: Result | AttentionResult, names: Iterable[str]) -> list[str]:
+def _peer_cells(result: Result | AttentionResult | LinearResult, names: Iterable[str]) -> list[str]:
     times = {peer.name: peer.microseconds for peer in result.peers}
     cells: list[str] = []
     for time in map(times.get, names):

@@ -44,9 +44,9 @@ class Timing:
         return statistics.median(self.seconds)
 
 
-def copies_needed(call_bytes: float, cache_bytes: int) -> int:
+def copies_needed(call_bytes: float, cache_bytes: int, most: int = MAX_COPIES) -> int:
     """Enough that twice the cache is read between two calls on the same copy."""
-    return min(1 + math.ceil(2 * cache_bytes / call_bytes), MAX_COPIES)
+    return min(1 + math.ceil(2 * cache_bytes / call_bytes), most)
 
 
 def steps_needed(floor_seconds: float, copies: int, device: torch.device) -> int:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_LAYERS = {"cuda": ["gpt-oss-120b", "qwen3-30b"], "cpu": ["gpt-oss-20b"]}
 _DEFAULT_TOKENS = {"cuda": [1, 8, 32, 128, 512, 2048, 8192], "cpu": [1, 8, 32, 128, 512]}
+_DEFAULT_LINEAR_TOKENS = [1, 4, 8, 16, 32, 64]
 _DEFAULT_BATCHES = [1, 32]
 
 
@@ -42,7 +43,8 @@ def bench(
             help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
             "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, qwen3.5-35b, deepseek-v4-flash, deepseek-v3-tp8, "
             "glm-5-tp8, kimi-k2-ep8, mixtral-8x7b, olmoe-1b-7b, granite-1b. Or attention: all of it, or the "
-            "rows whose names begin mla, sparse, paged or indexer.",
+            "rows whose names begin mla, sparse, paged or indexer. Or linear: all its matrices, those whose "
+            "names begin with words such as linear-gpt-oss or linear-20mb, or linear-NxK.",
             show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
         ),
     ] = None,
@@ -55,7 +57,10 @@ def bench(
     tokens: Annotated[
         list[str] | None,
         typer.Option(
-            "--tokens", "-t", help="Batch sizes, such as 1,8,32.", show_default="1 to 8192; to 512 on the CPU"
+            "--tokens",
+            "-t",
+            help="Batch sizes, such as 1,8,32.",
+            show_default="1 to 8192; to 512 on the CPU; to 64 for linear",
         ),
     ] = None,
     kernel: Annotated[list[str] | None, typer.Option(help="Force this kernel; may be repeated.")] = None,
@@ -87,7 +92,7 @@ def bench(
         Path | None, typer.Option(dir_okay=False, help="Draw the times: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time MoE layers and attention, beside their floors. Exits with 1 if an output is wrong."""
+    """Time MoE layers, linear and attention, beside their floors. Exits with 1 if an output is wrong."""
     sizes = options.batch_sizes(tokens or [])
     options.check_writable("--json", json)
     options.check_writable("--plot", plot)
@@ -114,6 +119,7 @@ def bench(
         return _bench_models(model, sizes or _DEFAULT_BATCHES, chosen, peers, json)
 
     from turnout.bench.attention_workload import works_named
+    from turnout.bench.linear_workload import matrices_named
     from turnout.bench.plot import check_plot, write_plot
     from turnout.cli.bench_run import Run
 
@@ -121,19 +127,28 @@ def bench(
         check_plot(plot)
     given = _LayerFlags(chosen, options.torch_dtype(dtype), format, input_precision, layer, revision, scales)
     names = layers or _DEFAULT_LAYERS[chosen.type]
-    # A checkpoint comes before attention's rows of the same name.
-    found = {name: [] if Path(name, "config.json").exists() else works_named(name) for name in names}
-    makers = [maker for name in names if not found[name] for maker in given.makers(name)]
+    # A checkpoint comes before rows of the same name.
+    rows = [name for name in names if not Path(name, "config.json").exists()]
+    works = {name: found for name in rows if (found := works_named(name))}
+    groups = {name: group for name in rows if (group := matrices_named(name))}
+    matrices = {
+        name: dataclasses.replace(matrix, format=format or matrix.format)
+        for group in groups.values()
+        for name, matrix in group.items()
+    }
+    makers = [maker for name in names if name not in {*works, *groups} for maker in given.makers(name)]
     if not makers:
-        _refuse_for_attention(
-            tokens=tokens,
+        _refuse_unused(
+            "MoE layers",
             routing=routing,
             scales=scales,
-            format=format,
             input_precision=input_precision,
-            batch_invariant=batch_invariant or None,
             layer=layer,
             revision=revision,
+        )
+    if not makers and not matrices:
+        _refuse_unused(
+            "MoE layers and linear", tokens=tokens, format=format, batch_invariant=batch_invariant or None
         )
     routings = dict.fromkeys(each.value for each in routing or [Routing.uniform])
     cells = list(itertools.product(routings, sizes or _DEFAULT_TOKENS[chosen.type]))
@@ -142,9 +157,11 @@ def bench(
     run = Run(chosen, given.dtype, kernels, _peer_names(peers, peer), json)
     for make in makers:
         run.time_layer(make, cells, batch_invariant)
-    run.time_attention(list(dict.fromkeys(itertools.chain(*found.values()))))
+    if matrices:
+        run.time_linear(matrices, sizes or _DEFAULT_LINEAR_TOKENS, batch_invariant)
+    run.time_attention(list(dict.fromkeys(itertools.chain(*works.values()))))
     if plot is not None:
-        write_plot(plot, run.machine, run.layers, run.attention, by_kernel=bool(kernel))
+        write_plot(plot, run.machine, run.layers, run.attention, run.linear, by_kernel=bool(kernel))
     if not run.accurate:
         raise typer.Exit(1)
 
@@ -171,10 +188,12 @@ def _bench_models(
 
 
 def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
+    from turnout.bench import linear_measure
     from turnout.bench.peers import attention, moe
     from turnout.bench.peers.transformers import TransformersPeer
 
     known = [TransformersPeer.name, *(each.name for peers in (moe.PEERS, attention.PEERS) for each in peers)]
+    known.append(linear_measure.PEER)
     if named and not wanted:
         raise ValueError("--peer was given with --no-peers; expected one or the other.")
     for name in named or []:
@@ -184,10 +203,10 @@ def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
     return named or [name for name in known if wanted and name not in by_name_only]
 
 
-def _refuse_for_attention(**given: object) -> None:
+def _refuse_unused(users: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None:
-            raise ValueError(f"--{name.replace('_', '-')} is for MoE layers, and only attention was named.")
+            raise ValueError(f"--{name.replace('_', '-')} is for {users}, and none was named.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +228,8 @@ class _LayerFlags:
             return self._shape_makers(name)
         if "/" not in name and not Path(name).exists():
             raise ValueError(
-                f"LAYER is {name!r}; expected a folder, a Hub id, or one of {', '.join(SHAPES)}, attention."
+                f"LAYER is {name!r}; expected a folder, a Hub id, or one of "
+                f"{', '.join(SHAPES)}, linear, attention."
             )
         return [self._checkpoint_maker(name)]
 

@@ -1,7 +1,7 @@
 """One run of `turnout bench`. A peer may compile for minutes, so each result is kept as it comes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,6 +10,8 @@ from rich.console import Console
 from turnout.bench import machine, report, tables
 from turnout.bench.attention_measure import AttentionBench, AttentionResult
 from turnout.bench.attention_workload import WORKS
+from turnout.bench.linear_measure import LinearBench, LinearResult
+from turnout.bench.linear_workload import Matrix
 from turnout.bench.measure import Bench, Result
 from turnout.bench.workload import Layer
 from turnout.cli import options
@@ -28,12 +30,14 @@ class Run:
         self.machine = machine.describe(self.device)
         self.layers: list[report.LayerReport] = []
         self.attention: list[AttentionResult] = []
+        self.linear: list[LinearResult] = []
         tables.print_machine(self._console, self.machine)
 
     @property
     def accurate(self) -> bool:
         layers = all(result.accurate for layer in self.layers for result in layer.results)
-        return layers and all(result.accurate for result in self.attention)
+        attention = all(result.accurate for result in self.attention)
+        return layers and attention and all(result.accurate for result in self.linear)
 
     def time_layer(
         self, make: Callable[[], Layer], cells: Sequence[tuple[str, int]], batch_invariant: bool
@@ -54,6 +58,29 @@ class Run:
         if not results:
             raise ValueError(bench.notes[-1])
 
+    def time_linear(
+        self, matrices: Mapping[str, Matrix], sizes: Sequence[int], batch_invariant: bool
+    ) -> None:
+        notes: list[str] = []
+        try:
+            for name in options.progress(list(matrices), "Timing"):
+                notes += self._time_matrix(name, matrices[name], sizes, batch_invariant)
+        finally:
+            if self.linear:
+                tables.print_linear(self._console, self.linear, notes)
+        if not self.linear:
+            raise ValueError(notes[-1])
+
+    def _time_matrix(
+        self, name: str, matrix: Matrix, sizes: Sequence[int], batch_invariant: bool
+    ) -> list[str]:
+        bench = LinearBench(name, matrix, self.machine, self.device, self.dtype, batch_invariant, self.peers)
+        for tokens in sizes:
+            self.linear += bench.measure(tokens, self.kernels)
+        if self.linear:
+            self._save(self.layers)
+        return bench.notes
+
     def time_attention(self, names: Sequence[str]) -> None:
         notes = [note for name in options.progress(names, "Timing") for note in self._time_work(name)]
         if self.attention:
@@ -70,4 +97,4 @@ class Run:
 
     def _save(self, layers: list[report.LayerReport]) -> None:
         if self.json is not None:
-            report.write_json(self.json, self.machine, layers, self.attention)
+            report.write_json(self.json, self.machine, layers, self.attention, linear=self.linear)
