@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-MATRIX_KERNELS = ("gemm_kernel", "flash_kernel", "scores_kernel")
+MATRIX_KERNELS = ("gemm_kernel", "flash_kernel", "scores_kernel", "tile_linear_kernel")
 KERNEL = re.compile(r"^(\w+):[^\n]*; @\1\n(.*?)\.amdhsa_kernel \1\n(.*?)\.end_amdhsa_kernel", re.M | re.S)
 
 

@@ -20,7 +20,7 @@ target_compile_definitions(turnout_emulated_kernels PRIVATE TURNOUT_HIP TURNOUT_
 target_compile_options(turnout_emulated_kernels PRIVATE -Og -fno-strict-aliasing)
 target_precompile_headers(turnout_emulated_kernels PRIVATE hip/hip_runtime.h ${PROJECT_SOURCE_DIR}/src/gpu/gpu.h)
 
-add_executable(turnout_emulated_tests attention_test.cpp back_end.cpp moe_test.cpp wave.cpp)
+add_executable(turnout_emulated_tests attention_test.cpp back_end.cpp linear_test.cpp moe_test.cpp rope_test.cpp wave.cpp)
 set_source_files_properties(wave.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(turnout_emulated_tests PRIVATE turnout_emulated_kernels turnout_test_support)
 add_test(NAME turnout_emulated_tests COMMAND turnout_emulated_tests)

@@ -1,6 +1,7 @@
 // Stands in for the CPU back end, so that calls on host tensors reach the emulated GPU's portable kernels.
 #include "gpu/runtime/back_end.h"
 #include "base/calls/cache.h"
+#include "base/calls/dequantize.h"
 
 namespace turnout::cpu {
 namespace {
@@ -41,6 +42,7 @@ std::span<const LinearKernel> linear_kernels() {
 
 void rms_norm(const NormCall& call) { gpu::rms_norm(call); }
 void silu_mul(const SiluMulCall& call) { gpu::silu_mul(call); }
+void dequantize(const DequantizeCall& call) { gpu::dequantize(call); }
 void route(const RouteCall& call) { gpu::route(call); }
 void write_cache(const CacheWrite& call) { gpu::write_cache(call); }
 void merge(const MergeCall& call) { gpu::merge(call); }

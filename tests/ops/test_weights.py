@@ -95,6 +95,38 @@ def test_dequantize(device, format):
     assert weight.shape == (2, 200, 352)
 
 
+def _nearest(exact, dtype):
+    """PyTorch converts float64 through fp32, which rounds twice."""
+    info = torch.finfo(dtype)
+    spacing = torch.exp2(exact.abs().clamp(min=info.tiny).log2().floor()) * info.eps
+    return ((exact / spacing).round() * spacing).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", FORMATS + VARIANTS)
+def test_dequantize_gives_the_nearest_value(device, format, dtype):
+    weight = random_weight(Draw(device), format, (2, 37, 352))
+    exact = torch.stack([oracle.matrix(weight, expert) for expert in range(2)]).cpu()
+    _assert_same(weight.dequantize(dtype=dtype).cpu(), _nearest(exact, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dequantize_rounds_once(device, dtype):
+    """A code of 3 times each scale is so near a tie of `dtype` that fp32 rounds many of them onto it."""
+    ties = 1.5 + (torch.arange(64, dtype=torch.float64) + 0.5) * torch.finfo(dtype).eps
+    scales = (torch.cat((ties, -ties)) / 1.5).float().view(1, -1, 1)
+    codes = torch.full((1, 128, 33), 3.0).to(device, torch.float8_e4m3fn)
+    exact = 3 * scales.double().expand(1, 128, 32)
+    assert not torch.equal(exact.float().to(dtype), _nearest(exact, dtype))
+    weight = Weight.fp8(codes[..., 1:], scales.to(device), (1, 32))
+    _assert_same(weight.dequantize(dtype=dtype).cpu(), _nearest(exact, dtype))
+
+
+def test_dequantize_refuses_other_dtypes():
+    with pytest.raises(TypeError, match=r"dtype is torch.int8; expected torch.float32"):
+        Weight.dense(torch.ones(1, 8, 8)).dequantize(dtype=torch.int8)
+
+
 def test_dequantize_with_two_global_scales():
     weight = random_weight(Draw("cpu"), "nvfp4", (2, 6, 32))
     weight = Weight.nvfp4(weight.values, weight.scales, torch.tensor([[1.0, 2.0], [4.0, 8.0]]))

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E8M0_BIAS = 127
@@ -18,11 +17,6 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
-def e2m1_values(codes: Tensor) -> Tensor:
-    magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=codes.device)
-    return torch.cat((magnitudes, -magnitudes))[codes.int()]
 
 
 def e2m1_codes(values: Tensor) -> Tensor:

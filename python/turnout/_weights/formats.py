@@ -29,8 +29,6 @@ class Quantizer(NamedTuple):
 class FormatTraits(NamedTuple):
     tensors: tuple[str, ...]
     """The tensor arguments of its constructor, in order. The first holds the values."""
-    decode: Callable[[Tensor], Tensor]
-    """From one expert's stored values to [N, K], before any scale."""
     columns_per_element: int = 1
     block: Block | Literal["block", "group"] = (1, 1)
     """The block, or the keyword of `quantize` that chooses it.
@@ -41,14 +39,6 @@ class FormatTraits(NamedTuple):
     quantizer: Quantizer | None = None
     optional: tuple[str, ...] = ()
     """Further tensor arguments, which may be None."""
-
-
-def _decode_e2m1(packed: Tensor) -> Tensor:
-    return codes.e2m1_values(codes.unpack_nibbles(packed))
-
-
-def _decode_int4(packed: Tensor) -> Tensor:
-    return codes.unpack_nibbles(packed).float() - codes.INT4_OFFSET
 
 
 def _quantize_mxfp4(matrix: Tensor, block: Block, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -90,30 +80,26 @@ def _quantize_fp8(matrix: Tensor, block: Block, dtype: torch.dtype) -> tuple[Ten
 
 
 FORMATS: dict[Format, FormatTraits] = {
-    "dense": FormatTraits(("values",), lambda values: values),
+    "dense": FormatTraits(("values",)),
     "mxfp4": FormatTraits(
         ("blocks", "scales"),
-        _decode_e2m1,
         columns_per_element=2,
         block=(1, 32),
         quantizer=Quantizer(_quantize_mxfp4, torch.uint8, torch.uint8),
     ),
     "fp8": FormatTraits(
         ("values", "scales"),
-        lambda values: values.float(),
         block="block",
         quantizer=Quantizer(_quantize_fp8, torch.float8_e4m3fn, torch.float32),
     ),
     "nvfp4": FormatTraits(
         ("blocks", "scales", "global_scale"),
-        _decode_e2m1,
         columns_per_element=2,
         block=(1, 16),
         quantizer=Quantizer(_quantize_nvfp4, torch.uint8, torch.float8_e4m3fn, column_multiple=16),
     ),
     "int4": FormatTraits(
         ("packed", "scales"),
-        _decode_int4,
         columns_per_element=8,
         block="group",
         quantizer=Quantizer(_quantize_int4, torch.int32, None),

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.types import Device
 
 from turnout import _arguments, _devices, _native, _views
-from turnout._weights import codes as _codes
 from turnout._weights.formats import FORMATS, Format
 from turnout._weights.keys import new_key
 
@@ -165,29 +164,20 @@ class Weight:
         target = _devices.named(device)
         return self if target == self.device else self._map(lambda held: held.to(target))
 
-    def dequantize(self) -> Tensor:
-        """The values as fp32 [E, N, K], in new memory."""
-        self._handle()
-        result = torch.empty(self.shape, dtype=torch.float32, device=self.device)
-        if result.numel() > 0:
-            for expert in range(self.shape[0]):
-                result[expert] = self._dequantize_expert(expert)
-        return result
-
-    def _dequantize_expert(self, expert: int) -> Tensor:
-        values = FORMATS[self._format].decode(self.values[expert])
+    def dequantize(self, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values as [E, N, K], in new memory. Each is rounded once to `dtype`: fp32, bf16 or fp16."""
+        if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(f"dtype is {dtype!r}; expected torch.float32, torch.bfloat16 or torch.float16.")
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        if result.is_meta:
+            return result
+        handle = self._bound_handle()
         if self.scales is None:
-            return values
-        if self.zeros is not None:
-            shifts = _codes.INT4_OFFSET - (self.zeros[expert] & 15).float()
-            values += _codes.expand_scales(shifts, self.block, self.shape[1:])
-        values *= _codes.expand_scales(_codes.scale_values(self.scales[expert]), self.block, self.shape[1:])
-        if self.global_scale is not None:
-            halves = self.global_scale[expert].reshape(-1).expand(2)
-            middle = (self.shape[1] + 1) // 2
-            values[:middle] *= halves[0]
-            values[middle:] *= halves[1]
-        return values
+            return result.copy_(self.values)
+        if result.is_cuda and _devices.gpu_obstacle(self.device.index) is not None:
+            return result.copy_(self.to("cpu").dequantize(dtype=dtype))
+        _native.dequantize(handle, result)
+        return result
 
     def _parts(self) -> dict[str, Tensor]:
         """The tensors, named as the properties are. Each has the experts as its first dimension."""

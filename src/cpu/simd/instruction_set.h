@@ -52,6 +52,8 @@ struct InstructionSet {
   void (*activate)(const ActivationData& activation, const float* gate, float* up, int count);
   void (*rms_norm)(const NormCall& call, int token);
   TileOps tile_ops;
+  /// Writes one row of a packed weight as bf16, fp16 or fp32.
+  void (*dequantize_row)(const WeightData& weight, int expert, int row, DType dtype, uint8_t* out);
   /// Null if there is none: int8 inputs are then multiplied in fp32.
   const IntegerGemm* integer_gemm;
 };

@@ -40,6 +40,7 @@ inline int position(Format format, int column) {
 #include "cpu/simd/convert-inl.h"
 
 #include "cpu/simd/attention-inl.h"
+#include "cpu/simd/dequantize-inl.h"
 #include "cpu/simd/norm-inl.h"
 
 template <DType Type>

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib.util
 import math
+import operator
 from typing import Any
 
 import torch
@@ -153,9 +154,10 @@ def is_plain_swiglu(experts: Experts) -> bool:
 
 
 def dequantize_into(parameter: Tensor, weight: Weight) -> None:
-    """One expert at a time, since all of them in fp32 may not fit."""
+    """One expert at a time, since a second copy of them all may not fit."""
     for expert, matrix in enumerate(parameter):
-        matrix.copy_(weight._dequantize_expert(expert))
+        one = weight._map(operator.itemgetter(slice(expert, expert + 1)))
+        matrix.copy_(one.dequantize(dtype=matrix.dtype)[0])
 
 
 def _experts_module(experts: Experts, dtype: torch.dtype) -> Any:

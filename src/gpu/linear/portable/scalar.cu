@@ -48,12 +48,12 @@ __global__ void __launch_bounds__(warps* warp_size)
 
 }  // namespace
 
-void run_linear(const LinearCall& call) {
+void run_scalar_linear(const LinearCall& call) {
   const LinearProblem& problem = call.problem;
   const WeightData& weight = *problem.weight;
   const int64_t tasks = int64_t{weight.rows} * weight.experts * ceil_div(problem.tokens, tile_tokens);
   launch<scalar_linear_kernel>(
-      "launching the portable linear kernel",
+      "launching the scalar linear kernel",
       {grid_blocks(ceil_div(tasks, warps)), warps * warp_size, 0, call.stream, Start::early},
       Params{weight, call.x, call.out, problem.dtype, problem.tokens, tasks});
 }

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "gpu/dequant/loadable.h"
 #include "gpu/moe/combine/plan.h"
 #include "gpu/moe/fp16_range/plan.h"
 #include "gpu/runtime/back_end.h"
@@ -12,35 +13,14 @@ namespace {
 /// A narrow tile reads its weights again for every 8 of an expert's slots.
 constexpr int max_narrow_slots_per_expert = 5;
 
-const char* why_scalar(const WeightData& weight, DType dtype) {
-  const FormatTraits traits = traits_of(weight.format);
-  if (traits.code == Code::of_dtype && weight.values.dtype != dtype)
-    return "dense weights are not in x's dtype";
-  const ByteRows& values = weight.values;
-  const bool transposed = weight.column_stride != 1;
-  if (transposed && values.row_stride != 2) return "neither a weight's rows nor its columns are contiguous";
-  const int64_t stride = transposed ? 2 * weight.column_stride : values.row_stride;
-  if (reinterpret_cast<uintptr_t>(values.data) % 16 != 0 || stride % 16 != 0 ||
-      values.expert_stride % 16 != 0 || weight.row_bytes() % 16 != 0) {
-    return "a weight's rows are not whole, aligned runs of 16 bytes";
-  }
-  const ByteRows& scales = weight.scales;
-  // The two scales of a block of 32 columns are read by one load.
-  if (traits.block_columns == 16 &&
-      (reinterpret_cast<intptr_t>(scales.data) | scales.row_stride | scales.expert_stride) % 2 != 0) {
-    return "a weight's rows of scales start at odd addresses";
-  }
-  return scales.row_stride >= int64_t{1} << 31 ? "a weight's scales lie 2 GiB apart" : nullptr;
-}
-
 }  // namespace
 
 const char* why_scalar(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.intermediate % 8 != 0) return "intermediate is no multiple of 8";
-  const char* reason = why_scalar(experts.gate_up, problem.dtype);
-  return reason != nullptr ? reason : why_scalar(experts.down, problem.dtype);
+  const char* reason = why_not_loadable(experts.gate_up, problem.dtype);
+  return reason != nullptr ? reason : why_not_loadable(experts.down, problem.dtype);
 }
 
 bool is_narrow(const MoeProblem& problem) {
