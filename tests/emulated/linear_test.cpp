@@ -1,4 +1,5 @@
 // The HIP code of `linear`, the steps before it and `dequantize`, against the reference.
+#include "../cpp/dequantized.h"
 #include "../cpp/paged.h"
 #include "ops/dequantize/internal.h"
 #include "ops/linear/internal.h"
@@ -119,44 +120,8 @@ TEST(EmulatedNorm, RowsWithinAndPastTheRegistersAlsoInPlace) {
   }
 }
 
-double nearest(double value, DType dtype) {
-  if (dtype == DType::fp32 || value == 0) return static_cast<float>(value);
-  const int place = dtype == DType::bf16 ? std::ilogb(value) - 7 : std::max(std::ilogb(value), -14) - 10;
-  return std::ldexp(std::nearbyint(std::ldexp(value, -place)), place);
-}
-
-void expect_nearest_values(const Weight& weight) {
-  const WeightData& data = Access::data(weight);
-  for (const DType dtype : {DType::bf16, DType::fp16, DType::fp32}) {
-    const Buffer out(dtype, {data.experts, data.rows, data.columns});
-    dequantize(weight, out.view());
-    for (int i = 0; i < out.size(); ++i) {
-      const int row = i / data.columns;
-      ASSERT_EQ(out.get(i),
-                nearest(data.value<double>(row / data.rows, row % data.rows, i % data.columns), dtype))
-          << "element " << i << " of dtype " << int(dtype);
-    }
-  }
-}
-
-TEST(EmulatedDequantize, EachFormatWithAndWithoutAlignedRows) {
-  Random random;
-  for (const Storage storage : all_storages()) {
-    for (const int gap : {0, 1}) {
-      SCOPED_TRACE(name_of(storage));
-      const Weight weight =
-          random.weight(storage, {.experts = 2, .row_gap = gap}, 5, 256 + size_multiple(storage), true);
-      if (weight.format() != Format::dense) expect_nearest_values(weight);
-    }
-  }
-}
-
-TEST(EmulatedDequantize, ProductsThatFp32RoundsToATie) {
-  const Buffer codes = Buffer::of(DType::e4m3, {1, 32, 32}, std::vector<double>(32 * 32, 3));
-  const Buffer scales(DType::fp32, {1, 32, 1});
-  for (int i = 0; i < 32; ++i)
-    scales.set(i, (i % 4 < 2 ? 1 : -1) * (1.5 + (i + 0.5) * (i < 16 ? 0x1p-7 : 0x1p-10)) / 1.5);
-  expect_nearest_values(Weight::fp8(codes.view(), scales.view(), 1, 32));
+TEST(EmulatedDequantize, GivesTheNearestValues) {
+  expect_nearest_values([](const Weight& weight, const Buffer& out) { dequantize(weight, out.view()); });
 }
 
 }  // namespace

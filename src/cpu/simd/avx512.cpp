@@ -109,7 +109,8 @@ TURNOUT_INLINE Vec sum_halves(Ints acc) {
 
 }  // namespace
 
-const InstructionSet avx512_set{position, run_gemm, activate, rms_norm_row, tile_ops, dequantize_row, &integer_gemm};
+const InstructionSet avx512_set{position, run_gemm,       activate,     rms_norm_row,
+                                tile_ops, dequantize_row, &integer_gemm};
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET

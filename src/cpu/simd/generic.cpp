@@ -100,6 +100,7 @@ constexpr int nibble_position(int column) { return column; }
 
 }  // namespace
 
-const InstructionSet generic_set{position, run_gemm, activate, rms_norm_row, tile_ops, dequantize_row, nullptr};
+const InstructionSet generic_set{position, run_gemm,       activate, rms_norm_row,
+                                 tile_ops, dequantize_row, nullptr};
 
 }  // namespace turnout::cpu
