@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from turnout._layers.paged_batch import Batch
 from turnout._serve import runner
 from turnout._serve.fallback import GenerateQueue
 from turnout._serve.interface import Sampling
@@ -32,6 +33,18 @@ class Client:
     def tokens(self):
         assert self.wait().outputs[-1].error is None
         return [output.token for output in self.outputs]
+
+
+def stepped_logits(paged, ids, steps):
+    """Of one request, in steps of these numbers of tokens. Each group of layers has one page for all."""
+    ids, logits = ids.to(paged.model.device), []
+    pages = torch.arange(len(paged.windows), dtype=torch.int32, device=ids.device)
+    for positions in torch.arange(len(ids), device=ids.device).split(steps):
+        starts = pages.new_tensor([0, len(positions)])
+        batches = [Batch(page.view(1, 1), starts, positions[-1:].int() + 1) for page in pages]
+        slots = [page * paged.page_size + positions for page in pages]
+        logits.append(paged.logits(ids[positions], positions, batches, slots))
+    return torch.cat(logits).cpu().float()
 
 
 def eventually(condition):

@@ -12,13 +12,14 @@ import pytest
 import torch
 
 import turnout
-from models.engines import Client, at_once, eventually, running
+from models.engines import Client, at_once, eventually, running, stepped_logits
 from models.support import CONFIGS, DEVICES, load_stock
 from models.test_generation import KINDS, OPTIONS, PROMPTS, TOKENS, assert_greedy
 from turnout._serve.engine import start_engine
 from turnout._serve.fallback import GenerateQueue
 from turnout._serve.interface import ParameterError, Sampling
 from turnout._serve.loop import StepLoop
+from turnout.integrations.transformers.paged_model import PagedModel
 
 MODES = ["plain", "ahead", "queue"]
 NO_TOKENIZER = types.SimpleNamespace(eos_token_id=None, get_vocab=dict)
@@ -232,8 +233,11 @@ def test_a_soak_with_shared_prefixes_and_cancellations(load, family, device):
             kept += clients
         assert_logprobs(exact, kept)
     if device == "cpu":
-        # Without pages, the same model rounds alike, and so breaks near ties alike.
-        assert_logprobs(model, kept, share=0.97)
+        # A request that runs alone rounds alike, and so breaks near ties alike.
+        alone = PagedModel(model, pages=2, page_size=48, context=48)
+        assert_logprobs(
+            lambda ids: types.SimpleNamespace(logits=stepped_logits(alone, ids[0], 8)[None]), kept, share=0.97
+        )
 
 
 @pytest.mark.gpu

@@ -224,9 +224,12 @@ class MoeLayer(Layer):
         """The ids and gates of the shared expert, folded or not."""
         return self._new_slots(x, self.router.top_k)
 
+    def _blank_slots(self, tokens: int, start: int = 0) -> tuple[Tensor, Tensor]:
+        slots = self._slots[:, None, start:].repeat(1, tokens, 1)
+        return slots[0], slots[1].view(torch.float32)
+
     def _new_slots(self, x: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        slots = self._slots[:, None, start:].repeat(1, len(x), 1)
-        ids, gates = slots[0], slots[1].view(torch.float32)
+        ids, gates = self._blank_slots(len(x), start)
         if self._shared_gate is not None:
             gates[:, self.router.top_k - start :] = project(x, self._shared_gate).sigmoid()
         return ids, gates

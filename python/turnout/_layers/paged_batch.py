@@ -26,3 +26,13 @@ class Batch(NamedTuple):
         column = wanted.clamp(0, table.shape[1] - 1)
         slot = table[request, column].long() * page_size + position % page_size
         return position, slot.where((found == request) & (wanted == column), -1)
+
+
+class PagedLayer(NamedTuple):
+    """What one layer needs of a step over paged caches."""
+
+    caches: tuple[Tensor, Tensor]
+    """The keys and the values; or latent attention's rows, and its indexer's keys."""
+    batch: Batch
+    slots: Tensor
+    window: int | None

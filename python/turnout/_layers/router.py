@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import rms_norm
 
+from turnout._layers.products import dense_product, is_few, product
 from turnout._ops.operators import TensorPair
 from turnout._ops.route import route
 
@@ -48,6 +49,8 @@ class Router:
     def logits(self, x: Tensor) -> Tensor:
         """Rounded as the model rounds them, since near ties decide which experts run."""
         weight, bias = self.holder.weight, self.holder.bias
+        if self.fp32_logits and is_few(x, weight, bias):
+            return dense_product(x, weight[None], bias, fp32_out=True)
         if self.fp32_logits and bias is None and x.is_cuda and x.dtype == weight.dtype:
             # Products of 16-bit values are exact in fp32, so the tensor cores accumulate the same result.
             return project(x, weight, out_dtype=torch.float32)
@@ -131,4 +134,4 @@ def project(
             return project(x, weight, bias, out_dtype)
     if out_dtype is not None:
         return torch.mm(x, weight.T, out_dtype=out_dtype)
-    return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    return product(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))

@@ -31,7 +31,7 @@ class StepLoop(Worker):
         """The cache has room for `cache_tokens` in every layer, so a request that runs alone always fits."""
         super().__init__(model, end_tokens, context)
         self.total_pages = len(layer_groups(model.config)) * math.ceil(cache_tokens / page_size)
-        self._model = PagedModel(model, self.total_pages, page_size)
+        self._model = PagedModel(model, self.total_pages, page_size, context)
         self._pool = PagePool(self.total_pages, page_size, self._model.windows)
         self._scheduler = Scheduler(self._pool, step_tokens or _STEP_TOKENS[self._device.type])
         self._max_requests = max_requests

@@ -61,6 +61,11 @@ class Runner:
             graph.replay()
             return self._logits[:draws], ()
 
+        if tokens == draws:
+            inputs, tables = self._pack(chunks, drawn, tokens, count)
+            on_device = upload(inputs, torch.int32, self._device), upload(tables, torch.int32, self._device)
+            return self._forward(*on_device, out=self._logits[:draws]), ()
+
         last, scored, end = [], list[int](), 0
         for chunk in chunks:
             end += len(chunk.positions)
@@ -96,15 +101,17 @@ class Runner:
         per_token[2:, len(ids) :] = -1
         return np.concatenate((per_token.ravel(), [0], ends, lengths), dtype=np.int32), tables
 
-    def _forward(self, inputs: Tensor, tables: Tensor, wanted: Tensor | None = None) -> Tensor:
+    def _forward(
+        self, inputs: Tensor, tables: Tensor, wanted: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         requests = tables.shape[1]
         per_token, starts, lengths = inputs.tensor_split((-2 * requests - 1, -requests))
         ids, positions, *slots = per_token.view(2 + self._groups, -1)
         batches = [Batch(table, starts, lengths) for table in tables]
-        return self._model.logits(self._tokens.index_select(0, ids), positions, batches, slots, wanted)
+        return self._model.logits(self._tokens.index_select(0, ids), positions, batches, slots, wanted, out)
 
     def _decode(self, inputs: Tensor, batch: int) -> None:
-        self._logits[:batch].copy_(self._forward(inputs, self._tables[:, :batch]))
+        self._forward(inputs, self._tables[:, :batch], out=self._logits[:batch])
 
 
 def _capturer(device: torch.device) -> Callable[[Callable[[], None]], Callable[[], object]] | None:

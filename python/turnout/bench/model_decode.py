@@ -12,11 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from turnout._layers.paged_batch import Batch
+from turnout._layers.paged_batch import Batch, PagedLayer
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
 from turnout.integrations.transformers.caches import CACHE
-from turnout.integrations.transformers.paged import PagedLayer
 
 CONTEXT = 1024
 _PAGE_SIZE = 256

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from turnout._layers.mla.cost import MlaSizes, causal_pairs, prefers_expanded
 from turnout._layers.paged_batch import Batch
+from turnout._layers.products import COLUMN_MULTIPLE, dense_product, few_tokens
 from turnout._ops.attention import attention, merge_attention, mla, sparse_mla
 from turnout._ops.operators import TensorPair, is_tracing, operator, trace
 
@@ -44,13 +45,13 @@ def mla_heads(
     if form == "expanded" and block_table.numel() and len(cache):
         return _expanded(sizes, q, key_up, value_up, cache, cache_scale, batch, scale)
 
-    absorbed = _per_head(q[..., :nope], key_up, q.new_empty((len(q), heads, latent)))
+    absorbed = _absorb(q[..., :nope], key_up.mT)
     options: dict[str, Any] = {"scale": scale, "latent": latent, "cache_scale": cache_scale}
     if indices is None:
         mixed = mla(absorbed, cache, *batch, q_rope=q[..., nope:], **options)
     else:
         mixed = sparse_mla(absorbed, cache, indices, q_rope=q[..., nope:], **options)
-    return _per_head(mixed, value_up.mT, q.new_empty((len(q), heads, sizes.value)))
+    return _absorb(mixed, value_up)
 
 
 def choose_form(sizes: MlaSizes, tokens: int, block_table: Tensor, page_size: int) -> str:
@@ -63,6 +64,13 @@ def choose_form(sizes: MlaSizes, tokens: int, block_table: Tensor, page_size: in
     pages, offsets = _chunk_shape(sizes, requests, page_size)
     chunks = -(-block_table.shape[1] // pages) * -(-page_size // offsets)
     return "expanded" if prefers_expanded(sizes, tokens, pairs, requests * max_keys, chunks) else "absorbed"
+
+
+def _absorb(x: Tensor, matrices: Tensor) -> Tensor:
+    """[T, heads, K] and [heads, N, K] to [T, heads, N]."""
+    if len(x) <= few_tokens(x.device) and x.shape[2] % COLUMN_MULTIPLE == 0:
+        return dense_product(x, matrices)
+    return _per_head(x, matrices.mT, x.new_empty((len(x), *matrices.shape[:2])))
 
 
 def _per_head(x: Tensor, weights: Tensor, out: Tensor) -> Tensor:

@@ -6,20 +6,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear, rms_norm
+from torch.nn.functional import layer_norm
 
 from turnout._layers.mla.cost import MlaSizes
 from turnout._layers.mla.forms import mla_heads
 from turnout._layers.paged_batch import Batch
+from turnout._layers.products import Linear, normalized, product
 from turnout._layers.rope import rotate, rotate_in_place
 from turnout._ops.cache import write_index_cache, write_mla_cache
 from turnout._ops.indexer import index_top_k
+from turnout._weights.weight import Weight
 
 # DeepSeek's code and GLM-5's training code fix this one, whatever `rms_norm_eps` says.
 _INDEX_NORM_EPSILON = 1e-6
-
-Linear = tuple[Tensor, Tensor | None]
-"""A weight and its bias."""
 
 
 class MlaCache(NamedTuple):
@@ -84,7 +83,7 @@ class MlaSteps(NamedTuple):
     latent_norm: Tensor
     key_up: Tensor
     value_up: Tensor
-    output: Tensor
+    output: Tensor | Weight
     output_bias: Tensor | None
     index_norm: Tensor | None
     index_norm_bias: Tensor | None
@@ -94,30 +93,33 @@ class MlaSteps(NamedTuple):
         query, latent, rope, index_keys, index_weights = _linears(x, self.down).split(
             (shape.query_rank, shape.latent, shape.rope, shape.index_dim, shape.index_heads), -1
         )
-        query = x if self.query_norm is None else _norm(query, self.query_norm, shape.norm_epsilon)
+        query = x if self.query_norm is None else normalized(query, self.query_norm, shape.norm_epsilon)
         q, index_q = _linears(query, self.up).tensor_split((shape.heads * (shape.nope + shape.rope),), -1)
         q = q.unflatten(-1, (shape.heads, -1))
         rotate_in_place(q[..., shape.nope :], cos, signed_sin, shape.in_pairs)
-
-        def rotate_start(heads: Tensor) -> Tensor:
-            start, rest = heads.tensor_split((shape.rope,), -1)
-            return torch.cat((rotate(start, cos, signed_sin, shape.index_in_pairs), rest), -1)
-
         if shape.index_heads:
-            index_q = rotate_start(index_q.unflatten(-1, (shape.index_heads, shape.index_dim)))
-            index_keys = layer_norm(
-                index_keys, (shape.index_dim,), self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON
-            )
-            index_keys = rotate_start(index_keys[:, None].to(x.dtype))[:, 0]
+            index_q = self.index_queries(index_q, cos, signed_sin)
+            index_keys = self.index_keys(index_keys, cos, signed_sin, x.dtype)
         return Projections(
             q,
-            _norm(latent, self.latent_norm, shape.norm_epsilon),
+            normalized(latent, self.latent_norm, shape.norm_epsilon),
             rotate(rope[:, None], cos, signed_sin, shape.in_pairs)[:, 0],
             index_q,
             index_keys,
             # The model scales these by a positive constant, which changes no choice.
             index_weights,
         )
+
+    def index_queries(self, q: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        return self._rotate_start(q.unflatten(-1, (self.shape.index_heads, -1)), cos, signed_sin)
+
+    def index_keys(self, keys: Tensor, cos: Tensor, signed_sin: Tensor, dtype: torch.dtype) -> Tensor:
+        keys = layer_norm(keys, keys.shape[-1:], self.index_norm, self.index_norm_bias, _INDEX_NORM_EPSILON)
+        return self._rotate_start(keys[:, None].to(dtype), cos, signed_sin)[:, 0]
+
+    def _rotate_start(self, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        start, rest = heads.tensor_split((self.shape.rope,), -1)
+        return torch.cat((rotate(start, cos, signed_sin, self.shape.index_in_pairs), rest), -1)
 
     def write(self, new: Projections, cache: MlaCache, slots: Tensor) -> None:
         write_mla_cache(new.latent, new.rope, cache.rows, slots, cache_scale=cache.scale)
@@ -147,17 +149,13 @@ class MlaSteps(NamedTuple):
         values = mla_heads(
             q, self.key_up, self.value_up, cache.rows, cache.scale, *batch, indices, self.shape.scale, form
         )
-        return linear(values.flatten(1), self.output, self.output_bias)
+        return product(values.flatten(1), self.output, self.output_bias)
 
 
 def _linears(x: Tensor, parts: Sequence[Linear]) -> Tensor:
     """Linear layers of one input, with their outputs concatenated."""
     if len(parts) == 1:
-        return linear(x, *parts[0])
+        return product(x, *parts[0])
     # transformers may keep one of them in fp32.
-    return torch.cat([linear(x, weight.to(x.dtype), bias) for weight, bias in parts], -1)
-
-
-def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """In x's dtype, under autocast too."""
-    return rms_norm(x, weight.shape, weight, epsilon).to(x.dtype)
+    cast = [(matrix.to(x.dtype) if isinstance(matrix, Tensor) else matrix, bias) for matrix, bias in parts]
+    return torch.cat([product(x, *each) for each in cast], -1)

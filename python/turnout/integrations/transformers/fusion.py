@@ -1,24 +1,43 @@
 """Fewer launches between Turnout's kernels. In decode, each costs more than the little work that it does."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_attention_forward
 
-from turnout._layers.mla.steps import Linear
+from turnout._layers.products import Linear, normalized, product
 from turnout._layers.rope import rotate, rotation
+from turnout._weights.weight import Weight
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
 from turnout.integrations.transformers.caches import pop_cache
 
+QKV = ("q_proj", "k_proj", "v_proj")
+GATE_UP = ("gate_proj", "up_proj")
+
 
 class FusedNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # Autocast promotes a norm's result to fp32, and the model's own norms keep x's dtype.
-        return super().forward(x).to(x.dtype)
+        assert self.eps is not None
+        return normalized(x, self.weight, self.eps)
+
+
+class FewTokenLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.weight, self.bias)
+
+
+_DENSE = (nn.Linear, FewTokenLinear)
+
+
+def speed_up_linears(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = FewTokenLinear
 
 
 def fuse_norms(model: Any) -> None:
@@ -26,12 +45,17 @@ def fuse_norms(model: Any) -> None:
     for name, stock in list(model.named_modules()):
         if type(stock).__name__.endswith("RMSNorm") and stock.weight.dtype == model.dtype:
             norm = FusedNorm(stock.weight.shape, stock.variance_epsilon, device="meta")
+            # A checkpoint's file need not align it, and the kernel would then take a copy at each call.
+            with torch.inference_mode(False):
+                stock.weight.data = stock.weight.detach().clone()
             norm.weight, norm.variance_epsilon = stock.weight, stock.variance_epsilon
             model.set_submodule(name, norm)
 
 
 def join(layers: Sequence[Any], device: torch.device) -> None:
     """For linear layers with the same input: puts their weights in one matrix, their biases in one vector."""
+    if not all(isinstance(layer, nn.Linear) for layer in layers):
+        return
     for parameters in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
         if all(each is not None for each in parameters):
             first, rows = parameters[0], [len(each) for each in parameters]
@@ -47,13 +71,25 @@ def joined(layers: Sequence[Any]) -> Linear | None:
     Nothing is kept between calls, so no change to a parameter can be missed. A compiled graph cannot see
     addresses, and takes the layers one by one.
     """
-    if torch.compiler.is_compiling() or any(type(layer) is not nn.Linear for layer in layers):
+    if torch.compiler.is_compiling() or any(type(layer) not in _DENSE for layer in layers):
         return None
     weight, biases = _as_one_tensor([layer.weight for layer in layers]), [layer.bias for layer in layers]
     if weight is None or all(bias is None for bias in biases):
         return None if weight is None else (weight, None)
     bias = _as_one_tensor(biases)
     return None if bias is None else (weight, bias)
+
+
+def matrix_of(layer: Any) -> Tensor | Weight:
+    """Of a linear layer that `is_plain`."""
+    matrix: Tensor = layer.weight
+    return matrix
+
+
+def linears(layers: Sequence[Any]) -> list[Linear]:
+    """Layers of one input, as one if they are joined."""
+    whole = joined(layers) if len(layers) > 1 else None
+    return [(matrix_of(layer), layer.bias) for layer in layers] if whole is None else [whole]
 
 
 def _as_one_tensor(parts: list[Any]) -> Tensor | None:
@@ -78,11 +114,11 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether its weights alone say what it does: it has no hook or adapter."""
-    return type(layer) in (nn.Linear, nn.LayerNorm, FusedNorm) and not is_hooked(layer)
+    return type(layer) in (*_DENSE, nn.LayerNorm, FusedNorm) and not is_hooked(layer)
 
 
-class FusedAttention(nn.Module):
-    """A stock attention module with a quicker forward, which reads its layers' weights without calling them.
+class JoinedModule(nn.Module):
+    """A stock module whose linear layers of one input are views of one matrix, after a move or a copy too.
 
     The layers keep their names and hold the only copy, so that the stock forward still works.
     """
@@ -118,6 +154,40 @@ class FusedAttention(nn.Module):
         self._join_again(vars(self).pop("_were_joined"))
 
 
+class JoinedStock(JoinedModule):
+    """Keeps the stock forward, and only lays the weights out for the step loop."""
+
+    stock: type[nn.Module]
+
+    def _groups(self) -> list[list[Any]]:
+        return [[self._modules[name] for name in names] for names in _joinable(self)]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _new_joined, (self.stock,), self.__getstate__()
+
+
+def _joinable(module: nn.Module) -> list[tuple[str, ...]]:
+    return [names for names in (QKV, GATE_UP) if set(names) <= module._modules.keys()]
+
+
+@functools.cache
+def _joined_class(stock: type) -> type[JoinedStock]:
+    return type(stock.__name__, (JoinedStock, stock), {"stock": stock})
+
+
+def _new_joined(stock: type) -> JoinedStock:
+    return object.__new__(_joined_class(stock))
+
+
+def join_projections(model: Any, device: torch.device) -> None:
+    """Of the attention modules and dense MLPs that are still transformers' own."""
+    for module in model.modules():
+        if _joinable(module) and not isinstance(module, JoinedModule):
+            stock: type = type(module)
+            module.__class__ = _joined_class(stock)
+            module.fuse(device)
+
+
 def fuse_gpt_oss_attention(model: Any, device: torch.device) -> None:
     """One projection in place of three, and three launches for RoPE in place of fourteen."""
     for layer in model.model.layers:
@@ -132,7 +202,7 @@ def _as_rotation(
     return rotation(*cos_and_sin)
 
 
-class FusedGptOssAttention(FusedAttention, GptOssAttention):
+class FusedGptOssAttention(JoinedModule, GptOssAttention):
     def _groups(self) -> list[list[Any]]:
         return [[self.q_proj, self.k_proj, self.v_proj]]
 
@@ -148,7 +218,7 @@ class FusedGptOssAttention(FusedAttention, GptOssAttention):
         name = private.attention_name(self.config)
         can_bypass = name == NAME and all(map(is_plain, layers))
         if can_bypass and (qkv := joined(layers)) is not None:
-            projected = nn.functional.linear(hidden_states, *qkv)
+            projected = product(hidden_states, *qkv)
         else:
             projected = torch.cat([layer(hidden_states) for layer in layers], -1)
         q_and_k, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)

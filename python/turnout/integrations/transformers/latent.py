@@ -12,7 +12,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32At
 from transformers.models.glm4_moe_lite.modeling_glm4_moe_lite import Glm4MoeLiteAttention
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
 
-from turnout._layers.mla.steps import Linear, MlaCache, MlaShape, MlaSteps
+from turnout._layers.mla.steps import MlaCache, MlaShape, MlaSteps
 from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
 from turnout.checkpoint.families import FAMILIES
@@ -20,7 +20,7 @@ from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
 from turnout.integrations.transformers.caches import CACHE, pop_cache
-from turnout.integrations.transformers.fusion import FusedAttention, is_hooked, is_plain, joined
+from turnout.integrations.transformers.fusion import JoinedModule, is_hooked, is_plain, linears, matrix_of
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, indexer_masks, table_mask
 from turnout.integrations.transformers.paged import PagedStep
@@ -89,7 +89,7 @@ def _choose_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     return (), {**kwargs, "on_turnout": on_turnout}
 
 
-class LatentAttention(FusedAttention):
+class LatentAttention(JoinedModule):
     """A transformers cache holds each token's latent and rotary key as its one key, and the indexer's key as
     its value, so that beam search, cropping and offloading work as they are.
     """
@@ -112,6 +112,10 @@ class LatentAttention(FusedAttention):
         return all(is_plain(layer) for layer in layers.values() if layer is not None)
 
     def _groups(self) -> list[list[Any]]:
+        down, up = self._down_and_up()
+        return [down, up] if self._shape.query_rank else [up + down]
+
+    def _down_and_up(self) -> tuple[list[Any], list[Any]]:
         stock: Any = self
         shape = self._shape
         down = [stock.q_a_proj, stock.kv_a_proj_with_mqa] if shape.query_rank else [stock.kv_a_proj_with_mqa]
@@ -119,12 +123,12 @@ class LatentAttention(FusedAttention):
         if shape.index_heads:
             down += [stock.indexer.wk, stock.indexer.weights_proj]
             up.append(stock.indexer.wq_b)
-        return [down, up]
+        return down, up
 
     def _steps(self) -> MlaSteps:
         stock: Any = self
         shape = self._shape
-        down, up = map(_linears, self._groups())
+        down, up = map(linears, self._down_and_up())
         key_up, value_up = stock.kv_b_proj.weight.unflatten(0, (shape.heads, -1)).split(
             (shape.nope, shape.value), 1
         )
@@ -137,7 +141,7 @@ class LatentAttention(FusedAttention):
             latent_norm=stock.kv_a_layernorm.weight,
             key_up=key_up,
             value_up=value_up,
-            output=stock.o_proj.weight,
+            output=matrix_of(stock.o_proj),
             output_bias=stock.o_proj.bias,
             index_norm=None if index_norm is None else index_norm.weight,
             index_norm_bias=None if index_norm is None else index_norm.bias,
@@ -232,11 +236,6 @@ class TurnoutGlmMoeDsaAttention(LatentAttention, GlmMoeDsaAttention): ...
 
 
 _CLASSES = LatentAttention.__subclasses__()
-
-
-def _linears(layers: list[Any]) -> list[Linear]:
-    whole = joined(layers) if len(layers) > 1 else None
-    return [(layer.weight, layer.bias) for layer in layers] if whole is None else [whole]
 
 
 def _cos_and_sin(embeddings: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

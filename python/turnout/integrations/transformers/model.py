@@ -155,11 +155,13 @@ def load_model(
     if obstacle is None:
         batching.install(model, functools.partial(trial.batching, config.model_type, load_small))
         fusion.fuse_norms(model)
+        fusion.speed_up_linears(model)
         # From the host, so that the device does not hold the parts as well as the whole.
         if architecture.model_type == "gpt_oss":
             fusion.fuse_gpt_oss_attention(model, device)
         elif architecture.family.latent_attention:
             latent.install(model, latent.shapes(source), device)
+        fusion.join_projections(model, device)
     model.to(device)
     for name, layer in layers.items():
         model.get_submodule(name).attach(layer, architecture.family.returns_scores)

@@ -123,7 +123,7 @@ def _generation_error(model: Any, stock: Any, ids: Tensor) -> float:
 def _paged_logits(model: Any, ids: Tensor) -> Tensor:
     """Each group of layers has one page."""
     pages = torch.arange(len(paged_model.layer_groups(model.config)), dtype=torch.int32)
-    paged, steps = paged_model.PagedModel(model, len(pages), _TOKENS), []
+    paged, steps = paged_model.PagedModel(model, len(pages), _TOKENS, _TOKENS), []
     for start, end in _STEPS:
         positions = torch.arange(start, end)
         starts, lengths = torch.tensor([0, end - start]).int(), torch.tensor([end]).int()
