@@ -13,6 +13,8 @@ from ops.attention_cases import ATTENTION, OPERATIONS, IndexerCase, Pages
 from ops.attention_harness import assert_attends
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate, same_bits
+from ops.linear_harness import LinearCase, assert_product
+from ops.rope_harness import Rope
 
 
 def _compiled(function):
@@ -56,6 +58,92 @@ def test_one_graph_serves_every_module():
         block = torch.compile(Block(problem.experts), fullgraph=True, backend=backend)
         assert_accurate(block(problem.x, problem.ids, problem.gates), oracle.moe(*problem), problem.experts)
     assert len(graphs) == 1
+
+
+def test_one_graph_serves_every_linear_layer_of_a_shape():
+    class Projection(torch.nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.weight = weight
+
+        def forward(self, x):
+            return turnout.linear(x, self.weight)
+
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for seed, rows in enumerate((56, 56, 56, 24)):
+        call = LinearCase("int4", rows=rows).build("cpu", seed)
+        module = torch.compile(Projection(call["weight"]), fullgraph=True, backend=backend)
+        assert_product(module(call["x"]), oracle.linear(**call), torch.bfloat16)
+        assert len(graphs) == (1 if rows == 56 else 2)
+
+
+def _block(x, residual, norm, gate_up, down, by_head):
+    """Every keyword that names memory to write, in place and not."""
+    normed = torch.empty_like(x)
+    both = turnout.linear(x, gate_up, norm=norm, residual=residual, summed=residual, normed=normed)
+    turnout.linear(both, down, activation="silu", bias=residual, out=residual)
+    turnout.rms_norm(x, norm, residual=residual, summed=residual, out=x)
+    return normed, turnout.linear(x.unflatten(1, (2, -1)), by_head, fp32_out=True), turnout.rms_norm(x, norm)
+
+
+def _block_arguments(tokens):
+    first = LinearCase("mxfp4", tokens, 128, 64, step="add_norm").build("cpu")
+    down, by_head = (LinearCase(rows=64, columns=64), LinearCase(columns=32, matrices=2))
+    weights = first["weight"], down.build("cpu")["weight"], by_head.build("cpu")["weight"]
+    return *(first[name].clone() for name in ("x", "residual", "norm")), *weights
+
+
+def _assert_same_results(expected, actual):
+    for wanted, got in zip(expected, actual, strict=True):
+        assert wanted.float().nan_to_num().any()
+        assert same_bits(got, wanted)
+
+
+def test_linear_and_the_norm():
+    compiled = _compiled(_block)
+    for tokens in (2, 3, 9):
+        first, second = _block_arguments(tokens), _block_arguments(tokens)
+        second[2].requires_grad_()
+        _assert_same_results((*_block(*first), *first[:2]), (*compiled(*second), *second[:2]))
+
+
+def test_linear_and_the_norm_under_export():
+    first, second = _block_arguments(3), _block_arguments(3)
+
+    class Block(torch.nn.Module):
+        def forward(self, x, residual, norm):
+            return _block(x, residual, norm, *second[3:])
+
+    exported = torch.export.export(Block(), _block_arguments(3)[:3])
+    assert "turnout.linear" in exported.graph_module.code
+    _assert_same_results((*_block(*first), *first[:2]), (*exported.module()(*second[:3]), *second[:2]))
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_the_calls_with_rope(how):
+    class Step(torch.nn.Module):
+        def forward(self, paged, latent):
+            out, lse = turnout.rope_attention(**paged, return_lse=True)
+            return out, lse, turnout.rope_attention(**paged), turnout.rope_write_mla(**latent)
+
+    def arguments():
+        calls = Rope(norms="qk").attention(ATTENTION.but(requests="short")), Rope(norms="k").mla("cpu")
+        return tuple(
+            {name: each.clone() if torch.is_tensor(each) else each for name, each in call.items()}
+            for call in calls
+        )
+
+    traced = _compiled(Step()) if how == "compile" else torch.export.export(Step(), arguments()).module()
+    results = []
+    for step in (Step(), traced):
+        paged, latent = arguments()
+        results.append([*step(paged, latent), paged["k_cache"], paged["v_cache"], latent["cache"]])
+    _assert_same_results(*results)
 
 
 def test_inputs_that_require_grad():

@@ -101,11 +101,14 @@ class _Operator:
         inputs = ", ".join(f"{spelling} {name}" for name, spelling in self._types.items())
         outputs = {None: "()", Tensor: "Tensor"}.get(signature.return_annotation, "Tensor[]")
         self._returns_list = outputs == "Tensor[]"
+        mutated = [name for name, spelling in types.items() if "!" in spelling]
+        # PyTorch cannot functionalise a mutating operator that returns a list, so its lse may be a dummy.
+        self._always_pair = self._returns_list and bool(mutated)
         self._custom_op = torch.library.custom_op(
             f"turnout::{function.__name__}",
             self._run,
-            mutates_args=[name for name, spelling in types.items() if "!" in spelling],
-            schema=f"({inputs}) -> {outputs}",
+            mutates_args=mutated,
+            schema=f"({inputs}) -> {'(Tensor, Tensor)' if self._always_pair else outputs}",
         )
         self._custom_op.register_fake(lambda *inputs: self._returned(fake(**self._named(inputs))))
 
@@ -117,7 +120,7 @@ class _Operator:
         results = self._custom_op(*(self._packed(name, given[name]) for name in self._types))
         if not self._returns_list:
             return _deliver(results, out)
-        if len(results) == 1:
+        if len(results) == 1 or (self._always_pair and not given["return_lse"]):
             return _deliver(results[0], out)
         if out is None or (self._may_fill_first and isinstance(out, Tensor)):
             out = out, None
@@ -142,6 +145,8 @@ class _Operator:
     def _returned(self, results: Any) -> Any:
         if not self._returns_list:
             return results
+        if self._always_pair:
+            return (results, results.new_empty(0)) if isinstance(results, Tensor) else tuple(results)
         return [results] if isinstance(results, Tensor) else list(results)
 
     def _run(self, *inputs: Any) -> Any:
