@@ -11,7 +11,10 @@ import turnout
 from ops.attention_cases import ATTENTION, MLA, IndexerCase
 from ops.attention_harness import AttentionTarget
 from ops.cases import Case, solved
-from ops.harness import Target, assert_accurate, captured
+from ops.decode_layer import DecodeLayer
+from ops.harness import Target, assert_accurate, captured, on_hopper
+from ops.linear_harness import LinearCase, LinearTarget
+from ops.rope_harness import Rope, check_rope_attention
 
 pytestmark = pytest.mark.gpu
 SMS = 16
@@ -78,7 +81,7 @@ def _persistent_grids(work, path):
 
 @pytest.mark.parametrize("how", ["context", "stream"])
 def test_grids_fit_a_green_context(green, how, tmp_path):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not on_hopper("cuda"):
         pytest.skip("only Hopper's kernels have a block for each SM")
 
     def work():
@@ -111,3 +114,17 @@ def test_a_graph_captured_on_a_green_stream(green):
     captured(lambda: turnout.moe(*problem, out=out, workspace=workspace), green.Stream()).replay()
     torch.cuda.synchronize()
     assert_accurate(out, expected, problem.experts)
+
+
+def test_clusters_and_a_whole_layer_fit_a_green_context(green):
+    """Long K and many keys ask for the largest clusters, which 16 SMs may not be able to hold."""
+    with torch.cuda.stream(green.Stream()):
+        for tokens, rows, columns in ((1, 5000, 1024), (40, 128, 16384), (40, 5000, 1024)):
+            for format in ("dense", "transposed", "mxfp4"):
+                LinearTarget("cuda").check_case(LinearCase(format, tokens, rows, columns, step="add_norm"))
+        target = AttentionTarget("cuda", "hopper" if on_hopper("cuda") else None)
+        check_rope_attention(target, Rope().attention(ATTENTION.but(requests=((1, 4000),)), "cuda"))
+        for tokens in (1, 20):
+            layer = DecodeLayer("cuda", tokens)
+            layer.run()
+            layer.check()

@@ -11,6 +11,7 @@ import turnout
 from ops.attention_cases import ATTENTION
 from ops.cases import Case
 from ops.harness import same_bits
+from ops.linear_harness import LinearCase, LinearTarget
 
 TENSORS = {
     "gate_up's blocks": lambda experts: experts.gate_up.values,
@@ -93,6 +94,43 @@ def test_a_weight_whose_storage_was_freed_is_refused(device):
     for use in (weight.dequantize, weight.refresh, lambda: weight.to("meta"), lambda: pickle.dumps(weight)):
         with pytest.raises(ValueError, match="values has a storage of 0 bytes"):
             use()
+
+
+LINEAR_PARTS = [("dense", "values"), ("nvfp4", "scales"), ("nvfp4", "global_scale"), ("int4_zeros", "zeros")]
+
+
+def _linear_call(device, format):
+    """Each of the weight's tensors is the whole of its storage."""
+    call = LinearCase(format, matrices=2).build(device)
+    return call | {"weight": call["weight"]._map(torch.clone)}
+
+
+@pytest.mark.parametrize("move", [_grow, _free_and_refill, torch.Tensor.share_memory_])
+@pytest.mark.parametrize(("format", "name"), LINEAR_PARTS)
+def test_linear_follows_a_storage_that_moves(device, format, name, move):
+    call, target = _linear_call(device, format), LinearTarget(device)
+    before, tensor = target.check(call), getattr(call["weight"], name)
+    _kept = move(tensor)
+    tensor.view(torch.uint8).view(2, -1).copy_(tensor.view(torch.uint8).view(2, -1).flip(0))
+    assert not same_bits(target.check(call), before)
+
+
+@pytest.mark.parametrize(("format", "name"), LINEAR_PARTS)
+def test_linear_refuses_a_weight_whose_storage_was_freed(device, format, name):
+    call = _linear_call(device, format)
+    turnout.linear(**call)
+    getattr(call["weight"], name).untyped_storage().resize_(0)
+    for use in (turnout.linear, turnout.explain_linear):
+        with pytest.raises(ValueError, match=f"weight's {name} has a storage of 0 bytes"):
+            use(**call)
+
+
+def test_a_copy_of_a_weight_that_linear_has_used_reads_its_own_memory(device):
+    call = _linear_call(device, "dense")
+    expected, copied = turnout.linear(**call), copy.deepcopy(call["weight"])
+    call["weight"].values.zero_()
+    assert expected.any()
+    assert same_bits(turnout.linear(**call | {"weight": copied}), expected)
 
 
 def test_an_argument_whose_storage_was_freed_is_refused(device):

@@ -1,12 +1,16 @@
 """A call that is given no workspace takes one from PyTorch, and gives it back."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import turnout
-from ops.attention_cases import MLA, IndexerCase
+from ops.attention_cases import ATTENTION, MLA, IndexerCase
 from ops.cases import Case
+from ops.linear_harness import LinearCase
+from ops.rope_harness import Rope
 
 
 class Allocations(TorchDispatchMode):
@@ -24,14 +28,19 @@ class Allocations(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-@pytest.fixture(params=["moe", "mla", "index_top_k"])
+@pytest.fixture(params=["moe", "linear", "mla", "rope_attention", "index_top_k"])
 def operation(request, device):
     """A call, and its plan."""
     if request.param == "moe":
         problem = Case().build(device)
         return lambda: turnout.moe(*problem), turnout.explain(problem.experts, *problem.ids.shape)
-    case = MLA if request.param == "mla" else IndexerCase()
-    call = case.but(requests=((1, 2000),)).build(device)
+    build = {
+        "linear": LinearCase(tokens=9, step="norm").build,
+        "mla": MLA.but(requests=((1, 2000),)).build,
+        "rope_attention": functools.partial(Rope().attention, ATTENTION),
+        "index_top_k": IndexerCase(requests=((1, 2000),)).build,
+    }
+    call = build[request.param](device)
     run, explain = (getattr(turnout, prefix + request.param) for prefix in ("", "explain_"))
     return lambda: run(**call), explain(**call)
 

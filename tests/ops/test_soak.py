@@ -7,6 +7,7 @@ import turnout
 from ops.attention_cases import ATTENTION, MLA, poisoned
 from ops.attention_harness import AttentionTarget, output_shape
 from ops.cases import Case, Draw
+from ops.decode_layer import DecodeLayer
 from ops.harness import Target, captured
 
 pytestmark = pytest.mark.gpu
@@ -55,9 +56,18 @@ def _attention_round(case):
     return Round(call["kv_lens"], lengths, lambda: getattr(turnout, case.operation)(**call, **options))
 
 
+def _layer_round(tokens, format="dense"):
+    layer = DecodeLayer("cuda", tokens, format)
+    layer.run()
+    layer.check()
+    return Round(layer.x, Draw("cuda").normal(SETTINGS, *layer.x.shape).bfloat16(), layer.run)
+
+
 PAIRS = {
     "moe": lambda: [_moe_round(3), _moe_round(700)],
     "attention": lambda: [_attention_round(ATTENTION), _attention_round(MLA)],
+    "layer": lambda: [_layer_round(1), _layer_round(20)],
+    "packed layer": lambda: [_layer_round(3, "fp8"), _layer_round(8, "mxfp4")],
 }
 
 
