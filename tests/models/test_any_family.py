@@ -58,7 +58,7 @@ def test_it_says_what_runs_where(folders, device, capsys):
     assert capsys.readouterr().err.splitlines()[-3:] == [
         f"Turnout runs the routed experts of 2 layers (fp8 experts, on {model.device}).",
         "transformers runs the rest of the model, with its routers and attention.",
-        "2 other quantised matrices are dequantised.",
+        "2 quantised linear layers outside the experts stay packed.",
     ]
     assert_same_model(model, load_stock(folders[2]))
 

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from turnout import _devices, _native, _views
-from turnout._ops.linear import linear
+from turnout._layers.packed_product import packed_product
 from turnout._ops.norm import rms_norm
 from turnout._weights.weight import Weight
 
@@ -41,7 +41,7 @@ def _has_kernels(device: torch.device) -> bool:
 def product(x: Tensor, matrix: Tensor | Weight, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     if isinstance(matrix, Weight):
-        return linear(x.reshape(-1, x.shape[-1]), matrix, bias=bias).view(*x.shape[:-1], matrix.shape[1])
+        return packed_product(x, matrix, bias)
     if not is_few(x, matrix, bias):
         return nn.functional.linear(x, matrix, bias)
     return dense_product(x.reshape(-1, x.shape[-1]), matrix[None], bias).view(*x.shape[:-1], len(matrix))

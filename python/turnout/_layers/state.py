@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -38,6 +38,9 @@ class CheckedModule(nn.Module):
 
     def _check_state(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> None:
         raise NotImplementedError
+
+    def _allow_other_keys(self, held: dict[str, Any], state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Changes `held`, a model's own state dict, if this module can load the given one's other keys."""
 
 
 class Layer(CheckedModule):
@@ -75,20 +78,7 @@ class Layer(CheckedModule):
                 part = key.removeprefix(prefix).partition(".")[0]
                 if part in self._PARTS or _SHARD.fullmatch(part):
                     raise foreign_key(key, held, state_dict)
-        given = {key: state_dict[key] for key in held if key in state_dict}
-        for key, tensor in given.items():
-            _check_fit(key, tensor, held[key], assign)
-            # A cast would turn packed codes into others, and round scales.
-            casts = not key.endswith(("scale", "scales")) and held[key].dtype in _PLAIN_FLOATS
-            if tensor.dtype not in (_PLAIN_FLOATS if casts else (held[key].dtype,)):
-                raise RuntimeError(f"state_dict has {key} as {tensor.dtype}; expected {held[key].dtype}.")
-            if held[key].is_meta and not tensor.is_meta and not assign:
-                raise RuntimeError(f"The layer of {key} is on meta; expected assign=True, or to_empty first.")
-        if assign and len(devices := {str(tensor.device) for tensor in (held | given).values()}) > 1:
-            raise RuntimeError(
-                f"assign=True would leave the layer of {next(iter(given))} on "
-                f"{' and '.join(sorted(devices))}; expected all of its tensors on one device."
-            )
+        check_tensors(held, state_dict, assign)
 
     def _load_from_state_dict(
         self,
@@ -121,6 +111,24 @@ class Layer(CheckedModule):
             self._loaded()
 
 
+def check_tensors(held: Mapping[str, Tensor], state_dict: Mapping[str, Any], assign: bool) -> None:
+    """Those that the state dict has of one layer's."""
+    given = {key: state_dict[key] for key in held if key in state_dict}
+    for key, tensor in given.items():
+        _check_fit(key, tensor, held[key], assign)
+        # A cast would turn packed codes into others, and round scales.
+        casts = not key.endswith(("scale", "scales")) and held[key].dtype in _PLAIN_FLOATS
+        if tensor.dtype not in (_PLAIN_FLOATS if casts else (held[key].dtype,)):
+            raise RuntimeError(f"state_dict has {key} as {tensor.dtype}; expected {held[key].dtype}.")
+        if held[key].is_meta and not tensor.is_meta and not assign:
+            raise RuntimeError(f"The layer of {key} is on meta; expected assign=True, or to_empty first.")
+    if assign and len(devices := {str(tensor.device) for tensor in {**held, **given}.values()}) > 1:
+        raise RuntimeError(
+            f"assign=True would leave the layer of {next(iter(given))} on "
+            f"{' and '.join(sorted(devices))}; expected all of its tensors on one device."
+        )
+
+
 def without_casts(fn: Callable[[Tensor], Tensor], device: torch.device) -> Callable[[Tensor], Tensor]:
     """What `Module._apply` was given, to move, share or empty tensors. Casts leave integers alone."""
     probe = fn(torch.empty(0, dtype=torch.int32, device=device))
@@ -151,8 +159,10 @@ def check_state(
     module: nn.Module, state_dict: Mapping[str, Any], prefix: str, assign: bool, strict: bool
 ) -> None:
     """PyTorch writes what fits before it raises for the rest. This raises first."""
-    _check_parts(module, state_dict, prefix, assign)
     held = module.state_dict(prefix=prefix)
+    for part, own_prefix in _checked_parts(module, prefix):
+        part._check_state(state_dict, own_prefix, assign)
+        part._allow_other_keys(held, state_dict, own_prefix)
     for key, tensor in held.items():
         if key in state_dict:
             _check_fit(key, state_dict[key], tensor, assign)
@@ -164,12 +174,12 @@ def check_state(
             )
 
 
-def _check_parts(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> None:
+def _checked_parts(module: nn.Module, prefix: str) -> Iterator[tuple[CheckedModule, str]]:
     if isinstance(module, CheckedModule):
-        module._check_state(state_dict, prefix, assign)
+        yield module, prefix
     else:
         for name, child in module.named_children():
-            _check_parts(child, state_dict, f"{prefix}{name}.", assign)
+            yield from _checked_parts(child, f"{prefix}{name}.")
 
 
 def load_checked(
@@ -196,7 +206,7 @@ def experts_tensors(experts: Experts, prefix: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, field in experts._fields().items():
         if isinstance(field, Weight):
-            tensors |= {f"{name}.{_encoding(field)}.{part}": held for part, held in field._parts().items()}
+            tensors |= weight_tensors(field, name)
         elif isinstance(field, Tensor):
             tensors[name] = field
     for name, scale in zip(_PROJECTIONS, experts.input_scales or (), strict=False):
@@ -209,8 +219,7 @@ def experts_with(experts: Experts, tensors: Mapping[str, Tensor], prefix: str) -
     changes: dict[str, Any] = {}
     for name, field in experts._fields().items():
         if isinstance(field, Weight):
-            stem = f"{prefix}{name}.{_encoding(field)}"
-            changes[name] = field._with({part: tensors[f"{stem}.{part}"] for part in field._parts()})
+            changes[name] = weight_with(field, tensors, prefix + name)
         elif isinstance(field, Tensor):
             changes[name] = tensors[prefix + name]
     if experts.input_scales is not None:
@@ -219,6 +228,15 @@ def experts_with(experts: Experts, tensors: Mapping[str, Tensor], prefix: str) -
     if experts._choices is not None and changed.device == experts.device:
         changed._adopt(experts._choices.tuning)
     return changed
+
+
+def weight_tensors(weight: Weight, name: str) -> dict[str, Tensor]:
+    return {f"{name}.{_encoding(weight)}.{part}": held for part, held in weight._parts().items()}
+
+
+def weight_with(weight: Weight, tensors: Mapping[str, Tensor], name: str) -> Weight:
+    """The same format over other tensors, named as by `weight_tensors`."""
+    return weight._with({part: tensors[f"{name}.{_encoding(weight)}.{part}"] for part in weight._parts()})
 
 
 def _encoding(weight: Weight) -> str:

@@ -46,6 +46,7 @@ class Weight:
             self._block = (1, handle.block_columns)
         self._key = new_key(self)
         self._bound: tuple[_native.Weight, _native.Borrowed] | None = None
+        self._is_captured = False
 
     @property
     def _takes_block(self) -> bool:

@@ -341,10 +341,27 @@ class Reader:
             self._check(matrix, suffix, FLOATS, (matrix.columns,))
             factors = self._mapped(matrix, suffix, (matrix.columns,))
             values *= factors[part.columns.start : part.columns.stop].to(self.device)
-        values = values.to(self.dtype or torch.float32)
+        return self._finite(values.to(self.dtype or torch.float32), matrix)
+
+    def packed(self, matrix: Matrix) -> Weight:
+        """A linear layer's matrix as it is stored, if it `can_pack`."""
+        weight = self._weight(self.storage(matrix), (matrix.rows, matrix.columns), [[whole(matrix)]])
+        self._finite(weight.dequantize(dtype=self.dtype or self.model_dtype), matrix)
+        if weight.scales is None or weight.block[0] == 1 or weight.scales.numel() > 1:
+            return weight
+        # With its one scale on each row, it can be joined to other matrices.
+        scales = weight.scales.expand(1, matrix.rows, 1).contiguous()
+        return weight._with(weight._parts() | {"scales": scales}, (1, weight.block[1]))
+
+    def can_pack(self, matrix: Matrix) -> bool:
+        """Whether it is quantised in a way that a kernel reads."""
+        encoding = self.encoding(matrix)
+        return encoding.format != "dense" and encoding.column_scale is None and not matrix.transposed
+
+    def _finite(self, values: Tensor, matrix: Matrix) -> Tensor:
         if not all(each.isfinite() for each in values.aminmax()):
             raise ValueError(
-                f"{self.files.name}: {matrix.tensor(encoding.scales)} and its weight give "
+                f"{self.files.name}: {matrix.tensor(self.encoding(matrix).scales or '')} and its weight give "
                 f"NaN or infinity in {values.dtype}; expected finite values."
             )
         return values

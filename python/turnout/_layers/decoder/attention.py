@@ -8,6 +8,7 @@ from turnout._layers.decoder.projection import Norm, Projection
 from turnout._layers.decoder.stack import Step
 from turnout._layers.mla.forms import choose_form, mla_heads
 from turnout._layers.mla.steps import MlaCache, MlaSteps
+from turnout._layers.products import few_tokens
 from turnout._ops.attention import mla, rope_attention, sparse_mla
 from turnout._ops.cache import rope_write_mla, write_index_cache
 from turnout._ops.indexer import index_top_k
@@ -98,7 +99,7 @@ class LatentAttention:
         """Without `up`, the first columns of `down` are the queries themselves."""
         self._down, self._up, self._output, self._steps = down, up, output, steps
         self._key_up, self._value_up = Weight.dense(steps.key_up.mT), Weight.dense(steps.value_up)
-        self._shape = steps.shape
+        self._shape, self._few_tokens = steps.shape, few_tokens(steps.key_up.device)
         self.sizes = repr(steps.shape)  # A string keeps its hash.
 
     def buffers(self, x: Tensor) -> _LatentBuffers:
@@ -155,7 +156,7 @@ class LatentAttention:
         form = "absorbed"
         if not shape.top_k:
             form = choose_form(shape.sizes, step.tokens, batch.block_table, rows.shape[1])
-        if form != "absorbed" or step.tokens > self._down.few_tokens:
+        if form != "absorbed" or step.tokens > self._few_tokens:
             new.q_rope.copy_(new.rotated)
             weights = steps.key_up, steps.value_up
             return mla_heads(new.q, *weights, rows, None, *batch, indices, shape.scale, form)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turnout._layers.packed_product import dequantized, few_packed_tokens
 from turnout._layers.products import Linear, few_tokens, product
 from turnout._ops.linear import linear
 from turnout._ops.norm import rms_norm
@@ -31,7 +32,7 @@ class Projection:
         self._weights = [as_weight(matrix) for matrix, _ in layers]
         self._ends = list(itertools.accumulate(weight.shape[1] for weight in self._weights))
         self.width = self._ends[-1]
-        self.few_tokens = few_tokens(self._weights[0].device)
+        self.few_tokens = min(_few_tokens(matrix) for matrix, _ in layers)
         self._first = (
             self._weights[0],
             layers[0][1],
@@ -75,17 +76,21 @@ class Projection:
         for (matrix, bias), weight, part in list(zip(self._layers, self._weights, parts, strict=True))[
             first:
         ]:
-            if len(x) <= self.few_tokens:
+            if len(x) <= _few_tokens(matrix):
                 linear(x, weight, bias=bias, fp32_out=out.dtype is torch.float32, out=part)
-            elif isinstance(matrix, Weight):
-                part.copy_(product(x, matrix, bias))
-            elif not x.dtype == matrix.dtype == out.dtype:
+                continue
+            matrix = dequantized(x, matrix) if isinstance(matrix, Weight) else matrix
+            if not x.dtype == matrix.dtype == out.dtype:
                 part.copy_(product(x, matrix.to(x.dtype), bias))
             elif bias is None:
                 torch.mm(x, matrix.T, out=part)
             else:
                 torch.addmm(bias, x, matrix.T, out=part)
         return out
+
+
+def _few_tokens(matrix: Tensor | Weight) -> int:
+    return (few_packed_tokens if isinstance(matrix, Weight) else few_tokens)(matrix.device)
 
 
 def as_weight(matrix: Tensor | Weight) -> Weight:

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import nn
 
+from turnout._layers.linear import PackedLinear
 from turnout.checkpoint.files import CONFIG, Files
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.blocks import TurnoutBlock
@@ -84,9 +85,20 @@ def _checking(inject: Callable[..., None]) -> Callable[..., None]:
                 f"The adapter {adapter_name!r} targets {target}; expected targets outside the MoE blocks, "
                 "such as attention's. Merge it into the stock model, save that, and load the result."
             )
+        _unpack_unseen_targets(model, config)
         inject(tuner, model, adapter_name, *args, **options)
 
     return inject_adapter
+
+
+def _unpack_unseen_targets(model: nn.Module, config: Any) -> None:
+    """peft finds these among the parameters. Of any other target it asks for `weight`, which unpacks it."""
+    for name, module in model.named_modules():
+        if isinstance(module, PackedLinear) and (
+            _ends_with(f"{name}.weight", getattr(config, "target_parameters", None))
+            or any(f"{each}." in f"{name}." for each in getattr(config, "modules_to_save", None) or ())
+        ):
+            module.unpack()
 
 
 def _targets(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_attention_forward
 
+from turnout._layers.linear import PackedLinear, join_packed, packed_of, packed_runs
 from turnout._layers.products import Linear, normalized, product
 from turnout._layers.rope import rotate, rotation
 from turnout._weights.weight import Weight
@@ -54,15 +55,23 @@ def fuse_norms(model: Any) -> None:
 
 def join(layers: Sequence[Any], device: torch.device) -> None:
     """For linear layers with the same input: puts their weights in one matrix, their biases in one vector."""
-    if not all(isinstance(layer, nn.Linear) for layer in layers):
+    if all(type(layer) in _DENSE for layer in layers):
+        _join_parameters([layer.weight for layer in layers], device)
+        _join_parameters([layer.bias for layer in layers], device)
         return
-    for parameters in ([layer.weight for layer in layers], [layer.bias for layer in layers]):
-        if all(each is not None for each in parameters):
-            first, rows = parameters[0], [len(each) for each in parameters]
-            with torch.inference_mode(False):
-                whole = torch.empty(sum(rows), *first.shape[1:], dtype=first.dtype, device=device)
-                for parameter, view in zip(parameters, whole.split(rows), strict=True):
-                    parameter.data = view.copy_(parameter.detach())
+    join_packed(layers, device)
+    for run, whole in packed_runs(layers):
+        if whole is not None:
+            _join_parameters([layer.bias for layer in run], device)
+
+
+def _join_parameters(parameters: list[Any], device: torch.device) -> None:
+    if all(each is not None for each in parameters):
+        first, rows = parameters[0], [len(each) for each in parameters]
+        with torch.inference_mode(False):
+            whole = torch.empty(sum(rows), *first.shape[1:], dtype=first.dtype, device=device)
+            for parameter, view in zip(parameters, whole.split(rows), strict=True):
+                parameter.data = view.copy_(parameter.detach())
 
 
 def joined(layers: Sequence[Any]) -> Linear | None:
@@ -73,7 +82,11 @@ def joined(layers: Sequence[Any]) -> Linear | None:
     """
     if torch.compiler.is_compiling() or any(type(layer) not in _DENSE for layer in layers):
         return None
-    weight, biases = _as_one_tensor([layer.weight for layer in layers]), [layer.bias for layer in layers]
+    return _with_bias(_as_one_tensor([layer.weight for layer in layers]), layers)
+
+
+def _with_bias(weight: Tensor | Weight | None, layers: Sequence[Any]) -> Linear | None:
+    biases = [layer.bias for layer in layers]
     if weight is None or all(bias is None for bias in biases):
         return None if weight is None else (weight, None)
     bias = _as_one_tensor(biases)
@@ -82,14 +95,25 @@ def joined(layers: Sequence[Any]) -> Linear | None:
 
 def matrix_of(layer: Any) -> Tensor | Weight:
     """Of a linear layer that `is_plain`."""
-    matrix: Tensor = layer.weight
+    matrix: Tensor | Weight = packed_of(layer) or layer.weight
     return matrix
 
 
 def linears(layers: Sequence[Any]) -> list[Linear]:
-    """Layers of one input, as one if they are joined."""
-    whole = joined(layers) if len(layers) > 1 else None
-    return [(matrix_of(layer), layer.bias) for layer in layers] if whole is None else [whole]
+    """Layers of one input, with those that are joined as one."""
+    if len(layers) == 1 or torch.compiler.is_compiling():
+        return [(matrix_of(layer), layer.bias) for layer in layers]
+    if (whole := joined(layers)) is not None:
+        return [whole]
+    found: list[Linear] = []
+    for run, weight in packed_runs(layers):
+        whole = _with_bias(weight, run)
+        found += [(matrix_of(layer), layer.bias) for layer in run] if whole is None else [whole]
+    return found
+
+
+def _any_joined(layers: Sequence[Any]) -> bool:
+    return joined(layers) is not None or any(_with_bias(whole, run) for run, whole in packed_runs(layers))
 
 
 def _as_one_tensor(parts: list[Any]) -> Tensor | None:
@@ -114,7 +138,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether its weights alone say what it does: it has no hook or adapter."""
-    return type(layer) in (*_DENSE, nn.LayerNorm, FusedNorm) and not is_hooked(layer)
+    return type(layer) in (*_DENSE, PackedLinear, nn.LayerNorm, FusedNorm) and not is_hooked(layer)
 
 
 class JoinedModule(nn.Module):
@@ -132,13 +156,13 @@ class JoinedModule(nn.Module):
             join(layers, device)
 
     def _which_are_joined(self) -> list[bool]:
-        return [joined(layers) is not None for layers in self._groups()]
+        return [_any_joined(layers) for layers in self._groups()]
 
     def _join_again(self, were_joined: list[bool]) -> None:
         """Moves and copies take one parameter at a time. Those that a user has separated stay apart."""
         for layers, was_joined in zip(self._groups(), were_joined, strict=True):
-            if was_joined and joined(layers) is None:
-                join(layers, layers[0].weight.device)
+            if was_joined and not _any_joined(layers):
+                join(layers, next(matrix_of(each) for each in layers if isinstance(each, nn.Linear)).device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         were_joined = self._which_are_joined()
@@ -217,8 +241,8 @@ class FusedGptOssAttention(JoinedModule, GptOssAttention):
         (layers,) = self._groups()
         name = private.attention_name(self.config)
         can_bypass = name == NAME and all(map(is_plain, layers))
-        if can_bypass and (qkv := joined(layers)) is not None:
-            projected = product(hidden_states, *qkv)
+        if can_bypass and len(qkv := linears(layers)) == 1:
+            projected = product(hidden_states, *qkv[0])
         else:
             projected = torch.cat([layer(hidden_states) for layer in layers], -1)
         q_and_k, value = projected.unflatten(-1, (-1, self.head_dim)).split((heads + kv_heads, kv_heads), 2)

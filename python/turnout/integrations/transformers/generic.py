@@ -24,7 +24,16 @@ from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from turnout.checkpoint.loader import Source
 from turnout.checkpoint.matrices import Matrix, Reader
 from turnout.checkpoint.scales import is_activation_scale
-from turnout.integrations.transformers import adapters, attention, conversions, experts, packed, probe, trial
+from turnout.integrations.transformers import (
+    adapters,
+    attention,
+    conversions,
+    experts,
+    linears,
+    packed,
+    probe,
+    trial,
+)
 from turnout.integrations.transformers.blocks import TurnoutConfig, check_loads
 from turnout.integrations.transformers.configs import PASSED_ON, as_config_error, class_for, model_config
 from turnout.integrations.transformers.conversions import Names, Target
@@ -78,9 +87,11 @@ def load_model(
                 f"can read the matrices of {name}."
             )
     twins = {name: first for name, first in twins.items() if first in held}
-    dequantized = len(contents.quantized)
+    # A model whose experts are transformers' own stays a stock model, which trains and saves.
+    layers = contents.take_linears(skeleton) if held else {}
+    others = linears.summary(len(layers), len(contents.quantized))
     if held:
-        config.quantization_config = TurnoutConfig([], [], experts=[*held, *twins])
+        config.quantization_config = TurnoutConfig([], list(layers), experts=[*held, *twins])
     model, report = model_class.from_pretrained(
         None,
         config=config,
@@ -91,8 +102,10 @@ def load_model(
         output_loading_info=True,
         **passed_on,
     )
-    files.unmap()
     _check_loaded(files, model, contents.names, report)
+    for name, matrix in layers.items():
+        linears.pack(model, name, matrix, reader)
+    files.unmap()
     model.name_or_path = model.config.name_or_path = files.source
     if stated is not None and model.can_generate():
         model.generation_config = stated
@@ -113,7 +126,7 @@ def load_model(
         experts.note(model.get_submodule(name), reason, quietly=True)
     if has_adapter:
         adapters.load(model, files)
-    print(_summary(forms, held, reasons, dequantized, device), file=sys.stderr)
+    print(_summary(forms, held, reasons, device), *others, sep="\n", file=sys.stderr)
     if unused := sorted(each for each in report["unexpected_keys"] if not is_activation_scale(each)):
         print(
             f"{files.name}: {model_class.__name__} runs without {len(unused)} of its tensors, "
@@ -239,6 +252,22 @@ class _Contents:
             self._plain.pop(each, None)
         return found if takes else None
 
+    def take_linears(self, skeleton: Any) -> dict[str, Matrix]:
+        """The matrices that stay packed, by module: each is a whole linear layer's, and tied to no other."""
+        tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
+        taken = {}
+        for name, matrix in list(self.quantized.items()):
+            target = self._targets[name]
+            assert target is not None
+            module, _, parameter = target.name.rpartition(".")
+            is_whole = target == Target(target.name) and parameter == "weight" and target.name not in tied
+            if is_whole and linears.can_pack(skeleton, module, matrix, self._reader):
+                rows, columns = self.names.wanted[target.name].shape
+                taken[module] = conversions.shaped(self.quantized.pop(name), rows, columns)
+                if matrix.tensor("bias") not in self._plain:
+                    self._reader.refuse_biases(taken[module])
+        return taken
+
     def state_dict(self) -> dict[str, Tensor]:
         """What is left, on the host and dequantised. Plain tensors are still in their files."""
         reader = dataclasses.replace(self._reader, device=torch.device("cpu"))
@@ -287,11 +316,7 @@ def _lay_along_inputs(module: Any) -> None:
 
 
 def _summary(
-    forms: dict[str, probe.Form],
-    held: dict[str, Experts],
-    reasons: dict[str, str],
-    dequantized: int,
-    device: torch.device,
+    forms: dict[str, probe.Form], held: dict[str, Experts], reasons: dict[str, str], device: torch.device
 ) -> str:
     def layers(count: int) -> str:
         return f"{count} layer{'s' * (count > 1)}"
@@ -301,6 +326,4 @@ def _summary(
     for reason, count in collections.Counter(reasons.values()).items():
         lines.append(f"transformers runs those of {layers(count)}, since {reason}.")
     lines.append("transformers runs the rest of the model, with its routers and attention.")
-    if dequantized:
-        lines.append(f"{dequantized} other quantised matrices are dequantised.")
     return "\n".join(lines)

@@ -26,6 +26,7 @@ from turnout.checkpoint.files import CONFIG, GENERATION_CONFIG, INDEX, SINGLE, F
 from turnout.checkpoint.loader import Checkpoint
 from turnout.checkpoint.matrices import Matrix, Reader
 from turnout.integrations.transformers import adapters, attention, batching, fusion, generic, latent, trial
+from turnout.integrations.transformers import linears as packed_linears
 from turnout.integrations.transformers.blocks import OUTSIDE_TEXT, TurnoutConfig, check_loads
 from turnout.integrations.transformers.configs import (
     HUB_OPTIONS,
@@ -53,7 +54,7 @@ def from_pretrained(
     It is for inference. It prints, to standard error, which layers run on Turnout and why any does not.
 
     Args:
-        checkpoint: a folder or a Hub id. Quantised experts stay packed; other layers are dequantised.
+        checkpoint: a folder or a Hub id. Quantised experts and linear layers stay packed.
         device: defaults to the GPU if Turnout can use it. `device_map` may name the one device instead.
         dtype: bf16 or fp16. Defaults to the checkpoint's, or bf16 if that is neither.
         input_precision, tuning: as in `load_layer`.
@@ -144,10 +145,17 @@ def load_model(
         raise ValueError(f"{files.name} has no tensor {min(report['missing_keys'])}, which its model needs.")
 
     reader = Reader(files, source.scheme, device, dtype)
+    is_tied, packed = linears.get(_ENDS[0], "") == linears.get(_ENDS[1]), 0
     for name, stored in linears.items():
-        _dequantize_into(model.get_submodule(name), stored, reader)
+        module = model.get_submodule(name)
+        matrix = _checked_matrix(module, stored, reader)
+        if packed_linears.can_pack(model, name, matrix, reader) and not (is_tied and name in _ENDS):
+            packed_linears.pack(model, name, matrix, reader)
+            packed += 1
+        else:
+            module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
     files.unmap()
-    if linears.get(_ENDS[0], "") == linears.get(_ENDS[1]):
+    if is_tied:
         model.config.tie_word_embeddings = True
         model.lm_head.weight = model.model.embed_tokens.weight
     if architecture.family.latent_attention:
@@ -168,7 +176,8 @@ def load_model(
     check_loads(model)
     if has_adapter:
         adapters.load(model, files)
-    print(_summary(source, list(layers.values()), obstacle, len(linears)), file=sys.stderr)
+    others = packed_linears.summary(packed, len(linears) - packed)
+    print(_summary(source, list(layers.values()), obstacle), *others, sep="\n", file=sys.stderr)
     if unused := _unused(source, report["unexpected_keys"]):
         print(
             f"{files.name}: {CONFIG} does not account for {len(unused)} of its tensors, such as {unused[0]}; "
@@ -250,7 +259,7 @@ def _attention_obstacle(source: Checkpoint, config: Any, dtype: torch.dtype, ask
     return None
 
 
-def _summary(source: Checkpoint, layers: Sequence[MoeLayer], obstacle: str | None, linears: int) -> str:
+def _summary(source: Checkpoint, layers: Sequence[MoeLayer], obstacle: str | None) -> str:
     model = source.architecture
     formats = "/".join(dict.fromkeys(layer.experts.down.format for layer in layers))
     lines = [
@@ -267,8 +276,6 @@ def _summary(source: Checkpoint, layers: Sequence[MoeLayer], obstacle: str | Non
         lines.append(f"transformers runs the attention of every layer, since {obstacle}.")
     if source.text.is_wrapped:
         lines.append("Only the checkpoint's text model is loaded.")
-    if linears:
-        lines.append(f"{linears} quantised linear layers outside the experts are dequantised.")
     return "\n".join(lines)
 
 
@@ -303,7 +310,7 @@ def _untie_quantized(source: Checkpoint, config: Any, linears: dict[str, str]) -
     linears.update({end: linears[stored[0]] for end in _ENDS if end not in modules})
 
 
-def _dequantize_into(module: nn.Linear | nn.Embedding, name: str, reader: Reader) -> None:
+def _checked_matrix(module: nn.Linear | nn.Embedding, name: str, reader: Reader) -> Matrix:
     if isinstance(module, nn.Embedding):
         matrix = Matrix(name, module.num_embeddings, module.embedding_dim)
     else:
@@ -315,4 +322,4 @@ def _dequantize_into(module: nn.Linear | nn.Embedding, name: str, reader: Reader
             raise reader.files.unaccounted(tensor)
     if getattr(module, "bias", None) is None:
         reader.refuse_biases(matrix)
-    module.weight = nn.Parameter(reader.dense(matrix), requires_grad=False)
+    return matrix

@@ -6,10 +6,12 @@ from operator import attrgetter, contains, is_
 
 from torch import Tensor, nn
 
+from turnout._layers.linear import PackedLinear
 from turnout._layers.moe import MoeLayer
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _EXPERTS = attrgetter("experts", "shared")
+_PACKED = attrgetter("packed")
 
 
 class Watch:
@@ -23,13 +25,15 @@ class Watch:
         self._filled = [table.values() for table in everything if table]
         self._attributes = [vars(module) for module in modules]
         self._layers = [module for module in modules if isinstance(module, MoeLayer)]
+        self._linears = [module for module in modules if isinstance(module, PackedLinear)]
         self._members = list(self._current_members())
         self._tensors = [each for each in self._members if isinstance(each, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def _current_members(self) -> Iterator[object]:
         # The end shows a table that has grown or shrunk.
-        return chain(chain.from_iterable(self._filled), *map(_EXPERTS, self._layers), (_EXPERTS,))
+        weights = *map(_EXPERTS, self._layers), map(_PACKED, self._linears)
+        return chain(chain.from_iterable(self._filled), *weights, (_EXPERTS,))
 
     def is_unchanged(self) -> bool:
         return (
