@@ -8,6 +8,7 @@
 #include "base/calls/indexer.h"
 #include "base/calls/moe.h"
 #include "binding.h"
+#include "cpu/threads/release.h"
 #include "ops/plan.h"
 #include "turnout/plan.h"
 
@@ -59,6 +60,7 @@ void bind_plans(nb::module_& module) {
       .def(nb::init<bool, int, int, int>(), nb::arg("is_gpu"), nb::arg("compute_capability"),
            nb::arg("multiprocessors"), nb::arg("shared_bytes"));
   def(module, "facts_of(ordinal) -> DeviceFacts", [](int ordinal) { return facts_of({ordinal}); });
+  def(module, "release_team() -> None", cpu::release_team);
   def(module, "kernel_names(device: DeviceFacts) -> list[str]", kernel_names<MoeProblem>);
   def(module, "attention_kernel_names(device: DeviceFacts) -> list[str]", kernel_names<AttentionProblem>);
   def(module, "indexer_kernel_names(device: DeviceFacts) -> list[str]", kernel_names<IndexerProblem>);

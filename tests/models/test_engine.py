@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import math
+import os
 import random
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -88,6 +90,28 @@ def test_layer_types_count_only_where_the_model_reads_them(load):
     model, exact = load("mixtral", layer_types=("full_attention",) * 2, sliding_window=5)
     with running(model) as engine:
         assert_logprobs(exact, [Client(engine, PROMPTS[0], logprobs=2)])
+
+
+@pytest.mark.parametrize("mode", ["plain", "queue"])
+def test_the_openmp_team_of_the_thread_that_starts_an_engine_ends(load, mode):
+    model, _ = load("mixtral")
+
+    def start():
+        torch.set_num_threads(2)
+        others = set(os.listdir("/proc/self/task"))
+        torch.ones(1 << 20)
+        (member,) = set(os.listdir("/proc/self/task")) - others
+        with running(model, mode):
+            eventually(lambda: member not in os.listdir("/proc/self/task"))
+        assert torch.get_num_threads() == 2
+        assert torch.ones(1 << 20).sum() == 1 << 20
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(start).result()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_windowed_layers_hold_only_their_window(load):

@@ -23,7 +23,7 @@ class GenerateQueue(Worker):
         self._model.generation_config = transformers.GenerationConfig()
         self._generator = random_generator(self._device)
         self._current: list[Request] = []
-        self._thread.start()
+        self._start()
 
     def _running(self) -> list[Request]:
         return self._current

@@ -40,7 +40,7 @@ class StepLoop(Worker):
         self._generator = random_generator(self._device)
         self._draw: Draw | None = None
         self._scores: list[PromptScores] = []
-        self._thread.start()
+        self._start()
 
     @property
     def free_pages(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from turnout import _native
 from turnout._serve.interface import Grammar, Output, Receiver, Sampling
 from turnout._serve.request_state import Request, check, failure
 
@@ -17,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class Worker:
-    """An `Engine`, given `_step`. A subclass starts `_thread` once it is ready."""
+    """An `Engine`, given `_step`. A subclass calls `_start` once it is ready."""
 
     def __init__(self, model: Any, end_tokens: frozenset[int], context: int) -> None:
         self.context, self.end_tokens = context, end_tokens
@@ -67,6 +68,11 @@ class Worker:
             self._changed.notify()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _start(self) -> None:
+        # Beside the idle OpenMP team that loaded the model, the engine's own would sleep after every kernel.
+        _native.release_team()
+        self._thread.start()
 
     def _step(self) -> None:
         """Does some work, and calls `_progress` if that got anywhere."""
