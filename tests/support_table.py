@@ -63,6 +63,36 @@ def _moe(experts, tokens=16, **options):
     return functools.partial(explain_on_h100, experts, tokens, 2, **options)
 
 
+def _linear(make, columns=HIDDEN):
+    def explain(dtype, tokens, step, kernel):
+        x = torch.empty(tokens, columns * (2 if step == "silu" else 1), dtype=dtype)
+        weight = make((1, INTERMEDIATE, columns), dtype)._map(
+            lambda held: torch.empty_like(held, device="cpu")
+        )
+        steps = (
+            None,
+            x[0] if step == "norm" else None,
+            1e-6,
+            None,
+            None,
+            None,
+            step if step == "silu" else None,
+        )
+        return _native.explain_linear(H100, x, weight._bound_handle(), *steps, False, False, kernel)
+
+    return [
+        functools.partial(explain, *mix)
+        for mix in zip(HALVES * 2, (1, 4, 17, 300), ("norm", "silu", None, "norm"), strict=True)
+    ]
+
+
+def _linear_rows():
+    return {name: _linear(make) for name, make in WEIGHTS.items()} | {
+        "dense, K not a multiple of 32": _linear(_dense, 1000),
+        "NVFP4, K not a multiple of 32": _linear(WEIGHTS["NVFP4"], 1008),
+    }
+
+
 def _batch():
     return [torch.zeros(shape, dtype=torch.int32) for shape in ((1, 4), 2, 1)]
 
@@ -201,6 +231,7 @@ def page():
     ]
     tables.append(_table("Problem", _attention_rows(), reasons, _native.attention_kernel_names(H100)))
     tables.append(_table("Problem", _indexer_rows(), reasons, _native.indexer_kernel_names(H100)))
+    tables.append(_table("Weights", _linear_rows(), reasons, _native.linear_kernel_names(H100)))
     notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
     cpu = ", ".join(f"`{name}`" for name in _native.kernel_names(CPU))
     return f"""# Kernel support
@@ -229,6 +260,13 @@ for every activation, gate layout and bias, in bf16 and fp16.
 
 {tables[2]}
 
+## linear
+
+A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bias, a norm or an activation.
+`rms_norm` has only one kernel.
+
+{tables[5]}
+
 ## Attention
 
 | Hopper's kernel | Chosen for |
@@ -237,7 +275,8 @@ for every activation, gate layout and bias, in bf16 and fp16.
 | `paged` | Other batches of `attention` |
 | `mla` | Other batches of `mla` and `sparse_mla` |
 
-`kernel="hopper"` means the best of those three. Cache writes and `merge_attention` have only one kernel.
+`kernel="hopper"` means the best of those three. `rope_attention` has the kernels of `attention`. Cache
+writes and `merge_attention` have only one kernel.
 
 A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a
 window and a soft cap where the operation has them. For MLA, it holds dense and sparse, for any number of

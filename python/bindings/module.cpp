@@ -6,6 +6,7 @@
 
 #include "base/calls/attention.h"
 #include "base/calls/indexer.h"
+#include "base/calls/linear.h"
 #include "base/calls/moe.h"
 #include "binding.h"
 #include "cpu/threads/release.h"
@@ -62,6 +63,7 @@ void bind_plans(nb::module_& module) {
   def(module, "facts_of(ordinal) -> DeviceFacts", [](int ordinal) { return facts_of({ordinal}); });
   def(module, "release_team() -> None", cpu::release_team);
   def(module, "kernel_names(device: DeviceFacts) -> list[str]", kernel_names<MoeProblem>);
+  def(module, "linear_kernel_names(device: DeviceFacts) -> list[str]", kernel_names<LinearProblem>);
   def(module, "attention_kernel_names(device: DeviceFacts) -> list[str]", kernel_names<AttentionProblem>);
   def(module, "indexer_kernel_names(device: DeviceFacts) -> list[str]", kernel_names<IndexerProblem>);
 }

@@ -51,7 +51,13 @@ def test_every_page_with_an_example_has_a_test():
 
 
 @pytest.mark.parametrize(
-    ("page", "rows"), [("README.md", "x"), ("docs/guide/moe.md", "x"), ("docs/guide/attention.md", "q")]
+    ("page", "rows"),
+    [
+        ("README.md", "x"),
+        ("docs/guide/moe.md", "x"),
+        ("docs/guide/linear.md", "x"),
+        ("docs/guide/attention.md", "q"),
+    ],
 )
 def test_operations(run, page, rows):
     names = run(page)
