@@ -12,6 +12,10 @@ from turnout.cli import app, self_test
 OPERATIONS = {
     "route",
     "moe",
+    "linear",
+    "rms_norm",
+    "rope_attention",
+    "rope_write_mla",
     "attention",
     "mla",
     "sparse_mla",
@@ -32,19 +36,27 @@ def test_every_operation_passes(device, last_kernel):
     result = check("--device", device)
     assert result.exit_code == 0, result.output
     assert set(re.findall(r"^ +(\w+) .* ok *$", result.output, re.MULTILINE)) == OPERATIONS
-    assert len(re.findall(rf"^ +\w+ +{last_kernel} ", result.output, re.MULTILINE)) == 5
+    assert len(re.findall(rf"^ +\w+ +{last_kernel} ", result.output, re.MULTILINE)) == 7
 
 
 def test_a_wrong_kernel_is_named(monkeypatch):
-    right = turnout.mla
-    monkeypatch.setattr(
-        turnout, "mla", lambda **call: right(**call) * (1.05 if call["kernel"] == "generic" else 1)
-    )
+    def spoiled(right):
+        def call(*arguments, **options):
+            return right(*arguments, **options).mul_(
+                1.05 if options.get("kernel", "generic") == "generic" else 1
+            )
+
+        return call
+
+    tabled, others = ("linear", "mla", "rope_attention"), ("rms_norm", "rope_write_mla")
+    for name in (*tabled, *others):
+        monkeypatch.setattr(turnout, name, spoiled(getattr(turnout, name)))
     monkeypatch.setattr(self_test, "_DTYPES", (torch.bfloat16,))
     monkeypatch.setattr(self_test, "_layers", lambda *_: {})
     result = check("--device", "cpu")
     assert result.exit_code == 1
-    assert re.findall(r"^ +(\w+) +(\w+) .* FAILED", result.output, re.MULTILINE) == [("mla", "generic")] * 2
+    failed = set(re.findall(r"^ +(\w+) +(generic|) .* FAILED", result.output, re.MULTILINE))
+    assert failed == {(name, "generic") for name in tabled} | {(name, "") for name in others}
 
 
 def test_a_models_options_are_refused_without_one():

@@ -17,6 +17,8 @@ def results(t: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor], turnout.Plan]:
 
 
 def mistakes(t: Tensor) -> None:
+    turnout.linear(t, t)  # type: ignore[arg-type]
+    turnout.explain_linear(t, t)  # type: ignore[arg-type]
     turnout.sparse_mla(t, t, t, scale="1")  # type: ignore[call-overload]
     turnout.explain_attention(t, t, t, t, t, t)  # type: ignore[call-arg]
     turnout.explain_mla(t, t, t, t, t, scale="1")  # type: ignore[arg-type]

@@ -86,9 +86,9 @@ def test_a_wrong_output_fails_the_run(run, monkeypatch, spoil):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("linear-8x40", "expected linear-NxK with N and K from 1 to 1048576, K a multiple of 32"),
+        ("linear-8x40", "expected linear-NxK with N from 1 to 262144, and K a multiple of 32"),
         ("linear-0x32", "expected linear-NxK"),
-        ("linear-1048576x1048576", "GB more memory"),
+        ("linear-262144x131072 --format fp8", "GB more memory"),
         ("linear-tin", "expected a folder, a Hub id, or one of"),
         ("linear --routing zipf", "--routing is for MoE layers"),
         ("linear --input-precision fp8", "--input-precision is for MoE layers"),

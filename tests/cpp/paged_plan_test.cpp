@@ -74,6 +74,22 @@ TEST(PagedPlans, AttentionDispatchIsTotalAndAWorkspaceServesSmallerBatches) {
   }
 }
 
+TEST(PagedPlans, AWorkspaceForNewTokensServesSmallerBatches) {
+  for (const int dim : {64, 128, 192}) {
+    for (const int max_keys : key_counts) {
+      AttentionProblem problem{.heads = 64,
+                               .kv_heads = 8,
+                               .key_dim = dim,
+                               .value_dim = dim,
+                               .pages = 4096,
+                               .page_size = 16,
+                               .max_keys = max_keys};
+      problem.has_new_tokens = true;
+      expect_total_and_growing(problem);
+    }
+  }
+}
+
 TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
   const DeviceFacts hopper = devices[1];
   const AttentionProblem decode{.tokens = 4,

@@ -6,6 +6,7 @@
 #include "../emulated/wave.h"
 #include "base/calls/attention.h"
 #include "base/calls/indexer.h"
+#include "base/calls/linear.h"
 #include "gpu/attention/portable/plan.h"
 #include "gpu/indexer/plan.h"
 #include "gpu/indexer/top_k/selection.h"
@@ -54,6 +55,17 @@ TEST(Targets, MoePlansFitEachCard) {
               << name_of(storage) << " on " << card.architecture;
         }
       }
+    }
+  }
+}
+
+TEST(Targets, LinearPlansFitEachCard) {
+  Random random;
+  for (const Storage storage : all_storages()) {
+    const Weight weight = random.weight(storage, {.experts = 1}, 64, 128, false);
+    for (const Card& card : cards) {
+      for (const int tokens : {1, 17, 8192})
+        expect_only_portable(LinearProblem{&Access::data(weight), tokens}, card);
     }
   }
 }

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import oracle
+from ops import linear_harness
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case, Draw, solved
 from ops.harness import GPU_KERNELS
 from turnout import Weight, _native, _reference
@@ -16,6 +17,7 @@ from turnout._ops.plan import H100
 
 def test_every_gpu_kernel_is_tested():
     assert set(_native.kernel_names(H100)) <= set(GPU_KERNELS)
+    assert set(_native.linear_kernel_names(H100)) <= set(linear_harness.GPU_KERNELS)
 
 
 @pytest.mark.parametrize("gate_layout", GATE_LAYOUTS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
 
 import pytest
@@ -13,6 +14,8 @@ from ops.attention_cases import AttentionCase, IndexerCase
 from ops.attention_harness import assert_equal
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case
 from ops.harness import LAYOUTS, assert_accurate
+from ops.linear_harness import STEPS, LinearCase
+from ops.rope_harness import Rope, check_rope_attention, check_rope_write_mla
 
 SEEDS_PER_TEST = 25
 
@@ -189,16 +192,110 @@ def _indexer(dice, targets):
             assert_equal(target.top_k(call, top_k, positions=True), positions, call, "positions")
 
 
-def test_random_problems(targets, attention_targets, seeds):
+def _linear(dice, targets):
+    format = dice.choice((*FORMATS, "dense", "transposed") * 3 + VARIANTS)
+    unit = {"dense": 8, "transposed": 8, "nvfp4": 16}.get(format, 32) if dice.random() < 0.2 else 32
+    case = LinearCase(
+        format,
+        tokens=dice.size(20, 200),
+        rows=dice.size(100, 7000),
+        columns=unit * dice.size(12, 140),
+        dtype=dice.pick(*DTYPES),
+        fp32_out=dice.random() < 0.2,
+    )
+    if dice.random() < 0.2:
+        case = case.but(matrices=dice.size(4, 20), rows=min(case.rows, 300))
+    else:
+        case = case.but(bias=dice.pick(False, True), step=dice.choice(STEPS))
+    names = {"norm": ["normed"], "add_norm": ["summed", "normed"]}.get(case.step, [])
+    outputs = [name for name in names if dice.random() < 0.5]
+    options = {"batch_invariant": dice.random() < 0.1}
+    dice.story += [str(case), str(outputs), str(options)]
+    call = {name: dice.laid_out(name, value) for name, value in case.build(dice.device, dice.number).items()}
+    expected = oracle.linear(**call)
+    for target in _each(dice, targets):
+        written = {name: dice.laid_out(name, torch.full_like(call["x"], torch.nan)) for name in outputs}
+        with contextlib.suppress(pytest.skip.Exception):
+            target.check(call | options | written, expected)
+
+
+def _rope(dice, dim):
+    return Rope(
+        rotary_dim=dice.pick(dim, 16 * dice.randint(1, dim // 16)),
+        interleaved=dice.pick(False, True),
+        table=dice.pick(torch.float32, *DTYPES.values()),
+        positions=dice.pick(None, torch.int32, torch.int64),
+        norms=dice.pick("", "q", "k", "qk"),
+    )
+
+
+def _rope_attention(dice, targets):
+    """Most are calls of a few tokens, and run without the rotation too."""
+    kv_heads, dim, batch = (
+        dice.size(3, 8),
+        dice.pick(64, 64, 128, 128, 16 * dice.randint(1, 16)),
+        _batch(dice),
+    )
+    if dice.random() < 0.7:
+        batch["requests"] = tuple((min(queries, 2), keys) for queries, keys in batch["requests"][:3])
+        batch["padding"] = dice.pick((0, 0), (1, 1))
+    case = AttentionCase(
+        heads=kv_heads * dice.size(5, 40),
+        kv_heads=kv_heads,
+        key_dim=dim,
+        value_dim=dim,
+        dtype=dice.pick(*DTYPES),
+        format=dice.pick(*["plain"] * 4, "e4m3", "e4m3_heads"),
+        window=dice.pick(None, dice.size(200, 6000)),
+        sinks=dice.pick(False, True),
+        **batch,
+    )
+    rope = _rope(dice, dim)
+    dice.story += [str(case), str(rope)]
+    call = rope.attention(case, dice.device, dice.number)
+    dice.spoil("slots", call["slots"], -1, len(call["k_cache"]) * case.page_size, 2**31 - 1)
+    call, plain = _disturbed(dice, call), _disturbed(dice, case.build(dice.device, dice.number))
+    expected = case.answer(plain)
+    for target in _each(dice, targets):
+        with contextlib.suppress(pytest.skip.Exception):
+            target.check(plain, expected)
+            check_rope_attention(target, call)
+
+
+def _rope_write_mla(dice):
+    format = dice.pick("plain", "e4m3", "grouped")
+    sizes = {"tokens": dice.size(20, 300), "heads": dice.size(8, 130)}
+    if format != "grouped":
+        sizes |= {"latent": 16 * dice.randint(1, 28), "rope": 16 * dice.randint(1, 8)}
+    rope, dtype = _rope(dice, sizes.get("rope", 64)), dice.pick(*DTYPES)
+    dice.story += [f"{format}, {dtype}, {sizes}", str(rope)]
+    call = rope.mla(dice.device, format, dtype, **sizes, seed=dice.number)
+    check_rope_write_mla(
+        {name: each if name == "cache" else dice.laid_out(name, each) for name, each in call.items()}
+    )
+
+
+def _try_each(seeds, device, *problems):
     """A kernel may refuse a problem, which the harness reports as a skip. The portable ones may not."""
     failures = []
     for seed in seeds:
-        dice = Dice(seed, targets[0].device)
+        dice = Dice(seed, device)
         try:
-            if seed % 5 < 2:
-                _moe(dice, targets[1:])
-            else:
-                (_attention if seed % 5 < 4 else _indexer)(dice, attention_targets)
+            problems[seed % len(problems)](dice)
         except (Exception, pytest.fail.Exception) as failure:
             failures.append(f"{'; '.join(dice.story)}\n  {type(failure).__name__}: {failure}")
     assert not failures, "\n".join(failures[:5])
+
+
+def test_random_problems(device, targets, attention_targets, seeds):
+    moe = functools.partial(_moe, targets=targets[1:])
+    attention, indexer = (
+        functools.partial(each, targets=attention_targets) for each in (_attention, _indexer)
+    )
+    _try_each(seeds, device, moe, moe, attention, attention, indexer)
+
+
+def test_random_linear_layers_and_rotations(device, linear_targets, attention_targets, seeds):
+    linear = functools.partial(_linear, targets=linear_targets[1:])
+    rope = functools.partial(_rope_attention, targets=attention_targets)
+    _try_each(seeds, device, linear, linear, linear, linear, rope, rope, rope, _rope_write_mla)

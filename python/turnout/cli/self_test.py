@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from rich import box
@@ -12,19 +14,20 @@ from rich.table import Table
 from torch import Tensor
 
 import turnout
-from turnout import _devices, _reference
+from turnout import _devices, _native, _reference
 from turnout._arguments import dtype_name
-from turnout._ops.plan import refusal
-from turnout.bench.attention_workload import Work
-from turnout.bench.shapes import SHAPES, Shape
+from turnout._ops.plan import CPU, H100, refusal
+from turnout.bench.attention_workload import PAGE_SIZE, Work
+from turnout.bench.shapes import SHAPES, Shape, random_matrix
 from turnout.bench.timing import poison
 from turnout.cli.options import FORMATS
 
 _DTYPES = (torch.bfloat16, torch.float16)
+_EPSILON = 1e-5
 # For a route's gates, in fp32.
 _GATE_TOLERANCE = 1e-5
-# What the merge's output loses by its own rounding.
-_MERGE_TOLERANCE = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
+# What an output loses by its own rounding.
+_ROUNDING = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
 
 # Neither size is a multiple of a tile's.
 _shape = functools.partial(Shape, 4, 2, 352, 160, int4_group=32)
@@ -73,7 +76,17 @@ def run(device: torch.device) -> bool:
     """Prints the worst case of each kernel, and every case that fails. True if none does."""
     by_kernel: dict[tuple[str, str], list[Result]] = {}
     for dtype in _DTYPES:
-        for checks in (_route, _moe, _attention, _merge, _cache_write):
+        for checks in (
+            _route,
+            _moe,
+            _linear,
+            _rms_norm,
+            _attention,
+            _rope_attention,
+            _merge,
+            _cache_write,
+            _rope_write_mla,
+        ):
             for result in checks(device, dtype):
                 named = dataclasses.replace(result, case=f"{result.case}, {dtype_name(dtype)}")
                 by_kernel.setdefault((result.operation, result.kernel), []).append(named)
@@ -144,6 +157,41 @@ def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
                 )
 
 
+def _normed(values: Tensor, weights: Tensor) -> Tensor:
+    return torch.nn.functional.rms_norm(values.double(), weights.shape, weights.double(), _EPSILON)
+
+
+def _linear(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    rows, columns = 200, 1184
+    weights = {format: random_matrix(format, rows, columns, dtype, device) for format in FORMATS}
+    weights |= {
+        name: turnout.Weight.dense(view(weights["dense"].values)) for name, view in _DENSE_VIEWS.items()
+    }
+    norm, bias = _normal(device, dtype, columns), _normal(device, dtype, rows)
+    x, both = _normal(device, dtype, 3, columns), _normal(device, dtype, 35, 2 * columns)
+    gate, up = both.double().chunk(2, 1)
+    steps: dict[str, tuple[Tensor, dict[str, Any], Tensor]] = {
+        "norm, T=3": (x, {"norm": norm, "epsilon": _EPSILON}, _normed(x, norm)),
+        "silu, T=35": (both, {"activation": "silu"}, gate * gate.sigmoid() * up),
+    }
+    kernels = _native.linear_kernel_names(CPU if device.type == "cpu" else H100)
+    tolerance = _reference.linear_tolerance(dtype, rows, columns)
+    for (name, weight), (step, (given, options, inputs)) in itertools.product(weights.items(), steps.items()):
+        expected = _reference.product(inputs, weight.to("cpu").dequantize()[0].to(device)) + bias
+        plan = functools.partial(turnout.explain_linear, given, weight, **options)
+        for kernel in _applicable(kernels, plan):
+            out = poison(expected.to(dtype))
+            turnout.linear(given, weight, bias=bias, out=out, kernel=kernel, **options)
+            yield Result("linear", kernel, f"{name}, {step}", _reference.row_error(out, expected), tolerance)
+
+
+def _rms_norm(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    (x, residual), weights = _normal(device, dtype, 2, 5, 2888), _normal(device, dtype, 2888)
+    out = turnout.rms_norm(x, weights, epsilon=_EPSILON, residual=residual, out=poison(x.clone()))
+    error = _reference.row_error(out, _normed(x + residual, weights))
+    yield Result("rms_norm", "", "2888 columns", error, _ROUNDING[dtype])
+
+
 def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     for name, work in _WORKS.items():
         call = work.random_call(device, dtype, seed=0)
@@ -152,12 +200,42 @@ def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
             yield Result(work.operation, kernel, name, work.error(call, out), work.tolerance(dtype))
 
 
+def _rotation(heads: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of `cos_sin` for each token, and what it makes of `heads`, in float64."""
+    angles = _normal(heads.device, torch.float32, len(heads), heads.shape[2] // 2)
+    cos, sin, (first, second) = angles.cos()[:, None], angles.sin()[:, None], heads.double().chunk(2, 2)
+    return torch.cat((cos, sin), 2)[:, 0], torch.cat(
+        (first * cos - second * sin, second * cos + first * sin), 2
+    )
+
+
+def _rope_attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    for dim in (64, 128):
+        work = Work("attention", 2, 3, 40, 8, 2, dim, dim)
+        call = work.random_call(device, dtype, seed=0)
+        (k, v), norm = _normal(device, dtype, 2, 6, 2, dim), _normal(device, dtype, dim)
+        slots = (call["block_table"] * PAGE_SIZE + torch.arange(37, 40, device=device)).flatten()
+        cos_sin, q = _rotation(call["q"])
+        after = call | {"q": q.to(dtype)}
+        for name, rows in (("k_cache", _rotation(_normed(k, norm))[1]), ("v_cache", v)):
+            after[name] = call[name].flatten(0, 1).index_copy(0, slots, rows.to(dtype)).view_as(call[name])
+        call |= {"k": k, "v": v, "slots": slots, "cos_sin": cos_sin, "k_norm": norm, "epsilon": _EPSILON}
+        plan = functools.partial(turnout.explain_rope_attention, **call)
+        for kernel in _applicable(work.kernel_names(device), plan):
+            caches = {name: call[name].clone() for name in ("k_cache", "v_cache")}
+            out = poison(work.new_output(call))
+            turnout.rope_attention(**call | caches, out=out, kernel=kernel)
+            stored = (_reference.row_error(caches[name], after[name].double()) for name in caches)
+            error = max(work.error(after, out), *stored)
+            yield Result("rope_attention", kernel, f"d {dim}", error, work.tolerance(dtype))
+
+
 def _merge(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     values, lses = _normal(device, dtype, 2, 5, 3, 72), _normal(device, torch.float32, 2, 5, 3)
     out, lse = turnout.merge_attention((values[0], lses[0]), (values[1], lses[1]))
     expected = (values.double() * lses.double().softmax(0)[..., None]).sum(0)
     error = max(_reference.row_error(out, expected), _reference.row_error(lse, lses.double().logsumexp(0)))
-    yield Result("merge_attention", "", "d 72", error, _MERGE_TOLERANCE[dtype])
+    yield Result("merge_attention", "", "d 72", error, _ROUNDING[dtype])
 
 
 def _cache_write(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
@@ -171,3 +249,15 @@ def _cache_write(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
             torch.uint8
         )
         yield Result("write_kv_cache", "", name, float(differing.double().mean()), 0.0)
+
+
+def _rope_write_mla(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
+    latent, heads, norm = (_normal(device, dtype, *shape) for shape in ((6, 512), (6, 4, 64), (512,)))
+    cos_sin, rotated = _rotation(heads)
+    cache, slots = poison(latent.new_empty(2, 3, 576)), torch.arange(6, device=device)
+    out = turnout.rope_write_mla(
+        heads[:, 1:], latent, heads[:, 0], cache, slots, cos_sin, norm=norm, epsilon=_EPSILON
+    )
+    rows = torch.cat((_normed(latent, norm), rotated[:, 0]), 1)
+    error = max(_reference.row_error(out, rotated[:, 1:]), _reference.row_error(cache.flatten(0, 1), rows))
+    yield Result("rope_write_mla", "", "3 heads", error, _ROUNDING[dtype])
