@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import sys
 from pathlib import Path
 
@@ -64,3 +65,13 @@ def test_load_layer_on_the_gpu(large):
     before = torch.cuda.memory_allocated()
     turnout.load_layer(large, 0, device="cuda")
     assert WEIGHTS <= torch.cuda.max_memory_allocated() - before < 1.06 * WEIGHTS
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_large_experts_ask_for_huge_pages(saved):
+    folder, _ = saved("mixtral", intermediate_size=4096, num_hidden_layers=1)
+    values = turnout.load_layer(folder, 0, device="cpu").experts.gate_up.values
+    middle = values.data_ptr() + values.nbytes // 2
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = [flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()

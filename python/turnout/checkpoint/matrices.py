@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turnout import _devices
 from turnout._weights import codes as _codes
 from turnout._weights import sharding as _sharding
 from turnout._weights.weight import Weight
@@ -186,7 +187,7 @@ class Reader:
         return self.files.mapped(matrix.tensor(suffix), expert if is_stack else None).view(shape)
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return _devices.empty_weights(shape, dtype, self.device)
 
     def weight(self, storage: Storage, shape: tuple[int, int], experts: Sequence[Sequence[Slice]]) -> Weight:
         """The [E, *shape] Weight of these slices, whose `common_storage` is `storage`."""
