@@ -107,6 +107,13 @@ def test_a_copy_is_joined_and_takes_a_state_dict(loaded, name, duplicate):
     assert torch.equal(other(IDS).logits, expected)
 
 
+def test_a_model_with_a_layer_of_the_users_own_is_moved_and_copied(loaded):
+    model = copy.deepcopy(loaded("gptq-v1"))
+    expected, attention = model(IDS).logits, model.model.layers[0].self_attn
+    attention.v_proj = nn.Sequential(attention.v_proj)
+    assert median_error(copy.deepcopy(model.to(model.dtype))(IDS).logits, expected.double()) < 0.025
+
+
 @pytest.mark.gpu
 def test_a_move_keeps_them_joined(quantized, loaded):
     model = copy.deepcopy(loaded("gptq-v1")).to("cuda")

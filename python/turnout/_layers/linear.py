@@ -84,12 +84,13 @@ class PackedLinear(nn.Linear, CheckedModule):
             if any(changed[name] is not tensor for name, tensor in held.items()):
                 self._hold(self.packed._with(changed))
         self._like = fn(self._like)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.packed is not None:
             destination |= weight_tensors(self.packed, f"{prefix}weight")
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _as_given(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         """The matrix's keys in the form that the state dict has. Either form loads into either."""

@@ -86,9 +86,11 @@ def joined(layers: Sequence[Any]) -> Linear | None:
 
 
 def _with_bias(weight: Tensor | Weight | None, layers: Sequence[Any]) -> Linear | None:
+    if weight is None:
+        return None
     biases = [layer.bias for layer in layers]
-    if weight is None or all(bias is None for bias in biases):
-        return None if weight is None else (weight, None)
+    if all(bias is None for bias in biases):
+        return weight, None
     bias = _as_one_tensor(biases)
     return None if bias is None else (weight, bias)
 
