@@ -13,10 +13,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import turnout
-from models.engines import stepped_logits
+from models.engines import Client, at_once, running, stepped_logits
 from models.support import CONFIGS, DEVICES, block_of, load_stock
 from models.test_generation import OPTIONS, TOKENS, assert_same_logits
 from turnout import _native
+from turnout._layers import products
+from turnout._layers.decoder.stack import Decoder
 from turnout._layers.products import few_tokens
 from turnout.integrations.transformers.paged_model import PagedModel
 
@@ -63,6 +65,15 @@ def load(saved):
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def both_gemms(monkeypatch):
+    """On any CPU, many tokens go to PyTorch."""
+    monkeypatch.setattr(products, "_has_onednn_gemm", lambda: True)
+    few_tokens.cache_clear()
+    yield
+    few_tokens.cache_clear()
 
 
 def paged(model):
@@ -122,6 +133,43 @@ def test_projections_that_lie_apart(load, device):
     for each in model.parameters():
         each.data = each.clone()
     assert_fused(model, exact)
+
+
+def answers(engine):
+    with at_once(engine):
+        clients = [
+            Client(engine, IDS[start : start + 3].tolist(), 60 - start, logprobs=2) for start in (0, 9)
+        ]
+    return [[(output.token, output.logprobs) for output in client.wait().outputs] for client in clients]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_cpu_replays_a_recorded_step_to_the_same_bits(load, variant):
+    def run():
+        with (
+            running(load(variant)[0], cache_tokens=128) as engine,
+            mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as passes,
+        ):
+            return answers(engine), passes.call_count
+
+    replayed, passes = run()
+    with mock.patch("turnout._serve.runner._RECORDINGS", 0):
+        assert run() == (replayed, 60)
+    # The prompts; two requests at two widths; and one.
+    assert passes == 4
+
+
+def test_a_recording_follows_hooks_and_storages_that_move(load):
+    model = copy.deepcopy(load("gpt_oss")[0])
+    with running(model, cache_tokens=256) as engine:
+        before = answers(engine)
+        with hook(model):
+            assert answers(engine) != before
+        block_of(model).layer.experts.down.values.share_memory_().zero_()
+        moved = answers(engine)
+    with running(model, cache_tokens=256) as engine:
+        assert [each[0] for each in answers(engine)[0]] == [each[0] for each in moved[0]]
+    assert moved != before
 
 
 class Kernels(TorchDispatchMode):

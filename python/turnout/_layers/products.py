@@ -1,6 +1,7 @@
 """Linear layers and RMSNorm as PyTorch spells them, on Turnout's kernels wherever those are the faster."""
 
 import functools
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,9 @@ from turnout._weights.weight import Weight
 Linear = tuple[Tensor | Weight, Tensor | None]
 """A dense or a packed matrix [N, K], and its bias."""
 
-# Above these, PyTorch's GEMM is the faster for a dense matrix.
-_CPU_TOKENS = 16
+# Above these, a dense matrix goes to PyTorch's GEMM. The first is an estimate, for a CPU on which that is
+# oneDNN's. On an EPYC with only AVX2 it is not, and takes 1.8 times as long at 1 token, and 7 times at 512.
+_CPU_TOKENS = 32
 _HOPPER_TOKENS = 64
 _HOPPER = (9, 0)
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -28,9 +30,13 @@ _PLAIN = (Tensor, nn.Parameter)
 def few_tokens(device: torch.device) -> int:
     """The most tokens for which a dense matrix goes to `linear`."""
     if device.type == "cpu":
-        return _CPU_TOKENS
+        return _CPU_TOKENS if _has_onednn_gemm() else sys.maxsize
     is_nvidia = _has_kernels(device) and torch.version.hip is None
     return _HOPPER_TOKENS if is_nvidia and torch.cuda.get_device_capability(device) == _HOPPER else 0
+
+
+def _has_onednn_gemm() -> bool:
+    return bool(torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from turnout._weights.weight import Weight
 Mutated = Annotated[Tensor, "mutated"]
 """Annotates a tensor that the operation updates in place."""
 TensorPair = tuple[Tensor, Tensor]
+Interceptor = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -44,6 +45,7 @@ _SCHEMA_TYPES |= {annotation | None: f"{spelling}?" for annotation, spelling in 
 
 class _Thread(threading.local):
     is_in_operator = False
+    interceptor: Interceptor | None = None
 
 
 _thread = _Thread()
@@ -51,7 +53,23 @@ _thread = _Thread()
 
 def is_tracing() -> bool:
     """False inside an operator, which calls the public function: export may run one while it traces."""
-    return is_compiling() and (is_dynamo_compiling() or not _thread.is_in_operator)
+    if is_compiling():
+        return is_dynamo_compiling() or not _thread.is_in_operator
+    return _thread.interceptor is not None
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor | None) -> Iterator[None]:
+    """This thread's operations hand it their function and arguments, and do not run."""
+    before, _thread.interceptor = _thread.interceptor, interceptor
+    try:
+        yield
+    finally:
+        _thread.interceptor = before
+
+
+def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    return cast(tuple[str, ...], cast(Any, function)._operator._parameters)
 
 
 @contextlib.contextmanager
@@ -80,6 +98,8 @@ def operator(fake: Callable[..., Any], sized_by_out: bool = False) -> Callable[[
 
 def trace(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls the function's operator. `arguments` are all of the function's, in the order of its signature."""
+    if not is_compiling() and _thread.interceptor is not None:
+        return cast(_Result, _thread.interceptor(function, arguments))
     return cast(_Result, cast(Any, function)._operator.trace(arguments))
 
 

@@ -1,4 +1,4 @@
-"""A step's forward pass: its inputs as tensors, and the CUDA graphs that run it if it is all decode."""
+"""A step's forward pass: its inputs as tensors, and the graphs or recordings that run decode."""
 
 import functools
 import gc
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from turnout._layers.paged_batch import Batch
+from turnout._ops.recording import Recording
 from turnout._serve.request_state import Request
 from turnout._serve.scheduler import Chunk
 from turnout._serve.transfer import staged, upload
@@ -18,11 +19,20 @@ from turnout.integrations.transformers.paged_model import PagedModel
 
 # A graph's padding rows are all alike, and so read one token's experts. That matters only in a small batch.
 _GRAPH_BATCHES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 80, 96, 112, 128)
+# A recording serves one batch size and one width of the block tables, which grow by this many pages at once.
+_RECORDED_PAGES = 8
+_RECORDINGS = 8
 
 
 class _Graph(NamedTuple):
     inputs: Tensor
     replay: Callable[[], object]
+
+
+class _Recorded(NamedTuple):
+    inputs: np.ndarray
+    tables: np.ndarray
+    recording: Recording
 
 
 class Runner:
@@ -34,6 +44,7 @@ class Runner:
         self._tokens = torch.arange(self._vocab_size + max_requests, device=self._device)
         self._logits = torch.empty(max_requests, self._vocab_size, dtype=torch.float32, device=self._device)
         self._graphs: dict[int, _Graph] = {}
+        self._recorded: dict[tuple[int, ...], _Recorded] = {}
         if (capture := _capturer(self._device)) is not None:
             shape = self._groups, max_requests, math.ceil(context / model.page_size)
             self._tables = torch.full(shape, -1, dtype=torch.int32, device=self._device)
@@ -61,10 +72,10 @@ class Runner:
             graph.replay()
             return self._logits[:draws], ()
 
-        if tokens == draws:
-            inputs, tables = self._pack(chunks, drawn, tokens, count)
-            on_device = upload(inputs, torch.int32, self._device), upload(tables, torch.int32, self._device)
-            return self._forward(*on_device, out=self._logits[:draws]), ()
+        if tokens == draws and self._model.is_fused():
+            logits = self._logits[:draws]
+            self._decode_on_cpu(*self._pack(chunks, drawn, tokens, count, _RECORDED_PAGES), logits)
+            return logits, ()
 
         last, scored, end = [], list[int](), 0
         for chunk in chunks:
@@ -76,14 +87,38 @@ class Runner:
         sizes = [len(chunk.scored) for chunk in chunks if chunk.scored]
         return self._logits[:draws].copy_(logits[:draws]), logits[draws:].split(sizes) if sizes else ()
 
+    def _decode_on_cpu(self, inputs: np.ndarray, tables: np.ndarray, out: Tensor) -> None:
+        recorded = self._recorded.pop(tables.shape, None)
+        if recorded is not None and recorded.recording.is_valid():
+            recorded.inputs[:], recorded.tables[:] = inputs, tables
+            recorded.recording.replay()
+        else:
+            step = functools.partial(
+                self._forward, torch.from_numpy(inputs), torch.from_numpy(tables), out=out
+            )
+            recorded = _Recorded(inputs, tables, Recording(step))
+        self._recorded[tables.shape] = recorded
+        if len(self._recorded) > _RECORDINGS:
+            del self._recorded[next(iter(self._recorded))]
+
     def _pack(
-        self, chunks: Sequence[Chunk], drawn: Mapping[Request, int], tokens: int, requests: int
+        self,
+        chunks: Sequence[Chunk],
+        drawn: Mapping[Request, int],
+        tokens: int,
+        requests: int,
+        pages: int = 1,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The inputs end to end, and the block tables, padded to these numbers of tokens and requests."""
+        """The inputs end to end, and the block tables, padded to these numbers of tokens and requests.
+
+        The tables' width is a multiple of `pages`.
+        """
         page_size = self._model.page_size
         lengths, counts = np.zeros((2, requests), np.int32)
         ids: list[int] = []
-        width = math.ceil(max((chunk.positions.stop for chunk in chunks), default=0) / page_size)
+        width = pages * math.ceil(
+            max((chunk.positions.stop for chunk in chunks), default=0) / page_size / pages
+        )
         tables = np.full((self._groups, requests, width), -1, np.int32)
         for row, (request, table, span, _, _) in enumerate(chunks):
             lengths[row], counts[row] = span.stop, len(span)

@@ -151,9 +151,7 @@ def _truncate(warm: dict[int, Request], logits: Tensor) -> None:
     if ranked:
         chosen, most = upload(list(ranked), torch.int64, device), max(k for k, _, _ in ranked.values())
         top_k, top_p, temperature = upload(list(ranked.values()), torch.float32, device).T[..., None]
-        values = (
-            logits[chosen].sort(descending=True)[0] if most == vocab_size else logits[chosen].topk(most)[0]
-        )
+        values = _largest(logits[chosen], most)
         beyond = torch.arange(most, device=device) >= top_k
         shares = ((values - values[:, :1]) / temperature).masked_fill_(beyond, -math.inf).softmax(1)
         # The sum may round to 1 before its end.
@@ -173,16 +171,31 @@ def _truncate(warm: dict[int, Request], logits: Tensor) -> None:
         logits.masked_fill_(logits < floor[:, None], -math.inf)
 
 
+def _largest(logits: Tensor, count: int) -> Tensor:
+    """Each row's, in descending order. NumPy's sort is many times as fast as PyTorch's on the CPU."""
+    if logits.is_cpu:
+        return torch.from_numpy(np.sort(logits.numpy())[:, ::-1][:, :count].copy())
+    return logits.sort(descending=True)[0] if count == logits.shape[1] else logits.topk(count)[0]
+
+
+def _fill_exponential(noise: Tensor, generator: torch.Generator) -> None:
+    """On the CPU, `exponential_` takes its logarithms one at a time."""
+    if noise.is_cpu:
+        noise.uniform_(generator=generator).clamp_(min=torch.finfo(noise.dtype).tiny).log_().neg_()
+    else:
+        noise.exponential_(generator=generator)
+
+
 def _add_noise(requests: Sequence[Request], logits: Tensor, generator: torch.Generator) -> None:
     """With Gumbel noise times the temperature, the largest logit is a sample of the softmax."""
     noise = torch.empty_like(logits)
     if any(request.sampling.seed is None or not _temperature(request) for request in requests):
-        noise.exponential_(generator=generator)
+        _fill_exponential(noise, generator)
     for row, request in enumerate(requests):
         if request.sampling.seed is not None and _temperature(request):
             if request.generator is None:
                 request.generator = torch.Generator(logits.device).manual_seed(request.sampling.seed % 2**64)
-            noise[row].exponential_(generator=request.generator)
+            _fill_exponential(noise[row], request.generator)
     temperatures = upload([[_temperature(request)] for request in requests], torch.float32, logits.device)
     logits.addcmul_(noise.log_(), temperatures, value=-1)
 

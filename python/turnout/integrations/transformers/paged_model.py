@@ -94,8 +94,8 @@ class PagedModel:
         self._caches = list(zip(*self.pools, strict=True))
         # transformers hands a mask of four dimensions on as it is.
         self._no_mask = torch.empty(0, 0, 0, 0, device=model.device)
-        self._watch = Watch(model)
         self._fused = self._fuse(context)
+        self._watch = Watch(model)
 
     @torch.no_grad()
     def _fuse(self, context: int) -> FusedModel | None:
@@ -114,6 +114,10 @@ class PagedModel:
             _log.warning("Each step runs the model's own forward pass, which is slower: %s", reason)
             return None
         return fused
+
+    def is_fused(self) -> bool:
+        """Whether a step now goes round the model's own forward pass."""
+        return self._fused is not None and self._watch.is_unchanged()
 
     def logits(
         self,
@@ -134,7 +138,7 @@ class PagedModel:
             for layer, caches in zip(members, self._caches, strict=True)
         }
         paged = [layers[layer] for layer in range(len(layers))]
-        if self._fused is not None and self._watch.is_unchanged():
+        if self._fused is not None and self.is_fused():
             return self._fused.logits(tokens, positions, paged, wanted, out)
         logits = self._own_logits(tokens, positions, paged, wanted)
         return logits if out is None else out.copy_(logits)

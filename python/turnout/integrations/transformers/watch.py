@@ -5,6 +5,7 @@ from itertools import chain, repeat
 from operator import attrgetter, contains, is_
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from turnout._layers.linear import PackedLinear
 from turnout._layers.moe import MoeLayer
@@ -19,10 +20,11 @@ class Watch:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        tables = attrgetter("_forward_hooks", "_forward_pre_hooks", "_modules", "_parameters", "_buffers")
-        everything = [*_GLOBAL_HOOKS, *chain.from_iterable(map(tables, modules))]
-        self._empty = [table for table in everything if not table]
-        self._filled = [table.values() for table in everything if table]
+        hooks = chain.from_iterable(map(attrgetter("_forward_hooks", "_forward_pre_hooks"), modules))
+        self._hooks = [*_GLOBAL_HOOKS, *hooks]
+        self._hook_ids, self._next_ids = list(map(list, self._hooks)), (-1, -1)
+        tables = chain.from_iterable(map(attrgetter("_modules", "_parameters", "_buffers"), modules))
+        self._tables = [table.values() for table in tables if table]
         self._attributes = [vars(module) for module in modules]
         self._layers = [module for module in modules if isinstance(module, MoeLayer)]
         self._linears = [module for module in modules if isinstance(module, PackedLinear)]
@@ -33,12 +35,16 @@ class Watch:
     def _current_members(self) -> Iterator[object]:
         # The end shows a table that has grown or shrunk.
         weights = *map(_EXPERTS, self._layers), map(_PACKED, self._linears)
-        return chain(chain.from_iterable(self._filled), *weights, (_EXPERTS,))
+        return chain(chain.from_iterable(self._tables), *weights, (_EXPERTS,))
 
     def is_unchanged(self) -> bool:
+        # Each new hook takes an id. Two calls look, since another thread may not have stored its hook yet.
+        if (next_id := RemovableHandle.next_id) != self._next_ids[0]:
+            if list(map(list, self._hooks)) != self._hook_ids:
+                return False
+            self._next_ids = self._next_ids[1], next_id
         return (
-            not any(self._empty)
-            and all(map(is_, self._current_members(), self._members))
+            all(map(is_, self._current_members(), self._members))
             and not any(map(contains, self._attributes, repeat("forward")))
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
         )
