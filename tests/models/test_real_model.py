@@ -12,7 +12,9 @@ from torch.nn.functional import cross_entropy
 import oracle
 import turnout
 from models import recording
+from models.engines import stepped_logits
 from models.support import DEVICES, assert_close, load_stock
+from turnout.integrations.transformers.paged_model import PagedModel
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +40,24 @@ def test_logits_are_as_near_fp32_as_stock_bf16s(stock_bf16, model):
     exact = load_stock(recording.MODEL, torch.float32)(ids).logits
     cache = transformers.DynamicCache(config=model.config)
     chunks = ids.split([ids.shape[1] - 8] + [1] * 8, 1)
-    results = stock_bf16[0], torch.cat([model(chunk, past_key_values=cache).logits for chunk in chunks], 1)
-    stock, ours = (float((logits - exact).square().mean().sqrt()) for logits in results)
-    print(f"RMS error over {ids.shape[1]} tokens: Turnout {ours:.4f}, stock bf16 {stock:.4f}")
-    assert ours <= 1.25 * stock
-    stock, ours = (float(cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp()) for logits in results)
-    print(f"Perplexity: Turnout {ours:.3f}, stock bf16 {stock:.3f}")
+    paged = PagedModel(model, pages=1, page_size=ids.shape[1], context=ids.shape[1])
+    assert paged.is_fused()
+    results = (
+        stock_bf16[0],
+        torch.cat([model(chunk, past_key_values=cache).logits for chunk in chunks], 1),
+        stepped_logits(paged, ids[0], 1)[None],
+    )
+    stock, ours, fused = (float((logits - exact).square().mean().sqrt()) for logits in results)
+    print(
+        f"RMS error over {ids.shape[1]} tokens: Turnout {ours:.4f}, fused {fused:.4f}, stock bf16 {stock:.4f}"
+    )
+    assert max(ours, fused) <= 1.25 * stock
+    stock, ours, fused, best = (
+        float(cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp()) for logits in (*results, exact)
+    )
+    print(f"Perplexity: Turnout {ours:.3f}, fused {fused:.3f}, stock bf16 {stock:.3f}, fp32 {best:.3f}")
     assert ours == pytest.approx(stock, rel=0.01)
+    assert fused == pytest.approx(best, rel=0.01)
 
 
 def test_answers_a_question(model):

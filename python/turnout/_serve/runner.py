@@ -22,6 +22,8 @@ _GRAPH_BATCHES = (*range(1, 9), 12, 16, 24, 32, 48, 64, 80, 96, 112, 128)
 # A recording serves one batch size and one width of the block tables, which grow by this many pages at once.
 _RECORDED_PAGES = 8
 _RECORDINGS = 8
+# In a larger batch Python hardly counts, and a recording would keep PyTorch's intermediates alive.
+_RECORDED_REQUESTS = 16
 
 
 class _Graph(NamedTuple):
@@ -72,7 +74,7 @@ class Runner:
             graph.replay()
             return self._logits[:draws], ()
 
-        if tokens == draws and self._model.is_fused():
+        if tokens == draws <= _RECORDED_REQUESTS and self._model.is_fused():
             logits = self._logits[:draws]
             self._decode_on_cpu(*self._pack(chunks, drawn, tokens, count, _RECORDED_PAGES), logits)
             return logits, ()

@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ import transformers
 from torch import Tensor
 
 from turnout._layers.paged_batch import Batch, PagedLayer
+from turnout._ops.moe import moe_from_logits
+from turnout._ops.operators import intercepted, parameters_of
+from turnout._ops.route import route
 from turnout.bench import machine, random_model, timing
 from turnout.bench.peers.transformers import BATCHED_MM_SLOTS
 from turnout.integrations.transformers.caches import CACHE
+from turnout.integrations.transformers.decoder import FusedModel
 
 CONTEXT = 1024
 _PAGE_SIZE = 256
@@ -116,6 +120,7 @@ class _Decode:
         config, device = model.config, model.device
         generator = torch.Generator(device).manual_seed(batch)
         self._model, self._batch, self._device = model, batch, device
+        self._fused = FusedModel(model, CONTEXT)
         self._tokens = torch.randint(config.vocab_size, (_STEPS, batch), device=device, generator=generator)
         self._positions = torch.full_like(self._tokens[0], CONTEXT - 1)
         pages = batch * math.ceil(CONTEXT / _PAGE_SIZE)
@@ -136,14 +141,7 @@ class _Decode:
                 *self._pools.unflatten(2, (-1, _PAGE_SIZE)), self._windows, strict=True
             )
         ]
-        logits: Tensor = self._model(
-            self._tokens[number % _STEPS, None],
-            attention_mask=dict.fromkeys(self._model.config.layer_types),
-            position_ids=self._positions[None],
-            use_cache=False,
-            paged_step=paged,
-        ).logits
-        return logits[0]
+        return self._fused.logits(self._tokens[number % _STEPS], self._positions, paged)
 
     def measure(self, facts: machine.Machine, stock: Any) -> DecodeResult:
         timed = timing.time_steps(self.step, _STEPS, self._device, _REPLAYS)
@@ -173,12 +171,14 @@ class _Decode:
         """The step's logits, and each layer's expert ids."""
         choices = []
 
-        def record(block: Any, arguments: tuple[Tensor]) -> None:
-            choices.append(block.layer._route(arguments[0][0])[0].long())
+        def record(operation: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+            given = dict(zip(parameters_of(operation), arguments, strict=True))
+            with intercepted(None):
+                if operation is moe_from_logits:
+                    choices.append(route(given["logits"], given["top_k"])[0].long())
+                return operation(**given)
 
-        with contextlib.ExitStack() as hooks:
-            for layer in self._model.model.layers:
-                hooks.enter_context(layer.mlp.register_forward_pre_hook(record))
+        with intercepted(record):
             return self.step(number), choices
 
     def _time_stock(self, stock: Any, ours: timing.Timing, choices: list[Tensor]) -> StockResult:
