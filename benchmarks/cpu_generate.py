@@ -38,7 +38,7 @@ def token_bytes(model: str) -> float:
 
 
 def read_rates() -> dict[str, float]:
-    """Bytes a second. Turnout's `linear` can read faster than PyTorch, and then sets the ceiling."""
+    """Bytes a second. PyTorch's is the ceiling of `turnout bench`, but `linear` can read faster."""
     described = machine.describe(torch.device("cpu"))
     values = torch.ones(1, max(8 * described.cache_bytes, 2**28) // 8192, 4096, dtype=torch.bfloat16)
     weight, x = turnout.Weight.dense(values), values[0, :1]
@@ -89,13 +89,13 @@ def main() -> None:
             f"{tokens} tokens after {depth}: Turnout {ours:.1f}, llama.cpp {theirs:.1f} tokens/s; "
             f"load {os.getloadavg()[0]:.1f}"
         )
-    best = {reader: max(each[reader] for each in ceilings) for reader in ceilings[0]}
-    floor = max(best.values()) / size
-    reads = ", ".join(f"{reader} {rate / 1e9:.1f}" for reader, rate in best.items())
-    print(f"A token reads {size / 1e6:.0f} MB. Fastest reads in GB/s: {reads}. Floor: {floor:.1f} tokens/s.")
-    for name, each in rates.items():
-        median = statistics.median(each)
-        print(f"{name}: median {median:.1f} tokens/s, {median / floor:.0%} of it; best {max(each):.1f}")
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    print("Medians:", ", ".join(f"{name} {rate:.1f} tokens/s" for name, rate in medians.items()))
+    print(f"A token reads {size / 1e6:.0f} MB.")
+    for reader in ceilings[0]:
+        ceiling = max(each[reader] for each in ceilings)
+        shares = ", ".join(f"{name} {rate * size / ceiling:.0%}" for name, rate in medians.items())
+        print(f"Of the floor that {reader}'s fastest read sets, {ceiling / 1e9:.1f} GB/s: {shares}")
 
 
 if __name__ == "__main__":
