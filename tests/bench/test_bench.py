@@ -17,6 +17,7 @@ from turnout.bench import machine, measure, shapes, timing, workload
 from turnout.bench.attention_workload import WORKS, Work
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers import transformers as stock
+from turnout.bench.peers import vllm_layer
 from turnout.bench.shapes import SHAPES
 from turnout.cli import app
 
@@ -106,7 +107,7 @@ def test_an_expert_parallel_rank(run, monkeypatch, device):
 
 
 def test_the_fastest_right_variant_of_a_chosen_peer_is_reported(run, monkeypatch):
-    def prepare(copies):
+    def prepare(copies, top_k):
         def variants(calls):
             def right(number):
                 return turnout.moe(calls[number].x, copies[0], *calls[number].choices)
@@ -129,7 +130,7 @@ def test_the_fastest_right_variant_of_a_chosen_peer_is_reported(run, monkeypatch
 
 
 def test_a_peer_that_compiles_for_long_runs_only_if_named(run, monkeypatch):
-    def prepare(copies):
+    def prepare(copies, top_k):
         return lambda calls: iter(
             [("only", lambda number: turnout.moe(calls[number].x, copies[0], *calls[number].choices))]
         )
@@ -150,9 +151,17 @@ def test_which_peers_take_which_shapes():
     layers = {name: shape.layer(name, torch.device("meta"), torch.bfloat16) for name, shape in SHAPES.items()}
     takers = {name: [peer.name for peer in gpu_peers.PEERS if peer.applies(layers[name])] for name in layers}
     mxfp4 = ["triton_kernels", "Marlin", "Humming", "FlashInfer"]
+    dense = ["vLLM-Triton", "SonicMoE", "FlashInfer-CuTe", "FlashInfer"]
+    assert takers["deepseek-v4-flash"] == ["triton_kernels", "Marlin", "Humming", "Humming-FP8", "FlashInfer"]
     assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == mxfp4
-    assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == ["vLLM-Triton", "SonicMoE", "FlashInfer"]
+    assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == takers["qwen3.5-35b"] == dense
     assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM", "FlashInfer"]
+
+
+def test_gate_and_up_are_padded_apart_in_vllms_layer():
+    padded = torch.full((1, 4, 2), 9.0)
+    vllm_layer._fill(padded, torch.tensor([[[1.0], [2.0]]]), halves=2)
+    assert padded.tolist() == [[[1, 0], [0, 0], [2, 0], [0, 0]]]
 
 
 def _keys(value, path=""):

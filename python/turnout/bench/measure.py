@@ -82,7 +82,7 @@ class Bench:
                 self.notes.append(f"{peer.name} was not timed: {missing[0]} is not installed.")
                 continue
             try:
-                prepared[peer] = peer.prepare(self.copies)
+                prepared[peer] = peer.prepare(self.copies, self.layer.top_k)
             except Exception as failure:
                 self.notes.append(f"{peer.name} {outcome_of(failure)}")
         return prepared

@@ -192,8 +192,8 @@ def _peer_names(wanted: bool, named: list[str] | None) -> list[str]:
     from turnout.bench.peers import attention, moe
     from turnout.bench.peers.transformers import TransformersPeer
 
-    known = [TransformersPeer.name, *(each.name for peers in (moe.PEERS, attention.PEERS) for each in peers)]
-    known.append(linear_measure.PEER)
+    names = (each.name for peers in (moe.PEERS, attention.PEERS) for each in peers)
+    known = [TransformersPeer.name, *dict.fromkeys(names), linear_measure.PEER]
     if named and not wanted:
         raise ValueError("--peer was given with --no-peers; expected one or the other.")
     for name in named or []:
