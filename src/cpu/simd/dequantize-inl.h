@@ -14,8 +14,8 @@ TURNOUT_INLINE void store_products(Vec codes, float scale, uint8_t* out) {
     const float high = float_from_bits(bits_of(scale) & 0xFFFFF000U);
     const Vec errors = (codes * high - products) + codes * (scale - high);
     const Ints bits = as_ints(products);
-    const Ints odd = (bits + ((bits ^ as_ints(errors)) >> 31)) | 1;
     const Ints inexact = (magnitudes(errors) > 0) & (magnitudes(errors) < magnitudes(products));
+    const Ints odd = (bits + ((bits ^ as_ints(errors)) >> 31 & inexact)) | 1;
     using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
     const Halves halves =
         __builtin_convertvector(nearest_codes<Type>(__builtin_bit_cast(Vec, inexact ? odd : bits)), Halves);
