@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import oracle
 import turnout
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, Case, solved
 from ops.harness import assert_accurate
@@ -134,3 +135,28 @@ def test_long_ragged_rows_in_other_formats(target, format, input_precision, hidd
     """Longer than decode's warps take at once, and no multiple of 64."""
     sizes = {"tokens": 5, "experts": 3, "hidden": hidden, "intermediate": intermediate}
     target.check_case(Case(format, input_precision=input_precision, **sizes))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("format", ["int4_128", "int4_128_zeros"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(768, 256), (3328, 1280), (256, 384)])
+def test_int4_groups_at_every_alignment(target, format, hidden, intermediate):
+    """Rows of zero points that start inside a word, slices that do too, and scales that fill no whole word."""
+    if target.device == "cpu":
+        hidden = min(hidden, 768)
+    for gate_layout in GATE_LAYOUTS[:2]:
+        sizes = {"tokens": 5, "experts": 2, "hidden": hidden, "intermediate": intermediate}
+        target.check_case(Case(format, **sizes, gate_layout=gate_layout))
+
+
+@pytest.mark.parametrize("format", ["int4_128", "int4_128_zeros"])
+def test_int4_scales_in_the_other_half_type(target, format):
+    problem = Case(format, tokens=5, experts=2, hidden=256, intermediate=256).build(target.device)
+
+    def in_fp16(weight):
+        return turnout.Weight.int4(weight.values, weight.scales.half(), weight.zeros)
+
+    problem = problem.with_experts(
+        gate_up=in_fp16(problem.experts.gate_up), down=in_fp16(problem.experts.down)
+    )
+    target.check(problem, oracle.moe(*problem))

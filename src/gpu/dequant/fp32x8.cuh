@@ -14,8 +14,16 @@ struct Fp32x8 {
   __device__ Fp32x8(uint4 codes, DType dtype) {
     const uint32_t pairs[4] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = float_of(pairs[i / 2] >> i % 2 * 16 & 0xFFFFU, dtype);
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair =
+          dtype == DType::fp16 ? Pair<DType::fp16>::unpack(pairs[i]) : Pair<DType::bf16>::unpack(pairs[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
   }
+
+  __device__ Fp32x8(float4 low, float4 high)
+      : values{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w} {}
 
   /// Of e4m3.
   __device__ Fp32x8(uint2 codes, float scale) {

@@ -16,6 +16,13 @@ struct Int4Codes {
     return select_bits(0x000F000FU, byte * 0x10001U, base);
   }
 
+  /// The same for one of four zero points, whose bytes hold nothing else.
+  static __device__ uint32_t offsets_in(uint32_t bytes, uint32_t index) {
+    return byte_perm(bytes, base, selector_of(index));
+  }
+
+  static __device__ uint32_t selector_of(uint32_t index) { return 0x5050 + 0x0101 * index; }
+
   static __device__ void convert(BlockWords words, uint32_t (&out)[4],
                                  uint32_t offsets = base + 0x00080008U) {
 #pragma unroll
@@ -23,6 +30,12 @@ struct Int4Codes {
       out[i] = Pair<Type>::subtract(select_bits(0x000F000FU, words.x >> 4 * i, base), offsets);
   }
 };
+
+/// Of four loaded bytes, for `offsets_in`.
+__device__ inline uint32_t zero_points_of(const uint32_t (&bytes)[4]) {
+  return byte_perm(byte_perm(bytes[0], bytes[1], 0x40), byte_perm(bytes[2], bytes[3], 0x40), 0x5410) &
+         0x0F0F0F0FU;
+}
 
 template <DType Type>
 struct FormatDecoder<Format::int4, Type> : DecoderTraits<Format::int4, Type, Scaling::promoted>,
@@ -37,28 +50,24 @@ struct FormatDecoder<Format::int4_zeros, Type> : DecoderTraits<Format::int4_zero
   template <int Rows>
   class Fragment : public PromotedFragment<FormatDecoder, Rows> {
    public:
-    /// Lane t of each four brings the scale and the zero point of block t.
-    __device__ Fragment(const FloatReader& reader, const uint32_t (&bits)[Rows],
-                        const uint32_t (&zeros)[Rows])
-        : PromotedFragment<FormatDecoder, Rows>(reader, bits) {
-#pragma unroll
-      for (int row = 0; row < Rows; ++row) offsets_[row] = Int4Codes<Type>::offsets_of(zeros[row]);
-    }
+    /// Lane t of each four brings block t's scales, and its zero points in a byte for each row.
+    __device__ Fragment(const FloatReader& reader, const uint32_t (&bits)[Rows], uint32_t zeros)
+        : PromotedFragment<FormatDecoder, Rows>(reader, bits), zeros_(zeros) {}
 
     [[nodiscard]] __device__ Fragment for_block(int block) const {
       Fragment fragment = *this;
-#pragma unroll
-      for (uint32_t& offsets : fragment.offsets_) offsets = matrix::from_quarter(offsets, block);
+      fragment.zeros_ = matrix::from_quarter(zeros_, block);
       return fragment;
     }
 
     __device__ void decode(const BlockWords (&words)[Rows], int /*block*/, uint32_t (&out)[Rows][4]) const {
 #pragma unroll
-      for (int row = 0; row < Rows; ++row) Int4Codes<Type>::convert(words[row], out[row], offsets_[row]);
+      for (int row = 0; row < Rows; ++row)
+        Int4Codes<Type>::convert(words[row], out[row], Int4Codes<Type>::offsets_in(zeros_, row));
     }
 
    private:
-    uint32_t offsets_[Rows];
+    uint32_t zeros_;
   };
 };
 

@@ -39,6 +39,7 @@ __device__ void combine_vector(const CombineParams& call, int token, int vector)
 
 template <DType Type, int Batch>
 __global__ void __launch_bounds__(threads, 4) combine_kernel(const __grid_constant__ CombineParams call) {
+  griddepcontrol_launch_dependents();
   for (int64_t block = blockIdx.x; block < call.all_blocks; block += gridDim.x) {
     combine_vector<Type, Batch>(call, static_cast<int>(block / call.row_blocks),
                                 static_cast<int>(block % call.row_blocks * threads + threadIdx.x));

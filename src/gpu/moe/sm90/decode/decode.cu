@@ -44,11 +44,23 @@ __global__ void __launch_bounds__(Config<Decoder>::warps* warp_size, 1)
     run_scheduler(params, shared);
   } else if (warp == C::weight_warp) {
     load_weights(params, shared);
+    // The next kernel's blocks can then take the SMs as these end.
+    griddepcontrol_launch_dependents();
+  } else if constexpr (Int4Groups<Decoder>) {
+    load_groups(params, shared);
   } else if constexpr (Decoder::staged_scales) {
     load_scales(params, shared);
   } else if constexpr (Decoder::direct_scales) {
     prefetch_scales(params, shared);
   }
+}
+
+template <class Decoder>
+void launch_decode(const Params& params, Stream stream) {
+  launch<decode_kernel<Decoder>>("launching the decode kernel",
+                                 {params.blocks.value(), Config<Decoder>::warps * warp_size,
+                                  sizeof(SharedStorage<Decoder>), stream, Start::early},
+                                 params);
 }
 
 Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias, TokenRows in,
@@ -58,7 +70,7 @@ Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias,
   const int half_step = separated ? weight.rows / 2 : 1;
   const SplitK split_k = SplitK::of(weight);
   const ByteRows& values = weight.values;
-  return {
+  Gemm gemm{
       swizzled_tensor_map(values.data, {weight.row_bytes(), weight.rows / 2, 2, weight.experts},
                           {values.row_stride * row_step, values.row_stride * half_step, values.expert_stride},
                           {slice_bytes, split_k.group_tiles * half_rows, 2}),
@@ -74,6 +86,9 @@ Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias,
       FastDivmod(split_k.group_tiles),
       FastDivmod(weight.rows / tile_rows / split_k.group_tiles),
       l2_reuse_groups(weight)};
+  for (unsigned slice = 0; slice < consumer_warps; ++slice)
+    gemm.slice_places[slice] = {slice / split_k.splits, slice % split_k.splits};
+  return gemm;
 }
 
 }  // namespace
@@ -115,10 +130,11 @@ void run(const MoeCall& call) {
     // The consumers permute 16-bit inputs as they load them, so only FP8 inputs need a copy.
     const std::optional order = input_order(Decoder::bits, true);
     launch_sort_and_copy(call, tile_shape, experts.fp8_inputs() ? order : std::nullopt, polled);
-    launch<decode_kernel<Decoder>>("launching the decode kernel",
-                                   {blocks, Config<Decoder>::warps * warp_size,
-                                    sizeof(SharedStorage<Decoder>), call.stream, Start::early},
-                                   params);
+    if constexpr (Decoder::format == Format::int4 || Decoder::format == Format::int4_zeros) {
+      if (can_stage_groups(experts.gate_up) && can_stage_groups(experts.down))
+        return launch_decode<InGroups<Decoder>>(params, call.stream);
+    }
+    launch_decode<Decoder>(params, call.stream);
   });
   if (!fused_combine) launch_combine(call);
 }

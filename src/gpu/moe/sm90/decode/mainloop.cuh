@@ -30,6 +30,7 @@ class SliceMma {
   static constexpr int k_tiles = Config<Decoder>::slice_blocks / k_tile_blocks;
   /// A row's vectors in one K tile.
   static constexpr int k_tile_vectors = slice_vectors / k_tiles;
+  static constexpr bool reads_zero_points = Decoder::has_zero_points && Decoder::direct_scales;
   using Words = uint32_t[k_tile_vectors / 2][4];
 
  public:
@@ -38,7 +39,16 @@ class SliceMma {
     const int run = (2 * split + lane / half_rows % 2) * gemm.split_k.group_tiles + tile_in_group;
     ldmatrix_offset_ = keep_in_registers((run * half_rows + lane % half_rows) * slice_bytes +
                                          (lane / tile_rows ^ lane % half_rows) * 16);
-    if constexpr (Decoder::staged_scales) {
+    if constexpr (Int4Groups<Decoder>) {
+      reader_ = gemm.block_scales.reader;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = lane / 4 + half * half_rows;
+        staged_offsets_[half] = keep_in_registers(
+            uint2{static_cast<uint32_t>(slice * tile_rows + row),
+                  gemm.weight_row(0, row) * static_cast<uint32_t>(gemm.weight.zeros.row_stride)});
+      }
+    } else if constexpr (Decoder::staged_scales) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = lane / 4 + half * half_rows;
@@ -69,11 +79,23 @@ class SliceMma {
             keep_in_registers(gemm_.block_scales.of_expert(expert) +
                               gemm_.block_scales.own_offset(first_column + i * k_tile_columns));
     }
-    if constexpr (Decoder::has_zero_points) {
+    if constexpr (reads_zero_points) {
 #pragma unroll
       for (int i = 0; i < k_tiles; ++i)
         zero_columns_[i] = keep_in_registers(gemm_.weight.zeros.row(expert, 0) +
                                              gemm_.block_scales.own_index(first_column + i * k_tile_columns));
+    }
+  }
+
+  /// For `Int4Groups`: finds the zero points of the slice that starts at `first_column` in their staged
+  /// words.
+  __device__ __forceinline__ void start_slice(uint32_t first_column) {
+    if constexpr (Int4Groups<Decoder> && Decoder::has_zero_points) {
+#pragma unroll
+      for (int i = 0; i < 2 * k_tiles; ++i) {
+        const uint32_t first_byte = (staged_offsets_[i % 2].y + first_column / k_tile_columns) & 2;
+        selectors_[i / 2][i % 2] = keep_in_registers(Decoder::selector_of(first_byte + i / 2));
+      }
     }
   }
 
@@ -86,12 +108,11 @@ class SliceMma {
       reader_.load(next_bits_,
                    [&](int i) TURNOUT_INLINE { return mad_wide(scale_columns_[i / 2], rows[i % 2], 1); });
     }
-    if constexpr (Decoder::has_zero_points) {
+    if constexpr (reads_zero_points) {
+      zeros_ = zero_points_of(next_zeros_);
 #pragma unroll
-      for (int i = 0; i < 2 * k_tiles; ++i) {
-        zeros_[i] = next_zeros_[i];
+      for (int i = 0; i < 2 * k_tiles; ++i)
         next_zeros_[i] = __ldg(mad_wide(zero_columns_[i / 2], rows_.row(tile, i % 2), zero_stride_));
-      }
     }
   }
 
@@ -106,24 +127,40 @@ class SliceMma {
 #pragma unroll
       for (int i = 0; i < k_tile_vectors / 2; ++i)
         ldmatrix(words[i], address ^ (k_tile * k_tile_vectors + 2 * i) * 16);
-      const Fragment fragment = fragment_of(stage, k_tile);
-      if constexpr (Rescales<Fragment>) {
-        if (fragment.needs_rescale()) {
-          multiply_k_tile<true>(fragment, words, inputs, k_tile, acc);
-          continue;
-        }
+      if constexpr (Int4Groups<Decoder>) {
+        multiply_under_one_scale(group_of(stage, k_tile), words, inputs, k_tile, acc);
+      } else {
+        multiply_blocks(fragment_of(stage, k_tile), words, inputs, k_tile, acc);
       }
-      if constexpr (Decoder::direct_scales) {
-        if (scale_covers_k_tile_) {
-          multiply_under_one_scale(fragment, words, inputs, k_tile, acc);
-          continue;
-        }
-      }
-      multiply_k_tile<false>(fragment, words, inputs, k_tile, acc);
     }
   }
 
  private:
+  __device__ __forceinline__ void multiply_blocks(const Fragment& fragment, const Words& words,
+                                                  const Inputs<Decoder>& inputs, int k_tile,
+                                                  Accumulators& acc) const {
+    if constexpr (Rescales<Fragment>) {
+      if (fragment.needs_rescale()) return multiply_k_tile<true>(fragment, words, inputs, k_tile, acc);
+    }
+    if constexpr (Decoder::direct_scales) {
+      if (scale_covers_k_tile_) return multiply_under_one_scale(fragment, words, inputs, k_tile, acc);
+    }
+    multiply_k_tile<false>(fragment, words, inputs, k_tile, acc);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Fragment group_of(const Stage<Decoder>& stage, int k_tile) const {
+    Fragment fragment;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 staged = reinterpret_cast<const uint2*>(stage.scales)[staged_offsets_[half].x];
+      fragment.factors[half] = reader_.value(staged.x >> 16 * k_tile);
+      fragment.offsets[half] = Decoder::has_zero_points
+                                   ? prmt(staged.y & 0x0F0F0F0FU, Decoder::base, selectors_[k_tile][half])
+                                   : Decoder::offsets_of(8);
+    }
+    return fragment;
+  }
+
   [[nodiscard]] __device__ __forceinline__ Fragment fragment_of(const Stage<Decoder>& stage,
                                                                 int k_tile) const {
     if constexpr (Decoder::staged_scales) {
@@ -134,8 +171,7 @@ class SliceMma {
       };
       return Fragment({scales(staged_offsets_[0]), scales(staged_offsets_[1])});
     } else if constexpr (Decoder::has_zero_points) {
-      return Fragment(reader_, {scale_bits_[2 * k_tile], scale_bits_[2 * k_tile + 1]},
-                      {zeros_[2 * k_tile], zeros_[2 * k_tile + 1]});
+      return Fragment(reader_, {scale_bits_[2 * k_tile], scale_bits_[2 * k_tile + 1]}, zeros_ >> 16 * k_tile);
     } else {
       return Fragment(reader_, {scale_bits_[2 * k_tile], scale_bits_[2 * k_tile + 1]});
     }
@@ -195,8 +231,10 @@ class SliceMma {
 
   const Gemm& gemm_;
   uint32_t ldmatrix_offset_;
-  /// Of this lane's two rows: the offset of the word with the first scale, and that scale's first bit.
+  /// Of this lane's two rows: the offset of the word with the first scale, and that scale's first bit. For
+  /// `Int4Groups`: the row's index in the stage, and the offset of its zero points in the matrix's.
   uint2 staged_offsets_[2] = {};
+  uint32_t selectors_[k_tiles][2] = {};
   ScaleRows rows_;
   FloatReader reader_;
   bool scale_covers_k_tile_;
@@ -207,7 +245,7 @@ class SliceMma {
   /// The same for zero points.
   uint32_t zero_stride_ = 0;
   const uint8_t* zero_columns_[k_tiles] = {};
-  uint32_t zeros_[2 * k_tiles] = {};
+  uint32_t zeros_ = 0;
   uint32_t next_zeros_[2 * k_tiles] = {};
 };
 
@@ -219,6 +257,7 @@ class SliceMma<Dense<Type>> {
       : run_(2 * split * gemm.split_k.group_tiles + tile_in_group), half_step_(gemm.split_k.group_tiles) {}
 
   __device__ void seek_scales(int /*expert*/, int /*first_column*/) {}
+  __device__ void start_slice(uint32_t /*first_column*/) {}
   __device__ void fetch_scales(int /*tile*/) {}
 
   __device__ __forceinline__ void multiply(const Stage<Dense<Type>>& stage, const Inputs<Dense<Type>>& inputs,
@@ -281,6 +320,7 @@ __device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage
       if (!loads_ahead) reader.fetch((k - 1) * stage_columns);
       const Inputs<Decoder> inputs = reader.take((k - 1) * stage_columns);
       const int columns = uniform(gemm.weight.columns - own_column - (k - 1) * stage_columns);
+      slice_mma.start_slice(own_column + (k - 1) * stage_columns);
       if (loads_ahead && k < split_k.k_iters) reader.fetch(k * stage_columns);
 #pragma unroll 1
       for (int tile = first_tile; tile <= last_tile; tile += split_k.group_tiles, release()) {

@@ -134,6 +134,39 @@ __device__ __forceinline__ void load_scales(const Params& params, SharedStorage<
   cp_async_wait_all();
 }
 
+/// Two lanes take a row: one copies the word with a slice's scales, and the other that with its zero points.
+template <class Decoder>
+__device__ __forceinline__ void load_groups(const Params& params, SharedStorage<Decoder>& shared) {
+  PipelineState<stages> state;
+  const bool takes_zeros = Decoder::has_zero_points && lane_index() % 2 == 1;
+  const int step_bytes = takes_zeros ? 2 : 4;
+  shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
+    const Gemm& gemm = params.gemms[uniform(work.gemm)];
+    const SplitK split_k = gemm.split_k;
+    const ByteRows& rows = takes_zeros ? gemm.weight.zeros : gemm.weight.scales;
+    const uint8_t* first = rows.row(work.expert, gemm.weight_row(0, lane_index() / 2));
+    const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(first) % 4);
+    const int end = skew + ceil_div(gemm.weight.columns, k_tile_columns) * step_bytes / 2;
+    const uint32_t tile_bytes = gemm.weight_row(1, 0) * static_cast<uint32_t>(rows.row_stride);
+    const auto load_stage = [&](Stage<Decoder>& stage, Mbarrier& full, int group, int k) TURNOUT_INLINE {
+      const uint32_t to = shared_address(stage.scales) + 4 * lane_index();
+      const uint8_t* from = mad_wide(first - skew, group * split_k.group_tiles, tile_bytes);
+      const int start = skew + k * split_k.splits * step_bytes;
+#pragma unroll
+      for (int slice = 0; slice < consumer_warps; ++slice) {
+        if (slice >= split_k.splits * split_k.group_tiles) break;
+        const uint2 place = gemm.slice_places[slice];
+        const int word = (start + static_cast<int>(place.y) * step_bytes) & ~3;
+        cp_async<4>(to + slice * sizeof stage.scales[0], from + (place.x * tile_bytes + word),
+                    __viaddmin_s32_relu(end, -word, 4));
+      }
+      full.arrive_on_cp_async();
+    };
+    produce(shared, state, work, split_k.k_iters, load_stage);
+  });
+  cp_async_wait_all();
+}
+
 /// Prefetches to L2 the scales that the consumers will read for themselves: both ends of each row's.
 template <class Decoder>
 __device__ __forceinline__ void prefetch_scales(const Params& params, SharedStorage<Decoder>& shared) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/moe/combine/combine.cuh"
+#include "gpu/moe/sm90/decode/int4_groups.cuh"
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sm90/gemm.cuh"
 
@@ -60,6 +61,8 @@ struct Gemm {
   /// In one expert.
   FastDivmod row_groups;
   int l2_reuse_groups;
+  /// Each slice's tile in its group, and its split.
+  uint2 slice_places[consumer_warps] = {};
 
   /// The weight's row behind row `index` (0 to 15) of a tile.
   [[nodiscard]] __device__ int weight_row(int tile, int index) const {
@@ -150,8 +153,8 @@ struct alignas(1024) Stage {
   /// Runs of eight rows, by split, then half, then tile. Vector v of row r lies at v ^ r.
   uint4 weights[2 * consumer_warps][half_rows][slice_vectors];
   /// By tile, then split, as are the partials.
-  uint32_t scales[consumer_warps][tile_rows]
-                 [Decoder::staged_scales ? 2 * Config<Decoder>::scale_bytes / 4 : 1];
+  uint32_t scales[consumer_warps][tile_rows][Decoder::staged_scales ? 2 * Config<Decoder>::scale_bytes / 4
+                                                                    : (Int4Groups<Decoder> ? 2 : 1)];
   /// Each lane's split-K partials: both halves of its first slot, then of its second.
   float4 partials[consumer_warps][warp_size];
 };

@@ -44,16 +44,21 @@ __device__ __forceinline__ void find_input_rows(const Params& params, const Work
   }
 }
 
-/// Prefetches to L2 the scales that the consumers will read for themselves.
-__device__ __forceinline__ void prefetch_scales(const Gemm& gemm, const WorkTileInfo& info) {
+/// Prefetches to L2 a work tile's scales or zero points, which the consumers will read for themselves. `last`
+/// is the offset of a row's last.
+__device__ __forceinline__ void prefetch_rows(const Gemm& gemm, const WorkTileInfo& info,
+                                              const ByteRows& rows, uint32_t last) {
   constexpr uint32_t line_bytes = 128;
-  const BlockScales& scales = gemm.block_scales;
-  const uint32_t last = scales.offset(gemm.weight.columns);
-  const int step = min(scales.block_rows.value(), half_rows);
+  const FastDivmod& block_rows = gemm.block_scales.block_rows;
+  // Short rows share a line, and these instructions take the consumers' turns.
+  const auto stride = static_cast<uint32_t>(rows.row_stride) * gemm.row_step;
+  const int sharers = static_cast<int>(line_bytes >> min(32 - __clz(stride - 1), 7));
+  const int step = min(block_rows.value() > 1 ? block_rows.value() : sharers, half_rows);
 #pragma unroll 1
   for (int index = info.first_tile * tile_rows + lane_index() * step; index < info.end_tile * tile_rows;
        index += warp_size * step) {
-    const uint8_t* row = scales.row(info.expert, gemm.weight_row(index / tile_rows, index % tile_rows));
+    const uint8_t* row =
+        rows.row(info.expert, block_rows.divide(gemm.weight_row(index / tile_rows, index % tile_rows)));
     for (uint32_t offset = 0; offset < last + line_bytes; offset += line_bytes)
       prefetch_to_l2(row + min(offset, last));
   }
@@ -123,7 +128,11 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
       if (lane_index() < 2)
         work.global_scales[lane_index()] = gemm.weight.global_scale.at(info.expert, lane_index());
     }
-    if constexpr (Decoder::direct_scales) prefetch_scales(gemm, info);
+    const BlockScales& scales = gemm.block_scales;
+    if constexpr (Decoder::direct_scales)
+      prefetch_rows(gemm, info, scales.scales, scales.offset(gemm.weight.columns));
+    if constexpr (Decoder::has_zero_points)
+      prefetch_rows(gemm, info, gemm.weight.zeros, scales.index(gemm.weight.columns));
     find_input_rows(params, info, work);
     const int32_t* progress = &params.sorted.tiles()[info.slot_tile].progress;
     if (info.gemm == down_gemm)

@@ -55,14 +55,19 @@ class PromotedMainloop : public MainloopBase<Decoder> {
 #pragma unroll 1
     for (int first = 0; first < this->blocks(); first += k_tile_blocks) {
       const Stage<Decoder>& stage = this->wait();
+      const int quarter = first / k_tile_blocks % 4;
+      if (Decoder::has_zero_points && (!scale_covers_k_tile() || quarter == 0))
+        zeros_ = zero_points_of(next_zeros_);
       const Fragment fragments[2] = {fragment_of(stage, 0), fragment_of(stage, 1)};
-      fetch_scales((first + k_tile_blocks) * block_columns);
+      if (!scale_covers_k_tile() || quarter == 3) fetch_scales((first + k_tile_blocks) * block_columns);
       const int blocks = min(this->blocks() - first, k_tile_blocks);
       if (blocks == k_tile_blocks && scale_covers_k_tile()) {
-        if constexpr (Decoder::direct_scales) multiply_blocks<Width, k_tile_blocks>(stage, fragments, 0, acc);
+        if constexpr (Decoder::direct_scales)
+          multiply_blocks<Width, k_tile_blocks>(stage, fragments, 0, quarter, acc);
       } else {
 #pragma unroll 1
-        for (int block = 0; block < blocks; ++block) multiply_blocks<Width, 1>(stage, fragments, block, acc);
+        for (int block = 0; block < blocks; ++block)
+          multiply_blocks<Width, 1>(stage, fragments, block, scale_covers_k_tile() ? quarter : block, acc);
       }
       this->release(this->advance());
     }
@@ -73,16 +78,18 @@ class PromotedMainloop : public MainloopBase<Decoder> {
     return tile_row<Decoder>(gemm_index_, warp_, quad, index);
   }
 
+  /// The lanes of a quad load the scales of the next four blocks, or K tiles if one scale covers a K tile.
   __device__ __forceinline__ void fetch_scales(int column) {
+    const uint32_t index =
+        scales_.index(column + lane_index() % 4 * (scale_covers_k_tile() ? k_tile_columns : block_columns));
     if constexpr (Decoder::direct_scales) {
-      const uint32_t offset = scales_.own_offset(column);
+      const uint32_t offset = index * scales_.reader.bytes();
       scales_.reader.load(
           scale_bits_, [&](int i) TURNOUT_INLINE { return expert_scales_ + (scale_offsets_[i] + offset); });
     }
     if constexpr (Decoder::has_zero_points) {
-      const uint32_t index = scales_.own_index(column);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) zeros_[i] = __ldg(expert_zeros_ + (zero_offsets_[i] + index));
+      for (int i = 0; i < 4; ++i) next_zeros_[i] = __ldg(expert_zeros_ + (zero_offsets_[i] + index));
     }
   }
 
@@ -91,8 +98,7 @@ class PromotedMainloop : public MainloopBase<Decoder> {
       return Fragment({StagedScales::at(stage.scales[0], scale_offsets_[2 * m]),
                        StagedScales::at(stage.scales[0], scale_offsets_[2 * m + 1])});
     } else if constexpr (Decoder::has_zero_points) {
-      return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]},
-                      {zeros_[2 * m], zeros_[2 * m + 1]});
+      return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]}, zeros_ >> 16 * m);
     } else {
       return Fragment(scales_.reader, {scale_bits_[2 * m], scale_bits_[2 * m + 1]});
     }
@@ -102,16 +108,17 @@ class PromotedMainloop : public MainloopBase<Decoder> {
     return Decoder::direct_scales && scales_.covers_k_tile;
   }
 
-  /// Adds `Blocks` blocks that share their scales to the accumulators.
+  /// Adds `Blocks` blocks that share their scales, the fragments' `scale`-th, to the accumulators.
   template <int Width, int Blocks>
   __device__ __forceinline__ void multiply_blocks(const Stage<Decoder>& stage, const Fragment (&fragments)[2],
-                                                  int first, Accumulators<Width>& acc) const {
+                                                  int first, int scale, Accumulators<Width>& acc) const {
     // Where registers allow, the second wgmma's operands are decoded while the first runs.
     constexpr bool decodes_ahead = Blocks * steps <= 4;
     uint32_t operands[2][Blocks * steps][4];
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
-      if (m == 0 || !decodes_ahead) decode<Blocks>(stage, fragments[m], m, first, operands[m]);
+      if (m == 0 || !decodes_ahead)
+        decode<Blocks>(stage, fragments[m].for_block(scale), m, first, operands[m]);
       float unscaled[Width / 2];
       wgmma_fence();
 #pragma unroll
@@ -120,14 +127,15 @@ class PromotedMainloop : public MainloopBase<Decoder> {
                                             b_descriptor(stage, first * steps + step), step > 0);
       }
       wgmma_commit();
-      if (m == 0 && decodes_ahead) decode<Blocks>(stage, fragments[1], 1, first, operands[1]);
-      promote<Width>(stage, {fragments[m].factor(0, first), fragments[m].factor(1, first)}, unscaled, acc[m]);
+      if (m == 0 && decodes_ahead)
+        decode<Blocks>(stage, fragments[1].for_block(scale), 1, first, operands[1]);
+      promote<Width>(stage, {fragments[m].factor(0, scale), fragments[m].factor(1, scale)}, unscaled, acc[m]);
     }
   }
 
   template <int Blocks>
-  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, const Fragment& fragment, int m,
-                                         int first, uint32_t (&operands)[Blocks * steps][4]) const {
+  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, const auto& fragment, int m, int first,
+                                         uint32_t (&operands)[Blocks * steps][4]) const {
     constexpr int block_vectors = Decoder::bits / 4;
     uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
 #pragma unroll
@@ -138,9 +146,8 @@ class PromotedMainloop : public MainloopBase<Decoder> {
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       uint32_t decoded[2][4];
-      const Fragment own = Blocks == 1 ? fragment.for_block(first) : fragment;
-      own.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)},
-                 first + block, decoded);
+      fragment.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)},
+                      first + block, decoded);
 #pragma unroll
       for (int i = 0; i < 4 * steps; ++i) {
         operands[block * steps + i / 4][i % 4] = decoded[i % 2][i / 2];
@@ -215,12 +222,13 @@ class PromotedMainloop : public MainloopBase<Decoder> {
   /// Of each wgmma, and of each of this thread's four rows.
   uint32_t ldmatrix_offsets_[2];
   uint32_t scale_offsets_[4];
-  /// The next K tile's, read ahead.
+  /// Read ahead.
   uint32_t scale_bits_[4] = {};
   /// The same for zero points.
   const uint8_t* expert_zeros_ = nullptr;
   uint32_t zero_offsets_[4] = {};
-  uint32_t zeros_[4] = {};
+  uint32_t next_zeros_[4] = {};
+  uint32_t zeros_ = 0;
 };
 
 }  // namespace turnout::gpu::sm90::prefill

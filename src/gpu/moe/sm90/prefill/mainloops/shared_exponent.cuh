@@ -137,7 +137,7 @@ class SharedExponentMainloop : public PromotedMainloop<Decoder> {
                                                                  this->fragment_of(stage, 1)};
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block)
-      this->template multiply_blocks<Width, 1>(stage, fragments, block, acc);
+      this->template multiply_blocks<Width, 1>(stage, fragments, block, block, acc);
 #pragma unroll
     for (int row = 0; row < 4; ++row)
       exponents_[row] = blocks == k_tile_blocks ? raised(exponents_[row], row) : bias * each_byte;
