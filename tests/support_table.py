@@ -78,7 +78,7 @@ def _linear(make, columns=HIDDEN):
             None,
             step if step == "silu" else None,
         )
-        return _native.explain_linear(H100, x, weight._bound_handle(), *steps, False, False, kernel)
+        return _native.explain_linear(H100, x, weight._bound_handle(), *steps, False, False, False, kernel)
 
     return [
         functools.partial(explain, *mix)
@@ -262,6 +262,9 @@ for every activation, gate layout and bias, in bf16 and fp16.
 
 ## linear
 
+On Hopper, `mma` is for quantised weights, and for dense ones up to 16 tokens. `wgmma` is for dense weights
+beyond that, and for transposed ones.
+
 A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bias, a norm or an activation.
 `rms_norm` has only one kernel.
 
@@ -271,11 +274,12 @@ A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bi
 
 | Hopper's kernel | Chosen for |
 | --- | --- |
-| `decode` | Batches that average at most 16 query rows a request, counting tokens x heads of one KV head |
+| `short` | Up to 8 tokens of `attention` or `rope_attention`, where one launch is faster than two |
+| `decode` | Others that average at most 16 query rows a request, counting tokens x heads of one KV head |
 | `paged` | Other batches of `attention` |
 | `mla` | Other batches of `mla` and `sparse_mla` |
 
-`kernel="hopper"` means the best of those three. `rope_attention` has the kernels of `attention`. Cache
+`kernel="hopper"` means the best of those four. `rope_attention` has the kernels of `attention`. Cache
 writes and `merge_attention` have only one kernel.
 
 A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a

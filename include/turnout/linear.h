@@ -21,6 +21,9 @@ struct LinearOptions {
   std::optional<Activation> activation = std::nullopt;
   /// A token's bits do not depend on the rest of its batch.
   bool batch_invariant = false;
+  /// Promises that the weight was last written before the latest launch on the stream that is not Turnout's.
+  /// A GPU can then load it while the calls before this one still run.
+  bool weight_ready = false;
   /// Forces the kernel of this name; one that does not apply is refused. Empty: the plan chooses.
   std::string kernel = "";  // NOLINT(readability-redundant-string-init): initialisers may then omit it
 };

@@ -10,8 +10,9 @@ using OptionalTensor = const std::optional<Tensor>&;
 
 LinearOptions options_of(const char* function, OptionalTensor bias, OptionalRows norm, float epsilon,
                          OptionalRows residual, OptionalRows summed, OptionalRows normed,
-                         const std::string& activation, bool batch_invariant, const std::string& kernel) {
-  LinearOptions options{bias, {}, normed, {}, batch_invariant, kernel};
+                         const std::string& activation, bool batch_invariant, bool weight_ready,
+                         const std::string& kernel) {
+  LinearOptions options{bias, {}, normed, {}, batch_invariant, weight_ready, kernel};
   if (norm) {
     options.norm = {*norm, epsilon, residual, summed};
   } else if (residual || summed) {
@@ -35,10 +36,11 @@ Tensor output_of(Launch& launch, const Tensor& x, const Weight& weight,
 nb::object call_linear(const AlignedRows& x, const Weight& weight, OptionalTensor bias, OptionalRows norm,
                        float epsilon, OptionalRows residual, OptionalRows summed, OptionalRows normed,
                        const std::string& activation, bool fp32_out, const std::optional<ContiguousRows>& out,
-                       OptionalTensor workspace, bool batch_invariant, const std::string& kernel) {
+                       OptionalTensor workspace, bool batch_invariant, bool weight_ready,
+                       const std::string& kernel) {
   constexpr const char* function = "linear";
   const LinearOptions options = options_of(function, bias, norm, epsilon, residual, summed, normed,
-                                           activation, batch_invariant, kernel);
+                                           activation, batch_invariant, weight_ready, kernel);
   LinearInputs inputs(function, x, weight, options);
   const DType dtype = fp32_out ? DType::fp32 : x.dtype;
   if (out) Argument(function, "out", *out).dtype({dtype});
@@ -54,18 +56,21 @@ nb::object call_linear(const AlignedRows& x, const Weight& weight, OptionalTenso
 Plan call_explain(const std::optional<DeviceFacts>& device, const AlignedRows& x, const Weight& weight,
                   OptionalTensor bias, OptionalRows norm, float epsilon, OptionalRows residual,
                   OptionalRows summed, OptionalRows normed, const std::string& activation, bool /*fp32_out*/,
-                  bool batch_invariant, const std::string& kernel) {
+                  bool batch_invariant, bool weight_ready, const std::string& kernel) {
   constexpr const char* function = "explain_linear";
   const LinearOptions options = options_of(function, bias, norm, epsilon, residual, summed, normed,
-                                           activation, batch_invariant, kernel);
+                                           activation, batch_invariant, weight_ready, kernel);
   return LinearInputs(function, x, weight, options).explain(device ? *device : facts_of(x.device));
 }
 
 const Registration registration([](nb::module_& module) {
   const std::string inputs =
       "x, weight: Weight, bias, norm, epsilon, residual, summed, normed, activation, fp32_out, ";
-  def(module, "linear(" + inputs + "out, workspace, batch_invariant, kernel) -> torch.Tensor", call_linear);
-  def(module, "explain_linear(device: DeviceFacts | None, " + inputs + "batch_invariant, kernel) -> Plan",
+  def(module, "linear(" + inputs + "out, workspace, batch_invariant, weight_ready, kernel) -> torch.Tensor",
+      call_linear);
+  def(module,
+      "explain_linear(device: DeviceFacts | None, " + inputs +
+          "batch_invariant, weight_ready, kernel) -> Plan",
       call_explain);
 });
 

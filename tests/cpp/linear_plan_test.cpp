@@ -47,6 +47,22 @@ TEST(LinearPlans, DispatchIsTotalAndAWorkspaceServesSmallerBatches) {
   }
 }
 
+TEST(LinearPlans, HopperChoosesByTheWeightAndTheBatch) {
+  Random random;
+  const auto chosen = [&](Storage storage, int tokens, bool batch_invariant = false) {
+    const Weight weight = random.weight(storage, {.experts = 1}, 64, 128, false);
+    const LinearProblem problem{&Access::data(weight), tokens, DType::bf16, InputStep::none, batch_invariant};
+    return plan_for("plan", problem, h100).kernel->name;
+  };
+  EXPECT_STREQ(chosen(Storage::bf16, 16), "mma");
+  EXPECT_STREQ(chosen(Storage::bf16, 17), "wgmma");
+  EXPECT_STREQ(chosen(Storage::bf16, 17, true), "mma");
+  EXPECT_STREQ(chosen(Storage::bf16_transposed, 1), "wgmma");
+  EXPECT_STREQ(chosen(Storage::mxfp4, 300), "mma");
+  EXPECT_STREQ(chosen(Storage::fp16, 1), "portable");
+  EXPECT_STREQ(chosen(Storage::bf16_scattered, 1), "portable");
+}
+
 TEST(LinearErrors, NameTheArgument) {
   const Weight weight = Weight::dense(view(DType::bf16, {1, 24, 32}));
   const TensorView x = view(DType::bf16, {3, 32});

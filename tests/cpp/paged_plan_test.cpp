@@ -92,8 +92,8 @@ TEST(PagedPlans, AWorkspaceForNewTokensServesSmallerBatches) {
 
 TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
   const DeviceFacts hopper = devices[1];
-  const AttentionProblem decode{.tokens = 4,
-                                .requests = 4,
+  const AttentionProblem decode{.tokens = 12,
+                                .requests = 12,
                                 .heads = 64,
                                 .kv_heads = 8,
                                 .key_dim = 64,
@@ -109,9 +109,10 @@ TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
       p.kind = AttentionKind::mla, p.heads = heads, p.kv_heads = 1, p.key_dim = 576, p.value_dim = 512;
     });
   };
-  const AttentionProblem prefill = changed([](auto& p) { p.tokens = 9; });
+  const AttentionProblem prefill = changed([](auto& p) { p.tokens = 25; });
   for (const auto& [problem, best] : {std::pair{decode, "decode"},
-                                      {changed([](auto& p) { p.tokens = 8; }), "decode"},
+                                      {changed([](auto& p) { p.tokens = 24; }), "decode"},
+                                      {changed([](auto& p) { p.tokens = p.requests = 1; }), "short"},
                                       {prefill, "paged"},
                                       {changed([](auto& p) { p.heads_apart = true; }), "paged"},
                                       {latent(16), "decode"},
@@ -129,10 +130,12 @@ TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
     }
   };
   EXPECT_EQ(refusal(decode, "mla"), "plan: kernel \"mla\" does not apply: it runs only MLA.");
-  EXPECT_EQ(refusal(decode, "fast"),
-            "plan: kernel is \"fast\"; expected one of hopper, decode, paged, mla, portable on a GPU.");
+  EXPECT_EQ(
+      refusal(decode, "fast"),
+      "plan: kernel is \"fast\"; expected one of hopper, short, decode, paged, mla, portable on a GPU.");
   EXPECT_EQ(refusal(changed([](auto& p) { p.key_dim = 512; }), "hopper"),
-            "plan: kernel \"hopper\" does not apply: for \"decode\", its largest head size is 256; for "
+            "plan: kernel \"hopper\" does not apply: for \"short\", its largest head size is 256; "
+            "for \"decode\", its largest head size is 256; for "
             "\"paged\", its largest head size is 256; for \"mla\", it runs only MLA.");
 }
 

@@ -1,5 +1,6 @@
 """The values of `linear`, on every kernel."""
 
+import itertools
 import math
 
 import pytest
@@ -367,6 +368,43 @@ def test_weights_written_by_the_launch_just_before(linear_target, tokens, writer
     for run in (both, *[captured(both).replay] * 3) if device == "cuda" else (both,):
         run()
         assert_product(out, oracle.linear(**call), out.dtype)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("step", [None, "add_norm", "silu"])
+@every_kind
+def test_a_ready_weight_changes_no_bits(linear_target, format, step):
+    """The pipeline holds all of the first weight, a part of the second's rows, and a few of the third's."""
+    for tokens, rows, columns in _sized(
+        linear_target, [(2, 24, 160)], [(1, 136, 384), (3, 1064, 4224), (20, 13000, 640)]
+    ):
+        call = LinearCase(format, tokens, rows, columns, step=step, bias=True).build(linear_target.device)
+        assert_same(
+            "out",
+            linear_target.run(call | {"weight_ready": True}),
+            linear_target.run(call),
+            axes_of(call["x"]),
+        )
+
+
+def test_a_ready_weight_does_not_hurry_the_read_of_x(linear_target):
+    """Each product's input is the last one's output, and all of them may be resident at once."""
+    device, size = linear_target.device, _sized(linear_target, 32, 1024)
+    call = LinearCase("dense", 2, size, size).build(device)
+    linear_target.plan(call)
+    rows = call["x"].new_empty(9, 2, size)
+
+    def chain(ready=True):
+        rows.fill_(math.nan)[0] = call["x"]
+        for x, out in itertools.pairwise(rows):
+            turnout.linear(x, call["weight"], out=out, weight_ready=ready, kernel=linear_target.kernel)
+
+    chain(ready=False)
+    expected = rows.clone()
+    assert expected.isfinite().all()
+    for run in (chain, *[captured(chain).replay] * 3) if device == "cuda" else (chain,):
+        run()
+        assert_same("the chain", rows, expected, ("calls", "tokens", "rows"))
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])

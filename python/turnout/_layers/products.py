@@ -68,7 +68,7 @@ def dense_product(x: Tensor, matrices: Tensor, bias: Tensor | None = None, fp32_
     """`linear` of `Weight.dense(matrices)`. No `Weight` is kept, which would outlive a replaced parameter."""
     weight = _native.Weight.dense(_views.view("weight", matrices))
     steps = bias, None, 0.0, None, None, None, None
-    return _native.linear(x, weight, *steps, fp32_out, None, None, False, None)
+    return _native.linear(x, weight, *steps, fp32_out, None, None, False, False, None)
 
 
 def normalized(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -30,6 +30,7 @@ def linear(
     out: Tensor | None = None,
     workspace: Tensor | None = None,
     batch_invariant: bool = False,
+    weight_ready: bool = False,
     kernel: str | None = None,
 ) -> Tensor:
     """out[t] = weight @ x[t] + bias, for few tokens at the speed of reading the weight: [T, N].
@@ -45,10 +46,12 @@ def linear(
         fp32_out: the result is fp32, and not of x's dtype.
         workspace: uint8, at least `explain_linear(...).workspace_bytes` long, holding anything.
         batch_invariant: a token's bits do not depend on the rest of its batch.
+        weight_ready: promises that the weight was last written before the latest launch on the stream that is
+            not Turnout's. A GPU can then load it while the calls before this one still run.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
     steps = bias, norm, epsilon, residual, summed, normed, activation
-    options = *steps, fp32_out, out, workspace, batch_invariant, kernel
+    options = *steps, fp32_out, out, workspace, batch_invariant, weight_ready, kernel
     if is_tracing():
         return trace(linear, x, weight, *options)
     return _native.linear(x, checked(weight)._bound_handle(), *options)

@@ -18,6 +18,8 @@ struct LinearProblem {
   DType dtype = DType::bf16;
   InputStep step = InputStep::none;
   bool batch_invariant = false;
+  /// x has a stride of 0.
+  bool x_repeats = false;
 
   /// For `explain`. Null if there is none.
   [[nodiscard]] const char* first_step() const {
@@ -64,6 +66,7 @@ struct LinearCall : PlannedCall {
   NormCall norm;
   SiluMulCall silu_mul;
   LinearOutput out;
+  bool weight_ready = false;
 };
 
 using LinearKernel = KernelRow<LinearProblem, LinearCall>;

@@ -24,6 +24,7 @@ struct WriteParams {
 
 /// `index` counts a token's vectors over all heads. A part with scales of its own has only one head, so the
 /// lanes that share a scale are neighbours in one warp.
+template <DType Type>
 __device__ void write_vector(const WriteParams& params, int which, int token, int index) {
   constexpr int group_lanes = GroupedRow::group / 8;
   const CacheWrite& call = params.call;
@@ -35,9 +36,9 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
   const int slot = part.by_token ? 0 : call.slot(token);
   const RowVector at{token, min(head, part.heads - 1), vector, params.norm_lanes[which],
                      part.rotates ? call.rotation.row_of(token) : 0};
-  const uint4 prepared = prepared_vector(call, part, call.dtype, at);
+  const uint4 prepared = prepared_vector<Type>(call, part, at);
   const uint4 codes = inside ? prepared : uint4{};
-  const Fp32x8 own(codes, call.dtype);
+  const Fp32x8 own(codes, Type);
   float scale = 0;
   if (part.conversion == CacheConversion::group_scales) {
     scale = group_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
@@ -73,6 +74,7 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
   reinterpret_cast<uint2*>(to)[vector] = own.as_e4m3(scale);
 }
 
+template <DType Type>
 __global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_constant__ WriteParams params) {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_co
     const int warp = (block - token * params.token_blocks.value()) * warps + warp_index();
     if (warp >= params.first_warps[3]) continue;
     const int which = warp < params.first_warps[1] ? 0 : (warp < params.first_warps[2] ? 1 : 2);
-    write_vector(params, which, token, (warp - params.first_warps[which]) * warp_size + lane_index());
+    write_vector<Type>(params, which, token, (warp - params.first_warps[which]) * warp_size + lane_index());
   }
 }
 
@@ -102,8 +104,10 @@ void write_cache(const CacheWrite& call) {
   }
   params.token_blocks = FastDivmod(ceil_div(params.first_warps[3], warps));
   const int blocks = grid_blocks(int64_t{call.tokens} * params.token_blocks.value());
-  launch<write_kernel>("launching the cache write", {blocks, warps * warp_size, 0, call.stream, Start::early},
-                       params);
+  const Launch shape{blocks, warps * warp_size, 0, call.stream, Start::early};
+  with_dtype(call.dtype, [&](auto type) {
+    launch<write_kernel<type.value>>("launching the cache write", shape, params);
+  });
 }
 
 }  // namespace turnout::gpu

@@ -14,14 +14,16 @@ __global__ void __launch_bounds__(warps* warp_size) norm_kernel(const __grid_con
   griddepcontrol_wait();
   for (int token = static_cast<int>(blockIdx.x); token < call.tokens; token += static_cast<int>(gridDim.x)) {
     RowNorm<Type> norm(call, token, thread_index(), warps * warp_size);
+    norm.start_loads();
     const float own = norm.warp_squares();
     if (lane_index() == 0) warp_squares[thread_index() / warp_size] = own;
     __syncthreads();
     float squares = 0;
 #pragma unroll
     for (const float each : warp_squares) squares += each;
-    norm.finish(squares, [&](int vector, uint4 sum, uint4 result)
-                             TURNOUT_INLINE { store_norm(call, token, vector, sum, result); });
+    norm.finish(squares, [&](int offset, uint4 sum, uint4 result) TURNOUT_INLINE {
+      store_norm(call, token, thread_index() + offset, sum, result);
+    });
     __syncthreads();
   }
 }

@@ -10,25 +10,33 @@ __device__ inline uint4 load_vector(const uint16_t* row, int vector) {
   return reinterpret_cast<const uint4*>(row)[vector];
 }
 
-/// A thread keeps its first vectors in registers, so a row of usual length is read once.
-template <DType Type>
+/// A thread keeps its first vectors in registers, so a row of usual length is read once. Without `Long`, no
+/// row has more.
+template <DType Type, bool Long = true>
 class RowNorm {
  public:
   static constexpr int held = 4;
 
-  /// Starts the loads. `thread` counts among the `threads` that share the row.
+  /// `thread` counts among the `threads` that share the row. It reads nothing yet.
   __device__ __forceinline__ RowNorm(const NormCall& call, int token, int thread, int threads)
-      : call_(call), token_(token), thread_(thread), threads_(threads) {
+      : x_(reinterpret_cast<const uint4*>(call.x.row(token)) + thread),
+        residual_(reinterpret_cast<const uint4*>(call.residual.row(token)) + thread),
+        weights_(reinterpret_cast<const uint4*>(call.weight) + thread),
+        has_residual_(call.residual.data != nullptr),
+        end_(call.columns / 8 - thread),
+        threads_(threads),
+        epsilon_(call.epsilon),
+        inverse_columns_(fast_reciprocal(static_cast<float>(call.columns))) {}
+
+  __device__ __forceinline__ void start_loads() {
 #pragma unroll
-    for (int i = 0; i < held; ++i) {
-      if (const int vector = thread + i * threads; vector < vectors()) held_[i] = load(vector);
-    }
+    for (int i = 0; i < held; ++i) held_[i] = load(i * threads_);
   }
 
   /// The sum of the squares that this warp has.
   [[nodiscard]] __device__ __forceinline__ float warp_squares() {
     float squares = 0;
-    for_each([&](int /*vector*/, Vector& own) TURNOUT_INLINE {
+    for_each([&](int /*offset*/, Vector& own) TURNOUT_INLINE {
       own.x = summed(own);
       const Fp32x8 values(own.x, Type);
       squares += values.dot(values);
@@ -36,17 +44,18 @@ class RowNorm {
     return warp_sum(squares);
   }
 
-  /// After `warp_squares`, calls `store(vector, sum with the residual, result)` for this thread's vectors.
+  /// After `warp_squares`, calls `store(offset from this thread's first vector, sum with the residual,
+  /// result)`.
   template <class Store>
   __device__ __forceinline__ void finish(float squares, Store store) {
-    const float factor = 1 / sqrtf(squares / static_cast<float>(call_.columns) + call_.epsilon);
-    for_each([&](int vector, const Vector& own) TURNOUT_INLINE {
-      const uint4 sum = vector < held * threads_ ? own.x : summed(own);
+    const float factor = fast_rsqrt(fmaf(squares, inverse_columns_, epsilon_));
+    for_each([&](int offset, const Vector& own) TURNOUT_INLINE {
+      const uint4 sum = !Long || offset < held * threads_ ? own.x : summed(own);
       Fp32x8 values(sum, Type);
       const Fp32x8 weights(own.weights, Type);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values.values[i] = values.values[i] * factor * weights.values[i];
-      store(vector, sum, values.packed(Type, 1));
+      store(offset, sum, values.packed(Type, 1));
     });
   }
 
@@ -57,16 +66,14 @@ class RowNorm {
     uint4 weights;
   };
 
-  [[nodiscard]] __device__ int vectors() const { return call_.columns / 8; }
-
-  [[nodiscard]] __device__ __forceinline__ Vector load(int vector) const {
-    return {load_vector(call_.x.row(token_), vector),
-            call_.residual.data != nullptr ? load_vector(call_.residual.row(token_), vector) : uint4{},
-            load_vector(call_.weight, vector)};
+  [[nodiscard]] __device__ __forceinline__ Vector load(int offset) const {
+    const bool inside = offset < end_;
+    return {inside ? x_[offset] : uint4{}, inside && has_residual_ ? residual_[offset] : uint4{},
+            inside ? weights_[offset] : uint4{}};
   }
 
   [[nodiscard]] __device__ __forceinline__ uint4 summed(const Vector& own) const {
-    if (call_.residual.data == nullptr) return own.x;
+    if (!has_residual_) return own.x;
     Fp32x8 sum(own.x, Type);
     sum.add(1, Fp32x8(own.residual, Type));
     return sum.packed(Type, 1);
@@ -76,19 +83,25 @@ class RowNorm {
   __device__ __forceinline__ void for_each(Body body) {
 #pragma unroll
     for (int i = 0; i < held; ++i) {
-      if (const int vector = thread_ + i * threads_; vector < vectors()) body(vector, held_[i]);
+      if (i * threads_ < end_) body(i * threads_, held_[i]);
     }
 #pragma unroll 1
-    for (int vector = thread_ + held * threads_; vector < vectors(); vector += threads_) {
-      Vector own = load(vector);
-      body(vector, own);
+    for (int offset = held * threads_; Long && offset < end_; offset += threads_) {
+      Vector own = load(offset);
+      body(offset, own);
     }
   }
 
-  const NormCall& call_;
-  int token_;
-  int thread_;
+  /// This thread's first vectors.
+  const uint4* x_;
+  const uint4* residual_;
+  const uint4* weights_;
+  bool has_residual_;
+  /// The vectors from there on.
+  int end_;
   int threads_;
+  float epsilon_;
+  float inverse_columns_;
   Vector held_[held] = {};
 };
 

@@ -54,4 +54,11 @@ __device__ inline uint32_t load_fetching_256(const void* address) {
   return word;
 }
 
+/// Loads a word, and brings its whole line to L2 but not to L1, where it could go stale.
+__device__ inline uint32_t load_fetching_line(const void* at) {
+  uint32_t word = 0;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.u32 %0, [%1];" : "=r"(word) : "l"(at));
+  return word;
+}
+
 }  // namespace turnout::gpu

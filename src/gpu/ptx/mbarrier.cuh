@@ -36,6 +36,15 @@ class Mbarrier {
         : "memory");
   }
 
+  /// `wait` for bytes that other blocks of the cluster send.
+  __device__ void wait_for_cluster(uint32_t phase) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+        "@!done bra again; }" ::"r"(address()),
+        "r"(phase)
+        : "memory");
+  }
+
   /// Whether `wait` would return at once. A whole warp calls this, and gets one answer.
   [[nodiscard]] __device__ bool test_wait(uint32_t phase) {
     uint32_t ended = 0;

@@ -139,6 +139,7 @@ __device__ inline float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+__device__ inline float fast_rsqrt(float value) { return rsqrtf(value); }
 __device__ inline float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

@@ -129,6 +129,7 @@ __device__ inline float min_nan(float value, float upper) { return value > upper
 __device__ inline float max_nan(float value, float lower) { return value < lower ? lower : value; }
 
 __device__ inline float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+__device__ inline float fast_rsqrt(float value) { return 1 / sqrtf(value); }
 __device__ inline float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 
 }  // namespace turnout::gpu

@@ -23,8 +23,8 @@ namespace turnout::gpu {
 void check(TURNOUT_RUNTIME(Error_t) status, const char* what);
 
 /// `early` is a programmatic dependent launch, on cards that have them. Such a kernel calls
-/// `griddepcontrol_wait` before it touches what earlier ones use. If it is a call's first, it does so before
-/// it lets the next one start.
+/// `griddepcontrol_wait` before it touches what earlier ones use. If the next one is of the same call and
+/// reads anything before its own wait, this one waits before it lets that start.
 enum class Start : uint8_t { after_previous, early };
 
 struct Launch {

@@ -21,7 +21,10 @@ LinearInputs::LinearInputs(const char* function, const TensorView& x, const Weig
   call_.problem = {&Access::data(weight), static_cast<int>(x.shape[0]), x.dtype, InputStep::none,
                    options.batch_invariant};
   call_.x = head_rows(x_.argument("x", x));
+  call_.weight_ready = options.weight_ready;
   set_step();
+  call_.problem.x_repeats =
+      call_.problem.step == InputStep::none && (call_.x.token_stride == 0 || call_.x.head_stride == 0);
   set_bias();
 }
 

@@ -160,9 +160,9 @@ class LatentAttention:
             new.q_rope.copy_(new.rotated)
             weights = steps.key_up, steps.value_up
             return mla_heads(new.q, *weights, rows, None, *batch, indices, shape.scale, form)
-        q, scale, latent = linear(new.q_nope, self._key_up), shape.scale, shape.latent
+        q, scale, latent = linear(new.q_nope, self._key_up, weight_ready=True), shape.scale, shape.latent
         if indices is None:
             mixed = mla(q, rows, *batch, scale=scale, latent=latent, q_rope=new.rotated)
         else:
             mixed = sparse_mla(q, rows, indices, scale=scale, latent=latent, q_rope=new.rotated)
-        return linear(mixed, self._value_up)
+        return linear(mixed, self._value_up, weight_ready=True)

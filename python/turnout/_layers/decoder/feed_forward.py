@@ -45,7 +45,7 @@ class Mlp:
         gate_up = self._gate_up(x, step.buffers[self.sizes], residual, summed)
         if step.tokens <= self._down.few_tokens:
             weight, bias = self._fused
-            return linear(gate_up, weight, bias=bias, activation="silu", out=step.update)
+            return linear(gate_up, weight, bias=bias, activation="silu", out=step.update, weight_ready=True)
         gate, up = gate_up.chunk(2, 1)
         return self._down(torch.nn.functional.silu(gate).mul_(up), step.update)
 
@@ -97,9 +97,9 @@ class Moe:
         if self._shared_gate is not None or not _is_plain_silu(shared):
             moe_from_logits(normed, self._experts, logits, self._top_k, out=out, **self._options)
             return out.add_(moe(normed, shared, shared_ids, shared_gates))
-        gate_up = linear(normed, shared.gate_up)
+        gate_up = linear(normed, shared.gate_up, weight_ready=True)
         moe_from_logits(normed, self._experts, logits, self._top_k, out=out, **self._options)
-        return linear(gate_up, shared.down, bias=out, activation="silu", out=out)
+        return linear(gate_up, shared.down, bias=out, activation="silu", out=out, weight_ready=True)
 
 
 def _is_plain_silu(experts: Experts) -> bool:

@@ -1,4 +1,7 @@
-"""The linear layers of one input, with the residual add and the norm before them."""
+"""The linear layers of one input, with the residual add and the norm before them.
+
+A step starts with PyTorch's lookup of the embeddings, and writes no weights. So all are `weight_ready`.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -67,6 +70,7 @@ class Projection:
             normed=normed,
             fp32_out=out.dtype is torch.float32,
             out=out if is_one else out[:, : self._ends[0]],
+            weight_ready=True,
         )
         return out if is_one else self._multiply(x if normed is None else normed, out, 1)
 
@@ -77,7 +81,7 @@ class Projection:
             first:
         ]:
             if len(x) <= _few_tokens(matrix):
-                linear(x, weight, bias=bias, fp32_out=out.dtype is torch.float32, out=part)
+                linear(x, weight, bias=bias, fp32_out=out.dtype is torch.float32, out=part, weight_ready=True)
                 continue
             matrix = dequantized(x, matrix) if isinstance(matrix, Weight) else matrix
             if not x.dtype == matrix.dtype == out.dtype:

@@ -196,6 +196,7 @@ __device__ void merge_many_splits(const MergeParams& params, const MergeTask& ta
 template <DType Type>
 __global__ void __launch_bounds__(threads, resident_blocks)
     merge_kernel(const __grid_constant__ MergeParams params) {
+  griddepcontrol_launch_dependents();
   const int block = static_cast<int>(blockIdx.x / blocks_per_task);
   const MergeTask task = params.partials.merge_tasks[block];
   clear_padding_tokens(params);

@@ -4,6 +4,7 @@
 #include "gpu/attention/sm90/decode/plan.h"
 #include "gpu/attention/sm90/mla/plan.h"
 #include "gpu/attention/sm90/paged/plan.h"
+#include "gpu/attention/sm90/short/plan.h"
 #include "gpu/runtime/back_end.h"
 
 namespace turnout::gpu::sm90 {
@@ -45,12 +46,45 @@ const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& /*
              : nullptr;
 }
 
+const char* short_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+  if (const char* reason = paged_refuses(problem, device)) return reason;
+  if (problem.format != CacheFormat::plain) return "it takes only a 16-bit cache";
+  if (problem.key_dim != problem.value_dim || (problem.key_dim != 64 && problem.key_dim != 128))
+    return "keys and values must both have 64 or 128 channels";
+  if (problem.softcap > 0) return "it takes no softcap";
+  return problem.tokens > short_attention::max_tokens || problem.requests > short_attention::max_requests
+             ? "it takes at most 8 tokens and 32 requests"
+             : nullptr;
+}
+
+/// The host does not know the lengths, so the kernel must not lose on the longest that the table allows.
+const char* short_defers(const AttentionProblem& problem, const DeviceFacts& device) {
+  // What a block reads in the time that a second launch takes.
+  constexpr int short_bytes = 128 * 1024;
+  const auto grid = short_attention::Grid::of(problem, device);
+  const int blocks = grid.token_blocks(problem);
+  if (problem.tokens * blocks > device.multiprocessors) return "its blocks would outnumber the SMs";
+  if (int64_t{grid.keys} * 4 * problem.key_dim <= int64_t{short_bytes} * grid.cluster) return nullptr;
+  if (problem.tokens > problem.requests) return "each of a request's queries would read its keys again";
+  return blocks < short_attention::saturating_blocks ? "a long request would have too few SMs" : nullptr;
+}
+
+std::string describe_short(const AttentionProblem& problem, const DeviceFacts& device) {
+  const auto grid = short_attention::Grid::of(problem, device);
+  std::ostringstream text;
+  text << "QK and PV GEMMs by mma, in tiles of " << short_attention::tile_heads << " heads by "
+       << short_attention::tile_keys << " keys, in " << problem.tokens * grid.token_blocks(problem)
+       << " blocks";
+  if (grid.cluster > 1) text << ", merged within clusters of " << grid.cluster;
+  return text.str();
+}
+
 AttentionTile wgmma_tile(const AttentionProblem& problem) {
   if (problem.kind != AttentionKind::paged) return mla::tile;
   return paged::tile_of(paged::head_sizes.at(paged::head_size_of(problem)));
 }
 
-/// All three rows have one layout, since fewer tokens or requests can move the choice either way.
+/// All the rows have one layout, since fewer tokens or requests can move the choice either way.
 void lay_out(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   int rows = Partials::rows_of(problem, wgmma_tile(problem));
   if (decode_attention::has_sizes_for(problem))
@@ -89,6 +123,9 @@ std::string describe_decode(const AttentionProblem& problem, const DeviceFacts& 
 
 void add_attention_rows(KernelTables& tables) {
   constexpr const char* family = "hopper";
+  tables.attention.push_back({"short", short_refuses, short_defers, lay_out, describe_short,
+                              TURNOUT_RUN(short_attention::run), family,
+                              [](const AttentionProblem&) { return true; }});
   tables.attention.push_back({"decode", decode_refuses, decode_defers, lay_out, describe_decode,
                               TURNOUT_RUN(decode_attention::run), family});
   tables.attention.push_back(

@@ -1,0 +1,102 @@
+// Hopper's rows of `linear`'s table.
+#include <limits>
+#include <sstream>
+
+#include "gpu/linear/sm90/mma/plan.h"
+#include "gpu/linear/sm90/wgmma/plan.h"
+#include "gpu/runtime/back_end.h"
+
+namespace turnout::gpu::sm90 {
+namespace {
+
+/// Each of the mma kernel's blocks reads all of x, which beyond this takes longer than its weights.
+constexpr int max_dense_mma_tokens = 16;
+
+/// What TMA needs of a stride.
+bool can_step(int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && bytes < int64_t{1} << 40; }
+
+/// What both kernels need. `line_stride` is that of the rows, or of a transposed weight's columns.
+const char* hopper_refuses(const LinearProblem& problem, const DeviceFacts& device, int64_t line_stride) {
+  const WeightData& weight = *problem.weight;
+  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  if (weight.experts == 0 || weight.rows == 0 || weight.columns == 0) return "the weight is empty";
+  if (traits_of(weight.format).code == Code::of_dtype && weight.values.dtype != problem.dtype)
+    return "dense weights must have x's dtype";
+  if (reinterpret_cast<uintptr_t>(weight.values.data) % 16 != 0 || !can_step(line_stride) ||
+      (weight.experts > 1 && !can_step(weight.values.expert_stride))) {
+    return "the weight's rows must be 16-byte aligned, and must not repeat by a stride of 0";
+  }
+  const int64_t work_tiles = int64_t{ceil_div(problem.tokens, 8)} * weight.experts * ceil_div(weight.rows, 4);
+  return work_tiles > 1 << 30 ? "the output is too large for its 32-bit scheduler" : nullptr;
+}
+
+const char* mma_refuses(const LinearProblem& problem, const DeviceFacts& device) {
+  const WeightData& weight = *problem.weight;
+  if (device.compute_capability == 90 && weight.column_stride != 1)
+    return "each row of the weight must be contiguous, which a transposed view's is not";
+  if (const char* reason = hopper_refuses(problem, device, weight.values.row_stride)) return reason;
+  const FormatTraits traits = traits_of(weight.format);
+  if (!traits.has_scales) return nullptr;
+  if (weight.columns % 32 != 0) return "a quantised weight's columns must be a multiple of 32";
+  const ByteRows& scales = weight.scales;
+  // The two scales of a block of 32 columns are read by one load.
+  if (traits.block_columns == 16 &&
+      (reinterpret_cast<intptr_t>(scales.data) | scales.row_stride | scales.expert_stride) % 2 != 0) {
+    return "the weight's rows of scales must start at even addresses";
+  }
+  const int64_t scale_stride = std::max(scales.row_stride, weight.zeros.row_stride);
+  return ceil_div(weight.rows, weight.block_rows) * scale_stride > std::numeric_limits<int32_t>::max()
+             ? "a matrix's scales must lie within 2 GiB"
+             : nullptr;
+}
+
+const char* wgmma_refuses(const LinearProblem& problem, const DeviceFacts& device) {
+  const WeightData& weight = *problem.weight;
+  const bool transposed = linear_wgmma::is_transposed(weight);
+  if (const char* reason =
+          hopper_refuses(problem, device, transposed ? 2 * weight.column_stride : weight.values.row_stride)) {
+    return reason;
+  }
+  if (traits_of(weight.format).has_scales) return "it takes only dense weights";
+  if (problem.x_repeats) return "x must not repeat its rows by a stride of 0";
+  return transposed && weight.values.row_stride != 2 ? "the weight's rows or columns must be contiguous"
+                                                     : nullptr;
+}
+
+const char* mma_defers(const LinearProblem& problem, const DeviceFacts& device) {
+  return problem.tokens > max_dense_mma_tokens && !problem.batch_invariant &&
+                 wgmma_refuses(problem, device) == nullptr
+             ? "with more than 16 tokens, wgmma is faster"
+             : nullptr;
+}
+
+void no_regions(const LinearProblem& /*problem*/, const DeviceFacts& /*device*/,
+                WorkspaceLayout& /*layout*/) {}
+
+std::string describe_mma(const LinearProblem& problem, const DeviceFacts& device) {
+  const auto tiling = linear_mma::Tiling::of(problem, device);
+  std::ostringstream text;
+  text << "the product by mma in " << tiling.blocks << " persistent blocks, in tiles of " << tiling.rows
+       << " rows by up to " << tiling.tokens << " tokens, with K split among warps";
+  return text.str();
+}
+
+std::string describe_wgmma(const LinearProblem& problem, const DeviceFacts& device) {
+  const auto tiling = linear_wgmma::Tiling::of(problem, device);
+  std::ostringstream text;
+  text << "the product by wgmma in " << tiling.blocks << " blocks, in tiles of " << tiling.rows
+       << " rows by up to " << tiling.tokens << " tokens";
+  if (tiling.splits > 1) text << ", with K split among clusters of " << tiling.splits;
+  return text.str();
+}
+
+}  // namespace
+
+void add_linear_rows(KernelTables& tables) {
+  tables.linear.push_back({"mma", mma_refuses, mma_defers, no_regions, describe_mma,
+                           TURNOUT_RUN(linear_mma::run), nullptr, linear_mma::fuses_step});
+  tables.linear.push_back(
+      {"wgmma", wgmma_refuses, never, no_regions, describe_wgmma, TURNOUT_RUN(linear_wgmma::run)});
+}
+
+}  // namespace turnout::gpu::sm90
