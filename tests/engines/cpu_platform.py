@@ -22,7 +22,7 @@ def _silu_and_mul(out, x):
 
 def _topk_softmax(gates, ids, _, logits, renormalize, bias, is_padding):
     assert bias is None
-    assert is_padding is None
+    assert is_padding is None or not is_padding.any()
     best = logits.float().softmax(1).topk(ids.shape[1])
     ids.copy_(best.indices)
     gates.copy_(best.values / best.values.sum(1, keepdim=True) if renormalize else best.values)
@@ -66,6 +66,9 @@ class Platform(CpuPlatform):
         # A spawned process would take 20 s to import vLLM again.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         mock.patch("vllm.utils.system_utils.cuda_is_in_bad_fork", return_value=False).start()
+        # With this variable, a test gets the routers of a GPU, which Turnout fuses.
+        routers = "vllm.model_executor.layers.fused_moe.router.router_factory.current_platform"
+        mock.patch(routers, mock.Mock(is_cpu=lambda: "GPU_ROUTERS" not in os.environ)).start()
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config):

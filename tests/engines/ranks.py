@@ -14,7 +14,9 @@ from models.support import edited
 # Tests hold 16-bit inputs to a tighter bound than FP8 ones.
 NATIVE_INPUTS = {"turnout": {"input_precision": "native"}}
 ARCHITECTURES = {
+    "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v2",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
     "GlmMoeDsaForCausalLM": "deepseek_v32",
     "GptOssForCausalLM": "gpt_oss",
     "GraniteMoeForCausalLM": "granitemoe",

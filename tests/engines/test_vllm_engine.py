@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from engines.generation import assert_generates
-from models.support import edited, load_stock
+from engines.generation import assert_generates, in_fp8_blocks
 
 
 def kinds_of_layers(llm):
@@ -44,29 +43,6 @@ def test_speculative_decoding(vllm, saved, monkeypatch, method):
     )
     speculation = {"method": method, "num_speculative_tokens": 3} | source
     assert_on_turnout("cuda", folder, stock, monkeypatch, speculative_config=speculation)
-
-
-def in_fp8_blocks(source, stock, folder):
-    """A checkpoint with FP8 experts and linear layers, and transformers' model with their exact values."""
-
-    def quantise(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            blocks = tensors[name].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-            # Powers of two keep the values exact in bf16, and as they are under DeepGEMM.
-            scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
-            codes = (blocks / scales).to(torch.float8_e4m3fn)
-            exact[name] = (codes.float() * scales).view_as(tensors[name]).bfloat16()
-            tensors[name], tensors[f"{name}_scale_inv"] = codes.view_as(exact[name]), scales[:, 0, :, 0]
-
-    exact, config = (
-        {},
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    )
-    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(stock.config.num_hidden_layers)]
-    packed = edited(
-        source, folder / "fp8", {"quantization_config": config | {"ignored_layers": routers}}, quantise
-    )
-    return packed, load_stock(edited(source, folder / "exact", None, lambda tensors: tensors.update(exact)))
 
 
 @pytest.mark.gpu

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from engines.ranks import engine_options
+from engines.ranks import as_released, engine_options
 from engines.serving import served, with_tokenizer
+from engines.test_vllm_step import MODELS
 from models.recording import MODEL
 from models.support import edited
 from ops.cases import Draw
@@ -21,6 +22,7 @@ PARALLELISMS = {
     "tensor": ["--tensor-parallel-size", "2"],
     "data-and-expert": ["--data-parallel-size", "2", "--enable-expert-parallel"],
 }
+PROMPTS = tuple(tuple(Draw("cpu", size).bytes(size, low=2, high=64).tolist()) for size in (40, 3, 17))
 TEXTS = (
     "The capital of France is Paris. The capital of Italy is Rome. The capital of Spain is",
     "1, 2, 3, 4, 5, 6,",
@@ -76,13 +78,12 @@ def granite(request, vllm, saved, tmp_path_factory):
         folder = with_tokenizer(
             edited(saved("granitemoe", attentive=True)[0], tmp_path_factory.mktemp("granite"))
         )
-        prompts = [Draw("cpu", length).bytes(length, low=2, high=64).tolist() for length in (40, 3, 17)]
+        prompts = PROMPTS
     return Path(folder), tuple(map(tuple, prompts))
 
 
-@pytest.mark.parametrize("parallelism", PARALLELISMS)
-def test_two_ranks_agree_with_one(granite, tmp_path, monkeypatch, parallelism):
-    folder, prompts = granite
+def _compare_two_ranks_with_one(folder, prompts, tmp_path, monkeypatch, parallelism):
+    """Returns the server's log."""
     expected = _on_one_rank(folder, prompts)
     # Lets the ranks share a NUMA node, and its cores.
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "0")
@@ -128,3 +129,21 @@ def test_two_ranks_agree_with_one(granite, tmp_path, monkeypatch, parallelism):
     print(f"{same} tokens agree. The median error is {error:.2g}, and the median spread {spread:.2g}.")
     assert same >= 2 * STEPS
     assert error < 0.03 * spread
+    return log.read_text()
+
+
+@pytest.mark.parametrize("parallelism", PARALLELISMS)
+def test_two_ranks_agree_with_one(granite, tmp_path, monkeypatch, parallelism):
+    _compare_two_ranks_with_one(*granite, tmp_path, monkeypatch, parallelism)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_two_ranks_of_the_fused_step_agree_with_one(vllm, saved, tmp_path, monkeypatch, family):
+    """gpt-oss has biases that one rank alone may add, and DeepSeek a shared expert."""
+    monkeypatch.setenv("GPU_ROUTERS", "1")
+    folder, _ = saved(family, attentive=True, **MODELS[family][0])
+    copy = as_released if family == "deepseek_v3" else edited
+    folder = with_tokenizer(copy(folder, tmp_path / "model"))
+    log = _compare_two_ranks_with_one(folder, PROMPTS, tmp_path, monkeypatch, "tensor")
+    assert "Turnout runs the whole decode step" in log

@@ -71,8 +71,8 @@ def test_the_implementation_can_be_changed_and_changed_back(models):
     cache = model(IDS[:, :20]).past_key_values
     model.set_attn_implementation("turnout")
     assert_same_logits(model(IDS[:, 20:], past_key_values=cache).logits, expected[:, 20:])
-    with mock.patch.object(type(value_projection(model)), "forward", autospec=True) as forward:
-        forward.side_effect = lambda layer, x: torch.nn.functional.linear(x, layer.weight, layer.bias)
+    kind = type(value_projection(model))
+    with mock.patch.object(kind, "forward", autospec=True, side_effect=kind.forward) as forward:
         assert torch.equal(model(IDS).logits, first)
     assert value_projection(model) not in [call.args[0] for call in forward.call_args_list]
 

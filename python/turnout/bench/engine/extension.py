@@ -17,7 +17,16 @@ from turnout import _devices, _native
 from turnout.bench.engine import weights
 
 LOAD_FORMAT = "turnout_random"
-_OPERATIONS = ("moe", "moe_from_logits", "attention", "mla", "sparse_mla", "index_top_k")
+_OPERATIONS = (
+    "moe",
+    "moe_from_logits",
+    "attention",
+    "mla",
+    "sparse_mla",
+    "index_top_k",
+    "linear",
+    "rope_attention",
+)
 
 
 class RandomLoader(BaseModelLoader):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, eager_attention_forward
 
+from turnout._layers.joining import as_one_tensor, is_hooked, join_parameters
 from turnout._layers.linear import PackedLinear, join_packed, packed_of, packed_runs
 from turnout._layers.products import Linear, normalized, product
 from turnout._layers.rope import rotate, rotation
@@ -56,22 +57,13 @@ def fuse_norms(model: Any) -> None:
 def join(layers: Sequence[Any], device: torch.device) -> None:
     """For linear layers with the same input: puts their weights in one matrix, their biases in one vector."""
     if all(type(layer) in _DENSE for layer in layers):
-        _join_parameters([layer.weight for layer in layers], device)
-        _join_parameters([layer.bias for layer in layers], device)
+        join_parameters([layer.weight for layer in layers], device)
+        join_parameters([layer.bias for layer in layers], device)
         return
     join_packed(layers, device)
     for run, whole in packed_runs(layers):
         if whole is not None:
-            _join_parameters([layer.bias for layer in run], device)
-
-
-def _join_parameters(parameters: list[Any], device: torch.device) -> None:
-    if all(each is not None for each in parameters):
-        first, rows = parameters[0], [len(each) for each in parameters]
-        with torch.inference_mode(False):
-            whole = torch.empty(sum(rows), *first.shape[1:], dtype=first.dtype, device=device)
-            for parameter, view in zip(parameters, whole.split(rows), strict=True):
-                parameter.data = view.copy_(parameter.detach())
+            join_parameters([layer.bias for layer in run], device)
 
 
 def joined(layers: Sequence[Any]) -> Linear | None:
@@ -119,23 +111,7 @@ def _any_joined(layers: Sequence[Any]) -> bool:
 
 
 def _as_one_tensor(parts: list[Any]) -> Tensor | None:
-    first, rows = parts[0], 0
-    if any(type(part) is not nn.Parameter for part in parts):
-        return None
-    end = first.data_ptr()
-    for part in parts:
-        if part.data_ptr() != end or part.dtype != first.dtype or not part.is_contiguous():
-            return None
-        end, rows = end + part.nbytes, rows + part.shape[0]
-    storage = first.untyped_storage()
-    if end > storage.data_ptr() + storage.nbytes():
-        return None
-    whole: Tensor = first.as_strided((rows, *first.shape[1:]), first.stride())
-    return whole
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+    return as_one_tensor(parts) if all(type(part) is nn.Parameter for part in parts) else None
 
 
 def is_plain(layer: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32At
 from transformers.models.glm4_moe_lite.modeling_glm4_moe_lite import Glm4MoeLiteAttention
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttention
 
+from turnout._layers.joining import is_hooked
 from turnout._layers.mla.steps import MlaCache, MlaShape, MlaSteps
 from turnout._layers.rope import rotation
 from turnout.checkpoint.attention import read_shape
@@ -20,7 +21,7 @@ from turnout.checkpoint.loader import Checkpoint
 from turnout.integrations.transformers import private
 from turnout.integrations.transformers.attention import NAME
 from turnout.integrations.transformers.caches import CACHE, pop_cache
-from turnout.integrations.transformers.fusion import JoinedModule, is_hooked, is_plain, linears, matrix_of
+from turnout.integrations.transformers.fusion import JoinedModule, is_plain, linears, matrix_of
 from turnout.integrations.transformers.gradients import refusing_gradients
 from turnout.integrations.transformers.masks import additive_mask, indexer_masks, table_mask
 from turnout.integrations.transformers.paged import PagedStep

@@ -148,7 +148,12 @@ class PagedImpl(AttentionImpl):
         self.scale, self.kv_cache_dtype, self.sinks = scale, kv_cache_dtype, sinks
         self._window, self._softcap = sliding_window, logits_soft_cap or None
 
-    def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `attention`, but for the caches' scales."""
+        return {"scale": self.scale, "window": self._window, "sinks": self.sinks, "softcap": self._softcap}
+
+    def caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The keys and the values as Turnout takes them, and their scales."""
         scales = {}
         if self.kv_cache_dtype.startswith("fp8"):
@@ -161,7 +166,7 @@ class PagedImpl(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        keys, values, scales = self._caches(layer, kv_cache)
+        keys, values, scales = self.caches(layer, kv_cache)
         # A graph's padding may lengthen either side.
         tokens = min(len(key), len(slot_mapping))
         turnout.write_kv_cache(key[:tokens], value[:tokens], keys, values, slot_mapping[:tokens], **scales)
@@ -182,19 +187,8 @@ class PagedImpl(AttentionImpl):
             raise ValueError("output_scale is given; Turnout's attention does not quantise its output.")
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
-        keys, values, scales = self._caches(layer, kv_cache)
-        turnout.attention(
-            query,
-            keys,
-            values,
-            *attn_metadata.requests,
-            scale=self.scale,
-            window=self._window,
-            sinks=self.sinks,
-            softcap=self._softcap,
-            out=output,
-            **scales,
-        )
+        keys, values, scales = self.caches(layer, kv_cache)
+        turnout.attention(query, keys, values, *attn_metadata.requests, out=output, **self.options, **scales)
         return output
 
 

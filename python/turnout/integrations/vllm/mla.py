@@ -78,10 +78,14 @@ class LatentImpl:
         turnout.write_mla_cache(
             kv_c_normed[:tokens],
             k_pe[:tokens].flatten(1),
-            kv_cache.view(torch.float8_e4m3fn) if self._has_one_scale else kv_cache,
+            self.typed(kv_cache),
             slot_mapping[:tokens],
             cache_scale=k_scale if self._has_one_scale else None,
         )
+
+    def typed(self, cache: Tensor) -> Tensor:
+        """vLLM keeps FP8 as bytes."""
+        return cache.view(torch.float8_e4m3fn) if self._has_one_scale else cache
 
     def options(self, layer: Any) -> dict[str, Any]:
         """The keywords of `mla` and `sparse_mla`."""

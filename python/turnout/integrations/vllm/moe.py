@@ -21,7 +21,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm.platforms import current_platform
 
 import turnout
-from turnout.integrations.vllm import eligibility, modular, private, trial
+from turnout.integrations.vllm import eligibility, modular, policy, private, trial
 from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
 from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError, scheme_of
@@ -66,18 +66,6 @@ def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
     return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
 
 
-def _asked_precision() -> str | None:
-    extras = get_current_vllm_config().additional_config
-    # A program may give vLLM any object that has a hash.
-    settings = extras.get("turnout", {}) if isinstance(extras, dict) else {}
-    if settings not in ({}, {"input_precision": "native"}, {"input_precision": "fp8"}):
-        raise ValueError(
-            f'"turnout" in --additional-config is {settings!r}; '
-            'expected {"input_precision": "native"} or {"input_precision": "fp8"}.'
-        )
-    return str(settings["input_precision"]) if settings else None
-
-
 def _usual_precision(scheme: Scheme) -> str:
     """That of vLLM's own kernels on Hopper, which are the faster in prefill with FP8 on both sides."""
     is_w8a8 = scheme.format == "fp8" and scheme.quantizes_inputs
@@ -95,7 +83,7 @@ class TurnoutMethod(FusedMoEMethodBase):
         eligibility.check_scheme(config, scheme)
         modular.check(config)
         self._options = _activation_options(config)
-        asked = _asked_precision()
+        asked = policy.settings().get("input_precision")
         precision = asked or _usual_precision(scheme)
         self._options["input_precision"] = "native" if scheme.format == "dense" else precision
         self._has_static_inputs = scheme.static_inputs and self._options["input_precision"] == "fp8"
@@ -209,21 +197,28 @@ class TurnoutMethod(FusedMoEMethodBase):
     def apply_monolithic(
         self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor | UnfinalizedMoEOutput:
-        assert self.routing is not None
-        bias = layer.e_score_correction_bias
-        routing: dict[str, Any] = self.routing | {
-            "bias": None if bias is None else bias.float(),
-            # A graph's spare rows would each have experts read for them.
-            "padding": get_moe_padding_mask(x.shape[0]),
-        }
         if self.moe.should_defer_moe_finalize(x.shape[0]):
-            ids, gates = turnout.route(router_logits, layer.top_k, **routing)
+            ids, gates = turnout.route(router_logits, layer.top_k, **self._routing_of(layer, len(x)))
             # vLLM expects gates in x's dtype from experts that route.
             return self.apply(layer, x, gates.to(x.dtype), ids)
-        experts = self.experts(layer)
+        return self.route_and_run(layer, x, router_logits)
+
+    def route_and_run(self, layer: RoutedExperts, x: Tensor, logits: Tensor, scale: float = 1.0) -> Tensor:
+        """`scale` multiplies the gates."""
+        routing = self._routing_of(layer, len(x))
+        routing["scale"] *= scale
         return turnout.moe_from_logits(
-            x, experts, router_logits, layer.top_k, **routing, **self._call_options
+            x, self.experts(layer), logits, layer.top_k, **routing, **self._call_options
         )
+
+    def _routing_of(self, layer: RoutedExperts, tokens: int) -> dict[str, Any]:
+        assert self.routing is not None
+        bias = layer.e_score_correction_bias
+        return self.routing | {
+            "bias": None if bias is None else bias.float(),
+            # A graph's spare rows would each have experts read for them.
+            "padding": get_moe_padding_mask(tokens),
+        }
 
 
 def _method_for(layer: RoutedExperts) -> TurnoutMethod | None:

@@ -1,5 +1,7 @@
 """What the plugin's parts share in choosing between Turnout's kernels and vLLM's."""
 
+from typing import Any
+
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
@@ -12,6 +14,22 @@ from turnout import _devices
 logger = init_logger("vllm.turnout")
 
 _HOPPER = 90
+_SETTINGS: dict[str, tuple[Any, ...]] = {"input_precision": ("native", "fp8"), "fused_step": (True, False)}
+
+
+def settings() -> dict[str, Any]:
+    """What the user gave under "turnout" in --additional-config."""
+    extras = get_current_vllm_config().additional_config
+    # A program may give vLLM any object that has a hash.
+    given = extras.get("turnout", {}) if isinstance(extras, dict) else {}
+    if not isinstance(given, dict) or any(
+        value not in _SETTINGS.get(key, ()) for key, value in given.items()
+    ):
+        raise ValueError(
+            f'"turnout" in --additional-config is {given!r}; expected an object that may have '
+            '"input_precision" ("native" or "fp8") and "fused_step" (true or false).'
+        )
+    return given
 
 
 def is_forced() -> bool:

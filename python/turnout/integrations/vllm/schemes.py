@@ -86,9 +86,6 @@ def _fp8(layer: RoutedExperts, config: Any) -> Scheme:
 
 
 def _deepseek_v4(layer: RoutedExperts, config: Any) -> Scheme:
-    # Its config has the same name, and vLLM has kernels of its own for it on each GPU.
-    if "deepseek_v41" in type(config).__module__:
-        raise UnsupportedError("the model is DeepSeek-V4.1")
     if config.expert_dtype != "fp4":
         return _fp8(layer, config)
     if is_layer_skipped(layer.layer_name, config.ignored_layers, config.packed_modules_mapping):

@@ -1,0 +1,130 @@
+"""Runs a small batch's layers as one chain of Turnout's kernels. Importing this installs that.
+
+vLLM's model, its weights and its compiled forward stay as they are. While vLLM captures a whole CUDA graph
+for few tokens, or runs them with no compiler, each decoder layer has another forward.
+"""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from vllm import envs
+from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config
+from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from turnout.integrations.vllm import policy, release
+from turnout.integrations.vllm.policy import logger
+from turnout.integrations.vllm.schemes import UnsupportedError
+from turnout.integrations.vllm.step.attention import join_latent_projections
+from turnout.integrations.vllm.step.layer import FAMILIES, FusedLayer
+from turnout.integrations.vllm.step.products import Norm, expect
+
+
+def _check_deployment(config: Any) -> None:
+    parallel, offload = config.parallel_config, config.offload_config
+    expect(not envs.VLLM_BATCH_INVARIANT, "a token's bits must not depend on its batch")
+    expect(release.is_tested(), f"it was not tested on vLLM {release.installed()}")
+    if reason := policy.device_obstacle() or policy.device_objection():
+        raise UnsupportedError(reason.rstrip("."))
+    expect(config.lora_config is None, "LoRA is enabled")
+    expect(config.kv_transfer_config is None, "a KV connector watches each layer")
+    expect(not (parallel.use_ubatching or parallel.use_sequence_parallel_moe), "its batches are divided")
+    expect(
+        not (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size), "its weights are offloaded"
+    )
+    expect(
+        config.compilation_config.mode != CompilationMode.STOCK_TORCH_COMPILE,
+        "the whole model is compiled as one",
+    )
+
+
+def _runs_uncompiled(model: Any) -> bool:
+    """Else the lookup would start PyTorch's compiler, which cannot run while a graph is captured."""
+    embeddings = (each for each in model.children() if isinstance(each, VocabParallelEmbedding))
+    return all(each.tp_size == 1 or each.use_fused_embedding for each in embeddings)
+
+
+def _decline(reason: UnsupportedError) -> None:
+    logger.warning_once("The rest of a decode step stays on vLLM's kernels, not Turnout's: %s.", str(reason))
+
+
+class FusedStep:
+    """Hooks on the module around `model`, whose own call vLLM has replaced."""
+
+    def __init__(self, model: Any, owner: nn.Module) -> None:
+        self._model = model
+        self._layers: list[FusedLayer] | None = None
+        self._last_norm: Norm | None = None
+        self._max_tokens = 0
+        self._replaced: list[nn.Module] = []
+        self._skipped_before = False
+        owner.register_forward_pre_hook(self._enter, with_kwargs=True)
+        owner.register_forward_hook(self._leave, always_call=True)
+
+    def _read_layers(self) -> list[FusedLayer]:
+        """Once the weights have loaded. It reads no data, since a graph may be capturing."""
+        model = self._model
+        modules = model.layers[model.start_layer : model.end_layer]
+        try:
+            expect(
+                getattr(model.config, "llama_4_scaling", None) is None, "it scales its queries by position"
+            )
+            expect(model.do_not_compile or _runs_uncompiled(model), "its embedding needs the compiler")
+            layers = [FusedLayer(each, FAMILIES[type(model).__name__]) for each in modules]
+            self._last_norm = Norm(model.norm) if hasattr(model.norm, "weight") else None
+        except UnsupportedError as reason:
+            _decline(reason)
+            return []
+        self._max_tokens = min((each.max_tokens for each in layers), default=0)
+        logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)
+        return layers
+
+    def _enter(self, _owner: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if not is_forward_context_available():
+            return
+        context = get_forward_context()
+        mode = context.cudagraph_runtime_mode
+        is_eager = mode == CUDAGraphMode.NONE and self._model.do_not_compile
+        if not (mode == CUDAGraphMode.FULL or is_eager) or context.attn_metadata is None:
+            return
+        if self._layers is None:
+            self._layers = self._read_layers()
+        tokens = (keywords["positions"] if "positions" in keywords else arguments[1]).shape[-1]
+        if not 0 < tokens <= self._max_tokens or not all(
+            each.can_take(context, tokens) for each in self._layers
+        ):
+            return
+        self._skipped_before, context.skip_compiled = context.skip_compiled, True
+        for each in (*self._layers, *filter(None, [self._last_norm])):
+            each.module.forward = each.forward
+            self._replaced.append(each.module)
+
+    def _leave(self, *_: Any) -> None:
+        if self._replaced:
+            get_forward_context().skip_compiled = self._skipped_before
+        while self._replaced:
+            del self._replaced.pop().forward
+
+
+def _on_new_submodule(owner: nn.Module, _name: str, module: nn.Module | None) -> None:
+    kind = type(module)
+    if (
+        kind.__name__ not in FAMILIES
+        or not kind.__module__.startswith("vllm.")
+        or "turnout_step" in vars(module)
+        or not hasattr(module, "start_layer")  # EAGLE's draft for DeepSeek has a class of the same name.
+    ):
+        return
+    if not policy.settings().get("fused_step", True):
+        return
+    try:
+        _check_deployment(get_current_vllm_config())
+    except UnsupportedError as reason:
+        _decline(reason)
+        return
+    join_latent_projections(module)
+    vars(module)["turnout_step"] = FusedStep(module, owner)
+
+
+register_module_module_registration_hook(_on_new_submodule)

@@ -1,0 +1,107 @@
+"""vLLM's engine with its small batches on Turnout's fused step, against transformers."""
+
+import collections
+
+import pytest
+import torch
+
+import turnout
+from engines.generation import assert_generates, in_fp8_blocks
+from engines.ranks import as_released
+from models.support import edited
+
+LAYERS = 2
+MLA = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4}
+# The sizes, and a step's calls of `linear`. All but gpt-oss start with a dense layer.
+MODELS = {
+    "gpt_oss": (HEADS | {"head_dim": 64, "sliding_window": 20}, 3 + 3),
+    "qwen3_moe": (HEADS | {"head_dim": 128}, 4 + 3),
+    "deepseek_v2": (MLA | {"q_lora_rank": None}, 6 + 7),
+    "deepseek_v3": (MLA, 7 + 8),
+    "glm4_moe_lite": (MLA, 7 + 7),
+}
+# The first prompt is too long for the step, so each kind of forward reads what the other has cached.
+PROMPTS = (70, 3, 33)
+
+
+@pytest.fixture
+def calls(platform, monkeypatch):
+    monkeypatch.setenv("GPU_ROUTERS", "1")
+    counts = collections.Counter()
+
+    def counted(name, operation):
+        def call(*arguments, **options):
+            counts[name] += 1
+            return operation(*arguments, **options)
+
+        return call
+
+    for name in ("linear", "rms_norm", "rope_attention", "rope_write_mla"):
+        monkeypatch.setattr(turnout, name, counted(name, getattr(turnout, name)))
+    return counts
+
+
+def generates(platform, folder, stock, monkeypatch, **options):
+    if platform == "cuda":
+        options["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    assert_generates(platform, folder, stock, monkeypatch, PROMPTS, lambda _: None, block_size=16, **options)
+
+
+def checkpoint(saved, family, tmp_path, **sizes):
+    folder, stock = saved(family, attentive=True, **MODELS[family][0], **sizes)
+    if family in ("deepseek_v3", "glm4_moe_lite"):
+        folder = as_released(folder, tmp_path)
+    return folder, stock
+
+
+def steps(calls):
+    return (calls["rope_attention"] + calls["rope_write_mla"]) // LAYERS
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_step_is_a_few_calls_a_layer(platform, calls, saved, tmp_path, monkeypatch, family):
+    generates(platform, *checkpoint(saved, family, tmp_path), monkeypatch)
+    assert steps(calls) > 0
+    assert calls["linear"] == MODELS[family][1] * steps(calls)
+    # The last norm, and one before a router in fp32, which stays vLLM's.
+    assert calls["rms_norm"] == (2 if family == "glm4_moe_lite" else 1) * steps(calls)
+
+
+def test_a_draft_model_with_a_familys_name_is_left_alone(platform):
+    draft = type("DeepseekV2Model", (torch.nn.Module,), {"__module__": "vllm.deepseek_eagle"})()
+    owner = torch.nn.Module()
+    owner.model = draft
+    assert not owner._forward_pre_hooks
+
+
+@pytest.mark.parametrize("reason", ["setting", "routing", "scaling"])
+def test_the_step_stays_with_vllm(platform, calls, saved, tmp_path, monkeypatch, reason):
+    folder, stock = checkpoint(saved, "qwen3_moe" if reason == "routing" else "deepseek_v2", tmp_path)
+    options = {}
+    if reason == "setting":
+        options["additional_config"] = {"turnout": {"fused_step": False}}
+    elif reason == "routing":
+        monkeypatch.setattr("turnout.integrations.vllm.moe._route_options", lambda _: None)
+    else:
+        # It changes nothing at these positions.
+        scaling = {"original_max_position_embeddings": 8192, "beta": 0.1}
+        folder = edited(folder, tmp_path / "scaled", {"llama_4_scaling": scaling})
+    generates(platform, folder, stock, monkeypatch, **options)
+    assert not calls
+
+
+@pytest.mark.parametrize("platform", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_linear_layers_in_fp8_blocks(platform, calls, saved, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 256}
+    folder, stock = in_fp8_blocks(*checkpoint(saved, "qwen3_moe", tmp_path, **sizes), tmp_path)
+    # vLLM's prefill rounds its inputs to FP8.
+    generates(platform, folder, stock, monkeypatch, limit=0.08)
+    assert calls["linear"] == MODELS["qwen3_moe"][1] * steps(calls) > 0
