@@ -141,7 +141,7 @@ def test_long_ragged_rows_in_other_formats(target, format, input_precision, hidd
 @pytest.mark.parametrize("format", ["int4_128", "int4_128_zeros"])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(768, 256), (3328, 1280), (256, 384)])
 def test_int4_groups_at_every_alignment(target, format, hidden, intermediate):
-    """Rows of zero points that start inside a word, slices that do too, and scales that fill no whole word."""
+    """Rows and slices of zero points that start inside a word, and scales that fill no whole word."""
     if target.device == "cpu":
         hidden = min(hidden, 768)
     for gate_layout in GATE_LAYOUTS[:2]:

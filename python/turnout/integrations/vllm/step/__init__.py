@@ -96,7 +96,8 @@ class FusedStep:
         ):
             return
         self._skipped_before, context.skip_compiled = context.skip_compiled, True
-        for each in (*self._layers, *filter(None, [self._last_norm])):
+        parts: list[FusedLayer | Norm] = [*self._layers, *filter(None, [self._last_norm])]
+        for each in parts:
             each.module.forward = each.forward
             self._replaced.append(each.module)
 

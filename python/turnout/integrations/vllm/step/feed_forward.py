@@ -63,4 +63,6 @@ class Moe:
             out = shared.down(gate_up, activation="silu", bias=out)
         config = runner.moe_config
         is_partial = (config.tp_size > 1 or config.ep_size > 1) and not config.skip_final_all_reduce
-        return tensor_model_parallel_all_reduce(out) if is_partial else out
+        if is_partial:
+            out = tensor_model_parallel_all_reduce(out)
+        return out

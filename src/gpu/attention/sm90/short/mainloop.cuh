@@ -37,6 +37,7 @@ class WarpKeys {
     const int index = __ffs(static_cast<int>(owners)) - 1;
     const KeyRange seen = visible_keys(shuffle(params.requests.position_of(own_.request, query), index),
                                        problem.window, problem.max_keys);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
     pages_ = reinterpret_cast<const int32_t*>(shuffle(reinterpret_cast<uint64_t>(own_.pages), index));
     first_ = seen.begin + (warp * params.grid.cluster + place.rank) * tile_keys;
     end_ = seen.end;
@@ -100,6 +101,7 @@ __device__ __forceinline__ void load_tile(typename SharedStorage<C>::Tile& tile,
   for (int row = 0; row < warp_size; row += copy_rows) {
     const uint64_t from = shuffle(reinterpret_cast<uint64_t>(own.address), first_row + row);
     cp_async_zfill((present >> row & 1) != 0, (first ^ row % 8 * 16) + row * C::vectors * 16,
+                   // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
                    reinterpret_cast<const uint4*>(from) + vector, policy);
   }
 }
