@@ -94,8 +94,11 @@ __device__ __forceinline__ uint4 prepared_vector(const CacheWrite& call, const C
   if (rotation.interleaved) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float cosine = own % 2 == 0 ? angles.cosines.values[i] : angles.cosines.values[4 + i];
-      const float sine = own % 2 == 0 ? angles.sines.values[i] : angles.sines.values[4 + i];
+      // Of copies, or clang would choose between addresses, and put the angles in scratch memory.
+      const float cosines[2] = {angles.cosines.values[i], angles.cosines.values[4 + i]};
+      const float sines[2] = {angles.sines.values[i], angles.sines.values[4 + i]};
+      const float cosine = own % 2 == 0 ? +cosines[0] : +cosines[1];
+      const float sine = own % 2 == 0 ? +sines[0] : +sines[1];
       rotated.values[2 * i] = fmaf(values.values[2 * i], cosine, -values.values[2 * i + 1] * sine);
       rotated.values[2 * i + 1] = fmaf(values.values[2 * i + 1], cosine, values.values[2 * i] * sine);
     }

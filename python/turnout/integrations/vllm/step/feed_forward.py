@@ -56,9 +56,11 @@ class Moe:
     def __call__(self, x: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
         runner, shared, normed = self._runner, self._shared, torch.empty_like(x)
         logits = self._logits(x, norm, normed, residuals)
-        # The shared expert's first weights have come to L2 during attention.
+        # Here, the shared expert's first weights load while the router runs.
         gate_up = None if shared is None else shared.gate_up(normed)
-        out = self._method.route_and_run(runner.routed_experts, normed, logits, runner.routed_scaling_factor)
+        out: Tensor = self._method.route_and_run(
+            runner.routed_experts, normed, logits, runner.routed_scaling_factor
+        )
         if shared is not None and gate_up is not None:
             out = shared.down(gate_up, activation="silu", bias=out)
         config = runner.moe_config
