@@ -8,25 +8,18 @@ import torch
 import turnout
 from engines.generation import assert_generates, in_fp8_blocks
 from engines.ranks import as_released
+from engines.test_vllm_mla import DEEPSEEK
 from models.support import edited
 
 LAYERS = 2
-MLA = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 8,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
 HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4}
 # The sizes, and a step's calls of `linear`. All but gpt-oss start with a dense layer.
 MODELS = {
     "gpt_oss": (HEADS | {"head_dim": 64, "sliding_window": 20}, 3 + 3),
     "qwen3_moe": (HEADS | {"head_dim": 128}, 4 + 3),
-    "deepseek_v2": (MLA | {"q_lora_rank": None}, 6 + 7),
-    "deepseek_v3": (MLA, 7 + 8),
-    "glm4_moe_lite": (MLA, 7 + 7),
+    "deepseek_v2": (DEEPSEEK | {"q_lora_rank": None}, 6 + 7),
+    "deepseek_v3": (DEEPSEEK, 7 + 8),
+    "glm4_moe_lite": (DEEPSEEK, 7 + 7),
 }
 # The first prompt is too long for the step, so each kind of forward reads what the other has cached.
 PROMPTS = (70, 3, 33)

@@ -8,8 +8,9 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 
 import turnout
 from turnout._layers.joining import is_hooked
+from turnout._layers.products import HOPPER_TOKENS
 from turnout.integrations.vllm.moe import TurnoutMethod
-from turnout.integrations.vllm.step.products import DENSE_TOKENS, Norm, Product, expect, expect_class
+from turnout.integrations.vllm.step.products import Norm, Product, expect, expect_class
 
 
 class Mlp:
@@ -42,7 +43,7 @@ class Moe:
         shared = getattr(module, "shared_experts", None) or getattr(module, "shared_expert", None)
         self._shared = None if shared is None else Mlp(shared)
         self.max_tokens = min(
-            (each.max_tokens for each in (self._router, self._shared) if each), default=DENSE_TOKENS
+            (each.max_tokens for each in (self._router, self._shared) if each), default=HOPPER_TOKENS
         )
 
     def _logits(self, x: Tensor, norm: Norm, normed: Tensor, residuals: dict[str, Tensor]) -> Tensor:

@@ -13,10 +13,11 @@ from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKern
 
 import turnout
 from turnout._layers.joining import as_one_tensor, is_hooked
+from turnout._layers.products import COLUMN_MULTIPLE, HOPPER_TOKENS
 from turnout.integrations.vllm.schemes import UnsupportedError
 
-# Up to here a layer is faster on `linear` than on cuBLAS. vLLM's FP8 GEMM overtakes it sooner.
-DENSE_TOKENS, _FP8_TOKENS = 64, 16
+# vLLM's FP8 GEMM overtakes `linear` sooner than cuBLAS does.
+_FP8_TOKENS = 16
 _DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -93,10 +94,10 @@ class Product:
             if self._is_dense:
                 weight = layer.weight
                 expect(weight.dtype in _DTYPES and weight.dim() == 2, f"a linear layer is in {weight.dtype}")
-                expect(weight.shape[1] % 8 == 0, f"a linear layer has {weight.shape[1]} inputs")
+                expect(weight.shape[1] % COLUMN_MULTIPLE == 0, f"a linear layer has {weight.shape[1]} inputs")
             else:
                 expect(_is_in_fp8_blocks(layer), f"its linear layers use {type(layer.quant_method).__name__}")
-        self.max_tokens = DENSE_TOKENS if self._is_dense else _FP8_TOKENS
+        self.max_tokens = HOPPER_TOKENS if self._is_dense else _FP8_TOKENS
 
     def _weights(self) -> list[turnout.Weight]:
         if not self._is_dense:
