@@ -4,9 +4,9 @@
 // Warp roles: all alike. Each has two stages of its own, filled by cp.async. Results are merged in a fixed
 //   order, first within a block and then through the cluster's shared memory.
 // Shared memory: 96 KiB of stages, and up to 16 KiB besides.
-// Bound: latency, of instructions as much as of memory. So each warp finds its first keys while the previous
-// kernel
-//   still runs, and brings them to L2. Afterwards it only checks that the batch's arrays have not changed.
+// Bound: latency, of instructions as much as of memory. So each warp finds its first keys while the
+//   previous kernel still runs, and brings them to L2. Afterwards it only checks that the batch's arrays have
+//   not changed.
 #include "gpu/attention/sm90/short/mainloop.cuh"
 #include "gpu/cache/prepare.cuh"
 #include "gpu/pipeline/prefetch.cuh"

@@ -1,8 +1,7 @@
 // `linear` by mma, for few tokens and any format.
 //
 // Tile: up to 48 weight rows, the mma's A operand, by 8, 16 or 32 tokens. The host chooses the rows so that
-// all
-//   SMs get as many.
+//   all SMs get as many.
 // Warp roles: 8 consumers split K, each with a TMA pipeline of its own, and add their partial sums in a fixed
 //   order; 1 prefetches weights to L2 while the previous kernel still runs.
 // Shared memory: up to 100 KiB of stages, so that attention's or a router's block fits beside this one.

@@ -26,7 +26,7 @@ struct Config {
   static constexpr int columns = step_columns(Decoder::bits);
   static constexpr int blocks = columns / block_columns;
   static constexpr int step_bytes = columns * Decoder::bits / 8;
-  /// Where registers allow, the next call's block is resident beside this one's.
+  /// With at most 96, another block fits on the SM.
   static constexpr int registers = TokenTiles > 2 ? 168 : (TokenTiles == 1 && is_dense ? 80 : 96);
   /// Loading a step ahead takes a second set of registers for x.
   static constexpr bool loads_ahead = TokenTiles == 1 || is_dense;
