@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from oracle import floats, nearest_e4m3, rms_norm
+from oracle import E4M3, SCALED_AMAX, floats, nearest_e4m3, rms_norm
 
 # Bounds the scores that are held at once.
 SCORES_AT_ONCE = 2**26
@@ -185,14 +185,16 @@ def slots_at(positions, block_table, query_starts, page_size):
     return (pages * page_size + positions % page_size).where(positions >= 0, -1)
 
 
-def e4m3(values, scale):
+def e4m3(values, scale, dtype=E4M3):
     """The quotient is taken in fp32."""
     quotient = (values.double() / scale.double()).float()
-    return nearest_e4m3(quotient).float().to(torch.float8_e4m3fn)
+    return nearest_e4m3(quotient, dtype).float().to(dtype)
 
 
-def _scale_of(values, least):
-    return (values.float().abs().amax(-1, keepdim=True).clamp(min=least).double() / 448).float()
+def _scale_of(values, least, dtype=E4M3):
+    return (
+        values.float().abs().amax(-1, keepdim=True).clamp(min=least).double() / SCALED_AMAX[dtype]
+    ).float()
 
 
 def _next_power_of_two(scales):
@@ -212,9 +214,9 @@ def grouped_rows(latent, rope, unrounded=None):
     return torch.cat([each.contiguous().view(torch.uint8) for each in parts if each.shape[1]], 1)
 
 
-def index_rows(keys, round_scales):
+def index_rows(keys, round_scales, dtype=E4M3):
     """The indexer's codes, and each key's scale."""
-    scales = _scale_of(keys, 1e-4)
+    scales = _scale_of(keys, 1e-4, dtype)
     if round_scales:
         scales = _next_power_of_two(scales)
-    return e4m3(keys, scales), scales[:, 0]
+    return e4m3(keys, scales, dtype), scales[:, 0]

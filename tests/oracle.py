@@ -11,17 +11,21 @@ import math
 import torch
 
 
-def _small_float(code, exponent_bits, mantissa_bits):
-    bias = 2 ** (exponent_bits - 1) - 1
+def _small_float(code, exponent_bits, mantissa_bits, bias):
     exponent = (code >> mantissa_bits) % 2**exponent_bits
     fraction = code % 2**mantissa_bits / 2**mantissa_bits
     magnitude = (1 + fraction) * 2.0 ** (exponent - bias) if exponent else fraction * 2.0 ** (1 - bias)
     return -magnitude if code >> (exponent_bits + mantissa_bits) else magnitude
 
 
+E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+FP8 = {"e4m3": E4M3, "e4m3fnuz": FNUZ}
+# Where a dynamic scale puts the largest magnitude.
+SCALED_AMAX = {E4M3: 448, FNUZ: 224}
 CODES = {
-    "e2m1": [_small_float(code, 2, 1) for code in range(16)],
-    "e4m3": [math.nan if code % 128 == 127 else _small_float(code, 4, 3) for code in range(256)],
+    "e2m1": [_small_float(code, 2, 1, 1) for code in range(16)],
+    "e4m3": [math.nan if code % 128 == 127 else _small_float(code, 4, 3, 7) for code in range(256)],
+    "e4m3fnuz": [math.nan if code == 128 else _small_float(code, 4, 3, 8) for code in range(256)],
     "e8m0": [2.0 ** (code - 127) for code in range(255)] + [math.nan],
 }
 
@@ -36,8 +40,8 @@ def _decode(name, codes):
 
 
 def floats(values):
-    if values.dtype == torch.float8_e4m3fn:
-        return _decode("e4m3", values)
+    if values.dtype in (E4M3, FNUZ):
+        return _decode("e4m3" if values.dtype == E4M3 else "e4m3fnuz", values)
     return _decode("e8m0", values) if values.itemsize == 1 else values.double()
 
 
@@ -68,18 +72,21 @@ def matrix(weight, expert):
     return values
 
 
-def nearest_e4m3(values):
+def nearest_e4m3(values, dtype=E4M3):
     """Saturating, ties to even."""
-    values = values.double().clamp(-448, 448)
+    largest, least_normal = (448, 2.0**-6) if dtype == E4M3 else (240, 2.0**-7)
+    values = values.double().clamp(-largest, largest)
     # Masking off sign and mantissa leaves the power of two at or below the magnitude.
     power = (values.view(torch.int64) & 0x7FF0000000000000).view(torch.float64)
-    step = power.clamp(2.0**-6, 256) / 8
+    step = power.clamp(least_normal, 256) / 8
     return (values / step).round() * step
 
 
-def _through_8_bits(values, precision, static_scale):
+def _through_8_bits(values, precision, static_scale, fp8):
     """The rule is in fp32: one scale per token and 128 channels, which maps their largest to the top code."""
-    nearest, top = (nearest_e4m3, 448) if precision == "fp8" else (torch.round, 127)
+    nearest, top = torch.round, 127
+    if precision == "fp8":
+        nearest, top = functools.partial(nearest_e4m3, dtype=fp8), SCALED_AMAX[fp8]
     values = values.float()
     if static_scale is not None:
         return nearest(values / static_scale) * static_scale.double()
@@ -127,7 +134,9 @@ def _project(experts, stage, expert, inputs, factor=1.0):
     if experts.input_precision != "native" and inputs.numel() > 0:
         scales = experts.input_scales and experts.input_scales[stage]
         scale = None if scales is None else scales[expert % len(scales)]
-        inputs = _through_8_bits(inputs, experts.input_precision, scale)
+        inputs = _through_8_bits(
+            inputs, experts.input_precision, scale, FNUZ if weight.values.dtype == FNUZ else E4M3
+        )
     projected = inputs @ matrix(weight, expert).T * factor
     return projected if bias is None else projected + bias[expert].double()
 

@@ -14,7 +14,7 @@ from turnout._ops.plan import CPU, H100
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "support.md"
 KERNELS = _native.kernel_names(H100)
 HIDDEN, INTERMEDIATE = 1024, 512
-HALVES, E4M3 = (torch.bfloat16, torch.float16), torch.float8_e4m3fn
+HALVES, E4M3, FNUZ = (torch.bfloat16, torch.float16), torch.float8_e4m3fn, torch.float8_e4m3fnuz
 PAGE_SIZES = (1, 16, 24, 64)
 
 
@@ -35,6 +35,11 @@ def _with_zero_points(shape, dtype):
     return Weight.int4(weight.values, weight.scales, weight.scales.to(torch.uint8))
 
 
+def _fnuz(shape, dtype):
+    weight = _packed("fp8")(shape, dtype)
+    return Weight.fp8(weight.values.view(FNUZ), weight.scales)
+
+
 WEIGHTS = {
     "dense, in x's dtype": _dense,
     "dense, fp32": lambda shape, _: _dense(shape, torch.float32),
@@ -46,6 +51,7 @@ WEIGHTS = {
     "FP8, a scale per row": _packed("fp8", lambda _, columns: (1, columns)),
     "FP8, a scale per matrix": _packed("fp8", lambda rows, columns: (rows, columns)),
     "MXFP8": _packed("fp8", lambda *_: (1, 32)),
+    "FP8 in e4m3fnuz": _fnuz,
     "NVFP4": _packed("nvfp4"),
     "int4": _packed("int4"),
     "int4 with zero points": _with_zero_points,
@@ -100,17 +106,17 @@ def _batch():
 def _cache(dtype, format, *shape):
     if format == "grouped":
         return torch.empty(*shape[:2], 528 + 2 * (shape[2] - 512), dtype=torch.uint8)
-    return torch.empty(shape, dtype=E4M3 if format == "e4m3" else dtype)
+    return torch.empty(shape, dtype={"e4m3": E4M3, "e4m3fnuz": FNUZ}.get(format, dtype))
 
 
-def _attention(key_dim, value_dim):
+def _attention(key_dim, value_dim, formats=("plain", "e4m3")):
     def explain(dtype, format, page_size, window, softcap, kernel):
         q = torch.empty(2, 24, key_dim, dtype=dtype)
         caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
         options = 1.0, window, torch.empty(24), softcap, None, None, None, True, kernel
         return _native.explain_attention(H100, q, *caches, *_batch(), *options)
 
-    mixes = itertools.product(HALVES, ("plain", "e4m3"), PAGE_SIZES, (None, 128), (None, 30.0))
+    mixes = itertools.product(HALVES, formats, PAGE_SIZES, (None, 128), (None, 30.0))
     return [functools.partial(explain, *mix) for mix in mixes]
 
 
@@ -129,18 +135,18 @@ def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
     return [functools.partial(explain, *mix) for mix in mixes]
 
 
-def _indexer(head_counts, dims):
+def _indexer(head_counts, dims, fp8=E4M3):
     def explain(heads, dim, dtypes, page_size, kernel):
         q, cache = (
             torch.empty(1, heads, dim, dtype=dtypes[0]),
             torch.empty(4, page_size, dim, dtype=dtypes[1]),
         )
-        scales = torch.empty(4, page_size) if cache.dtype == E4M3 else None
+        scales = torch.empty(4, page_size) if cache.dtype == fp8 else None
         return _native.explain_index_top_k(
             H100, q, torch.empty(1, heads), cache, *_batch(), 2048, scales, False, kernel
         )
 
-    dtypes = [(E4M3, E4M3), *((half, key) for half in HALVES for key in (half, E4M3))]
+    dtypes = [(q, fp8) for q in (fp8, *HALVES)] + [(half, half) for half in HALVES if fp8 == E4M3]
     return [
         functools.partial(explain, *mix) for mix in itertools.product(head_counts, dims, dtypes, PAGE_SIZES)
     ]
@@ -151,9 +157,11 @@ def _attention_rows():
     return {
         f"`attention`, keys of {key} and values of {value}": _attention(key, value) for key, value in sizes
     } | {
+        "`attention`, a cache in e4m3fnuz": _attention(128, 128, ("e4m3fnuz",)),
         "MLA, latent 512 or 256, rope 64 or 0": _mla((512, 256), (64, 0)),
         "MLA, a cache with group scales, bf16": _mla((512,), (64, 0), ("grouped",), (torch.bfloat16,)),
         "MLA, a cache with group scales, fp16": _mla((512,), (64, 0), ("grouped",), (torch.float16,)),
+        "MLA, a cache in e4m3fnuz": _mla((512,), (64,), ("e4m3fnuz",)),
         "MLA, latent 128": _mla((128,), (64,)),
         "MLA, rope 128": _mla((256,), (128,)),
     }
@@ -164,6 +172,7 @@ def _indexer_rows():
         "32 or 64 heads of 128": _indexer((32, 64), (128,)),
         "16 heads": _indexer((16,), (128,)),
         "heads of 256": _indexer((64,), (256,)),
+        "keys in e4m3fnuz": _indexer((32, 64), (128,), FNUZ),
     }
 
 

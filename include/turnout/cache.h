@@ -1,7 +1,8 @@
 // Writes of new tokens into paged caches, converted to the cache's format on the way.
 //
 // `slots`: int32 or int64 [tokens] of page * page_size + offset, all different. One outside the cache is
-// skipped. Inputs are bf16 or fp16. An e4m3 cache holds value / scale, saturating at 448.
+// skipped. Inputs are bf16 or fp16. An e4m3 cache holds value / scale, saturating at 448, or at 240 in
+// e4m3fnuz.
 #pragma once
 
 #include "turnout/attention.h"
@@ -34,8 +35,8 @@ void rope_write_mla(const TensorView& q_rope, const TensorView& latent, const Te
                     const TensorView& cache, const TensorView& slots, const Rope& rotation,
                     const TensorView& out, const RopeWriteMlaOptions& options = {}, Stream stream = nullptr);
 
-/// `keys`: [tokens, dim]. An e4m3 key's scale is max(its largest magnitude, 1e-4) / 448, raised to a power of
-/// two if `round_scales`.
+/// `keys`: [tokens, dim]. An e4m3 key's scale is max(its largest magnitude, 1e-4) / 448, or / 224 in
+/// e4m3fnuz, raised to a power of two if `round_scales`.
 void write_index_cache(const TensorView& keys, const IndexCache& cache, const TensorView& slots,
                        bool round_scales = false, Stream stream = nullptr);
 

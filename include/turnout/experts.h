@@ -19,7 +19,7 @@ enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, swiglu_oai, relu2,
 enum class GateLayout : std::uint8_t { separated, interleaved, none };
 
 /// What both GEMMs read: x's own dtype, or e4m3 or int8 with a scale per token and 128 channels.
-/// int8 is for the CPU only.
+/// The FP8 inputs of an e4m3fnuz weight are e4m3fnuz too. int8 is for the CPU only.
 enum class InputPrecision : std::uint8_t { native, fp8, int8 };
 
 struct ExpertsOptions {

@@ -6,7 +6,9 @@
 
 namespace turnout {
 
-enum class DType : std::uint8_t { bf16, fp16, fp32, fp64, e4m3, e8m0, uint8, int32, int64 };
+/// `e4m3fnuz` is the FP8 of AMD's gfx942. It can stand wherever the API takes e4m3 values, but not for
+/// NVFP4's scales.
+enum class DType : std::uint8_t { bf16, fp16, fp32, fp64, e4m3, e8m0, uint8, int32, int64, e4m3fnuz };
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {

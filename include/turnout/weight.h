@@ -26,7 +26,7 @@ class Weight {
   /// `blocks`: uint8 [E, N, K/32, 16] or [E, N, K/2]. `scales`: uint8 or e8m0 [E, N, K/32].
   static Weight mxfp4(const TensorView& blocks, const TensorView& scales);
 
-  /// `values`: e4m3 [E, N, K]. `scales`: fp32, bf16, fp16 or e8m0
+  /// `values`: e4m3 or e4m3fnuz [E, N, K]. `scales`: fp32, bf16, fp16 or e8m0
   /// [E, ceil(N / block_rows), ceil(K / block_columns)]. `block_columns` is a multiple of 32.
   static Weight fp8(const TensorView& values, const TensorView& scales, std::int64_t block_rows = 128,
                     std::int64_t block_columns = 128);

@@ -20,15 +20,16 @@ struct KnownDType {
   DLDataTypeCode code;
 };
 
-constexpr std::array<KnownDType, 9> known_dtypes{{{"bf16", DType::bf16, kDLBfloat},
-                                                  {"fp16", DType::fp16, kDLFloat},
-                                                  {"fp32", DType::fp32, kDLFloat},
-                                                  {"fp64", DType::fp64, kDLFloat},
-                                                  {"e4m3", DType::e4m3, kDLFloat8_e4m3fn},
-                                                  {"e8m0", DType::e8m0, kDLFloat8_e8m0fnu},
-                                                  {"uint8", DType::uint8, kDLUInt},
-                                                  {"int32", DType::int32, kDLInt},
-                                                  {"int64", DType::int64, kDLInt}}};
+constexpr std::array<KnownDType, 10> known_dtypes{{{"bf16", DType::bf16, kDLBfloat},
+                                                   {"fp16", DType::fp16, kDLFloat},
+                                                   {"fp32", DType::fp32, kDLFloat},
+                                                   {"fp64", DType::fp64, kDLFloat},
+                                                   {"e4m3", DType::e4m3, kDLFloat8_e4m3fn},
+                                                   {"e8m0", DType::e8m0, kDLFloat8_e8m0fnu},
+                                                   {"uint8", DType::uint8, kDLUInt},
+                                                   {"int32", DType::int32, kDLInt},
+                                                   {"int64", DType::int64, kDLInt},
+                                                   {"e4m3fnuz", DType::e4m3fnuz, kDLFloat8_e4m3fnuz}}};
 
 /// What `use_tensors` was given, once, as the package loaded. Its references are never released.
 struct Framework {

@@ -18,6 +18,7 @@ DTYPES = {
     torch.float32: _native.DType.fp32,
     torch.float64: _native.DType.fp64,
     torch.float8_e4m3fn: _native.DType.e4m3,
+    torch.float8_e4m3fnuz: _native.DType.e4m3fnuz,
     torch.float8_e8m0fnu: _native.DType.e8m0,
     torch.uint8: _native.DType.uint8,
     torch.int32: _native.DType.int32,

@@ -7,7 +7,7 @@ namespace turnout {
 
 const char* name_of(DType dtype) {
   constexpr std::array names{"bfloat16",       "float16", "float32", "float64", "float8_e4m3fn",
-                             "float8_e8m0fnu", "uint8",   "int32",   "int64"};
+                             "float8_e8m0fnu", "uint8",   "int32",   "int64",   "float8_e4m3fnuz"};
   const auto index = static_cast<size_t>(dtype);
   return index < names.size() ? names[index] : "unknown";
 }

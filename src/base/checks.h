@@ -20,6 +20,7 @@ inline constexpr int vector_bytes = 16;
 const char* name_of(DType dtype);
 inline const char* name_of(Format format) { return traits_of(format).name; }
 inline const char* name_of(const WeightData& weight) {
+  if (weight.fp8_dtype() == DType::e4m3fnuz) return "fp8 (e4m3fnuz)";
   return traits_of(weight.format).code == Code::of_dtype ? name_of(weight.values.dtype)
                                                          : name_of(weight.format);
 }

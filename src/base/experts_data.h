@@ -33,9 +33,10 @@ TURNOUT_HOST_DEVICE inline float static_scale_of(const Array2d& scales, int expe
 }
 
 /// An expert's static scale if it has a usable one, or else the dynamic scale of a group of FP8 inputs.
-TURNOUT_HOST_DEVICE inline float fp8_input_scale(const Array2d& static_scales, int expert, float amax) {
+TURNOUT_HOST_DEVICE inline float fp8_input_scale(const Array2d& static_scales, int expert, float amax,
+                                                 DType fp8 = DType::e4m3) {
   const float scale = static_scale_of(static_scales, expert);
-  return is_usable_scale(scale) ? scale : fp8_input_scale(amax);
+  return is_usable_scale(scale) ? scale : fp8_input_scale(amax, fp8);
 }
 
 /// `count` and `intermediate` may be 0, on an empty rank; a down bias still counts.

@@ -10,7 +10,18 @@ enum class CacheFormat : uint8_t {
   plain,        ///< the queries' dtype
   e4m3,         ///< with one scale for the cache, or for each head
   e4m3_groups,  ///< MLA only: see `GroupedRow`
+  e4m3fnuz,     ///< scaled as `e4m3` is
 };
+
+/// Of the codes of any format but `plain`.
+TURNOUT_HOST_DEVICE constexpr DType fp8_dtype_of(CacheFormat format) {
+  return format == CacheFormat::e4m3fnuz ? DType::e4m3fnuz : DType::e4m3;
+}
+
+/// Whether a row is FP8 codes and nothing else.
+TURNOUT_HOST_DEVICE constexpr bool is_all_fp8(CacheFormat format) {
+  return format == CacheFormat::e4m3 || format == CacheFormat::e4m3fnuz;
+}
 
 /// A row of `CacheFormat::e4m3_groups`: the latent's e4m3 codes, their fp32 scales, the rope values in bf16.
 struct GroupedRow {

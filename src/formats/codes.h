@@ -25,6 +25,11 @@ TURNOUT_HOST_DEVICE inline uint32_t bits_of(float value) {
 inline constexpr uint32_t nan_bits = 0x7FC00000U;
 inline constexpr uint32_t infinity_bits = 0x7F800000U;
 inline constexpr float e4m3_max = 448.0F;
+inline constexpr float e4m3fnuz_max = 240.0F;
+
+TURNOUT_HOST_DEVICE constexpr bool is_fp8(DType dtype) {
+  return dtype == DType::e4m3 || dtype == DType::e4m3fnuz;
+}
 
 TURNOUT_HOST_DEVICE inline bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
@@ -57,6 +62,16 @@ TURNOUT_HOST_DEVICE inline float e4m3_value(uint32_t code) {
                    code >> 7);
 }
 
+/// Half of e4m3's value, but the largest codes are numbers, and the only NaN takes the place of -0.
+TURNOUT_HOST_DEVICE inline float e4m3fnuz_value(uint32_t code) {
+  if (code == 0x80U) return float_from_bits(nan_bits);
+  return with_sign(small_float_magnitude<3, 8>(code & 0x7FU), code >> 7);
+}
+
+TURNOUT_HOST_DEVICE inline float fp8_value(uint32_t code, DType fp8) {
+  return fp8 == DType::e4m3fnuz ? e4m3fnuz_value(code) : e4m3_value(code);
+}
+
 TURNOUT_HOST_DEVICE inline float e2m1_value(uint32_t code) {
   return with_sign(small_float_magnitude<1, 1>(code & 7U), code >> 3);
 }
@@ -66,7 +81,7 @@ TURNOUT_HOST_DEVICE inline float e8m0_value(uint32_t code) {
   return float_from_bits(code == 0 ? 0x00400000U : code << 23);
 }
 
-/// Element `index` of an array of any floating dtype up to fp32.
+/// Element `index` of an array of any dtype that a scale may have. e4m3fnuz is not one: see `fp8_value`.
 TURNOUT_HOST_DEVICE inline float load_float(const void* data, DType dtype, int64_t index) {
   switch (dtype) {
     case DType::bf16:
@@ -114,6 +129,17 @@ TURNOUT_HOST_DEVICE inline uint8_t e4m3_code(float value) {
                               bits_of(value) >> 31 << 7);
 }
 
+/// Saturates at 240.
+TURNOUT_HOST_DEVICE inline uint8_t e4m3fnuz_code(float value) {
+  if ((bits_of(value) & 0x7FFFFFFFU) > infinity_bits) return 0x80;
+  const uint32_t magnitude = nearest_magnitude_code<3, 8>(fminf(fabsf(value), e4m3fnuz_max));
+  return static_cast<uint8_t>(magnitude == 0 ? 0 : magnitude | bits_of(value) >> 31 << 7);
+}
+
+TURNOUT_HOST_DEVICE inline uint8_t fp8_code(float value, DType fp8) {
+  return fp8 == DType::e4m3fnuz ? e4m3fnuz_code(value) : e4m3_code(value);
+}
+
 /// The code of `value` in bf16 or fp16.
 TURNOUT_HOST_DEVICE inline uint16_t half_code(float value, DType dtype) {
   return dtype == DType::bf16 ? bf16_code(value) : fp16_code(value);
@@ -124,12 +150,24 @@ TURNOUT_HOST_DEVICE inline float rounded_to(DType dtype, float value) {
   return dtype == DType::bf16 ? bf16_value(bf16_code(value)) : fp16_value(fp16_code(value));
 }
 
+TURNOUT_HOST_DEVICE inline float nearest_fp8(float value, DType fp8) {
+  return fp8_value(fp8_code(value, fp8), fp8);
+}
+
+/// Where a dynamic scale puts the largest magnitude. With 224, as in the engines, both types give the same
+/// values.
+TURNOUT_HOST_DEVICE constexpr float scaled_amax(DType fp8) {
+  return fp8 == DType::e4m3fnuz ? e4m3_max / 2 : e4m3_max;
+}
+
 /// 8-bit inputs share one dynamic scale per token and this many channels; the last group may be shorter.
 inline constexpr int fp8_input_group = 128;
 
-/// An input is stored as e4m3_code(value / scale). The lower bound keeps an all-zero group from dividing by
+/// An input is stored as fp8_code(value / scale). The lower bound keeps an all-zero group from dividing by
 /// zero.
-TURNOUT_HOST_DEVICE inline float fp8_input_scale(float amax) { return fmaxf(amax, 1e-30F) / e4m3_max; }
+TURNOUT_HOST_DEVICE inline float fp8_input_scale(float amax, DType fp8 = DType::e4m3) {
+  return fmaxf(amax, 1e-30F) / scaled_amax(fp8);
+}
 
 /// An input is stored as the integer nearest to value / scale, ties to even.
 TURNOUT_HOST_DEVICE inline float int8_input_scale(float amax) { return fmaxf(amax, 1e-30F) / 127; }

@@ -8,7 +8,7 @@
 
 namespace turnout {
 
-/// How one value is coded, before any scale.
+/// How one value is coded, before any scale. `e4m3` covers e4m3fnuz: see `WeightData::fp8_dtype`.
 enum class Code : uint8_t { of_dtype, e4m3, e2m1, int4 };
 
 struct FormatTraits {

@@ -84,7 +84,7 @@ Weight Weight::fp8(const TensorView& values, const TensorView& scales, int64_t b
                    int64_t block_columns) {
   constexpr const char* function = "Weight.fp8";
   Argument(function, "values", values)
-      .dtype({DType::e4m3})
+      .dtype({DType::e4m3, DType::e4m3fnuz})
       .shape({"experts", "rows", "columns"})
       .contiguous_rows();
   WeightData data = make_weight(function, "values", Format::fp8, values, values.shape[2]);

@@ -85,6 +85,11 @@ struct WeightData {
     return !trait_is<&FormatTraits::has_scales, false>(format);
   }
 
+  /// Of an FP8 weight's codes, and of any weight's FP8 inputs.
+  [[nodiscard]] TURNOUT_HOST_DEVICE DType fp8_dtype() const {
+    return values.dtype == DType::e4m3fnuz ? DType::e4m3fnuz : DType::e4m3;
+  }
+
   /// The int4 code that stands for 0.
   [[nodiscard]] TURNOUT_HOST_DEVICE int zero_point(int expert, int row, int column) const {
     return zeros.data != nullptr ? zeros.row(expert, row)[column / block_columns] & 15 : 8;
@@ -93,9 +98,8 @@ struct WeightData {
   /// The element before any scale.
   [[nodiscard]] TURNOUT_HOST_DEVICE float code_value(int expert, int row, int column) const {
     const uint8_t* bytes = values.row(expert, row);
-    if (has_code<Code::of_dtype>() || has_code<Code::e4m3>()) {
-      return load_float(bytes, values.dtype, column * column_stride);
-    }
+    if (has_code<Code::of_dtype>()) return load_float(bytes, values.dtype, column * column_stride);
+    if (has_code<Code::e4m3>()) return fp8_value(bytes[column], values.dtype);
     const uint32_t nibble = bytes[column / 2] >> (column % 2 * 4) & 15U;
     if (!has_code<Code::int4>()) return e2m1_value(nibble);
     return static_cast<float>(static_cast<int>(nibble) - zero_point(expert, row, column));

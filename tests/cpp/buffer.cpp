@@ -87,7 +87,8 @@ void Buffer::set(int64_t element, double value) const {
     case DType::fp64:
       return write(to, value);
     case DType::e4m3:
-      return write(to, e4m3_code(static_cast<float>(value)));
+    case DType::e4m3fnuz:
+      return write(to, fp8_code(static_cast<float>(value), view_.dtype));
     case DType::e8m0:
     case DType::uint8:
       return write(to, static_cast<uint8_t>(value));
@@ -109,6 +110,8 @@ double Buffer::get(int64_t element) const {
       return read<int32_t>(from);
     case DType::int64:
       return read<int64_t>(from);
+    case DType::e4m3fnuz:
+      return e4m3fnuz_value(*from);
     default:
       return load_float(from, view_.dtype, 0);
   }

@@ -49,7 +49,7 @@ TEST(PagedErrors, QueriesAndCaches) {
   expect_refused([](auto& a) { a.q.shape[2] = 8; },
                  "k_cache has shape [33, 16, 2, 16]; expected [pages, page_size, kv_heads, 8].");
   expect_refused([](auto& a) { a.keys.dtype = DType::fp16; },
-                 "k_cache has dtype float16; expected bfloat16 or float8_e4m3fn.", type);
+                 "k_cache has dtype float16; expected bfloat16, float8_e4m3fn or float8_e4m3fnuz.", type);
   expect_refused([](auto& a) { a.values.dtype = DType::e4m3; }, "v_cache has dtype float8_e4m3fn; expected",
                  type);
   expect_refused([](auto& a) { a.values.shape[0] = 3; },

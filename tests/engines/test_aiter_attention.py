@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import attention_oracle
+from attention_oracle import raw
 from engines.calls import DEVICES, as_served, assert_rows_close, assert_scores_close, flat_pages, index_pages
-from ops.attention_cases import ATTENTION, E4M3, MLA, SPARSE_MLA, IndexerCase, poisoned
+from ops.attention_cases import ATTENTION, MLA, SPARSE_MLA, IndexerCase, poisoned
 from ops.cases import Draw
+from oracle import E4M3, FNUZ, FP8
 from turnout.integrations import aiter
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -21,7 +23,7 @@ FP8_INDEXER = {"q_dtype": "e4m3", "key_dtype": "e4m3", "exact": False}
 def quantise_queries(call):
     """The codes and their scale. The call then holds the values that they stand for."""
     scale = torch.tensor(0.011, device=call["q"].device)
-    codes = attention_oracle.e4m3(call["q"], scale)
+    codes = attention_oracle.e4m3(call["q"], scale, call.get("k_cache", call.get("cache")).dtype)
     call["q"] = codes.double() * scale
     return codes, scale
 
@@ -38,6 +40,7 @@ def mla_arguments(call):
         MLA.but(requests="speculative", page_size=1),
         MLA.but(requests=((1, 40), (1, 0), (1, 16), (0, 0)), page_size=16),
         MLA.but(requests="decode", page_size=1, format="e4m3"),
+        MLA.but(requests="decode", page_size=1, format="e4m3fnuz"),
     ],
     ids=str,
 )
@@ -46,7 +49,7 @@ def test_mla_decode(device, case):
     arguments = mla_arguments(call)
     # vLLM passes both scales whatever the dtypes.
     scales = dict.fromkeys(("q_scale", "kv_scale"), torch.tensor(3.0, device=device))
-    if case.format == "e4m3":
+    if case.format in FP8:
         arguments[0], scales["q_scale"] = quantise_queries(call)
         scales["kv_scale"] = call["cache_scale"][0]
     options = {"sm_scale": 0.07, "logit_cap": 0.0, "return_lse": True, **scales}
@@ -116,20 +119,23 @@ def test_mla_prefill(device):
     torch.testing.assert_close(lse.double(), expected_lse[:, None, :, None], rtol=0, atol=2e-2)
 
 
-@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_concat_and_cache_mla(device, cache_dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, FNUZ], ids=str)
+def test_concat_and_cache_mla(device, dtype):
+    cache_dtype = "fp8" if dtype.itemsize == 1 else "auto"
     rows, scale = Draw(device).normal(5, 576).bfloat16(), torch.tensor(0.02, device=device)
-    cache = torch.zeros(3, 4, 576, dtype=torch.uint8 if cache_dtype == "fp8" else rows.dtype, device=device)
-    expected = cache.clone()
+    cache = torch.zeros(3, 4, 576, dtype=dtype, device=device)
+    expected = raw(cache).clone()
     # One row more than slots, as under a padded graph.
     slots = torch.tensor([7, -1, 0, 11], device=device)
     as_served(
         lambda: aiter.concat_and_cache_mla(rows[:, :512], rows[:, 512:], cache, slots, cache_dtype, scale),
         device,
     )
-    stored = attention_oracle.e4m3(rows, scale).view(torch.uint8) if cache_dtype == "fp8" else rows
-    expected.view(-1, 576)[[7, 0, 11]] = stored[[0, 2, 3]]
-    assert torch.equal(cache, expected)
+    stored = (
+        rows if cache_dtype == "auto" else attention_oracle.e4m3(rows, scale, FNUZ if dtype == FNUZ else E4M3)
+    )
+    expected.view(-1, 576)[[7, 0, 11]] = raw(stored)[[0, 2, 3]]
+    assert torch.equal(raw(cache), expected)
 
 
 def unified_arguments(call, case):
@@ -166,22 +172,24 @@ def unified_arguments(call, case):
         ATTENTION.but(causal=False),
         ATTENTION.but(softcap=2.0, spread=3.0, page_size=48),
         ATTENTION.but(format="e4m3"),
+        ATTENTION.but(format="e4m3fnuz"),
     ],
     ids=str,
 )
 def test_unified_attention(device, case):
     call = case.build(device)
     named = unified_arguments(call, case)
-    if case.format == "e4m3":
+    if case.format in FP8:
         named["q"], named["q_descale"] = quantise_queries(call)
     as_served(lambda: aiter.unified_attention(**named), device)
     assert_rows_close(named["out"], case.answer(call)[0], TOLERANCE)
 
 
-def test_unified_attention_into_fp8(device):
-    call, scale = ATTENTION.build(device), torch.tensor(1 / 448, device=device)
+@pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (FNUZ, 240)], ids=str)
+def test_unified_attention_into_fp8(device, dtype, largest):
+    call, scale = ATTENTION.build(device), torch.tensor(1 / largest, device=device)
     named = unified_arguments(call, ATTENTION) | {"output_scale": scale}
-    named["out"] = poisoned(call["q"].shape, E4M3, device)
+    named["out"] = poisoned(call["q"].shape, dtype, device)
     out = as_served(lambda: aiter.unified_attention(**named), device)
     assert_rows_close(out.float() * scale, ATTENTION.answer(call)[0].clamp(-1, 1), 4e-2)
 
@@ -211,27 +219,10 @@ def test_the_planner_refuses_only_what_would_change_the_result(device, option):
         aiter.get_mla_metadata_v1(*arguments, **{option: 1})
 
 
-def test_e4m3fnuz_is_refused(device):
-    fnuz = torch.zeros(1, 1, 1, 576, dtype=torch.float8_e4m3fnuz, device=device)
-    plain = torch.zeros(1, 1, 576, dtype=torch.bfloat16, device=device)
-    named = unified_arguments(ATTENTION.but(requests="short").build(device), ATTENTION)
-    calls = {
-        "kv_buffer": lambda: aiter.mla_decode_fwd(plain, fnuz, *[plain] * 5, 1),
-        "q": lambda: aiter.mla_prefill_fwd(fnuz, *[plain] * 6, 1),
-        "kv_cache": lambda: aiter.concat_and_cache_mla(plain, plain, fnuz, plain, "fp8", plain),
-        "out": lambda: aiter.unified_attention(**named | {"out": fnuz}),
-        "KV": lambda: aiter.fp8_mqa_logits(plain, fnuz, *[plain] * 4),
-        "q_fp8": lambda: aiter.paged_mqa_logits(fnuz, *[plain] * 5, 1),
-    }
-    for name, call in calls.items():
-        with pytest.raises(TypeError, match=f" {name} is torch.float8_e4m3fnuz, the FP8 of gfx942"):
-            call()
-    assert not aiter.get_mla_decode_shape_support(16, 1, plain.dtype, fnuz.dtype).supported
-
-
-def test_fp8_mqa_logits(device):
+@pytest.mark.parametrize("fp8", FP8)
+def test_fp8_mqa_logits(device, fp8):
     draw = Draw(device)
-    q, keys = draw.normal(9, 32, 128).to(E4M3), draw.normal(75, 128).to(E4M3)
+    q, keys = draw.normal(9, 32, 128).to(FP8[fp8]), draw.normal(75, 128).to(FP8[fp8])
     scales, weights = draw.uniform(0.5, 2, 75, 1), draw.normal(9, 32)
     starts = torch.tensor([0] * 5 + [31] * 4, dtype=torch.int32, device=device)
     ends = torch.tensor([27, 28, 29, 30, 31, 72, 73, 74, 75], dtype=torch.int32, device=device)

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,21 @@ def test_the_example_runs(no_aiter):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
     assert names["out"].shape == names["x"].shape
     assert names["out"].float().norm() > 0
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [("gfx942:sramecc+:xnack-", torch.float8_e4m3fnuz), ("gfx950", torch.float8_e4m3fn)]
+)
+def test_fp8_is_the_cards_own(no_aiter, monkeypatch, card, dtype):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(gcnArchName=card)
+    )
+    ours.install()
+    import aiter
+
+    assert aiter.dtypes.d_dtypes["fp8"] == aiter.dtypes.fp8 == dtype
+    rows, cache = torch.full((1, 576), 1.5).bfloat16(), torch.zeros(1, 1, 576, dtype=torch.uint8)
+    aiter.concat_and_cache_mla(rows[:, :512], rows[:, 512:], cache, torch.tensor([0]), "fp8", torch.ones(1))
+    assert (cache.view(dtype).float() == 1.5).all()

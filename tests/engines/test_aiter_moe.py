@@ -176,17 +176,19 @@ def test_a_shared_expert_with_tensors_of_its_own(device, clamp_shared):
             aiter.fused_moe(**named | {name: value})
 
 
-def test_static_input_scales(device):
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_tensor_fnuz"])
+def test_static_input_scales(device, format):
     # So small that most inputs saturate: dynamic scales would not pass for them.
     scales = tuple(torch.tensor(each, device=device) for each in (1 / 448, 0.5 / 448))
-    problem = build(device, "fp8_tensor").with_experts(input_scales=scales)
+    problem = build(device, format).with_experts(input_scales=scales)
     check(problem, arguments(problem, "fp8_tensor") | {"a1_scale": scales[0], "a2_scale": scales[1]})
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_rows_that_arrive_quantised(device, groups):
-    problem = build(device, "fp8")
-    codes = (problem.x * 64).to(torch.float8_e4m3fn)
+@pytest.mark.parametrize("format", ["fp8", "fp8_fnuz"])
+def test_rows_that_arrive_quantised(device, format, groups):
+    problem = build(device, format)
+    codes = (problem.x * 32).to(problem.experts.down.values.dtype)
     scales = 2.0 ** Draw(device).bytes(len(codes), groups, high=3) / 128
     problem = problem._replace(x=(codes.float() * scales.repeat_interleave(256 // groups, 1)).bfloat16())
     sent = {"hidden_states": codes, "a1_scale": scales, "dtype": torch.bfloat16}
@@ -205,9 +207,9 @@ def test_rows_that_arrive_in_mxfp8(device):
         aiter.fused_moe(**arguments(problem, "mxfp4") | sent | {"a1_scale": scales[:, :3]})
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("mxfp4", E4M3), ("fp8", torch.bfloat16)])
+@pytest.mark.parametrize(("format", "dtype"), [("mxfp4", E4M3), ("mxfp4", FNUZ), ("fp8", torch.bfloat16)])
 def test_quant_dtype_a_sets_the_inputs_precision(device, format, dtype):
-    problem = build(device, format).with_experts(input_precision="fp8" if dtype == E4M3 else "native")
+    problem = build(device, format).with_experts(input_precision="fp8" if dtype.itemsize == 1 else "native")
     named = arguments(problem, format)
     actual = check(problem, named | {"quant_dtype_a": dtype, "quant_dtype_a2": dtype})
     assert not torch.equal(actual, aiter.fused_moe(**named))
@@ -228,11 +230,12 @@ def test_deterministic_rows_do_not_depend_on_the_batch(device):
     assert torch.equal(check(problem, whole)[:1], aiter.fused_moe(**first))
 
 
-@pytest.mark.parametrize("name", ["hidden_states", "w1", "w2"])
-def test_e4m3fnuz_is_refused(device, name):
-    named = arguments(build(device, "fp8"), "fp8")
-    with pytest.raises(TypeError, match=f"{name} is torch.float8_e4m3fnuz, the FP8 of gfx942"):
-        aiter.fused_moe(**named | {name: named[name].float().to(FNUZ)})
+def test_rows_in_another_fp8_than_their_static_scale_are_refused(device):
+    problem = build(device, "fp8_tensor")
+    scales = dict.fromkeys(("a1_scale", "a2_scale"), torch.ones(1, device=device))
+    sent = {"hidden_states": problem.x.to(FNUZ), "dtype": torch.bfloat16}
+    with pytest.raises(TypeError, match="float8_e4m3fnuz; expected w1's dtype"):
+        aiter.fused_moe(**arguments(problem, "fp8_tensor") | scales | sent)
 
 
 def test_another_output_dtype(device):

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import sys
 import types
 from unittest import mock
 
@@ -23,6 +24,33 @@ from ops.attention_cases import ATTENTION, MLA, SPARSE_MLA, IndexerCase, poisone
 from ops.cases import Case, Draw
 from ops.harness import assert_accurate
 from turnout.integrations import aiter
+
+
+@pytest.fixture(params=oracle.FP8)
+def fp8(request, platform, monkeypatch):
+    """The name of the card's FP8, as vLLM and the adapter find it. List this before `rocm_ops`."""
+    from vllm.platforms import current_platform
+
+    dtype = oracle.FP8[request.param]
+    monkeypatch.setattr(type(current_platform), "fp8_dtype", classmethod(lambda _: dtype))
+    monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", classmethod(lambda _: dtype == oracle.FNUZ))
+    monkeypatch.setattr(importlib.import_module("vllm._aiter_ops"), "FP8_DTYPE", dtype)
+    monkeypatch.setattr(sys.modules[aiter.install.__module__], "card_fp8", lambda: dtype)
+    return request.param
+
+
+@pytest.fixture(params=["16-bit", "8-bit"])
+def cache_format(request, fp8):
+    return fp8 if request.param == "8-bit" else "plain"
+
+
+def on_this_card(weight, input_scale=None):
+    """An FP8 checkpoint's values, scales and input scale, as vLLM converts them while it loads."""
+    from vllm.model_executor.layers.quantization.utils.w8a8_utils import normalize_e4m3fn_to_e4m3fnuz
+    from vllm.platforms import current_platform
+
+    stored = weight.values.clone(), weight.scales, input_scale
+    return normalize_e4m3fn_to_e4m3fnuz(*stored) if current_platform.is_fp8_fnuz() else stored
 
 
 @pytest.fixture
@@ -87,7 +115,7 @@ def applied(class_name, problem, weights, quant_config, activation, **config):
     return as_served(apply, problem.x.device.type)
 
 
-def test_gpt_oss_from_the_checkpoints_layout_with_nan_in_its_padding(platform, rocm_ops):
+def test_gpt_oss_from_the_checkpoints_layout_with_nan_in_its_padding(platform, fp8, rocm_ops):
     from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
     from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 
@@ -116,7 +144,7 @@ def test_gpt_oss_from_the_checkpoints_layout_with_nan_in_its_padding(platform, r
 
 
 @pytest.mark.parametrize(("groups", "limit"), [((8, 4), None), ((1, 1), None), ((1, 1), 0.5)])
-def test_deepseek_v3s_and_glm_5s_fp8_experts_from_their_logits(platform, rocm_ops, groups, limit):
+def test_deepseek_v3s_and_glm_5s_fp8_experts_from_their_logits(platform, fp8, rocm_ops, groups, limit):
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as moe
 
@@ -129,9 +157,11 @@ def test_deepseek_v3s_and_glm_5s_fp8_experts_from_their_logits(platform, rocm_op
     expected = oracle.moe(*problem._replace(ids=ids, gates=gates))
 
     gates, ids = moe.rocm_aiter_grouped_topk(problem.x, logits, 8, True, *groups, "sigmoid", 2.5, bias)
-    gate_up, down = problem.experts.gate_up, problem.experts.down
-    stored = gate_up.values, down.values, gate_up.scales, down.scales
-    w1, w2, *scales = moe.AiterFp8BlockExperts.prepare_fp8_weights(None, *stored, None, None)
+    (w1, w1_scale, _), (w2, w2_scale, _) = map(on_this_card, (problem.experts.gate_up, problem.experts.down))
+    w1, w2, *scales = moe.AiterFp8BlockExperts.prepare_fp8_weights(
+        None, w1, w2, w1_scale, w2_scale, None, None
+    )
+    assert w1.dtype == w2.dtype == oracle.FP8[fp8]
     config, routed = (
         fp8_w8a8_moe_quant_config(*scales, block_shape=[128, 128]),
         problem._replace(ids=ids, gates=gates),
@@ -139,6 +169,20 @@ def test_deepseek_v3s_and_glm_5s_fp8_experts_from_their_logits(platform, rocm_op
     actual = applied("AiterFp8BlockExperts", routed, (w1, w2), config, "silu", swiglu_limit=limit)
     assert_accurate(actual, expected, problem.experts)
     assert rocm_ops.fused_moe_fp8_applies_swiglu_limit()
+
+
+def test_an_fp8_checkpoints_static_input_scales(platform, fp8, rocm_ops):
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+
+    case = Case("fp8_tensor", hidden=256, intermediate=128, bias=False, input_precision="fp8")
+    scales = tuple(torch.tensor([[5 / 448], [20 / 448]], device=platform))
+    problem = case.build(platform).with_experts(input_scales=scales)
+    weights, weight_scales, input_scales = zip(
+        *map(on_this_card, (problem.experts.gate_up, problem.experts.down), scales), strict=True
+    )
+    config = fp8_w8a8_moe_quant_config(*weight_scales, *input_scales)
+    actual = fused_experts(problem, rocm_ops.shuffle_weights(*weights), config, "PER_TENSOR")
+    assert_accurate(actual, oracle.moe(*problem), problem.experts)
 
 
 @pytest.mark.parametrize("model", ["kimi_k3", "deepseek_v4"])
@@ -212,16 +256,15 @@ def test_routers(platform, rocm_ops):
     check(rocm_ops.fused_topk(logits, logits, 4, True))
 
 
-@pytest.mark.parametrize("format", ["plain", "e4m3"])
-def test_mla_decode(platform, rocm_ops, format):
-    case = MLA.but(requests="speculative", page_size=1, format=format)
+def test_mla_decode(platform, cache_format, rocm_ops):
+    case = MLA.but(requests="speculative", page_size=1, format=cache_format)
     call = case.build(platform)
     indptr, indices, last = flat_pages(call)
     q, scale = call["q"], torch.tensor(0.011, device=platform)
-    if format == "e4m3":
-        q = attention_oracle.e4m3(q, scale)
+    if cache_format != "plain":
+        q = attention_oracle.e4m3(q, scale, call["cache"].dtype)
         call["q"] = q.double() * scale
-    scales = {"q_scale": scale, "kv_scale": call["cache_scale"][0] if format == "e4m3" else scale}
+    scales = {"q_scale": scale, "kv_scale": call["cache_scale"][0] if cache_format != "plain" else scale}
     out = poisoned((*q.shape[:2], 512), torch.bfloat16, platform)
     arguments = q, call["cache"], out, call["scale"], call["query_starts"], 8, indptr, indices, last
     as_served(lambda: rocm_ops.mla_decode_fwd(*arguments, **scales) or out, platform)
@@ -242,15 +285,14 @@ def test_mla_needs_no_padding_past_a_multiple_of_16_heads(rocm_ops):
 
 
 @pytest.mark.parametrize("need_lse", [False, True])
-@pytest.mark.parametrize("format", ["plain", "e4m3"])
-def test_glm_5s_sparse_attention(platform, rocm_ops, format, need_lse):
+def test_glm_5s_sparse_attention(platform, cache_format, rocm_ops, need_lse):
     from vllm.v1.attention.backends.mla.rocm_aiter_mla_sparse import ROCMAiterMLASparseImpl
 
-    case = SPARSE_MLA.but(requests="short", heads=16, format=format)
+    case = SPARSE_MLA.but(requests="short", heads=16, format=cache_format)
     call, scale = case.build(platform), torch.tensor(0.011, device=platform)
     q, indices = call["q"], call["indices"]
-    if format == "e4m3":
-        q = attention_oracle.e4m3(q, scale)
+    if cache_format != "plain":
+        q = attention_oracle.e4m3(q, scale, call["cache"].dtype)
         call["q"] = q.double() * scale
     starts = torch.arange(len(q) + 1, dtype=torch.int32, device=platform)
     batch = types.SimpleNamespace(
@@ -263,9 +305,9 @@ def test_glm_5s_sparse_attention(platform, rocm_ops, format, need_lse):
         **dict.fromkeys(("num_prefills", "num_decodes", "num_decode_tokens", "max_query_len"), 1),
     )
     impl = types.SimpleNamespace(num_heads=16, sinks=None, kv_lora_rank=512, scale=call["scale"])
-    impl.kv_cache_dtype = "fp8" if format == "e4m3" else "auto"
+    impl.kv_cache_dtype = "fp8" if cache_format != "plain" else "auto"
     layer = types.SimpleNamespace(
-        _q_scale=scale, _k_scale=call["cache_scale"][0] if format == "e4m3" else scale
+        _q_scale=scale, _k_scale=call["cache_scale"][0] if cache_format != "plain" else scale
     )
     out, lse = ROCMAiterMLASparseImpl._forward_mla(impl, layer, q, call["cache"], batch, need_lse=need_lse)
     expected, expected_lse = case.answer(call)
@@ -274,11 +316,11 @@ def test_glm_5s_sparse_attention(platform, rocm_ops, format, need_lse):
         torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=2e-2)
 
 
-@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_unified_attention(platform, rocm_ops, cache_dtype):
+def test_unified_attention(platform, cache_format, rocm_ops):
     from vllm.v1.attention.backends.rocm_aiter_unified_attn import RocmAiterUnifiedAttentionImpl
 
-    case = ATTENTION.but(window=20, sinks=True, format="e4m3" if cache_dtype == "fp8" else "plain")
+    case = ATTENTION.but(window=20, sinks=True, format=cache_format)
+    cache_dtype = "auto" if cache_format == "plain" else "fp8"
     call, one = case.build(platform), torch.ones((), device=platform)
     impl = RocmAiterUnifiedAttentionImpl(8, 64, call["scale"], 2, None, 20, cache_dtype, sinks=call["sinks"])
     cache = torch.cat((raw(call["k_cache"]), raw(call["v_cache"])), -1).transpose(1, 2)
@@ -301,8 +343,8 @@ def test_unified_attention(platform, rocm_ops, cache_dtype):
     assert_rows_close(out, case.answer(call)[0], 1e-2)
 
 
-@pytest.mark.parametrize(("card", "block"), [("gfx942", 1), ("gfx950", 64), ("gfx1250", 64)])
-def test_the_indexers_scores_and_choice(platform, rocm_ops, monkeypatch, card, block):
+@pytest.mark.parametrize(("card", "block"), [("gfx942", 1), ("gfx942", 64), ("gfx950", 64), ("gfx1250", 64)])
+def test_the_indexers_scores_and_choice(platform, fp8, rocm_ops, monkeypatch, card, block):
     from vllm.v1.attention.ops import rocm_aiter_mla_sparse as sparse
     from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
@@ -311,7 +353,7 @@ def test_the_indexers_scores_and_choice(platform, rocm_ops, monkeypatch, card, b
     monkeypatch.setattr(sparse, "_USE_FUSED_PAGED_MQA_LOGITS", card != "gfx1250")
     monkeypatch.setattr(sparse, "get_cdna_version", lambda: {"gfx942": 3, "gfx950": 4, "gfx1250": 5}[card])
     monkeypatch.setattr(rocm_ops, "is_gfx942_dsa_decode_top_k_enabled", lambda: card == "gfx942")
-    case = IndexerCase(((2, 130), (2, 2), (2, 64)), 32, 128, "e4m3", "e4m3", block, exact=False)
+    case = IndexerCase(((2, 130), (2, 2), (2, 64)), 32, 128, fp8, fp8, block, exact=False)
     call = case.build(platform)
     expected, cache = case.answer(call), index_pages(call, preshuffle=block > 1)
     arguments = call["q"].unflatten(0, (3, 2)), cache, call["weights"], call["kv_lens"], call["block_table"]

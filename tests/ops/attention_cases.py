@@ -11,9 +11,8 @@ import torch
 import attention_oracle
 from attention_oracle import raw
 from ops.cases import DTYPES, Draw
-from ops.harness import Guarded
-
-E4M3 = torch.float8_e4m3fn
+from ops.harness import POISON, Guarded
+from oracle import FNUZ, FP8
 
 
 def _ragged(count, max_queries, longest):
@@ -42,7 +41,7 @@ BATCHES = {
 
 
 def poisoned(shape, dtype, device):
-    return Guarded(shape, dtype, device).tensor
+    return Guarded(shape, dtype, device, 0x80 if dtype == FNUZ else POISON).tensor
 
 
 def fill(cache, slots, rows):
@@ -102,7 +101,8 @@ class AttentionCase(Described):
     value_dim: int = 64
     dtype: str = "bf16"
     format: str = "plain"
-    """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped"."""
+    """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped". Or any of the
+    three with "e4m3fnuz"."""
     unrounded: float = 0.005
     """The share of "grouped" scales that are no power of two. By default, some tiles have none."""
     page_size: int = 16
@@ -127,10 +127,12 @@ class AttentionCase(Described):
         elif self.format == "plain":
             rows = values.to(dtype)
         else:
-            if self.format != "e4m3_unscaled":
-                scale = draw.uniform(0.01, 0.03, self.kv_heads if self.format == "e4m3_heads" else 1)
+            name, _, scaling = self.format.partition("_")
+            if scaling != "unscaled":
+                scale = draw.uniform(0.01, 0.03, self.kv_heads if scaling == "heads" else 1)
                 values = values / scale[:, None]
-            rows = values.clamp(-448, 448).to(E4M3)
+            largest = torch.finfo(FP8[name]).max
+            rows = values.clamp(-largest, largest).to(FP8[name])
         return fill(poisoned((*shape[:2], *rows.shape[1:]), rows.dtype, slots.device), slots, rows), scale
 
     def _indices(self, draw, pages, device):
@@ -205,7 +207,7 @@ class IndexerCase(Described):
     """Small whole numbers: every sum is exact in any order, and many scores are equal."""
 
     def build(self, device, seed=0):
-        draw, dtypes = Draw(device, seed), DTYPES | {"e4m3": E4M3}
+        draw, dtypes = Draw(device, seed), DTYPES | FP8
         pages = Pages(self.requests, self.page_size, device, None, self.padding, seed)
 
         def numbers(*shape):
@@ -219,7 +221,7 @@ class IndexerCase(Described):
             "cache": fill(poisoned((*size, self.dim), keys.dtype, device), pages.seen, keys),
             "scales": None,
         }
-        if self.key_dtype == "e4m3":
+        if self.key_dtype in FP8:
             scales = (
                 0.5 * (1 + draw.bytes(len(keys), high=2)) if self.exact else draw.uniform(0.5, 2, len(keys))
             )

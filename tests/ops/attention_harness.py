@@ -10,6 +10,7 @@ import attention_oracle
 import turnout
 from ops.attention_cases import solved
 from ops.harness import POISON, Guarded, on_hopper, runs
+from oracle import FNUZ
 
 GPU_KERNELS = ("hopper", "portable")
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
@@ -41,6 +42,8 @@ def is_short(call):
 
 def hopper_rows(call):
     """The kernels that must accept the call on a Hopper card. The plan must choose the first, or "short"."""
+    if call.get("k_cache", call.get("cache")).dtype == FNUZ:
+        return []
     return _long_rows(call) + ["short"] * is_short(call)
 
 
@@ -147,7 +150,7 @@ class AttentionTarget:
 
     def index_plan(self, call, top_k=1):
         heads, dim = call["q"].shape[1:]
-        must_accept = self._on_hopper and heads in (32, 64) and dim <= 128
+        must_accept = self._on_hopper and heads in (32, 64) and dim <= 128 and call["cache"].dtype != FNUZ
         plan = self._planned(turnout.explain_index_top_k, call | {"top_k": top_k}, must_accept)
         assert self.kernel in (None, plan.kernel)
         return plan

@@ -19,6 +19,7 @@ VARIANTS = (
     "fp8_e8m0",
     "fp8_32x64",
     "fp8_mx",
+    "fp8_fnuz",
     "int4_128",
     "int4_row",
 )
@@ -55,7 +56,7 @@ def random_weight(draw, format, shape, dtype=torch.bfloat16):
     """A weight that keeps inputs of unit size near unit size. No two neighbouring scales need agree."""
     experts, rows, columns = shape
     size = 1 / math.sqrt(columns)
-    kind, _, variant = format.removesuffix("_zeros").partition("_")
+    kind, _, variant = format.removesuffix("_zeros").removesuffix("_fnuz").partition("_")
     if kind == "mxfp4":
         blocks = draw.bytes(experts, rows, columns // 32, 16)
         return Weight.mxfp4(blocks, draw.e8m0(size / 4, experts, rows, columns // 32))
@@ -77,7 +78,9 @@ def random_weight(draw, format, shape, dtype=torch.bfloat16):
             scales = draw.e8m0(size / 64, *grid).view(torch.float8_e8m0fnu)
         else:
             scales = draw.uniform(0.5, 1.5, *grid) * size / 64
-        return Weight.fp8((draw.normal(*shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn), scales, block)
+        fp8 = oracle.FNUZ if format.endswith("_fnuz") else oracle.E4M3
+        largest = torch.finfo(fp8).max
+        return Weight.fp8((draw.normal(*shape) * 64).clamp(-largest, largest).to(fp8), scales, block)
     other_half = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
     stored = {"dense": dtype, "fp32": torch.float32, "other_half": other_half}[format]
     return Weight.dense((draw.normal(*shape) * size).to(stored))

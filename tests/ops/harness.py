@@ -45,7 +45,8 @@ def on_hopper(device):
 def _is_plain(weight, dtype):
     held = [each for each in (weight.values, weight.scales, weight.zeros) if each is not None]
     row_major = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held)
-    return row_major and (weight.format != "dense" or weight.values.dtype == dtype)
+    is_read = weight.values.dtype == dtype if weight.format == "dense" else weight.values.dtype != oracle.FNUZ
+    return row_major and is_read
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,7 +87,11 @@ def hopper_rows(call):
         strides = [values.stride(axis) * values.itemsize for axis in axes]
         return values.data_ptr() % 16 == 0 and all(each > 0 and each % 16 == 0 for each in strides)
 
-    if 0 in weight.shape or (values.dtype != x.dtype if is_dense else weight.shape[2] % 32):
+    if (
+        0 in weight.shape
+        or values.dtype == oracle.FNUZ
+        or (values.dtype != x.dtype if is_dense else weight.shape[2] % 32)
+    ):
         return []
     # TMA cannot step by 0.
     suits_wgmma = is_dense and 0 not in x.stride()

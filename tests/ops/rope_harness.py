@@ -9,11 +9,12 @@ import attention_oracle
 import oracle
 import turnout
 from attention_oracle import raw, stored_rows
-from ops.attention_cases import ATTENTION, E4M3, Described, Pages, fill, poisoned
+from ops.attention_cases import ATTENTION, Described, Pages, fill, poisoned
 from ops.attention_harness import assert_attends
 from ops.cases import DTYPES, Draw
 from ops.harness import POISON, Guarded, assert_rounded_once, assert_same, runs
 from ops.linear_harness import among_nan
+from oracle import FP8
 
 HEAD_AXES = ("tokens", "heads", "channels")
 TABLE_ROWS = 97
@@ -58,7 +59,7 @@ class Rope(Described):
         """The arguments of `rope_write_mla`."""
         draw, dtype = Draw(device, seed), DTYPES[dtype]
         both = among_nan(draw.normal(tokens, latent + rope).to(dtype))
-        row = {"plain": (latent + rope, dtype), "e4m3": (latent + rope, E4M3)}
+        row = {name: (latent + rope, each) for name, each in (FP8 | {"plain": dtype}).items()}
         width, stored = row.get(format, (attention_oracle.GROUPED_ROPE + 2 * rope, torch.uint8))
         slots = draw.uniform(0, 1, (tokens + 1) * 3).argsort()[:tokens]
         slots[2::5] = -1
@@ -69,7 +70,7 @@ class Rope(Described):
             "cache": poisoned((tokens + 1, 3, width), stored, device),
             "slots": slots,
             "norm": among_nan(draw.uniform(0.5, 1.5, latent).to(dtype)) if self.norms else None,
-            "cache_scale": draw.uniform(0.01, 0.03, 1) if format == "e4m3" else None,
+            "cache_scale": draw.uniform(0.01, 0.03, 1) if format in FP8 else None,
         }
 
 
@@ -104,8 +105,10 @@ class _Written:
         def convert(values):
             if cache.dtype == torch.uint8:
                 rows = attention_oracle.grouped_rows(*values.tensor_split([512], 1))
-            elif cache.dtype == E4M3:
-                rows = attention_oracle.e4m3(values, torch.ones(()) if scale is None else scale[:, None])
+            elif cache.dtype in FP8.values():
+                rows = attention_oracle.e4m3(
+                    values, torch.ones(()) if scale is None else scale[:, None], cache.dtype
+                )
             else:
                 rows = values
             every = torch.arange(len(rows), device=rows.device).where(self.kept, -1)

@@ -160,6 +160,10 @@ def test_every_kind_of_batch(attention_target, case, requests):
         MLA.but(heads=20, page_size=64),
         MLA.but(heads=4, page_size=1, format="e4m3"),
         MLA.but(heads=8, key_dim=320, value_dim=256),
+        ATTENTION.but(format="e4m3fnuz_heads", window=37, sinks=True),
+        ATTENTION.but(key_dim=192, value_dim=128, format="e4m3fnuz", dtype="fp16"),
+        MLA.but(heads=16, page_size=1, format="e4m3fnuz"),
+        SPARSE_MLA.but(heads=16, top_k=130, format="e4m3fnuz", dtype="fp16"),
         SPARSE_MLA.but(heads=8, top_k=130, page_size=1),
         SPARSE_MLA.but(heads=72, top_k=200, format="grouped", sinks=True),
     ],
@@ -339,15 +343,16 @@ def test_bf16_never_passes_through_fp16(attention_target, case):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fp8", ["e4m3", "e4m3fnuz"])
 @every_operation
-def test_every_e4m3_code(attention_target, case, dtype):
+def test_every_fp8_code(attention_target, case, fp8, dtype):
     """A lone key's value comes back exactly."""
     sizes = {"key_dim": 256, "value_dim": 256} if case is ATTENTION else {}
-    case = case.but(requests=((1, 1),), format="e4m3_unscaled", dtype=dtype, top_k=1, **sizes)
+    case = case.but(requests=((1, 1),), format=f"{fp8}_unscaled", dtype=dtype, top_k=1, **sizes)
     call = case.build(attention_target.device)
     cache = call.get("v_cache", call.get("cache"))
-    codes = torch.arange(cache.shape[-1], device=cache.device) % 256
-    raw(cache)[1, 0] = codes.where(codes % 128 != 127, 0).to(torch.uint8)
+    codes = torch.arange(cache.shape[-1], device=cache.device).byte()
+    raw(cache)[1, 0] = codes.where(~codes.view(cache.dtype).float().isnan(), 0)
     call["q"].zero_()
     expected = case.answer(call)
     assert torch.equal(attention_target.check(call, expected)[0].double(), expected[0])

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import turnout
-from ops.attention_cases import ATTENTION, E4M3, MLA, SPARSE_MLA, IndexerCase
+from ops.attention_cases import ATTENTION, MLA, SPARSE_MLA, IndexerCase
+from oracle import E4M3
 
 ONE = torch.ones(1)
 REQUESTS = ((2, 20), (1, 5))

@@ -9,9 +9,10 @@ import attention_oracle
 import oracle
 import turnout
 from attention_oracle import raw
-from ops.attention_cases import E4M3, fill
+from ops.attention_cases import fill
 from ops.cases import DTYPES, Draw
 from ops.harness import Guarded, deep_in_a_pool, inside_poison, same_bits
+from oracle import FP8
 
 PAGES, PAGE_SIZE, TOKENS = 9, 7, 41
 pytestmark = pytest.mark.sanitize
@@ -48,20 +49,22 @@ class _Cache(Guarded):
         self.assert_intact("the cache")
 
 
-@pytest.mark.parametrize("format", ["plain", "e4m3", "e4m3_heads", "e4m3_unscaled"])
+@pytest.mark.parametrize("format", ["plain", "e4m3", "e4m3_heads", "e4m3_unscaled", "e4m3fnuz_heads"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "key_dim", "value_dim"), [(8, 64, 64), (3, 192, 128), (1, 16, 272)])
 def test_keys_and_values(device, heads, key_dim, value_dim, dtype, format):
     draw, slots = Draw(device), _slots(device, torch.int64 if heads == 3 else torch.int32)
     k, v = (_values(draw, dtype, heads, dim) for dim in (key_dim, value_dim))
     k[2, 0, :2] = k.new_tensor([math.inf, -math.inf])
-    count = {"e4m3": 1, "e4m3_heads": heads}.get(format)
+    count = {"e4m3": 1, "e4m3_heads": heads, "e4m3fnuz_heads": heads}.get(format)
     k_scale, v_scale = (count and draw.uniform(0.01, 0.5, count) for _ in "kv")
     caches = [
         _Cache(
             new
             if format == "plain"
-            else attention_oracle.e4m3(new, torch.ones(()) if scale is None else scale[:, None])
+            else attention_oracle.e4m3(
+                new, torch.ones(()) if scale is None else scale[:, None], FP8[format.partition("_")[0]]
+            )
         )
         for new, scale in ((k, k_scale), (v, v_scale))
     ]
@@ -71,34 +74,36 @@ def test_keys_and_values(device, heads, key_dim, value_dim, dtype, format):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_16_bit_value_rounds_to_its_nearest_code(device, dtype):
+@pytest.mark.parametrize("fp8", FP8)
+def test_every_16_bit_value_rounds_to_its_nearest_code(device, fp8, dtype):
     values = (
         torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(DTYPES[dtype]).view(-1, 1, 256)
     )
-    k_cache, v_cache = (torch.zeros(256, 1, 1, 256, dtype=E4M3, device=device) for _ in "kv")
+    k_cache, v_cache = (torch.zeros(256, 1, 1, 256, dtype=FP8[fp8], device=device) for _ in "kv")
     scale = torch.tensor(0.3, device=device)
     turnout.write_kv_cache(values, values, k_cache, v_cache, torch.arange(256, device=device), v_scale=scale)
     for cache, divisor in ((k_cache, torch.ones(())), (v_cache, scale)):
-        expected = oracle.floats(attention_oracle.e4m3(values, divisor))
+        expected = oracle.floats(attention_oracle.e4m3(values, divisor, FP8[fp8]))
         torch.testing.assert_close(oracle.floats(cache[:, 0]), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rope_dim", [64, 0])
 @pytest.mark.parametrize(
-    ("latent_dim", "format"), [(512, "plain"), (256, "e4m3"), (512, "e4m3"), (512, "grouped")]
+    ("latent_dim", "format"),
+    [(512, "plain"), (256, "e4m3"), (512, "e4m3"), (512, "e4m3fnuz"), (512, "grouped")],
 )
 def test_latent_rows(device, latent_dim, format, rope_dim, dtype):
     draw, slots = Draw(device), _slots(device)
     rows = _values(draw, dtype, latent_dim + rope_dim)
     rows[3, 128:256] = 0
     latent, rope = rows.tensor_split([latent_dim], 1)
-    scale = draw.uniform(0.01, 0.5, 1) if format == "e4m3" else None
+    scale = draw.uniform(0.01, 0.5, 1) if format in FP8 else None
     if format != "plain":
         rows = (
             attention_oracle.grouped_rows(latent, rope)
             if scale is None
-            else attention_oracle.e4m3(rows, scale)
+            else attention_oracle.e4m3(rows, scale, FP8[format])
         )
     cache = _Cache(rows)
     turnout.write_mla_cache(latent, rope, cache.tensor, slots, cache_scale=scale)
@@ -107,17 +112,18 @@ def test_latent_rows(device, latent_dim, format, rope_dim, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim", [16, 128, 256])
-@pytest.mark.parametrize("format", ["plain", "e4m3", "rounded"])
+@pytest.mark.parametrize("format", ["plain", "e4m3", "e4m3_rounded", "e4m3fnuz", "e4m3fnuz_rounded"])
 def test_index_keys(device, format, dim, dtype):
     keys, slots = _values(Draw(device), dtype, dim), _slots(device, torch.int64)
     # A scale that is a power of two already must not be raised.
     keys[2] = 448 / 64
+    name, _, rounded = format.partition("_")
     caches = [
         _Cache(each)
-        for each in ([keys] if format == "plain" else attention_oracle.index_rows(keys, format == "rounded"))
+        for each in ([keys] if format == "plain" else attention_oracle.index_rows(keys, rounded, FP8[name]))
     ]
     scales = None if format == "plain" else caches[1].tensor
-    turnout.write_index_cache(keys, caches[0].tensor, slots, scales=scales, round_scales=format == "rounded")
+    turnout.write_index_cache(keys, caches[0].tensor, slots, scales=scales, round_scales=bool(rounded))
     for cache in caches:
         cache.assert_holds_its_rows(slots)
 

@@ -11,16 +11,17 @@ from ops.harness import assert_accurate
 from turnout import Experts, Weight
 
 SIZE = 64
-ZERO_AND_ONE = {"mxfp4": (0, 2), "nvfp4": (0, 2), "fp8": (0, 0x38), "int4": (8, 9)}
-UNIT_SCALE = {"mxfp4": 127, "nvfp4": 0x38, "fp8": 127, "int4": 1}
+ZERO_AND_ONE = {"mxfp4": (0, 2), "nvfp4": (0, 2), "fp8": (0, 0x38), "fnuz": (0, 0x40), "int4": (8, 9)}
+FP8_CODES = {"fp8": "e4m3", "fnuz": "e4m3fnuz"}
+UNIT_SCALE = {"mxfp4": 127, "nvfp4": 0x38, "fp8": 127, "fnuz": 127, "int4": 1}
 
 
 def _weight(format, codes, scale_bytes):
     """`codes`: one uint8 per value. `scale_bytes`: [experts, rows], for every block of that row."""
     scales = scale_bytes[..., None].repeat(1, 1, SIZE // (16 if format == "nvfp4" else 32))
-    if format == "fp8":
+    if format in FP8_CODES:
         per_row = scale_bytes[..., None].contiguous().view(torch.float8_e8m0fnu)
-        return Weight.fp8(codes.view(torch.float8_e4m3fn), per_row, (1, SIZE))
+        return Weight.fp8(codes.view(oracle.FP8[FP8_CODES[format]]), per_row, (1, SIZE))
     packed = codes[..., 0::2] + 16 * codes[..., 1::2]
     if format == "mxfp4":
         return Weight.mxfp4(packed, scales)
@@ -49,12 +50,12 @@ def _linear(format, projection, codes, scale_bytes=None):
 @pytest.mark.parametrize("projection", ["gate_up", "down"])
 @pytest.mark.parametrize("format", ZERO_AND_ONE)
 def test_every_code_is_exact(target, format, projection, dtype):
-    count = 256 if format == "fp8" else 16
+    values = range(-8, 8) if format == "int4" else oracle.CODES[FP8_CODES.get(format, "e2m1")]
+    values = torch.tensor(values, dtype=torch.float64)
     order = torch.randperm(SIZE * SIZE, generator=torch.Generator().manual_seed(0))
-    codes = (order % count).to(torch.uint8).view(1, SIZE, SIZE)
-    codes[codes % 128 == 127] = 0
-    values = {"fp8": oracle.CODES["e4m3"], "int4": range(-8, 8)}.get(format, oracle.CODES["e2m1"])
-    expected = torch.tensor(values, dtype=torch.float64)[codes[0].long()].T
+    codes = (order % len(values)).to(torch.uint8).view(1, SIZE, SIZE)
+    codes[values[codes.long()].isnan()] = 0
+    expected = values[codes[0].long()].T
     x = torch.eye(SIZE, dtype=DTYPES[dtype], device=target.device)
     ids = torch.zeros(SIZE, 1, dtype=torch.int32, device=target.device)
     actual = target.run(
@@ -85,13 +86,13 @@ def test_every_code_under_every_zero_point_is_exact(target, groups, projection, 
     assert torch.equal(actual.double(), expected.T)
 
 
-@pytest.mark.parametrize("code", [0x7F, 0xFF])
-def test_fp8_nan_codes(target, code):
-    codes = torch.full((1, SIZE, SIZE), 0x38, dtype=torch.uint8, device=target.device)
+@pytest.mark.parametrize(("format", "code"), [("fp8", 0x7F), ("fp8", 0xFF), ("fnuz", 0x80)])
+def test_fp8_nan_codes(target, format, code):
+    codes = torch.full((1, SIZE, SIZE), ZERO_AND_ONE[format][1], dtype=torch.uint8, device=target.device)
     codes[0, 9, 21] = code
     x = torch.ones(1, SIZE, dtype=torch.bfloat16, device=target.device)
     ids = torch.zeros(1, 1, dtype=torch.int32, device=target.device)
-    actual = target.run(Problem(x, _linear("fp8", "down", codes), ids, (ids + 1).float()))
+    actual = target.run(Problem(x, _linear(format, "down", codes), ids, (ids + 1).float()))
     assert actual[0].nan_to_num(nan=-1).tolist() == [-1 if row == 9 else SIZE for row in range(SIZE)]
 
 

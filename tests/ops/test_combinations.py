@@ -10,7 +10,7 @@ import torch
 import oracle
 from ops import linear_harness
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case, Draw, solved
-from ops.harness import GPU_KERNELS
+from ops.harness import GPU_KERNELS, inside_poison
 from turnout import Weight, _native, _reference
 from turnout._ops.plan import H100
 
@@ -118,7 +118,7 @@ def test_nvfp4_gate_and_up_keep_their_own_global_scales(target):
 
 
 @pytest.mark.parametrize("gate_layout", GATE_LAYOUTS)
-@pytest.mark.parametrize("format", [*FORMATS, "fp8_row", "fp8_e8m0"])
+@pytest.mark.parametrize("format", [*FORMATS, "fp8_row", "fp8_e8m0", "fp8_fnuz"])
 def test_dynamic_fp8_inputs(target, format, gate_layout):
     for dtype in DTYPES:
         case = Case(
@@ -138,7 +138,7 @@ def test_fp8_input_groups_have_their_own_scales(target, format):
 
 
 @pytest.mark.parametrize("scales", [1, 4], ids=["shared", "per_expert"])
-@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_tensor"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_tensor", "fp8_tensor_fnuz"])
 def test_static_fp8_inputs(target, format, scales):
     """The scales are small enough to saturate some inputs, so dynamic ones would not pass."""
     problem, dynamic = solved(
@@ -150,8 +150,27 @@ def test_static_fp8_inputs(target, format, scales):
     assert oracle.row_errors(static, dynamic).max() > 0.1
 
 
+@pytest.mark.parametrize("path", ["tensor_cores", "scalar", "fp16_range"])
+@pytest.mark.parametrize(("first", "second"), [("fp8_fnuz", "fp8"), ("fp8", "fp8_fnuz")])
+def test_static_scales_are_those_of_each_weights_own_fp8(target, first, second, path):
+    """Many inputs saturate, at 240 or at 448."""
+    problem = Case(first, down_format=second, dtype="fp16", input_precision="fp8").build(target.device)
+    scales = torch.tensor([[1 / 448], [0.25 / 448]], device=target.device)
+    problem = problem.with_experts(input_scales=tuple(scales))
+    down = problem.experts.down
+    if path == "scalar":
+        misaligned = inside_poison(down.values.view(torch.uint8), 1, 2)[0].view(down.values.dtype)
+        problem = problem.with_experts(down=Weight.fp8(misaligned, down.scales))
+    elif path == "fp16_range":
+        down.scales.mul_(2.0**22)
+        down.refresh()
+        problem.gates.mul_(2.0**-22)
+    target.check(problem)
+    assert oracle.row_errors(_reference.moe(*problem), oracle.moe(*problem).cpu()).max() < 1e-3
+
+
 @pytest.mark.parametrize("input_precision", ["native", "fp8"])
-@pytest.mark.parametrize("format", [*FORMATS, "fp8_tensor"])
+@pytest.mark.parametrize("format", [*FORMATS, "fp8_tensor", "fp8_fnuz"])
 def test_cpp_reference_agrees_with_the_oracle(device, format, input_precision):
     options = zip(ACTIVATIONS, itertools.cycle(GATE_LAYOUTS), itertools.cycle((False, True)))
     for activation, gate_layout, gate_input in options:

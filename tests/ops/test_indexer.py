@@ -15,6 +15,7 @@ from ops.harness import captured, deep_in_a_pool, inside_poison
 CASE = IndexerCase()
 FP8 = CASE.but(q_dtype="e4m3", key_dtype="e4m3", heads=64, page_size=64)
 DTYPES = [("bf16", "bf16"), ("fp16", "fp16"), ("e4m3", "e4m3"), ("bf16", "e4m3"), ("fp16", "e4m3")]
+DTYPES += [("e4m3fnuz", "e4m3fnuz"), ("bf16", "e4m3fnuz")]
 
 
 def _slots(positions, call):

@@ -228,15 +228,17 @@ def _packed(codes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", [*FORMATS[1:], "fp8_fnuz"])
 def test_every_code_is_exact(linear_target, format, dtype):
     """The tokens are the identity, so a wrong token here is a wrong column of the weight."""
     device, size = linear_target.device, _sized(linear_target, 64, 256)
     order = torch.randperm(64 * size, generator=torch.Generator().manual_seed(0)).view(1, 64, size)
-    codes = (order % (256 if format == "fp8" else 16)).to(device, torch.uint8)
+    codes = (order % (256 if format.startswith("fp8") else 16)).to(device, torch.uint8)
     ones = torch.ones(1, 64, size // 32, device=device)
     if format == "fp8":
         weight = Weight.fp8(codes.where(codes % 128 != 127, 0).view(torch.float8_e4m3fn), ones, (1, 32))
+    elif format == "fp8_fnuz":
+        weight = Weight.fp8(codes.where(codes != 128, 0).view(oracle.FNUZ), ones, (1, 32))
     elif format == "mxfp4":
         weight = Weight.mxfp4(_packed(codes), (ones * 127).byte())
     elif format == "nvfp4":

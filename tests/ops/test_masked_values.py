@@ -14,6 +14,7 @@ CASES = {
     "prefill": ATTENTION.but(requests=((100, 100),), heads=2),
     "d128": ATTENTION.but(requests=((100, 100),), key_dim=128, value_dim=128, dtype="fp16", sinks=True),
     "d256_fp8": ATTENTION.but(requests=((100, 100),), key_dim=256, value_dim=256, format="e4m3_heads"),
+    "fnuz": ATTENTION.but(requests=((100, 100),), format="e4m3fnuz_heads"),
     "d40_capped": ATTENTION.but(requests=((30, 90),), key_dim=40, value_dim=40, softcap=3.0, page_size=7),
     "window": ATTENTION.but(requests=((100, 130),), window=20),
     "cut": ATTENTION.but(requests=((40, 1500),), sinks=True),
@@ -23,7 +24,7 @@ CASES = {
         f"mla_{format}_{queries}": MLA.but(
             requests=((queries, 300),), heads=2, format=format, sinks=queries > 8
         )
-        for format in ("plain", "e4m3", "grouped")
+        for format in ("plain", "e4m3", "e4m3fnuz", "grouped")
         for queries in (8, 50)
     },
     "mla_unrounded": MLA.but(requests=((50, 300),), heads=2, format="grouped", unrounded=1),
@@ -38,7 +39,7 @@ def _spoil(call, position, bad):
     if cache.dtype == torch.uint8 and bad == math.inf:
         cache.view(torch.float32)[place][128] = bad
     elif cache.itemsize == 1:
-        raw(cache)[place][..., 33] = 0x7F
+        raw(cache)[place][..., 33] = 0x80 if cache.dtype == torch.float8_e4m3fnuz else 0x7F
     else:
         cache[place][..., 33] = bad
 

@@ -65,6 +65,7 @@ def test_one_of_each(attention_target, case):
     "case",
     [
         FEW.but(format="e4m3"),
+        FEW.but(format="e4m3fnuz_heads"),
         FEW.but(format="e4m3_heads", dtype="fp16", key_dim=128, value_dim=128),
         FEW.but(format="e4m3_unscaled", softcap=2.0),
         FEW.but(key_dim=192, value_dim=128),
@@ -221,7 +222,7 @@ def test_no_tokens(device):
 @pytest.mark.sanitize
 @every_rope
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", ["plain", "e4m3", "grouped"])
+@pytest.mark.parametrize("format", ["plain", "e4m3", "e4m3fnuz", "grouped"])
 def test_mla(device, format, dtype, rope):
     check_rope_write_mla(rope.mla(device, format, dtype))
 

@@ -19,6 +19,7 @@ BYTES = torch.arange(256, dtype=torch.uint8)
 ML_DTYPES = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "e4m3": ml_dtypes.float8_e4m3fn,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "e8m0": ml_dtypes.float8_e8m0fnu,
 }
 
@@ -55,6 +56,10 @@ def test_every_code_and_scale_agrees_with_ml_dtypes(device):
         (
             Weight.fp8(blocks.view(e4m3), scales.view(e8m0), (1, 256)),
             _outside("e4m3", blocks) * _outside("e8m0", scales),
+        ),
+        (
+            Weight.fp8(blocks.view(oracle.FNUZ), scales.view(e8m0), (1, 256)),
+            _outside("e4m3fnuz", blocks) * _outside("e8m0", scales),
         ),
     ]
     for weight, expected in pairs:

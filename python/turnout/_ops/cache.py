@@ -25,7 +25,7 @@ def write_kv_cache(
 ) -> None:
     """Stores `k` and `v`, [T, kv_heads, dim], in the caches of `attention`.
 
-    An e4m3 cache gets value / scale, saturating at 448.
+    An e4m3 cache gets value / scale, saturating at 448, or at 240 in e4m3fnuz.
     """
     arguments = k, v, k_cache, v_cache, slots, k_scale, v_scale
     if is_tracing():
@@ -84,8 +84,8 @@ def write_index_cache(
 ) -> None:
     """Stores `keys` [T, dim] in the indexer's cache.
 
-    An e4m3 key gets a scale of its own in `scales`: max(its largest magnitude, 1e-4) / 448, raised to a
-    power of two if `round_scales`.
+    An e4m3 key gets a scale of its own in `scales`: max(its largest magnitude, 1e-4) / 448, or / 224 in
+    e4m3fnuz, raised to a power of two if `round_scales`.
     """
     arguments = keys, cache, slots, scales, round_scales
     if is_tracing():

@@ -38,6 +38,7 @@ class Experts:
         input_precision: "fp8", or "int8" on the CPU, quantises the inputs of both GEMMs.
         input_scales: static FP8 scales for the inputs of (gate_up, down), each fp32 [1] or [E].
             Without them, or where one is not usable, as 0 is not, each token and 128 channels have a scale.
+            The inputs of an e4m3fnuz weight are e4m3fnuz too.
         expert_map: int32 [global experts], the local index of each global id, or -1 if it is held elsewhere.
     """
 

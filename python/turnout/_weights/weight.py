@@ -91,9 +91,9 @@ class Weight:
 
     @classmethod
     def fp8(cls, values: Tensor, scales: Tensor, block: tuple[int, int] = (128, 128)) -> Weight:
-        """`values`: e4m3 [E, N, K]. `scales`: [E, ceil(N / block[0]), ceil(K / block[1])], which multiply.
+        """`values`: e4m3 or e4m3fnuz [E, N, K]. `scales`: [E, ceil(N / block[0]), ceil(K / block[1])].
 
-        `block=(1, K)` is one scale per row, and `(N, K)` one per matrix.
+        The scales multiply. `block=(1, K)` is one scale per row, and `(N, K)` one per matrix.
         """
         return cls("fp8", values, scales, block=_arguments.integer_pair("block", block, "(rows, columns)"))
 

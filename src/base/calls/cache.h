@@ -9,9 +9,9 @@ namespace turnout {
 enum class CacheConversion : uint8_t {
   none,           ///< a copy
   to_bf16,        ///< the rope values of a `GroupedRow`
-  given_scale,    ///< e4m3 under `CachePart::scale`
+  given_scale,    ///< FP8 under `CachePart::scale`
   group_scales,   ///< the latent and scales of a `GroupedRow`, each by `group_scale`
-  row_scale,      ///< e4m3 under a scale of the row's own, kept in `CachePart::row_scales`
+  row_scale,      ///< FP8 under a scale of the row's own, kept in `CachePart::row_scales`
   row_scale_pow2  ///< the same, with the scale raised to a power of two
 };
 
@@ -26,8 +26,8 @@ TURNOUT_HOST_DEVICE inline float group_scale(float amax) {
 }
 
 /// The scale of `row_scale` and `row_scale_pow2`.
-TURNOUT_HOST_DEVICE inline float index_key_scale(float amax, bool power_of_two) {
-  const float scale = fmaxf(amax, 1e-4F) / e4m3_max;
+TURNOUT_HOST_DEVICE inline float index_key_scale(float amax, bool power_of_two, DType fp8) {
+  const float scale = fmaxf(amax, 1e-4F) / scaled_amax(fp8);
   return power_of_two ? raised_to_power_of_two(scale) : scale;
 }
 
@@ -69,6 +69,8 @@ struct Rotation {
 /// `tokens` is at least 1, and `pages` may be 0.
 struct CacheWrite {
   DType dtype = DType::bf16;
+  /// Of the cache's codes, if it has any.
+  DType fp8 = DType::e4m3;
   int tokens = 0;
   int pages = 0;
   int page_size = 0;

@@ -163,7 +163,7 @@ class BlockTask {
 
   [[nodiscard]] RowFormat cached(int dim, float scale) const {
     if (problem_.format == CacheFormat::plain) return {problem_.dtype, dim};
-    return {problem_.format == CacheFormat::e4m3 ? DType::e4m3 : DType::uint8, dim, scale};
+    return {is_all_fp8(problem_.format) ? fp8_dtype_of(problem_.format) : DType::uint8, dim, scale};
   }
 
   static int bytes_of(const RowFormat& format) {

@@ -43,20 +43,20 @@ void rotate(const Rotation& rotation, const Row& angles, Row& values) {
   }
 }
 
-void write_row(const TileOps& ops, const CachePart& part, DType dtype, const uint8_t* from, int head,
-               int page, int offset) {
+void write_row(const TileOps& ops, const CacheWrite& call, const CachePart& part, const uint8_t* from,
+               int head, int page, int offset) {
   uint8_t* to = part.to.row(page, offset, head);
   if (part.conversion == CacheConversion::none) {
     std::memcpy(to, from, part.dim * sizeof(uint16_t));
     return;
   }
   alignas(cache_line) Row values;
-  ops.to_float({&from, 1}, {dtype, part.dim}, values.data());
+  ops.to_float({&from, 1}, {call.dtype, part.dim}, values.data());
   switch (part.conversion) {
     case CacheConversion::to_bf16:
       return ops.from_float(values.data(), {DType::bf16, part.dim}, to);
     case CacheConversion::given_scale:
-      return ops.from_float(values.data(), {DType::e4m3, part.dim, part.scale.of(head)}, to);
+      return ops.from_float(values.data(), {call.fp8, part.dim, part.scale.of(head)}, to);
     case CacheConversion::group_scales:
       for (int first = 0; first < part.dim; first += GroupedRow::group) {
         const float scale = group_scale(ops.amax(&values[first], GroupedRow::group));
@@ -66,9 +66,9 @@ void write_row(const TileOps& ops, const CachePart& part, DType dtype, const uin
       return;
     default:
       const float scale = index_key_scale(ops.amax(values.data(), part.dim),
-                                          part.conversion == CacheConversion::row_scale_pow2);
+                                          part.conversion == CacheConversion::row_scale_pow2, call.fp8);
       part.row_scales.at(page, offset) = scale;
-      ops.from_float(values.data(), {DType::e4m3, part.dim, scale}, to);
+      ops.from_float(values.data(), {call.fp8, part.dim, scale}, to);
   }
 }
 
@@ -89,7 +89,7 @@ void write_token(const TileOps& ops, const CacheWrite& call, int token) {
         ops.from_float(values.data(), {call.dtype, part.dim}, rounded.data());
         from = rounded.data();
       }
-      write_row(ops, part, call.dtype, from, head, part.by_token ? 0 : slot / call.page_size,
+      write_row(ops, call, part, from, head, part.by_token ? 0 : slot / call.page_size,
                 part.by_token ? token : slot % call.page_size);
     }
   }

@@ -92,12 +92,13 @@ class WeightGemm {
       const int count = std::min(fp8_input_group, padded - first);
       const float amax = ops.amax(values, count);
       const bool fp8 = precision_ == InputPrecision::fp8;
-      const float scale = fp8 ? fp8_input_scale(static_scale, expert, amax) : int8_input_scale(amax);
+      const float scale =
+          fp8 ? fp8_input_scale(static_scale, expert, amax, weight_.fp8_dtype()) : int8_input_scale(amax);
       if (fp8) {
         std::array<uint8_t, fp8_input_group> codes;
         const uint8_t* row = codes.data();
-        ops.from_float(values, {DType::e4m3, count, scale}, codes.data());
-        ops.to_float({&row, 1}, {DType::e4m3, count}, values);
+        ops.from_float(values, {weight_.fp8_dtype(), count, scale}, codes.data());
+        ops.to_float({&row, 1}, {weight_.fp8_dtype(), count}, values);
       } else {
         constexpr float rounder = 0x1.8p23F;  // adding this rounds to an integer
         for (int i = 0; i < count; ++i) values[i] = values[i] / scale + rounder - rounder;

@@ -35,10 +35,11 @@ TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
   return _mm256_cvtph_ps(_mm_loadu_si128(as<__m128i>(bytes)));
 }
 
-TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
+template <DType Fp8>
+TURNOUT_INLINE Fragment load_fp8_as_fp16(const uint8_t* bytes) {
   Fragment values;
   TURNOUT_UNROLL for (int64_t half = 0; half < 2; ++half) {
-    const __m256i fp16 = e4m3_to_fp16(bytes + 16 * half);
+    const __m256i fp16 = fp8_to_fp16<Fp8>(bytes + 16 * half);
     values[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(fp16));
     values[2 * half + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(fp16, 1));
   }

@@ -37,8 +37,9 @@ TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(as<__m256i>(bytes)));
 }
 
-TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
-  return {_mm512_cvtph_ps(e4m3_to_fp16(bytes)), _mm512_cvtph_ps(e4m3_to_fp16(bytes + 16))};
+template <DType Fp8>
+TURNOUT_INLINE Fragment load_fp8_as_fp16(const uint8_t* bytes) {
+  return {_mm512_cvtph_ps(fp8_to_fp16<Fp8>(bytes)), _mm512_cvtph_ps(fp8_to_fp16<Fp8>(bytes + 16))};
 }
 
 struct alignas(64) NibbleTable {

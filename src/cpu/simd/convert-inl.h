@@ -1,9 +1,9 @@
-// Converts rows of bf16, fp16 or e4m3 to fp32, and back. Part of kernels-inl.h.
+// Converts rows of bf16, fp16 or FP8 to fp32, and back. Part of kernels-inl.h.
 
 template <DType Type>
 TURNOUT_INLINE void block_to_float(const uint8_t* bytes, Vec scale, float* to) {
-  if constexpr (Type == DType::e4m3) {
-    const Fragment values = load_e4m3_as_fp16(bytes);
+  if constexpr (is_fp8(Type)) {
+    const Fragment values = load_fp8_as_fp16<Type>(bytes);
     TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) store(to + i * lanes, values[i] * scale);
   } else {
     TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) {
@@ -15,7 +15,7 @@ TURNOUT_INLINE void block_to_float(const uint8_t* bytes, Vec scale, float* to) {
 template <DType Type>
 TURNOUT_INLINE void row_to_float(const uint8_t* bytes, int dim, float scale, float* to) {
   constexpr int block_bytes = block_columns * size_of(Type);
-  const Vec factor = splat(scale * e4m3_over_fp16);
+  const Vec factor = splat(scale * fp8_over_fp16<Type>);
   for (; dim >= block_columns; dim -= block_columns, bytes += block_bytes, to += block_columns) {
     block_to_float<Type>(bytes, factor, to);
   }
@@ -51,6 +51,8 @@ inline void to_float(RowList rows, const RowFormat& format, float* tile) {
       return rows_to_float<DType::fp16>(rows, format, tile);
     case DType::e4m3:
       return rows_to_float<DType::e4m3>(rows, format, tile);
+    case DType::e4m3fnuz:
+      return rows_to_float<DType::e4m3fnuz>(rows, format, tile);
     default:
       return rows_to_float<DType::uint8>(rows, format, tile);
   }
@@ -71,13 +73,16 @@ TURNOUT_INLINE Ints nearest_magnitude_codes(Vec values, float largest) {
                           : (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
 }
 
-/// As `bf16_code`, `fp16_code` and `e4m3_code`.
+/// As `bf16_code`, `fp16_code` and `fp8_code`.
 template <DType Type>
 TURNOUT_INLINE Ints nearest_codes(Vec values) {
   const Ints is_nan = as_ints(magnitudes(values)) > int32_t{infinity_bits};
   const Ints sign = as_ints(values) >> 31 & 1 << (8 * size_of(Type) - 1);
   if constexpr (Type == DType::e4m3) {
     return is_nan ? 0x7F : nearest_magnitude_codes<3, 7>(values, e4m3_max) | sign;
+  } else if constexpr (Type == DType::e4m3fnuz) {
+    const Ints codes = nearest_magnitude_codes<3, 8>(values, e4m3fnuz_max);
+    return is_nan ? 0x80 : codes | (sign & (codes != 0));
   } else if constexpr (Type == DType::fp16) {
     return is_nan ? 0x7E00 : nearest_magnitude_codes<10, 15>(values, 0x1p16F) | sign;
   } else {
@@ -92,10 +97,10 @@ void row_from_float(const float* values, RowFormat format, uint8_t* row) {
   using Bytes = uint8_t __attribute__((vector_size(lanes)));
   constexpr int step = std::min(lanes, 8);  // a row may end halfway through the widest vector
   for (int first = 0; first < format.dim; first += lanes) {
-    const Vec scaled = Type == DType::e4m3 ? load(values + first) / format.scale : load(values + first);
+    const Vec scaled = is_fp8(Type) ? load(values + first) / format.scale : load(values + first);
     const Halves halves = __builtin_convertvector(nearest_codes<Type>(scaled), Halves);
     const Bytes bytes = __builtin_convertvector(halves, Bytes);
-    const auto* codes = Type == DType::e4m3 ? as<uint8_t>(&bytes) : as<uint8_t>(&halves);
+    const auto* codes = is_fp8(Type) ? as<uint8_t>(&bytes) : as<uint8_t>(&halves);
     TURNOUT_UNROLL for (int i = 0; i < lanes; i += step) {
       if (first + i < format.dim) {
         std::memcpy(row + (first + i) * size_of(Type), codes + i * size_of(Type), step * size_of(Type));
@@ -107,6 +112,7 @@ void row_from_float(const float* values, RowFormat format, uint8_t* row) {
 inline void from_float(const float* values, const RowFormat& format, uint8_t* row) {
   if (format.dtype == DType::bf16) return row_from_float<DType::bf16>(values, format, row);
   if (format.dtype == DType::fp16) return row_from_float<DType::fp16>(values, format, row);
+  if (format.dtype == DType::e4m3fnuz) return row_from_float<DType::e4m3fnuz>(values, format, row);
   row_from_float<DType::e4m3>(values, format, row);
 }
 

@@ -49,10 +49,13 @@ void dequantize_row_as(const WeightData& given, int expert, int row, uint8_t* ou
     const int64_t end = std::min<int64_t>(column + weight.block_columns, weight.columns);
     const float scale = load_float(scales, weight.scales.dtype, group);
     if constexpr (traits.bits == 8) {
+      const bool fnuz = weight.fp8_dtype() == DType::e4m3fnuz;
+      const float factor = fnuz ? fp8_over_fp16<DType::e4m3fnuz> : fp8_over_fp16<DType::e4m3>;
       for (; column < end; column += block_columns) {
-        const Fragment codes = load_e4m3_as_fp16(values + column);
+        const Fragment codes = fnuz ? load_fp8_as_fp16<DType::e4m3fnuz>(values + column)
+                                    : load_fp8_as_fp16<DType::e4m3>(values + column);
         TURNOUT_UNROLL for (int i = 0; i < block_vectors; ++i) {
-          store_products<Type>(codes[i] * e4m3_over_fp16, scale, out + (column + i * lanes) * size_of(Type));
+          store_products<Type>(codes[i] * factor, scale, out + (column + i * lanes) * size_of(Type));
         }
       }
     } else {

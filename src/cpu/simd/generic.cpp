@@ -60,11 +60,12 @@ TURNOUT_INLINE Vec load_fp16(const uint8_t* bytes) {
   return std::bit_cast<Vec>((magnitude < 0x400 ? subnormal : normal) | (codes & INT32_MIN));
 }
 
-/// 32 e4m3 values, each divided by `e4m3_over_fp16`.
-TURNOUT_INLINE Fragment load_e4m3_as_fp16(const uint8_t* bytes) {
+/// 32 FP8 values, each divided by `fp8_over_fp16`.
+template <DType Fp8>
+TURNOUT_INLINE Fragment load_fp8_as_fp16(const uint8_t* bytes) {
   static const std::array<float, 256> table = [] {
     std::array<float, 256> all{};
-    for (uint32_t code = 0; code < all.size(); ++code) all[code] = e4m3_value(code) / e4m3_over_fp16;
+    for (uint32_t code = 0; code < all.size(); ++code) all[code] = fp8_value(code, Fp8) / fp8_over_fp16<Fp8>;
     return all;
   }();
   Fragment values;

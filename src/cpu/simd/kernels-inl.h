@@ -64,6 +64,9 @@ inline void run_gemm(const Gemm& gemm) {
       if (weight.values.dtype == DType::bf16) return gemm_dense<DType::bf16>(gemm);
       if (weight.values.dtype == DType::fp16) return gemm_dense<DType::fp16>(gemm);
       gemm_dense<DType::fp32>(gemm);
+    } else if constexpr (F == Format::fp8) {
+      if (weight.fp8_dtype() == DType::e4m3fnuz) return gemm_row_major<Fp8Decoder<DType::e4m3fnuz>>(gemm);
+      gemm_row_major<Fp8Decoder<DType::e4m3>>(gemm);
     } else {
       gemm_row_major<FormatDecoder<F>>(gemm);
     }

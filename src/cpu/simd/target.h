@@ -52,7 +52,8 @@ TURNOUT_INLINE const T* as(const void* bytes) {
   return static_cast<const T*>(bytes);
 }
 
-/// An e4m3 code, shifted into the fields of an fp16, reads as its value divided by this, subnormals too.
-inline constexpr float e4m3_over_fp16 = 256.0F;
+/// An FP8 code, shifted into the fields of an fp16, reads as its value divided by this, subnormals too.
+template <DType Fp8>
+inline constexpr float fp8_over_fp16 = Fp8 == DType::e4m3fnuz ? 128.0F : 256.0F;
 
 }  // namespace turnout::cpu

@@ -7,10 +7,10 @@
 namespace turnout::cpu {
 
 struct RowFormat {
-  /// bf16, fp16 or e4m3; or uint8 for a `GroupedRow`.
+  /// bf16, fp16 or FP8; or uint8 for a `GroupedRow`.
   DType dtype = DType::bf16;
   int dim = 0;
-  /// For e4m3.
+  /// For FP8.
   float scale = 1;
 };
 
@@ -76,7 +76,7 @@ struct TileOps {
   int lanes;
   /// Converts into rows of `padded_stride(format.dim)`. It reads no byte past a row's end.
   void (*to_float)(RowList rows, const RowFormat& format, float* tile);
-  /// Stores the nearest code of each value, or for e4m3 of value / `format.scale`. It reads whole vectors.
+  /// Stores the nearest code of each value, or for FP8 of value / `format.scale`. It reads whole vectors.
   void (*from_float)(const float* values, const RowFormat& format, uint8_t* row);
   /// The largest magnitude in whole blocks. NaN is ignored.
   float (*amax)(const float* values, int count);

@@ -14,9 +14,14 @@ TURNOUT_INLINE F32x4 sum_lanes(F32x8 a, F32x8 b, F32x8 c, F32x8 d) {
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
-/// 16 e4m3 codes as fp16, each divided by `e4m3_over_fp16`.
-TURNOUT_INLINE __m256i e4m3_to_fp16(const uint8_t* bytes) {
-  // Bit 14 starts as a copy of the sign, and must end as 1 for NaN alone: only NaN carries into it.
+/// 16 FP8 codes as fp16, each divided by `fp8_over_fp16`.
+template <DType Fp8>
+TURNOUT_INLINE __m256i fp8_to_fp16(const uint8_t* bytes) {
+  // Bit 14 starts as a copy of the sign, and must end as 1 for NaN alone.
   const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(as<__m128i>(bytes))), 7);
+  if constexpr (Fp8 == DType::e4m3fnuz) {
+    return (fields & _mm256_set1_epi16(~0x4000)) | _mm256_cmpeq_epi16(fields, _mm256_set1_epi16(-0x4000));
+  }
+  // Only NaN carries into it.
   return fields ^ (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000));
 }

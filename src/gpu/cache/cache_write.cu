@@ -46,7 +46,7 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
              part.conversion == CacheConversion::row_scale_pow2) {
     // Such a row is at most one warp wide.
     scale = index_key_scale(max_over_lanes<1, warp_size>(own.largest_magnitude()),
-                            part.conversion == CacheConversion::row_scale_pow2);
+                            part.conversion == CacheConversion::row_scale_pow2, call.fp8);
   }
   if (slot < 0 || !inside) return;
 
@@ -71,7 +71,7 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
     case CacheConversion::row_scale_pow2:
       if (vector == 0) part.row_scales.at(page, offset) = scale;
   }
-  reinterpret_cast<uint2*>(to)[vector] = own.as_e4m3(scale);
+  reinterpret_cast<uint2*>(to)[vector] = own.as_fp8(scale, call.fp8);
 }
 
 template <DType Type>

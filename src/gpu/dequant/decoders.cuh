@@ -19,6 +19,13 @@ void with_decoder(Format format, DType dtype, Body body) {
   });
 }
 
+/// The same for a kernel that takes e4m3fnuz weights too. Any other's row must refuse them.
+template <class Body>
+void with_portable_decoder(const WeightData& weight, DType dtype, Body body) {
+  if (weight.fp8_dtype() != DType::e4m3fnuz) return with_decoder(weight.format, dtype, body);
+  with_dtype(dtype, [&]<DType Type>(std::integral_constant<DType, Type>) { body(E4m3fnuzDecoder<Type>{}); });
+}
+
 template <Format F, DType Type>
 concept DecodesToFp8 = requires {
   FormatDecoder<F, Type, DType::e4m3>{};

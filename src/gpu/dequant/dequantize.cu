@@ -133,10 +133,13 @@ void dequantize(const DequantizeCall& call) {
       column_tiles, FastDivmod(row_tiles),   int64_t{weight.experts} * row_tiles * column_tiles};
   const Launch shape{grid_blocks(ceil_div(params.tiles, warps)), warps * warp_size, 0, call.stream,
                      Start::after_previous};
+  const auto run = [&]<class Decoder>(Decoder) {
+    launch<dequantize_kernel<Decoder>>("launching the dequantisation", shape, params);
+  };
+  // fp16 holds every code exactly.
+  if (weight.fp8_dtype() == DType::e4m3fnuz) return run(E4m3fnuzDecoder<DType::fp16>{});
   visit_format(weight.format, [&]<Format F>(FormatConstant<F>) {
-    // fp16 holds every code exactly.
-    if constexpr (traits_of(F).has_scales)
-      launch<dequantize_kernel<FormatDecoder<F, DType::fp16>>>("launching the dequantisation", shape, params);
+    if constexpr (traits_of(F).has_scales) run(FormatDecoder<F, DType::fp16>{});
   });
 }
 

@@ -72,10 +72,10 @@ struct Fp32x8 {
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
-  [[nodiscard]] __device__ uint2 as_e4m3(float scale) const {
+  [[nodiscard]] __device__ uint2 as_fp8(float scale, DType fp8) const {
     uint32_t words[2] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) words[i / 4] |= uint32_t{e4m3_code(values[i] / scale)} << i % 4 * 8;
+    for (int i = 0; i < 8; ++i) words[i / 4] |= uint32_t{fp8_code(values[i] / scale, fp8)} << i % 4 * 8;
     return {words[0], words[1]};
   }
 };

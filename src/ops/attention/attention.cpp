@@ -26,7 +26,7 @@ static std::string problem_text(const AttentionProblem& problem) {
   if (problem.window > 0) text += join(", window ", problem.window);
   if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
   return join(text, "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
-              name_of(problem.format == CacheFormat::plain ? problem.dtype : DType::e4m3),
+              name_of(problem.format == CacheFormat::plain ? problem.dtype : fp8_dtype_of(problem.format)),
               problem.format == CacheFormat::e4m3_groups ? ", with four scales a row\n" : "\n");
 }
 

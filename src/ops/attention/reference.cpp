@@ -24,7 +24,7 @@ std::vector<Key> keys_of(const AttentionCall& call, int token) {
 /// The first `count` values of a cached row.
 Vector cached_values(const AttentionProblem& problem, const uint8_t* row, int count, double scale) {
   if (problem.format == CacheFormat::plain) return values_of(row, problem.dtype, count);
-  if (problem.format == CacheFormat::e4m3) return values_of(row, DType::e4m3, count, scale);
+  if (is_all_fp8(problem.format)) return values_of(row, fp8_dtype_of(problem.format), count, scale);
   Vector values(count);
   for (int i = 0; i < count; ++i) {
     values[i] = i < GroupedRow::latent

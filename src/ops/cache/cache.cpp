@@ -23,6 +23,7 @@ CacheWrite write_of(const Anchor& anchor, const CacheShape& cache, int heads, co
   anchor.argument("slots", slots).dtype({DType::int32, DType::int64}).shape({tokens});
   CacheWrite call;
   call.dtype = anchor.view.dtype;
+  call.fp8 = fp8_dtype_of(cache.format);
   call.tokens = static_cast<int>(tokens);
   call.pages = cache.pages;
   call.page_size = cache.page_size;
@@ -94,7 +95,7 @@ CacheWrite index_write(const char* function, const TensorView& keys, const Index
     conversion = round_scales ? CacheConversion::row_scale_pow2 : CacheConversion::row_scale;
   } else if (round_scales) {
     fail(function, "round_scales was set with a cache of ", name_of(views.keys.dtype),
-         "; expected one of float8_e4m3fn, since no other has scales.");
+         "; expected an FP8 cache, since no other has scales.");
   }
   call.parts[0] = part_of(anchor.argument("keys", keys), cache.keys, conversion, {}, cache.scales);
   anchor.argument("cache", views.keys).writable();

@@ -12,9 +12,10 @@ CacheShape shape_of(const char* function, const char* name, const TensorView& ca
     fail(function, name, " has ", pages, " pages of ", page_size, "; expected a page size of 1 to ",
          max_positions, ", and at most ", max_cache_slots, " slots in all.");
   }
-  const CacheFormat format = cache.dtype == DType::e4m3    ? CacheFormat::e4m3
-                             : cache.dtype == DType::uint8 ? CacheFormat::e4m3_groups
-                                                           : CacheFormat::plain;
+  const CacheFormat format = cache.dtype == DType::e4m3       ? CacheFormat::e4m3
+                             : cache.dtype == DType::e4m3fnuz ? CacheFormat::e4m3fnuz
+                             : cache.dtype == DType::uint8    ? CacheFormat::e4m3_groups
+                                                              : CacheFormat::plain;
   return {format, static_cast<int>(pages), static_cast<int>(page_size)};
 }
 
@@ -27,9 +28,9 @@ PagedRows paged_rows(const Argument& cache) {
 CacheScale scale_of(const Anchor& anchor, const char* name, const std::optional<TensorView>& scale,
                     const TensorView& cache, int64_t heads) {
   if (!scale) return {};
-  if (cache.dtype != DType::e4m3) {
+  if (!is_fp8(cache.dtype)) {
     fail(anchor.function, name, " was given with a cache of ", name_of(cache.dtype),
-         "; expected none, since only a cache of float8_e4m3fn takes one.");
+         "; expected none, since only a cache of float8_e4m3fn or float8_e4m3fnuz takes one.");
   }
   const Argument argument = anchor.argument(name, *scale);
   argument.dtype({DType::fp32});
@@ -54,7 +55,7 @@ KvCache kv_cache_of(const Anchor& anchor, int64_t key_dim, const TensorView& k_c
                     const std::optional<TensorView>& v_scale) {
   const char* function = anchor.function;
   const Argument keys = anchor.argument("k_cache", k_cache)
-                            .dtype({anchor.view.dtype, DType::e4m3})
+                            .dtype({anchor.view.dtype, DType::e4m3, DType::e4m3fnuz})
                             .shape({"pages", "page_size", "kv_heads", key_dim});
   const int64_t heads = k_cache.shape[2];
   const Argument values = anchor.argument("v_cache", v_cache)
@@ -78,7 +79,7 @@ MlaCache mla_cache_of(const Anchor& anchor, int64_t latent, int64_t width, const
                       const TensorView& cache, const std::optional<TensorView>& cache_scale) {
   const char* function = anchor.function;
   const Argument rows = anchor.argument("cache", cache)
-                            .dtype({anchor.view.dtype, DType::e4m3, DType::uint8})
+                            .dtype({anchor.view.dtype, DType::e4m3, DType::e4m3fnuz, DType::uint8})
                             .shape({"pages", "page_size", "latent + rope"});
   const CacheShape shape = shape_of(function, "cache", cache);
   check_dim(function, "latent", latent, shape.format, max_value_dim);
@@ -102,10 +103,10 @@ MlaCache mla_cache_of(const Anchor& anchor, int64_t latent, int64_t width, const
 KeyCache key_cache_of(const Anchor& anchor, int64_t dim, const IndexCache& cache) {
   const char* function = anchor.function;
   const Argument keys = anchor.argument("cache", cache.keys);
-  if (anchor.view.dtype == DType::e4m3) {
-    keys.dtype({DType::e4m3});
+  if (is_fp8(anchor.view.dtype)) {
+    keys.dtype({anchor.view.dtype});
   } else {
-    keys.dtype({anchor.view.dtype, DType::e4m3});
+    keys.dtype({anchor.view.dtype, DType::e4m3, DType::e4m3fnuz});
   }
   keys.shape({"pages", "page_size", dim});
   if (dim < vector_bytes || dim > max_index_dim || dim % vector_bytes != 0) {
@@ -116,11 +117,11 @@ KeyCache key_cache_of(const Anchor& anchor, int64_t dim, const IndexCache& cache
   if (checked.format == CacheFormat::plain) {
     if (!cache.scales) return checked;
     fail(function, "scales were given with a cache of ", name_of(cache.keys.dtype),
-         "; expected none, since only a cache of float8_e4m3fn has them.");
+         "; expected none, since only an FP8 cache has them.");
   }
   if (!cache.scales) {
     fail(function, "scales are missing; expected float32 [", checked.pages, ", ", checked.page_size,
-         "] for a cache of float8_e4m3fn.");
+         "] for a cache of ", name_of(cache.keys.dtype), '.');
   }
   const Argument scales =
       anchor.argument("scales", *cache.scales).dtype({DType::fp32}).shape({checked.pages, checked.page_size});

@@ -16,11 +16,13 @@ float amax(const uint8_t* from, DType dtype, int first, int count) {
   return largest;
 }
 
-void write_row(const CachePart& part, DType dtype, int token, int head, int page, int offset) {
+void write_row(const CacheWrite& call, const CachePart& part, int token, int head, int page, int offset) {
+  const DType dtype = call.dtype;
   const uint8_t* from = part.from.row(token, head);
   uint8_t* to = part.to.row(page, offset, head);
   const auto quantize = [&](int first, int count, float scale) {
-    for (int i = first; i < first + count; ++i) to[i] = e4m3_code(load_float(from, dtype, i) / scale);
+    for (int i = first; i < first + count; ++i)
+      to[i] = fp8_code(load_float(from, dtype, i) / scale, call.fp8);
   };
   switch (part.conversion) {
     case CacheConversion::none:
@@ -43,7 +45,7 @@ void write_row(const CachePart& part, DType dtype, int token, int head, int page
       break;
     case CacheConversion::row_scale:
     case CacheConversion::row_scale_pow2: {
-      float scale = std::fmax(amax(from, dtype, 0, part.dim), 1e-4F) / e4m3_max;
+      float scale = std::fmax(amax(from, dtype, 0, part.dim), 1e-4F) / scaled_amax(call.fp8);
       if (part.conversion == CacheConversion::row_scale_pow2) scale = next_power_of_two(scale);
       part.row_scales.at(page, offset) = scale;
       quantize(0, part.dim, scale);
@@ -59,7 +61,7 @@ void write_cache(const CacheWrite& call) {
     if (slot < 0 || slot / call.page_size >= call.pages) continue;
     for (const CachePart& part : call.parts) {
       for (int head = 0; head < part.heads && part.dim > 0; ++head) {
-        write_row(part, call.dtype, token, head, static_cast<int>(slot / call.page_size),
+        write_row(call, part, token, head, static_cast<int>(slot / call.page_size),
                   static_cast<int>(slot % call.page_size));
       }
     }

@@ -36,7 +36,8 @@ std::vector<Key> keys_seen(const Problem& problem, const Requests& requests, int
 
 inline Vector values_of(const uint8_t* row, DType dtype, int count, double scale = 1) {
   Vector values(count);
-  for (int i = 0; i < count; ++i) values[i] = scale * load_float(row, dtype, i);
+  for (int i = 0; i < count; ++i)
+    values[i] = scale * (is_fp8(dtype) ? fp8_value(row[i], dtype) : load_float(row, dtype, i));
   return values;
 }
 

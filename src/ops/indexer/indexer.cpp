@@ -23,7 +23,7 @@ class Inputs {
          const PagedBatch& batch)
       : queries_{function, "q", q}, weights_(weights), cache_(cache), batch_(batch) {
     const Argument argument(function, "q", q);
-    argument.dtype({DType::bf16, DType::fp16, DType::e4m3})
+    argument.dtype({DType::bf16, DType::fp16, DType::e4m3, DType::e4m3fnuz})
         .shape({"tokens", "heads", "dim"}, q.rank > 3 ? "Flatten the batch into tokens." : "");
     check_query_rows(queries_);
     const KeyCache keys = key_cache_of(queries_, q.shape[2], cache);

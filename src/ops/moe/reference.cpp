@@ -16,7 +16,8 @@ struct Slot {
 
 /// Quantises an input to FP8 or int8, and back. The rule itself is in fp32, so every back end finds the same
 /// codes.
-void quantize_input(Vector& input, InputPrecision precision, const Array2d& static_scale, int expert) {
+void quantize_input(Vector& input, InputPrecision precision, DType fp8_dtype, const Array2d& static_scale,
+                    int expert) {
   if (precision == InputPrecision::native) return;
   const bool fp8 = precision == InputPrecision::fp8;
   for (size_t first = 0; first < input.size(); first += fp8_input_group) {
@@ -24,10 +25,11 @@ void quantize_input(Vector& input, InputPrecision precision, const Array2d& stat
     float largest = 0;
     for (size_t i = first; i < end; ++i)
       largest = std::fmax(largest, std::fabs(static_cast<float>(input[i])));
-    const float scale = fp8 ? fp8_input_scale(static_scale, expert, largest) : int8_input_scale(largest);
+    const float scale =
+        fp8 ? fp8_input_scale(static_scale, expert, largest, fp8_dtype) : int8_input_scale(largest);
     for (size_t i = first; i < end; ++i) {
       const float scaled = static_cast<float>(input[i]) / scale;
-      input[i] = static_cast<double>(fp8 ? e4m3_value(e4m3_code(scaled)) : std::nearbyint(scaled)) * scale;
+      input[i] = static_cast<double>(fp8 ? nearest_fp8(scaled, fp8_dtype) : std::nearbyint(scaled)) * scale;
     }
   }
 }
@@ -60,7 +62,8 @@ void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::v
   for (size_t slot = 0; slot < slots.size(); ++slot) {
     for (int i = 0; i < experts.hidden; ++i)
       inputs[slot][i] = load_float(x.row(slots[slot].token), problem.dtype, i);
-    quantize_input(inputs[slot], experts.input_precision, experts.gate_up_input_scale, expert);
+    quantize_input(inputs[slot], experts.input_precision, experts.gate_up.fp8_dtype(),
+                   experts.gate_up_input_scale, expert);
   }
 
   const std::vector<Vector> gate_up = gemm(experts.gate_up, expert, inputs);
@@ -71,7 +74,8 @@ void add_expert(const MoeProblem& problem, TokenRows x, int expert, const std::v
       intermediate[slot][i] = experts.activate(expert, i, gate * gate_up[slot][experts.gate_row(i)],
                                                gate * gate_up[slot][experts.up_row(i)]);
     }
-    quantize_input(intermediate[slot], experts.input_precision, experts.down_input_scale, expert);
+    quantize_input(intermediate[slot], experts.input_precision, experts.down.fp8_dtype(),
+                   experts.down_input_scale, expert);
   }
 
   const std::vector<Vector> down = gemm(experts.down, expert, intermediate);

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 import turnout
-from turnout.integrations.aiter._enums import refuse, refuse_fnuz
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = torch.finfo(FP8).max
+from turnout.integrations.aiter._enums import refuse
+from turnout.integrations.aiter._fp8 import FP8_DTYPES, card_fp8
 
 
 def _queries(q: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Turnout's queries are 16-bit, also over an FP8 cache."""
-    if q.dtype != FP8:
+    if q.dtype not in FP8_DTYPES:
         return q
     return q.to(dtype) if scale is None else (q.float() * scale.reshape(())).to(dtype)
 
@@ -36,7 +34,7 @@ def _requests(
             f"{call}: kv_buffer has shape {list(kv_buffer.shape)}; expected [pages, page_size, 1, dim]."
         )
     if kv_buffer.dtype == torch.uint8:
-        raise TypeError(f"{call}: kv_buffer is torch.uint8; expected q's dtype or {FP8}.")
+        raise TypeError(f"{call}: kv_buffer is torch.uint8; expected q's dtype or an FP8 dtype.")
     count, page_size = len(qo_indptr) - 1, kv_buffer.shape[1]
     kv_lens = kv_indptr[: count + 1].diff()
     if page_size > 1:
@@ -84,7 +82,7 @@ def _mla(
         page_starts=requests.page_starts,
         scale=q.shape[-1] ** -0.5 if sm_scale is None else sm_scale,
         latent=o.shape[-1],
-        cache_scale=kv_scale if kv_buffer.dtype == FP8 else None,
+        cache_scale=kv_scale if kv_buffer.dtype in FP8_DTYPES else None,
         out=o,
     )
     if return_lse:
@@ -148,7 +146,6 @@ def mla_decode_fwd(
     Turnout splits the work on the device, so the splits and the planner's buffers are ignored.
     """
     refuse("mla_decode_fwd", nhead_kv=nhead_kv != 1, logit_cap=logit_cap > 0, return_logits=return_logits)
-    refuse_fnuz("mla_decode_fwd", q=q, kv_buffer=kv_buffer)
     if page_size != 1 and kv_buffer.shape[1:2] != (page_size,):
         raise ValueError(
             f"mla_decode_fwd: page_size is {page_size}; expected that of kv_buffer, {list(kv_buffer.shape)}."
@@ -176,7 +173,6 @@ def mla_prefill_fwd(
 ) -> tuple[Tensor, Tensor]:
     """Absorbed causal MLA into `o`. Returns `o`, and the lse as [tokens, 1, heads, 1]."""
     refuse("mla_prefill_fwd", logit_cap=logit_cap > 0)
-    refuse_fnuz("mla_prefill_fwd", q=q, kv_buffer=kv_buffer)
     requests = _requests("mla_prefill_fwd", kv_buffer, qo_indptr, kv_indptr, kv_last_page_lens)
     lse = _mla(q, kv_buffer, o, requests, kv_indices, sm_scale, None, True)
     assert lse is not None
@@ -190,20 +186,19 @@ def concat_and_cache_mla(
         raise ValueError(
             f"concat_and_cache_mla: kv_cache_dtype is {kv_cache_dtype!r}; expected 'auto' or 'fp8'."
         )
-    refuse_fnuz("concat_and_cache_mla", kv_cache=kv_cache)
     is_fp8, tokens = kv_cache_dtype != "auto", len(slot_mapping)
     if kv_cache.itemsize != (1 if is_fp8 else 2):
         raise TypeError(
             f"concat_and_cache_mla: kv_cache is {kv_cache.dtype}; expected {kv_cache_dtype!r}'s dtype."
         )
-    cache = kv_cache.view(FP8) if kv_cache.dtype == torch.uint8 else kv_cache
+    cache = kv_cache.view(card_fp8()) if kv_cache.dtype == torch.uint8 else kv_cache
     cache_scale = scale if is_fp8 else None
     turnout.write_mla_cache(kv_c[:tokens], k_pe[:tokens], cache, slot_mapping, cache_scale=cache_scale)
 
 
 def _descale(name: str, scale: Tensor | None, cache: Tensor) -> Tensor | None:
     """Engines pass one for a 16-bit cache too, and may expand it to [requests, kv_heads]."""
-    if scale is None or cache.dtype != FP8:
+    if scale is None or cache.dtype not in FP8_DTYPES:
         return None
     if scale.dim() == 2 and len(scale) > 1 and scale.stride(0) != 0:
         raise ValueError(f"unified_attention: {name} has a row for each request; expected one for all.")
@@ -245,7 +240,6 @@ def unified_attention(
         shuffled_kv_cache=shuffled_kv_cache,
         skip_reduce=skip_reduce,
     )
-    refuse_fnuz("unified_attention", q=q, k=k, v=v, out=out)
     if not causal and max(window_size) >= 0:
         raise ValueError(f"unified_attention: window_size is {window_size}; expected (-1, -1) unless causal.")
     dtype = next((each.dtype for each in (k, out) if each.itemsize == 2), torch.bfloat16)
@@ -267,5 +261,6 @@ def unified_attention(
         out=out if output_scale is None else None,
     )
     if output_scale is not None:
-        out.copy_((result.float() / output_scale.reshape(())).clamp(-FP8_MAX, FP8_MAX))
+        largest = torch.finfo(out.dtype if out.dtype in FP8_DTYPES else card_fp8()).max
+        out.copy_((result.float() / output_scale.reshape(())).clamp(-largest, largest))
     return out

@@ -3,9 +3,6 @@
 import enum
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
 _Enum = TypeVar("_Enum", bound=enum.Enum)
 
 
@@ -49,12 +46,3 @@ def refuse(call: str, **is_given: bool) -> None:
     for option, given in is_given.items():
         if given:
             raise ValueError(f"{call}: {option} is set; Turnout does not apply it, so expected its default.")
-
-
-def refuse_fnuz(call: str, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.dtype == torch.float8_e4m3fnuz:
-            raise TypeError(
-                f"{call}: {name} is torch.float8_e4m3fnuz, the FP8 of gfx942, which Turnout does not read or "
-                "write; expected torch.float8_e4m3fn or a 16-bit dtype."
-            )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from turnout import Experts, Weight
 from turnout.integrations.aiter._enums import QuantType
+from turnout.integrations.aiter._fp8 import FP8_DTYPES
 
 # Layers that one process can run without building any twice.
 CACHED_LAYERS = 4096
@@ -84,9 +85,11 @@ def _weight(name: str, place: Place, scale_place: Place | None, quant_type: Quan
     scales, (experts, rows, columns) = scale_place.alias(), values.shape
     if quant_type == QuantType.per_1x32 and values.dtype == torch.uint8:
         return Weight.mxfp4(values, _scale_grid(scale_name, scales, (experts, rows, columns // 16)))
-    if values.dtype != torch.float8_e4m3fn:
+    if values.dtype not in FP8_DTYPES:
         also = " or MXFP4" if quant_type == QuantType.per_1x32 else ""
-        raise TypeError(f"fused_moe: {name} is {values.dtype}; expected torch.float8_e4m3fn{also}.")
+        raise TypeError(
+            f"fused_moe: {name} is {values.dtype}; expected torch.float8_e4m3fn or e4m3fnuz{also}."
+        )
     if quant_type == QuantType.per_Tensor:
         # Engines may also give the gate and the up half a scale each.
         scales = _scale_grid(scale_name, scales, (experts, 1, 1), (experts, 2, 1))

@@ -22,6 +22,7 @@ _TURNOUTS_DTYPES = (
     torch.float16,
     torch.float32,
     torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
     torch.uint8,
     torch.float4_e2m1fn_x2,
 )

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import turnout
 from turnout.integrations._index_cache import KEY_ALIGNMENT, split_pages
-from turnout.integrations.aiter._enums import refuse, refuse_fnuz
+from turnout.integrations.aiter._enums import refuse
+from turnout.integrations.aiter._fp8 import FP8_DTYPES, card_fp8
 
 # A preshuffled page holds its keys in tiles of this many tokens by this many bytes.
 TILE = 16
@@ -29,7 +30,6 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
 ) -> Tensor:
     """fp32 [queries, keys], minus infinity outside each query's [start, end) if `clean_logits`."""
-    refuse_fnuz("fp8_mqa_logits", Q=Q, KV=KV)
     queries, keys = len(Q), len(KV)
     # One page, and one request so long that even its first query comes after the last key.
     query_starts = torch.arange(2, dtype=torch.int32, device=Q.device) * queries
@@ -54,19 +54,21 @@ def flydsl_fp8_mqa_logits(
     return fp8_mqa_logits(Q, KV, kv_scales, weights, cu_starts, cu_ends, clean_logits)
 
 
-def _in_rows(cache: Tensor, dim: int, table: Tensor, is_shuffled: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _in_rows(
+    cache: Tensor, dim: int, fp8: torch.dtype, table: Tensor, is_shuffled: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """The keys in aligned rows, their scales, and their table.
 
     Where that takes a copy, it is of the pages in the table, or of all pages if those are fewer.
     """
     if not is_shuffled and cache.stride(0) % KEY_ALIGNMENT == 0:
-        return *split_pages(cache, dim), table
+        return *split_pages(cache, dim, fp8), table
     if is_shuffled and cache.shape[1] % TILE:
         raise ValueError(f"KVBlockSize is {cache.shape[1]}; expected a multiple of {TILE} with Preshuffle.")
     if table.numel() < len(cache):
         cache = cache[table.flatten().clamp(0, len(cache) - 1)]
         table = torch.arange(len(cache), dtype=torch.int32, device=table.device).view(table.shape)
-    keys, scales = split_pages(cache, dim)
+    keys, scales = split_pages(cache, dim, fp8)
     words = keys.view(torch.int32)
     if is_shuffled:
         words = words.view(len(keys), -1, dim // TILE, TILE, TILE // words.itemsize).transpose(2, 3)
@@ -92,14 +94,15 @@ def deepgemm_fp8_paged_mqa_logits(
     PersistentSchedule: Tensor | None = None,
 ) -> None:
     """Scores into `out_logits`, minus infinity past what each query sees. The last six only tune."""
-    refuse_fnuz("deepgemm_fp8_paged_mqa_logits", q_fp8=q_fp8, kv_cache=kv_cache)
     if kv_cache.shape[1:2] != (KVBlockSize,):
         raise ValueError(
             f"deepgemm_fp8_paged_mqa_logits: KVBlockSize is {KVBlockSize}; "
             f"expected that of kv_cache, {list(kv_cache.shape)}."
         )
     requests, next_n, _, dim = q_fp8.shape
-    keys, scales, table = _in_rows(kv_cache.view(torch.uint8), dim, kv_indices[:requests], Preshuffle)
+    # The cache is usually plain bytes, of the queries' type.
+    fp8 = next((each.dtype for each in (kv_cache, q_fp8) if each.dtype in FP8_DTYPES), None) or card_fp8()
+    keys, scales, table = _in_rows(kv_cache.view(torch.uint8), dim, fp8, kv_indices[:requests], Preshuffle)
     query_starts = torch.arange(0, (requests + 1) * next_n, next_n, dtype=torch.int32, device=q_fp8.device)
     # vLLM gives a length for each query.
     kv_lens = context_lens[:, -1] if context_lens.dim() == 2 else context_lens

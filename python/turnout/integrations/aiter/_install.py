@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from turnout.integrations.aiter import _guards, _layouts
+from turnout.integrations.aiter._fp8 import card_fp8
 from turnout.integrations.aiter._moe import QUANT_TYPES
 
 _ROUTERS = (
@@ -58,7 +59,6 @@ _MODULES: dict[str, tuple[str, ...]] = {
 # Calls that differ from another only in which of AITER's kernels they run.
 _ALIASES = {"mqa_logits": "fp8_mqa_logits", "flydsl_top_k_per_row_decode": "top_k_per_row_decode"}
 _DTYPES = {
-    "fp8": torch.float8_e4m3fn,
     "fp8_e8m0": torch.float8_e8m0fnu,
     "fp4x2": torch.float4_e2m1fn_x2,
     "fp16": torch.float16,
@@ -145,7 +145,8 @@ def install() -> None:
             for each in {*_SHUFFLES, "e8m0_shuffle"}.intersection(ours, dir(module)):
                 ours[each] = _guards.for_experts_only(ours[each], getattr(module, each))
         elif name == "aiter":
-            ours["dtypes"] = types.SimpleNamespace(**_DTYPES, d_dtypes=_DTYPES)
+            dtypes = _DTYPES | {"fp8": card_fp8()}
+            ours["dtypes"] = types.SimpleNamespace(**dtypes, d_dtypes=dtypes)
         if name == "aiter.ops.moe_limits":
             # vLLM asks this whether `swiglu_limit` is applied, in whichever enum `aiter` gives it.
             enum = getattr(sys.modules["aiter"], "QuantType", None)

@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 import turnout
 from turnout import Experts
 from turnout.integrations.aiter import _layouts
-from turnout.integrations.aiter._enums import ActivationType, GateMode, QuantType, member, refuse, refuse_fnuz
+from turnout.integrations.aiter._enums import ActivationType, GateMode, QuantType, member, refuse
 from turnout.integrations.aiter._experts import Activation, Place, check_in_storage, experts_at
+from turnout.integrations.aiter._fp8 import FP8_DTYPES
 from turnout.integrations.aiter._sorting import local_ids
 
 _Precision = Literal["native", "fp8"]
@@ -29,6 +30,7 @@ _PRECISIONS: dict[torch.dtype, _Precision] = {
     torch.bfloat16: "native",
     torch.float16: "native",
     torch.float8_e4m3fn: "fp8",
+    torch.float8_e4m3fnuz: "fp8",
 }
 QUANT_TYPES = tuple(each for each in QuantType if each <= QuantType.per_128x128)
 
@@ -106,7 +108,7 @@ def _check_static_scales(a1_scale: Tensor | None, a2_scale: Tensor | None, quant
 
 def _unpadded(scales: Tensor | None, weight: Tensor) -> Tensor | None:
     """Engines fill rows of E8M0 scales to whole tiles of AITER's."""
-    columns = weight.shape[-1] // (32 if weight.dtype == torch.float8_e4m3fn else 16)
+    columns = weight.shape[-1] // (32 if weight.dtype in FP8_DTYPES else 16)
     missing = -columns % _layouts.TILE_COLUMNS
     if scales is None or not missing or scales.numel() != weight.shape[:-1].numel() * (columns + missing):
         return scales
@@ -122,7 +124,6 @@ def _experts(
 ) -> tuple[Experts, list[Tensor | None]]:
     """`borrowed` is in the order of `_BORROWED`. The experts lie in the second result: hold it."""
     named = {f"{prefix}{name}": each for name, each in zip(_BORROWED, borrowed, strict=True)}
-    refuse_fnuz("fused_moe", **named)
     for name, tensor in named.items():
         if tensor is not None:
             check_in_storage(name, tensor)
@@ -228,7 +229,6 @@ def fused_moe(
         w1_global_scale=w1_global_scale is not None,
         w2_global_scale=w2_global_scale is not None,
     )
-    refuse_fnuz("fused_moe", hidden_states=hidden_states)
     member("gate_mode", gate_mode or GateMode.SEPARATED, (GateMode.SEPARATED, GateMode.INTERLEAVE))
     quant_type = member("quant_type", quant_type, QUANT_TYPES)
     act = _activation(activation, swiglu_limit, beta, linear_beta)
@@ -238,7 +238,11 @@ def fused_moe(
     x = hidden_states
     if x.dtype not in _PRECISIONS:
         raise TypeError(f"fused_moe: hidden_states is {x.dtype}; expected one of {list(_PRECISIONS)}.")
-    if x.dtype == torch.float8_e4m3fn:
+    if x.dtype in FP8_DTYPES:
+        if a2_scale is not None and w1.dtype != x.dtype:
+            raise TypeError(
+                f"fused_moe: hidden_states is {x.dtype}; expected w1's dtype, {w1.dtype}, with static scales."
+            )
         x = _dequantized(x, a1_scale, dtype)
         a1_scale = None if a2_scale is None else a1_scale
     _check_static_scales(a1_scale, a2_scale, quant_type)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from turnout.integrations.aiter._enums import refuse
+from turnout.integrations.aiter._fp8 import FP8_DTYPES
 
-_MLA_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+_MLA_DTYPES = (torch.bfloat16, torch.float16, *FP8_DTYPES)
 
 
 def get_mla_metadata_info_v1(

@@ -4,7 +4,7 @@
 // times its block scale and divided by `post_scale`, which the GEMM applies to the accumulators at the end.
 // That keeps the largest code times the largest scale finite.
 
-/// Each quantised format specialises this. One that does not fails to compile in `run_gemm`.
+/// Each 4-bit format specialises this. One that does not fails to compile in `run_gemm`.
 template <Format F>
 struct FormatDecoder;
 
@@ -158,14 +158,14 @@ struct ScaledCursor {
   }
 };
 
-template <>
-struct FormatDecoder<Format::fp8> {
+template <DType Fp8>
+struct Fp8Decoder {
   static constexpr int block_bytes = block_columns;
-  static constexpr float post_scale = e4m3_over_fp16;
+  static constexpr float post_scale = fp8_over_fp16<Fp8>;
   using Cursor = ScaledCursor<block_bytes>;
 
   [[nodiscard]] TURNOUT_INLINE static Fragment decode(const Cursor& cursor, int64_t block) {
-    return cursor.scaled(load_e4m3_as_fp16(cursor.values + block * block_bytes), block);
+    return cursor.scaled(load_fp8_as_fp16<Fp8>(cursor.values + block * block_bytes), block);
   }
 };
 

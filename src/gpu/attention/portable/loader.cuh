@@ -30,7 +30,7 @@ class RowLoader {
       };
       if (format == CacheFormat::plain) {
         load_row([&](int at, uint4& vector) { vector = *reinterpret_cast<const uint4*>(row + 2 * at); });
-      } else if (!IsMla || format == CacheFormat::e4m3) {
+      } else if (!IsMla || is_all_fp8(format)) {
         load_row([&](int at, uint4& vector) { read_codes(row + at, vector); });
       } else {
         load_row([&](int at, uint4& vector) { read_grouped(row, at, vector); });
@@ -51,6 +51,8 @@ class RowLoader {
     };
     if (format == CacheFormat::plain) {
       store_all([](int, uint4 vector) { return vector; });
+    } else if (format == CacheFormat::e4m3fnuz) {
+      store_all([](int, uint4 vector) { return e4m3_pairs<Type, DType::e4m3fnuz>(vector.x, vector.y); });
     } else if (!IsMla || format == CacheFormat::e4m3) {
       store_all([](int, uint4 vector) { return e4m3_pairs<Type>(vector.x, vector.y); });
     } else {

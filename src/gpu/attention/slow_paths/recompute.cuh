@@ -11,6 +11,8 @@
 
 namespace turnout::gpu {
 
+/// A kernel whose row refuses e4m3fnuz caches is spared their code.
+template <bool TakesFnuz = false>
 class Recomputation {
  public:
   /// For up to 256 `columns` from `first_column` on.
@@ -56,6 +58,10 @@ class Recomputation {
   [[nodiscard]] __device__ __forceinline__ Fp32x8 cached(const PagedRows& rows, KeyLocation location,
                                                          int column) const {
     const uint8_t* row = rows.row(location.page, location.offset, split_.rows.kv_head);
+    if (TakesFnuz && problem_.format == CacheFormat::e4m3fnuz) {
+      const uint2 codes = *reinterpret_cast<const uint2*>(row + column);
+      return {e4m3_pairs<DType::fp16, DType::e4m3fnuz>(codes.x, codes.y), DType::fp16};
+    }
     const bool grouped = problem_.format == CacheFormat::e4m3_groups;
     if (problem_.format == CacheFormat::plain || (grouped && column >= GroupedRow::latent)) {
       const int offset = 2 * column + (grouped ? GroupedRow::rope_offset - 2 * GroupedRow::latent : 0);

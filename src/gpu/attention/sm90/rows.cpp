@@ -13,12 +13,14 @@ namespace {
 const char* paged_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.kind != AttentionKind::paged) return "it does not run MLA";
+  if (problem.format == CacheFormat::e4m3fnuz) return "it does not read e4m3fnuz";
   return paged::head_size_of(problem) < paged::head_sizes.size() ? nullptr : "its largest head size is 256";
 }
 
 const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.kind == AttentionKind::paged) return "it runs only MLA";
+  if (problem.format == CacheFormat::e4m3fnuz) return "it does not read e4m3fnuz";
   if (problem.value_dim != 512 && problem.value_dim != 256) return "latent must be 512 or 256";
   if (problem.key_dim - problem.value_dim > mla::max_rope) return "rope must be at most 64";
   if (problem.format == CacheFormat::e4m3_groups && problem.dtype != DType::bf16)

@@ -26,4 +26,13 @@ struct FormatDecoder<Format::fp8, Type, Operand>
 template <DType Type, DType Operand = Type>
 using Fp8 = FormatDecoder<Format::fp8, Type, Operand>;
 
+/// For the portable kernels only: see `with_portable_decoder`.
+template <DType Type>
+struct E4m3fnuzDecoder : DecoderTraits<Format::fp8, Type, Scaling::promoted> {
+  static __device__ void convert(BlockWords words, uint32_t (&out)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) out[i] = e4m3_pair<Type, DType::e4m3fnuz>(i < 2 ? words.x : words.y, i % 2);
+  }
+};
+
 }  // namespace turnout::gpu

@@ -51,9 +51,16 @@ struct Config {
 };
 
 __device__ uint4 read_eight(const uint8_t* row, DType dtype, int column) {
-  if (dtype != DType::e4m3) return *reinterpret_cast<const uint4*>(row + 2 * column);
+  if (!is_fp8(dtype)) return *reinterpret_cast<const uint4*>(row + 2 * column);
   const uint2 codes = *reinterpret_cast<const uint2*>(row + column);
   return {codes.x, codes.y, 0, 0};
+}
+
+/// What `read_eight` gave, in 16 bits.
+template <DType Type>
+__device__ __forceinline__ uint4 widened(uint4 values, DType dtype) {
+  if (dtype == DType::e4m3fnuz) return e4m3_pairs<Type, DType::e4m3fnuz>(values.x, values.y);
+  return dtype == DType::e4m3 ? e4m3_pairs<Type>(values.x, values.y) : values;
 }
 
 template <class Config>
@@ -70,8 +77,7 @@ __device__ void load_queries(const Params& params, const TileRows& tokens, int f
     uint4 values{};
     if (head < problem.heads && 8 * vector < problem.dim)
       values = read_eight(params.q.row(token, head), problem.q_dtype, 8 * vector);
-    if (problem.q_dtype == DType::e4m3) values = e4m3_pairs<Config::dtype>(values.x, values.y);
-    shared.queries[row][vector / 4][vector % 4] = values;
+    shared.queries[row][vector / 4][vector % 4] = widened<Config::dtype>(values, problem.q_dtype);
     if (vector == 0)
       shared.weights[row] = head < problem.heads ? float_of(params.weights, token, head) : 0.0F;
   }
@@ -108,9 +114,7 @@ class WaveKeys {
     for (int i = 0; i < Config::key_tiles * Config::steps; ++i) {
       auto& rows = vectors[i / Config::steps][i % Config::steps];
 #pragma unroll
-      for (uint4& row : rows) {
-        if (problem.key_dtype == DType::e4m3) row = e4m3_pairs<Config::dtype>(row.x, row.y);
-      }
+      for (uint4& row : rows) row = widened<Config::dtype>(row, problem.key_dtype);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         keys_[i / Config::steps][i % Config::steps][half] = matrix::operand_of(rows, half);

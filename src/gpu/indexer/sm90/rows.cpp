@@ -7,6 +7,7 @@ namespace {
 
 const char* hopper_refuses(const IndexerProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  if (problem.key_dtype == DType::e4m3fnuz) return "it does not read e4m3fnuz";
   if (problem.heads != 32 && problem.heads != 64) return "it takes 32 or 64 heads";
   return problem.dim > indexer::dim ? "its largest head size is 128" : nullptr;
 }

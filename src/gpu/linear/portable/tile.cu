@@ -225,7 +225,7 @@ void run_tile_linear(const LinearCall& call) {
                       call.x,         call.out,
                       problem.tokens, token_tiles,
                       row_tiles,      int64_t{weight.experts} * row_tiles * token_tiles};
-  with_decoder(weight.format, problem.dtype, [&]<class Decoder>(Decoder) {
+  with_portable_decoder(weight, problem.dtype, [&]<class Decoder>(Decoder) {
     launch<tile_linear_kernel<Decoder>>("launching the portable linear kernel",
                                         {grid_blocks(params.tiles), threads, 0, call.stream, Start::early},
                                         params);

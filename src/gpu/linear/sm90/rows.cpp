@@ -20,6 +20,7 @@ const char* hopper_refuses(const LinearProblem& problem, const DeviceFacts& devi
   const WeightData& weight = *problem.weight;
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (weight.experts == 0 || weight.rows == 0 || weight.columns == 0) return "the weight is empty";
+  if (weight.fp8_dtype() == DType::e4m3fnuz) return "it does not read e4m3fnuz";
   if (traits_of(weight.format).code == Code::of_dtype && weight.values.dtype != problem.dtype)
     return "dense weights must have x's dtype";
   if (reinterpret_cast<uintptr_t>(weight.values.data) % 16 != 0 || !can_step(line_stride) ||

@@ -71,7 +71,7 @@ __device__ bool is_out_of_range(const RangeCheck& call, int token) {
 }
 
 /// Once the block has written `values`, quantises and dequantises them if the layer takes FP8 inputs.
-__device__ void finish_inputs(const ExpertsData& experts, const Array2d& static_scales, int expert,
+__device__ void finish_inputs(const ExpertsData& experts, DType fp8, const Array2d& static_scales, int expert,
                               float* values, int count) {
   __syncthreads();
   if (!experts.fp8_inputs()) return;
@@ -79,8 +79,8 @@ __device__ void finish_inputs(const ExpertsData& experts, const Array2d& static_
     const int end = min(first + fp8_input_group, count);
     float largest = 0;
     for (int i = first; i < end; ++i) largest = fmaxf(largest, fabsf(values[i]));
-    const float scale = fp8_input_scale(static_scales, expert, largest);
-    for (int i = first; i < end; ++i) values[i] = e4m3_value(e4m3_code(values[i] / scale)) * scale;
+    const float scale = fp8_input_scale(static_scales, expert, largest, fp8);
+    for (int i = first; i < end; ++i) values[i] = nearest_fp8(values[i] / scale, fp8) * scale;
   }
   __syncthreads();
 }
@@ -107,7 +107,8 @@ __device__ __forceinline__ void recompute(const RangeCheck& call, int token) {
     const float input_gate = call.gate_input ? gate : 1;
     for (int i = thread_index(); i < experts.hidden; i += threads)
       input[i] = fp16_value(call.x.row(token)[i]);
-    finish_inputs(experts, experts.gate_up_input_scale, expert, input, experts.hidden);
+    finish_inputs(experts, experts.gate_up.fp8_dtype(), experts.gate_up_input_scale, expert, input,
+                  experts.hidden);
     for (int channel = warp_index(); channel < experts.intermediate; channel += warps) {
       const float up = input_gate * row_dot(experts.gate_up, expert, experts.up_row(channel), input);
       const float gating =
@@ -115,7 +116,8 @@ __device__ __forceinline__ void recompute(const RangeCheck& call, int token) {
                           : up;
       if (lane_index() == 0) intermediate[channel] = experts.activate(expert, channel, gating, up);
     }
-    finish_inputs(experts, experts.down_input_scale, expert, intermediate, experts.intermediate);
+    finish_inputs(experts, experts.down.fp8_dtype(), experts.down_input_scale, expert, intermediate,
+                  experts.intermediate);
     for (int row = warp_index(); row < experts.hidden; row += warps) {
       const float output =
           row_dot(experts.down, expert, row, intermediate) + experts.down_bias.at_or(expert, row, 0);

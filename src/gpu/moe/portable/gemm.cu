@@ -131,7 +131,7 @@ void launch_with(const MoeCall& call, const GemmParams& gemm) {
 
 void launch_gemm(const MoeCall& call, GemmKind which) {
   const GemmParams gemm = gemm_params(call, which);
-  with_decoder(gemm.weight.format, call.problem.dtype, [&]<class Decoder>(Decoder) {
+  with_portable_decoder(gemm.weight, call.problem.dtype, [&]<class Decoder>(Decoder) {
     if constexpr (Decoder::scaling == Scaling::none) {
       if (gemm.weight.column_stride != 1) return launch_with<Decoder, true>(call, gemm);
     }

@@ -99,7 +99,7 @@ enum class GemmKind : uint8_t { gate_up, down };
 void launch_gemm(const MoeCall& call, GemmKind which);
 void launch_scalar_gemm(const MoeCall& call, GemmKind which);
 
-/// Quantises a GEMM's inputs to e4m3, and leaves the codes in x's dtype in `Region::inputs`: by token for
+/// Quantises a GEMM's inputs to FP8, and leaves the codes in x's dtype in `Region::inputs`: by token for
 /// gate_up unless it `quantizes_by_slot`, else by position. Their scales go to `quantized_scales`.
 void launch_quantize(const MoeCall& call, GemmKind which);
 

@@ -1,4 +1,4 @@
-// Quantises inputs to FP8 for 16-bit tensor cores: e4m3 values, each exact in x's dtype, and their scales.
+// Quantises inputs to FP8 for 16-bit tensor cores: FP8 values, each exact in x's dtype, and their scales.
 // A warp owns a group of 128 channels; memory bounds it.
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/moe/portable/plan.h"
@@ -14,6 +14,7 @@ struct QuantizeParams {
   const float* intermediate;
   TokenRows x;
   DType dtype;
+  DType fp8;
   int columns;
   /// Slots if `by_slot`, else tokens.
   int rows;
@@ -27,10 +28,12 @@ struct QuantizeParams {
   float* scales;
 };
 
-/// The nearest e4m3 value, ties to even, saturating: the sum keeps only the bits that e4m3 has room for.
-__device__ float nearest_e4m3(float value) {
-  const float magnitude = min_nan(fabsf(value), e4m3_max);
-  const float shifter = fmaxf(float_from_bits(bits_of(magnitude) & infinity_bits), 0x1p-6F) * 0x1p20F;
+/// As `nearest_fp8`, with no codes: the sum keeps only the bits that FP8 has room for.
+__device__ float round_to_fp8(float value, DType fp8) {
+  const bool fnuz = fp8 == DType::e4m3fnuz;
+  const float magnitude = min_nan(fabsf(value), fnuz ? e4m3fnuz_max : e4m3_max);
+  const float least_normal = fnuz ? 0x1p-7F : 0x1p-6F;
+  const float shifter = fmaxf(float_from_bits(bits_of(magnitude) & infinity_bits), least_normal) * 0x1p20F;
   return copysignf(magnitude + shifter - shifter, value);
 }
 
@@ -55,9 +58,9 @@ __device__ void quantize_row(const QuantizeParams& call, int index) {
     const float4 four = read_four(call, token, row, column);
     const float largest = max_over_lanes<1, warp_size>(
         fmaxf(fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w))), 0.0F));
-    const float scale = fp8_input_scale(call.static_scale, expert, largest);
+    const float scale = fp8_input_scale(call.static_scale, expert, largest, call.fp8);
     const auto pair = [&](float low, float high) {
-      return pack_as(call.dtype, nearest_e4m3(low / scale), nearest_e4m3(high / scale));
+      return pack_as(call.dtype, round_to_fp8(low / scale, call.fp8), round_to_fp8(high / scale, call.fp8));
     };
     if (lane_index() == 0) call.scales[row * groups + group] = scale;
     if (column < call.columns)
@@ -84,6 +87,7 @@ void launch_quantize(const MoeCall& call, GemmKind which) {
   const QuantizeParams params{first ? nullptr : call.region<float>(Region::intermediate),
                               call.x,
                               problem.dtype,
+                              (first ? experts.gate_up : experts.down).fp8_dtype(),
                               first ? experts.hidden : experts.intermediate,
                               by_slot ? problem.slots() : problem.tokens,
                               by_slot,

@@ -81,9 +81,10 @@ __device__ void stage_input(const ScalarParams& gemm, int expert, int position, 
   }
   if (!experts.fp8_inputs()) return;
   const Array2d& static_scale = GateUp ? experts.gate_up_input_scale : experts.down_input_scale;
-  const float scale = fp8_input_scale(static_scale, expert, float_from_bits(warp_max(bits_of(largest))));
+  const DType fp8 = (GateUp ? experts.gate_up : experts.down).fp8_dtype();
+  const float scale = fp8_input_scale(static_scale, expert, float_from_bits(warp_max(bits_of(largest))), fp8);
   for (int i = lane_index(); i < tile_columns; i += warp_size)
-    staged[i] = e4m3_value(e4m3_code(staged[i] / scale)) * scale;
+    staged[i] = nearest_fp8(staged[i] / scale, fp8) * scale;
 }
 
 template <bool GateUp>

@@ -24,6 +24,7 @@ bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointe
 const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
   if (traits_of(weight.format).code == Code::of_dtype && weight.values.dtype != dtype)
     return "dense weights must have x's dtype";
+  if (weight.fp8_dtype() == DType::e4m3fnuz) return "it does not read e4m3fnuz";
   if (weight.column_stride != 1)
     return "each row of a weight must be contiguous, which a transposed view's is not";
   const ByteRows& values = weight.values;
