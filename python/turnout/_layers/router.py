@@ -48,6 +48,9 @@ class Router:
 
     def logits(self, x: Tensor) -> Tensor:
         """Rounded as the model rounds them, since near ties decide which experts run."""
+        if torch.is_autocast_enabled(x.device.type):  # It would send few tokens to another GEMM.
+            with torch.autocast(x.device.type, enabled=False):
+                return Router.logits(self, x)
         weight, bias = self.holder.weight, self.holder.bias
         if self.fp32_logits and is_few(x, weight, bias):
             return dense_product(x, weight[None], bias, fp32_out=True)
