@@ -250,7 +250,8 @@ kind of problem. Turnout picks the first one that applies and suits the batch si
 choice, and `kernel=` forces another. A number in brackets refers to [a reason](#why-a-kernel-refuses).
 
 [Other cards](targets.md) run `portable`. The [CPU's kernels](../guide/cpu.md#kernels) are {cpu},
-and each takes every problem. `input_precision="int8"` works with every format on the CPU; a GPU refuses it.
+of which the first two take only bf16, and the others every problem.
+`input_precision="int8"` works with every format on the CPU; a GPU refuses it.
 
 `python tests/support_table.py` writes this page by asking the library, and a test keeps it current.
 

@@ -63,7 +63,7 @@ TEST_P(CpuDecoders, EveryBf16AndFp16Code) {
 
 /// An integer GEMM with 32 equal inputs, whose code is then 127 or -127. Each sum must be the row's,
 /// exactly.
-void expect_integer_sums(const cpu::IntegerGemm& integers, const Weight& weight, float input) {
+void expect_integer_sums(const cpu::NarrowGemm& integers, const Weight& weight, float input) {
   const WeightData& data = Access::data(weight);
   alignas(cpu::cache_line) std::array<float, cpu::superblock_floats> packed{};
   packed.fill(input);
@@ -79,7 +79,7 @@ void expect_integer_sums(const cpu::IntegerGemm& integers, const Weight& weight,
 }
 
 TEST_P(CpuDecoders, TheLargestIntegerSumsOfEveryCodeUnderEveryScale) {
-  const cpu::IntegerGemm* integers = instructions_of(options.kernel).integer_gemm;
+  const cpu::NarrowGemm* integers = instructions_of(options.kernel).integer_gemm;
   if (integers == nullptr) GTEST_SKIP() << "this kernel multiplies int8 inputs in fp32";
   const auto one_code = [](int row, int) { return row % 16 * 0x11; };
   const Buffer blocks = bytes_of(DType::uint8, 4096, 16, one_code);

@@ -67,7 +67,7 @@ TEST_P(CpuValues, OneExpertTakesEveryToken) {
   for (const Storage storage : {Storage::mxfp4, Storage::bf16_transposed}) {
     const Experts experts =
         random.experts({.gate_up = storage, .experts = 2, .hidden = 288, .intermediate = 160});
-    for (const int tokens : {cpu::max_tile_tokens, cpu::max_tile_tokens + 1, 129}) {
+    for (const int tokens : {cpu::max_tile_tokens, cpu::max_tile_tokens + 1, 129, cpu::max_task_slots + 1}) {
       EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, {0, tokens}))) << tokens;
     }
   }
@@ -76,7 +76,7 @@ TEST_P(CpuValues, OneExpertTakesEveryToken) {
 TEST_P(CpuValues, FarMoreSlotTilesThanExperts) {
   const Experts experts = random.experts({.experts = 64, .hidden = 16, .intermediate = 8});
   std::vector counts(64, 1);
-  std::fill_n(counts.begin(), 60, cpu::max_tile_tokens + 1);
+  std::fill_n(counts.begin(), 42, cpu::max_task_slots + 1);
   EXPECT_TRUE(matches_reference(experts, random.batch_with_counts(experts, counts)));
 }
 

@@ -120,8 +120,9 @@ TEST(Errors, MoeWritesNothingWhenItRefuses) {
   expect_error(with([](auto& call) { --call.workspace.shape[0]; }),
                "moe: workspace has " + std::to_string(workspace.size() - 1) + " bytes; expected at least " +
                    std::to_string(workspace.size()));
-  expect_error(with([](auto& call) { call.options.kernel = "fast"; }),
-               "moe: kernel is \"fast\"; expected one of avx512, avx2, generic on the CPU.");
+  expect_error(
+      with([](auto& call) { call.options.kernel = "fast"; }),
+      "moe: kernel is \"fast\"; expected one of amx, avx512_bf16, avx512, avx2, generic on the CPU.");
   for (const double value : out.values()) ASSERT_TRUE(std::isnan(value));
 }
 

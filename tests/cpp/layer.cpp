@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/calls/attention.h"
 #include "ops/access.h"
 #include "ops/moe/internal.h"
 
@@ -216,7 +217,7 @@ const cpu::InstructionSet& instructions_of(const std::string& kernel) {
 
 std::vector<std::string> cpu_kernel_names() {
   std::vector<std::string> names;
-  for (const MoeKernel& kernel : cpu::moe_kernels()) names.emplace_back(kernel.name);
+  for (const AttentionKernel& kernel : cpu::attention_kernels()) names.emplace_back(kernel.name);
   return names;
 }
 

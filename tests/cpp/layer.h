@@ -130,6 +130,7 @@ class ThreadCount {
   int before_ = omp_get_max_threads();
 };
 
+/// Those that take every problem. The bf16 kernels have tests of their own.
 std::vector<std::string> cpu_kernel_names();
 const cpu::InstructionSet& instructions_of(const std::string& kernel);
 

@@ -11,13 +11,10 @@
 
 namespace turnout::cpu {
 
-/// A K tile of this many inputs must stay in a 512 KiB L2 cache: 64 ran at 78 GFLOP/s, and 96 at 75.
-inline constexpr int max_tile_tokens = 64;
 /// Of the fp32 rows that one chunk of a batch keeps in the workspace.
 inline constexpr int64_t max_chunk_bytes = int64_t{256} << 20;
 
 /// A task is one tile of tokens times some rows of a weight. Its accumulators lie on its thread's stack.
-inline constexpr int max_task_rows = 256;
 inline constexpr int max_task_acc = max_task_rows * max_tile_tokens;
 /// A transposed weight is read in runs as long as a task's rows.
 inline constexpr int max_transposed_task_rows = 2048;
@@ -37,7 +34,15 @@ inline bool takes_integer_gemm(const WeightData& weight, InputPrecision precisio
   return precision == InputPrecision::int8 && traits_of(weight.format).integer_codes;
 }
 
-inline std::string describe_gemm(const WeightData& weight, InputPrecision precision) {
+/// Why the bf16 GEMMs cannot multiply this weight by inputs of `dtype`, or null.
+inline const char* why_not_bf16_gemm(const WeightData& weight, DType dtype) {
+  if (dtype != DType::bf16 || weight.has_scales() || weight.values.dtype != DType::bf16)
+    return "x and the weights must be bfloat16";
+  return weight.column_stride != 1 ? "each row of a weight must be contiguous" : nullptr;
+}
+
+inline std::string describe_gemm(const WeightData& weight, InputPrecision precision, bool in_bf16) {
+  if (in_bf16) return "in bf16, with sums in fp32";
   if (takes_integer_gemm(weight, precision)) return "in integers on AVX2 or AVX-512, else in fp32";
   if (is_transposed(weight)) return "in fp32, with vectors along its rows, since it is transposed";
   if (weight.column_stride != 1) return "in fp32, read one value at a time, since it has no contiguous axis";
@@ -51,11 +56,13 @@ class WeightGemm {
       : instructions_(instructions),
         weight_(weight),
         precision_(precision),
-        integer_gemm_(takes_integer_gemm(weight, precision) ? instructions.integer_gemm : nullptr) {
+        narrow_gemm_(takes_integer_gemm(weight, precision) ? instructions.integer_gemm
+                                                           : instructions.bf16_gemm) {
     for (int column = 0; column < block_columns; ++column) {
-      positions_[column] = integer_gemm_ != nullptr ? integer_gemm_->position(column)
-                                                    : instructions.position(weight.format, column);
+      positions_[column] = narrow_gemm_ != nullptr ? narrow_gemm_->position(column)
+                                                   : instructions.position(weight.format, column);
     }
+    in_order_ = std::ranges::is_sorted(positions_);
   }
 
   /// Stores channels `first` (the start of a block) to `first + count`, and zeros to the end of that block.
@@ -65,7 +72,11 @@ class WeightGemm {
       float* block = input + first + start;
       const int width = std::min(block_columns, count - start);
       if (width < block_columns) std::fill_n(block, block_columns, 0.0F);
-      for (int i = 0; i < width; ++i) block[positions_[i]] = value(start + i);
+      if (in_order_) {
+        for (int i = 0; i < width; ++i) block[i] = value(start + i);
+      } else {
+        for (int i = 0; i < width; ++i) block[positions_[i]] = value(start + i);
+      }
     }
   }
 
@@ -73,7 +84,7 @@ class WeightGemm {
   void convert(const void* codes, DType dtype, float* input) const {
     const auto* bytes = static_cast<const uint8_t*>(codes);
     instructions_.tile_ops.to_float({&bytes, 1}, {dtype, weight_.columns}, input);
-    if (std::ranges::is_sorted(positions_)) return;
+    if (in_order_) return;
     for (int first = 0; first < weight_.columns; first += block_columns) {
       std::array<float, block_columns> block;
       std::copy_n(input + first, block_columns, block.begin());
@@ -81,10 +92,15 @@ class WeightGemm {
     }
   }
 
-  /// Quantises a stored input to 8 bits, and for the fp32 GEMM dequantises it again. Scale groups are whole
-  /// blocks, so the order within a block does not matter.
+  /// Whether each stored input needs `quantize`.
+  [[nodiscard]] bool quantizes() const {
+    return narrow_gemm_ != nullptr || precision_ != InputPrecision::native;
+  }
+
+  /// Rounds a stored input to bf16 or to 8 bits, and for the fp32 GEMM widens it again. Scale groups are
+  /// whole blocks, so the order within a block does not matter.
   void quantize(float* input, const Array2d& static_scale, int expert) const {
-    if (integer_gemm_ != nullptr) return integer_gemm_->quantize(weight_.format, input, weight_.columns);
+    if (narrow_gemm_ != nullptr) return narrow_gemm_->quantize(weight_.format, input, weight_.columns);
     const TileOps& ops = instructions_.tile_ops;
     const int padded = round_up(weight_.columns, block_columns);
     for (int first = 0; first < padded; first += fp8_input_group) {
@@ -111,15 +127,16 @@ class WeightGemm {
            int64_t stride) const {
     const Gemm gemm{&weight_, expert, first_row, rows, inputs.data(), static_cast<int>(inputs.size()),
                     acc,      stride};
-    integer_gemm_ != nullptr ? integer_gemm_->run(gemm) : instructions_.gemm(gemm);
+    narrow_gemm_ != nullptr ? narrow_gemm_->run(gemm) : instructions_.gemm(gemm);
   }
 
  private:
   const InstructionSet& instructions_;
   const WeightData& weight_;
   InputPrecision precision_;
-  const IntegerGemm* integer_gemm_;
+  const NarrowGemm* narrow_gemm_;
   std::array<int, block_columns> positions_{};
+  bool in_order_;
 };
 
 }  // namespace turnout::cpu

@@ -50,6 +50,7 @@ class TokenTile {
 
   void convert_input(int token, int matrix) const {
     gemm_.convert(call_.x.row(first_token_ + token, matrix), call_.problem.dtype, input(token, matrix));
+    if (gemm_.quantizes()) gemm_.quantize(input(token, matrix), {}, matrix);
   }
 
   void multiply(int matrix, int first, int count) const {
@@ -105,9 +106,14 @@ void lay_out(const LinearProblem& problem, const DeviceFacts& /*device*/, Worksp
   layout.add<float>(Region::intermediate, rows * padded_stride(problem.weight->columns) + line_floats);
 }
 
+const char* why_not_bf16(const LinearProblem& problem) {
+  return why_not_bf16_gemm(*problem.weight, problem.dtype);
+}
+
+template <bool InBf16>
 std::string describe(const LinearProblem& problem, const DeviceFacts& /*device*/) {
   return "in tiles of at most " + std::to_string(tile_tokens(problem)) + " tokens: convert x; GEMM (" +
-         describe_gemm(*problem.weight, InputPrecision::native) + ") and bias";
+         describe_gemm(*problem.weight, InputPrecision::native, InBf16) + ") and bias";
 }
 
 void run(const LinearCall& call, const InstructionSet& instructions) {
@@ -118,6 +124,8 @@ void run(const LinearCall& call, const InstructionSet& instructions) {
 
 }  // namespace
 
-std::span<const LinearKernel> linear_kernels() { return kernel_rows<LinearKernel, lay_out, describe, run>; }
+std::span<const LinearKernel> linear_kernels() {
+  return gemm_kernel_rows<LinearKernel, lay_out, describe<false>, run, why_not_bf16, describe<true>>;
+}
 
 }  // namespace turnout::cpu

@@ -8,15 +8,20 @@
 
 namespace turnout::cpu {
 
-/// Slots of one expert that are multiplied together: `order[first]` and the `count - 1` after it.
+/// Slots of one expert, for one GEMM or for one task: `order[first]` and the `count - 1` after it.
 struct SlotTile {
   int32_t expert;
   int32_t first;
   int32_t count;
 };
 
-/// Each chunk decodes the weights again, so it should fill a slot tile for each expert, or have this many
-/// slots.
+/// A task takes this many slots of an expert, one slot tile after another, while its rows are in the L2
+/// cache.
+inline constexpr int max_task_slots = 3 * max_tile_tokens;
+
+/// Each chunk reads the weights again, so it should have this many slots for each expert, or
+/// `min_chunk_slots`. On AMX, granite-1b at T = 512 takes 22 ms with this, and 24 with half as many.
+inline constexpr int chunk_slots_per_expert = 2 * max_tile_tokens;
 inline constexpr int64_t min_chunk_slots = 1024;
 
 /// The sizes of a chunk. Strides count floats.
@@ -26,7 +31,7 @@ struct ChunkShape {
         hidden_stride(std::max(padded_stride(problem.experts->hidden), superblock_floats)),
         intermediate_stride(std::max(padded_stride(problem.experts->intermediate), superblock_floats)) {
     const int64_t slots =
-        std::max(min_chunk_slots, int64_t{problem.experts->map.global_count} * max_tile_tokens);
+        std::max(min_chunk_slots, int64_t{problem.experts->map.global_count} * chunk_slots_per_expert);
     const int64_t token_floats =
         inputs_per_token * hidden_stride + problem.top_k * (intermediate_stride + hidden_stride);
     const int64_t fitting = max_chunk_bytes / int64_t{sizeof(float)} / token_floats;
@@ -45,7 +50,7 @@ inline void lay_out(const MoeProblem& problem, const DeviceFacts& /*device*/, Wo
   const ChunkShape shape(problem);
   const int64_t slots = int64_t{shape.tokens} * problem.top_k;
   layout.add<int32_t>(Region::order, slots);
-  layout.add<SlotTile>(Region::tiles, problem.experts->count + slots / max_tile_tokens);
+  layout.add<SlotTile>(Region::tiles, problem.experts->count + slots / max_task_slots);
   layout.add<float>(Region::inputs,
                     shape.hidden_stride * shape.tokens * shape.inputs_per_token + line_floats);
   layout.add<float>(Region::intermediate, shape.intermediate_stride * slots + line_floats);

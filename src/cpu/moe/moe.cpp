@@ -62,7 +62,7 @@ class Chunk {
     parallel_gemm(
         thread, experts_.gate_up, experts_.intermediate,
         [&](const SlotTile& tile, int first, int count) { gate_up_task(tile, first, count, scratch); });
-    if (experts_.quantizes_inputs()) {
+    if (down_.quantizes()) {
       thread.parallel_for(sorted_slots_, [&](int index) {
         const int slot = buffers_.order[index];
         down_.quantize(intermediate(slot), experts_.down_input_scale, expert_of(slot));
@@ -89,7 +89,8 @@ class Chunk {
     return buffers_.slot_outputs + slot * shape_.hidden_stride;
   }
 
-  /// A counting sort. An expert with many slots is split into equal tiles.
+  /// A counting sort. An expert with many slots is split into equal parts, which a task splits into slot
+  /// tiles.
   void sort_slots() {
     std::array<int32_t, max_experts> next;
     std::fill_n(next.begin(), experts_.count, 0);
@@ -98,10 +99,10 @@ class Chunk {
     }
     for (int expert = 0; expert < experts_.count; ++expert) {
       int left = std::exchange(next[expert], sorted_slots_);
-      for (int parts = ceil_div(left, max_tile_tokens); parts > 0; --parts) {
+      for (int parts = ceil_div(left, max_task_slots); parts > 0; --parts) {
         const int count = left / parts;
         buffers_.tiles[tiles_++] = {expert, sorted_slots_, count};
-        largest_tile_ = std::max(largest_tile_, count);
+        largest_tile_ = std::max(largest_tile_, ceil_div(count, ceil_div(count, max_tile_tokens)));
         sorted_slots_ += count;
         left -= count;
       }
@@ -118,7 +119,7 @@ class Chunk {
       const int expert = experts_.gate_up_input_scale.row_stride != 0 ? expert_of(slot) : 0;
       if (expert < 0) continue;
       gate_up_.convert(codes, call_.problem.dtype, input(slot));
-      if (experts_.quantizes_inputs()) gate_up_.quantize(input(slot), experts_.gate_up_input_scale, expert);
+      if (gate_up_.quantizes()) gate_up_.quantize(input(slot), experts_.gate_up_input_scale, expert);
     }
   }
 
@@ -129,7 +130,12 @@ class Chunk {
     const int parts = ceil_div(outputs, width);
     thread.parallel_for(tiles_ * parts, [&](int index) {
       const int first = index % parts * width;
-      task(buffers_.tiles[index / parts], first, std::min(width, outputs - first));
+      SlotTile rest = buffers_.tiles[index / parts];
+      for (int left = ceil_div(rest.count, max_tile_tokens); left > 0; --left) {
+        const int count = rest.count / left;
+        task({rest.expert, rest.first, count}, first, std::min(width, outputs - first));
+        rest = {rest.expert, rest.first + count, rest.count - count};
+      }
     });
   }
 
@@ -212,12 +218,20 @@ class Chunk {
   int sorted_slots_ = 0;
 };
 
+const char* why_not_bf16(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  if (const char* reason = why_not_bf16_gemm(experts.gate_up, problem.dtype)) return reason;
+  return experts.quantizes_inputs() ? "it takes no 8-bit inputs"
+                                    : why_not_bf16_gemm(experts.down, problem.dtype);
+}
+
+template <bool InBf16>
 std::string describe(const MoeProblem& problem, const DeviceFacts& /*device*/) {
   const ExpertsData& experts = *problem.experts;
   return "in chunks of at most " + std::to_string(ChunkShape(problem).tokens) +
          " tokens: sort slots by expert; gate_up GEMM (" +
-         describe_gemm(experts.gate_up, experts.input_precision) + ") and activation; down GEMM (" +
-         describe_gemm(experts.down, experts.input_precision) + "); combine";
+         describe_gemm(experts.gate_up, experts.input_precision, InBf16) + ") and activation; down GEMM (" +
+         describe_gemm(experts.down, experts.input_precision, InBf16) + "); combine";
 }
 
 void run(const MoeCall& call, const InstructionSet& instructions) {
@@ -230,6 +244,8 @@ void run(const MoeCall& call, const InstructionSet& instructions) {
 
 }  // namespace
 
-std::span<const MoeKernel> moe_kernels() { return kernel_rows<MoeKernel, lay_out, describe, run>; }
+std::span<const MoeKernel> moe_kernels() {
+  return gemm_kernel_rows<MoeKernel, lay_out, describe<false>, run, why_not_bf16, describe<true>>;
+}
 
 }  // namespace turnout::cpu

@@ -115,4 +115,40 @@ const InstructionSet avx512_set{position, run_gemm,       activate,     rms_norm
 
 }  // namespace turnout::cpu
 TURNOUT_END_TARGET
+
+// AVX-512 BF16 and AMX each add one GEMM to that.
+TURNOUT_BEGIN_TARGET("avx512bf16,avx512f,avx512bw,avx2,fma,f16c")
+namespace turnout::cpu {
+namespace {
+
+/// Each lane of `a` and `b` is a pair of bf16. Adds both their products to `c`.
+TURNOUT_INLINE Vec multiply_add_pairs(Vec a, Vec b, Vec c) {
+  return _mm512_dpbf16_ps(c, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+}
+
+/// The other lanes are zeros, and their memory is not read.
+TURNOUT_INLINE Vec load_first_pairs(const uint8_t* bytes, int pairs) {
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1U << pairs) - 1), bytes);
+}
+
+/// Alternates the lanes of one half of `a` and of `b`.
+TURNOUT_INLINE Vec zip(Vec a, Vec b, int half) {
+  const Ints first{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return _mm512_permutex2var_ps(a, raw(first + 8 * half), b);
+}
+
+#include "cpu/simd/amx-inl.h"
+#include "cpu/simd/gemm/bf16-inl.h"
+
+#include "cpu/simd/gemm/bf16_amx-inl.h"
+
+}  // namespace
+
+const InstructionSet avx512_bf16_set{position, run_gemm,       activate,      rms_norm_row,
+                                     tile_ops, dequantize_row, &integer_gemm, &bf16_gemm};
+const InstructionSet amx_set{position, run_gemm,       activate,      rms_norm_row,
+                             tile_ops, dequantize_row, &integer_gemm, &amx_gemm};
+
+}  // namespace turnout::cpu
+TURNOUT_END_TARGET
 #endif

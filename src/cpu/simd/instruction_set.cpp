@@ -3,6 +3,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace turnout::cpu {
@@ -24,9 +26,32 @@ bool has_avx2() {
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+static bool asks_for_amx() {
+  constexpr unsigned amx_bf16_and_tile = 1U << 22 | 1U << 24;
+  constexpr int arch_req_xcomp_perm = 0x1023;
+  constexpr int xfeature_xtiledata = 18;
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & amx_bf16_and_tile) == amx_bf16_and_tile &&
+         syscall(SYS_arch_prctl, arch_req_xcomp_perm, xfeature_xtiledata) == 0;
+}
+
+bool has_amx() {
+  static const bool has = has_avx512_bf16() && asks_for_amx();
+  return has;
+}
+bool is_intel() { return __builtin_cpu_is("intel"); }
 #else
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }
+bool has_avx512_bf16() { return false; }
+bool has_amx() { return false; }
+bool is_intel() { return false; }
 #endif
 
 const InstructionSet& best_instruction_set() {

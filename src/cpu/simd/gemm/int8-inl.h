@@ -221,4 +221,4 @@ inline void run_integer_gemm(const Gemm& gemm) {
   });
 }
 
-constexpr IntegerGemm integer_gemm{int8_position, quantize_int8, run_integer_gemm};
+constexpr NarrowGemm integer_gemm{int8_position, quantize_int8, run_integer_gemm};
