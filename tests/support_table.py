@@ -272,8 +272,8 @@ for every activation, gate layout and bias, in bf16 and fp16.
 
 ## linear
 
-On Hopper, `mma` is for quantised weights, and for dense ones up to 16 tokens. `wgmma` is for dense weights
-beyond that, and for transposed ones.
+On Hopper, `mma` is for up to 8 tokens, or 4 with a quantised weight. `wgmma` is for more, for transposed
+weights, and for `batch_invariant=True`.
 
 A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bias, a norm or an activation.
 `rms_norm` has only one kernel.

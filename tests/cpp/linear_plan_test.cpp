@@ -54,11 +54,12 @@ TEST(LinearPlans, HopperChoosesByTheWeightAndTheBatch) {
     const LinearProblem problem{&Access::data(weight), tokens, DType::bf16, InputStep::none, batch_invariant};
     return plan_for("plan", problem, h100).kernel->name;
   };
-  EXPECT_STREQ(chosen(Storage::bf16, 16), "mma");
-  EXPECT_STREQ(chosen(Storage::bf16, 17), "wgmma");
-  EXPECT_STREQ(chosen(Storage::bf16, 17, true), "mma");
+  EXPECT_STREQ(chosen(Storage::bf16, 8), "mma");
+  EXPECT_STREQ(chosen(Storage::bf16, 9), "wgmma");
+  EXPECT_STREQ(chosen(Storage::bf16, 1, true), "wgmma");
   EXPECT_STREQ(chosen(Storage::bf16_transposed, 1), "wgmma");
-  EXPECT_STREQ(chosen(Storage::mxfp4, 300), "mma");
+  EXPECT_STREQ(chosen(Storage::mxfp4, 4), "mma");
+  EXPECT_STREQ(chosen(Storage::mxfp4, 5), "wgmma");
   EXPECT_STREQ(chosen(Storage::fp16, 1), "portable");
   EXPECT_STREQ(chosen(Storage::bf16_scattered, 1), "portable");
 }

@@ -93,17 +93,14 @@ def hopper_rows(call):
         or (values.dtype != x.dtype if is_dense else weight.shape[2] % 32)
     ):
         return []
-    # TMA cannot step by 0.
-    suits_wgmma = is_dense and 0 not in x.stride()
     if not (values[0, 0].is_contiguous() and is_aligned(0, 1)):
-        return ["wgmma"] if suits_wgmma and values.stride(1) == 1 and is_aligned(0, 2) else []
+        return ["wgmma"] if is_dense and values.stride(1) == 1 and is_aligned(0, 2) else []
     if weight.format == "nvfp4" and any(
         each % 2 for each in (weight.scales.data_ptr(), *weight.scales.stride()[:2])
     ):
         return []
-    if not suits_wgmma or call.get("batch_invariant"):
-        return ["mma"]
-    return ["wgmma", "mma"] if len(x) > 16 else ["mma", "wgmma"]
+    is_few = len(x) <= (8 if is_dense else 4) and not call.get("batch_invariant")
+    return ["mma", "wgmma"] if is_few else ["wgmma", "mma"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -94,6 +94,31 @@ def test_the_plans_choice_for_the_shapes_of_models(format, rows, columns):
         LinearTarget("cuda").check_case(LinearCase(format, tokens, rows, columns))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["dense", "fp8", "nvfp4", "int4_zeros"])
+def test_the_largest_tiles(format):
+    """On Hopper, the cluster's last block has fewer steps, and the partial sums may replace the stages."""
+    for tokens, rows, columns in ((9, 9203, 3872), (32, 7601, 3872), (64, 5603, 3872), (12, 4700, 7200)):
+        LinearTarget("cuda").check_case(LinearCase(format, tokens, rows, columns, bias=True))
+
+
+@pytest.mark.parametrize("format", ["dense", "fp8", "mxfp4"])
+def test_inputs_that_repeat_by_a_stride_of_zero(linear_target, format):
+    call = BASE.but(format=format, tokens=19, matrices=3).build(linear_target.device)
+    x = call["x"]
+    for each in (x[:1], x[:, :1], x[:1, :1]):
+        linear_target.check(call | {"x": each.expand_as(x)})
+
+
+@pytest.mark.parametrize("block", [(24, 96), (5, 160), (128, 384)], ids=str)
+def test_fp8_blocks_that_straddle_tiles(linear_target, block):
+    rows, columns = _sized(linear_target, (29, 480), (1500, 9120))
+    call = LinearCase("fp8", 11, rows, columns).build(linear_target.device)
+    grid = (math.ceil(size / each) for size, each in zip((rows, columns), block, strict=True))
+    scales = Draw(linear_target.device, 1).uniform(0.5, 1.5, 1, *grid) / 4096
+    linear_target.check(call | {"weight": Weight.fp8(call["weight"].values, scales, block)})
+
+
 @every_kind
 def test_batched_weights(linear_target, format):
     """As MLA's two absorbing products are, with a matrix for each head."""
@@ -332,6 +357,20 @@ def test_batch_invariant(linear_target, format, step):
     for part in (slice(1), slice(7, 9), slice(3, 7), slice(5, 13), slice(2, 18), slice(1, 33), slice(9, 70)):
         fewer = call | {name: call[name][part] for name in call.keys() & {"x", "residual"}}
         assert_same(f"{part} alone", linear_target.run(fewer), whole[part], axes_of(whole))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["dense", "mxfp4", "nvfp4"])
+def test_batch_invariant_where_the_batch_changes_the_tiles_rows(format):
+    call = LinearCase(format, 70, 8700, 2048, bias=True).build("cuda") | {"batch_invariant": True}
+    if format == "mxfp4":
+        # A scale above 1 sends its whole warp down another path.
+        call["weight"].scales[0, ::37, 5] = 129
+        call["weight"].refresh()
+    whole = LinearTarget("cuda").check(call)
+    for tokens in (1, 16, 30, 64):
+        fewer = LinearTarget("cuda").run(call | {"x": call["x"][:tokens]})
+        assert_same(f"{tokens} tokens alone", fewer, whole[:tokens], axes_of(whole))
 
 
 @every_kind

@@ -18,8 +18,6 @@ struct LinearProblem {
   DType dtype = DType::bf16;
   InputStep step = InputStep::none;
   bool batch_invariant = false;
-  /// x has a stride of 0.
-  bool x_repeats = false;
 
   /// For `explain`. Null if there is none.
   [[nodiscard]] const char* first_step() const {

@@ -23,8 +23,6 @@ LinearInputs::LinearInputs(const char* function, const TensorView& x, const Weig
   call_.x = head_rows(x_.argument("x", x));
   call_.weight_ready = options.weight_ready;
   set_step();
-  call_.problem.x_repeats =
-      call_.problem.step == InputStep::none && (call_.x.token_stride == 0 || call_.x.head_stride == 0);
   set_bias();
 }
 

@@ -9,8 +9,9 @@
 namespace turnout::gpu::sm90 {
 namespace {
 
-/// Each of the mma kernel's blocks reads all of x, which beyond this takes longer than its weights.
-constexpr int max_dense_mma_tokens = 16;
+/// Each of the mma kernel's blocks reads all of x, which beyond these takes longer than a cluster's sum.
+constexpr int max_dense_mma_tokens = 8;
+constexpr int max_quantised_mma_tokens = 4;
 
 /// What TMA needs of a stride.
 bool can_step(int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && bytes < int64_t{1} << 40; }
@@ -53,21 +54,16 @@ const char* mma_refuses(const LinearProblem& problem, const DeviceFacts& device)
 
 const char* wgmma_refuses(const LinearProblem& problem, const DeviceFacts& device) {
   const WeightData& weight = *problem.weight;
-  const bool transposed = linear_wgmma::is_transposed(weight);
-  if (const char* reason =
-          hopper_refuses(problem, device, transposed ? 2 * weight.column_stride : weight.values.row_stride)) {
-    return reason;
-  }
-  if (traits_of(weight.format).has_scales) return "it takes only dense weights";
-  if (problem.x_repeats) return "x must not repeat its rows by a stride of 0";
-  return transposed && weight.values.row_stride != 2 ? "the weight's rows or columns must be contiguous"
-                                                     : nullptr;
+  if (!linear_wgmma::is_transposed(weight)) return mma_refuses(problem, device);
+  if (const char* reason = hopper_refuses(problem, device, 2 * weight.column_stride)) return reason;
+  return weight.values.row_stride != 2 ? "the weight's rows or columns must be contiguous" : nullptr;
 }
 
-const char* mma_defers(const LinearProblem& problem, const DeviceFacts& device) {
-  return problem.tokens > max_dense_mma_tokens && !problem.batch_invariant &&
-                 wgmma_refuses(problem, device) == nullptr
-             ? "with more than 16 tokens, wgmma is faster"
+const char* mma_defers(const LinearProblem& problem, const DeviceFacts& /*device*/) {
+  if (problem.batch_invariant) return "one kernel must take every batch, and wgmma is the faster for most";
+  const bool is_dense = !traits_of(problem.weight->format).has_scales;
+  return problem.tokens > (is_dense ? max_dense_mma_tokens : max_quantised_mma_tokens)
+             ? "with this many tokens, wgmma is faster"
              : nullptr;
 }
 
@@ -78,7 +74,7 @@ std::string describe_mma(const LinearProblem& problem, const DeviceFacts& device
   const auto tiling = linear_mma::Tiling::of(problem, device);
   std::ostringstream text;
   text << "the product by mma in " << tiling.blocks << " persistent blocks, in tiles of " << tiling.rows
-       << " rows by up to " << tiling.tokens << " tokens, with K split among warps";
+       << " rows by up to " << linear_mma::tile_tokens << " tokens, with K split among warps";
   return text.str();
 }
 

@@ -15,11 +15,11 @@ class Mainloop {
   using Decoder = typename C::Decoder;
 
  public:
-  using Accumulators = float[row_tiles][C::token_tiles][4];
+  using Accumulators = float[row_tiles][4];
 
   /// What a step needs beside its stage.
   struct Operands {
-    uint4 x[C::token_tiles][C::blocks];
+    uint4 x[C::blocks];
     /// Of this lane's two rows in each tile. Lane t of a quad has block t's.
     uint32_t scales[row_tiles][2];
     uint32_t zeros[row_tiles][2];
@@ -28,8 +28,7 @@ class Mainloop {
   __device__ Mainloop(const Params& params, const WorkTile& work, const uint8_t* x, int64_t x_stride)
       : params_(params),
         work_(work),
-        x_(x + (work.first_token + lane_index() / 4) * x_stride + lane_index() % 4 * 16),
-        x_tile_stride_(8 * x_stride) {}
+        x_(x + (work.first_token + lane_index() / 4) * x_stride + lane_index() % 4 * 16) {}
 
   /// A step past the last gives zeros.
   __device__ __forceinline__ void fetch(int step, Operands& operands) const {
@@ -37,14 +36,10 @@ class Mainloop {
     const int column = step * C::columns;
     const int columns = weight.columns - column - lane_index() % 4 * 8;
     const int tokens = params_.tokens - work_.first_token - lane_index() / 4;
+    const auto* from = reinterpret_cast<const uint4*>(x_ + 2 * column);
 #pragma unroll
-    for (int tile = 0; tile < C::token_tiles; ++tile) {
-      const auto* from = reinterpret_cast<const uint4*>(x_ + tile * x_tile_stride_ + 2 * column);
-#pragma unroll
-      for (int block = 0; block < C::blocks; ++block)
-        operands.x[tile][block] =
-            8 * tile < tokens && block * block_columns < columns ? from[4 * block] : uint4{};
-    }
+    for (int block = 0; block < C::blocks; ++block)
+      operands.x[block] = tokens > 0 && block * block_columns < columns ? from[4 * block] : uint4{};
     if constexpr (!C::is_dense) {
       const int own_column = min(column + lane_index() % 4 * block_columns, weight.columns - block_columns);
       const uint8_t* scales = params_.scales.of_expert(work_.matrix) +
@@ -76,10 +71,7 @@ class Mainloop {
     Operands operands = fetched;
     if constexpr (Decoder::bits == 4) {
 #pragma unroll
-      for (int i = 0; i < C::token_tiles * C::blocks; ++i) {
-        uint4& x = operands.x[i / C::blocks][i % C::blocks];
-        x = in_nibble_order(x);
-      }
+      for (int block = 0; block < C::blocks; ++block) operands.x[block] = in_nibble_order(operands.x[block]);
     }
     return operands;
   }
@@ -101,8 +93,8 @@ class Mainloop {
         } else {
           multiply_scaled<false>(rows, operands, tile, acc[tile]);
         }
-      } else if (has_one_scale_path && params_.scales.covers_k_tile) {
-        multiply_scaled<true, has_one_scale_path>(rows, operands, tile, acc[tile]);
+      } else if (Decoder::direct_scales && params_.scales.covers_k_tile) {
+        multiply_scaled<true, Decoder::direct_scales>(rows, operands, tile, acc[tile]);
       } else {
         multiply_scaled<Decoder::scaling == Scaling::promoted>(rows, operands, tile, acc[tile]);
       }
@@ -110,11 +102,7 @@ class Mainloop {
   }
 
  private:
-  /// FP8 decodes to fp16 so cheaply that ptxas would hold all of a step's values at once, and spill.
-  static constexpr bool has_one_scale_path =
-      Decoder::direct_scales && !(Decoder::bits == 8 && Decoder::dtype == DType::fp16 && C::token_tiles > 1);
-
-  using TileAccumulators = float[C::token_tiles][4];
+  using TileAccumulators = float[4];
 
   /// This lane's eight columns of a block, in one of its two rows.
   template <class Codes>
@@ -126,12 +114,9 @@ class Mainloop {
 
   static __device__ __forceinline__ void multiply_block(uint4 first, uint4 second, const Operands& operands,
                                                         int block, TileAccumulators& acc) {
-#pragma unroll
-    for (int tile = 0; tile < C::token_tiles; ++tile) {
-      const uint4 x = operands.x[tile][block];
-      mma<Decoder::dtype>(acc[tile], {first.x, second.x, first.y, second.y}, x.x, x.y);
-      mma<Decoder::dtype>(acc[tile], {first.z, second.z, first.w, second.w}, x.z, x.w);
-    }
+    const uint4 x = operands.x[block];
+    mma<Decoder::dtype>(acc, {first.x, second.x, first.y, second.y}, x.x, x.y);
+    mma<Decoder::dtype>(acc, {first.z, second.z, first.w, second.w}, x.z, x.w);
   }
 
   /// With `OneScale`, one scale covers the step, and all a quad's lanes have it.
@@ -156,11 +141,9 @@ class Mainloop {
       multiply_block(decode(0), decode(1), operands, block, Promoted ? unscaled : acc);
       const bool promotes = Promoted && (!OneScale || block + 1 == C::blocks);
 #pragma unroll
-      for (int i = 0; promotes && i < 4 * C::token_tiles; ++i) {
-        float& product = unscaled[i / 4][i % 4];
-        acc[i / 4][i % 4] =
-            fmaf(product, Steps::template factor<Promoted>(scales[i % 4 / 2]), acc[i / 4][i % 4]);
-        product = 0;
+      for (int i = 0; promotes && i < 4; ++i) {
+        acc[i] = fmaf(unscaled[i], Steps::template factor<Promoted>(scales[i / 2]), acc[i]);
+        unscaled[i] = 0;
       }
     }
   }
@@ -169,7 +152,6 @@ class Mainloop {
   WorkTile work_;
   /// This lane's first vector, in global or shared memory.
   const uint8_t* x_;
-  int64_t x_tile_stride_;
 };
 
 }  // namespace turnout::gpu::sm90::linear_mma

@@ -1,6 +1,6 @@
 // `linear` by mma, for few tokens and any format.
 //
-// Tile: up to 48 weight rows, the mma's A operand, by 8, 16 or 32 tokens. The host chooses the rows so that
+// Tile: up to 48 weight rows, the mma's A operand, by 8 tokens. The host chooses the rows so that
 //   all SMs get as many.
 // Warp roles: 8 consumers split K, each with a TMA pipeline of its own, and add their partial sums in a fixed
 //   order; 1 prefetches weights to L2 while the previous kernel still runs.
@@ -17,36 +17,30 @@
 namespace turnout::gpu::sm90::linear_mma {
 namespace {
 
-/// A wider tile is bound by decoding, and has no registers for a second way to start.
-constexpr int max_early_tokens = 16;
-
 /// Adds the warps' partial sums of one work tile, and stores them.
 template <class C>
 class Epilogue {
-  static constexpr bool loads_early = C::loads_ahead;
-
  public:
-  /// Starts the load of this thread's first bias, if a register is free for it.
+  /// Starts the load of this thread's first bias.
   __device__ Epilogue(const Params& params, const WorkTile& work)
-      : params_(params), work_(work), first_bias_(loads_early ? bias_of(thread_index()) : 0) {}
+      : params_(params), work_(work), first_bias_(bias_of(thread_index())) {}
 
   __device__ __forceinline__ void run(const SharedMemory& shared, int warp,
                                       const typename Mainloop<C>::Accumulators& acc) const {
     const Tiling& tiling = params_.tiling;
-    const int warp_stride = min(params_.tokens, tiling.tokens) * tiling.partial_stride;
+    const int warp_stride = min(params_.tokens, tile_tokens) * tiling.partial_stride;
     float* own =
         shared.partials() + warp * warp_stride + lane_index() % 4 * 2 * tiling.partial_stride + own_row();
 #pragma unroll
     for (int i = 0; i < 2 * row_tiles; ++i) {
 #pragma unroll
-      for (int j = 0; j < 2 * C::token_tiles; ++j) {
-        const int token = j / 2 * 8 + j % 2;
+      for (int token = 0; token < 2; ++token) {
         if (8 * i < tiling.rows && token + lane_index() % 4 * 2 < tokens())
-          own[token * tiling.partial_stride + 8 * i] = acc[i / 2][j / 2][i % 2 * 2 + j % 2];
+          own[token * tiling.partial_stride + 8 * i] = acc[i / 2][i % 2 * 2 + token];
       }
     }
     sync_consumers();
-    uint32_t bias = loads_early ? first_bias_ : bias_of(thread_index());
+    uint32_t bias = first_bias_;
 #pragma unroll 1
     for (int index = thread_index(); index < tokens() * tiling.rows; index += consumer_threads) {
       const uint32_t next_bias = bias_of(index + consumer_threads);
@@ -69,9 +63,7 @@ class Epilogue {
   }
 
  private:
-  [[nodiscard]] __device__ int tokens() const {
-    return min(params_.tokens - work_.first_token, params_.tiling.tokens);
-  }
+  [[nodiscard]] __device__ int tokens() const { return min(params_.tokens - work_.first_token, tile_tokens); }
 
   [[nodiscard]] __device__ uint32_t bias_of(int index) const {
     const int token = params_.rows.divide(index);
@@ -90,20 +82,19 @@ template <class C>
 __device__ __forceinline__ void run_consumer(const Params& params, const SharedMemory& shared, int warp) {
   const Tiling& tiling = params.tiling;
   WeightLoader<C> loader(params, shared, warp);
-  const bool is_early = 8 * C::token_tiles <= max_early_tokens && params.weight_ready;
   const auto fill_pipeline = [&]() TURNOUT_INLINE {
 #pragma unroll 1
     for (int stage = 0; stage < tiling.stages; ++stage) loader.load(stage);
   };
   const auto start_weights = [&]() TURNOUT_INLINE {
-    if (!is_early) fill_pipeline();
+    if (!params.weight_ready) fill_pipeline();
   };
   const auto wait = [&]() TURNOUT_INLINE {
     griddepcontrol_wait();
     if (thread_index() == 0) shared.barriers().started.arrive();
   };
-  if (is_early) fill_pipeline();
-  const bool fused = C::token_tiles == 1 && params.step != InputStep::none;
+  if (params.weight_ready) fill_pipeline();
+  const bool fused = params.step != InputStep::none;
   if (fused) run_prologue<C::Decoder::dtype>(params, shared, warp, wait, start_weights);
   PipelineState<max_stages> state;
 #pragma unroll 1
@@ -123,10 +114,9 @@ __device__ __forceinline__ void run_consumer(const Params& params, const SharedM
 #pragma unroll 1
     for (int step = warp; step < tiling.steps; step += consumer_warps, state.advance(tiling.stages)) {
       const auto operands = Mainloop<C>::take(fetched);
-      if (C::loads_ahead) mainloop.fetch(step + consumer_warps, fetched);
+      mainloop.fetch(step + consumer_warps, fetched);
       shared.barriers().full[warp][state.index].wait(state.phase);
       mainloop.multiply(shared.stage(warp, state.index), operands, acc);
-      if (!C::loads_ahead) mainloop.fetch(step + consumer_warps, fetched);
       // Every lane's reads of the stage have ended, since the mmas took them.
       __syncwarp();
       loader.load(state.index);
@@ -161,9 +151,8 @@ void run(const LinearCall& call) {
   const int bits = traits_of(weight.format).bits;
   const Tiling tiling = Tiling::of(problem, call.device);
   const int step_bytes = step_columns(bits) * bits / 8;
-  const bool is_early = call.weight_ready && tiling.tokens <= max_early_tokens;
   const int early_bytes =
-      is_early ? std::min(tiling.stages * consumer_warps * step_bytes, weight.row_bytes()) : 0;
+      call.weight_ready ? std::min(tiling.stages * consumer_warps * step_bytes, weight.row_bytes()) : 0;
   const Params params{
       swizzled_tensor_map(values.data, {weight.row_bytes(), weight.rows, weight.experts, 1},
                           {values.row_stride, weight.experts > 1 ? values.expert_stride : values.row_stride,
@@ -182,7 +171,7 @@ void run(const LinearCall& call) {
       call.norm,
       call.silu_mul.gate_up,
       call.out,
-      is_early,
+      call.weight_ready,
       early_bytes,
       RowPrefetch((weight.row_bytes() - early_bytes) / 4 * 4, values.row_stride),
       RowPrefetch(weight.row_bytes() / 4 * 4, values.row_stride)};
@@ -190,12 +179,7 @@ void run(const LinearCall& call) {
                      spreading_shared_bytes(call, tiling.blocks, tiling.barriers_offset + sizeof(Barriers)),
                      call.stream, Start::early};
   with_decoder(weight.format, problem.dtype, [&]<class Decoder>(Decoder) {
-    constexpr const char* name = "launching the linear kernel";
-    if (tiling.tokens == 8) return launch<linear_mma_kernel<Config<Decoder, 1>>>(name, shape, params);
-    if constexpr (has_wide_tile(Decoder::bits, Decoder::dtype)) {
-      if (tiling.tokens == 32) return launch<linear_mma_kernel<Config<Decoder, 4>>>(name, shape, params);
-    }
-    launch<linear_mma_kernel<Config<Decoder, 2>>>(name, shape, params);
+    launch<linear_mma_kernel<Config<Decoder>>>("launching the linear kernel", shape, params);
   });
 }
 

@@ -11,6 +11,7 @@ namespace turnout::gpu::sm90::linear_mma {
 inline constexpr int consumer_warps = 8;
 inline constexpr int row_tiles = 3;
 inline constexpr int max_rows = 16 * row_tiles;
+inline constexpr int tile_tokens = 8;
 inline constexpr int max_stages = 8;
 inline constexpr int pipeline_bytes = 100 * 1024;
 /// For each of two blocks on an SM.
@@ -22,21 +23,17 @@ inline constexpr int max_fused_tokens = 4;
 /// The columns of one stage.
 TURNOUT_HOST_DEVICE constexpr int step_columns(int bits) { return bits == 16 ? 64 : 128; }
 
-/// A tile of 32 tokens decodes each weight half as often. In fp16 it would spill.
-constexpr bool has_wide_tile(int bits, DType dtype) { return bits < 16 && dtype == DType::bf16; }
-
 inline bool fuses_step(const LinearProblem& problem) {
   return !problem.batch_invariant && problem.tokens <= max_fused_tokens &&
          std::bit_ceil<unsigned>(problem.tokens) * problem.weight->columns <= max_fused_values;
 }
 
-/// A work tile is up to `rows` rows of one matrix by `tokens` tokens. Blocks take them in turn.
+/// A work tile is up to `rows` rows of one matrix by `tile_tokens` tokens. Blocks take them in turn.
 struct Tiling {
   int rows;
   int row_groups;
   /// The first so many groups have `rows` rows, and the others one fewer.
   int full_groups;
-  int tokens;
   int token_groups;
   int64_t work_tiles;
   int blocks;
@@ -66,12 +63,9 @@ struct Tiling {
     const WeightData& weight = *problem.weight;
     const int bits = traits_of(weight.format).bits;
     // Eight warps cannot decode 4-bit codes as fast as memory brings them.
-    const int sms =
-        device.multiprocessors * (bits == 4 && (problem.tokens <= 16 || problem.batch_invariant) ? 2 : 1);
+    const int sms = device.multiprocessors * (bits == 4 ? 2 : 1);
     Tiling tiling{};
-    tiling.tokens =
-        problem.tokens <= 8 ? 8 : (problem.tokens <= 16 || !has_wide_tile(bits, problem.dtype) ? 16 : 32);
-    tiling.token_groups = ceil_div(problem.tokens, tiling.tokens);
+    tiling.token_groups = ceil_div(problem.tokens, tile_tokens);
     // The rows that share an mma choose how MXFP4's scales are applied, so they must not follow the batch.
     const int64_t copies =
         int64_t{std::max(weight.experts, 1)} * (problem.batch_invariant ? 1 : tiling.token_groups);
@@ -96,8 +90,8 @@ struct Tiling {
     tiling.partial_stride = round_up(tiling.rows, 8) + 4;
     // The last row tile may read eight rows past its stage.
     tiling.partials_offset = consumer_warps * tiling.stages * tiling.stage_bytes + 8 * step_bytes;
-    tiling.inputs_offset = tiling.partials_offset + consumer_warps * std::min(problem.tokens, tiling.tokens) *
-                                                        tiling.partial_stride * 4;
+    tiling.inputs_offset = tiling.partials_offset +
+                           consumer_warps * std::min(problem.tokens, tile_tokens) * tiling.partial_stride * 4;
     const bool fused = problem.step != InputStep::none && fuses_step(problem);
     tiling.barriers_offset = tiling.inputs_offset + (fused ? 2 * problem.tokens * weight.columns : 0);
     return tiling;

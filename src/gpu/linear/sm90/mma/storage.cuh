@@ -17,19 +17,15 @@ enum class Barrier : uint8_t { consumers = 1 };
 
 __device__ inline void sync_consumers() { NamedBarrier(Barrier::consumers).sync(consumer_threads); }
 
-/// A token tile is the eight columns of an mma.
-template <class DecoderType, int TokenTiles>
+template <class DecoderType>
 struct Config {
   using Decoder = DecoderType;
-  static constexpr int token_tiles = TokenTiles;
   static constexpr bool is_dense = Decoder::scaling == Scaling::none;
   static constexpr int columns = step_columns(Decoder::bits);
   static constexpr int blocks = columns / block_columns;
   static constexpr int step_bytes = columns * Decoder::bits / 8;
   /// With at most 96, another block fits on the SM.
-  static constexpr int registers = TokenTiles > 2 ? 168 : (TokenTiles == 1 && is_dense ? 80 : 96);
-  /// Loading a step ahead takes a second set of registers for x.
-  static constexpr bool loads_ahead = TokenTiles == 1 || is_dense;
+  static constexpr int registers = is_dense ? 80 : 96;
 };
 
 struct WorkTile {
@@ -66,7 +62,7 @@ struct Params {
     const int group = token_groups.divide(index);
     const int matrix = row_groups.divide(group);
     const int row_group = group - matrix * row_groups.value();
-    return {matrix, tiling.first_row(row_group), (index - group * token_groups.value()) * tiling.tokens};
+    return {matrix, tiling.first_row(row_group), (index - group * token_groups.value()) * tile_tokens};
   }
 };
 

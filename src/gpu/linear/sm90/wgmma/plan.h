@@ -2,18 +2,29 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
 #include "base/calls/linear.h"
 
 namespace turnout::gpu::sm90::linear_wgmma {
 
+inline constexpr int warp_rows = 16;
 inline constexpr int warpgroup_rows = 64;
-inline constexpr int max_rows = 2 * warpgroup_rows;
-inline constexpr int step_columns = 64;
-inline constexpr int step_bytes = 2 * step_columns;
+inline constexpr int max_box_rows = 256;
 inline constexpr int max_stages = 12;
 inline constexpr int max_splits = 8;
+/// The partial sums of 16 rows by 8 tokens, with a gap against bank conflicts.
+inline constexpr int piece_bytes = 512 + 64;
+/// A box of x is one swizzled row of this many bytes for each token.
+inline constexpr int x_box_bytes = 128;
+
+/// The columns of one stage.
+TURNOUT_HOST_DEVICE constexpr int step_columns(int bits) { return bits == 16 ? 64 : 128; }
+
+/// As many as registers allow. `width` is the wgmma's N.
+constexpr int max_warpgroups(int bits, int width) {
+  if (bits == 16 || width == 64) return 3;
+  return width == 16 ? 5 : 4;
+}
 
 inline bool is_transposed(const WeightData& weight) { return weight.column_stride != 1; }
 
@@ -22,29 +33,35 @@ inline bool is_transposed(const WeightData& weight) { return weight.column_strid
 struct Tiling {
   int rows;
   int row_groups;
+  int warpgroups;
+  /// A multiple of 8. The wgmma's other columns read whatever follows x, and nothing uses their sums.
   int tokens;
+  int width;
   int token_groups;
   int splits;
   int steps;
   int64_t blocks;
-  /// A block stores 2 to the power of this pairs of tokens.
-  int pair_bits;
+  /// Of a stage, which holds x and then the weights.
+  int x_bytes;
+  int weight_bytes;
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE int warpgroups() const { return ceil_div(rows, warpgroup_rows); }
-  [[nodiscard]] TURNOUT_HOST_DEVICE int stage_bytes() const { return (rows + tokens) * step_bytes; }
-
-  /// Between pairs of tokens, in pairs of partial sums.
-  [[nodiscard]] TURNOUT_HOST_DEVICE int partial_stride() const { return rows + 4; }
+  /// Each block gets all the splits' sums for its share of the pieces.
+  [[nodiscard]] int partials_bytes() const {
+    return round_up(ceil_div(rows, warp_rows) * tokens / 8, splits) * piece_bytes;
+  }
 
   static Tiling of(const LinearProblem& problem, const DeviceFacts& device) {
+    // Only the splits decide the order of a sum, so under `batch_invariant` they must not follow the batch.
+    LinearProblem typical = problem;
+    if (problem.batch_invariant) typical.tokens = 16;
     // A part of the card may have too few neighbouring SMs for a larger cluster.
-    const int most = problem.batch_invariant ? 1 : (device.multiprocessors >= 64 ? max_splits : 2);
-    Tiling best = with_splits(problem, device, 1);
+    const int most = device.multiprocessors >= 64 ? max_splits : 2;
+    Tiling best = with_splits(typical, device, 1);
     for (int splits = 2; splits <= most; splits *= 2) {
-      const Tiling tiling = with_splits(problem, device, splits);
-      if (tiling.microseconds(device) < best.microseconds(device)) best = tiling;
+      const Tiling tiling = with_splits(typical, device, splits);
+      if (tiling.microseconds(problem, device) < best.microseconds(problem, device)) best = tiling;
     }
-    return best;
+    return with_splits(problem, device, best.splits);
   }
 
  private:
@@ -55,31 +72,39 @@ struct Tiling {
 
   static Tiling with_splits(const LinearProblem& problem, const DeviceFacts& device, int splits) {
     const WeightData& weight = *problem.weight;
+    const int bits = traits_of(weight.format).bits;
     Tiling tiling{};
     tiling.splits = splits;
-    tiling.steps = ceil_div(ceil_div(weight.columns, step_columns), splits);
-    tiling.tokens = problem.tokens <= 32 ? 32 : 64;
-    tiling.pair_bits = std::countr_zero<unsigned>(tiling.tokens / 2 / splits);
-    tiling.token_groups = ceil_div(problem.tokens, tiling.tokens);
-    const int64_t copies = std::max<int64_t>(int64_t{weight.experts} * tiling.token_groups * splits, 1);
+    tiling.steps = ceil_div(ceil_div(weight.columns, step_columns(bits)), splits);
+    tiling.token_groups = std::max(ceil_div(problem.tokens, 64), 1);
+    tiling.tokens = round_up(ceil_div(problem.tokens, tiling.token_groups), 8);
+    tiling.width = tiling.tokens <= 16 && bits < 16 ? 16 : (tiling.tokens <= 32 ? 32 : 64);
+    const int64_t copies = int64_t{std::max(weight.experts, 1)} * tiling.token_groups * splits;
     const int sms = usable_sms(device, splits);
+    const int max_rows = max_warpgroups(bits, tiling.width) * warpgroup_rows;
     const int64_t rounds = ceil_div(copies * ceil_div(weight.rows, max_rows), sms);
     const auto groups = static_cast<int>(std::max<int64_t>(rounds * sms / copies, 1));
-    tiling.rows =
-        round_up(std::max(ceil_div(weight.rows, groups), 1), is_transposed(weight) ? warpgroup_rows : 8);
+    const int rows = std::max(ceil_div(weight.rows, groups), 1);
+    // A box is a multiple of 8 rows, and the largest tiles come as two.
+    tiling.rows = round_up(rows, is_transposed(weight) ? warpgroup_rows : (rows > max_box_rows ? 16 : 8));
+    tiling.warpgroups = ceil_div(tiling.rows, warpgroup_rows);
     tiling.row_groups = ceil_div(weight.rows, tiling.rows);
     tiling.blocks = copies * tiling.row_groups;
+    tiling.x_bytes = tiling.tokens * 2 * step_columns(bits);
+    tiling.weight_bytes = tiling.rows * step_columns(bits) * bits / 8;
     return tiling;
   }
 
-  /// Splitting K saves reads of x, each of which takes an SM as long as one of weights.
-  [[nodiscard]] double microseconds(const DeviceFacts& device) const {
-    constexpr double l2_bytes_per_microsecond = 50'000;
-    constexpr double wgmma_microseconds = 0.1;
-    constexpr double cluster_microseconds = 0.4;
-    const double step = std::max(stage_bytes() / l2_bytes_per_microsecond, wgmma_microseconds * warpgroups());
-    const auto rounds = static_cast<double>(ceil_div(blocks, usable_sms(device, splits)));
-    return rounds * (steps * step + (splits > 1 ? cluster_microseconds : 0));
+  /// Splitting K saves reads of x and fills warpgroups, but the partial sums must travel. On an H200, this
+  /// picks within 3% of the best split for each of 52 cases.
+  [[nodiscard]] double microseconds(const LinearProblem& problem, const DeviceFacts& device) const {
+    constexpr double load_bytes_per_microsecond = 70'000;
+    constexpr double sum_bytes_per_microsecond = 20'000;
+    const double load = (x_bytes + weight_bytes) / load_bytes_per_microsecond;
+    const double decode = 0.1 + (0.12 + 0.002 * width) * warpgroups;
+    const double step = traits_of(problem.weight->format).has_scales ? std::max(load, decode) : 0.05 + load;
+    const double sum = (splits - 1.0) / splits * partials_bytes() / sum_bytes_per_microsecond + 0.03 * splits;
+    return static_cast<double>(ceil_div(blocks, usable_sms(device, splits))) * (1 + steps * step + sum);
   }
 };
 
