@@ -1,6 +1,7 @@
 """A `device` argument, and whether this build of Turnout can run there."""
 
 import ctypes
+import functools
 import mmap
 import platform
 import re
@@ -55,6 +56,12 @@ def model_name(device: torch.device) -> str:
 def kernel_names(device: torch.device) -> list[str]:
     """The rows of its back end's MoE table, which depend on no other fact."""
     return _native.kernel_names(_native.DeviceFacts(device.type != "cpu", 0, 0, 0))
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def gpu_obstacle(ordinal: int) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from turnout import _devices
 from turnout._ops.linear import linear
 from turnout._ops.operators import is_tracing, operator, trace
 from turnout._weights.weight import Weight
@@ -12,6 +13,8 @@ from turnout._weights.weight import Weight
 # Above this, the matrix is dequantised for PyTorch's GEMM. That moves about five times the bytes of one pass
 # of `linear` over FP8, which takes 16 tokens on any GPU.
 _TOKENS = 64
+# On an H200, dequantising first catches up at 128 to 192 tokens for FP8, and at about 300 for 4-bit formats.
+_HOPPER_TOKENS = 128
 # With AVX2, PyTorch's bf16 GEMM never catches up: 256 tokens by 1024 x 2048 take it 112 ms, and `linear` 20.
 _CPU_TOKENS = 1 << 28 if torch.backends.cpu.get_cpu_capability() == "AVX2" else _TOKENS
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -19,7 +22,9 @@ _DTYPES = (torch.bfloat16, torch.float16)
 
 def few_packed_tokens(device: torch.device) -> int:
     """The most tokens for which a packed matrix goes to `linear`."""
-    return _CPU_TOKENS if device.type == "cpu" else _TOKENS
+    if device.type == "cpu":
+        return _CPU_TOKENS
+    return _HOPPER_TOKENS if _devices.is_hopper(device) else _TOKENS
 
 
 def packed_product(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

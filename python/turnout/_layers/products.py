@@ -20,7 +20,6 @@ Linear = tuple[Tensor | Weight, Tensor | None]
 # oneDNN's. On an EPYC with only AVX2 it is not, and takes 1.8 times as long at 1 token, and 7 times at 512.
 _CPU_TOKENS = 32
 HOPPER_TOKENS = 64
-_HOPPER = (9, 0)
 _DTYPES = (torch.bfloat16, torch.float16)
 COLUMN_MULTIPLE = 8
 _PLAIN = (Tensor, nn.Parameter)
@@ -31,8 +30,7 @@ def few_tokens(device: torch.device) -> int:
     """The most tokens for which a dense matrix goes to `linear`."""
     if device.type == "cpu":
         return _CPU_TOKENS if _has_onednn_gemm() else sys.maxsize
-    is_nvidia = _has_kernels(device) and torch.version.hip is None
-    return HOPPER_TOKENS if is_nvidia and torch.cuda.get_device_capability(device) == _HOPPER else 0
+    return HOPPER_TOKENS if _has_kernels(device) and _devices.is_hopper(device) else 0
 
 
 def _has_onednn_gemm() -> bool:
