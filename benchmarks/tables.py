@@ -265,7 +265,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),
-    "linear": (stored("h200", "linear"), [caption, linear_table]),
+    "linear": (stored("h100/more", "linear"), [caption, linear_table]),
     "options": (OPTIONS, [caption, option_table]),
     "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
     "portable": (stored("h100/more", "portable"), [caption, layer_table, attention_table]),
