@@ -46,14 +46,24 @@ TEST(SlotTiles, AreEven) {
   EXPECT_EQ(shape.tile(0, 0, 150, 1).count, 70);
 }
 
-TEST(StoredColumn, PermutesEachBlock) {
+TEST(StoredColumn, PermutesEachBlockOrKTile) {
   for (const InputOrder order : orders) {
+    const int span = order == InputOrder::nibbles_to_8_bits ? 128 : 32;
     std::set<int> columns;
-    for (int column = 64; column < 96; ++column) columns.insert(sm90::stored_column(column, order));
-    EXPECT_EQ(columns.size(), 32U);
-    EXPECT_EQ(*columns.begin(), 64);
-    EXPECT_EQ(*columns.rbegin(), 95);
+    for (int column = 2 * span; column < 3 * span; ++column)
+      columns.insert(sm90::stored_column(column, order));
+    EXPECT_EQ(std::ssize(columns), span);
+    EXPECT_EQ(*columns.begin(), 2 * span);
+    EXPECT_EQ(*columns.rbegin(), 3 * span - 1);
+    const sm90::InputForm form{order, 1};
+    EXPECT_EQ(form.row_bytes(2 * span + 32), 3 * span);
   }
+}
+
+/// What no two of a warp's quads may share. One ldmatrix takes a vector of all eight quads' rows. Without it,
+/// two neighbouring quads take a whole row each, of 64 bytes.
+int banks_of(int row, int quad, InputOrder order) {
+  return order == InputOrder::nibbles_to_8_bits ? quad / 2 * 2 + row % 2 : row % 8;
 }
 
 TEST(PrefillRows, GateUpPairsAreNeighboursAndFreeOfBankConflicts) {
@@ -65,9 +75,14 @@ TEST(PrefillRows, GateUpPairsAreNeighboursAndFreeOfBankConflicts) {
         for (int quad = 0; quad < quads; ++quad) {
           const int channel = prefill::gate_up_channel(warp, quad, index, order);
           const int pair = sm90::stored_column(prefill::gate_up_channel(warp, quad, 0, order), order) / 2 * 2;
-          EXPECT_EQ(sm90::stored_column(channel, order), pair + (index ^ quad / 4));
+          EXPECT_EQ(sm90::stored_column(channel, order),
+                    pair + (index ^ prefill::gate_up_swizzle(quad, order)));
+          // The quantiser relies on this.
+          if (order == InputOrder::natural || order == InputOrder::nibbles_to_8_bits) {
+            EXPECT_EQ(pair, 16 * warp + 2 * quad);
+          }
           channels.insert(channel);
-          banks.insert(channel % 8);
+          banks.insert(banks_of(channel, quad, order));
         }
         EXPECT_EQ(banks.size(), 8U);
       }
@@ -78,20 +93,22 @@ TEST(PrefillRows, GateUpPairsAreNeighboursAndFreeOfBankConflicts) {
 }
 
 TEST(PrefillRows, DownRowsComeInFoursFreeOfBankConflicts) {
-  std::set<int> rows;
-  for (int warp = 0; warp < consumer_warps; ++warp) {
-    for (int index = 0; index < 4; ++index) {
-      std::set<int> banks;
-      for (int quad = 0; quad < quads; ++quad) {
-        const int row = prefill::down_row(warp, quad, index);
-        EXPECT_EQ(row / 4, warp * quads + quad);
-        rows.insert(row);
-        banks.insert(row % 8);
+  for (const InputOrder order : orders) {
+    std::set<int> rows;
+    for (int warp = 0; warp < consumer_warps; ++warp) {
+      for (int index = 0; index < 4; ++index) {
+        std::set<int> banks;
+        for (int quad = 0; quad < quads; ++quad) {
+          const int row = prefill::down_row(warp, quad, index, order);
+          EXPECT_EQ(row / 4, warp * quads + quad);
+          rows.insert(row);
+          banks.insert(banks_of(row, quad, order));
+        }
+        EXPECT_EQ(banks.size(), 8U);
       }
-      EXPECT_EQ(banks.size(), 8U);
     }
+    EXPECT_EQ(rows.size(), size_t{prefill::tile_rows});
   }
-  EXPECT_EQ(rows.size(), size_t{prefill::tile_rows});
 }
 
 TEST(PrefillKOrder, VisitsEachIterationOnceAndFromBothEndsTheLastFirst) {

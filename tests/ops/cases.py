@@ -65,7 +65,7 @@ def random_weight(draw, format, shape, dtype=torch.bfloat16):
         global_scale = draw.uniform(0.5, 1.5, experts) * size / 400
         return Weight.nvfp4(draw.bytes(experts, rows, columns // 2), scales, global_scale)
     if kind == "int4":
-        group = {"": 32, "128": math.gcd(128, columns), "row": columns}[variant]
+        group = {"": 32, "64": math.gcd(64, columns), "128": math.gcd(128, columns), "row": columns}[variant]
         scales = draw.uniform(0.5, 1.5, experts, rows, columns // group) * size / 5
         packed = draw.bytes(experts, rows, columns // 2).view(torch.int32)
         zeros = draw.bytes(*scales.shape, high=16) if format.endswith("_zeros") else None

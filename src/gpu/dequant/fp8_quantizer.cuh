@@ -16,6 +16,11 @@ class alignas(8) Fp8Quantizer {
     return __nv_cvt_float2_to_fp8x2({divided(first), divided(second)}, __NV_SATFINITE, __NV_E4M3);
   }
 
+  /// Quicker, but a tie may round either way.
+  [[nodiscard]] __device__ uint16_t pair_by_inverse(float first, float second) const {
+    return __nv_cvt_float2_to_fp8x2({first * inverse_, second * inverse_}, __NV_SATFINITE, __NV_E4M3);
+  }
+
   [[nodiscard]] __device__ uint32_t four(float a, float b, float c, float d) const {
     return pair(a, b) | uint32_t{pair(c, d)} << 16;
   }

@@ -115,7 +115,7 @@ __device__ inline uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
-/// `byte_perm` without the instruction that masks `selector`. The top bit of each nibble must be clear.
+/// `byte_perm` without the instruction that masks `selector`. A top bit there spreads the sign.
 __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));

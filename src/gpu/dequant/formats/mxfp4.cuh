@@ -5,36 +5,24 @@
 
 namespace turnout::gpu {
 
-/// With a larger `drop`, a code's e4m3 form would be subnormal.
-inline constexpr uint32_t max_fp8_drop = 11;
-
-/// Eight codes in order as e4m3, times 2^(6 - drop). Two registers are a table of the eight magnitudes.
-__device__ inline void e2m1_to_fp8(uint32_t word, uint32_t drop, uint32_t (&out)[4]) {
-  const uint32_t small = 0x6C686000U - drop * 0x08080800U;
-  const uint32_t large = 0x7C787470U - drop * 0x08080808U;
-  const uint32_t magnitudes = word & 0x77777777U;
-  out[0] = select_bits(0x80808080U, byte_perm(word << 4, word, 0x5140), prmt(small, large, magnitudes));
-  out[1] = select_bits(0x80808080U, byte_perm(word << 4, word, 0x7362), prmt(small, large, magnitudes >> 16));
-}
-
-/// To fp16 or e4m3. Neither can hold every scale, so scales are promoted.
-template <DType Type, DType Operand>
-struct FormatDecoder<Format::mxfp4, Type, Operand>
-    : DecoderTraits<Format::mxfp4, Type, Scaling::promoted, 1, Operand> {
-  static constexpr float output_factor = Operand == DType::e4m3 ? 0x1p-6F : 0x1p14F;
+/// To fp16, which cannot hold every scale, so scales are promoted.
+template <>
+struct FormatDecoder<Format::mxfp4, DType::fp16>
+    : DecoderTraits<Format::mxfp4, DType::fp16, Scaling::promoted, 1> {
+  static constexpr float output_factor = 0x1p14F;
 
   template <int Rows>
   using Fragment = PromotedFragment<FormatDecoder, Rows>;
 
-  static __device__ void convert(BlockWords words, uint32_t (&out)[4]) {
-    if constexpr (Operand == DType::e4m3) {
-      e2m1_to_fp8(words.x, 0, out);
-    } else {
-      e2m1_pairs<Type>(words.x, out);
-    }
-  }
-
+  static __device__ void convert(BlockWords words, uint32_t (&out)[4]) { e2m1_pairs<dtype>(words.x, out); }
   static __device__ float scale_value(uint32_t bits) { return e8m0_value(bits); }
+};
+
+/// To e4m3, by an `E2m1Table`.
+template <DType Type>
+struct FormatDecoder<Format::mxfp4, Type, DType::e4m3>
+    : DecoderTraits<Format::mxfp4, Type, Scaling::promoted, 1, DType::e4m3> {
+  static constexpr float output_factor = 0x1p-6F;
 };
 
 /// To bf16. For a scale byte below 128, one multiply by 2^126 x scale finishes a code.

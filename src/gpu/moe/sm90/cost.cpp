@@ -38,8 +38,8 @@ Microseconds stage_time(const MoeProblem& problem) {
     case Format::nvfp4:
       return {0.95, 0.87};
     case Format::mxfp4:
-      if (fp8_inputs) return {1.45, 0.85};
-      return problem.dtype == DType::bf16 ? Microseconds{0.8, 0.73} : Microseconds{1.05, 1.1};
+      if (fp8_inputs) return {0.85, 0.7};
+      return problem.dtype == DType::bf16 ? Microseconds{0.8, 0.73} : Microseconds{1.05, 0.8};
   }
   return {};
 }

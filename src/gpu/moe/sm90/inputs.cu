@@ -3,6 +3,7 @@
 
 #include "gpu/dequant/decoder.cuh"
 #include "gpu/dequant/fp8_quantizer.cuh"
+#include "gpu/dequant/widened_fp8.cuh"
 #include "gpu/moe/sort/launch.cuh"
 
 namespace turnout::gpu::sm90 {
@@ -14,10 +15,11 @@ class InputCopy {
   /// Copies nothing.
   InputCopy() = default;
 
-  InputCopy(const MoeCall& call, InputOrder order)
+  InputCopy(const MoeCall& call, InputForm form)
       : x_(call.x),
         out_(call.region<void>(Region::inputs)),
-        order_(order),
+        form_(form),
+        row_bytes_(form.row_bytes(call.problem.experts->hidden)),
         rows_(call.problem.slots() / slots_per_row(call.problem)),
         row_vectors_(call.problem.experts->hidden / 8),
         // Once every SM is busy, one vector per lane leaves too few bytes in flight.
@@ -77,7 +79,7 @@ class InputCopy {
 
   /// Here and below, the whole warp shuffles, so `vector` may lie past the row's end.
   __device__ __forceinline__ void permute(uint4 words, int row, int vector) const {
-    const uint4 permuted = order_ == InputOrder::bytes_to_16_bits
+    const uint4 permuted = form_.order == InputOrder::bytes_to_16_bits
                                ? deinterleave(words, 1)
                                : deinterleave(deinterleave(in_nibble_order(words), 1), 2);
     if (vector < row_vectors_) static_cast<uint4*>(out_)[int64_t{row} * row_vectors_ + vector] = permuted;
@@ -92,23 +94,31 @@ class InputCopy {
 #pragma unroll
     for (const float2& pair : values) amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     const float scale = fp8_input_scale(static_scale_, expert, max_over_lanes<1, group_vectors>(amax));
-    if (vector >= row_vectors_) return;
+    if (8 * vector * form_.value_bytes >= row_bytes_) return;
+    const bool widens = form_.value_bytes == 2;
+    // All of a group's lanes store the same.
+    scales_[int64_t{row} * ceil_div(row_vectors_, group_vectors) + vector / group_vectors] =
+        widens ? WidenedFp8::scale(scale) : scale;
     const Fp8Quantizer quantizer(scale);
-    uint32_t* out = static_cast<uint32_t*>(out_) + int64_t{row} * row_vectors_ * 2;
-    const bool natural = order_ == InputOrder::natural;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int column = 8 * vector + 4 * i;
-      out[(natural ? column : stored_column(column, InputOrder::nibbles_to_8_bits)) / 4] =
-          quantizer.four(values[2 * i].x, values[2 * i].y, values[2 * i + 1].x, values[2 * i + 1].y);
+    const uint2 codes{quantizer.four(values[0].x, values[0].y, values[1].x, values[1].y),
+                      quantizer.four(values[2].x, values[2].y, values[3].x, values[3].y)};
+    const bool natural = form_.order == InputOrder::natural;
+    __builtin_assume(vector >= 0);
+    const int byte =
+        natural ? 8 * vector * form_.value_bytes : stored_column(8 * vector, InputOrder::nibbles_to_8_bits);
+    auto* out = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out_) + (int64_t{row} * row_bytes_ + byte));
+    if (widens) {
+      *reinterpret_cast<uint4*>(out) = WidenedFp8::values(codes, scale);
+    } else {
+      out[0] = codes.x;
+      out[natural ? 1 : stored_column(4, InputOrder::nibbles_to_8_bits) / 4] = codes.y;
     }
-    if (vector % group_vectors == 0)
-      scales_[int64_t{row} * ceil_div(row_vectors_, group_vectors) + vector / group_vectors] = scale;
   }
 
   TokenRows x_;
   void* out_ = nullptr;
-  InputOrder order_ = InputOrder::natural;
+  InputForm form_{};
+  int row_bytes_ = 0;
   int rows_ = 0;
   int row_vectors_ = 0;
   int task_vectors_ = 0;
@@ -149,11 +159,11 @@ struct FusedWork {
 
 }  // namespace
 
-void launch_sort_and_copy(const MoeCall& call, TileShape shape, std::optional<InputOrder> order,
+void launch_sort_and_copy(const MoeCall& call, TileShape shape, std::optional<InputForm> form,
                           std::span<uint8_t> polled) {
   launch_sort_fused(
       call, shape,
-      FusedWork{order ? InputCopy(call, *order) : InputCopy(), reinterpret_cast<uint4*>(polled.data()),
+      FusedWork{form ? InputCopy(call, *form) : InputCopy(), reinterpret_cast<uint4*>(polled.data()),
                 static_cast<int64_t>(polled.size() / sizeof(uint4))});
 }
 

@@ -31,7 +31,7 @@ const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
   if (!is_aligned(values.data) || values.row_stride % 16 != 0 || values.expert_stride % 16 != 0)
     return "a weight's rows must be 16-byte aligned";
   const ByteRows& scales = weight.scales;
-  if (decoder_facts(weight.format, dtype).staged_scale_bytes > 0 &&
+  if (decoder_facts(weight.format).staged_scale_bytes > 0 &&
       (!is_aligned(scales.data) || scales.expert_stride % 16 != 0 ||
        scales.row_stride * weight.block_columns % 32 != 0)) {
     return "each expert's scales must be 16-byte aligned, and each row's start where a block of 32 could";
@@ -53,7 +53,7 @@ const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device)
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.hidden % 32 != 0 || experts.intermediate % 32 != 0)
     return "hidden and intermediate must be multiples of 32";
-  if (experts.fp8_inputs() && !decoder_facts(experts.down.format, problem.dtype).takes_fp8_inputs)
+  if (experts.fp8_inputs() && !decoder_facts(experts.down.format).takes_fp8_inputs)
     return "FP8 inputs need FP8 or MXFP4 weights";
   if (experts.gate_up.format != experts.down.format) return "gate_up and down must share a format";
   const char* reason = hopper_refuses_weight(experts.gate_up, problem.dtype);
@@ -88,7 +88,7 @@ void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, Worksp
   MoeProblem bounded = problem;
   bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
   lay_out_slots(bounded, decode::tile_shape, decode::intermediate_bytes(bounded, device), layout);
-  if (problem.experts->fp8_inputs()) lay_out_inputs(bounded, layout);
+  if (problem.experts->fp8_inputs()) lay_out_inputs(bounded, *decode::input_form(*problem.experts), layout);
 }
 
 std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device) {
@@ -104,9 +104,9 @@ void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& /*device*/, Wor
   const MoeProblem problem = first_chunk(whole);
   const ExpertsData& experts = *problem.experts;
   const int64_t slots = problem.slots();
-  lay_out_slots(problem, prefill::tile_shape(problem),
-                slots * experts.intermediate * (experts.fp8_inputs() ? 1 : 2), layout);
-  if (prefill::copies_inputs(problem)) lay_out_inputs(problem, layout);
+  const InputForm form = prefill::input_form(experts);
+  lay_out_slots(problem, prefill::tile_shape(problem), slots * form.row_bytes(experts.intermediate), layout);
+  if (prefill::copies_inputs(problem)) lay_out_inputs(problem, form, layout);
   if (experts.fp8_inputs())
     layout.add<float>(Region::intermediate_scales, slots * ceil_div(experts.intermediate, fp8_input_group));
 }

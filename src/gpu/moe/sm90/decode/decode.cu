@@ -11,7 +11,6 @@
 #include "gpu/moe/sm90/decode/mainloop.cuh"
 #include "gpu/moe/sm90/decode/producer.cuh"
 #include "gpu/moe/sm90/decode/scheduler.cuh"
-#include "gpu/moe/sm90/inputs.h"
 #include "gpu/runtime/launch.h"
 #include "gpu/runtime/shared_memory.cuh"
 #include "gpu/runtime/tensor_map.h"
@@ -96,8 +95,9 @@ Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias,
 void run(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
   const ExpertsData& experts = *problem.experts;
+  const std::optional form = input_form(experts);
   const TokenRows inputs =
-      experts.fp8_inputs() ? TokenRows{call.region<uint16_t>(Region::inputs), experts.hidden / 2} : call.x;
+      form ? TokenRows{call.region<uint16_t>(Region::inputs), form->row_bytes(experts.hidden) / 2} : call.x;
   // In place, a block that starts late would read the result instead of x.
   const bool fused_combine = fuses_combine(problem) && call.out.data != call.x.data;
   const Region last_polled = fused_combine ? Region::slot_outputs : Region::intermediate;
@@ -127,14 +127,13 @@ void run(const MoeCall& call) {
       FastDivmod(tasks_per_token),
       fused_combine ? problem.tokens * tasks_per_token : 0};
   with_decoder(problem, [&]<class Decoder>(Decoder) {
-    // The consumers permute 16-bit inputs as they load them, so only FP8 inputs need a copy.
-    const std::optional order = input_order(Decoder::bits, true);
-    launch_sort_and_copy(call, tile_shape, experts.fp8_inputs() ? order : std::nullopt, polled);
+    launch_sort_and_copy(call, tile_shape, form, polled);
     if constexpr (Decoder::format == Format::int4 || Decoder::format == Format::int4_zeros) {
       if (can_stage_groups(experts.gate_up) && can_stage_groups(experts.down))
         return launch_decode<InGroups<Decoder>>(params, call.stream);
     }
-    launch_decode<Decoder>(params, call.stream);
+    constexpr bool widens = Decoder::format == Format::mxfp4 && Decoder::fp8_inputs;
+    launch_decode<std::conditional_t<widens, Mxfp4Widened<Decoder::dtype>, Decoder>>(params, call.stream);
   });
   if (!fused_combine) launch_combine(call);
 }

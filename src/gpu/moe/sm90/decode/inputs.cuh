@@ -1,6 +1,7 @@
 // A consumer's inputs: one slice's columns of each slot, in registers. Quad g holds slot g.
 #pragma once
 
+#include "gpu/dequant/widened_fp8.cuh"
 #include "gpu/moe/sm90/decode/storage.cuh"
 
 namespace turnout::gpu::sm90::decode {
@@ -20,6 +21,8 @@ struct InputRow {
   int first_column;
   /// Of the whole row; 0 for a lane with no slot.
   int columns;
+  /// The warp's part of `SharedStorage::widened`.
+  uint4* widened;
 };
 
 /// A lane's eight columns of a block are two runs of four, the second this far after the first.
@@ -195,8 +198,110 @@ class Fp8InputReader {
   float own_scales_[k_tiles];
 };
 
+/// The same as `WidenedFp8`. Few quads have a slot, so the whole warp quantises each slot of the
+/// intermediate: a lane takes eight columns.
 template <class Decoder>
-using InputReader =
-    std::conditional_t<Decoder::fp8_inputs, Fp8InputReader<Decoder>, NativeInputReader<Decoder>>;
+class WidenedInputReader {
+  static constexpr int blocks = Config<Decoder>::slice_blocks;
+  static constexpr int k_tiles = blocks / k_tile_blocks;
+  static constexpr int k_tile_lanes = warp_size / k_tiles;
+  static constexpr int slots_in_flight = 2;
+
+ public:
+  __device__ WidenedInputReader(const Params& params, const Gemm& gemm, const WorkTile& work,
+                                const InputRow& input)
+      : params_(params), gemm_(gemm), work_(work), input_(input) {}
+
+  __device__ void fetch(int /*column*/) {}
+
+  [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int column) const {
+    Inputs<Decoder> inputs = {};
+    if (uniform(work_.gemm) == down_gemm) {
+      poll_and_quantize(input_.first_column + column, inputs);
+    } else {
+      load_quantized(input_.first_column + column, inputs);
+    }
+    return inputs;
+  }
+
+ private:
+  __device__ __forceinline__ void load_quantized(unsigned column, Inputs<Decoder>& inputs) const {
+    const int left = input_.columns - static_cast<int>(column);
+    const auto* row = reinterpret_cast<const uint4*>(gemm_.in.row(input_.row) + column) + lane_index() % 4;
+    const float* scales = params_.input_scales + input_.row * ceil_div(gemm_.weight.columns, k_tile_columns) +
+                          column / k_tile_columns;
+    float own_scales[k_tiles];
+#pragma unroll
+    for (int i = 0; i < k_tiles; ++i) own_scales[i] = i * k_tile_columns < left ? scales[i] : 0.0F;
+#pragma unroll
+    for (int block = 0; block < blocks; ++block) {
+      if (block * block_columns < left) inputs.blocks[block] = row[4 * block];
+    }
+    const int first_lane = lane_index() % 4 * 8;
+#pragma unroll
+    for (int i = 0; i < k_tiles; ++i)
+      inputs.scales[i] = {shuffle(own_scales[i], first_lane), shuffle(own_scales[i], first_lane + 4)};
+  }
+
+  __device__ __forceinline__ void poll_and_quantize(int column, Inputs<Decoder>& inputs) const {
+    const int count = uniform(work_.count);
+    const int own_column = column + 8 * lane_index();
+    const float static_scale = static_scale_of(params_.intermediate_scale, work_.expert);
+#pragma unroll 1
+    for (int first = 0; first < count; first += slots_in_flight) {
+      uint4 words[2 * slots_in_flight];
+      const auto load = [&](int i) TURNOUT_INLINE {
+        const auto* row = reinterpret_cast<const float*>(gemm_.in.row(work_.first + first + i / 2));
+        return load_relaxed<uint4>(row + own_column + i % 2 * 4);
+      };
+#pragma unroll
+      for (int i = 0; i < 2 * slots_in_flight; ++i)
+        words[i] = own_column < gemm_.weight.columns && first + i / 2 < count ? load(i) : uint4{};
+      poll(words, load);
+#pragma unroll 1
+      for (int slot = first; slot < min(first + slots_in_flight, count); ++slot) {
+        quantize(slot, __builtin_bit_cast(float4, words[0]), __builtin_bit_cast(float4, words[1]),
+                 static_scale, inputs);
+#pragma unroll
+        for (int i = 2; i < 2 * slots_in_flight; ++i) words[i - 2] = words[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void quantize(int slot, float4 low, float4 high, float static_scale,
+                                           Inputs<Decoder>& inputs) const {
+    const auto amax_of = [](float4 run) {
+      return fmaxf(fmaxf(fabsf(run.x), fabsf(run.y)), fmaxf(fabsf(run.z), fabsf(run.w)));
+    };
+    const float amax = max_over_lanes<1, k_tile_lanes>(fmaxf(amax_of(low), amax_of(high)));
+    const float scale = is_usable_scale(static_scale) ? static_scale : fp8_input_scale(amax);
+    const Fp8Quantizer quantizer(scale);
+    input_.widened[lane_index()] = WidenedFp8::values(
+        {quantizer.four(low.x, low.y, low.z, low.w), quantizer.four(high.x, high.y, high.z, high.w)}, scale);
+    sync_wave();
+    if (lane_index() / 4 == slot) {
+#pragma unroll
+      for (int block = 0; block < blocks; ++block)
+        inputs.blocks[block] = input_.widened[4 * block + lane_index() % 4];
+    }
+    sync_wave();
+#pragma unroll
+    for (int i = 0; i < k_tiles; ++i) {
+      const float rest = shuffle(WidenedFp8::scale(scale), i * k_tile_lanes);
+      if (slot == lane_index() % 4 * 2) inputs.scales[i].x = rest;
+      if (slot == lane_index() % 4 * 2 + 1) inputs.scales[i].y = rest;
+    }
+  }
+
+  const Params& params_;
+  const Gemm& gemm_;
+  const WorkTile& work_;
+  InputRow input_;
+};
+
+template <class Decoder>
+using InputReader = std::conditional_t<
+    widens_inputs<Decoder>, WidenedInputReader<Decoder>,
+    std::conditional_t<Decoder::fp8_inputs, Fp8InputReader<Decoder>, NativeInputReader<Decoder>>>;
 
 }  // namespace turnout::gpu::sm90::decode

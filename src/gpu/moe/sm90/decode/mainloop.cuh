@@ -185,7 +185,7 @@ class SliceMma {
     fragment.decode({block_words<Decoder>(words, block, 0), block_words<Decoder>(words, block, 1)}, block, a);
     if constexpr (Rescale) fragment.rescale(block, a);
     mma<Decoder::operand_type>(first, {a[0][0], a[1][0], a[0][1], a[1][1]}, b.x, b.y);
-    if constexpr (!Decoder::fp8_inputs)
+    if constexpr (Decoder::operand_type != DType::e4m3)
       mma<Decoder::operand_type>(second, {a[0][2], a[1][2], a[0][3], a[1][3]}, b.z, b.w);
   }
 
@@ -207,7 +207,10 @@ class SliceMma {
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block) {
       const uint4 b = inputs.blocks[k_tile * k_tile_blocks + block];
-      if constexpr (Decoder::scaling == Scaling::folded) {
+      if constexpr (widens_inputs<Decoder>) {
+        // Each of a slice's two K tiles has a set of accumulators, for its own scale.
+        multiply_block<Rescale>(fragment, words, block, b, acc[k_tile], acc[k_tile]);
+      } else if constexpr (Decoder::scaling == Scaling::folded) {
         multiply_block<Rescale>(fragment, words, block, b, acc[0], acc[1]);
       } else {
         float unscaled[4] = {};
@@ -308,9 +311,10 @@ __device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage
     const int own_partial = keep_in_registers(slice * warp_size + lane_index());
     slice_mma.seek_scales(expert, own_column);
     slice_mma.fetch_scales(first_tile);
-    InputReader<Decoder> reader(params, gemm, work,
-                                {work.input_rows[lane_index() / 4], own_column,
-                                 lane_index() / 4 < work.count ? gemm.weight.columns : 0});
+    InputReader<Decoder> reader(
+        params, gemm, work,
+        {work.input_rows[lane_index() / 4], own_column,
+         lane_index() / 4 < work.count ? gemm.weight.columns : 0, shared.widened[warp]});
 
     // Loading a K iteration ahead takes a second set of registers, which 4-bit formats cannot spare.
     constexpr bool loads_ahead = Decoder::bits > 4;
@@ -330,8 +334,16 @@ __device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage
         shared.pipeline.consumer_wait(state);
         Accumulators acc = {};
         slice_mma.multiply(stage, inputs, columns, acc);
-        (&stage.partials[0][0])[own_partial] = {acc[0][0] + acc[1][0], acc[0][2] + acc[1][2],
-                                                acc[0][1] + acc[1][1], acc[0][3] + acc[1][3]};
+        const auto sum = [&](int i) TURNOUT_INLINE {
+          if constexpr (widens_inputs<Decoder>) {
+            const auto scale = [&](int k_tile) {
+              return i % 2 == 0 ? inputs.scales[k_tile].x : inputs.scales[k_tile].y;
+            };
+            return fmaf(acc[0][i], scale(0), acc[1][i] * scale(1));
+          }
+          return acc[0][i] + acc[1][i];
+        };
+        (&stage.partials[0][0])[own_partial] = {sum(0), sum(2), sum(1), sum(3)};
       }
     }
   });

@@ -1,7 +1,7 @@
 // The host side of the decode kernel: its sizes, and how it splits a GEMM among warps.
 #pragma once
 
-#include "gpu/moe/sort/plan.h"
+#include "gpu/moe/sm90/inputs.h"
 #include "gpu/runtime/aligned_count.h"
 
 namespace turnout::gpu::sm90::decode {
@@ -35,6 +35,12 @@ inline int l2_reuse_groups(const WeightData& weight) {
   constexpr int64_t reused_bytes = int64_t{512} * 1024;
   return static_cast<int>(
       ceil_div(reused_bytes, weight.row_bytes() * tile_rows * SplitK::of(weight).group_tiles));
+}
+
+/// The consumers permute 16-bit inputs as they load them, so only FP8 inputs need a copy.
+inline std::optional<InputForm> input_form(const ExpertsData& experts) {
+  if (!experts.fp8_inputs()) return std::nullopt;
+  return InputForm{InputOrder::natural, experts.down.format == Format::mxfp4 ? 2 : 1};
 }
 
 /// In 16-bit elements. Under FP8 inputs the intermediate is fp32, and down quantises it.

@@ -23,6 +23,16 @@ inline constexpr int epilogue_warps = 4;
 inline constexpr int half_rows = tile_rows / 2;
 inline constexpr int slice_vectors = slice_bytes / 16;
 
+/// MXFP4 under FP8 inputs, which are `WidenedFp8`. `Type` is the output's.
+template <DType Type>
+struct Mxfp4Widened : FormatDecoder<Format::mxfp4, DType::bf16> {
+  static constexpr DType dtype = Type;
+  static constexpr bool fp8_inputs = true;
+};
+
+template <class Decoder>
+inline constexpr bool widens_inputs = Decoder::fp8_inputs&& Decoder::operand_type != DType::e4m3;
+
 template <class Decoder>
 struct Config {
   static constexpr bool has_scales = Decoder::scaling != Scaling::none;
@@ -48,7 +58,7 @@ struct Gemm {
   BlockScales block_scales;
   Biases biases;
   /// gate_up reads rows by token; down reads them by position. Both write by position.
-  /// Under FP8 inputs gate_up's are e4m3 and down's fp32, but strides still count 16 bits.
+  /// Under FP8 inputs gate_up's are quantised and down's fp32, but strides still count 16 bits.
   TokenRows in;
   TokenRows out;
   /// If so, a tile's halves are gate rows and their up rows. If not, they are even and odd rows.
@@ -164,6 +174,8 @@ struct SharedStorage {
   Stage<Decoder> stages[decode::stages];
   /// The accumulators of earlier K iterations, laid out as the partials are.
   float4 carried[Config<Decoder>::max_carried_tiles][warp_size];
+  /// Where each consumer hands a slot's widened inputs from all its lanes to one quad.
+  uint4 widened[consumer_warps][widens_inputs<Decoder> ? warp_size : 1];
   WorkQueue<WorkTile> queue;
   /// Those that this block has taken, by lane. Written before the queue closes.
   RangeSet ranges[warp_size];

@@ -9,11 +9,15 @@ namespace turnout::gpu::sm90::prefill {
 template <int Width>
 using Accumulators = float[2][Width / 2];
 
+/// The same in local memory.
+template <class Decoder>
+using LocalCopy = float4[Config<Decoder>::width / 4];
+
 /// The tile's row behind result `index` (0 to 3) of a quad.
 template <class Decoder>
 __device__ __forceinline__ int tile_row(int gemm, int warp, int quad, int index) {
   __builtin_assume(warp >= 0 && warp < consumer_warps);
-  const int of_down = down_row(warp, quad, index);
+  const int of_down = down_row(warp, quad, index, Config<Decoder>::order);
   const int of_gate_up =
       index / 2 * half_rows + gate_up_channel(warp, quad, index % 2, Config<Decoder>::order);
   return gemm == down_gemm ? of_down : of_gate_up;
@@ -34,14 +38,12 @@ __device__ __forceinline__ uint32_t ldmatrix_offset(int gemm, int warp, int m) {
          lane / 16 * 16;
 }
 
-/// The offset in a stage's scales of the first scale of this thread's row `index`. It is the same for every
-/// tile and expert, since those are whole vectors apart.
+/// The offset in a stage's scales of a row's first. It is the same for every tile and expert, since those are
+/// whole vectors apart.
 template <class Decoder>
-__device__ __forceinline__ uint32_t staged_scale_offset(const Gemm& gemm, int gemm_index, int warp,
-                                                        int index) {
-  const int row = tile_row<Decoder>(gemm_index, warp, lane_index() / 4, index);
+__device__ __forceinline__ uint32_t staged_scale_offset(const Gemm& gemm, int row) {
   const uint32_t weight_row = row % half_rows * gemm.row_step + row / half_rows * gemm.half_step;
-  return row * 2 * Decoder::staged_scale_bytes +
+  return Config<Decoder>::scale_row(row) * 2 * Decoder::staged_scale_bytes +
          weight_row * static_cast<uint32_t>(gemm.weight.scales.row_stride) % Decoder::staged_scale_bytes;
 }
 
@@ -52,7 +54,7 @@ __device__ __forceinline__ uint64_t b_descriptor(const Stage<Decoder>& stage, in
          (step / 4 * Config<Decoder>::width * panel_bytes + step % 4 * 32) / 16;
 }
 
-/// A mainloop adds `multiply<Width>(acc)`, which consumes the stages of one row tile.
+/// A mainloop adds `multiply<Width>(acc, outliers)`, which consumes the stages of one row tile.
 template <class Decoder>
 class MainloopBase {
  public:
@@ -62,6 +64,9 @@ class MainloopBase {
       : shared_(shared), state_(state), blocks_(uniform(gemm.weight.columns / block_columns)) {}
 
   __device__ void start_tile(int /*row_tile*/) {}
+
+  /// After `multiply`: what the accumulators of each of this thread's rows count in.
+  [[nodiscard]] __device__ float4 units() const { return {1, 1, 1, 1}; }
 
   /// For a warpgroup whose rows all lie past the weight's end.
   __device__ __forceinline__ void skip_tile() {
@@ -74,6 +79,9 @@ class MainloopBase {
  protected:
   /// A row's blocks of 32 columns.
   [[nodiscard]] __device__ __forceinline__ int blocks() const { return blocks_; }
+
+  /// Waits again for a stage that is held. That returns at once, but ptxas moves little across it.
+  __device__ __forceinline__ void end_basic_block(State held) { shared_.pipeline.consumer_wait(held); }
 
   [[nodiscard]] __device__ __forceinline__ const Stage<Decoder>& stage() const {
     return shared_.stages[state_.index];

@@ -15,7 +15,7 @@ class Epilogue {
 
  public:
   /// A thread's four accumulators for each of its slots, in local memory.
-  using LocalCopy = float4[Config<Decoder>::width / 4];
+  using LocalCopy = prefill::LocalCopy<Decoder>;
 
   __device__ Epilogue(const Params& params, SharedStorage<Decoder>& shared, const WorkTile& work,
                       int row_tile, int warp)
@@ -28,13 +28,16 @@ class Epilogue {
     if constexpr (Decoder::has_global_scale) global_scales_ = {work.global_scales[0], work.global_scales[1]};
   }
 
-  /// Comes before the stores, and before the mainloop too where four registers can be spared.
+  /// Comes before the mainloop, which can spare one register: each lane of a quad loads one of its rows'.
   __device__ __forceinline__ void fetch_biases() {
     const int gemm_index = uniform(work_.gemm);
-    gemm_.biases.load(bias_bits_, work_.expert, [&](int i) TURNOUT_INLINE {
-      return gemm_.weight_row(row_tile_, tile_row<Decoder>(gemm_index, warp_, quad(), i));
+    gemm_.biases.load(bias_bits_, work_.expert, [&](int) TURNOUT_INLINE {
+      return gemm_.weight_row(row_tile_, tile_row<Decoder>(gemm_index, warp_, quad(), lane_index() % 4));
     });
   }
+
+  /// What the accumulators of each of this thread's rows count in.
+  __device__ void set_units(float4 units) { units_ = units; }
 
   /// Stores the results, or returns false and leaves the accumulators in `local` for `store_generic`.
   template <int Width>
@@ -94,7 +97,7 @@ class Epilogue {
   }
 
   [[nodiscard]] __device__ __forceinline__ TileQuantizer<Decoder> make_quantizer() const {
-    return {params_.gemms[gate_up_gemm], shared_, work_, row_tile_, warp_, channel_pair(), quad() / 4 != 0};
+    return {params_.gemms[gate_up_gemm], shared_, work_, row_tile_, warp_, reread_thread_index() & 31};
   }
 
   __device__ __forceinline__ void store_quantized(LocalCopy& local) const {
@@ -109,7 +112,9 @@ class Epilogue {
 #pragma unroll 1
     for (int n = 0; slot_of(n) < work_.count; ++n) {
       for_each_half(local[n], [&](int half, float2 pair) {
-        quantizer.store(half, slot_of(n), true, out_row(slot_of(n)), pair);
+        if (quantizer.has_room(half))
+          *reinterpret_cast<uint16_t*>(out_row(slot_of(n)) + quantizer.column(half)) =
+              quantizer.template codes<true>(half, slot_of(n), pair);
       });
     }
   }
@@ -118,7 +123,10 @@ class Epilogue {
     return gemm_.out.data + (work_.first + slot) * gemm_.out.row_bytes;
   }
 
-  static __device__ int quad() { return lane_index() / 4; }
+  /// A mainloop that scales its accumulators has no registers for what follows from it.
+  static __device__ int quad() {
+    return (Decoder::scaling == Scaling::promoted ? reread_thread_index() & 31 : lane_index()) / 4;
+  }
 
   /// The place in the slot tile of a thread's n-th slot.
   static __device__ int slot_of(int n) { return first_slot() + slot_offset(n); }
@@ -132,23 +140,24 @@ class Epilogue {
   }
 
   [[nodiscard]] __device__ __forceinline__ float4 own_biases() const {
-    const auto bias = [&](int index) { return gemm_.biases.value(bias_bits_[index]); };
+    const uint32_t own = bits_of(gemm_.biases.value(bias_bits_[0]));
+    const auto bias = [&](int index) { return float_from_bits(matrix::from_quarter(own, index)); };
     return {bias(0), bias(1), bias(2), bias(3)};
   }
 
   [[nodiscard]] __device__ __forceinline__ float4 biased(float4 acc, float gate, float4 biases) const {
     const float first = gate * Decoder::output_factor * global_scales_.x;
     const float second = gate * Decoder::output_factor * global_scales_.y;
-    return {fmaf(acc.x, first, biases.x), fmaf(acc.y, first, biases.y), fmaf(acc.z, second, biases.z),
-            fmaf(acc.w, second, biases.w)};
+    return {fmaf(acc.x, first * units_.x, biases.x), fmaf(acc.y, first * units_.y, biases.y),
+            fmaf(acc.z, second * units_.z, biases.z), fmaf(acc.w, second * units_.w, biases.w)};
   }
 
   /// Calls `store(address, convert(values))` for `column` of each of this thread's slots.
   template <int Width, class Convert, class Store>
   __device__ __forceinline__ void store_slots(const Accumulators<Width>& acc, int column, Convert convert,
                                               Store store) const {
-    if (column >= gemm_.rows) return;
     const float4 biases = own_biases();
+    if (column >= gemm_.rows) return;
     const int stride = static_cast<int>(gemm_.out.row_bytes);
     const int slots = work_.count - first_slot();
     uint8_t* out = out_row(first_slot()) + 2 * column;
@@ -163,9 +172,10 @@ class Epilogue {
 
   template <int Width>
   __device__ __forceinline__ void store_down(const Accumulators<Width>& acc) const {
-    const int column = gemm_.first_row(row_tile_) + down_row(warp_, quad(), 0) / 4 * 4;
+    const int column =
+        gemm_.first_row(row_tile_) + down_row(warp_, quad(), 0, Config<Decoder>::order) / 4 * 4;
     const uint64_t policy = params_.evict_outputs_last ? evict_last_policy() : evict_normal_policy();
-    const uint32_t swizzle = quad() / 2 * 0x2222U;
+    const uint32_t swizzle = down_swizzle(quad(), Config<Decoder>::order) * 0x2222U;
     store_slots<Width>(
         acc, column,
         [&](float4 values) {
@@ -200,14 +210,18 @@ class Epilogue {
 #pragma unroll
       for (int n = 0; n < Width / 4; ++n) pairs[n] = swish(biased(slot_acc<Width>(acc, n), 1.0F, biases));
 #pragma unroll
-      for (int n = 0; n < Width / 4; ++n) quantizer.record_amax(0, slot_of(n), pairs[n]);
+      for (int n = 0; n < Width / 4; n += 4) quantizer.record_four_amax(slot_offset(n), pairs + n);
       quantizer.compute_scales();
-      const int count = work_.count;
+      if (!quantizer.has_room(0)) return;
+      const int slots = work_.count - first_slot();
       const int stride = static_cast<int>(gemm_.out.row_bytes);
-      uint8_t* out = out_row(first_slot());
+      uint8_t* out = out_row(first_slot()) + quantizer.column(0);
 #pragma unroll
-      for (int n = 0; n < Width / 4; ++n)
-        quantizer.store(0, slot_of(n), slot_of(n) < count, out + slot_offset(n) * stride, pairs[n]);
+      for (int n = 0; n < Width / 4; ++n) {
+        const uint16_t codes = quantizer.template codes<false>(0, slot_of(n), pairs[n]);
+        if (slot_offset(n) < Width - width_step || slot_offset(n) < slots)
+          *reinterpret_cast<uint16_t*>(out + slot_offset(n) * stride) = codes;
+      }
     } else {
       store_slots<Width>(
           acc, channel_pair(),
@@ -225,8 +239,9 @@ class Epilogue {
   const Gemm& gemm_;
   int row_tile_;
   int warp_;
-  uint32_t bias_bits_[4] = {};
+  uint32_t bias_bits_[1] = {};
   float2 global_scales_{1.0F, 1.0F};
+  float4 units_;
 };
 
 }  // namespace turnout::gpu::sm90::prefill

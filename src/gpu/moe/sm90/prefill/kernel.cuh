@@ -10,6 +10,7 @@
 #include "gpu/moe/sm90/prefill/epilogue.cuh"
 #include "gpu/moe/sm90/prefill/mainloops/blockwise.cuh"
 #include "gpu/moe/sm90/prefill/mainloops/overlapped.cuh"
+#include "gpu/moe/sm90/prefill/mainloops/rescaled.cuh"
 #include "gpu/moe/sm90/prefill/mainloops/shared_exponent.cuh"
 #include "gpu/moe/sm90/prefill/producer.cuh"
 #include "gpu/moe/sm90/prefill/scheduler.cuh"
@@ -19,8 +20,10 @@
 namespace turnout::gpu::sm90::prefill {
 
 template <class Decoder>
-struct MainloopOf : std::conditional<Decoder::scaling == Scaling::promoted, PromotedMainloop<Decoder>,
-                                     OverlappedMainloop<Decoder>> {};
+struct MainloopOf
+    : std::conditional<Decoder::direct_scales, RescaledMainloop<Decoder>, OverlappedMainloop<Decoder>> {};
+template <DType X>
+struct MainloopOf<Fp8<X>> : std::type_identity<PromotedMainloop<Fp8<X>>> {};
 template <DType X>
 struct MainloopOf<Fp8<X, DType::e4m3>> : std::type_identity<BlockwiseMainloop<Fp8<X, DType::e4m3>>> {};
 template <DType X>
@@ -54,7 +57,7 @@ __device__ __forceinline__ void with_width(int count, Body body) {
 
 template <class Decoder>
 __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage<Decoder>& shared, int warp) {
-  typename Config<Decoder>::State state;
+  typename MainloopOf<Decoder>::type::State state;
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
     const Gemm& gemm = params.gemms[uniform(work.gemm)];
     typename MainloopOf<Decoder>::type mainloop(shared, state, gemm, work, warp);
@@ -69,13 +72,13 @@ __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage
       }
       mainloop.start_tile(row_tile);
       Epilogue<Decoder> epilogue(params, shared, work, row_tile, warp);
-      if (!Decoder::fp8_inputs) epilogue.fetch_biases();
+      epilogue.fetch_biases();
       typename Epilogue<Decoder>::LocalCopy local;
       bool stored = false;
       with_width<Config<Decoder>::width>(uniform(work.count), [&](auto width) TURNOUT_INLINE {
         Accumulators<width.value> acc = {};
-        mainloop.template multiply<width.value>(acc);
-        if (Decoder::fp8_inputs) epilogue.fetch_biases();
+        mainloop.template multiply<width.value>(acc, {work, warp, local});
+        epilogue.set_units(mainloop.units());
         stored = epilogue.template try_store<width.value>(acc, local);
       });
       if (!stored) epilogue.store_generic(local);
@@ -118,9 +121,8 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
 
 template <class Decoder>
 void launch_kernel(const MoeCall& call, const Params& params) {
-  constexpr DecoderFacts facts = decoder_facts(Decoder::format, Decoder::dtype);
+  constexpr DecoderFacts facts = decoder_facts(Decoder::format);
   static_assert(facts.staged_scale_bytes == Decoder::staged_scale_bytes &&
-                    (Decoder::fp8_inputs || facts.promoted == (Decoder::scaling == Scaling::promoted)) &&
                     facts.takes_fp8_inputs == DecodesToFp8<Decoder::format, Decoder::dtype>,
                 "This format's row in sm90/formats.h disagrees with its decoder.");
   launch<prefill_kernel<Decoder>>("launching the prefill kernel",

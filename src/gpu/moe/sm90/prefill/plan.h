@@ -14,18 +14,23 @@ inline constexpr int max_width = 144;
 /// Steps of 8 gain MXFP4 2% at 16 slots per expert, and lose 1 to 6% from 64.
 inline constexpr int width_step = 16;
 
-/// Promotion needs a second set of accumulators, and NVFP4's scales more of a stage. Both leave fewer slots.
-TURNOUT_HOST_DEVICE constexpr int width_of(bool promoted, int staged_scale_bytes) {
-  if (promoted) return 96;
-  return staged_scale_bytes > 4 ? 128 : max_width;
+/// Promotion needs a second set of accumulators, or for MXFP4 half of one, and NVFP4's scales more of a
+/// stage. Both leave fewer slots.
+constexpr int width_of(Format format, bool fp8_inputs) {
+  if (decoder_facts(format).promoted) return 96;
+  return fp8_inputs || decoder_facts(format).staged_scale_bytes > 4 ? 128 : max_width;
 }
 
 TURNOUT_HOST_DEVICE constexpr int stage_columns(int weight_bits) { return weight_bits == 16 ? 64 : 128; }
 
 inline TileShape tile_shape(const MoeProblem& problem) {
-  const DecoderFacts decoder = decoder_facts(problem.experts->down.format, problem.dtype);
-  return {width_of(decoder.promoted || problem.experts->fp8_inputs(), decoder.staged_scale_bytes),
-          width_step};
+  return {width_of(problem.experts->down.format, problem.experts->fp8_inputs()), width_step};
+}
+
+/// Of the intermediate, and of x if it is copied.
+inline InputForm input_form(const ExpertsData& experts) {
+  return {input_order(traits_of(experts.down.format).bits, experts.fp8_inputs()),
+          experts.fp8_inputs() ? 1 : 2};
 }
 
 /// wgmma reads inputs straight from shared memory, so packed weights need a permuted or quantised copy of x.
@@ -37,16 +42,26 @@ inline bool copies_inputs(const MoeProblem& problem) {
 // in memory, and are stored with no trip through shared memory; and so that the eight rows of one ldmatrix
 // differ modulo 8, and meet no bank conflict. That swizzles a thread's results, which the epilogue undoes.
 
+/// What a quad's results' indices are XORed with. Under `nibbles_to_8_bits` a quad loads a whole row of 64
+/// bytes, with no ldmatrix, so it is neighbouring quads' rows that must differ, modulo 2.
+TURNOUT_HOST_DEVICE constexpr int gate_up_swizzle(int quad, InputOrder order) {
+  return order == InputOrder::nibbles_to_8_bits ? quad % 2 : quad / 4;
+}
+TURNOUT_HOST_DEVICE constexpr int down_swizzle(int quad, InputOrder order) {
+  return order == InputOrder::nibbles_to_8_bits ? quad / 2 ^ quad % 2 : quad / 2;
+}
+
 /// Of gate_up: the channel, within a half, of result `index` (0 or 1) of quad `quad` of consumer warp `warp`.
 TURNOUT_HOST_DEVICE constexpr int gate_up_channel(int warp, int quad, int index, InputOrder order) {
-  const int swizzled = index ^ quad / 4;
+  const int swizzled = index ^ gate_up_swizzle(quad, order);
+  if (order == InputOrder::nibbles_to_8_bits) return quad / 2 * 32 + 4 * warp + quad % 2 * 2 + swizzled;
   return 16 * warp + (order == InputOrder::nibbles_to_16_bits ? quad / 4 * 8 + swizzled * 4 + quad % 4
                                                               : 2 * quad + swizzled);
 }
 
 /// Of down: the row, within a tile, of result `index` (0 to 3).
-TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index) {
-  return 32 * warp + 4 * quad + (index ^ quad / 2);
+TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index, InputOrder order) {
+  return 32 * warp + 4 * quad + (index ^ down_swizzle(quad, order));
 }
 
 /// The order of a row tile's K iterations. A row that is no multiple of 256 bytes ends in the 256 that L2

@@ -2,7 +2,6 @@
 #include "gpu/moe/combine/plan.h"
 #include "gpu/moe/sm90/prefill/storage.cuh"
 #include "gpu/runtime/tensor_map.h"
-#include "turnout/error.h"
 
 namespace turnout::gpu::sm90::prefill {
 namespace {
@@ -22,7 +21,7 @@ Gemm make_gemm(const MoeCall& call, const WeightData& weight, GateLayout layout,
   gemm.tile_step = layout == GateLayout::separated ? half_rows : tile_rows;
   gemm.row_tiles = ceil_div(weight.rows, tile_rows);
   gemm.k_iters = ceil_div(weight.columns, C::columns);
-  gemm.from_both_ends = Decoder::scaling != Scaling::promoted && weight.row_bytes() % 256 != 0;
+  gemm.from_both_ends = !Decoder::direct_scales && weight.row_bytes() % 256 != 0;
   // Evict-first lines are gone before a later stage could read the rest of them, which costs MXFP4 up to 39%.
   gemm.evict_first = C::row_bytes == 128 && (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
   gemm.blockwise_scales = gemm.block_scales.covers_k_tile && layout != GateLayout::interleaved &&
@@ -71,7 +70,7 @@ void run_with(const MoeCall& call) {
   if (int64_t{2} * problem.slots() * experts.hidden > max_cached_output_bytes) down.evict_first = false;
 
   const auto rows_in = [&](Region values, Region scales, int columns, const Array2d& static_scales) {
-    return Rows{call.region<uint8_t>(values), int64_t{columns} * Config<Decoder>::input_bytes,
+    return Rows{call.region<uint8_t>(values), input_form(experts).row_bytes(columns),
                 call.region<float>(scales), ceil_div(columns, fp8_input_group), static_scales};
   };
   gate_up.in = rows_in(Region::inputs, Region::input_scales, experts.hidden, experts.gate_up_input_scale);
@@ -80,11 +79,9 @@ void run_with(const MoeCall& call) {
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
 
   const TileShape shape = tile_shape(problem);
-  if (shape.width != Config<Decoder>::width)
-    throw Error(Error::Kind::device, "prefill's plan and its kernel disagree on the tile, which is a bug.");
   if (copies_inputs(problem)) {
     // The copy hides a one-launch sort of any size, if a token has some 256 channels for each of its slots.
-    launch_sort_and_copy(call, shape, Config<Decoder>::order);
+    launch_sort_and_copy(call, shape, input_form(experts));
   } else {
     gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
     launch_sort(call, shape);

@@ -41,7 +41,8 @@ class ScaleLoader {
 #pragma unroll
       for (int row = 0; row < half_rows; row += rows_per_copy) {
         // Rows come in multiples of 32, so pairs of copies share a predicate.
-        cp_async_if<bytes>(row / 32 * 32 < rows, to + (half * half_rows + row) * 2 * bytes,
+        cp_async_if<bytes>(row / 32 * 32 < rows,
+                           to + Config<Decoder>::scale_row(half * half_rows + row) * 2 * bytes,
                            mad_wide(from, copy_step_, row / rows_per_copy));
       }
     }
@@ -144,12 +145,10 @@ __device__ __forceinline__ void gather_inputs(const Params& params, SharedStorag
     uint32_t rows[copies];
 #pragma unroll
     for (int i = 0; i < copies; ++i) rows[i] = work.input_rows[i * slots_per_copy + first_slot] * row_vectors;
-    const float* scales[ceil_div(C::width, threads)];
+    uint32_t scale_rows[ceil_div(C::width, threads)];
 #pragma unroll
-    for (int i = 0; i < ceil_div(C::width, threads); ++i) {
-      scales[i] = gemm.in.scales +
-                  int64_t{work.input_rows[min(i * threads + thread, count - 1)]} * gemm.in.scales_per_row;
-    }
+    for (int i = 0; i < ceil_div(C::width, threads); ++i)
+      scale_rows[i] = work.input_rows[min(i * threads + thread, count - 1)];
     const auto load_stage = [&](int k) TURNOUT_INLINE {
       const int first_byte = k * C::panels * panel_bytes + vector * 16;
       const int bytes = gemm.weight.columns * C::input_bytes - first_byte;
@@ -162,7 +161,7 @@ __device__ __forceinline__ void gather_inputs(const Params& params, SharedStorag
         const uint8_t* row = mad_wide(from, rows[i], 16);
 #pragma unroll
         for (int panel = 0; panel < C::panels; ++panel) {
-          cp_async_if<16>(panel * panel_bytes < bytes,
+          cp_async_if<16>(C::order == InputOrder::nibbles_to_8_bits || panel * panel_bytes < bytes,
                           to + (panel * C::width + i * slots_per_copy) * panel_bytes,
                           row + panel * panel_bytes);
         }
@@ -172,7 +171,8 @@ __device__ __forceinline__ void gather_inputs(const Params& params, SharedStorag
         for (int i = 0; i < ceil_div(C::width, threads); ++i) {
           const int slot = i * threads + thread;
           cp_async_if<4>(slot < round_up(count, width_step),
-                         shared_address(shared.stages[state.index].input_scales + slot), scales[i] + k);
+                         shared_address(shared.stages[state.index].input_scales + slot),
+                         mad_wide(gemm.in.scales + k, scale_rows[i], 4 * gemm.in.scales_per_row));
         }
       }
     };

@@ -64,15 +64,6 @@ __device__ __forceinline__ void prefetch_rows(const Gemm& gemm, const WorkTileIn
   }
 }
 
-/// Under FP8 inputs, the consumers have no registers to load biases early.
-__device__ __forceinline__ void prefetch_biases(const Gemm& gemm, const WorkTileInfo& info) {
-#pragma unroll 1
-  for (int half = 2 * info.first_tile; half < 2 * info.end_tile; ++half) {
-    const int first = gemm.weight_row(half / 2, half % 2 * half_rows);
-    gemm.biases.prefetch(info.expert, first, min(half_rows * gemm.row_step, gemm.weight.rows - first));
-  }
-}
-
 /// Counts finished gate_up tiles in their slot tile's `progress`. That takes a release fence of a microsecond
 /// or more, which the scheduler pays for in place of the consumers, whenever it has to wait anyway.
 class ProgressSignaler {
@@ -139,7 +130,6 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
       signaler.signal_until(
           [&] { return uniform(load_acquire(progress)) == params.gemms[gate_up_gemm].row_tiles; });
     shared.queue.commit(state);
-    if constexpr (Decoder::fp8_inputs) prefetch_biases(gemm, info);
     signaler.add_pending();
   }
   shared.queue.close(state);

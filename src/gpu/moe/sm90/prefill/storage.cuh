@@ -13,15 +13,14 @@ inline constexpr int gather_warps = 2;
 /// Inputs lie in panels of 128 bytes per slot, which is the widest swizzle.
 inline constexpr int panel_bytes = 128;
 
-/// Each of the two consumer warpgroups has its own `scale_vote`.
-enum class Barrier : uint8_t { quantize = 1, scale_vote = 2 };
+enum class Barrier : uint8_t { quantize = 1 };
 
 template <class Decoder>
 struct Config {
   static constexpr int threads = 3 * warpgroup_size;
   static constexpr int producer_registers = 40;
   static constexpr int consumer_registers = 232;
-  static constexpr int width = width_of(Decoder::scaling == Scaling::promoted, Decoder::staged_scale_bytes);
+  static constexpr int width = width_of(Decoder::format, Decoder::fp8_inputs);
   /// Of each weight row, in one stage.
   static constexpr int columns = stage_columns(Decoder::bits);
   static constexpr int row_bytes = columns * Decoder::bits / 8;
@@ -30,9 +29,14 @@ struct Config {
   static constexpr int input_bytes = Decoder::fp8_inputs ? 1 : 2;
   static constexpr int panels = columns * input_bytes / panel_bytes;
   /// As many as fit beside their scales and the work queue.
-  static constexpr int stages =
-      std::min(6, 208 * 1024 / (tile_rows * row_bytes + panels * width * panel_bytes));
+  static constexpr int stages = std::min(
+      6, (Decoder::fp8_inputs ? 188 : 208) * 1024 / (tile_rows * row_bytes + panels * width * panel_bytes));
   using State = PipelineState<stages>;
+
+  /// Where a row's scales lie in a stage. If a warp's rows are 32 apart, gaps keep them in different banks.
+  static constexpr TURNOUT_HOST_DEVICE int scale_row(int row) {
+    return order == InputOrder::nibbles_to_8_bits ? row + row / 32 * 4 : row;
+  }
 };
 
 /// Rows of 16-bit or e4m3 values.
@@ -137,7 +141,7 @@ struct alignas(1024) Stage {
   uint8_t weights[tile_rows][C::row_bytes];
   uint8_t inputs[C::panels][C::width][panel_bytes];
   /// A row's scales may be unaligned, so these are the two aligned vectors around them.
-  uint32_t scales[Decoder::staged_scales ? tile_rows : 1]
+  uint32_t scales[Decoder::staged_scales ? C::scale_row(tile_rows) : 1]
                  [Decoder::staged_scales ? Decoder::staged_scale_bytes / 2 : 2];
   alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };

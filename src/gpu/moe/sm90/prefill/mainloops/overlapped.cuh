@@ -2,17 +2,23 @@
 // prepared while those before it run, and the other warpgroup fills the gap between two stages.
 #pragma once
 
-#include "gpu/moe/sm90/prefill/consumer.cuh"
+#include "gpu/dequant/windowed_fragment.cuh"
+#include "gpu/moe/sm90/prefill/mainloops/outliers.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
 /// A block of a thread's four rows, as A operands: indexed by wgmma, then by step of 16 columns.
 using Operands = uint32_t[2][2][4];
 
+/// MXFP4 under fp16 is the one such format that cannot fold every scale.
+template <class Decoder>
+inline constexpr bool has_outliers = Decoder::scaling == Scaling::promoted;
+
 /// Reads and dequantises the blocks of a stage, after `start_stage`.
 template <class Decoder>
 class OperandReader {
-  using Fragment = typename Decoder::template Fragment<4>;
+  using Fragment =
+      std::conditional_t<has_outliers<Decoder>, WindowedFragment, typename Decoder::template Fragment<4>>;
 
  public:
   /// One ldmatrix takes a block of all four rows.
@@ -20,7 +26,9 @@ class OperandReader {
       : ldmatrix_offset_(
             swizzled_row<Decoder>(tile_row<Decoder>(work.gemm, warp, lane_index() % 8, lane_index() / 8))) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scale_offsets_[i] = staged_scale_offset<Decoder>(gemm, work.gemm, warp, i);
+    for (int i = 0; i < 4; ++i)
+      scale_offsets_[i] =
+          staged_scale_offset<Decoder>(gemm, tile_row<Decoder>(work.gemm, warp, lane_index() / 4, i));
   }
 
   __device__ __forceinline__ void start_stage(const Stage<Decoder>& stage) {
@@ -60,6 +68,9 @@ class OperandReader {
     }
   }
 
+  /// Of the last stage that was started.
+  [[nodiscard]] __device__ bool found_outliers() const { return fragment_.has_outliers(); }
+
  private:
   uint32_t ldmatrix_offset_;
   /// Of this thread's four rows.
@@ -97,12 +108,12 @@ class OverlappedMainloop : public MainloopBase<Decoder> {
  public:
   __device__ __forceinline__ OverlappedMainloop(SharedStorage<Decoder>& shared, typename C::State& state,
                                                 const Gemm& gemm, const WorkTile& work, int warp)
-      : MainloopBase<Decoder>(shared, state, gemm), reader_(gemm, work, warp) {}
+      : MainloopBase<Decoder>(shared, state, gemm), gemm_(gemm), reader_(gemm, work, warp) {}
 
   /// No wgmma is in flight across a loop's back edge, or ptxas would hold its operands' registers
   /// throughout the kernel, for every width.
   template <int Width>
-  __device__ __forceinline__ void multiply(Accumulators<Width>& acc) {
+  __device__ __forceinline__ void multiply(Accumulators<Width>& acc, const Outliers<Decoder>& outliers) {
     int remaining = this->blocks();
     // A row that ends within a stage is walked from both ends, so that stage comes first.
     if (remaining % C::blocks != 0) {
@@ -114,20 +125,48 @@ class OverlappedMainloop : public MainloopBase<Decoder> {
         issue<Width>(this->stage(), block, operands, acc);
         wgmma_wait<0>();
       }
+      add_outliers_if<Width>(found_outliers(), outliers, this->stage(), this->blocks() % C::blocks, acc);
       this->release(this->advance());
     }
     // As many blocks at once as the accumulators leave registers for.
     if constexpr (Decoder::bits == 16 || Width > 112) {
-      multiply_double_buffered<Width>(acc, remaining);
+      multiply_double_buffered<Width>(acc, outliers, remaining);
     } else {
-      multiply_batched<Width, (Width > 32 ? 2 : 4)>(acc, remaining);
+      multiply_batched<Width, (Width > 32 ? 2 : 4)>(acc, outliers, remaining);
     }
     fence_operand(acc);
   }
 
+  [[nodiscard]] __device__ float4 units() const {
+    constexpr float unit = has_outliers<Decoder> ? WindowedFragment::unit : 1;
+    return {unit, unit, unit, unit};
+  }
+
  private:
+  [[nodiscard]] __device__ __forceinline__ bool found_outliers() const {
+    if constexpr (has_outliers<Decoder>) return reader_.found_outliers();
+    return false;
+  }
+
+  template <int Width>
+  __device__ __forceinline__ void add_outliers_if(bool found, const Outliers<Decoder>& outliers,
+                                                  const Stage<Decoder>& stage, int blocks,
+                                                  Accumulators<Width>& acc) const {
+    if constexpr (has_outliers<Decoder>) {
+      fence_operand(acc);
+      if (!found) return;
+      outliers.template add<Width>(
+          stage, blocks, acc, [&](uint32_t word, int /*index*/, int row, int block, auto& out) {
+            const auto* scales =
+                reinterpret_cast<const uint8_t*>(stage.scales) + staged_scale_offset<Decoder>(gemm_, row);
+            return WindowedFragment::convert_outlier(word, scales[block], out);
+          });
+    }
+  }
+
   template <int Width, int Batch>
-  __device__ __forceinline__ void multiply_batched(Accumulators<Width>& acc, int remaining) {
+  __device__ __forceinline__ void multiply_batched(Accumulators<Width>& acc,
+                                                   const Outliers<Decoder>& outliers, int remaining) {
 #pragma unroll 1
     for (; remaining > 0; remaining -= C::blocks) {
       reader_.start_stage(this->wait());
@@ -138,13 +177,15 @@ class OverlappedMainloop : public MainloopBase<Decoder> {
         issue<Width>(this->stage(), i * Batch, operands[i], acc);
       }
       wgmma_wait<0>();
+      add_outliers_if<Width>(found_outliers(), outliers, this->stage(), C::blocks, acc);
       this->release(this->advance());
     }
   }
 
   /// A block at a time. A stage's first is read while the last of the stage before it runs.
   template <int Width>
-  __device__ __forceinline__ void multiply_double_buffered(Accumulators<Width>& acc, int remaining) {
+  __device__ __forceinline__ void multiply_double_buffered(Accumulators<Width>& acc,
+                                                           const Outliers<Decoder>& outliers, int remaining) {
     Operands operands[2][1];
     const auto read_first_block = [&]() TURNOUT_INLINE {
       reader_.start_stage(this->wait());
@@ -163,8 +204,10 @@ class OverlappedMainloop : public MainloopBase<Decoder> {
         if (block > 0) wgmma_wait<1>();
         if (block + 1 < C::blocks) reader_.read(block + 1, operands[(block + 1) % 2]);
       }
+      const bool found = found_outliers();
       if (remaining > 0) read_first_block();
       wgmma_wait<0>();
+      add_outliers_if<Width>(found, outliers, stage, C::blocks, acc);
       this->release(state);
     }
   }
@@ -182,6 +225,7 @@ class OverlappedMainloop : public MainloopBase<Decoder> {
     wgmma_commit();
   }
 
+  const Gemm& gemm_;
   OperandReader<Decoder> reader_;
 };
 

@@ -1,158 +1,267 @@
 // The mainloop for MXFP4 weights and FP8 inputs.
 //
 // Each weight row keeps its accumulators in units of one shared exponent. A block's drop, how far its scale
-// lies below that, goes into its e4m3 codes. A K tile then needs one promotion, by the slot's scale. One with
-// a drop outside 0 to `max_fp8_drop` goes block by block, and raises the shared exponent if that helps.
+// lies below that, goes into its e4m3 codes. A K tile then needs one promotion, by the slot's scale. Lane t
+// of a quad decodes all of block t, and so needs one scale a row: the inputs are stored in that order.
 #pragma once
 
-#include "gpu/moe/sm90/prefill/mainloops/promoted.cuh"
+#include "gpu/dequant/e2m1_table.cuh"
+#include "gpu/moe/sm90/prefill/mainloops/outliers.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
 template <class Decoder>
-class SharedExponentMainloop : public PromotedMainloop<Decoder> {
+class SharedExponentMainloop : public MainloopBase<Decoder> {
+  using C = Config<Decoder>;
+
  public:
-  __device__ __forceinline__ SharedExponentMainloop(SharedStorage<Decoder>& shared,
-                                                    typename Config<Decoder>::State& state, const Gemm& gemm,
-                                                    const WorkTile& work, int warp)
-      : PromotedMainloop<Decoder>(shared, state, gemm, work, warp), vote_(Barrier::scale_vote, warp / 4) {}
+  __device__ __forceinline__ SharedExponentMainloop(SharedStorage<Decoder>& shared, typename C::State& state,
+                                                    const Gemm& gemm, const WorkTile& work, int warp)
+      : MainloopBase<Decoder>(shared, state, gemm),
+        gemm_(gemm),
+        gemm_index_(uniform(work.gemm)),
+        warp_(warp) {}
 
   __device__ __forceinline__ void start_tile(int row_tile) {
+    const int lane = reread_thread_index() & 31;
+    const auto row = [&](int i) { return tile_row<Decoder>(gemm_index_, warp_, lane / 4, i); };
+    // Rows past the weight's end have stale scales, so they take those of a row within it.
+    const auto scale_offset = [&](int i) {
+      return staged_scale_offset<Decoder>(gemm_, gemm_.in_bounds(row_tile, row(i)) ? row(i) : row(i) % 32) +
+             lane % 4;
+    };
+    code_offset_ = keep_in_registers(swizzled_row<Decoder>(row(0)) ^ lane % 4 * 16);
 #pragma unroll
-    for (int m = 0; m < 2; ++m) in_bounds_[m] = this->gemm_.in_bounds(row_tile, this->own_row(0, 2 * m));
+    for (int m = 0; m < 2; ++m)
+      scale_offsets_[m] = keep_in_registers(scale_offset(2 * m) | scale_offset(2 * m + 1) << 16);
   }
 
   template <int Width>
-  __device__ __forceinline__ void multiply(Accumulators<Width>& acc) {
-    int remaining = this->blocks();
-    this->wait();
-#pragma unroll
-    for (int row = 0; row < 4; ++row)
-      exponents_[row] = remaining >= k_tile_blocks ? raised(min_exponent * each_byte, row) : bias * each_byte;
+  __device__ __forceinline__ void multiply(Accumulators<Width>& acc, const Outliers<Decoder>& outliers) {
+    // A row that ends within a stage is walked from both ends, so that stage comes first. Past the end, the
+    // codes and the inputs are zeros.
+    const int last_block = (this->blocks() - 1) % k_tile_blocks;
+    Operands operands[2];
+    Scales scales = read_scales(this->wait(), max((reread_thread_index() & 3) - last_block, 0));
+    exponents_ = raised(min_exponent * each_byte, __vaddus4(scales.packed(), headroom * each_byte));
+    find_drops(scales.packed());
+    decode(read(this->stage(), 0), 0, operands[0]);
+    // A load from shared memory takes over 100 cycles beside wgmmas, so codes are read a promotion ahead.
+    Codes codes = read(this->stage(), 1);
 #pragma unroll 1
-    while (remaining > 0) {
-      if (remaining >= k_tile_blocks && find_drops(this->wait()))
-        remaining = fast_path<Width>(acc, remaining);
-      if (remaining == 0) break;
-      slow_path<Width>(acc, min(remaining, k_tile_blocks));
-      remaining -= k_tile_blocks;
+    for (int remaining = ceil_div(this->blocks(), k_tile_blocks); remaining > 0;) {
+      const Stage<Decoder>& stage = this->stage();
+      const auto state = this->advance();
+      --remaining;
+      if (mask_ == 0) {
+        adapt<Width>(outliers, stage, acc);
+        this->end_basic_block(state);
+        decode(read(stage, 0), 0, operands[0]);
+        codes = read(stage, 1);
+      }
+      // After the last stage, nothing uses what is read from this.
+      const Stage<Decoder>& next = remaining > 0 ? this->stage() : stage;
+      float unscaled[chunk_of(Width) / 2];
+      multiply_rows<Width, 0>(stage, operands[0], unscaled, acc, [&]() TURNOUT_INLINE {
+        decode(codes, 1, operands[1]);
+        if (remaining > 0) this->wait();
+        scales = read_scales(next);
+        codes = read(next, 0);
+      });
+      multiply_rows<Width, 1>(stage, operands[1], unscaled, acc, [&]() TURNOUT_INLINE {
+        find_drops(scales.packed());
+        decode(codes, 0, operands[0]);
+        this->end_basic_block(state);
+        codes = read(next, 1);
+      });
+      this->release(state);
     }
-    rescale<Width>(acc, [&](int row) { return e8m0_value(exponents_[row] & 255U); });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4 units() const {
+    const auto unit = [&](int row) { return float_from_bits(byte_of(exponents_, row) << 23); };
+    return {unit(0), unit(1), unit(2), unit(3)};
   }
 
  private:
+  /// Of one wgmma's rows, for each of a K tile's steps.
+  using Operands = uint32_t[k_tile_blocks][4];
+
+  /// This lane's block of two rows.
+  struct Codes {
+    uint4 rows[2];
+  };
+
+  /// Of this lane's block in each of its four rows.
+  struct Scales {
+    uint32_t bytes[4];
+
+    [[nodiscard]] __device__ uint32_t packed() const {
+      return bytes[0] + (bytes[1] << 8) + (bytes[2] << 16) + (bytes[3] << 24);
+    }
+  };
+
   static constexpr uint32_t each_byte = 0x01010101U;
   /// E8M0's: the scale byte of 1.
   static constexpr uint32_t bias = 127;
   /// Within these, no drop wraps round into the valid range, and the change of units loses no normal value.
   static constexpr uint32_t min_exponent = 16;
   static constexpr uint32_t max_exponent = 150;
-  /// Of the 11 binades that drops may cover, those left above the largest scale seen.
+  /// Of the 11 binades that drops may cover, those left above the first stage's largest scale.
   static constexpr uint32_t headroom = 4;
 
-  [[nodiscard]] __device__ __forceinline__ uint32_t scale_bytes(const Stage<Decoder>& stage, int row) const {
-    return StagedScales::at(stage.scales[0], this->scale_offsets_[row]).four_bytes();
+  /// The slots that are promoted at once, which registers limit.
+  static constexpr __device__ int chunk_of(int width) { return width <= 96 ? width : 64; }
+
+  /// Of this lane's block of its row `index`.
+  [[nodiscard]] __device__ uint32_t code_offset(int index) const {
+    const uint32_t second_wgmma =
+        gemm_index_ == down_gemm ? swizzled_row<Decoder>(2) : swizzled_row<Decoder>(half_rows);
+    return code_offset_ ^ (index / 2 * second_wgmma ^ swizzled_row<Decoder>(index % 2));
   }
 
-  /// `exponent`, or a higher one that suits the current stage.
-  [[nodiscard]] __device__ __forceinline__ uint32_t raised(uint32_t exponent, int row) const {
-    const uint32_t bytes = scale_bytes(this->stage(), row);
-    const uint32_t pair = __vmaxu2(bytes & 0x00FF00FFU, __byte_perm(bytes, 0, 0x4341));
-    const uint32_t largest = max(pair & 0xFFFFU, pair >> 16);
-    return largest + headroom > (exponent & 255U) ? min(largest + headroom, max_exponent) * each_byte
-                                                  : exponent;
-  }
+  /// By a dot product, since the pipe that would permute it is the busiest.
+  static __device__ uint32_t byte_of(uint32_t bytes, int index) { return __dp4a(bytes, 1U << 8 * index, 0U); }
 
-  /// Returns whether all of a stage's drops are valid, by a vote: a warpgroup must issue the same wgmmas.
-  /// Rows past the weight's end have stale scales, and no vote, since the choice sets the result's bits.
-  __device__ __forceinline__ bool find_drops(const Stage<Decoder>& stage) {
-    uint32_t invalid[2] = {};
+  /// Of the block that is `back` before this lane's own.
+  [[nodiscard]] __device__ __forceinline__ Scales read_scales(const Stage<Decoder>& stage,
+                                                              int back = 0) const {
+    const uint32_t first = shared_address(stage.scales) - back;
+    Scales scales;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      drops_[row] = exponents_[row] - scale_bytes(stage, row);
-      invalid[row / 2] |= drops_[row] | (drops_[row] + (127 - max_fp8_drop) * each_byte);
+      const uint32_t address = __dp2a_lo(scale_offsets_[row / 2], 1U << row % 2 * 8, first);
+      scales.bytes[row] = *static_cast<const uint8_t*>(__cvta_shared_to_generic(address));
     }
-    const uint32_t any = (in_bounds_[0] ? invalid[0] : 0) | (in_bounds_[1] ? invalid[1] : 0);
-    return uniform(static_cast<int>(vote_.sync_and(warpgroup_size, (any & 0x80808080U) == 0))) != 0;
+    return scales;
   }
 
-  __device__ __forceinline__ void decode(const Stage<Decoder>& stage, int m, KTileOperands& operands) const {
-    uint32_t words[2][4];
+  /// For each row, the largest of `exponents` and of the quad's `scales`.
+  static __device__ __forceinline__ uint32_t raised(uint32_t exponents, uint32_t scales) {
+    scales = __vmaxu4(scales, shuffle_xor(scales, 1));
+    scales = __vmaxu4(scales, shuffle_xor(scales, 2));
+    return __vmaxu4(exponents, __vminu4(scales, max_exponent * each_byte));
+  }
+
+  __device__ __forceinline__ void find_drops(uint32_t scales) {
+    drops_ = exponents_ - scales;
+    const uint32_t invalid = (drops_ | (drops_ + (127 - E2m1Table::max_drop) * each_byte)) & 0x80808080U;
+    mask_ = any_in_wave(invalid != 0) ? 0 : E2m1Table::magnitude_bits;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Codes read(const Stage<Decoder>& stage, int m) const {
+    return {*reinterpret_cast<const uint4*>(stage.weights[0] + code_offset(2 * m)),
+            *reinterpret_cast<const uint4*>(stage.weights[0] + code_offset(2 * m + 1))};
+  }
+
+  __device__ __forceinline__ void decode(const Codes& codes, int m, Operands& operands) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      ldmatrix(words[i], shared_address(stage.weights) + (this->ldmatrix_offsets_[m] ^ 32 * i));
+    for (int row = 0; row < 2; ++row) {
+      const E2m1Table table(byte_of(drops_, 2 * m + row));
+      const uint32_t words[] = {codes.rows[row].x, codes.rows[row].y, codes.rows[row].z, codes.rows[row].w};
 #pragma unroll
-    for (int i = 0; i < 2 * k_tile_blocks; ++i) {
-      const int block = i / 2;
-      uint32_t codes[4];
-      // A dot product picks the byte, since the pipe that would permute it is the busiest.
-      e2m1_to_fp8(block_words<Decoder>(words, block, i % 2).x,
-                  __dp4a(drops_[2 * m + i % 2], 1U << 8 * block, 0U), codes);
-      operands[block][i % 2] = codes[0];
-      operands[block][2 + i % 2] = codes[1];
+      for (int step = 0; step < k_tile_blocks; ++step) {
+        const uint2 values = table.convert(words[step], mask_);
+        operands[step][row] = values.x;
+        operands[step][2 + row] = values.y;
+      }
     }
     fence_operand(operands);
   }
 
-  /// Takes the current stage and those after it, while they are whole and their drops valid, and returns the
-  /// blocks left. Each wgmma's operands are decoded while the one before it runs. The branch between a decode
-  /// and the next wgmma's wait keeps ptxas from moving the wait up.
-  template <int Width>
-  __device__ __forceinline__ int fast_path(Accumulators<Width>& acc, int remaining) {
-    KTileOperands operands[2];
-    decode(this->stage(), 0, operands[0]);
-#pragma unroll 1
-    for (bool more = true; more;) {
-      const Stage<Decoder>& stage = this->stage();
-      const auto state = this->advance();
-      remaining -= k_tile_blocks;
-      float unscaled[Width / 2];
-      this->issue_k_tile(stage, operands[0], unscaled);
-      decode(stage, 1, operands[1]);
-      float2 scales[Width / 8];
-      this->read_slot_scales(stage, scales);
-      more = remaining >= k_tile_blocks && find_drops(this->wait());
-      this->promote_k_tile(scales, unscaled, acc[0]);
-      this->issue_k_tile(stage, operands[1], unscaled);
-      if (more) decode(this->stage(), 0, operands[0]);
-      this->promote_k_tile(scales, unscaled, acc[1]);
-      this->release(state);
+  /// Adds a K tile of wgmma `M`'s rows to the slots from `First` on, a chunk at a time. `meanwhile` overlaps
+  /// the last chunk's wgmmas.
+  template <int Width, int M, int First = 0, class Meanwhile>
+  __device__ __forceinline__ void multiply_rows(const Stage<Decoder>& stage, const Operands& operands,
+                                                float (&unscaled)[chunk_of(Width) / 2],
+                                                Accumulators<Width>& acc, Meanwhile meanwhile) {
+    constexpr int slots = chunk_of(Width) < Width - First ? chunk_of(Width) : Width - First;
+    constexpr bool is_last = First + slots == Width;
+    constexpr bool tight = Width == C::width;
+    // Never true, but ptxas cannot know. It then keeps `unscaled` in one place, where it would spill for two.
+    const bool adds = tight && M + First > 0 && gemm_.k_iters == 0;
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < k_tile_blocks; ++step) {
+      wgmma<DType::e4m3, slots>(unscaled, operands[step],
+                                advance_descriptor(b_descriptor(stage, 0), First * panel_bytes + 32 * step),
+                                step > 0 || adds);
     }
-    return remaining;
+    wgmma_commit();
+    float2 scales[slots / 8];
+    const auto read_slot_scales = [&](int from, int to) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = from; i < to; ++i)
+        scales[i] = reinterpret_cast<const float2*>(stage.input_scales)[First / 2 + 4 * i + lane_index() % 4];
+    };
+    constexpr int early = tight && is_last ? 2 : slots / 8;
+    read_slot_scales(0, early);
+    if constexpr (is_last) meanwhile();
+    read_slot_scales(early, slots / 8);
+    wgmma_wait<0>();
+#pragma unroll
+    for (int i = 0; i < slots / 2; ++i) {
+      float& sum = acc[M][First / 2 + i];
+      fence_operand(unscaled[i]);
+      sum = fmaf(unscaled[i], i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y, sum);
+      fence_operand(sum);
+    }
+    if constexpr (!is_last) multiply_rows<Width, M, First + slots>(stage, operands, unscaled, acc, meanwhile);
   }
 
-  template <int Width, class Factor>
-  static __device__ __forceinline__ void rescale(Accumulators<Width>& acc, Factor factor) {
-    const float factors[4] = {factor(0), factor(1), factor(2), factor(3)};
+  /// The scale in `row`'s byte of `scales`, in that row's units.
+  [[nodiscard]] __device__ __forceinline__ float in_units(uint32_t scales, int row) const {
+    return e8m0_value(byte_of(scales, row)) * float_from_bits((2 * bias - byte_of(exponents_, row)) << 23);
+  }
+
+  /// All ones in the byte of each row whose block is zeros, as padding is, and has a scale that is not NaN.
+  [[nodiscard]] __device__ __forceinline__ uint32_t empty_blocks(const Stage<Decoder>& stage,
+                                                                 uint32_t scales) const {
+    uint32_t empty = 0;
+#pragma unroll 1
+    for (int row = 0; row < 4; ++row) {
+      const uint4 words = *reinterpret_cast<const uint4*>(stage.weights[0] + code_offset(row));
+      if ((words.x | words.y | words.z | words.w) == 0 && byte_of(scales, row) != 255)
+        empty |= 255U << 8 * row;
+    }
+    return empty;
+  }
+
+  /// For a stage in which some of this warp's drops are out of range: raises the exponents. If that is not
+  /// enough, all of the warp's blocks are outliers.
+  template <int Width>
+  __device__ __forceinline__ void adapt(const Outliers<Decoder>& outliers, const Stage<Decoder>& stage,
+                                        Accumulators<Width>& acc) {
+    const uint32_t before = exponents_;
+    const uint32_t scales = before - drops_;
+    const uint32_t empty = empty_blocks(stage, scales);
+    exponents_ = raised(before, scales & ~empty);
+    find_drops(select_bits(empty, exponents_, scales));
+    const float factors[4] = {in_units(before, 0), in_units(before, 1), in_units(before, 2),
+                              in_units(before, 3)};
 #pragma unroll
     for (int i = 0; i < Width; ++i) acc[i % 2][i / 2] *= factors[i % 2 * 2 + i / 4 % 2];
+    if (mask_ != 0) return;
+    outliers.template add<Width>(stage, k_tile_blocks, acc,
+                                 [&](uint32_t word, int index, int /*row*/, int block, auto& out) {
+                                   const uint2 values = E2m1Table(0).convert(word);
+                                   out[0] = values.x;
+                                   out[1] = values.y;
+                                   return in_units(matrix::from_quarter(exponents_ - drops_, block), index);
+                                 });
   }
 
-  /// Takes one stage block by block, with the accumulators in plain units meanwhile.
-  template <int Width>
-  __device__ __forceinline__ void slow_path(Accumulators<Width>& acc, int blocks) {
-    const Stage<Decoder>& stage = this->wait();
-    rescale<Width>(acc, [&](int row) { return e8m0_value(exponents_[row] & 255U); });
-    const typename Decoder::template Fragment<2> fragments[2] = {this->fragment_of(stage, 0),
-                                                                 this->fragment_of(stage, 1)};
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block)
-      this->template multiply_blocks<Width, 1>(stage, fragments, block, block, acc);
-#pragma unroll
-    for (int row = 0; row < 4; ++row)
-      exponents_[row] = blocks == k_tile_blocks ? raised(exponents_[row], row) : bias * each_byte;
-    if (blocks == k_tile_blocks)
-      rescale<Width>(acc, [&](int row) { return e8m0_value(2 * bias - (exponents_[row] & 255U)); });
-    this->release(this->advance());
-  }
-
-  NamedBarrier vote_;
-  /// Whether this warp's rows of each wgmma lie within the weight.
-  bool in_bounds_[2];
-  /// The shared exponents of this thread's four rows, repeated in each byte.
-  uint32_t exponents_[4];
-  /// By row, with a byte for each block.
-  uint32_t drops_[4];
+  const Gemm& gemm_;
+  int gemm_index_;
+  int warp_;
+  uint32_t code_offset_;
+  /// Of this lane's block's scales, in 16 bits for each of a wgmma's two rows.
+  uint32_t scale_offsets_[2];
+  /// With a byte for each row.
+  uint32_t exponents_;
+  uint32_t drops_;
+  /// For `E2m1Table::convert`: 0 unless all of the warp's drops in this stage are in range.
+  uint32_t mask_;
 };
 
 }  // namespace turnout::gpu::sm90::prefill
