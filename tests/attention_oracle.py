@@ -13,6 +13,7 @@ from oracle import E4M3, SCALED_AMAX, floats, nearest_e4m3, rms_norm
 # Bounds the scores that are held at once.
 SCORES_AT_ONCE = 2**26
 GROUPED_LATENT, GROUP, GROUPED_ROPE = 512, 128, 528
+E8M0_ROW, E8M0_CODES, E8M0_GROUP, E8M0_DATA = 584, 448, 64, 576
 
 
 def raw(cache):
@@ -20,13 +21,33 @@ def raw(cache):
     return cache.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[cache.itemsize])
 
 
+def _stored(cache, slots):
+    if cache.numel() == 0:
+        return cache.new_zeros(*slots.shape, *cache.shape[2:])
+    safe = slots.clamp(min=0)
+    return raw(cache)[safe // cache.shape[1], safe % cache.shape[1]].view(cache.dtype)
+
+
+def e8m0_parts(cache):
+    """Of DeepSeek-V4's cache: views of its rows, [pages, page_size, 576], and of their scales."""
+    page_size = cache.shape[1]
+    rows, scales = cache.flatten(1).tensor_split([page_size * E8M0_DATA], 1)
+    return rows.unflatten(1, (page_size, E8M0_DATA)), scales.unflatten(1, (page_size, 8))
+
+
+def _e8m0_values(cache, slots):
+    rows, scales = (_stored(each, slots) * (slots >= 0)[..., None] for each in e8m0_parts(cache))
+    codes, rest = rows.tensor_split([E8M0_CODES], -1)
+    factors = (scales[..., :-1].double() - 127).exp2().where(scales[..., :-1] < 255, math.nan)
+    quantized = floats(codes.view(torch.float8_e4m3fn)) * factors.repeat_interleave(E8M0_GROUP, -1)
+    return torch.cat((quantized, rest.contiguous().view(torch.bfloat16).double()), -1)
+
+
 def stored_rows(cache, slots, scale=None):
     """The values in these slots. A slot of -1 gives zeros."""
-    if cache.numel() == 0:
-        stored = cache.new_zeros(*slots.shape, *cache.shape[2:])
-    else:
-        safe = slots.clamp(min=0)
-        stored = raw(cache)[safe // cache.shape[1], safe % cache.shape[1]].view(cache.dtype)
+    if cache.dtype == torch.uint8 and cache.shape[-1] == E8M0_ROW:
+        return _e8m0_values(cache, slots)
+    stored = _stored(cache, slots)
     if cache.dtype == torch.uint8:
         codes = floats(stored[..., :GROUPED_LATENT].view(torch.float8_e4m3fn))
         scales = stored[..., GROUPED_LATENT:GROUPED_ROPE].contiguous().view(torch.float32).double()
@@ -37,16 +58,17 @@ def stored_rows(cache, slots, scale=None):
     return values.where((slots >= 0).reshape(*slots.shape, *[1] * (cache.dim() - 2)), 0)
 
 
-def requests(cache, block_table, query_starts, kv_lens, window=None, causal=True):
+def requests(cache, block_table, query_starts, kv_lens, window=None, causal=True, tokens_per_key=1):
     """For each request with queries: its tokens, each position's slot or -1, and what each token sees."""
     pages, page_size = cache.shape[:2]
     bounds = itertools.pairwise(query_starts.tolist())
     for table, (first, end), length in zip(block_table, bounds, kv_lens.tolist(), strict=True):
-        keys = min(length, len(table) * page_size)
+        keys = min(length // tokens_per_key, len(table) * page_size)
         if end > first and keys > 0:
             positions = torch.arange(keys, device=cache.device)
             page = table[positions // page_size].long()
-            behind = torch.arange(length - (end - first), length, device=cache.device)[:, None] - positions
+            last_tokens = (positions + 1) * tokens_per_key - 1
+            behind = torch.arange(length - (end - first), length, device=cache.device)[:, None] - last_tokens
             unmasked = (behind >= 0) & (behind < (window or math.inf)) | (not causal)
             visible = (page >= 0) & (page < pages) & unmasked
             yield (
@@ -134,11 +156,33 @@ def mla(q, cache, block_table, query_starts, kv_lens, scale, latent=512, sinks=N
     return out, lse
 
 
-def sparse_mla(q, cache, indices, scale, latent=512, sinks=None, cache_scale=None):
+def _chosen(cache, indices, lengths):
+    """The indices that count, with -1 for the others."""
+    counts = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
+    if lengths is not None:
+        counts &= torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
+    return indices.long().where(counts, -1)
+
+
+def sparse_mla(
+    q,
+    cache,
+    indices,
+    scale,
+    latent=512,
+    sinks=None,
+    cache_scale=None,
+    lengths=None,
+    extra_cache=None,
+    extra_indices=None,
+    extra_lengths=None,
+):
     out, lse = _nothing_seen(q, latent, sinks)
-    visible = (indices >= 0) & (indices < cache.shape[0] * cache.shape[1])
-    for rows in _chunks(len(q) if indices.numel() else 0, indices.shape[1] * q.shape[2]):
-        keys = stored_rows(cache, indices[rows].long().where(visible[rows], -1), cache_scale)
+    lists = [(cache, indices, lengths), (extra_cache, extra_indices, extra_lengths)]
+    lists = [(each[0], _chosen(*each)) for each in lists if each[0] is not None and each[1].numel()]
+    visible = torch.cat([slots >= 0 for _, slots in lists] or [indices >= 0], 1)
+    for rows in _chunks(len(q) if lists else 0, visible.shape[1] * q.shape[2]):
+        keys = torch.cat([stored_rows(each, slots[rows], cache_scale) for each, slots in lists], 1)
         shares, lse[rows] = _softmax(q[rows].double() @ keys.mT * scale, visible[rows], sinks)
         out[rows] = shares @ keys[..., :latent]
     return out, lse
@@ -153,10 +197,12 @@ def merge_attention(first, second):
     return sum(parts), lse
 
 
-def index_scores(q, weights, cache, block_table, query_starts, kv_lens, scales=None):
+def index_scores(q, weights, cache, block_table, query_starts, kv_lens, scales=None, tokens_per_key=1):
     shape = len(q), block_table.shape[1] * cache.shape[1]
     out = torch.full(shape, -math.inf, dtype=torch.float64, device=q.device)
-    for tokens, slots, visible in requests(cache, block_table, query_starts, kv_lens):
+    for tokens, slots, visible in requests(
+        cache, block_table, query_starts, kv_lens, tokens_per_key=tokens_per_key
+    ):
         keys, factors = stored_rows(cache, slots), 1 if scales is None else stored_rows(scales, slots)
         for rows in _chunks(len(visible), q.shape[1] * len(keys)):
             products = (floats(q[tokens][rows]) @ keys.T).clamp(min=0)
@@ -212,6 +258,16 @@ def grouped_rows(latent, rope, unrounded=None):
         scales = exact.where(unrounded[..., None], scales)
     parts = e4m3(groups, scales).flatten(1), scales.flatten(1), rope.bfloat16()
     return torch.cat([each.contiguous().view(torch.uint8) for each in parts if each.shape[1]], 1)
+
+
+def e8m0_rows(values):
+    """DeepSeek-V4's rows, of 448 codes and 64 values in bf16; and their seven scales, then a zero."""
+    groups = values[:, :E8M0_CODES].unflatten(1, (-1, E8M0_GROUP))
+    scales = _next_power_of_two(_scale_of(groups, 1e-4))
+    parts = e4m3(groups, scales).flatten(1), values[:, E8M0_CODES:].bfloat16()
+    codes = (scales.flatten(1).frexp().exponent + 126).to(torch.uint8)
+    rows = torch.cat([each.contiguous().view(torch.uint8) for each in parts], 1)
+    return rows, torch.nn.functional.pad(codes, (0, 1))
 
 
 def index_rows(keys, round_scales, dtype=E4M3):

@@ -104,6 +104,8 @@ def _batch():
 
 
 def _cache(dtype, format, *shape):
+    if format == "e8m0":
+        return torch.empty(shape[0], 2 * shape[1], 584, dtype=torch.uint8)
     if format == "grouped":
         return torch.empty(*shape[:2], 528 + 2 * (shape[2] - 512), dtype=torch.uint8)
     return torch.empty(shape, dtype={"e4m3": E4M3, "e4m3fnuz": FNUZ}.get(format, dtype))
@@ -120,18 +122,22 @@ def _attention(key_dim, value_dim, formats=("plain", "e4m3")):
     return [functools.partial(explain, *mix) for mix in mixes]
 
 
-def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES):
-    def explain(latent, rope, format, dtype, page_size, heads, sparse, kernel):
+def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES, kinds=("dense", "sparse")):
+    def explain(latent, rope, format, dtype, page_size, heads, kind, kernel):
         q, cache = (
             torch.empty(1, heads, latent + rope, dtype=dtype),
             _cache(dtype, format, 4, page_size, latent + rope),
         )
         options = 1.0, latent, torch.empty(heads), None
-        if sparse:
-            return _native.explain_sparse_mla(H100, q, cache, _batch()[0], *options, None, kernel)
+        indices, _, lengths = _batch()
+        if kind != "dense":
+            extra = (cache, indices, lengths) if kind == "two caches" else (None, None, None)
+            return _native.explain_sparse_mla(
+                H100, q, cache, indices, *options, None, lengths, *extra, kernel
+            )
         return _native.explain_mla(H100, q, cache, *_batch(), *options, None, None, kernel)
 
-    mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), (False, True))
+    mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), kinds)
     return [functools.partial(explain, *mix) for mix in mixes]
 
 
@@ -143,7 +149,7 @@ def _indexer(head_counts, dims, fp8=E4M3):
         )
         scales = torch.empty(4, page_size) if cache.dtype == fp8 else None
         return _native.explain_index_top_k(
-            H100, q, torch.empty(1, heads), cache, *_batch(), 2048, scales, False, kernel
+            H100, q, torch.empty(1, heads), cache, *_batch(), 2048, scales, False, 1, kernel
         )
 
     dtypes = [(q, fp8) for q in (fp8, *HALVES)] + [(half, half) for half in HALVES if fp8 == E4M3]
@@ -164,6 +170,14 @@ def _attention_rows():
         "MLA, a cache in e4m3fnuz": _mla((512,), (64,), ("e4m3fnuz",)),
         "MLA, latent 128": _mla((128,), (64,)),
         "MLA, rope 128": _mla((256,), (128,)),
+        "DeepSeek-V4: `sparse_mla` in bf16, over one or two caches of 584 bytes or of 512 bf16": _mla(
+            (512,), (0,), ("e8m0", "plain"), (torch.bfloat16,), ("sparse", "two caches")
+        ),
+        "Other calls with rows of 584 bytes, or with two caches": _mla(
+            (512,), (0,), ("e8m0",), kinds=("dense",)
+        )
+        + _mla((512,), (0,), ("e8m0",), (torch.float16,), ("sparse",))
+        + _mla((512,), (64,), kinds=("two caches",)),
     }
 
 

@@ -48,6 +48,14 @@ struct AttentionOptions {
   bool causal = true;
 };
 
+/// A second cache for `sparse_mla`, with the first one's rows and scale and pages of any size, and each
+/// token's keys in it. DeepSeek-V4 has its window in one cache and its compressed keys in the other.
+struct ExtraKeys {
+  TensorView cache;
+  TensorView indices;
+  std::optional<TensorView> lengths = std::nullopt;
+};
+
 struct MlaOptions {
   float scale = 0;
   /// A cached row's first `latent` values are its value; the whole row is its key.
@@ -58,6 +66,10 @@ struct MlaOptions {
   std::string kernel;
   /// The queries' rope part, [tokens, heads, rope]. With it, `q` is only [tokens, heads, latent].
   std::optional<TensorView> q_rope = std::nullopt;
+  /// Only for `sparse_mla`. int32 [tokens]: how many of each token's indices count. Absent: all.
+  std::optional<TensorView> lengths = std::nullopt;
+  /// Only for `sparse_mla`. One softmax covers the keys of both caches.
+  std::optional<ExtraKeys> extra = std::nullopt;
 };
 
 /// Rotary position embedding.
@@ -102,7 +114,8 @@ void rope_attention(const TensorView& q, const NewTokens& tokens, const TensorVi
 
 /// Absorbed latent attention. `q`: [tokens, heads, latent + rope]. `cache`: [pages, page_size, latent + rope]
 /// in q's dtype or e4m3; or uint8 [pages, page_size, 528 + 2 * rope], where a row is 512 e4m3 codes, an fp32
-/// scale for each 128 of them, and the rope values in bf16.
+/// scale for each 128 of them, and the rope values in bf16; or DeepSeek-V4's uint8 [pages, page_size, 584],
+/// for a latent of 512 and no rope, whose pages docs/reference/formats.md lays out.
 void mla(const TensorView& q, const TensorView& cache, const PagedBatch& batch, const AttentionOutput& out,
          const TensorView& workspace, const MlaOptions& options, Stream stream = nullptr);
 

@@ -17,7 +17,7 @@ void write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& 
                     const std::optional<TensorView>& v_scale = {}, Stream stream = nullptr);
 
 /// `latent`: [tokens, latent]. `rope`: [tokens, rope], which may have no columns. The cache and its scale are
-/// those of `mla`. A row with four scales gets powers of two.
+/// those of `mla`. A uint8 row gets scales that are powers of two.
 void write_mla_cache(const TensorView& latent, const TensorView& rope, const TensorView& cache,
                      const TensorView& slots, const std::optional<TensorView>& cache_scale = {},
                      Stream stream = nullptr);

@@ -1,4 +1,4 @@
-// The indexer of DeepSeek-V3.2 and GLM-5, which chooses the keys of `sparse_mla`.
+// The indexer of DeepSeek-V3.2, DeepSeek-V4 and GLM-5, which chooses the keys of `sparse_mla`.
 #pragma once
 
 #include "turnout/attention.h"
@@ -16,6 +16,9 @@ struct IndexerOptions {
   /// `index_top_k` gives positions in the request, not the slots that `sparse_mla` takes.
   bool positions = false;
   std::string kernel;
+  /// A power of two. Each key stands for this many tokens, and the token at position p sees the first
+  /// (p + 1) / tokens_per_key keys. `kv_lens` still counts tokens; pages and results count keys.
+  int tokens_per_key = 1;
 };
 
 /// out[t, s] = scales[s] * sum over h of weights[t, h] * relu(q[t, h] . keys[s]), or minus infinity where

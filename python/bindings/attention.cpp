@@ -81,8 +81,17 @@ nb::object mla_inputs(const Request& request, const AlignedRows& q, const Tensor
 
 nb::object sparse_mla_inputs(const Request& request, const AlignedRows& q, const Tensor& cache,
                              const ContiguousRows& indices, float scale, int latent, OptionalTensor sinks,
-                             OptionalTensor cache_scale, const std::optional<AlignedRows>& q_rope) {
-  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope};
+                             OptionalTensor cache_scale, const std::optional<AlignedRows>& q_rope,
+                             const std::optional<ContiguousRows>& lengths, OptionalTensor extra_cache,
+                             const std::optional<ContiguousRows>& extra_indices,
+                             const std::optional<ContiguousRows>& extra_lengths) {
+  MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope, lengths};
+  if (extra_cache && extra_indices) {
+    options.extra = ExtraKeys{*extra_cache, *extra_indices, extra_lengths};
+  } else if (extra_cache || extra_indices || extra_lengths) {
+    fail(request.function, extra_cache ? "extra_indices" : "extra_cache",
+         " is None; expected both extra_cache and extra_indices, or neither and no extra_lengths.");
+  }
   return request.use(q, {request.function, q, cache, indices, options});
 }
 
@@ -173,7 +182,9 @@ const Registration registration([](nb::module_& module) {
       module, "mla",
       "q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale, page_starts, q_rope",
       mla_inputs);
-  def_with_explain(module, "sparse_mla", "q, cache, indices, scale, latent, sinks, cache_scale, q_rope",
+  def_with_explain(module, "sparse_mla",
+                   "q, cache, indices, scale, latent, sinks, cache_scale, q_rope, lengths, extra_cache, "
+                   "extra_indices, extra_lengths",
                    sparse_mla_inputs);
   def(module, "merge_attention(first, second, out) -> tuple[torch.Tensor, torch.Tensor]", call_merge);
 });

@@ -11,6 +11,7 @@ enum class CacheFormat : uint8_t {
   e4m3,         ///< with one scale for the cache, or for each head
   e4m3_groups,  ///< MLA only: see `GroupedRow`
   e4m3fnuz,     ///< scaled as `e4m3` is
+  e4m3_e8m0,    ///< MLA only: see `E8m0Row`
 };
 
 /// Of the codes of any format but `plain`.
@@ -40,6 +41,23 @@ struct PagedRows {
 
   [[nodiscard]] TURNOUT_HOST_DEVICE uint8_t* row(int page, int offset, int head = 0) const {
     return data + page * page_stride + offset * row_stride + head * head_stride;
+  }
+};
+
+/// A row of `CacheFormat::e4m3_e8m0`, DeepSeek-V4's: 448 e4m3 codes, then 64 values in bf16. After all a
+/// page's rows come their scales: for each row, an E8M0 code for each 64 e4m3 codes, and a zero.
+struct E8m0Row {
+  static constexpr int dim = 512;
+  static constexpr int codes = 448;
+  static constexpr int group = 64;
+  static constexpr int groups = codes / group;
+  static constexpr int bytes = codes + 2 * (dim - codes);
+  static constexpr int scale_bytes = 8;
+
+  /// The scales of `row`, which is at `offset` in its page.
+  template <class Byte>
+  static TURNOUT_HOST_DEVICE Byte* scales_of(Byte* row, int offset, int page_size) {
+    return row + (int64_t{page_size - offset} * bytes + int64_t{offset} * scale_bytes);
   }
 };
 
@@ -101,6 +119,8 @@ struct Requests {
   int page_size = 0;
   /// From a query's position to the next one's. 0 without the causal mask: all sit at the last key.
   int position_step = 1;
+  /// Each key stands for 2 to this power tokens. Only the indexer has such keys.
+  int key_shift = 0;
 
   /// `load(pointer)` reads an entry of the arrays.
   template <class Load = PlainLoad>
@@ -110,13 +130,18 @@ struct Requests {
     int keys = clamped(load(kv_lens + index), 0, max_positions);
     if (page_starts != nullptr) {
       const int64_t listed_keys = int64_t{listed_pages - first_listed(index, load)} * page_size;
-      if (listed_keys < keys) keys = static_cast<int>(listed_keys);
+      if (listed_keys < keys >> key_shift) keys = static_cast<int>(listed_keys) << key_shift;
     }
     return {first, queries, keys - 1 - (queries - 1) * position_step};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int position_of(const Request& request, int query) const {
     return request.first_position + query * position_step;
+  }
+
+  /// The last key that a query at `position` sees.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int last_key(int position) const {
+    return ((position + 1) >> key_shift) - 1;
   }
 
   template <class Load = PlainLoad>

@@ -17,6 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY = {
     "mla-tiny": Work("mla", 2, 1, 100, 4),
     "sparse-grouped": Work("sparse_mla", 2, 2, 100, 4, cache="grouped", top_k=16),
+    "v4-tiny": Work("sparse_mla", 2, 2, 100, 4, key_dim=512, cache="e8m0", top_k=16, window=8),
     "paged-decode": Work("attention", 3, 1, 70, 4, 2, 64, 64),
     "paged-fp8": Work("attention", 1, 3, 70, 4, 2, 64, 64, "e4m3"),
     "paged-prefill": Work("attention", 1, 40, 40, 4, 2, 64, 64),
@@ -60,6 +61,8 @@ def test_reports_time_floor_error_and_peer(run, device, tmp_path):
     [
         ("mla-tiny", lambda call: {"kv_lens": call["kv_lens"] - 1}),
         ("sparse-grouped", lambda call: {"indices": call["indices"][:, 1:]}),
+        ("v4-tiny", lambda call: {"extra_lengths": call["extra_lengths"] - 1}),
+        ("v4-tiny", lambda _: {"sinks": None}),
         ("paged-prefill", lambda _: {"window": 39}),
         ("paged-decode", lambda _: {"out": None}),
         ("indexer-tiny", lambda call: {"weights": call["weights"].abs()}),

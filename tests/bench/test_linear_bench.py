@@ -101,7 +101,7 @@ def test_bad_arguments(run, arguments, message):
     assert document is None
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [name for name in MODELS if "deepseek-v4" not in name])
 def test_the_matrices_are_those_of_the_engine_benchmarks_models(model):
     config, prefix = MODELS[model], "linear-gpt-oss" if "gpt-oss" in model else f"linear-{model}"
     hidden, heads = config["hidden_size"], config["num_attention_heads"]

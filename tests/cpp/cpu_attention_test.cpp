@@ -92,6 +92,21 @@ TEST_P(CpuAttention, TheSinkCountsOnceForAnyNumberOfSplits) {
   }
 }
 
+TEST_P(CpuAttention, TwoCachesWithLengths) {
+  for (const DType cache : {DType::bf16, DType::e8m0}) {
+    TwoCacheCase inputs({.operation = Operation::sparse_mla,
+                         .requests = {{1, 600}, {4, 34}},
+                         .heads = 3,
+                         .key_dim = 512,
+                         .value_dim = 512,
+                         .cache = cache,
+                         .sinks = true});
+    EXPECT_TRUE(matches(inputs)) << int(cache);
+    inputs.spec.operation = Operation::mla;
+    EXPECT_THROW((void)inputs.plan(options.kernel), Error);
+  }
+}
+
 TEST_P(CpuAttention, MlaAndSparseMlaInEachFormat) {
   for (const auto& [heads, latent, rope] :
        {std::array{4, 512, 64}, {20, 512, 0}, {40, 512, 16}, {8, 256, 64}}) {

@@ -85,6 +85,22 @@ TEST(CpuCacheWrites, MlaRows) {
   }
 }
 
+TEST(CpuCacheWrites, RowsOf584Bytes) {
+  const Buffer slots = some_slots(DType::int64);
+  for (const DType dtype : token_dtypes) {
+    const Buffer rows = awkward(dtype, {6, 512}, 1);
+    for (int i = 0; i < 64; ++i) rows.set(3 * 512 + 64 + i, 0);
+    rows.set(3 * 512 + 128, INFINITY);
+    const Buffer rope(dtype, {6, 0});
+    const std::array caches{Buffer(DType::uint8, {3, 4, 584}), Buffer(DType::uint8, {3, 4, 584})};
+    write_mla_cache(rows.view(), rope.view(), caches[0].view(), slots.view());
+    reference_write_mla_cache(rows.view(), rope.view(), caches[1].view(), slots.view());
+    EXPECT_TRUE(same_bytes(caches[0], caches[1]));
+    const uint8_t* scales = caches[0].address(4 * 576 + 2 * 8);
+    EXPECT_EQ(std::vector(scales, scales + 8), (std::vector<uint8_t>{120, 105, 255, 120, 120, 120, 120, 0}));
+  }
+}
+
 TEST(CpuCacheWrites, IndexKeysAndTheirScales) {
   const Buffer keys = awkward(DType::bf16, {3, 48}, 1);
   for (int i = 48; i < 3 * 48; ++i) keys.set(i, i == 50 ? -7 : 0);

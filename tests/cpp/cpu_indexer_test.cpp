@@ -58,6 +58,17 @@ TEST_P(CpuIndexer, ScoresForAnyHeadsAndColumns) {
   }
 }
 
+TEST_P(CpuIndexer, KeysThatStandForFourTokens) {
+  const IndexerCase inputs({});
+  const Buffer expected(DType::int32, {inputs.pages.tokens, 9});
+  reference_index_top_k(inputs.q.view(), inputs.weights.view(), inputs.cache(), inputs.pages.batch(),
+                        expected.view(), true, 4);
+  EXPECT_EQ(inputs.top_k(9, {true, options.kernel, 4}).values(), expected.values());
+  // The second request's third token sees no key, and its fourth sees one.
+  EXPECT_EQ(expected.get(3 * 9), -1);
+  EXPECT_EQ(expected.get(4 * 9), 0);
+}
+
 TEST_P(CpuIndexer, BadPagesAndTokensOfNoRequestScoreMinusInfinity) {
   const IndexerCase inputs({.requests = {{3, 4200}, {4, 2}, {2, 30}}, .heads = 2, .dim = 16});
   inputs.pages.table.set(1, -1);

@@ -103,8 +103,10 @@ AttentionCase::AttentionCase(const AttentionSpec& given)
     return;
   }
   const int rope = spec.key_dim - spec.value_dim;
-  keys = Buffer(spec.cache,
-                {pages.count, spec.page_size, spec.cache == DType::uint8 ? 528 + 2 * rope : spec.key_dim});
+  keys = spec.cache == DType::e8m0
+             ? Buffer(DType::uint8, {pages.count, spec.page_size, 584})
+             : Buffer(spec.cache, {pages.count, spec.page_size,
+                                   spec.cache == DType::uint8 ? 528 + 2 * rope : spec.key_dim});
   const Buffer latent = noise(spec.dtype, {count, spec.value_dim}, 2, 2);
   // A large value here and there, so that the scales of a row differ.
   for (int64_t i = 0; i < latent.size(); i += 331) latent.set(i, 3 * latent.get(i));
@@ -135,7 +137,8 @@ AttentionOptions AttentionCase::options(const std::string& kernel) const {
 }
 
 MlaOptions AttentionCase::mla_options(const std::string& kernel) const {
-  return {options(kernel).scale, spec.value_dim, view_of(sinks), view_of(key_scale), kernel};
+  return {options(kernel).scale, spec.value_dim,   view_of(sinks), view_of(key_scale), kernel,
+          std::nullopt,          view_of(lengths), extra};
 }
 
 Plan AttentionCase::plan(const std::string& kernel) const {
@@ -175,6 +178,23 @@ Attended AttentionCase::reference() const {
         .run_reference(out.output());
   }
   return out;
+}
+
+static AttentionSpec with_other_pages(AttentionSpec spec) {
+  spec.page_size = 2;
+  for (RequestSpec& request : spec.requests) request.keys += 40;
+  return spec;
+}
+
+TwoCacheCase::TwoCacheCase(const AttentionSpec& given)
+    : AttentionCase(given), second(with_other_pages(given)) {
+  lengths = Buffer(DType::int32, {pages.tokens});
+  second.lengths = Buffer(DType::int32, {pages.tokens});
+  for (int token = 0; token < pages.tokens; ++token) {
+    lengths->set(token, 66 - 30 * token);
+    second.lengths->set(token, token == 0 ? INT32_MAX : 13 * (token - 1));
+  }
+  extra = {second.keys.view(), second.indices.view(), second.lengths->view()};
 }
 
 IndexerCase::IndexerCase(const IndexerSpec& spec)

@@ -69,7 +69,7 @@ struct AttentionSpec {
   int value_dim = 64;
   int page_size = 16;
   DType dtype = DType::bf16;
-  /// uint8 for MLA's rows with four scales.
+  /// uint8 for MLA's rows with four scales, and e8m0 for those of 584 bytes.
   DType cache = dtype;
   int window = 0;
   float softcap = 0;
@@ -96,10 +96,19 @@ struct AttentionCase {
   std::optional<Buffer> sinks;
   std::optional<Buffer> key_scale;
   std::optional<Buffer> value_scale;
+  std::optional<Buffer> lengths;
+  std::optional<ExtraKeys> extra;
 
  private:
   [[nodiscard]] AttentionOptions options(const std::string& kernel) const;
   [[nodiscard]] MlaOptions mla_options(const std::string& kernel) const;
+};
+
+/// `spec`'s sparse MLA, with a second cache of other pages. Lengths cut both lists short.
+struct TwoCacheCase : AttentionCase {
+  explicit TwoCacheCase(const AttentionSpec& given);
+
+  AttentionCase second;
 };
 
 struct IndexerSpec {

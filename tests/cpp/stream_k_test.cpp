@@ -234,7 +234,10 @@ Batch random_batch(Random& random) {
   if (random.up_to(4) == 0) {
     problem.kind = AttentionKind::sparse_mla;
     problem.max_keys = random.up_to(longest);
-    for (int left = random.up_to(20); left >= 0; --left) batch.add(1, problem.max_keys);
+    problem.has_lengths = random.up_to(2) > 0;
+    const bool equal = !problem.has_lengths || random.up_to(1) == 0;
+    for (int left = random.up_to(20); left >= 0; --left)
+      batch.add(1, equal ? problem.max_keys : random.up_to(problem.max_keys));
     return batch;
   }
   problem.max_keys = random.one_of({max_positions, longest, longest / 2});
@@ -257,6 +260,7 @@ TEST(StreamKSchedule, CoversEachRowAndKeyOnce) {
     const int blocks = random.one_of({1, 3, 7, 108, 132, 264});
     StreamKSchedule schedule = batch.schedule(tile, blocks);
     if (seed % 2 == 0) schedule.align_equal_requests();
+    if (batch.problem.has_lengths) schedule.align_short_requests();
     ASSERT_TRUE(schedule.blocks() >= 1 && schedule.blocks() <= blocks);
     if (random.up_to(3) == 0) {
       schedule.first_token = random.up_to(batch.problem.tokens);

@@ -54,6 +54,16 @@ TEST(EmulatedAttention, WindowsCapsAndSinksOverSplitTiles) {
   }
 }
 
+TEST(EmulatedAttention, TwoCachesOf584ByteRows) {
+  EXPECT_TRUE(matches(TwoCacheCase({.operation = Operation::sparse_mla,
+                                    .requests = {{1, 70}, {2, 34}},
+                                    .heads = 3,
+                                    .key_dim = 512,
+                                    .value_dim = 512,
+                                    .cache = DType::e8m0,
+                                    .sinks = true})));
+}
+
 TEST(EmulatedAttention, WithoutTheCausalMask) {
   for (const bool sinks : {false, true}) {
     EXPECT_TRUE(matches({.requests = {{70, 150}, {2, 900}, {0, 9}, {40, 3}, {5, 0}, {66, 64}},

@@ -49,6 +49,21 @@ def fill(cache, slots, rows):
     return cache
 
 
+def e8m0_cache(pages, page_size, device, poison=0xFF):
+    """DeepSeek-V4's, with padding after each page. Returns it, and all the memory that it lies in."""
+    size = page_size * attention_oracle.E8M0_ROW
+    memory = Guarded((pages, size // 16 * 16 + 32), torch.uint8, device, poison)
+    return memory.tensor[:, :size].unflatten(1, (page_size, -1)), memory
+
+
+def fill_e8m0(cache, slots, values):
+    for part, rows in zip(
+        attention_oracle.e8m0_parts(cache), attention_oracle.e8m0_rows(values), strict=True
+    ):
+        fill(part, slots, rows)
+    return cache
+
+
 class Pages:
     """Requests over shuffled pages. Page 0 is never in use, and pads the table."""
 
@@ -101,8 +116,8 @@ class AttentionCase(Described):
     value_dim: int = 64
     dtype: str = "bf16"
     format: str = "plain"
-    """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped". Or any of the
-    three with "e4m3fnuz"."""
+    """Or "e4m3"; "e4m3_heads", with a scale for each; "e4m3_unscaled"; or MLA's "grouped" or "e8m0". Or any
+    of the first three with "e4m3fnuz"."""
     unrounded: float = 0.005
     """The share of "grouped" scales that are no power of two. By default, some tiles have none."""
     page_size: int = 16
@@ -119,6 +134,9 @@ class AttentionCase(Described):
     def _stored(self, draw, slots, shape):
         """A cache with values of unit size in these slots, and its scale."""
         dtype, values, scale = DTYPES[self.dtype], draw.normal(len(slots), *shape[2:]), None
+        if self.format == "e8m0":
+            sizes = (2 ** draw.uniform(-3, 1, len(slots), 8)).repeat_interleave(64, 1)
+            return fill_e8m0(e8m0_cache(*shape[:2], slots.device)[0], slots, values * sizes), None
         if self.format == "grouped":
             latent, rope = values.tensor_split([512], 1)
             sizes = draw.uniform(0.3, 1.5, len(slots), 4).repeat_interleave(128, 1)
@@ -174,6 +192,45 @@ class AttentionCase(Described):
         return getattr(attention_oracle, self.operation)(**call)
 
 
+@dataclasses.dataclass(frozen=True)
+class TwoCacheCase(AttentionCase):
+    """`sparse_mla` as DeepSeek-V4 calls it. Past its length, a list names rows that hold NaN."""
+
+    operation: str = "sparse_mla"
+    tokens: int = 5
+    key_dim: int = 512
+    value_dim: int = 512
+    format: str = "e8m0"
+    sinks: bool = True
+    lists: tuple = ((128, 64), (150, 2))
+    """Each one's top_k and page size."""
+    lengths: tuple = (True, True)
+    """Whether each list has any."""
+
+    def build(self, device, seed=0):
+        draw = Draw(device, seed)
+        q = draw.normal(self.tokens, self.heads, self.key_dim).to(DTYPES[self.dtype])
+        call = {"q": q, "scale": self.spread / math.sqrt(self.key_dim), "latent": self.value_dim}
+        call["sinks"] = draw.uniform(-1, 5, self.heads) if self.sinks else None
+        for prefix, (top_k, page_size), has_lengths in zip(
+            ("", "extra_"), self.lists, self.lengths, strict=False
+        ):
+            pages = math.ceil(min(top_k, 500) / page_size) + 2
+            used = torch.arange(1, pages * page_size, device=device)
+            call[f"{prefix}cache"], scale = self._stored(draw, used, (pages, page_size, self.key_dim))
+            call.setdefault("cache_scale", scale)
+            indices = used[draw.uniform(0, len(used) - 0.01, self.tokens, top_k).long()]
+            indices = indices.where(draw.uniform(0, 1, *indices.shape) > 0.03, -1)
+            if has_lengths:
+                lengths = draw.uniform(-0.1, 1.4, self.tokens).mul(top_k).int()
+                lengths[0] = top_k
+                indices *= torch.arange(top_k, device=device) < lengths[:, None]
+                call[f"{prefix}lengths"] = lengths
+            call[f"{prefix}indices"] = indices.int()
+        return call
+
+
+TWO_CACHES = TwoCacheCase()
 ATTENTION = AttentionCase()
 MLA = AttentionCase("mla", kv_heads=1, key_dim=576, value_dim=512)
 SPARSE_MLA = MLA.but(operation="sparse_mla")

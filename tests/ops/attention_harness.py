@@ -64,8 +64,16 @@ def _long_rows(call):
         key_dim += call["q_rope"].shape[2] if "q_rope" in call else 0
         latent, kv_heads, wide = call["latent"], 1, "mla"
         has_group_scales = call["cache"].shape[-1] != key_dim
+        has_e8m0 = call["cache"].shape[-1] == attention_oracle.E8M0_ROW
+        is_deepseek_v4 = (
+            "indices" in call
+            and call["q"].dtype == torch.bfloat16
+            and key_dim == latent == 512
+            and (has_e8m0 or call["cache"].itemsize == 2)
+        )
         if (
-            latent not in (256, 512)
+            ((has_e8m0 or "extra_cache" in call) and not is_deepseek_v4)
+            or latent not in (256, 512)
             or key_dim - latent > 64
             or (has_group_scales and call["q"].dtype != torch.bfloat16)
         ):
@@ -74,7 +82,11 @@ def _long_rows(call):
     requests = tokens if "indices" in call else len(call["kv_lens"])
     if not decodes or ("indices" not in call and requests * tokens * heads >= 2**32):
         return [wide]
-    return ["decode", wide] if tokens * heads // kv_heads <= 16 * requests else [wide, "decode"]
+    is_first = tokens * heads // kv_heads <= 16 * requests
+    if wide == "mla" and is_deepseek_v4:
+        is_prefill = tokens > 2 * torch.cuda.get_device_properties().multi_processor_count
+        is_first = (is_first and not is_prefill) or tokens * math.ceil(heads / 16) <= 32
+    return ["decode", wide] if is_first else [wide, "decode"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import attention_oracle
 import oracle
 import turnout
 from attention_oracle import raw
-from ops.attention_cases import fill
+from ops.attention_cases import e8m0_cache, fill, fill_e8m0
 from ops.cases import DTYPES, Draw
 from ops.harness import Guarded, deep_in_a_pool, inside_poison, same_bits
 from oracle import FP8
@@ -108,6 +108,17 @@ def test_latent_rows(device, latent_dim, format, rope_dim, dtype):
     cache = _Cache(rows)
     turnout.write_mla_cache(latent, rope, cache.tensor, slots, cache_scale=scale)
     cache.assert_holds_its_rows(slots)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_of_584_bytes(device, dtype):
+    rows, slots = _values(Draw(device), dtype, 512), _slots(device, torch.int64)
+    rows[2], rows[3, 64:128] = 448 / 64, 0
+    (cache, memory), (expected, expected_memory) = (e8m0_cache(PAGES, PAGE_SIZE, device, 0x5A) for _ in "ab")
+    turnout.write_mla_cache(rows, rows[:, :0], cache, slots)
+    kept = (slots >= 0) & (slots < PAGES * PAGE_SIZE)
+    fill_e8m0(expected, slots[kept], rows[kept])
+    assert torch.equal(memory.memory, expected_memory.memory)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -64,6 +64,20 @@ def test_every_kind_of_batch(indexer_target, requests):
 
 
 @pytest.mark.parametrize(
+    ("requests", "tokens_per_key"), [("mixed", 4), ("chunked", 4), ("chunked", 128), ("many", 2)]
+)
+def test_keys_that_stand_for_several_tokens(indexer_target, requests, tokens_per_key):
+    call = FP8.but(requests=requests, page_size=16).build(indexer_target.device)
+    _assert_exact(indexer_target, call | {"tokens_per_key": tokens_per_key}, 12)
+
+
+@pytest.mark.parametrize("tokens_per_key", [0, -4, 3])
+def test_tokens_per_key_is_a_power_of_two(tokens_per_key):
+    with pytest.raises(ValueError, match=f"tokens_per_key is {tokens_per_key}; expected a power of two"):
+        turnout.index_top_k(**CASE.but(requests="short").build("cpu"), tokens_per_key=tokens_per_key)
+
+
+@pytest.mark.parametrize(
     ("heads", "dim", "page_size"), [(1, 16, 3), (5, 80, 24), (32, 64, 100), (70, 256, 256)]
 )
 def test_unusual_sizes(indexer_target, heads, dim, page_size):

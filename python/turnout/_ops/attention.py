@@ -163,7 +163,8 @@ def mla(
     Args:
         q: bf16 or fp16 [T, heads, latent + rope].
         cache: q's dtype or e4m3 [pages, page_size, latent + rope]; or uint8 rows of 512 e4m3 codes, four
-            fp32 scales and the rope values in bf16.
+            fp32 scales and the rope values in bf16; or DeepSeek-V4's uint8 [pages, page_size, 584], for a
+            latent of 512 and no rope.
         latent: a row's first `latent` values are its value. The whole row is its key.
         cache_scale: fp32, one value, which multiplies an e4m3 cache's codes.
         q_rope: q's dtype [T, heads, rope]. With it, q is only [T, heads, latent], and nothing need join them.
@@ -185,6 +186,10 @@ def sparse_mla(
     sinks: Tensor | None = None,
     cache_scale: Tensor | None = None,
     q_rope: Tensor | None = None,
+    lengths: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_lengths: Tensor | None = None,
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
@@ -195,9 +200,12 @@ def sparse_mla(
     Args:
         indices: int32 [T, top_k] of page * page_size + offset. One outside the cache is skipped, and a
             repeated one counts each time.
+        lengths: int32 [T], how many of each token's indices count. The rest cost no time.
+        extra_cache, extra_indices, extra_lengths: a second cache, with the first one's rows and scale and
+            pages of any size, and each token's keys in it. One softmax covers the keys of both.
     """
-    inputs = q, cache, indices, scale, latent, sinks, cache_scale, q_rope
-    arguments = *inputs, out, workspace, return_lse, kernel
+    inputs = q, cache, indices, scale, latent, sinks, cache_scale, q_rope, lengths
+    arguments = *inputs, extra_cache, extra_indices, extra_lengths, out, workspace, return_lse, kernel
     return trace(sparse_mla, *arguments) if is_tracing() else _native.sparse_mla(*arguments)
 
 

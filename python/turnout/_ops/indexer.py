@@ -1,4 +1,4 @@
-"""The indexer of DeepSeek-V3.2 and GLM-5, which chooses the keys of `sparse_mla`."""
+"""The indexer of DeepSeek-V3.2, DeepSeek-V4 and GLM-5, which chooses the keys of `sparse_mla`."""
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ def index_scores(
     kv_lens: Tensor,
     *,
     scales: Tensor | None = None,
+    tokens_per_key: int = 1,
     out: Tensor | None = None,
     kernel: str | None = None,
 ) -> Tensor:
@@ -37,9 +38,11 @@ def index_scores(
         weights: floating [T, heads].
         cache: bf16, fp16 or e4m3 [pages, page_size, dim].
         scales: fp32 [pages, page_size], with an e4m3 cache only.
+        tokens_per_key: a power of two. The token at position p sees the first (p + 1) // tokens_per_key
+            keys. `kv_lens` still counts tokens; pages and results count keys.
         out: fp32 [T, any number of positions]. By default, those that `block_table` covers.
     """
-    arguments = q, weights, cache, block_table, query_starts, kv_lens, scales, out, kernel
+    arguments = q, weights, cache, block_table, query_starts, kv_lens, scales, tokens_per_key, out, kernel
     return trace(index_scores, *arguments) if is_tracing() else _native.index_scores(*arguments)
 
 
@@ -55,6 +58,7 @@ def index_top_k(
     top_k: int = 2048,
     scales: Tensor | None = None,
     positions: bool = False,
+    tokens_per_key: int = 1,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
     kernel: str | None = None,
@@ -68,7 +72,7 @@ def index_top_k(
         workspace: uint8, at least `explain_index_top_k(...).workspace_bytes` long, holding anything.
     """
     inputs = q, weights, cache, block_table, query_starts, kv_lens
-    arguments = *inputs, top_k, scales, positions, out, workspace, kernel
+    arguments = *inputs, top_k, scales, positions, tokens_per_key, out, workspace, kernel
     return trace(index_top_k, *arguments) if is_tracing() else _native.index_top_k(*arguments)
 
 

@@ -16,6 +16,8 @@ from turnout.bench.workload import checked_rows
 PAGE_SIZE = 64
 LATENT = 512
 _GROUPED_ROW_BYTES, _GROUP, _GROUPED_ROPE = 656, 128, 528
+_E8M0_ROW_BYTES, _E8M0_CODES, _E8M0_GROUP, _E8M0_DATA = 584, 448, 64, 576
+_PACKED_ROW_BYTES = {"grouped": _GROUPED_ROW_BYTES, "e8m0": _E8M0_ROW_BYTES}
 _E4M3 = torch.float8_e4m3fn
 _ROWS_DRAWN_AT_ONCE = 2**17
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
@@ -38,8 +40,10 @@ class Work:
     key_dim: int = 576
     value_dim: int = LATENT
     cache: str = "plain"
-    """Or "e4m3"; or "grouped", MLA's rows of 656 bytes."""
+    """Or "e4m3"; "grouped", MLA's rows of 656 bytes; or "e8m0", DeepSeek-V4's of 584."""
     top_k: int | None = None
+    window: int = 0
+    """As in DeepSeek-V4, each token also has sinks, and this many keys in a cache of their own."""
 
     @property
     def tokens(self) -> int:
@@ -65,22 +69,22 @@ class Work:
     @property
     def key_bytes(self) -> int:
         """All that the caches hold for one token."""
-        if self.cache == "grouped":
-            return _GROUPED_ROW_BYTES
+        if self.cache in _PACKED_ROW_BYTES:
+            return _PACKED_ROW_BYTES[self.cache]
         values = self.kv_heads * (self.key_dim + self.value_dim * (self.operation == "attention"))
         return values + 4 * self.is_indexer if self.cache == "e4m3" else 2 * values
 
     def cache_bytes(self, call: Arguments) -> int:
         """The bytes of the distinct keys that the call reads."""
-        keys = len(call["indices"].unique()) if "indices" in call else self.requests * self.keys
-        return keys * self.key_bytes
+        chosen = sum(len(call[f"{prefix}indices"].unique()) for prefix in _lists(call))
+        return (chosen or self.requests * self.keys) * self.key_bytes
 
     @property
     def flops(self) -> int:
         """Masked pairs of a query and a key do not count."""
         pairs = self.requests * (self.queries * self.keys - math.comb(self.queries, 2))
         if self.operation == "sparse_mla":
-            pairs = self.tokens * (self.top_k or 0)
+            pairs = self.tokens * ((self.top_k or 0) + self.window)
         return 2 * pairs * self.heads * (self.key_dim + self.value_dim)
 
     def tolerance(self, dtype: torch.dtype) -> float:
@@ -109,6 +113,8 @@ class Work:
         if self.operation == "attention":
             k_cache, v_cache = (draw.cache(self.kv_heads, dim) for dim in (self.key_dim, self.value_dim))
             return shared | batch | {"k_cache": k_cache, "v_cache": v_cache}
+        if self.window:
+            return shared | draw.two_lists() | {"sinks": draw.normal(self.heads).float()}
         chosen = batch if self.operation == "mla" else {"indices": draw.indices()}
         return shared | chosen | {"cache": draw.cache(self.key_dim)}
 
@@ -120,22 +126,25 @@ class Work:
         return max(_reference.row_error(out[token], self._attended(call, token)) for token in tokens)
 
     def _slots(self, call: Arguments, token: int) -> Tensor:
-        if "indices" in call:
-            chosen: Tensor = call["indices"][token]
-            return chosen
         request, query = divmod(token, self.queries)
         return _slots_of(call["block_table"][request])[: self.keys - self.queries + query + 1]
 
     def _attended(self, call: Arguments, token: int) -> Tensor:
-        slots = self._slots(call, token)
-        if self.operation == "attention":
-            keys, values = (_gathered(call[name], slots).transpose(0, 1) for name in ("k_cache", "v_cache"))
+        if self.operation == "sparse_mla":
+            lists = [_gathered(call[f"{each}cache"], call[f"{each}indices"][token]) for each in _lists(call)]
+            keys = values = torch.cat(lists)[None]
         else:
-            keys = _gathered(call["cache"], slots)[None]
-            values = keys[..., : self.value_dim]
+            names = ("k_cache", "v_cache") if self.operation == "attention" else ("cache", "cache")
+            keys, values = (_gathered(call[name], self._slots(call, token)) for name in names)
+            keys, values = (
+                each.view(len(each), self.kv_heads, -1).transpose(0, 1) for each in (keys, values)
+            )
         q: Tensor = call["q"][token].double().unflatten(0, (self.kv_heads, -1))
-        probabilities: Tensor = (q @ keys.mT * call["scale"]).softmax(-1)
-        return (probabilities @ values).flatten(0, 1)
+        scores = q @ keys.mT * call["scale"]
+        if "sinks" in call:
+            scores = torch.cat((scores, call["sinks"].view(self.kv_heads, -1, 1)), -1)
+        probabilities: Tensor = scores.softmax(-1)[..., : keys.shape[1]]
+        return (probabilities @ values[..., : self.value_dim]).flatten(0, 1)
 
     def _choice_error(self, call: Arguments, token: int, chosen: Tensor) -> float:
         """How far the best key that was left out is above the worst that was chosen."""
@@ -150,12 +159,29 @@ class Work:
         return max(0.0, float((scores[~taken].max() - scores[taken].min()) / scores.std()))
 
 
+def _lists(call: Arguments) -> list[str]:
+    """The prefixes of `sparse_mla`'s arguments for each cache."""
+    return [prefix for prefix in ("", "extra_") if f"{prefix}indices" in call]
+
+
 def _slots_of(pages: Tensor) -> Tensor:
     offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=pages.device)
     return (pages[..., None] * PAGE_SIZE + offsets).flatten(-2)
 
 
+def _gathered_e8m0(cache: Tensor, slots: Tensor) -> Tensor:
+    parts = cache.flatten(1).tensor_split([PAGE_SIZE * _E8M0_DATA], 1)
+    rows, scales = (
+        each.unflatten(1, (PAGE_SIZE, -1))[slots // PAGE_SIZE, slots % PAGE_SIZE] for each in parts
+    )
+    codes, rest = rows.tensor_split([_E8M0_CODES], 1)
+    factors = (scales[:, :-1].double() - 127).exp2().repeat_interleave(_E8M0_GROUP, 1)
+    return torch.cat((codes.view(_E4M3).double() * factors, rest.view(torch.bfloat16).double()), 1)
+
+
 def _gathered(cache: Tensor, slots: Tensor) -> Tensor:
+    if cache.dtype == torch.uint8 and cache.shape[-1] == _E8M0_ROW_BYTES:
+        return _gathered_e8m0(cache, slots)
     rows = cache.view(torch.uint8).flatten(0, 1)[slots]
     if cache.dtype != torch.uint8:
         return rows.view(cache.dtype).double()
@@ -176,9 +202,13 @@ class _RandomInputs:
         return torch.randn(shape, dtype=self.dtype, device=self.device, generator=self.generator)
 
     def cache(self, *row: int) -> Tensor:
-        if self.work.cache != "grouped":
+        if self.work.cache not in _PACKED_ROW_BYTES:
             return self.normal(*self.pool, *row).to(_E4M3 if self.work.cache == "e4m3" else self.dtype)
-        cache = torch.empty(*self.pool, _GROUPED_ROW_BYTES, dtype=torch.uint8, device=self.device)
+        # vLLM pads DeepSeek-V4's pages to whole rows of data, and FlashMLA expects that.
+        page_bytes = PAGE_SIZE * self.work.key_bytes
+        padding = -page_bytes % _E8M0_DATA if self.work.cache == "e8m0" else 0
+        pages = torch.empty(self.pool[0], page_bytes + padding, dtype=torch.uint8, device=self.device)
+        cache = torch.unflatten(pages[:, :page_bytes], 1, (PAGE_SIZE, -1))
         for slots in torch.arange(math.prod(self.pool), device=self.device).split(_ROWS_DRAWN_AT_ONCE):
             latent, rope = self.normal(len(slots), *row).tensor_split([LATENT], 1)
             turnout.write_mla_cache(latent, rope, cache, slots)
@@ -192,6 +222,23 @@ class _RandomInputs:
         )
         positions = ranks.view(work.tokens, -1).topk(work.top_k or 0).indices.view(work.requests, -1)
         return _slots_of(self.table).gather(1, positions).view(work.tokens, -1)
+
+    def two_lists(self) -> Arguments:
+        """Each token's window, then the keys that it chose."""
+        work = self.work
+        recent = dataclasses.replace(work, keys=work.window + work.queries - 1)
+        draw = _RandomInputs(recent, self.device, self.dtype, self.generator.initial_seed() + 2**32)
+        windows = _slots_of(draw.table).unfold(1, work.window, 1)[:, : work.queries].flatten(0, 1)
+        call = {}
+        for prefix, inputs, indices in (("", draw, windows.contiguous()), ("extra_", self, self.indices())):
+            call[f"{prefix}cache"], call[f"{prefix}indices"] = inputs.cache(work.key_dim), indices
+            call[f"{prefix}lengths"] = torch.full_like(indices[:, 0], indices.shape[1]).contiguous()
+        return call
+
+
+def _v4_decode(heads: int, requests: int) -> Work:
+    """A layer of DeepSeek-V4 that has an indexer, at a context of 16k tokens."""
+    return Work("sparse_mla", requests, 1, 4096, heads, key_dim=LATENT, cache="e8m0", top_k=512, window=128)
 
 
 def _paged(requests: int, queries: int, keys: int, heads: int, dim: int, cache: str = "plain") -> Work:
@@ -211,6 +258,16 @@ WORKS = {
     "sparse-decode-h128": Work("sparse_mla", 128, 2, 32768, 128, cache="grouped", top_k=2048),
     "sparse-decode-h8": Work("sparse_mla", 128, 1, 32768, 8, cache="grouped", top_k=2048),
     "sparse-prefill-h128": Work("sparse_mla", 1, 4096, 32768, 128, top_k=2048),
+    **{
+        f"v4-decode-h{heads}-{requests}": _v4_decode(heads, requests)
+        for heads in (8, 16, 64, 128)
+        for requests in (1, 32, 128)
+    },
+    # vLLM gathers a prefill's keys from both caches into one, in bf16.
+    **{
+        f"v4-prefill-h{heads}": Work("sparse_mla", 1, 4096, 8192, heads, key_dim=LATENT, top_k=640)
+        for heads in (8, 16, 64, 128)
+    },
     "paged-decode-d64": _paged(32, 1, 4096, 64, 64),
     "paged-decode-d128": _paged(32, 1, 4096, 32, 128),
     "paged-decode-fp8": _paged(32, 1, 4096, 32, 128, "e4m3"),

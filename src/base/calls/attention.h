@@ -12,6 +12,32 @@ namespace turnout {
 
 enum class AttentionKind : uint8_t { paged, mla, sparse_mla };
 
+/// A cache of MLA, and for sparse MLA each token's keys in it. A token's positions run through its first
+/// list and then, from a multiple of `alignment` on, through its second. So no tile of keys has both.
+struct KeyList {
+  static constexpr int alignment = 64;
+
+  PagedRows rows;
+  int pages = 0;
+  int page_size = 1;
+  /// No position reaches that of an absent list.
+  int first_position = 4 * max_positions;
+  int top_k = 0;
+  const int32_t* indices = nullptr;
+  int64_t stride = 0;
+  /// May be null.
+  const int32_t* lengths = nullptr;
+
+  /// The position after a token's last key.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int end(int token) const {
+    return first_position + (lengths != nullptr ? clamped(lengths[token], 0, top_k) : top_k);
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE const int32_t* entry(int token, int position) const {
+    return indices + (token * stride + (position - first_position));
+  }
+};
+
 /// All that a plan may know of a call. MLA is attention with one KV head, whose values start its keys.
 struct AttentionProblem {
   AttentionKind kind = AttentionKind::paged;
@@ -30,13 +56,17 @@ struct AttentionProblem {
   int value_dim = 0;
   int pages = 0;
   int page_size = 0;
-  /// The positions that a row of the block table covers, at most `max_positions`; or sparse MLA's top_k.
+  /// The positions that a row of the block table covers, or sparse MLA's lists. At most `max_positions`.
   int max_keys = 0;
   /// 0 for none, else at most `max_positions`.
   int window = 0;
   float softcap = 0;
   /// `rope_attention`: q and the new keys are rotated and the caches written first.
   bool has_new_tokens = false;
+  /// Sparse MLA: the first position of the second list, or 0 if there is none.
+  int extra_start = 0;
+  /// Sparse MLA: whether the last list has lengths, so that tokens differ in cost.
+  bool has_lengths = false;
 
   /// For `explain`. Null if there is none.
   [[nodiscard]] const char* first_step() const {
@@ -77,8 +107,11 @@ struct AttentionCall : PlannedCall {
   PagedRows values;
   CacheScale key_scale;
   CacheScale value_scale;
-  /// For sparse MLA, `block_table` and `table_stride` describe the indices, and the rest is null.
+  /// For sparse MLA, `block_table` and `table_stride` describe the first list's indices, `kv_lens` is the
+  /// last list's lengths, and the rest is null.
   Requests requests;
+  /// For MLA. The first has `keys` again.
+  KeyList lists[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
   float scale = 0;
   /// Row 0 holds one for each head. Its `data` is null if there are none.
   Array2d sinks;

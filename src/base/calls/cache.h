@@ -8,9 +8,10 @@ namespace turnout {
 /// How a part's values are stored.
 enum class CacheConversion : uint8_t {
   none,           ///< a copy
-  to_bf16,        ///< the rope values of a `GroupedRow`
+  to_bf16,        ///< the last values of a `GroupedRow` or an `E8m0Row`
   given_scale,    ///< FP8 under `CachePart::scale`
   group_scales,   ///< the latent and scales of a `GroupedRow`, each by `group_scale`
+  e8m0_scales,    ///< the codes and scales of an `E8m0Row`
   row_scale,      ///< FP8 under a scale of the row's own, kept in `CachePart::row_scales`
   row_scale_pow2  ///< the same, with the scale raised to a power of two
 };
@@ -25,10 +26,15 @@ TURNOUT_HOST_DEVICE inline float group_scale(float amax) {
   return raised_to_power_of_two(fp8_input_scale(amax));
 }
 
-/// The scale of `row_scale` and `row_scale_pow2`.
+/// The scale of `row_scale`, `row_scale_pow2` and `e8m0_scales`.
 TURNOUT_HOST_DEVICE inline float index_key_scale(float amax, bool power_of_two, DType fp8) {
   const float scale = fmaxf(amax, 1e-4F) / scaled_amax(fp8);
   return power_of_two ? raised_to_power_of_two(scale) : scale;
+}
+
+/// Of a positive, normal power of two. Infinity gets the code of NaN.
+TURNOUT_HOST_DEVICE inline uint8_t e8m0_code(float scale) {
+  return static_cast<uint8_t>(bits_of(scale) >> 23);
 }
 
 struct CachePart {

@@ -111,13 +111,13 @@ class BlockTask {
     // Not minus infinity, so that a masked score minus this is never NaN.
     std::fill_n(scratch_.running_max.begin(), block_.kv_heads * state_stride_, -FLT_MAX);
     std::fill_n(scratch_.running_sum.begin(), block_.kv_heads * state_stride_, 0.0F);
-    KeyTileIterator iterator({call_.keys, call_.values, problem_.pages, problem_.page_size},
-                             block_.tokens.table, is_sparse(), {split_start(split), split_start(split + 1)},
-                             tile_keys());
     if (block_.keys.end > block_.keys.begin) load_queries();
-    while (iterator.advance()) {
-      for (int kv = 0; kv < block_.kv_heads; ++kv)
-        add_tile(iterator, kv, acc + kv * block_.rows() * row_.stride);
+    const KeyRange range{split_start(split), split_start(split + 1)};
+    if (is_sparse()) {
+      for (const KeyList& list : call_.lists) add_listed_keys(list, range, acc);
+    } else {
+      add_keys({call_.keys, call_.values, problem_.pages, problem_.page_size}, block_.tokens.table, range,
+               acc);
     }
     for (int row = 0; row < block_.kv_heads * block_.rows(); ++row) {
       const int first = row / block_.rows() * state_stride_;
@@ -163,10 +163,12 @@ class BlockTask {
 
   [[nodiscard]] RowFormat cached(int dim, float scale) const {
     if (problem_.format == CacheFormat::plain) return {problem_.dtype, dim};
+    if (problem_.format == CacheFormat::e4m3_e8m0) return {DType::e8m0, dim};
     return {is_all_fp8(problem_.format) ? fp8_dtype_of(problem_.format) : DType::uint8, dim, scale};
   }
 
   static int bytes_of(const RowFormat& format) {
+    if (format.dtype == DType::e8m0) return E8m0Row::bytes;
     if (format.dtype != DType::uint8) return format.dim * size_of(format.dtype);
     return GroupedRow::rope_offset + (format.dim - GroupedRow::latent) * size_of(DType::bf16);
   }
@@ -217,6 +219,27 @@ class BlockTask {
     }
   }
 
+  void add_listed_keys(const KeyList& list, KeyRange range, float* acc) const {
+    const int token = block_.tokens.first_token;
+    const int first = std::max(range.begin, list.first_position);
+    const int count = std::min(range.end, list.end(token)) - first;
+    if (count > 0)
+      add_keys({list.rows, list.rows, list.pages, list.page_size}, list.entry(token, first), {0, count}, acc);
+  }
+
+  void add_keys(KeyTileIterator::Cache cache, const int32_t* table, KeyRange range, float* acc) const {
+    // MLA has no values of its own, so a tile's point at the rows' scales.
+    if (problem_.format == CacheFormat::e4m3_e8m0 && cache.pages > 0) {
+      cache.values.data = E8m0Row::scales_of(cache.keys.data, 0, cache.page_size);
+      cache.values.row_stride = E8m0Row::scale_bytes;
+    }
+    KeyTileIterator iterator(cache, table, is_sparse(), range, tile_keys());
+    while (iterator.advance()) {
+      for (int kv = 0; kv < block_.kv_heads; ++kv)
+        add_tile(iterator, kv, acc + kv * block_.rows() * row_.stride);
+    }
+  }
+
   void add_tile(const KeyTileIterator& iterator, int kv, float* acc) const {
     const KeyTile& keys = iterator.tile();
     const int head = block_.first_kv_head + kv;
@@ -233,7 +256,8 @@ class BlockTask {
       during_pv.rows = during_pv.rows.part(next.count / 2, next.count);
     }
 
-    ops_.to_float({keys.keys.data(), keys.count, head * call_.keys.head_stride}, key_format, tile);
+    ops_.to_float({keys.keys.data(), keys.count, head * call_.keys.head_stride, keys.values.data()},
+                  key_format, tile);
     ops_.qk_gemm({queries(kv), width_, problem_.key_dim, tile, keys.count, scores, problem_.softcap * log2_e},
                  during_qk);
     const bool at_edge =
@@ -346,7 +370,8 @@ class Scheduler {
 
  private:
   [[nodiscard]] KeyRange keys_of(const TokenRange& tokens) const {
-    if (problem_.kind == AttentionKind::sparse_mla) return {0, problem_.max_keys};
+    if (problem_.kind == AttentionKind::sparse_mla)
+      return {0, call_.lists[problem_.extra_start > 0 ? 1 : 0].end(tokens.first_token)};
     const int last = tokens.position_of(tokens.queries - 1);
     return {visible_keys(tokens.first_position, problem_.window, problem_.max_keys).begin,
             visible_keys(last, problem_.window, problem_.max_keys).end};
@@ -394,7 +419,7 @@ void run(const AttentionCall& call, const InstructionSet& instructions) {
   Scheduler scheduler(call, instructions.tile_ops);
   if (problem.kind == AttentionKind::sparse_mla) {
     for (int token = 0; token < problem.tokens; ++token) {
-      scheduler.add(TokenRange{{token, 1, 0}, call.requests.pages_of(token)});
+      scheduler.add(TokenRange{{token, 1, 0}});
     }
   } else {
     for_each_request(call.requests, problem.requests, problem.tokens,

@@ -11,7 +11,7 @@ namespace turnout::cpu {
 
 /// Neighbouring tokens of one request.
 struct TokenRange : Request {
-  /// The request's row of the block table, or of the indices.
+  /// The request's row of the block table.
   const int32_t* table = nullptr;
   /// See `Requests::position_step`.
   int position_step = 1;

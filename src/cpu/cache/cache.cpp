@@ -64,6 +64,16 @@ void write_row(const TileOps& ops, const CacheWrite& call, const CachePart& part
         ops.from_float(&values[first], {DType::e4m3, GroupedRow::group, scale}, to + first);
       }
       return;
+    case CacheConversion::e8m0_scales: {
+      uint8_t* scales = E8m0Row::scales_of(to, offset, call.page_size);
+      for (int first = 0; first < part.dim; first += E8m0Row::group) {
+        const float scale = index_key_scale(ops.amax(&values[first], E8m0Row::group), true, DType::e4m3);
+        *scales++ = e8m0_code(scale);
+        ops.from_float(&values[first], {DType::e4m3, E8m0Row::group, scale}, to + first);
+      }
+      *scales = 0;
+      return;
+    }
     default:
       const float scale = index_key_scale(ops.amax(values.data(), part.dim),
                                           part.conversion == CacheConversion::row_scale_pow2, call.fp8);

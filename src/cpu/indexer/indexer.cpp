@@ -83,7 +83,7 @@ class Scheduler {
 
  private:
   [[nodiscard]] int keys_of(const TokenRange& tokens, int query) const {
-    return visible_keys(tokens.first_position + query, 0, problem_.max_keys).end;
+    return visible_keys(call_.requests.last_key(tokens.first_position + query), 0, problem_.max_keys).end;
   }
 
   /// Each token gets `heads_` rows, from `first_head` on. Those past the last head get a head weight of 0.

@@ -37,6 +37,14 @@ void rows_to_float(RowList rows, RowFormat format, float* tile) {
       }
       row_to_float<DType::bf16>(rows[row] + GroupedRow::rope_offset, format.dim - GroupedRow::latent, 1,
                                 tile + GroupedRow::latent);
+    } else if constexpr (Type == DType::e8m0) {
+      for (int group = 0; group < E8m0Row::groups; ++group) {
+        const int first = group * E8m0Row::group;
+        row_to_float<DType::e4m3>(rows[row] + first, E8m0Row::group, e8m0_value(rows.scales[row][group]),
+                                  tile + first);
+      }
+      row_to_float<DType::bf16>(rows[row] + E8m0Row::codes, E8m0Row::dim - E8m0Row::codes, 1,
+                                tile + E8m0Row::codes);
     } else {
       row_to_float<Type>(rows[row], format.dim, format.scale, tile);
     }
@@ -53,6 +61,8 @@ inline void to_float(RowList rows, const RowFormat& format, float* tile) {
       return rows_to_float<DType::e4m3>(rows, format, tile);
     case DType::e4m3fnuz:
       return rows_to_float<DType::e4m3fnuz>(rows, format, tile);
+    case DType::e8m0:
+      return rows_to_float<DType::e8m0>(rows, format, tile);
     default:
       return rows_to_float<DType::uint8>(rows, format, tile);
   }

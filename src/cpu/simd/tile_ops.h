@@ -7,7 +7,7 @@
 namespace turnout::cpu {
 
 struct RowFormat {
-  /// bf16, fp16 or FP8; or uint8 for a `GroupedRow`.
+  /// bf16, fp16 or FP8; or uint8 for a `GroupedRow`, and e8m0 for an `E8m0Row`.
   DType dtype = DType::bf16;
   int dim = 0;
   /// For FP8.
@@ -19,6 +19,8 @@ struct RowList {
   const uint8_t* const* starts = nullptr;
   int count = 0;
   int64_t offset = 0;
+  /// For `to_float` of `E8m0Row`s: where each one's scales are.
+  const uint8_t* const* scales = nullptr;
 
   [[nodiscard]] const uint8_t* operator[](int row) const { return starts[row] + offset; }
   [[nodiscard]] RowList part(int first, int end) const { return {starts + first, end - first, offset}; }

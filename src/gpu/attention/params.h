@@ -21,19 +21,6 @@ struct alignas(8) KeyLocation {
   int offset;
 };
 
-/// Which entry of a block table's row, or of a token's sparse indices, locates the key at `position`.
-TURNOUT_HOST_DEVICE constexpr int key_entry(const AttentionProblem& problem, int position) {
-  return problem.kind == AttentionKind::sparse_mla ? position : position / problem.page_size;
-}
-
-TURNOUT_HOST_DEVICE constexpr KeyLocation locate_key(const AttentionProblem& problem, int position,
-                                                     int entry) {
-  if (entry < 0) return {-1, 0};
-  const bool sparse = problem.kind == AttentionKind::sparse_mla;
-  const int page = sparse ? entry / problem.page_size : entry;
-  return {page < problem.pages ? page : -1, (sparse ? entry : position) % problem.page_size};
-}
-
 /// What a producer needs to find queries and keys. The indexer uses it too.
 struct LoadParams {
   StreamKSchedule schedule;
@@ -54,6 +41,7 @@ struct AttentionParams : LoadParams {
   AttentionRows out;
   Partials partials;
   float* segment_acc;
+  KeyList lists[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
 
   static AttentionParams of(const AttentionCall& call, const StreamKSchedule& schedule) {
     return {{schedule, call.problem.pages, FastDivmod(call.problem.page_size), call.q},
@@ -67,7 +55,33 @@ struct AttentionParams : LoadParams {
             call.sinks,
             call.out,
             Partials::of(call, schedule.tile),
-            call.region<float>(Region::accumulators)};
+            call.region<float>(Region::accumulators),
+            {call.lists[0], call.lists[1]}};
+  }
+
+  /// For MLA: which of `lists` has the cache of the key at `position`.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int list_of(int position) const {
+    return position >= lists[1].first_position ? 1 : 0;
+  }
+
+  /// The entry of a block table, or of a token's indices, that locates the key at `position`. `Lists` is for
+  /// a kernel that takes MLA with two caches.
+  template <bool Lists>
+  [[nodiscard]] TURNOUT_HOST_DEVICE int entry_of(int request, int position) const {
+    if (Lists && schedule.sparse) {
+      const KeyList& list = lists[list_of(position)];
+      return position < list.end(request) ? *list.entry(request, position) : -1;
+    }
+    return schedule.requests.pages_of(request)[schedule.sparse ? position : position / problem.page_size];
+  }
+
+  template <bool Lists>
+  [[nodiscard]] TURNOUT_HOST_DEVICE KeyLocation locate(int position, int entry) const {
+    if (entry < 0) return {-1, 0};
+    const int size = Lists ? lists[list_of(position)].page_size : problem.page_size;
+    const int count = Lists ? lists[list_of(position)].pages : problem.pages;
+    const int page = schedule.sparse ? entry / size : entry;
+    return {page < count ? page : -1, (schedule.sparse ? entry : position) % size};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE const uint8_t* query_at(int token, int head, int column) const {

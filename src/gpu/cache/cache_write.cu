@@ -27,6 +27,7 @@ struct WriteParams {
 template <DType Type>
 __device__ void write_vector(const WriteParams& params, int which, int token, int index) {
   constexpr int group_lanes = GroupedRow::group / 8;
+  constexpr int e8m0_lanes = E8m0Row::group / 8;
   const CacheWrite& call = params.call;
   const CachePart& part = call.parts[which];
   const int head = params.row_vectors[which].divide(index);
@@ -42,6 +43,8 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
   float scale = 0;
   if (part.conversion == CacheConversion::group_scales) {
     scale = group_scale(max_over_lanes<1, group_lanes>(own.largest_magnitude()));
+  } else if (part.conversion == CacheConversion::e8m0_scales) {
+    scale = index_key_scale(max_over_lanes<1, e8m0_lanes>(own.largest_magnitude()), true, DType::e4m3);
   } else if (part.conversion == CacheConversion::row_scale ||
              part.conversion == CacheConversion::row_scale_pow2) {
     // Such a row is at most one warp wide.
@@ -67,6 +70,12 @@ __device__ void write_vector(const WriteParams& params, int which, int token, in
       if (vector % group_lanes == 0)
         reinterpret_cast<float*>(to + GroupedRow::scales_offset)[vector / group_lanes] = scale;
       break;
+    case CacheConversion::e8m0_scales: {
+      uint8_t* scales = E8m0Row::scales_of(to, offset, call.page_size);
+      if (vector % e8m0_lanes == 0) scales[vector / e8m0_lanes] = e8m0_code(scale);
+      if (vector == 0) scales[E8m0Row::groups] = 0;
+      break;
+    }
     case CacheConversion::row_scale:
     case CacheConversion::row_scale_pow2:
       if (vector == 0) part.row_scales.at(page, offset) = scale;

@@ -11,12 +11,22 @@
 
 namespace turnout {
 
+static std::string chosen_keys_text(const AttentionProblem& problem) {
+  return join(problem.has_lengths || problem.extra_start > 0 ? ", up to " : ", ",
+              counted(problem.max_keys, "chosen key"),
+              problem.extra_start > 0 ? " each in two caches" : " each");
+}
+
+static const char* scales_text(CacheFormat format) {
+  if (format == CacheFormat::e4m3_groups) return ", with four scales a row";
+  return format == CacheFormat::e4m3_e8m0 ? ", with seven E8M0 scales a row" : "";
+}
+
 static std::string problem_text(const AttentionProblem& problem) {
   std::string text = join("problem:   ", counted(problem.tokens, "token"), " of ", name_of(problem.dtype));
-  text += problem.kind == AttentionKind::sparse_mla
-              ? join(", ", counted(problem.max_keys, "chosen key"), " each")
-              : join(" in ", counted(problem.requests, "request"), " of up to ",
-                     counted(problem.max_keys, "key"));
+  text += problem.kind == AttentionKind::sparse_mla ? chosen_keys_text(problem)
+                                                    : join(" in ", counted(problem.requests, "request"),
+                                                           " of up to ", counted(problem.max_keys, "key"));
   text += join(", ", counted(problem.heads, "head"));
   text += problem.kind == AttentionKind::paged
               ? join(" over ", counted(problem.kv_heads, "KV head"), ", keys of ", problem.key_dim,
@@ -27,7 +37,7 @@ static std::string problem_text(const AttentionProblem& problem) {
   if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
   return join(text, "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
               name_of(problem.format == CacheFormat::plain ? problem.dtype : fp8_dtype_of(problem.format)),
-              problem.format == CacheFormat::e4m3_groups ? ", with four scales a row\n" : "\n");
+              scales_text(problem.format), '\n');
 }
 
 namespace {
@@ -164,6 +174,8 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
 AttentionInputs::AttentionInputs(const char* function, const TensorView& q, const TensorView& cache,
                                  const PagedBatch& batch, const MlaOptions& options)
     : AttentionInputs(function, AttentionKind::mla, q, options) {
+  if (options.lengths || options.extra)
+    fail(function, "lengths or extra keys were given; expected neither, since only sparse_mla takes them.");
   set_mla_cache(cache, options);
   set_batch(batch);
 }
@@ -172,12 +184,11 @@ AttentionInputs::AttentionInputs(const char* function, const TensorView& q, cons
                                  const TensorView& indices, const MlaOptions& options)
     : AttentionInputs(function, AttentionKind::sparse_mla, q, options) {
   set_mla_cache(cache, options);
-  queries_.argument("indices", indices).dtype({DType::int32}).shape({q.shape[0], "top_k"}).contiguous_rows();
-  check_range(function, "top_k, the second size of indices,", indices.shape[1], 0, max_positions);
-  call_.requests = {static_cast<const int32_t*>(indices.data), indices.strides[0]};
   call_.problem.requests = call_.problem.tokens;
-  call_.problem.max_keys = static_cast<int>(indices.shape[1]);
-  note({"indices", indices});
+  set_list(call_.lists[0], {"indices", indices}, {"lengths", options.lengths});
+  call_.requests.block_table = call_.lists[0].indices;
+  call_.requests.table_stride = call_.lists[0].stride;
+  if (options.extra) set_extra(cache, *options.extra);
 }
 
 void AttentionInputs::run(const AttentionOutput& out, const WorkspaceSource& workspace, Stream stream) {
@@ -251,9 +262,48 @@ void AttentionInputs::set_mla_cache(const TensorView& view, const MlaOptions& op
   } else if (call_.problem.tokens > 0) {
     call_.q_rope = {call_.q.data + int64_t{2} * options.latent, call_.q.token_stride, call_.q.head_stride};
   }
+  call_.lists[0] = {cache.rows, cache.pages, cache.page_size, 0};
   note({"q_rope", options.q_rope});
   note({"cache", view});
   note({"cache_scale", options.cache_scale});
+}
+
+void AttentionInputs::set_list(KeyList& list, const NamedView& indices, const NamedView& lengths) {
+  const int64_t tokens = call_.problem.tokens;
+  queries_.argument(indices.name, *indices.view)
+      .dtype({DType::int32})
+      .shape({tokens, "top_k"})
+      .contiguous_rows();
+  const int64_t top_k = indices.view->shape[1];
+  if (top_k > max_positions - list.first_position) {
+    fail(queries_.function, "top_k, the second size of ", indices.name, ", is ", top_k, "; expected 0 to ",
+         max_positions - list.first_position, '.');
+  }
+  list.top_k = static_cast<int>(top_k);
+  list.indices = static_cast<const int32_t*>(indices.view->data);
+  list.stride = indices.view->strides[0];
+  if (lengths.view != nullptr) {
+    queries_.argument(lengths.name, *lengths.view).dtype({DType::int32}).shape({tokens}).contiguous_rows();
+    list.lengths = static_cast<const int32_t*>(lengths.view->data);
+  }
+  call_.requests.kv_lens = list.lengths;
+  call_.problem.has_lengths = lengths.view != nullptr;
+  call_.problem.max_keys = list.first_position + list.top_k;
+  note(indices);
+  note(lengths);
+}
+
+void AttentionInputs::set_extra(const TensorView& first_cache, const ExtraKeys& extra) {
+  AttentionProblem& problem = call_.problem;
+  queries_.argument("extra_cache", extra.cache)
+      .dtype({first_cache.dtype})
+      .shape({"pages", "page_size", first_cache.shape[2]});
+  const MlaCache cache =
+      mla_cache_of(queries_, problem.value_dim, problem.key_dim, "", extra.cache, {}, "extra_cache");
+  problem.extra_start = round_up(std::max(problem.max_keys, 1), KeyList::alignment);
+  call_.lists[1] = {cache.rows, cache.pages, cache.page_size, problem.extra_start};
+  set_list(call_.lists[1], {"extra_indices", extra.indices}, {"extra_lengths", extra.lengths});
+  note({"extra_cache", extra.cache});
 }
 
 void AttentionInputs::set_batch(const PagedBatch& batch) {

@@ -36,6 +36,9 @@ class AttentionInputs {
   AttentionInputs(const char* function, AttentionKind kind, const TensorView& q, const Options& options);
   void set_cache(const KvCache& cache);
   void set_mla_cache(const TensorView& view, const MlaOptions& options);
+  /// Gives a list that has its cache and first position its keys, and makes it the last.
+  void set_list(KeyList& list, const NamedView& indices, const NamedView& lengths);
+  void set_extra(const TensorView& first_cache, const ExtraKeys& extra);
   void set_batch(const PagedBatch& batch);
   /// Leaves a call of plain attention.
   void write_new_tokens();

@@ -7,25 +7,31 @@
 namespace turnout::reference {
 namespace {
 
-std::vector<Key> keys_of(const AttentionCall& call, int token) {
-  const AttentionProblem& problem = call.problem;
-  if (problem.kind != AttentionKind::sparse_mla)
-    return keys_seen(problem, call.requests, token, problem.window);
+std::vector<Key> keys_chosen(const KeyList& list, int token) {
   std::vector<Key> keys;
-  for (int choice = 0; choice < problem.max_keys; ++choice) {
-    const int slot = call.requests.pages_of(token)[choice];
-    if (slot >= 0 && slot / problem.page_size < problem.pages) {
-      keys.push_back({choice, slot / problem.page_size, slot % problem.page_size});
-    }
+  for (int position = list.first_position; position < list.end(token); ++position) {
+    const int slot = *list.entry(token, position);
+    if (slot >= 0 && slot / list.page_size < list.pages)
+      keys.push_back({position, slot / list.page_size, slot % list.page_size});
   }
   return keys;
 }
 
 /// The first `count` values of a cached row.
-Vector cached_values(const AttentionProblem& problem, const uint8_t* row, int count, double scale) {
+Vector cached_values(const AttentionProblem& problem, const PagedRows& cache, int page_size, const Key& key,
+                     int kv_head, int count, double scale) {
+  const uint8_t* row = cache.row(key.page, key.offset, kv_head);
   if (problem.format == CacheFormat::plain) return values_of(row, problem.dtype, count);
   if (is_all_fp8(problem.format)) return values_of(row, fp8_dtype_of(problem.format), count, scale);
   Vector values(count);
+  if (problem.format == CacheFormat::e4m3_e8m0) {
+    const uint8_t* scales = E8m0Row::scales_of(row, key.offset, page_size);
+    for (int i = 0; i < count; ++i) {
+      values[i] = i < E8m0Row::codes ? double{e4m3_value(row[i])} * e8m0_value(scales[i / E8m0Row::group])
+                                     : load_float(row + E8m0Row::codes, DType::bf16, i - E8m0Row::codes);
+    }
+    return values;
+  }
   for (int i = 0; i < count; ++i) {
     values[i] = i < GroupedRow::latent
                     ? double{e4m3_value(row[i])} *
@@ -56,11 +62,20 @@ void attend(const AttentionCall& call, int token, int kv_head, const AttentionRe
   const AttentionProblem& problem = call.problem;
   std::vector<Vector> keys;
   std::vector<Vector> values;
-  for (const Key& key : keys_of(call, token)) {
-    keys.push_back(cached_values(problem, call.keys.row(key.page, key.offset, kv_head), problem.key_dim,
+  const auto add = [&](const PagedRows& key_rows, const PagedRows& value_rows, int page_size,
+                       const Key& key) {
+    keys.push_back(cached_values(problem, key_rows, page_size, key, kv_head, problem.key_dim,
                                  call.key_scale.of(kv_head)));
-    values.push_back(cached_values(problem, call.values.row(key.page, key.offset, kv_head), problem.value_dim,
+    values.push_back(cached_values(problem, value_rows, page_size, key, kv_head, problem.value_dim,
                                    call.value_scale.of(kv_head)));
+  };
+  if (problem.kind == AttentionKind::sparse_mla) {
+    for (const KeyList& list : call.lists) {
+      for (const Key& key : keys_chosen(list, token)) add(list.rows, list.rows, list.page_size, key);
+    }
+  } else {
+    for (const Key& key : keys_seen(problem, call.requests, token, problem.window))
+      add(call.keys, call.values, problem.page_size, key);
   }
   for (int head = kv_head * problem.group(); head < (kv_head + 1) * problem.group(); ++head) {
     std::vector<uint8_t> codes(size_t{2} * problem.key_dim);

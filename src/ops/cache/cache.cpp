@@ -61,6 +61,18 @@ CacheWrite kv_write(const char* function, const TensorView& k, const TensorView&
   return call;
 }
 
+/// Makes the first part's row into its quantised values and those that stay in bf16.
+void split_e8m0_row(CacheWrite& call) {
+  CachePart& codes = call.parts[0];
+  CachePart& rest = call.parts[1] = codes;
+  codes.dim = E8m0Row::codes;
+  codes.conversion = CacheConversion::e8m0_scales;
+  rest.dim -= E8m0Row::codes;
+  rest.conversion = CacheConversion::to_bf16;
+  if (call.tokens > 0) rest.from.data += E8m0Row::codes * size_of(call.dtype);
+  if (call.pages > 0) rest.to.data += E8m0Row::codes;
+}
+
 CacheWrite mla_write(const char* function, const TensorView& latent, const TensorView& rope,
                      const TensorView& view, const TensorView& slots,
                      const std::optional<TensorView>& cache_scale) {
@@ -78,6 +90,7 @@ CacheWrite mla_write(const char* function, const TensorView& latent, const Tenso
   if (cache.pages > 0) {
     call.parts[1].to.data += grouped ? GroupedRow::rope_offset : latent.shape[1] * size_of(view.dtype);
   }
+  if (cache.format == CacheFormat::e4m3_e8m0) split_e8m0_row(call);
   anchor.argument("cache", view).writable();
   check_apart(function, {{"cache", view}},
               {{"latent", latent}, {"rope", rope}, {"slots", slots}, {"cache_scale", cache_scale}});

@@ -40,6 +40,23 @@ CacheScale scale_of(const Anchor& anchor, const char* name, const std::optional<
   return {data, scale->strides[0]};
 }
 
+/// The view only sizes the pages, whose bytes are not in its order. So a page must be contiguous.
+MlaCache e8m0_cache_of(const char* function, const char* name, const Argument& pages, CacheShape shape) {
+  const TensorView& view = pages.view();
+  pages.contiguous_rows();
+  if (pages.byte_stride(1) != view.shape[2]) {
+    fail(function, name, " has rows ", view.strides[1], " bytes apart; expected ", view.shape[2],
+         ", since a page holds all its rows and then all their scales.");
+  }
+  const auto start = reinterpret_cast<uintptr_t>(view.data);
+  if (shape.pages > 0 && (start | (shape.pages > 1 ? pages.byte_stride(0) : 0)) % vector_bytes != 0) {
+    fail(function, name, " starts ", start % vector_bytes, " bytes past a multiple of ", vector_bytes,
+         ", with pages ", view.strides[0], " bytes apart; expected each page to start at such a multiple.");
+  }
+  shape.format = CacheFormat::e4m3_e8m0;
+  return {shape, {static_cast<uint8_t*>(view.data), pages.byte_stride(0), E8m0Row::bytes, 0}, {}};
+}
+
 }  // namespace
 
 void check_dim(const char* function, const char* name, int64_t dim, CacheFormat format, int max_dim) {
@@ -76,12 +93,21 @@ KvCache kv_cache_of(const Anchor& anchor, int64_t key_dim, const TensorView& k_c
 }
 
 MlaCache mla_cache_of(const Anchor& anchor, int64_t latent, int64_t width, const char* width_name,
-                      const TensorView& cache, const std::optional<TensorView>& cache_scale) {
+                      const TensorView& cache, const std::optional<TensorView>& cache_scale,
+                      const char* name) {
   const char* function = anchor.function;
-  const Argument rows = anchor.argument("cache", cache)
+  const Argument rows = anchor.argument(name, cache)
                             .dtype({anchor.view.dtype, DType::e4m3, DType::e4m3fnuz, DType::uint8})
                             .shape({"pages", "page_size", "latent + rope"});
-  const CacheShape shape = shape_of(function, "cache", cache);
+  const CacheShape shape = shape_of(function, name, cache);
+  const CacheScale scale = scale_of(anchor, "cache_scale", cache_scale, cache, 1);
+  if (cache.dtype == DType::uint8 && cache.shape[2] == E8m0Row::bytes + E8m0Row::scale_bytes) {
+    if (latent != E8m0Row::dim || width != latent) {
+      fail(function, "latent is ", latent, " and ", width_name, " is ", width, "; expected both to be ",
+           E8m0Row::dim, " for a cache with rows of ", cache.shape[2], " uint8.");
+    }
+    return e8m0_cache_of(function, name, rows, shape);
+  }
   check_dim(function, "latent", latent, shape.format, max_value_dim);
   check_dim(function, width_name, width, shape.format, max_key_dim);
   if (width < latent) fail(function, width_name, " is ", width, "; expected at least latent, ", latent, '.');
@@ -97,7 +123,7 @@ MlaCache mla_cache_of(const Anchor& anchor, int64_t latent, int64_t width, const
     }
   }
   rows.shape({"pages", "page_size", row_size});
-  return {shape, paged_rows(rows), scale_of(anchor, "cache_scale", cache_scale, cache, 1)};
+  return {shape, paged_rows(rows), scale};
 }
 
 KeyCache key_cache_of(const Anchor& anchor, int64_t dim, const IndexCache& cache) {

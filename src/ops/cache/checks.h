@@ -44,7 +44,8 @@ KvCache kv_cache_of(const Anchor& anchor, int64_t key_dim, const TensorView& k_c
 
 /// `width` is latent + rope, and `width_name` says where it came from.
 MlaCache mla_cache_of(const Anchor& anchor, int64_t latent, int64_t width, const char* width_name,
-                      const TensorView& cache, const std::optional<TensorView>& cache_scale);
+                      const TensorView& cache, const std::optional<TensorView>& cache_scale,
+                      const char* name = "cache");
 
 KeyCache key_cache_of(const Anchor& anchor, int64_t dim, const IndexCache& cache);
 

@@ -43,6 +43,17 @@ void write_row(const CacheWrite& call, const CachePart& part, int token, int hea
         quantize(first, GroupedRow::group, scale);
       }
       break;
+    case CacheConversion::e8m0_scales: {
+      uint8_t* scales = E8m0Row::scales_of(to, offset, call.page_size);
+      for (int first = 0; first < part.dim; first += E8m0Row::group) {
+        const float scale =
+            next_power_of_two(std::fmax(amax(from, dtype, first, E8m0Row::group), 1e-4F) / e4m3_max);
+        *scales++ = static_cast<uint8_t>(std::fmin(std::log2(scale) + 127, 255));
+        quantize(first, E8m0Row::group, scale);
+      }
+      *scales = 0;
+      break;
+    }
     case CacheConversion::row_scale:
     case CacheConversion::row_scale_pow2: {
       float scale = std::fmax(amax(from, dtype, 0, part.dim), 1e-4F) / scaled_amax(call.fp8);

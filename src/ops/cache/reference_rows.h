@@ -24,7 +24,8 @@ std::vector<Key> keys_seen(const Problem& problem, const Requests& requests, int
     const Request request = requests.at(index, problem.tokens);
     const int query = token - request.first_token;
     if (query < 0 || query >= request.queries) continue;
-    const KeyRange range = visible_keys(requests.position_of(request, query), window, problem.max_keys);
+    const KeyRange range =
+        visible_keys(requests.last_key(requests.position_of(request, query)), window, problem.max_keys);
     for (int position = range.begin; position < range.end; ++position) {
       const int page = requests.pages_of(index)[position / problem.page_size];
       if (page >= 0 && page < problem.pages) keys.push_back({position, page, position % problem.page_size});

@@ -1,5 +1,7 @@
 #include "turnout/indexer.h"
 
+#include <bit>
+
 #include "ops/cache/checks.h"
 #include "ops/explain.h"
 #include "ops/indexer/internal.h"
@@ -20,7 +22,7 @@ namespace {
 class Inputs {
  public:
   Inputs(const char* function, const TensorView& q, const TensorView& weights, const IndexCache& cache,
-         const PagedBatch& batch)
+         const PagedBatch& batch, int tokens_per_key)
       : queries_{function, "q", q}, weights_(weights), cache_(cache), batch_(batch) {
     const Argument argument(function, "q", q);
     argument.dtype({DType::bf16, DType::fp16, DType::e4m3, DType::e4m3fnuz})
@@ -32,7 +34,10 @@ class Inputs {
     call_.weights = queries_.argument("weights", weights).floating().shape({q.shape[0], q.shape[1]}).array();
     call_.keys = keys.keys;
     call_.scales = keys.scales;
+    if (tokens_per_key < 1 || !std::has_single_bit(static_cast<unsigned>(tokens_per_key)))
+      fail(function, "tokens_per_key is ", tokens_per_key, "; expected a power of two.");
     call_.requests = shape.requests;
+    call_.requests.key_shift = std::countr_zero(static_cast<unsigned>(tokens_per_key));
     IndexerProblem& problem = call_.problem;
     problem.q_dtype = q.dtype;
     problem.key_dtype = cache.keys.dtype;
@@ -107,7 +112,7 @@ class Inputs {
 void index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
                   const PagedBatch& batch, const TensorView& out, const IndexerOptions& options,
                   Stream stream) {
-  Inputs("index_scores", q, weights, cache, batch)
+  Inputs("index_scores", q, weights, cache, batch, options.tokens_per_key)
       .into_scores(out)
       .run(out, always({}), options.kernel, stream);
 }
@@ -115,7 +120,7 @@ void index_scores(const TensorView& q, const TensorView& weights, const IndexCac
 void run_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
                      const PagedBatch& batch, const TensorView& out, const WorkspaceSource& workspace,
                      const IndexerOptions& options, Stream stream) {
-  Inputs("index_top_k", q, weights, cache, batch)
+  Inputs("index_top_k", q, weights, cache, batch, options.tokens_per_key)
       .into_indices(out, options.positions)
       .run(out, workspace, options.kernel, stream);
 }
@@ -130,7 +135,8 @@ Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, cons
                             const IndexCache& cache, const PagedBatch& batch, int top_k,
                             const IndexerOptions& options) {
   constexpr const char* function = "explain_index_top_k";
-  const IndexerProblem problem = Inputs(function, q, weights, cache, batch).choosing(top_k).call().problem;
+  const IndexerProblem problem =
+      Inputs(function, q, weights, cache, batch, options.tokens_per_key).choosing(top_k).call().problem;
   return explain_problem(function, problem, device, options.kernel);
 }
 
@@ -140,17 +146,19 @@ Plan explain_index_top_k(const TensorView& q, const TensorView& weights, const I
 }
 
 void reference_index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                            const PagedBatch& batch, const TensorView& out) {
-  const Inputs inputs("reference_index_scores", q, weights, cache, batch);
+                            const PagedBatch& batch, const TensorView& out, int tokens_per_key) {
+  const Inputs inputs("reference_index_scores", q, weights, cache, batch, tokens_per_key);
   double* scores = reference_output(inputs.queries(), "out", out, {q.shape[0], "positions"});
   reference::index_scores(inputs.call(), scores, out.shape[1]);
 }
 
 void reference_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                           const PagedBatch& batch, const TensorView& out, bool positions) {
+                           const PagedBatch& batch, const TensorView& out, bool positions,
+                           int tokens_per_key) {
   constexpr const char* function = "reference_index_top_k";
   Argument(function, "q", q).on(Device::cpu(), "the reference");
-  reference::index_top_k(Inputs(function, q, weights, cache, batch).into_indices(out, positions).call());
+  reference::index_top_k(
+      Inputs(function, q, weights, cache, batch, tokens_per_key).into_indices(out, positions).call());
 }
 
 }  // namespace turnout

@@ -19,8 +19,9 @@ Plan explain_index_top_k_on(const DeviceFacts& device, const TensorView& q, cons
 
 /// The float64 reference. All is on the CPU, and the scores are contiguous fp64.
 void reference_index_scores(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                            const PagedBatch& batch, const TensorView& out);
+                            const PagedBatch& batch, const TensorView& out, int tokens_per_key = 1);
 void reference_index_top_k(const TensorView& q, const TensorView& weights, const IndexCache& cache,
-                           const PagedBatch& batch, const TensorView& out, bool positions = false);
+                           const PagedBatch& batch, const TensorView& out, bool positions = false,
+                           int tokens_per_key = 1);
 
 }  // namespace turnout

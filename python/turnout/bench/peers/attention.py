@@ -16,8 +16,9 @@ _SDPA_BACKENDS = {
     "cuda": {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION},
     "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
 }
-# FlashMLA's sparse kernels take no fewer heads, so engines pad a rank's queries to this.
+# FlashMLA's sparse decode takes no fewer heads, so engines pad a rank's queries to this.
 _SPARSE_HEADS = 64
+_SPARSE_PREFILL_HEADS = (8, 16, 32)
 # vLLM allows 32 in a CUDA graph.
 _FLASH_DECODE_SPLITS = {"its own splits": 0, "up to 32 splits": 32, "no splits": 1}
 
@@ -58,7 +59,7 @@ def _sdpa(work: Work, calls: list[Arguments]) -> Variants:
 
 
 def _flash_mla_applies(work: Work, device: torch.device, dtype: torch.dtype) -> bool:
-    formats = ("plain",) if work.operation == "mla" else ("plain", "grouped")
+    formats = ("plain",) if work.operation == "mla" else ("plain", "grouped", "e8m0")
     latent = work.operation in ("mla", "sparse_mla") and work.cache in formats
     return latent and device.type == "cuda" and dtype == torch.bfloat16
 
@@ -67,12 +68,14 @@ def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
     """Its schedule is made once, outside the timed calls, as an engine makes it once for all layers."""
     flash_mla = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
     sparse = work.operation == "sparse_mla"
-    padding = -work.heads % _SPARSE_HEADS if sparse else 0
+    pads = sparse and not (work.cache == "plain" and work.heads in _SPARSE_PREFILL_HEADS)
+    padding = -work.heads % _SPARSE_HEADS if pads else 0
     queries = [
         torch.nn.functional.pad(call["q"], (0, 0, 0, padding)) if padding else call["q"] for call in calls
     ]
     by_request = functools.partial(torch.unflatten, dim=0, sizes=(work.requests, -1))
     schedule, _ = flash_mla.get_mla_metadata()
+    sinks = [torch.nn.functional.pad(call["sinks"], (0, padding)) for call in calls if "sinks" in call]
 
     def step(number: int) -> Tensor:
         q, call = queries[number % len(calls)], calls[number % len(calls)]
@@ -85,6 +88,14 @@ def _flash_mla(work: Work, calls: list[Arguments]) -> Variants:
         options = (
             {"is_fp8_kvcache": True, "indices": by_request(call["indices"])} if sparse else {"causal": True}
         )
+        if work.window:
+            options |= {
+                "attn_sink": sinks[number % len(calls)],
+                "topk_length": call["lengths"][:: work.queries],
+                "extra_k_cache": call["extra_cache"][:, :, None],
+                "extra_indices_in_kvcache": by_request(call["extra_indices"]),
+                "extra_topk_length": call["extra_lengths"][:: work.queries],
+            }
         batch = call.get("block_table"), call.get("kv_lens")
         out: Tensor = flash_mla.flash_mla_with_kvcache(
             by_request(q), cache, *batch, LATENT, schedule, softmax_scale=call["scale"], **options

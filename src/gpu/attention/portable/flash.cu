@@ -21,12 +21,12 @@ class PageLookup {
     position_ = first_position + thread_index();
     entry_ = -1;
     if (thread_index() < C::keys && position_ < split_.keys.end)
-      entry_ = params_.schedule.requests.pages_of(split_.request)[key_entry(params_.problem, position_)];
+      entry_ = params_.entry_of<C::is_mla>(split_.request, position_);
   }
 
   __device__ void publish(typename C::SharedStorage& shared, int buffer) const {
     if (thread_index() >= round_up(C::keys, warp_size)) return;
-    const KeyLocation location = locate_key(params_.problem, position_, entry_);
+    const KeyLocation location = params_.locate<C::is_mla>(position_, entry_);
     if (thread_index() < C::keys) shared.locations[buffer][thread_index()] = location;
     const uint32_t valid = ballot(location.page >= 0);
     if (lane_index() == 0) shared.valid[buffer][thread_index() / warp_size] = valid;
@@ -60,10 +60,14 @@ __device__ __forceinline__ void attend_split(const AttentionParams& params, cons
     }
     lookup.publish(shared, buffer ^ 1);
     __syncthreads();
-    keys.load(params.keys, problem.format, split.rows.kv_head, problem.key_dim, shared.locations[buffer ^ 1]);
-    if constexpr (!C::is_mla)
-      values.load(params.values, problem.format, split.rows.kv_head, problem.value_dim,
-                  shared.locations[buffer ^ 1]);
+    const auto& locations = shared.locations[buffer ^ 1];
+    if constexpr (C::is_mla) {
+      const KeyList& list = params.lists[uniform(params.list_of(position + C::keys))];
+      keys.load(list.rows, problem.format, 0, problem.key_dim, locations, list.page_size);
+    } else {
+      keys.load(params.keys, problem.format, split.rows.kv_head, problem.key_dim, locations);
+      values.load(params.values, problem.format, split.rows.kv_head, problem.value_dim, locations);
+    }
     lookup.look_up(position + 2 * C::keys);
     if (started) {
       const uint32_t* valid = shared.valid[buffer];

@@ -15,8 +15,9 @@ class RowLoader {
   /// Of the group scales. The stored values take only their powers of two, and so stay exact.
   using Significands = float[IsMla ? GroupedRow::latent / GroupedRow::group : 1][IsMla ? Keys : 1];
 
+  /// Only an `E8m0Row` needs `page_size`.
   __device__ __forceinline__ void load(const PagedRows& cache, CacheFormat format, int head, int dim,
-                                       const KeyLocation (&locations)[Keys]) {
+                                       const KeyLocation (&locations)[Keys], int page_size = 0) {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const KeyLocation location = locations[key(pass)];
@@ -32,8 +33,11 @@ class RowLoader {
         load_row([&](int at, uint4& vector) { vector = *reinterpret_cast<const uint4*>(row + 2 * at); });
       } else if (!IsMla || is_all_fp8(format)) {
         load_row([&](int at, uint4& vector) { read_codes(row + at, vector); });
-      } else {
+      } else if (format == CacheFormat::e4m3_groups) {
         load_row([&](int at, uint4& vector) { read_grouped(row, at, vector); });
+      } else {
+        const uint8_t* scales = E8m0Row::scales_of(row, location.offset, page_size);
+        load_row([&](int at, uint4& vector) { read_e8m0(row, scales, at, vector); });
       }
     }
   }
@@ -55,8 +59,15 @@ class RowLoader {
       store_all([](int, uint4 vector) { return e4m3_pairs<Type, DType::e4m3fnuz>(vector.x, vector.y); });
     } else if (!IsMla || format == CacheFormat::e4m3) {
       store_all([](int, uint4 vector) { return e4m3_pairs<Type>(vector.x, vector.y); });
+    } else if (format == CacheFormat::e4m3_groups) {
+      store_all([](int at, uint4 vector) {
+        return at < GroupedRow::latent ? scaled(vector, float_from_bits(vector.z & ~mantissa_bits))
+                                       : from_bf16(vector);
+      });
     } else {
-      store_all([](int at, uint4 vector) { return decode_grouped(at, vector); });
+      store_all([](int at, uint4 vector) {
+        return at < E8m0Row::codes ? scaled(vector, e8m0_value(vector.z)) : from_bf16(vector);
+      });
     }
   }
 
@@ -100,16 +111,26 @@ class RowLoader {
     vector.z = reinterpret_cast<const uint32_t*>(row + GroupedRow::scales_offset)[at / GroupedRow::group];
   }
 
-  static __device__ uint4 decode_grouped(int at, uint4 vector) {
-    const auto pack = [](float2 values, float scale) {
-      return Pair<Type>::pack(values.x * scale, values.y * scale);
-    };
-    if (at >= GroupedRow::latent) {
-      if constexpr (Type == DType::bf16) return vector;
-      const auto recast = [&](uint32_t pair) { return pack(Pair<DType::bf16>::unpack(pair), 1.0F); };
-      return {recast(vector.x), recast(vector.y), recast(vector.z), recast(vector.w)};
+  static __device__ void read_e8m0(const uint8_t* row, const uint8_t* scales, int at, uint4& vector) {
+    if (at >= E8m0Row::codes) {
+      vector = *reinterpret_cast<const uint4*>(row + 2 * at - E8m0Row::codes);
+      return;
     }
-    const float scale = float_from_bits(vector.z & ~mantissa_bits);
+    read_codes(row + at, vector);
+    vector.z = scales[at / E8m0Row::group];
+  }
+
+  static __device__ uint32_t pack(float2 values, float scale) {
+    return Pair<Type>::pack(values.x * scale, values.y * scale);
+  }
+
+  static __device__ uint4 from_bf16(uint4 vector) {
+    if constexpr (Type == DType::bf16) return vector;
+    const auto recast = [](uint32_t pair) { return pack(Pair<DType::bf16>::unpack(pair), 1.0F); };
+    return {recast(vector.x), recast(vector.y), recast(vector.z), recast(vector.w)};
+  }
+
+  static __device__ uint4 scaled(uint4 vector, float scale) {
     return {pack(e4m3_values(vector.x, 0), scale), pack(e4m3_values(vector.x, 1), scale),
             pack(e4m3_values(vector.y, 0), scale), pack(e4m3_values(vector.y, 1), scale)};
   }

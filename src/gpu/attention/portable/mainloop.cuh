@@ -128,7 +128,7 @@ class FlashMainloop {
     store(factors, lses);
     constexpr int columns = C::value_steps * tile_side;
     if (any_in_wave(!is_finite(probe)))
-      Recomputation<true>(params_, split_, first_key, slice_ * columns, columns).run(first_row_);
+      Recomputation<true, C::is_mla>(params_, split_, first_key, slice_ * columns, columns).run(first_row_);
   }
 
  private:

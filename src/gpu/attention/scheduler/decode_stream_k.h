@@ -51,7 +51,9 @@ class DecodeSchedule {
     decode.blocks_ = FastDivmod(schedule.block_groups);
     decode.heads_per_block_ = heads_per_block;
     decode.max_cost_ = max_cost(problem.requests);
-    decode.may_split_ = !schedule.sparse || tile_groups % schedule.block_groups != 0;
+    // Short lists then seldom share a range. A second split costs as much as five tiles.
+    decode.cost_mask_ = problem.has_lengths ? min_tile_cost - 1 : 0;
+    decode.may_split_ = !schedule.sparse || problem.has_lengths || tile_groups % schedule.block_groups != 0;
     return decode;
   }
 
@@ -60,7 +62,8 @@ class DecodeSchedule {
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int range_cost_of(int total) const {
     const int even = blocks_.divide(total + blocks_.value() - 1);
-    return even > min_range_cost ? even : min_range_cost;
+    if (even <= min_range_cost) return min_range_cost;
+    return even > cost_mask_ ? even : cost_mask_ + 1;
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE DecodeCost cost_of(const StreamKSchedule& schedule, int index) const {
@@ -73,7 +76,7 @@ class DecodeSchedule {
                             visible_keys(schedule.requests.position_of(request, request.queries - 1),
                                          schedule.window, schedule.max_keys)
                                 .end});
-    const int group_cost = tiles > min_tile_cost ? tiles : min_tile_cost;
+    const int group_cost = ((tiles > min_tile_cost ? tiles : min_tile_cost) + cost_mask_) & ~cost_mask_;
     return {request, tile_groups,
             int64_t{tile_groups} * group_cost <= max_cost_ ? group_cost : max_cost_ / tile_groups};
   }
@@ -102,6 +105,8 @@ class DecodeSchedule {
   FastDivmod blocks_;
   int heads_per_block_ = 1;
   int max_cost_ = 0;
+  /// Costs are rounded up to clear these bits, and a short range to what divides them.
+  int cost_mask_ = 0;
   bool may_split_ = true;
 };
 

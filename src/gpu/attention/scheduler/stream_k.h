@@ -103,7 +103,7 @@ struct StreamKSchedule {
   FastDivmod gqa_group;
   int window = 0;
   int max_keys = 0;
-  /// Each token is a request that sees `max_keys` keys.
+  /// Each token is a request that sees `max_keys` keys, or with lengths, `extra_start` and its length.
   bool sparse = false;
   AttentionTile tile;
   FastDivmod tile_keys;
@@ -115,6 +115,9 @@ struct StreamKSchedule {
   /// Replaces `block_groups` if all requests cost the same.
   int aligned_block_groups = 0;
   int segment_keys = max_tile_cost;
+  int extra_start = 0;
+  /// If not negative, short and equal requests are each split 2 to this power ways.
+  int short_split_bits = -1;
 
   /// For at most `blocks` blocks, which should all be resident.
   static StreamKSchedule of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
@@ -141,7 +144,8 @@ struct StreamKSchedule {
             head_blocks > 1,
             blocks / blocks_per_group,
             blocks / blocks_per_group,
-            segment_keys_of(problem)};
+            segment_keys_of(problem),
+            problem.extra_start};
   }
 
   /// Whether the requests average one tile group for each KV head, and so read each key once.
@@ -157,14 +161,25 @@ struct StreamKSchedule {
       aligned_block_groups = aligned_count(tile_groups, block_groups);
   }
 
+  /// Lets up to half the block groups idle where the requests are equal and so short that a range which
+  /// crossed from one to the next would cost more.
+  void align_short_requests() {
+    if (request_count > 0 && request_count <= block_groups)
+      short_split_bits = std::bit_width<unsigned>(std::min(block_groups / request_count, tile.keys)) - 1;
+  }
+
   [[nodiscard]] TURNOUT_HOST_DEVICE int blocks() const { return blocks_per_group * block_groups; }
 
   /// The length of each range, from the cost of all requests and that of the first.
   [[nodiscard]] TURNOUT_HOST_DEVICE int64_t range_cost_of(int64_t total, int64_t first_total) const {
-    const int64_t even =
-        ceil_div(total, static_cast<uint64_t>(first_total) * request_count == static_cast<uint64_t>(total)
-                            ? aligned_block_groups
-                            : block_groups);
+    // What a second split costs a range.
+    constexpr int crossing_tiles = 3;
+    const bool equal = static_cast<uint64_t>(first_total) * request_count == static_cast<uint64_t>(total);
+    int64_t even = ceil_div(total, equal ? aligned_block_groups : block_groups);
+    if (equal && short_split_bits >= 0) {
+      const int64_t aligned = (first_total + (1 << short_split_bits) - 1) >> short_split_bits;
+      if (aligned <= even + crossing_tiles * tile.keys) even = aligned;
+    }
     return even > tile.min_range_cost ? even : tile.min_range_cost;
   }
 
@@ -175,12 +190,15 @@ struct StreamKSchedule {
   /// The keys that any of a request's rows from `first_row` up to `end_row` sees.
   [[nodiscard]] TURNOUT_HOST_DEVICE KeyRange keys_of(const Request& request, int first_row,
                                                      int end_row) const {
+    const int last_key = requests.last_key(requests.position_of(request, gqa_group.divide(end_row - 1)));
     return {visible_keys(requests.position_of(request, gqa_group.divide(first_row)), window, max_keys).begin,
-            visible_keys(requests.position_of(request, gqa_group.divide(end_row - 1)), window, max_keys).end};
+            visible_keys(last_key, window, max_keys).end};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE Request request_at(int index) const {
-    return sparse ? Request{index, 1, max_keys - 1} : requests.at(index, tokens);
+    if (!sparse) return requests.at(index, tokens);
+    if (requests.kv_lens == nullptr) return {index, 1, max_keys - 1};
+    return {index, 1, extra_start + clamped(requests.kv_lens[index], 0, max_keys - extra_start) - 1};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE RequestCost cost_of(int index) const {

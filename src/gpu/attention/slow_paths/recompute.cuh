@@ -11,8 +11,9 @@
 
 namespace turnout::gpu {
 
-/// A kernel whose row refuses e4m3fnuz caches is spared their code.
-template <bool TakesFnuz = false>
+/// A kernel whose row refuses e4m3fnuz caches is spared their code. `Lists` is for one that may need this for
+/// MLA with two caches, or with `E8m0Row`s.
+template <bool TakesFnuz = false, bool Lists = false>
 class Recomputation {
  public:
   /// For up to 256 `columns` from `first_column` on.
@@ -41,7 +42,11 @@ class Recomputation {
  private:
   /// A cache with group scales may hold keys beyond fp16's range. Only then can a log-sum-exp be wrong too.
   [[nodiscard]] __device__ bool may_overflow() const {
-    return problem_.format == CacheFormat::e4m3_groups && problem_.dtype == DType::fp16;
+    return (problem_.format == CacheFormat::e4m3_groups || has_e8m0()) && problem_.dtype == DType::fp16;
+  }
+
+  [[nodiscard]] __device__ bool has_e8m0() const {
+    return Lists && problem_.format == CacheFormat::e4m3_e8m0;
   }
 
   [[nodiscard]] __device__ KeyRange keys_seen(int row) const {
@@ -51,13 +56,19 @@ class Recomputation {
   }
 
   [[nodiscard]] __device__ KeyLocation locate(int position) const {
-    return locate_key(problem_, position,
-                      params_.schedule.requests.pages_of(split_.request)[key_entry(problem_, position)]);
+    return params_.locate<Lists>(position, params_.entry_of<Lists>(split_.request, position));
   }
 
-  [[nodiscard]] __device__ __forceinline__ Fp32x8 cached(const PagedRows& rows, KeyLocation location,
-                                                         int column) const {
-    const uint8_t* row = rows.row(location.page, location.offset, split_.rows.kv_head);
+  [[nodiscard]] __device__ __forceinline__ Fp32x8 cached(const PagedRows& rows, int position,
+                                                         KeyLocation location, int column) const {
+    const KeyList& list = params_.lists[params_.list_of(position)];
+    const uint8_t* row = (Lists ? list.rows : rows).row(location.page, location.offset, split_.rows.kv_head);
+    if (has_e8m0()) {
+      if (column >= E8m0Row::codes)
+        return {*reinterpret_cast<const uint4*>(row + 2 * column - E8m0Row::codes), DType::bf16};
+      return {*reinterpret_cast<const uint2*>(row + column),
+              e8m0_value(E8m0Row::scales_of(row, location.offset, list.page_size)[column / E8m0Row::group])};
+    }
     if (TakesFnuz && problem_.format == CacheFormat::e4m3fnuz) {
       const uint2 codes = *reinterpret_cast<const uint2*>(row + column);
       return {e4m3_pairs<DType::fp16, DType::e4m3fnuz>(codes.x, codes.y), DType::fp16};
@@ -73,8 +84,9 @@ class Recomputation {
                 : 1.0F};
   }
 
-  [[nodiscard]] __device__ __forceinline__ Fp32x8 lane_values(KeyLocation location) const {
-    return has_columns_ && location.page >= 0 ? cached(params_.values, location, column_) : Fp32x8();
+  [[nodiscard]] __device__ __forceinline__ Fp32x8 lane_values(int position, KeyLocation location) const {
+    return has_columns_ && location.page >= 0 ? cached(params_.values, position, location, column_)
+                                              : Fp32x8();
   }
 
   /// If not, the rows are not finite because of keys that they do see, which is the right result.
@@ -83,7 +95,7 @@ class Recomputation {
     for (int position = keys_.begin; position < keys_.end; ++position) {
       if (position >= seen_by_all.begin && position < seen_by_all.end) {
         position = seen_by_all.end - 1;
-      } else if (any_in_wave(lane_values(locate(position)).finite_count() < 8)) {
+      } else if (any_in_wave(lane_values(position, locate(position)).finite_count() < 8)) {
         return true;
       }
     }
@@ -91,14 +103,15 @@ class Recomputation {
   }
 
   /// In base 2.
-  [[nodiscard]] __device__ __forceinline__ float score_of(const QueryRow& at, KeyLocation location) const {
+  [[nodiscard]] __device__ __forceinline__ float score_of(const QueryRow& at, int position,
+                                                          KeyLocation location) const {
     if (location.page < 0) return -INFINITY;
     float score = 0;
 #pragma unroll 1
     for (int column = 0; column < problem_.key_dim; column += 8) {
       const uint8_t* query = params_.query_at(split_.rows.first_token + at.query, at.head, column);
       score += Fp32x8(*reinterpret_cast<const uint4*>(query), problem_.dtype)
-                   .dot(cached(params_.keys, location, column));
+                   .dot(cached(params_.keys, position, location, column));
     }
     score *= params_.scale * params_.key_scale.of(split_.rows.kv_head);
     if (problem_.softcap > 0) score = problem_.softcap * tanhf(score * fast_reciprocal(problem_.softcap));
@@ -120,14 +133,14 @@ class Recomputation {
     for (int end = seen.end; end > seen.begin; end -= warp_size) {
       const int position = end - 1 - lane_;
       const KeyLocation location = position >= seen.begin ? locate(position) : KeyLocation{-1, 0};
-      const float score = score_of(at, location);
+      const float score = score_of(at, position, location);
       const float new_max = fmaxf(row_max, max_over_lanes<1, warp_size>(score));
       const float prob = fast_exp2(score - new_max);
       Fp32x8 new_acc;
 #pragma unroll 1
       for (int key = 0; key < warp_size; ++key)
         new_acc.add(shuffle(prob, key),
-                    lane_values({shuffle(location.page, key), shuffle(location.offset, key)}));
+                    lane_values(end - 1 - key, {shuffle(location.page, key), shuffle(location.offset, key)}));
       const float rescale = fast_exp2(row_max - new_max);
       new_acc.add(rescale, acc);
       acc = new_acc;

@@ -39,9 +39,17 @@ struct TmaCache {
   }
 };
 
+/// The row of a `KeyList` that a lane has looked up.
+struct ListedKey {
+  LaneRow row;
+  /// If it is an `E8m0Row`.
+  const uint8_t* scales;
+};
+
 struct HopperParams : AttentionParams {
   /// No key is read again later, so each should leave L2 first.
   bool reads_once = false;
+  FastDivmod list_page_sizes[2] = {};
 
   static HopperParams of(const AttentionCall& call, const StreamKSchedule& schedule) {
     const AttentionProblem& problem = call.problem;
@@ -51,7 +59,25 @@ struct HopperParams : AttentionParams {
     const bool rereads_keys =
         problem.kind == AttentionKind::sparse_mla && problem.tokens > 2 * call.device.multiprocessors;
     params.reads_once = !rereads_keys && schedule.is_decode();
+    for (int list = 0; list < 2; ++list)
+      params.list_page_sizes[list] = FastDivmod(call.lists[list].page_size);
     return params;
+  }
+
+  /// Whether the indices have an entry for `position`. It can be loaded before the first list's length is.
+  [[nodiscard]] __device__ bool has_entry(int position) const {
+    return position < lists[0].top_k || list_of(position) == 1;
+  }
+
+  /// From the `entry` for `position`, negative if it has none. The token's first list ends at `first_end`.
+  [[nodiscard]] __device__ ListedKey listed_key(int position, int entry, int first_end) const {
+    const int which = list_of(position);
+    const KeyList& list = lists[which];
+    const int page = list_page_sizes[which].divide(entry);
+    const int offset = entry - page * list.page_size;
+    const uint8_t* row = list.rows.row(page, offset);
+    return {{row, ballot(entry >= 0 && page < list.pages && (which == 1 || position < first_end))},
+            E8m0Row::scales_of(row, offset, list.page_size)};
   }
 
   [[nodiscard]] __device__ uint64_t policy() const {
@@ -83,6 +109,7 @@ void launch_wgmma(const char* name, const AttentionCall& call, AttentionTile til
   const AttentionProblem& problem = call.problem;
   StreamKSchedule schedule = StreamKSchedule::of(problem, call.requests, tile, call.device.multiprocessors);
   schedule.align_equal_requests();
+  if (takes_key_lists(problem)) schedule.align_short_requests();
   WgmmaParams params{HopperParams::of(call, schedule), TmaCache::of(problem, call.keys, problem.key_dim),
                      problem.kind == AttentionKind::paged
                          ? TmaCache::of(problem, call.values, problem.value_dim)

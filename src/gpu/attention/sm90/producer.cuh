@@ -134,14 +134,14 @@ __device__ inline LaneRow lane_query(const LoadParams& params, const TileRows& r
 
 /// A `Loader` has `lane_key_row()`, `load_queries(split)` and `step(split, key, starts, finishes)`. A step
 /// starts to load the tile of `key`, and finishes the one started `lag` steps before.
-template <bool MaySegment = true, class Loader>
-__device__ __forceinline__ void produce(const LoadParams& params, const RangeStart& start,
-                                        SplitPipeline& splits, Loader loader) {
+template <bool MaySegment = true, class Lookup = KeyLookup, class Params, class Loader>
+__device__ __forceinline__ void produce(const Params& params, const RangeStart& start, SplitPipeline& splits,
+                                        Loader loader) {
   RangeIterator range(params.schedule, static_cast<int>(blockIdx.x), start);
   uint32_t count = 0;
   Split split;
-  for (; range.next<MaySegment>(params.schedule, split); ++count) {
-    KeyLookup lookup(params, split, loader.lane_key_row());
+  for (; range.template next<MaySegment>(params.schedule, split); ++count) {
+    Lookup lookup(params, split, loader.lane_key_row());
     if (threadIdx.x == 0) splits.write(count, split);
     const int tiles = params.schedule.key_tiles(split.keys);
     // A stage of keys is released before the queries are, so later splits start with their keys.
@@ -154,7 +154,7 @@ __device__ __forceinline__ void produce(const LoadParams& params, const RangeSta
         });
       }
       if (tiles == 0) break;
-      const LaneKey key = lookup.current(params);
+      const auto key = lookup.current(params);
       lookup.advance(params);
       loader.step(split, key, step < tiles, step >= Loader::lag);
     }

@@ -25,6 +25,11 @@ const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& devi
   if (problem.key_dim - problem.value_dim > mla::max_rope) return "rope must be at most 64";
   if (problem.format == CacheFormat::e4m3_groups && problem.dtype != DType::bf16)
     return "a cache with rope values in bfloat16 needs q in bfloat16";
+  if ((problem.extra_start > 0 || problem.format == CacheFormat::e4m3_e8m0) && !takes_key_lists(problem)) {
+    return "a second cache or rows of 584 bytes need sparse_mla in bfloat16, over at most 262144 such rows "
+           "or "
+           "rows of 512 bfloat16";
+  }
   return nullptr;
 }
 
@@ -42,7 +47,14 @@ const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& d
 }
 
 /// It reads the keys again for each tile of query rows, so it pays only if requests average one tile.
-const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& /*device*/) {
+const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& device) {
+  if (takes_key_lists(problem)) {
+    // On an H200 with 640 keys, one token of 128 heads takes 10.9 us here and 12.8 by wgmma. A prefill of 16
+    // heads takes 1.1 to 1.3 times as long here.
+    constexpr int few_tiles = 32;
+    if (problem.tokens * ceil_div(problem.heads, DecodeSchedule::tile_rows) <= few_tiles) return nullptr;
+    if (problem.tokens > 2 * device.multiprocessors) return "in a prefill, a wgmma kernel is faster";
+  }
   return int64_t{problem.tokens} * problem.group() > int64_t{DecodeSchedule::tile_rows} * problem.requests
              ? "with more than 16 query rows a request, a wgmma kernel is faster"
              : nullptr;

@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(threads, resident) scores_kernel(const __grid_
         for (int i = 0; i < split.rows.count; ++i) {
           const int query = split.rows.first_row + i;
           keys.score(shared, i * params.token_rows, heads, first_head > 0,
-                     min(split.keys.end, split.first_position + query + 1),
+                     min(split.keys.end, params.schedule.requests.last_key(split.first_position + query) + 1),
                      params.out.row(split.rows.first_token + query));
         }
       }

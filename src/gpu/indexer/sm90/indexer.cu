@@ -122,8 +122,8 @@ class Epilogue {
     const int row = first_row + lane_index() % 4 * min_heads;
     const QueryRow at(params.schedule, split.rows, row);
     token_ = split.rows.first_token + at.query;
-    end_ =
-        row < split.rows.count && at.head == 0 ? min(split.first_position + at.query + 1, split.keys.end) : 0;
+    const int last_key = params.schedule.requests.last_key(split.first_position + at.query);
+    end_ = row < split.rows.count && at.head == 0 ? min(last_key + 1, split.keys.end) : 0;
   }
 
   /// This thread's keys are at `position` and eight further on. A skipped key's `offset` is minus infinity.

@@ -42,7 +42,8 @@ TURNOUT_HOST_DEVICE inline SeenKeys keys_seen_by(const IndexerProblem& problem, 
   const Request request = requests.at(index, problem.tokens);
   const int query = token - request.first_token;
   if (query < 0 || query >= request.queries) return {};
-  return {requests.pages_of(index), visible_keys(request.first_position + query, 0, problem.max_keys).end};
+  return {requests.pages_of(index),
+          visible_keys(requests.last_key(request.first_position + query), 0, problem.max_keys).end};
 }
 
 }  // namespace turnout::gpu

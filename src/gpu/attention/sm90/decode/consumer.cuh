@@ -2,46 +2,12 @@
 // registers, to fp16 whatever the queries' dtype, since that takes one instruction a pair and keeps NaN.
 #pragma once
 
+#include "gpu/attention/sm90/decode/prob_units.cuh"
 #include "gpu/attention/sm90/decode/storage.cuh"
 #include "gpu/attention/sm90/epilogue.cuh"
 #include "gpu/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::decode_attention {
-
-/// Keeps probabilities within fp16's range after their keys' scales, which may be any float, have multiplied
-/// them. Each row's are counted in a unit that changes as lazily as the running max.
-class ProbUnits {
- public:
-  /// Takes the softmax's factors, and returns those for the accumulators.
-  template <int Count>
-  __device__ __forceinline__ RowFactors adjust(float (&probs)[Count], RowFactors factors) {
-    float largest[2] = {};
-#pragma unroll
-    for (int i = 0; i < Count; ++i) largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(probs[i]));
-    const auto fits = [&](int half) {
-      return factors.of[half] == 1 && largest[half] * gains_[half] <= max_prob;
-    };
-    if (!__all_sync(full_mask, fits(0) && fits(1))) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float old = unit(half) * factors.of[half];
-        gains_[half] = fast_reciprocal(fmaxf(fmaxf(old, min_unit), max_over_lanes<1, 4>(largest[half])));
-        factors.of[half] = old * gains_[half];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) probs[i] *= gains_[half_of(i)];
-    return factors;
-  }
-
-  [[nodiscard]] __device__ float unit(int half) const { return fast_reciprocal(gains_[half]); }
-
- private:
-  static constexpr float max_prob = 0x1p14F;
-  static constexpr float min_unit = 0x1p-120F;
-
-  float gains_[2] = {1 / min_unit, 1 / min_unit};
-};
 
 template <class C>
 class Consumer {
@@ -61,7 +27,7 @@ class Consumer {
     int left = uniform(params_.schedule.key_tiles(split.keys));
     shared_.splits.release();
     if constexpr (C::fp8) queries_to_fp16();
-    ProbUnits units;
+    ProbUnits units[C::e8m0 ? 2 : 1];
     Acc acc = {};
     for (; left > 0; --left, state_.advance(params_.stages)) {
       if (state_.index % C::consumer_groups != group_) {
@@ -73,7 +39,11 @@ class Consumer {
       find_rows();
       Scores scores = {};
       Scores scales;
-      gemm_qk(scores, scales, mask);
+      if constexpr (C::e8m0) {
+        gemm_qk_e8m0(scores, mask);
+      } else {
+        gemm_qk(scores, scales, mask);
+      }
       if constexpr (C::is_mla) reduce_slices(scores, both_halves);
       RowFactors factors = softmax.template update_max<!C::is_mla>(params_, scores, mask);
 #pragma unroll
@@ -81,26 +51,41 @@ class Consumer {
       if constexpr (C::group_scales) {
 #pragma unroll
         for (int i = 0; i < C::keys / 2; ++i) scores[i] *= scales[i];
-        factors = units.adjust(scores, factors);
+        factors = units[0].adjust(scores, factors);
       }
-      factors.apply(acc);
-      gemm_pv(scores, acc, mask);
+      if constexpr (C::e8m0) {
+        gemm_pv_e8m0(scores, factors, units, acc, mask);
+      } else {
+        factors.apply(acc);
+        gemm_pv<0, loads>(scores, acc, mask);
+      }
       // Otherwise the release, and the TMA copy that it allows, could overtake this warp's `ldmatrix`.
       fence_proxy_async();
       shared_.pipeline.consumer_release(state_);
     }
     float lses[2];
     RowFactors factors = softmax.finalize(params_, slice_of(sent), 0, value_scale, lses);
-    if constexpr (C::group_scales) factors = {factors.of[0] * units.unit(0), factors.of[1] * units.unit(1)};
+    if constexpr (C::group_scales)
+      factors = {factors.of[0] * units[0].unit(0), factors.of[1] * units[0].unit(1)};
+    if constexpr (C::e8m0) {
+#pragma unroll
+      for (int i = 0; i < C::columns / 2; ++i)
+        acc[i] *= factors.of[half_of(i)] * units[i / (E8m0Row::group / 2)].unit(half_of(i));
+      factors = {1, 1};
+    }
     if constexpr (C::consumer_groups > 1) {
       if (!merge_groups(acc, factors, lses)) return;
     }
     const Split own = slice_of(sent);
     const Split& ended = C::is_mla ? sent : own;
-    finish_split<C::threads>(params_, ended, 0, first_column(), acc, factors, lses,
-                             [&](RowFactors last) TURNOUT_INLINE {
-                               store(ended, acc, last, !C::is_mla || slice_ == 0 ? lses : nullptr);
-                             });
+    const auto finish = [&](RowFactors last) TURNOUT_INLINE {
+      store(ended, acc, last, !C::is_mla || slice_ == 0 ? lses : nullptr);
+    };
+    if constexpr (C::key_lists) {
+      finish(factors);
+    } else {
+      finish_split<C::threads>(params_, ended, 0, first_column(), acc, factors, lses, finish);
+    }
   }
 
  private:
@@ -110,12 +95,14 @@ class Consumer {
   /// One `ldmatrix` takes two vectors of each of 16 keys.
   static constexpr int loads = C::slice_bytes / (2 * vector_bytes);
   /// Each slice also scores 16 of the rope's columns.
-  static constexpr bool fp8_rope = C::fp8 && !C::group_scales;
-  static constexpr int fp8_steps = column_steps + (C::is_mla && fp8_rope ? 1 : 0);
+  static constexpr bool fp8_rope = C::has_rope && C::fp8 && !C::group_scales;
+  static constexpr int fp8_steps = column_steps + (fp8_rope ? 1 : 0);
 
   using Scores = typename Softmax<C::keys, C::type>::Scores;
   /// Four for each eight columns. Of 16 FP8 columns, the even ones come first.
   using Acc = float[C::columns / 2];
+  /// For each of this thread's keys, the slice's two E8M0 scales in bf16.
+  using ScalePairs = uint32_t[C::keys / 4];
 
   template <int Count>
   static __device__ __forceinline__ auto& four_of(float (&values)[Count], int index) {
@@ -130,6 +117,11 @@ class Consumer {
 
   [[nodiscard]] __device__ int first_column() const { return C::is_mla ? slice_ * C::columns : 0; }
 
+  /// The second half of an `E8m0Row`'s last slice is bf16.
+  [[nodiscard]] __device__ bool is_bf16(int step) const {
+    return C::e8m0 && step >= column_steps / 2 && slice_ == latent_slices - 1;
+  }
+
   /// A word of codes holds four neighbouring columns, so the queries are loaded in that order.
   __device__ __forceinline__ void load_queries(const TileRows& rows) {
     const int own = lane_index() % 4;
@@ -138,13 +130,13 @@ class Consumer {
       const QueryRow at(params_.schedule, rows, min(row_of(half), rows.count - 1));
       const int token = rows.first_token + at.query;
 #pragma unroll
-      for (int step = 0; step < column_steps + (C::is_mla ? 1 : 0); ++step) {
+      for (int step = 0; step < column_steps + (C::has_rope ? 1 : 0); ++step) {
         const bool rope = step == column_steps;
         const int column = rope ? GroupedRow::latent + 16 * slice_ : first_column() + 16 * step;
         const auto* from =
             reinterpret_cast<const uint32_t*>(rope ? params_.q_rope.row(token, at.head) + 2 * 16 * slice_
                                                    : params_.q.row(token, at.head) + 2 * column);
-        const bool fp8 = C::fp8 && step < fp8_steps;
+        const bool fp8 = C::fp8 && step < fp8_steps && !is_bf16(step);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int pair = fp8 ? 2 * own + i : own + 4 * i;
@@ -164,7 +156,8 @@ class Consumer {
       uint32_t exponents = 0;
 #pragma unroll
       for (int i = 0; i < 2 * fp8_steps; ++i)
-        exponents = __vmaxu2(exponents, queries_[i / 2][i % 2 * 2 + half] & 0x7F807F80U);
+        exponents =
+            __vmaxu2(exponents, queries_[i / 2][i % 2 * 2 + half] & (is_bf16(i / 2) ? 0 : 0x7F807F80U));
       const float largest =
           max_over_lanes<1, 4>(__uint_as_float(max(exponents << 16, exponents & 0xFFFF0000U)));
       const int raise = min(127 + 14 - static_cast<int>(bits_of(largest) >> 23), 126);
@@ -174,7 +167,7 @@ class Consumer {
       for (int i = 0; i < 2 * fp8_steps; ++i) {
         uint32_t& pair = queries_[i / 2][i % 2 * 2 + half];
         const float2 values = Pair<DType::bf16>::unpack(pair);
-        pair = Pair<DType::fp16>::pack(values.x * gain, values.y * gain);
+        if (!is_bf16(i / 2)) pair = Pair<DType::fp16>::pack(values.x * gain, values.y * gain);
       }
     }
   }
@@ -208,9 +201,11 @@ class Consumer {
     return slice_ * C::slice_bytes + lane_index() / 16 * vector_bytes;
   }
 
-  __device__ __forceinline__ void gemm_qk(Scores& scores, Scores& scales, KeyMask<C::keys> mask) const {
+  /// Adds the scores of the columns in the loads from `First` up to `End`.
+  template <int First, int End>
+  __device__ __forceinline__ void qk_columns(Scores& scores, KeyMask<C::keys> mask) const {
 #pragma unroll
-    for (int load = 0; load < loads; ++load) {
+    for (int load = First; load < End; ++load) {
 #pragma unroll
       for (int step = 0; step < key_steps; ++step) {
         uint32_t words[4];
@@ -226,14 +221,62 @@ class Consumer {
         }
       }
     }
-    if constexpr (C::is_mla && fp8_rope) qk_rope(scores, mask);
+  }
+
+  __device__ __forceinline__ void gemm_qk(Scores& scores, Scores& scales, KeyMask<C::keys> mask) const {
+    qk_columns<0, loads>(scores, mask);
+    if constexpr (fp8_rope) qk_rope(scores, mask);
     if constexpr (C::group_scales) load_scales(scales, mask);
 #pragma unroll
     for (int i = 0; C::fp8 && i < C::keys / 2; ++i) {
       scores[i] *= query_units_[half_of(i)];
       if constexpr (C::group_scales) scores[i] *= scales[i];
     }
-    if constexpr (C::is_mla && !fp8_rope) qk_rope(scores, mask);
+    if constexpr (C::has_rope && !fp8_rope) qk_rope(scores, mask);
+  }
+
+  /// There are no registers to keep these from one GEMM to the other.
+  __device__ __forceinline__ void load_scale_pairs(ScalePairs& pairs) const {
+    const uint32_t codes = shared_.scales[state_.index][lane_index()][slice_];
+    // Code 0 is subnormal in bf16. NaN's code gives infinity, which leaves no value of its group finite.
+    const uint32_t own =
+        __vmaxu2(byte_perm(codes, 127, is_bf16(column_steps) ? 0x5450 : 0x5150) << 7, 0x00400040U);
+#pragma unroll
+    for (int i = 0; i < C::keys / 4; ++i) pairs[i] = shuffle(own, i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+  }
+
+  /// The scale that the slice's first or second `group` of columns has in the key of score `index`.
+  static __device__ float scale_of(const ScalePairs& pairs, int index, int group) {
+    const float2 pair = Pair<DType::bf16>::unpack(pairs[index / 4 * 2 + index % 2]);
+    return group == 0 ? pair.x : pair.y;
+  }
+
+  /// Each half of the slice has a scale of its own. That of the half in bf16 is 1.
+  __device__ __forceinline__ void gemm_qk_e8m0(Scores& scores, KeyMask<C::keys> mask) const {
+    ScalePairs pairs;
+    load_scale_pairs(pairs);
+    Scores second = {};
+    qk_columns<0, loads / 2>(scores, mask);
+    if (is_bf16(column_steps)) {
+#pragma unroll
+      for (int i = 0; i < column_steps / 2 * key_steps; ++i) {
+        const int step = i % key_steps;
+        uint32_t words[4];
+        ldmatrix(words, address_of(step, slice_offset(), has_key(mask, step), loads / 2 + i / key_steps));
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          mma<DType::bf16>(four_of(second, 2 * step + j), queries_[column_steps / 2 + i / key_steps],
+                           words[j], words[j + 2]);
+      }
+    } else {
+      qk_columns<loads / 2, loads>(second, mask);
+#pragma unroll
+      for (int i = 0; i < C::keys / 2; ++i)
+        second[i] = second[i] * query_units_[half_of(i)] * scale_of(pairs, i, 1);
+    }
+#pragma unroll
+    for (int i = 0; i < C::keys / 2; ++i)
+      scores[i] = fmaf(scores[i] * query_units_[half_of(i)], scale_of(pairs, i, 0), second[i]);
   }
 
   __device__ __forceinline__ void qk_fp8(float (&four)[4], int step, uint32_t codes) const {
@@ -303,13 +346,15 @@ class Consumer {
     });
   }
 
+  /// For the columns in the loads from `First` up to `End`.
+  template <int First, int End>
   __device__ __forceinline__ void gemm_pv(const Scores& scores, Acc& acc, KeyMask<C::keys> mask) const {
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
       uint32_t probs[4];
       Softmax<C::keys, C::type>::pack(scores, step, probs);
 #pragma unroll
-      for (int load = 0; load < loads; ++load) {
+      for (int load = First; load < End; ++load) {
         uint32_t words[4];
         ldmatrix_trans(words, address_of(C::is_mla ? step : 1, slice_offset(), has_key(mask, step), load));
 #pragma unroll
@@ -328,6 +373,40 @@ class Consumer {
             mma<C::type>(four_of(acc, vector), probs, words[2 * i], words[2 * i + 1]);
           }
         }
+      }
+    }
+  }
+
+  /// Each half of the slice has probabilities in units of its own.
+  __device__ __forceinline__ void gemm_pv_e8m0(const Scores& probs, RowFactors factors, ProbUnits* units,
+                                               Acc& acc, KeyMask<C::keys> mask) const {
+    constexpr int group_acc = E8m0Row::group / 2;
+    ScalePairs pairs;
+    load_scale_pairs(pairs);
+    Scores scaled;
+    const auto scale_for = [&](int group) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = 0; i < C::keys / 2; ++i) scaled[i] = probs[i] * scale_of(pairs, i, group);
+      units[group]
+          .adjust(scaled, factors)
+          .apply(reinterpret_cast<float(&)[group_acc]>(acc[group * group_acc]));
+    };
+    scale_for(0);
+    gemm_pv<0, loads / 2>(scaled, acc, mask);
+    scale_for(1);
+    if (!is_bf16(column_steps)) return gemm_pv<loads / 2, loads>(scaled, acc, mask);
+#pragma unroll
+    for (int step = 0; step < key_steps; ++step) {
+      uint32_t operand[4];
+      Softmax<C::keys, DType::bf16>::pack(scaled, step, operand);
+#pragma unroll
+      for (int load = 0; load < column_steps / 2; ++load) {
+        uint32_t words[4];
+        ldmatrix_trans(words, address_of(step, slice_offset(), has_key(mask, step), loads / 2 + load));
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          mma<DType::bf16>(four_of(acc, group_acc / 4 + 2 * load + i), operand, words[2 * i],
+                           words[2 * i + 1]);
       }
     }
   }
@@ -375,7 +454,7 @@ class Consumer {
                                         const float* lses) const {
     if constexpr (!C::fp8) {
       store_split<C::type>(params_, split, 0, first_column(), acc, factors, lses);
-    } else if (params_.problem.dtype == DType::bf16) {
+    } else if (C::e8m0 || params_.problem.dtype == DType::bf16) {
       store_interleaved<DType::bf16>(split, acc, factors, lses);
     } else {
       store_interleaved<DType::fp16>(split, acc, factors, lses);
@@ -392,11 +471,17 @@ class Consumer {
       auto* to = reinterpret_cast<uint2*>(params_.output_row(split, row_of(half)) + first_column());
 #pragma unroll
       for (int vector = 0; vector < column_steps; ++vector) {
-        const auto pair = [&](int i) {
-          const int even = 8 * vector + 2 * half + i;
-          return Pair<Type>::pack(acc[even] * factors.of[half], acc[even + 4] * factors.of[half]);
+        const auto pair = [&](int first, int apart) {
+          const int at = 8 * vector + 2 * half + first;
+          return Pair<Type>::pack(acc[at] * factors.of[half], acc[at + apart] * factors.of[half]);
         };
-        to[4 * vector + lane_index() % 4] = {pair(0), pair(1)};
+        if (is_bf16(vector)) {
+          uint32_t* words = reinterpret_cast<uint32_t*>(to + 4 * vector) + lane_index() % 4;
+          words[0] = pair(0, 1);
+          words[4] = pair(4, 1);
+        } else {
+          to[4 * vector + lane_index() % 4] = {pair(0, 4), pair(1, 4)};
+        }
       }
     }
   }

@@ -50,9 +50,16 @@ class Producer {
     DecodeRangeIterator range(static_cast<int>(blockIdx.x), shared_.start);
     Split split;
     uint32_t count = 0;
-    for (; range.next(params_.schedule, params_.decode, split); ++count) load_split(split, count);
+    for (; range.next(params_.schedule, params_.decode, split); ++count) {
+      if constexpr (C::key_lists) {
+        load_listed_split(split, count);
+      } else {
+        load_split(split, count);
+      }
+    }
     split.rows.count = 0;
     send(split, count);
+    if (C::e8m0) cp_async_wait_all();
   }
 
  private:
@@ -62,6 +69,8 @@ class Producer {
     shared_.splits.send(count, [](Mbarrier& /*full*/) {});
   }
 
+  __device__ int& entry(uint32_t tile) { return shared_.entries[tile % lookahead][thread_index()]; }
+
   /// A block table's entry takes as long to arrive as a tile does, so entries are loaded several tiles ahead.
   __device__ __forceinline__ void load_split(const Split& split, uint32_t count) {
     const int32_t* table = params_.schedule.requests.pages_of(split.request);
@@ -69,9 +78,6 @@ class Producer {
     const bool copies_keys = C::is_mla || warp_ * producer_rows < C::keys;
     const int end = lane_index() < producer_rows ? split.keys.end : 0;
     const bool sparse = C::is_mla && params_.schedule.sparse;
-    const auto entry = [&](uint32_t tile) -> int& {
-      return shared_.entries[tile % lookahead][thread_index()];
-    };
     const auto look_up = [&](int tile) TURNOUT_INLINE {
       const int position = first + tile * C::keys;
       cp_async_if<4>(position < end, shared_address(&entry(tile)),
@@ -116,6 +122,52 @@ class Producer {
       } else {
         tma_load_bulk(to, from, params_.row_bytes, full, policy);
       }
+    }
+  }
+
+  /// `load_split` for the keys of two `KeyList`s.
+  __device__ __forceinline__ void load_listed_split(const Split& split, uint32_t count) {
+    const int row = warp_ * producer_rows + lane_index();
+    const int first = split.keys.begin + row;
+    const int end = lane_index() < producer_rows ? split.keys.end : 0;
+    const auto is_listed = [&](int position) { return position < end && params_.has_entry(position); };
+    const auto look_up = [&](int tile) TURNOUT_INLINE {
+      const int position = first + tile * C::keys;
+      cp_async_if<4>(is_listed(position), shared_address(&entry(tile)),
+                     params_.lists[params_.list_of(position)].entry(split.request, position));
+      cp_async_commit();
+    };
+    look_up(0);
+    const int first_end = params_.lists[0].end(split.request);
+    send(split, count);
+#pragma unroll 1
+    for (int tile = 1; tile < lookahead - 1; ++tile) look_up(tile);
+    const uint64_t policy = params_.policy();
+    const int tiles = params_.schedule.key_tiles(split.keys);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, state_.advance(params_.stages)) {
+      look_up(tile + lookahead - 1);
+      cp_async_wait<lookahead - 1>();
+      const int position = first + tile * C::keys;
+      const ListedKey key = params_.listed_key(position, is_listed(position) ? entry(tile) : -1, first_end);
+      const bool valid = (key.row.valid >> lane_index() & 1) != 0;
+      Mbarrier& full = shared_.pipeline.full_barrier(state_);
+
+      shared_.pipeline.producer_acquire(state_);
+      if (C::e8m0 && lane_index() < producer_rows) {
+        const uint32_t to = shared_address(shared_.scales[state_.index][row]);
+        cp_async_word(to, key.scales, valid ? 4 : 0);
+        cp_async_word(to + 4, key.scales + 4, valid ? 4 : 0);
+        full.arrive_on_cp_async();
+      }
+      if (lane_index() == 0) {
+        reinterpret_cast<uint8_t*>(&shared_.masks[state_.index])[warp_] = key.row.valid;
+        full.arrive_expect_tx(__popc(key.row.valid) * params_.row_bytes);
+      }
+      __syncwarp();
+      if (!valid) continue;
+      tma_load_bulk(shared_address(shared_.rows()) + (state_.index * stage_rows + row) * params_.layout.pitch,
+                    key.row.data, params_.row_bytes, full, policy);
     }
   }
 
@@ -190,8 +242,8 @@ void launch_for(const AttentionCall& call) {
   Params params{HopperParams::of(call, schedule), decode, row_bytes, stages, layout};
   params.partials.head_bits = std::countr_zero<unsigned>(heads_per_block);
   params.partials.transposed = !C::fp8;
-  // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster.
-  if (C::is_mla) params.reads_once = false;
+  // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster. DeepSeek-V4's gain 3 to 8%.
+  if (C::is_mla && !C::e8m0) params.reads_once = false;
   launch<decode_attention_kernel<C>>(
       "launching the decode attention kernel",
       {schedule.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes, call.stream,
@@ -210,6 +262,10 @@ void launch_for_format(const AttentionCall& call) {
 }  // namespace
 
 void run(const AttentionCall& call) {
+  if (call.problem.format == CacheFormat::e4m3_e8m0)
+    return launch_for<Config<DType::fp16, CacheFormat::e4m3_e8m0, true, GroupedRow::group, true>>(call);
+  if (call.problem.extra_start > 0)
+    return launch_for<Config<DType::bf16, CacheFormat::plain, true, GroupedRow::group, true>>(call);
   if (call.problem.format == CacheFormat::e4m3_groups)
     return launch_for<Config<DType::fp16, CacheFormat::e4m3_groups, true>>(call);
   if (call.problem.format == CacheFormat::e4m3)

@@ -21,6 +21,7 @@ constexpr AttentionTile tile_of(const AttentionProblem& problem) {
 /// The bytes of a key for one KV head.
 constexpr int head_bytes(const AttentionProblem& problem) {
   if (problem.format == CacheFormat::e4m3_groups) return grouped_row_bytes(problem.key_dim);
+  if (problem.format == CacheFormat::e4m3_e8m0) return E8m0Row::bytes;
   return problem.format == CacheFormat::plain ? 2 * problem.key_dim : problem.key_dim;
 }
 

@@ -44,14 +44,18 @@ struct Params : HopperParams {
 };
 
 /// `Type` is that of the GEMMs' operands. `Columns` make a slice: one consumer warp's part of a row.
-template <DType Type, CacheFormat Format, bool IsMla, int Columns = GroupedRow::group>
+/// `KeyLists` is for the problems of `takes_key_lists`.
+template <DType Type, CacheFormat Format, bool IsMla, int Columns = GroupedRow::group, bool KeyLists = false>
 struct Config {
   static constexpr DType type = Type;
   static constexpr bool fp8 = Format != CacheFormat::plain;
   static constexpr bool group_scales = Format == CacheFormat::e4m3_groups;
+  static constexpr bool e8m0 = Format == CacheFormat::e4m3_e8m0;
   static constexpr bool is_mla = IsMla;
-  /// The usual rows of FP8 latents are not whole lines.
-  static constexpr bool swizzles = !(IsMla && fp8);
+  static constexpr bool key_lists = KeyLists;
+  static constexpr bool has_rope = IsMla && !KeyLists;
+  /// The usual rows of FP8 latents are not whole lines, and a tensor map has only one cache.
+  static constexpr bool swizzles = !(IsMla && fp8) && !KeyLists;
   static constexpr int columns = Columns;
   static constexpr int slice_bytes = fp8 ? Columns : 2 * Columns;
   static constexpr int keys = IsMla ? mla_tile.keys : paged_tile.keys;
@@ -78,6 +82,8 @@ struct alignas(1024) SharedStorage {
   KeyMask<C::keys> masks[max_stages];
   /// Where each row starts among the `rows`.
   uint32_t row_offsets[C::group_scales ? max_stages : 1][stage_rows];
+  /// Each row's scales, two for each slice.
+  alignas(8) uint16_t scales[C::e8m0 ? max_stages : 1][stage_rows][latent_slices];
   Pipeline<max_stages> pipeline;
   SplitPipeline splits;
   int warp_totals[C::threads / warp_size];
@@ -89,7 +95,8 @@ struct alignas(1024) SharedStorage {
   __device__ void initialize(int slices) {
     if (lane_index() < sizeof zeros / vector_bytes) zeros[lane_index()] = {};
     if (!elect_one()) return;
-    pipeline.initialize(C::group_scales ? stage_rows : producer_warps, slices * warp_size);
+    pipeline.initialize(C::group_scales ? stage_rows : producer_warps + (C::e8m0 ? stage_rows : 0),
+                        slices * warp_size);
     splits.initialize(1, C::consumer_groups * slices * warp_size);
     fence_barrier_init();
   }

@@ -20,6 +20,7 @@ struct Loader {
     const int bytes = 2 * params.problem.key_dim;
     LaneRow query = lane_query(params, split.rows, Rows::lane_row());
     shared.queries.template copy<C::latent_panels, 0, C::latent_panels>(query, bytes);
+    if constexpr (C::key_lists) return;
     // `copy` counts a row's bytes from its first panel.
     const QueryRow at(params.schedule, split.rows, Rows::lane_row());
     query.data =

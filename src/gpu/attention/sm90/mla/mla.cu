@@ -7,7 +7,7 @@
 // Shared memory: Q and two stages of keys, 72 KiB each at a latent of 512, and 9 KiB to pass P.
 // Bound: memory up to 64 rows a request, and the tensor cores from 128.
 #include "gpu/attention/sm90/epilogue.cuh"
-#include "gpu/attention/sm90/mla/loader.cuh"
+#include "gpu/attention/sm90/mla/list_loader.cuh"
 
 namespace turnout::gpu::sm90::mla {
 namespace {
@@ -239,7 +239,10 @@ __device__ __forceinline__ void pv_warpgroup(const WgmmaParams& params, SharedSt
 
 template <class C>
 __device__ __forceinline__ void producer_warpgroup(const WgmmaParams& params, SharedStorage<C>& shared) {
-  if (C::group_scales || params.problem.format == CacheFormat::e4m3) {
+  if constexpr (C::key_lists) {
+    using Chosen = std::conditional_t<C::e8m0, E8m0Loader<C>, ListLoader<C>>;
+    produce<false, ListLookup>(params, shared.search.start(), shared.splits, Chosen{{params, shared}});
+  } else if (C::group_scales || params.problem.format == CacheFormat::e4m3) {
     produce<C::slow_paths>(params, shared.search.start(), shared.splits, Fp8Loader<C>{{params, shared}});
   } else {
     produce<C::slow_paths>(params, shared.search.start(), shared.splits, Loader<C>{params, shared});
@@ -268,7 +271,8 @@ __global__ void __launch_bounds__(C::threads, 1) mla_kernel(const __grid_constan
 
 template <class C>
 void launch_for(const AttentionCall& call) {
-  launch_wgmma<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call, tile, C::threads);
+  launch_wgmma<mla_kernel<C>, SharedStorage<C>>("launching the MLA kernel", call,
+                                                C::key_lists ? lists_tile : tile, C::threads);
 }
 
 template <bool GroupScales>
@@ -282,6 +286,8 @@ void launch_bf16_512(const AttentionCall& call) {
 }  // namespace
 
 void run(const AttentionCall& call) {
+  if (call.problem.format == CacheFormat::e4m3_e8m0) return launch_for<ListsConfig<true>>(call);
+  if (takes_key_lists(call.problem)) return launch_for<ListsConfig<false>>(call);
   if (call.problem.format == CacheFormat::e4m3_groups) return launch_bf16_512<true>(call);
   with_dtype(call.problem.dtype, [&](auto type) {
     if (call.problem.value_dim != 512) return launch_for<Config<type.value, 256>>(call);

@@ -11,6 +11,8 @@ template <DType Type, int Latent, bool SlowPaths = true, bool GroupScales = fals
 struct Config {
   static constexpr bool slow_paths = SlowPaths;
   static constexpr bool group_scales = GroupScales;
+  static constexpr bool key_lists = false;
+  static constexpr bool e8m0 = false;
   static constexpr DType type = Type;
   static constexpr int latent = Latent;
   static constexpr int latent_panels = Latent / 64;
@@ -27,6 +29,14 @@ struct Config {
   /// That half's scale groups. The fast path keeps them apart too, as ptxas serialises wgmma on accumulators
   /// that are used in two shapes.
   static constexpr int parts = GroupScales ? 2 : 1;
+};
+
+/// For the problems of `takes_key_lists`, over 16-bit rows or `E8m0Row`s.
+template <bool E8m0>
+struct ListsConfig : Config<DType::bf16, E8m0Row::dim, false> {
+  static constexpr bool key_lists = true;
+  static constexpr bool e8m0 = E8m0;
+  using Rows = SmemTile<keys, latent_panels>;
 };
 
 /// What the QK warpgroup passes to the PV warpgroup, thread by thread: a tile's P with the factors that
