@@ -63,7 +63,7 @@ def bench(monkeypatch, tmp_path):
     return invoke
 
 
-@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("name", [name for name in models.MODELS if "deepseek-v4" not in name])
 def test_the_tensors_are_those_of_transformers_model(name):
     config = models.config_of(name, 2, 4096)
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
@@ -75,6 +75,21 @@ def test_the_tensors_are_those_of_transformers_model(name):
         key: shape for key, shape in expected.items() if ".experts." not in key
     }
     # transformers stacks the experts, and MXFP4 has two values in a byte.
+    values = sum(math.prod(each.shape) * (1 + (each.kind == "mxfp4")) for each in entries)
+    assert values == sum(map(math.prod, expected.values()))
+
+
+def test_deepseek_v4_has_the_shapes_of_transformers_model():
+    """Its published names are not transformers'. The engine's own test loads them."""
+    config = models.config_of("deepseek-v4-flash-part", 4, 4096)
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**plain))
+    expected = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    entries = [each for each in weights.entries(config) if not each.kind.endswith("_scale")]
+    assert sorted(each.shape for each in entries if ".experts." not in each.name) == sorted(
+        shape for key, shape in expected.items() if ".experts." not in key
+    )
     values = sum(math.prod(each.shape) * (1 + (each.kind == "mxfp4")) for each in entries)
     assert values == sum(map(math.prod, expected.values()))
 

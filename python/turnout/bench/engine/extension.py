@@ -68,7 +68,7 @@ def _is_turnouts(layer: Any) -> bool:
     parts = (getattr(layer, name, None) for name in ("quant_method", "impl"))
     classes = [type(part) for part in parts]
     if hasattr(layer, "get_attn_backend"):
-        classes.append(layer.get_attn_backend())
+        classes += [type(layer), layer.get_attn_backend()]
     return any(each.__module__.startswith("turnout.") for each in classes)
 
 

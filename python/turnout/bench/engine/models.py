@@ -94,6 +94,32 @@ MODELS: dict[str, Config] = {
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
     },
+    # Of its 43 layers, as many as fit in 80 GB beside their caches.
+    "deepseek-v4-flash-part": {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "num_hidden_layers": 12,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+        "num_hash_layers": 3,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "topk_method": "noaux_tc",
+        "expert_dtype": "fp4",
+        "num_attention_heads": 64,
+        "head_dim": 512,
+        "q_lora_rank": 1024,
+        "o_lora_rank": 1024,
+        "o_groups": 8,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "hc_mult": 4,
+        "quantization_config": _FP8_RANK["quantization_config"] | {"scale_fmt": "ue8m0"},
+    },
     "glm-5-tp8": _FP8_RANK
     | {
         "architectures": ["GlmMoeDsaForCausalLM"],
@@ -117,7 +143,10 @@ MODELS: dict[str, Config] = {
 
 
 def has_all_layers(name: str, config: Config) -> bool:
-    return not name.endswith("-tp8") and config["num_hidden_layers"] == MODELS[name]["num_hidden_layers"]
+    return (
+        not name.endswith(("-tp8", "-part"))
+        and config["num_hidden_layers"] == MODELS[name]["num_hidden_layers"]
+    )
 
 
 def config_of(name: str, layers: int | None, context: int) -> Config:

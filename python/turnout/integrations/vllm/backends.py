@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -26,6 +27,7 @@ _MLA_HEAD_SIZES = (256 + 64, 512, 512 + 64)
 # The models of this package bring kernels of their own, which read vLLM's caches and batches.
 _SPECIALISED_MODELS = "vllm.models."
 _KNOWN_MODELS = ("common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5")
+_DEEPSEEK_V4 = "DeepseekV4ForCausalLM"
 
 
 def _specialised_model() -> str | None:
@@ -109,3 +111,6 @@ for _name, _path in _BACKENDS.items():
     register_backend(_name, f"{__package__}.{_path}")
 register_backend(AttentionBackendEnum.CUSTOM, AttentionBackendEnum["TURNOUT_PAGED"].get_path())
 private.choose_attention_first(_choose)
+# This model's layers ask for no back end. Naming its class by way of our module defers that import.
+if current_platform.is_cuda() and release.is_tested():
+    ModelRegistry.register_model(_DEEPSEEK_V4, f"{__package__}.deepseek_v4:{_DEEPSEEK_V4}")

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -103,3 +104,23 @@ def divert_fused_indexer(choose: Callable[[str, Tensor, Tensor, Tensor], bool]) 
             stock(*arguments, **options)
 
     module.sparse_attn_indexer = diverted
+
+
+def choose_deepseek_v4_attention(choose: Callable[[Any, type], type]) -> None:
+    """`choose` gets the engine's config and the class that vLLM chose, and gives the layers' class."""
+    module: Any = importlib.import_module("vllm.models.deepseek_v4.nvidia.model")
+    stock = module._select_dsv4_attn_cls
+    module._select_dsv4_attn_cls = lambda config: choose(config, stock(config))
+
+
+def in_place_of_flash_mla(decode: Callable[..., Any], prefill: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Gives a subclass of DeepSeek-V4's FlashMLA layer copies of its methods that call these kernels."""
+    kernels = {"flash_mla_with_kvcache": decode, "flash_mla_sparse_fwd": prefill}
+
+    def change(layer: Any) -> Any:
+        for name in ("_forward_decode", "_forward_prefill"):
+            method = getattr(layer, name)
+            setattr(layer, name, types.FunctionType(method.__code__, method.__globals__ | kernels))
+        return layer
+
+    return change
