@@ -53,21 +53,24 @@ struct Batch {
 };
 
 /// What the device finds by a prefix sum.
-RangeStart start_of(const StreamKSchedule& schedule, int block) {
+BlockStart start_of(const StreamKSchedule& schedule, int block) {
+  BlockStart start;
   int64_t total = 0;
-  for (int request = 0; request < schedule.request_count; ++request)
+  for (int request = 0; request < schedule.request_count; ++request) {
     total += schedule.total_of(schedule.cost_of(request));
+    if (schedule.cost_of(request).in_rounds > 0) start.long_request = request;
+  }
   const int64_t range_cost =
       schedule.range_cost_of(total, schedule.request_count > 0 ? schedule.total_of(schedule.cost_of(0)) : 0);
   int64_t offset = range_cost * (block / schedule.blocks_per_group);
   const int64_t length = std::min(range_cost, total - offset);
-  for (int request = 0; request < schedule.request_count; ++request) {
+  for (int request = 0; request < schedule.request_count && offset >= 0; ++request) {
     const RequestCost cost = schedule.cost_of(request);
     if (offset < schedule.total_of(cost))
-      return {.request = request, .offset = offset, .range_cost = range_cost, .length = length, .cost = cost};
+      start.range = RangeStart::of(request, cost, offset, range_cost, length);
     offset -= schedule.total_of(cost);
   }
-  return {.request = schedule.request_count};
+  return start;
 }
 
 DecodeRangeStart start_of(const StreamKSchedule& schedule, const DecodeSchedule& decode, int block) {
@@ -102,22 +105,27 @@ struct Assignment {
   int heads_per_block = 1;
 
   explicit Assignment(const StreamKSchedule& schedule) : work(schedule.blocks()) {
-    for (int block = 0; block < schedule.blocks(); ++block)
-      add(block, RangeIterator(schedule, block, start_of(schedule, block)), schedule);
+    for (int block = 0; block < schedule.blocks(); ++block) {
+      const BlockStart start = start_of(schedule, block);
+      add(block, RangeIterator::merge_task(schedule, block, start), RangeIterator(schedule, block, start),
+          schedule, start);
+    }
   }
 
   Assignment(const StreamKSchedule& schedule, const DecodeSchedule& decode)
       : work(schedule.blocks()), heads_per_block(decode.heads_per_block()) {
-    for (int block = 0; block < schedule.blocks(); ++block)
-      add(block, DecodeRangeIterator(block, start_of(schedule, decode, block)), schedule, decode);
+    for (int block = 0; block < schedule.blocks(); ++block) {
+      const DecodeRangeIterator range(block, start_of(schedule, decode, block));
+      add(block, range.merge_task(schedule, decode), range, schedule, decode);
+    }
   }
 
  private:
-  void add(int block, auto range, const StreamKSchedule& schedule, const auto&... decode) {
-    const MergeTask merge_task = range.merge_task(schedule, decode...);
+  void add(int block, const MergeTask& merge_task, auto range, const StreamKSchedule& schedule,
+           const auto& context) {
     if (merge_task.rows.count > 0) merge_tasks[name_of(merge_task.rows)].emplace_back(block, merge_task);
     std::optional<KeyRange> segments;
-    for (Split split; range.next(schedule, decode..., split);) {
+    for (Split split; range.next(schedule, context, split);) {
       EXPECT_EQ(split.resumes, segments.has_value());
       // Costs are estimates, which a window makes rough.
       EXPECT_LE(split.keys.end - split.keys.begin,
@@ -342,6 +350,19 @@ TEST(StreamKSchedule, IsEven) {
   // Costs are estimated by one line, which fits worst where the window is half the prompt.
   prefill.problem.window = 4096;
   EXPECT_LT(imbalance(prefill, paged), 1.35);
+}
+
+TEST(StreamKSchedule, StartsAllBlocksOnALongRequestsFirstKeys) {
+  Batch batch{{.heads = 32, .kv_heads = 4, .key_dim = 128, .max_keys = max_positions}};
+  for (int request = 0; request < 5; ++request) batch.add(request == 3 ? 8000 : 1, 30'000);
+  const StreamKSchedule schedule = batch.schedule(sm90::paged::tile_of({128, 128}), 132);
+  for (int block = 0; block < schedule.blocks(); ++block) {
+    const BlockStart start = start_of(schedule, block);
+    Split split;
+    ASSERT_TRUE(RangeIterator(schedule, block, start).next(schedule, start, split));
+    EXPECT_EQ(std::tuple(split.request, split.rows.kv_head, split.keys.begin), std::tuple(3, 0, 0));
+  }
+  expect_exact(batch, schedule, Assignment(schedule));
 }
 
 TEST(StreamKSchedule, LeavesEqualRequestsWholeIfFewBlocksIdle) {

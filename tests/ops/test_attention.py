@@ -147,6 +147,19 @@ def test_every_kind_of_batch(attention_target, case, requests):
     attention_target.check_case(case.but(requests=requests))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        ATTENTION.but(heads=64, kv_heads=8, sinks=True),
+        ATTENTION.but(heads=35, kv_heads=5, key_dim=128, value_dim=128, window=300),
+        MLA.but(heads=32, page_size=64),
+    ],
+    ids=str,
+)
+def test_a_request_that_is_long_enough_for_rounds(gpu_attention_target, case):
+    gpu_attention_target.check_case(case.but(requests=((1, 700), (1400, 1500), (3, 90))))
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "case",

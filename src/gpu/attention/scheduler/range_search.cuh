@@ -19,17 +19,21 @@ class RangeSearch {
     const int end = min(first + per_thread, schedule.request_count);
     int64_t own = 0;
     RequestCost cost;
+    int long_request = -1;
     for (int request = end - 1; request >= first; --request) {
       cost = schedule.cost_of(request);
+      if (cost.in_rounds > 0) long_request = request;
       own += schedule.total_of(cost);
     }
     int64_t inclusive = warp_inclusive_sum(own);
     if (lane_index() == warp_size - 1) warp_totals_[thread / warp_size] = inclusive;
     if (thread == 0) {
-      start_.request = schedule.request_count;
+      start_.range.length = 0;
+      start_.long_request = -1;
       first_total_ = schedule.total_of(cost);
     }
     __syncthreads();
+    if (long_request >= 0) start_.long_request = long_request;
     if (own > 0) {
       int64_t total = 0;
 #pragma unroll
@@ -39,30 +43,25 @@ class RangeSearch {
       }
       const int64_t range_cost = schedule.range_cost_of(total, first_total_);
       const int64_t begin = range_cost * (blockIdx.x / schedule.blocks_per_group);
-      const int64_t offset = begin - (inclusive - own);
-      if (offset >= 0 && offset < own)
-        start_ = skip_to_request(schedule, {first, offset, range_cost,
-                                            total - begin < range_cost ? total - begin : range_cost, cost});
+      if (int64_t offset = begin - (inclusive - own); offset >= 0 && offset < own) {
+        int request = first;
+        for (; offset >= schedule.total_of(cost); cost = schedule.cost_of(++request))
+          offset -= schedule.total_of(cost);
+        start_.range = RangeStart::of(request, cost, offset, range_cost,
+                                      total - begin < range_cost ? total - begin : range_cost);
+      }
     }
     __syncthreads();
   }
 
-  [[nodiscard]] __device__ const RangeStart& start() const { return start_; }
+  [[nodiscard]] __device__ const BlockStart& start() const { return start_; }
 
  private:
   static constexpr int warps = Threads / warp_size;
 
-  static __device__ RangeStart skip_to_request(const StreamKSchedule& schedule, RangeStart start) {
-    while (start.offset >= schedule.total_of(start.cost)) {
-      start.offset -= schedule.total_of(start.cost);
-      start.cost = schedule.cost_of(++start.request);
-    }
-    return start;
-  }
-
   int64_t warp_totals_[warps];
   int64_t first_total_;
-  RangeStart start_;
+  BlockStart start_;
 };
 
 /// The portable kernels' search and iterator, kept in shared memory to save registers. All the block's
@@ -74,15 +73,17 @@ class BlockRange {
   __device__ void start(const StreamKSchedule& schedule, MergeTask* merge_tasks) {
     search_.run(schedule);
     if (thread_index() != 0) return;
-    range_ = RangeIterator(schedule, static_cast<int>(blockIdx.x), search_.start());
-    if (merge_tasks != nullptr) merge_tasks[blockIdx.x] = range_.merge_task(schedule);
+    const int block = static_cast<int>(blockIdx.x);
+    range_ = RangeIterator(schedule, block, search_.start());
+    if (merge_tasks != nullptr)
+      merge_tasks[block] = RangeIterator::merge_task(schedule, block, search_.start());
     __threadfence();
   }
 
   /// Returns false at the end of the range.
   __device__ bool next(const StreamKSchedule& schedule) {
     __syncthreads();
-    if (thread_index() == 0) more_ = range_.next(schedule, split_);
+    if (thread_index() == 0) more_ = range_.next(schedule, search_.start(), split_);
     __syncthreads();
     return more_;
   }

@@ -5,6 +5,9 @@
 // one, or the same tile of neighbouring KV heads, whose keys are adjacent. The tile groups of all requests
 // lie end to end, each as long as its estimated cost, and each block group takes an equal range. Only a
 // range's first and last tile can be split, so a block has at most two partial results.
+//
+// Ranges that lie far apart read different keys, and a long request's outgrow L2. So most of a long request
+// is done first, in rounds: each block group takes one pair of tile groups, and all start at the same key.
 #pragma once
 
 #include <algorithm>
@@ -77,16 +80,31 @@ struct MergeTask {
   int splits = 0;
 };
 
-/// Tile group i of each KV head of a request costs `base + i * slope`, as the causal mask makes it.
+/// Tile group i of each KV head of a request costs `base + i * slope`, as the causal mask makes it. They lie
+/// head after head, in pairs that all cost the same: the last with the first, and so on inwards. An index
+/// counts them in that order.
 struct RequestCost {
   Request request;
+  /// Of each KV head.
   int tile_groups = 0;
   int base = 0;
   int slope = 0;
+  /// The indices below this are done in rounds.
+  int in_rounds = 0;
 
-  [[nodiscard]] TURNOUT_HOST_DEVICE int of(int index) const { return base + index * slope; }
-  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t before(int index) const {
-    return int64_t{index} * base + int64_t{index} * (index - 1) / 2 * slope;
+  [[nodiscard]] TURNOUT_HOST_DEVICE int of(int tile_group) const { return base + tile_group * slope; }
+  [[nodiscard]] TURNOUT_HOST_DEVICE int64_t of_pair() const { return int64_t{base} + of(tile_groups - 1); }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE int head_step_at(int index) const {
+    return tile_groups == 1 ? index : index / tile_groups;
+  }
+
+  /// With an odd count, the middle tile groups of two heads make a pair.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int tile_group_at(int index) const {
+    const int head_start = head_step_at(index) * tile_groups;
+    const int place = index - head_start - (head_start & 1);
+    if (place < 0) return tile_groups / 2;
+    return (place & 1) != 0 ? place / 2 : tile_groups - 1 - place / 2;
   }
 };
 
@@ -215,14 +233,20 @@ struct StreamKSchedule {
              tile.keys * key_tiles(keys_of(request, first_row, clamped(first_row + tile.rows, 0, rows)));
     };
     const int last = cost(tile_groups - 1);
-    if (tile_groups == 1 || (window > 0 && request.first_position + request.queries / 2 >= window))
-      return {request, tile_groups, last, 0};
+    if (tile_groups == 1) return {request, 1, last};
+    // Only one request can have most of the tokens.
+    const int round = 2 * block_groups;
+    const int in_rounds =
+        request.queries > (end_token - first_token) / 2 ? tile_groups * head_steps / round * round : 0;
+    if (window > 0 && request.first_position + request.queries / 2 >= window)
+      return {request, tile_groups, last, 0, in_rounds};
     const int base = cost(0);
-    return {request, tile_groups, base, last > base ? (last - base) / (tile_groups - 1) : 0};
+    return {request, tile_groups, base, last > base ? (last - base) / (tile_groups - 1) : 0, in_rounds};
   }
 
+  /// Of what the rounds leave.
   [[nodiscard]] TURNOUT_HOST_DEVICE int64_t total_of(const RequestCost& cost) const {
-    return cost.before(cost.tile_groups) * head_steps;
+    return cost.of_pair() * (cost.tile_groups * head_steps - cost.in_rounds) / 2;
   }
 
  private:
@@ -254,68 +278,86 @@ struct QueryRow {
 
 /// Where a block group's range starts.
 struct RangeStart {
-  /// `request_count` if there is no work left for this group.
   int request = 0;
-  /// The cost of that request that earlier ranges cover.
-  int64_t offset = 0;
-  int64_t range_cost = 0;
-  /// Less than `range_cost` for the last group, so that it skips the empty requests that pad a batch.
-  int64_t length = 0;
   RequestCost cost;
+  /// The first tile group, and how much of its cost earlier ranges cover.
+  int index = 0;
+  int covered = 0;
+  /// Capped at `max_tile_cost`, to fit 32 bits.
+  int range_cost = 0;
+  /// Less than a range for the last group, so that it skips the empty requests that pad a batch. 0 if there
+  /// is no work left for this group.
+  int64_t length = 0;
+
+  /// Earlier ranges cover `offset` of the request's cost.
+  static TURNOUT_HOST_DEVICE RangeStart of(int request, const RequestCost& cost, int64_t offset,
+                                           int64_t range_cost, int64_t length) {
+    const int64_t pairs = offset < cost.of_pair() ? 0 : offset / cost.of_pair();
+    const int index = cost.in_rounds + 2 * static_cast<int>(pairs);
+    const int64_t in_pair = offset - pairs * cost.of_pair();
+    const int first = cost.of(cost.tile_group_at(index));
+    return {request,
+            cost,
+            in_pair < first ? index : index + 1,
+            static_cast<int>(in_pair < first ? in_pair : in_pair - first),
+            static_cast<int>(range_cost < max_tile_cost ? range_cost : max_tile_cost),
+            length};
+  }
 };
 
-/// Yields one block's splits, in order.
+/// All that a block learns from the whole batch.
+struct BlockStart {
+  RangeStart range;
+  /// The request that has rounds, or -1.
+  int long_request = -1;
+};
+
+/// Yields one block's splits, in order: those of the rounds, and then its range's.
 class RangeIterator {
  public:
-  TURNOUT_HOST_DEVICE RangeIterator(const StreamKSchedule& schedule, int block, const RangeStart& start)
-      : block_(block),
-        request_(start.request),
-        left_(start.length),
-        range_cost_(static_cast<int>(start.range_cost < max_tile_cost ? start.range_cost : max_tile_cost)),
-        cost_(start.cost) {
-    if (request_ >= schedule.request_count) return;
-    const int64_t head_cost = cost_.before(cost_.tile_groups);
-    head_step_ = start.offset < head_cost ? 0 : static_cast<int>(start.offset / head_cost);
-    const int64_t offset = start.offset - head_step_ * head_cost;
-    for (int end = cost_.tile_groups; end - tile_group_ > 1;) {
-      const int middle = (tile_group_ + end) / 2;
-      if (cost_.before(middle) <= offset) {
-        tile_group_ = middle;
-      } else {
-        end = middle;
-      }
-    }
-    covered_ = static_cast<int>(offset - cost_.before(tile_group_));
+  TURNOUT_HOST_DEVICE RangeIterator(const StreamKSchedule& schedule, int block, const BlockStart& start)
+      : block_(block), request_(start.long_request) {
+    if (request_ < 0) return;
+    cost_ = schedule.cost_of(request_);
+    // As at the end of a round before the first.
+    index_ = 2 * (block / schedule.blocks_per_group - schedule.block_groups + 1);
   }
 
-  /// Valid before the first `next`.
-  [[nodiscard]] TURNOUT_HOST_DEVICE MergeTask merge_task(const StreamKSchedule& schedule) const {
-    if (covered_ == 0) return {};
-    const int before = ceil_div(covered_, range_cost_);
-    return {rows(schedule), block_ - before * schedule.blocks_per_group,
-            before + ceil_div(cost_.of(tile_group_) - covered_, range_cost_)};
+  static TURNOUT_HOST_DEVICE MergeTask merge_task(const StreamKSchedule& schedule, int block,
+                                                  const BlockStart& start) {
+    RangeIterator at(schedule, block, {});
+    at.enter(start.range);
+    if (at.covered_ == 0) return {};
+    const int range_cost = start.range.range_cost;
+    const int tile_group = at.cost_.tile_group_at(at.index_);
+    const int before = ceil_div(at.covered_, range_cost);
+    return {at.rows(schedule, tile_group), block - before * schedule.blocks_per_group,
+            before + ceil_div(at.cost_.of(tile_group) - at.covered_, range_cost)};
   }
 
   /// Returns false at the end of the range.
   template <bool MaySegment = true>
-  TURNOUT_HOST_DEVICE bool next(const StreamKSchedule& schedule, Split& split) {
-    while (left_ > 0 && request_ < schedule.request_count) {
-      if (tile_group_ == cost_.tile_groups) {
-        next_head(schedule);
+  TURNOUT_HOST_DEVICE bool next(const StreamKSchedule& schedule, const BlockStart& start, Split& split) {
+    while (left_ > 0 || next_round(schedule, start)) {
+      if (index_ == cost_.tile_groups * schedule.head_steps) {
+        if (++request_ == schedule.request_count) break;
+        cost_ = schedule.cost_of(request_);
+        index_ = cost_.in_rounds;
         continue;
       }
-      const int cost = cost_.of(tile_group_);
+      const int tile_group = cost_.tile_group_at(index_);
+      const int cost = cost_.of(tile_group);
       const int from = covered_;
       const int first = from - segmented_;
       split.resumes = first < from;
       const int end = left_ < cost - from ? from + static_cast<int>(left_) : cost;
       split.continues = MaySegment && end - from > schedule.segment_keys;
       const int to = split.continues ? from + schedule.segment_keys : end;
-      split.rows = rows(schedule);
+      split.rows = rows(schedule, tile_group);
       left_ -= to - from;
       covered_ = split.continues ? to : 0;
       segmented_ = split.continues ? to - first : 0;
-      tile_group_ += split.continues ? 0 : 1;
+      index_ += split.continues ? 0 : 1;
       if (split.rows.count == 0) continue;
       const KeyRange keys =
           schedule.keys_of(cost_.request, split.rows.first_row, split.rows.first_row + split.rows.count);
@@ -330,20 +372,33 @@ class RangeIterator {
   }
 
  private:
-  [[nodiscard]] TURNOUT_HOST_DEVICE TileRows rows(const StreamKSchedule& schedule) const {
-    const int member = block_ & (schedule.blocks_per_group - 1);
-    const int first_row = tile_group_ * schedule.tile_group_rows.value() +
+  /// After the last round, it enters the range. Returns whether there is any work left.
+  TURNOUT_HOST_DEVICE bool next_round(const StreamKSchedule& schedule, const BlockStart& start) {
+    if (index_ > cost_.in_rounds) return false;
+    index_ += 2 * (schedule.block_groups - 1);
+    left_ = cost_.of_pair();
+    if (index_ >= cost_.in_rounds) enter(start.range);
+    return left_ > 0;
+  }
+
+  TURNOUT_HOST_DEVICE void enter(const RangeStart& range) {
+    left_ = range.length;
+    if (left_ == 0) return;
+    request_ = range.request;
+    cost_ = range.cost;
+    index_ = range.index;
+    covered_ = range.covered;
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE TileRows rows(const StreamKSchedule& schedule, int tile_group) const {
+    // A later tile sees more keys, so the blocks swap places within a pair.
+    const int member = (block_ ^ -(index_ & 1)) & (schedule.blocks_per_group - 1);
+    const int head_step = cost_.head_step_at(index_);
+    const int first_row = tile_group * schedule.tile_group_rows.value() +
                           (schedule.across_heads ? 0 : member * schedule.tile.rows);
     return {cost_.request.first_token, first_row,
             clamped(cost_.request.queries * schedule.gqa_group.value() - first_row, 0, schedule.tile.rows),
-            schedule.across_heads ? head_step_ * schedule.blocks_per_group + member : head_step_};
-  }
-
-  TURNOUT_HOST_DEVICE void next_head(const StreamKSchedule& schedule) {
-    tile_group_ = 0;
-    if (cost_.tile_groups > 0 && ++head_step_ < schedule.head_steps) return;
-    head_step_ = 0;
-    if (++request_ < schedule.request_count) cost_ = schedule.cost_of(request_);
+            schedule.across_heads ? head_step * schedule.blocks_per_group + member : head_step};
   }
 
   /// The key at which a tile is split once `spent` of its `cost` is spent. The overhead is spent first.
@@ -359,12 +414,10 @@ class RangeIterator {
 
   int block_;
   int request_;
-  int64_t left_;
-  /// Capped at `max_tile_cost`, to fit 32 bits.
-  int range_cost_;
+  /// Of the round, or of the range.
+  int64_t left_ = 0;
   RequestCost cost_;
-  int head_step_ = 0;
-  int tile_group_ = 0;
+  int index_ = 0;
   /// How much of the current tile group's cost is covered, and how much of that by this block's own segments.
   int covered_ = 0;
   int segmented_ = 0;

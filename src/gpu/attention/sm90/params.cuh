@@ -98,8 +98,8 @@ struct WgmmaParams : HopperParams {
   TmaCache key_tma;
   TmaCache value_tma;
 
-  __device__ void publish_merge_task(const RangeStart& start) const {
-    publish(RangeIterator(schedule, static_cast<int>(blockIdx.x), start).merge_task(schedule));
+  __device__ void publish_merge_task(const BlockStart& start) const {
+    publish(RangeIterator::merge_task(schedule, static_cast<int>(blockIdx.x), start));
   }
 };
 

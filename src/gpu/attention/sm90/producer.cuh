@@ -119,6 +119,9 @@ class SplitPipeline {
 
   __device__ void release() { pipeline_.consumer_release({}); }
 
+  /// Each producer warp's iterator waits here between splits, which saves it a dozen registers.
+  RangeIterator ranges[warpgroup_warps];
+
  private:
   /// At a `write`, the last two splits may still be in use, but none before them.
   static constexpr uint32_t capacity = 4;
@@ -135,12 +138,15 @@ __device__ inline LaneRow lane_query(const LoadParams& params, const TileRows& r
 /// A `Loader` has `lane_key_row()`, `load_queries(split)` and `step(split, key, starts, finishes)`. A step
 /// starts to load the tile of `key`, and finishes the one started `lag` steps before.
 template <bool MaySegment = true, class Lookup = KeyLookup, class Params, class Loader>
-__device__ __forceinline__ void produce(const Params& params, const RangeStart& start, SplitPipeline& splits,
+__device__ __forceinline__ void produce(const Params& params, const BlockStart& start, SplitPipeline& splits,
                                         Loader loader) {
   RangeIterator range(params.schedule, static_cast<int>(blockIdx.x), start);
+  RangeIterator& saved = splits.ranges[warp_index()];
   uint32_t count = 0;
-  Split split;
-  for (; range.template next<MaySegment>(params.schedule, split); ++count) {
+  for (Split split; range.template next<MaySegment>(params.schedule, start, split); ++count, range = saved) {
+    __syncwarp();
+    if (lane_index() == 0) saved = range;
+    __syncwarp();
     Lookup lookup(params, split, loader.lane_key_row());
     if (threadIdx.x == 0) splits.write(count, split);
     const int tiles = params.schedule.key_tiles(split.keys);
