@@ -66,6 +66,16 @@ def test_more_tiles_than_multiprocessors(gpu_target):
         gpu_target.check_case(Case(format, tokens=tokens, experts=32, top_k=4, hidden=1056, intermediate=736))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gate_layout", GATE_LAYOUTS)
+def test_crowded_experts_beside_nearly_empty_ones(gpu_target, gate_layout):
+    """In prefill, two blocks then divide each slot tile."""
+    counts = torch.tensor([1, 2, 17, 0, 288, 289, 577, 33])
+    sizes = {"tokens": int(counts.sum()), "experts": len(counts), "top_k": 1, "hidden": 288}
+    problem = Case("dense", gate_layout=gate_layout, **sizes).build("cuda")
+    gpu_target.check(problem._replace(ids=torch.repeat_interleave(counts).to(problem.ids)[:, None]))
+
+
 EVERY_DECODER = [*((each, "native") for each in FORMATS), ("mxfp4", "fp8"), ("fp8", "fp8")]
 
 

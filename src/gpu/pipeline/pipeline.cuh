@@ -58,6 +58,8 @@ class Pipeline {
   /// Waits until the stage is full.
   __device__ void consumer_wait(const State& at) { full_barrier(at).wait(at.phase); }
   __device__ void consumer_release(const State& at) { done_[1][at.index].arrive(); }
+  /// For the consumers of another block, whose stages this block's producer fills too.
+  __device__ Mbarrier& empty_barrier(const State& at) { return done_[1][at.index]; }
   /// Whether all the consumers have released the stage. A whole warp asks.
   [[nodiscard]] __device__ bool is_released(const State& at) {
     return done_[1][at.index].test_wait(at.phase);

@@ -19,6 +19,12 @@ __device__ inline uint32_t mapa(uint32_t own, int rank) {
   return other;
 }
 
+/// Arrives on another block's barrier. It publishes no writes to that block.
+__device__ inline void arrive_remote(const Mbarrier& barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(barrier.address(), rank))
+               : "memory");
+}
+
 /// Stores to another block's `to`, and counts the bytes on its `barrier`. That needs no fence.
 __device__ inline void st_async(float4* to, float4 values, const Mbarrier& barrier, int rank) {
   asm volatile(
@@ -34,6 +40,14 @@ __device__ inline void st_async(float2* to, float2 values, const Mbarrier& barri
           mapa(shared_address(to), rank)),
       "f"(values.x), "f"(values.y), "r"(mapa(barrier.address(), rank))
       : "memory");
+}
+
+template <class Word>
+__device__ inline void st_async(Word* to, Word value, const Mbarrier& barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   mapa(shared_address(to), rank)),
+               "r"(__builtin_bit_cast(uint32_t, value)), "r"(mapa(barrier.address(), rank))
+               : "memory");
 }
 
 }  // namespace turnout::gpu

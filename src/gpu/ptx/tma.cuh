@@ -27,6 +27,17 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap& map, int4 at, co
       : "memory");
 }
 
+/// `tma_load` to the same place, and on the same barrier, in each of the cluster's blocks that has a bit in
+/// `ranks`.
+__device__ inline void tma_load_multicast(uint32_t to, const CUtensorMap& map, int4 at,
+                                          const Mbarrier& barrier, uint16_t ranks, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
 /// Brings to L2 what `tma_load` would copy.
 __device__ inline void tma_prefetch(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),

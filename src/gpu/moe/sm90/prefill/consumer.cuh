@@ -61,7 +61,10 @@ class MainloopBase {
   using State = typename Config<Decoder>::State;
 
   __device__ __forceinline__ MainloopBase(SharedStorage<Decoder>& shared, State& state, const Gemm& gemm)
-      : shared_(shared), state_(state), blocks_(uniform(gemm.weight.columns / block_columns)) {}
+      : shared_(shared),
+        state_(state),
+        blocks_(uniform(gemm.weight.columns / block_columns)),
+        tells_cluster_(can_cluster(Decoder::bits) && shared.in_cluster && lane_index() == 0) {}
 
   __device__ void start_tile(int /*row_tile*/) {}
 
@@ -99,12 +102,16 @@ class MainloopBase {
     return previous;
   }
 
-  __device__ __forceinline__ void release(State state) { shared_.pipeline.consumer_release(state); }
+  __device__ __forceinline__ void release(State state) {
+    shared_.pipeline.consumer_release(state);
+    if (tells_cluster_) arrive_remote(shared_.pipeline.empty_barrier(state), 1 - cluster_rank());
+  }
 
  private:
   SharedStorage<Decoder>& shared_;
   State& state_;
   int blocks_;
+  bool tells_cluster_;
 };
 
 }  // namespace turnout::gpu::sm90::prefill

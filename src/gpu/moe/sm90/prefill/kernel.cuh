@@ -3,6 +3,8 @@
 // Tile: 256 weight rows, wgmma's A operand, dequantised in registers, by up to 144 slots, its N.
 // Warp roles: two consumer warpgroups take 128 rows each and do their own epilogue. Of the producer
 //   warpgroup, two warps gather inputs by cp.async, one loads weights by TMA, and one schedules.
+//   With 16-bit weights and many slots, two blocks form a cluster. They divide a slot tile, and each
+//   multicasts half of its weights.
 // Shared memory: three to six stages of weights, inputs and scales: up to 216 KiB, one block per SM.
 // Bound: memory bandwidth while slot tiles are narrow, then the tensor cores.
 #pragma once
@@ -91,15 +93,24 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
     prefill_kernel(const __grid_constant__ Params params) {
   constexpr int producer_warps = warpgroup_size / warp_size;
   auto& shared = tile_storage<SharedStorage<Decoder>>();
+  const bool in_cluster = params.in_cluster<Decoder>();
   if (threadIdx.x == 0) {
     shared.pipeline.initialize(1 + (gather_warps + (Decoder::staged_scales ? 1 : 0)) * warp_size,
-                               consumer_warps * warp_size);
+                               consumer_warps * (warp_size + (in_cluster ? 1 : 0)));
     shared.queue.initialize(consumer_warps + gather_warps + 1);
     shared.work_wanted.initialize(1);
+    if (can_cluster(Decoder::bits)) {
+      for (Mbarrier& barrier : shared.number_sent) barrier.initialize(1);
+      shared.in_cluster = in_cluster;
+    }
     fence_barrier_init();
   }
   if (threadIdx.x < 2) prefetch_tensor_map(params.gemms[threadIdx.x].map);
   __syncthreads();
+  if (in_cluster) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
   if (threadIdx.x == 0) prefetch_first_stages<Decoder>(params);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
@@ -127,7 +138,7 @@ void launch_kernel(const MoeCall& call, const Params& params) {
                 "This format's row in sm90/formats.h disagrees with its decoder.");
   launch<prefill_kernel<Decoder>>("launching the prefill kernel",
                                   {call.device.multiprocessors, Config<Decoder>::threads,
-                                   sizeof(SharedStorage<Decoder>), call.stream, Start::early},
+                                   sizeof(SharedStorage<Decoder>), call.stream, Start::early, params.cluster},
                                   params);
 }
 

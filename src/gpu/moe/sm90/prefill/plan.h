@@ -33,6 +33,17 @@ inline InputForm input_form(const ExpertsData& experts) {
           experts.fp8_inputs() ? 1 : 2};
 }
 
+/// Two blocks can form a cluster, which takes slot tiles of twice the width and loads their weights once.
+/// Only 16-bit weights are most of what a block loads.
+TURNOUT_HOST_DEVICE constexpr bool can_cluster(int weight_bits) { return weight_bits == 16; }
+
+inline int cluster_size(const MoeProblem& problem, const DeviceFacts& device) {
+  const ExpertsData& experts = *problem.experts;
+  // On an H200, clusters cost qwen3-30b 4% at 128 slots for each expert, and gain 8% at 192 and 2% at 512.
+  const bool pays = problem.slots() / experts.map.global_count > max_width;
+  return pays && can_cluster(traits_of(experts.down.format).bits) && device.multiprocessors % 2 == 0 ? 2 : 1;
+}
+
 /// wgmma reads inputs straight from shared memory, so packed weights need a permuted or quantised copy of x.
 inline bool copies_inputs(const MoeProblem& problem) {
   return traits_of(problem.experts->down.format).bits < 16;

@@ -63,7 +63,8 @@ void run_with(const MoeCall& call) {
                 problem.top_k,
                 FastDivmod(slots_per_row(problem)),
                 prefetched_stages(problem),
-                discards_slot_outputs(call)};
+                discards_slot_outputs(call),
+                cluster_size(problem, call.device)};
   auto& [gate_up, down] = params.gemms;
   // Far more outputs than L2 holds are written back sooner, and more cheaply, if the weights crowd them out.
   constexpr int64_t max_cached_output_bytes = int64_t{128} << 20;
@@ -78,7 +79,7 @@ void run_with(const MoeCall& call) {
                                   experts.down_input_scale);
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
 
-  const TileShape shape = tile_shape(problem);
+  const TileShape shape{tile_shape(problem).width * params.cluster, width_step * params.cluster};
   if (copies_inputs(problem)) {
     // The copy hides a one-launch sort of any size, if a token has some 256 channels for each of its slots.
     launch_sort_and_copy(call, shape, input_form(experts));

@@ -87,7 +87,7 @@ __device__ __forceinline__ void load_weights(const Params& params, SharedStorage
     const uint64_t policy =
         gemm.evict_first && work.sole_reader ? evict_first_policy() : evict_normal_policy();
     // Where memory bounds the kernel, 256 bytes of a row at once come 1% faster than 128.
-    const bool in_pairs = C::row_bytes == 128 && work.sole_reader;
+    const bool in_pairs = C::row_bytes == 128 && work.sole_reader && !params.in_cluster<Decoder>();
     int stages_before_request = max((work.end_tile - work.first_tile) * gemm.k_iters - C::stages, 0);
 #pragma unroll 1
     for (int row_tile = work.first_tile; row_tile < work.end_tile; ++row_tile) {
@@ -108,10 +108,16 @@ __device__ __forceinline__ void load_weights(const Params& params, SharedStorage
         if (elect_one()) {
           const int byte = k * C::row_bytes;
           full.arrive_expect_tx(sizeof stage.weights);
-          tma_load(shared_address(stage.weights[0]), gemm.map, gemm.box(work.expert, row_tile, 0, byte), full,
-                   policy);
-          tma_load(shared_address(stage.weights[half_rows]), gemm.map,
-                   gemm.box(work.expert, row_tile, 1, byte), full, policy);
+          if (params.in_cluster<Decoder>()) {
+            const int half = cluster_rank();
+            tma_load_multicast(shared_address(stage.weights[half * half_rows]), gemm.map,
+                               gemm.box(work.expert, row_tile, half, byte), full, 0b11, policy);
+          } else {
+            tma_load(shared_address(stage.weights[0]), gemm.map, gemm.box(work.expert, row_tile, 0, byte),
+                     full, policy);
+            tma_load(shared_address(stage.weights[half_rows]), gemm.map,
+                     gemm.box(work.expert, row_tile, 1, byte), full, policy);
+          }
         }
         if constexpr (Decoder::staged_scales) {
           scales.load(k, stage);
@@ -121,6 +127,10 @@ __device__ __forceinline__ void load_weights(const Params& params, SharedStorage
     }
   });
   cp_async_wait_all();
+  if (!params.in_cluster<Decoder>()) return;
+    // The block must outlast the other's arrivals on its barriers.
+#pragma unroll 1
+  for (int left = C::stages; left > 0; --left, state.advance()) shared.pipeline.producer_acquire(state);
 }
 
 /// TMA cannot gather, so eight threads copy each slot's 128 bytes by cp.async. They reach wgmma through the

@@ -97,6 +97,29 @@ class ProgressSignaler {
   int pending_ = 0;
 };
 
+/// The number of the block's next work tile. A cluster's first block takes it for both. It
+/// cannot get further ahead than its queue is deep, since the two fill each other's stages.
+template <class Decoder>
+__device__ __forceinline__ int next_number(const Params& params, SharedStorage<Decoder>& shared,
+                                           ProgressSignaler& signaler, WorkQueue<WorkTile>::State state,
+                                           PipelineState<1> request) {
+  const bool follows = params.in_cluster<Decoder>() && cluster_rank() == 1;
+  Mbarrier& sent = shared.number_sent[state.index];
+  if (follows && lane_index() == 0) sent.arrive_expect_tx(sizeof(int));
+  signaler.signal_until([&] {
+    return signaler.pending() < WorkQueue<WorkTile>::depth &&
+           (follows ? sent.test_wait(state.phase) : shared.work_wanted.test_wait(request.phase));
+  });
+  if (follows) {
+    sent.wait_for_cluster(state.phase);
+    return shared.numbers[state.index];
+  }
+  const int number = uniform(lane_index() == 0 ? atomicAdd(&params.sorted.header->progress, 1) : 0);
+  if (params.in_cluster<Decoder>() && lane_index() == 0)
+    st_async(&shared.numbers[state.index], number, sent, 1);
+  return number;
+}
+
 /// A work tile of down waits for gate_up's of the same slots. Those have lower numbers, so running blocks
 /// hold them already: the wait ends however few blocks are resident.
 template <class Decoder>
@@ -106,12 +129,14 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
   ProgressSignaler signaler(params, shared.queue);
   // The first work tile needs no request.
   for (auto request = PipelineState<1>::before_start(1);; request.advance()) {
-    signaler.signal_until([&] {
-      return signaler.pending() < WorkQueue<WorkTile>::depth && shared.work_wanted.test_wait(request.phase);
-    });
-    const int number = uniform(lane_index() == 0 ? atomicAdd(&params.sorted.header->progress, 1) : 0);
-    const WorkTileInfo info = work_tile_at(params, number, slot_tiles);
+    WorkTileInfo info =
+        work_tile_at(params, next_number(params, shared, signaler, state, request), slot_tiles);
     if (info.gemm < 0) break;
+    if (params.in_cluster<Decoder>()) {
+      // Of an odd count, both blocks take the middle slot, and write the same bits.
+      info.first += cluster_rank() * (info.count / 2);
+      info.count -= info.count / 2;
+    }
     const Gemm& gemm = params.gemms[info.gemm];
     WorkTile& work = shared.queue.acquire(state);
     if (lane_index() == 0) static_cast<WorkTileInfo&>(work) = info;
@@ -127,8 +152,9 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
     find_input_rows(params, info, work);
     const int32_t* progress = &params.sorted.tiles()[info.slot_tile].progress;
     if (info.gemm == down_gemm)
-      signaler.signal_until(
-          [&] { return uniform(load_acquire(progress)) == params.gemms[gate_up_gemm].row_tiles; });
+      signaler.signal_until([&] {
+        return uniform(load_acquire(progress)) == params.gemms[gate_up_gemm].row_tiles * params.cluster;
+      });
     shared.queue.commit(state);
     signaler.add_pending();
   }

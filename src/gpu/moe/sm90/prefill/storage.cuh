@@ -4,6 +4,7 @@
 #include "gpu/moe/sm90/gemm.cuh"
 #include "gpu/moe/sm90/prefill/plan.h"
 #include "gpu/pipeline/named_barrier.cuh"
+#include "gpu/ptx/cluster.cuh"
 #include "gpu/ptx/wgmma.cuh"
 
 namespace turnout::gpu::sm90::prefill {
@@ -112,7 +113,17 @@ struct Params {
   int prefetched_stages;
   /// The slot outputs stay in L2 for the combine, as far as they fit.
   bool evict_outputs_last;
+  /// In blocks: 1 or 2.
+  int cluster;
+
+  template <class Decoder>
+  [[nodiscard]] __device__ bool in_cluster() const {
+    return can_cluster(Decoder::bits) && cluster > 1;
+  }
 };
+
+/// Of a block in a cluster.
+__device__ inline int cluster_rank() { return static_cast<int>(blockIdx.x % 2); }
 
 /// Consecutive row tiles of one expert, by the slot tile at positions `first` to `first + count - 1`.
 struct WorkTileInfo {
@@ -159,6 +170,11 @@ struct SharedStorage {
   /// The weights' producer arrives as its loads run out. Only then does the scheduler take another work tile,
   /// so that the last ones go to the blocks that are free first.
   Mbarrier work_wanted;
+  /// A cluster's first block sends the second the numbers of their work tiles.
+  Mbarrier number_sent[WorkQueue<WorkTile>::depth];
+  int numbers[WorkQueue<WorkTile>::depth];
+  /// Whether the consumers release each stage to the other block too.
+  bool in_cluster;
 };
 
 /// Instantiated in instances/, a file for each decoder, which bounds the time that any one takes to compile.
