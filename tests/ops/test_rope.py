@@ -7,7 +7,7 @@ import torch
 import attention_oracle
 import turnout
 from ops.attention_cases import ATTENTION, Pages
-from ops.attention_harness import assert_attends, is_short
+from ops.attention_harness import AttentionTarget, assert_attends, is_short
 from ops.cases import DTYPES, Draw
 from ops.harness import LAYOUTS, POISON, assert_same, swapped
 from ops.rope_harness import HEAD_AXES, TABLE_ROWS, Rope, attended, check_rope_attention, check_rope_write_mla
@@ -225,6 +225,22 @@ def test_no_tokens(device):
 @pytest.mark.parametrize("format", ["plain", "e4m3", "e4m3fnuz", "grouped"])
 def test_mla(device, format, dtype, rope):
     check_rope_write_mla(rope.mla(device, format, dtype))
+
+
+@every_rope
+@pytest.mark.parametrize(("dim", "dtype"), [(64, "bf16"), (128, "fp16")])
+def test_a_batch_that_is_written_by_whole_heads(auto, dim, dtype, rope):
+    sizes = {"heads": 18, "kv_heads": 3, "key_dim": dim, "value_dim": dim, "dtype": dtype}
+    case = ATTENTION.but(requests=((130, 130), (1, 9)), padding=(1, 2), **sizes)
+    _check(AttentionTarget(auto.device), case, rope)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_large_mla_batch_with_a_position_outside_the_table(device, interleaved):
+    call = NORMED.but(interleaved=interleaved).mla(device, tokens=131, heads=37)
+    call["positions"][4] = TABLE_ROWS
+    assert check_rope_write_mla(call)[4].isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "gpu/cache/prepare.cuh"
+#include "gpu/cache/whole_heads.h"
 #include "gpu/runtime/device.cuh"
 #include "gpu/runtime/fast_divmod.h"
 #include "gpu/runtime/launch.h"
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(warps* warp_size) write_kernel(const __grid_co
 }  // namespace
 
 void write_cache(const CacheWrite& call) {
+  if (try_write_whole_heads(call)) return;
   WriteParams params{call, {}, {}, {}, {}};
   for (int which = 0; which < 3; ++which) {
     const CachePart& part = call.parts[which];

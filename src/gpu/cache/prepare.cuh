@@ -38,6 +38,11 @@ struct Angles {
   }
 };
 
+/// What a row with this sum of squares is multiplied by, before the norm's weights.
+__device__ __forceinline__ float norm_factor(const CacheWrite& call, const CachePart& part, float squares) {
+  return fast_rsqrt(fmaf(squares, fast_reciprocal(static_cast<float>(part.dim)), call.epsilon));
+}
+
 /// The codes of a vector after the part's norm and rotation. All the row's lanes call this. `Lanes` is 0, or
 /// says that a row has just so many vectors.
 template <DType Type, int Lanes = 0>
@@ -79,8 +84,7 @@ __device__ __forceinline__ uint4 prepared_vector(const CacheWrite& call, const C
       for (int distance = at.lanes / 2; distance > 0; distance /= 2)
         squares += shuffle_xor(squares, distance);
     }
-    const float factor =
-        fast_rsqrt(fmaf(squares, fast_reciprocal(static_cast<float>(part.dim)), call.epsilon));
+    const float factor = norm_factor(call, part, squares);
     const Fp32x8 weights[2] = {{own_weights, Type}, {partner_weights, Type}};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
