@@ -35,6 +35,27 @@ struct WithOptions {
     return result.object;
   }
 
+  static bool call_router_and_moe(const AlignedRows& x, const AlignedRows& norm, float norm_epsilon,
+                                  const std::optional<AlignedRows>& residual,
+                                  const std::optional<Tensor>& summed, const Tensor& weight,
+                                  const std::optional<Tensor>& weight_bias, const Tensor& normed,
+                                  const Experts& experts, const Tensor& logits, int top_k, const Tensor& out,
+                                  Score score, bool normalize, float epsilon,
+                                  const std::optional<Tensor>& bias, int groups, int top_groups, float scale,
+                                  const std::optional<Tensor>& padding, const Options&... options) {
+    const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale, padding};
+    const RouterInputs inputs{x, {norm, norm_epsilon, residual, summed}, weight, weight_bias};
+    const std::optional<Tensor> no_workspace;
+    Launch launch(x);
+    const WorkspaceSource scratch = launch.workspace(no_workspace);
+    bool ran = false;
+    launch.run([&](Stream stream) {
+      ran = try_router_and_moe(inputs, normed, experts, logits, top_k, out, scratch, routing, {options...},
+                               stream);
+    });
+    return ran;
+  }
+
   static nb::object call_reference(const AlignedRows& x, const Experts& experts, const Tensor& ids,
                                    const Tensor& gates, const Options&... options) {
     Launch launch(x);
@@ -57,6 +78,12 @@ struct WithOptions {
         "top_groups, scale, padding, out, workspace, " +
             run,
         call_moe_from_logits);
+    def(module,
+        "try_router_and_moe(x, norm, norm_epsilon, residual, summed, weight, weight_bias, normed, "
+        "experts: Experts, logits, top_k, out, score, normalize, epsilon, bias, groups, top_groups, scale, "
+        "padding, " +
+            names + ") -> bool",
+        call_router_and_moe);
     def(module, "reference_moe(x, experts: Experts, ids, gates, " + run, call_reference);
     def(module,
         "explain(device: DeviceFacts | None, experts: Experts, tokens, top_k, dtype: DType, " + names +

@@ -39,6 +39,10 @@ VARIANTS = {
     "glm_moe_dsa": ("glm_moe_dsa", {"index_topk": 60}),
     "granite's multipliers": ("granitemoe", GRANITE),
     "uncompressed queries": ("deepseek_v2", {"q_lora_rank": None}),
+    "deepseek's heads": (
+        "deepseek_v2",
+        {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    ),
     "rope by halves": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True}),
     "heads' norms": ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}),
     "shared expert apart": ("deepseek_v3", {"n_shared_experts": 40, "moe_intermediate_size": 32}),
@@ -88,11 +92,23 @@ def counting_calls():
     def counted(name, function):
         return lambda *arguments: calls.update([name]) or function(*arguments)
 
+    def short(*arguments, **options):
+        out = try_absorbed_mla(*arguments, **options)
+        calls.update(["short"] * (out is not None))
+        return out
+
+    def routed(*arguments, **options):
+        ran = try_router_and_moe(*arguments, **options)
+        calls.update(["linear", "moe_from_logits"] * ran)
+        return ran
+
     def call(module, *arguments, **options):
         calls.update(["own"] * type(module).__name__.endswith("DecoderLayer"))
         return call_module(module, *arguments, **options)
 
     counters = {name: counted(name, getattr(_native, name)) for name in OPERATIONS}
+    try_absorbed_mla, counters["try_absorbed_mla"] = _native.try_absorbed_mla, short
+    try_router_and_moe, counters["try_router_and_moe"] = _native.try_router_and_moe, routed
     with mock.patch.multiple(_native, **counters), mock.patch.object(nn.Module, "__call__", call):
         yield calls
 
@@ -103,7 +119,7 @@ def assert_fused(model, exact):
         logits = torch.stack([stepped_logits(runner, ids, STEPS) for ids in texts])
     assert calls["own"] == 0
     layers = len(texts) * len(STEPS) * len(model.model.layers)
-    assert calls["rope_attention"] + calls["rope_write_mla"] == layers
+    assert calls["rope_attention"] + calls["rope_write_mla"] + calls["short"] == layers
     expected = exact(texts).logits
     for rows in (slice(STEPS[0]), slice(STEPS[0], None)):
         assert_same_logits(logits[:, rows], expected[:, rows])

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from ops import attention_harness, linear_harness
 from ops.attention_harness import AttentionTarget
@@ -38,6 +39,12 @@ def gpu_target(request):
 def auto(request):
     """Every back end, with the kernel that its plan chooses."""
     return request.param
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it needs a Hopper GPU")
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ class Rope(Described):
         }
 
 
-def _rotated(call, name, norm=None):
+def rotated(call, name, norm=None):
     heads = call[name] if call[name].dim() == 3 else call[name][:, None]
     rotation = {each: call[each] for each in ROTATION}
     return attention_oracle.rope(heads, **rotation, norm=call.get(norm), epsilon=call["epsilon"])
@@ -84,7 +84,7 @@ def _memory(tensor):
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-class _Written:
+class Written:
     """The caches' slots that a call writes. They get NaN first, so that a stale read shows."""
 
     def __init__(self, call, *names):
@@ -130,7 +130,7 @@ class _Written:
 
 def attended(call):
     """The answer over the caches as they are now, so the new tokens must have been written."""
-    q = _rotated(call, "q", "q_norm").to(call["q"].dtype)
+    q = rotated(call, "q", "q_norm").to(call["q"].dtype)
     names = "k_cache v_cache block_table query_starts kv_lens scale window sinks softcap k_scale v_scale"
     return attention_oracle.attention(q, **{name: call[name] for name in names.split()})
 
@@ -139,11 +139,11 @@ def check_rope_attention(target, call, label="", poison=POISON):
     """Returns the result, and the answer. It leaves NaN in the written slots."""
     for each in (*target.others(call), target):
         named, dtype = f"{label} on {each.plan(call).kernel}: ", call["q"].dtype
-        written, inputs = _Written(call, "k_cache", "v_cache"), {name: call[name].clone() for name in "qkv"}
+        written, inputs = Written(call, "k_cache", "v_cache"), {name: call[name].clone() for name in "qkv"}
         actual = each.run(call, poison)
         for name, before in inputs.items():
             assert_same(f"{named}the input {name}", raw(call[name]), raw(before), HEAD_AXES)
-        written.assert_holds(named, "k_cache", _rotated(call, "k", "k_norm"), dtype, call["k_scale"])
+        written.assert_holds(named, "k_cache", rotated(call, "k", "k_norm"), dtype, call["k_scale"])
         written.assert_holds(named, "v_cache", call["v"], dtype, call["v_scale"])
         expected = attended(call)
         written.assert_nothing_else_changed(named)
@@ -154,16 +154,19 @@ def check_rope_attention(target, call, label="", poison=POISON):
     return actual, expected
 
 
-def check_rope_write_mla(call, label=""):
-    q, written = call["q_rope"], _Written(call, "cache")
-    out = Guarded(q.shape, q.dtype, q.device)
-    assert turnout.rope_write_mla(**call, out=out.tensor) is out.tensor
-    out.assert_intact("out")
-    assert_rounded_once(f"{label}out", out.tensor, _rotated(call, "q_rope"), q.dtype, HEAD_AXES)
+def new_mla_rows(call):
     latent = call["latent"].double()
     if call["norm"] is not None:
         latent = oracle.rms_norm(call["latent"], call["norm"], call["epsilon"])[0]
-    row = torch.cat((latent, _rotated(call, "rope")[:, 0]), 1)
-    written.assert_holds(label, "cache", row, q.dtype, call["cache_scale"])
+    return torch.cat((latent, rotated(call, "rope")[:, 0]), 1)
+
+
+def check_rope_write_mla(call, label=""):
+    q, written = call["q_rope"], Written(call, "cache")
+    out = Guarded(q.shape, q.dtype, q.device)
+    assert turnout.rope_write_mla(**call, out=out.tensor) is out.tensor
+    out.assert_intact("out")
+    assert_rounded_once(f"{label}out", out.tensor, rotated(call, "q_rope"), q.dtype, HEAD_AXES)
+    written.assert_holds(label, "cache", new_mla_rows(call), q.dtype, call["cache_scale"])
     written.assert_nothing_else_changed(label)
     return out.tensor

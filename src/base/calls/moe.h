@@ -1,6 +1,7 @@
 // A validated MoE call.
 #pragma once
 
+#include "base/calls/norm.h"
 #include "base/calls/route.h"
 #include "base/experts_data.h"
 #include "base/kernel_row.h"
@@ -25,6 +26,15 @@ struct MoeProblem : MoeOptions {
   }
 };
 
+/// The first step of some calls: the norm whose `out` is the call's x, and the product that gives its logits.
+struct RouterProduct {
+  NormCall norm;
+  /// A row for each expert. No earlier kernel that still runs writes them.
+  TokenRows weight;
+  /// Row 0 holds one for each expert. It may be absent.
+  Array2d bias;
+};
+
 /// `problem.tokens` is at least 1. `out` may be `x`.
 struct MoeCall : PlannedCall {
   MoeProblem problem;
@@ -33,6 +43,8 @@ struct MoeCall : PlannedCall {
   /// If not null, the kernel routes first, and `choices` is room in the workspace for the result.
   const Router* router = nullptr;
   Choices choices;
+  /// Null, unless the kernel's row fuses that step.
+  const RouterProduct* router_product = nullptr;
 
   [[nodiscard]] RouteCall route_call() const { return {*router, problem.tokens, choices, stream}; }
 };

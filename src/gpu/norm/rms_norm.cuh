@@ -12,10 +12,10 @@ __device__ inline uint4 load_vector(const uint16_t* row, int vector) {
 
 /// A thread keeps its first vectors in registers, so a row of usual length is read once. Without `Long`, no
 /// row has more.
-template <DType Type, bool Long = true>
+template <DType Type, bool Long = true, int Held = 4>
 class RowNorm {
  public:
-  static constexpr int held = 4;
+  static constexpr int held = Held;
 
   /// `thread` counts among the `threads` that share the row. It reads nothing yet.
   __device__ __forceinline__ RowNorm(const NormCall& call, int token, int thread, int threads)

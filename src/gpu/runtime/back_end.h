@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "base/calls/absorbed_mla.h"
 #include "base/calls/attention.h"
 #include "base/calls/indexer.h"
 #include "base/calls/linear.h"
@@ -20,6 +21,7 @@ struct KernelTables {
   std::vector<AttentionKernel> attention;
   std::vector<IndexerKernel> indexer;
   std::vector<LinearKernel> linear;
+  std::vector<AbsorbedMlaKernel> absorbed_mla;
 };
 
 }  // namespace turnout::gpu

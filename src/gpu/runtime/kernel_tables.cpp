@@ -25,5 +25,6 @@ std::span<const MoeKernel> moe_kernels() { return tables().moe; }
 std::span<const AttentionKernel> attention_kernels() { return tables().attention; }
 std::span<const IndexerKernel> indexer_kernels() { return tables().indexer; }
 std::span<const LinearKernel> linear_kernels() { return tables().linear; }
+std::span<const AbsorbedMlaKernel> absorbed_mla_kernels() { return tables().absorbed_mla; }
 
 }  // namespace turnout::gpu

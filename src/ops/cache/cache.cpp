@@ -186,20 +186,27 @@ CacheWrite rope_kv_write(const Anchor& queries, const NewTokens& tokens, const T
   return call;
 }
 
-void rope_write_mla(const TensorView& q_rope, const TensorView& latent, const TensorView& rope,
-                    const TensorView& cache, const TensorView& slots, const Rope& rotation,
-                    const TensorView& out, const RopeWriteMlaOptions& options, Stream stream) {
-  constexpr const char* function = "rope_write_mla";
-  CacheWrite call = mla_write(function, latent, rope, cache, slots, options.cache_scale);
-  Argument(function, "q_rope", q_rope)
+CacheWrite rope_mla_write(const Anchor& queries, const TensorView& latent, const TensorView& rope,
+                          const TensorView& cache, const TensorView& slots, const Rope& rotation,
+                          const RopeWriteMlaOptions& options) {
+  CacheWrite call = mla_write(queries.function, latent, rope, cache, slots, options.cache_scale);
+  Argument(queries.function, queries.name, queries.view)
       .dtype({latent.dtype})
       .shape({latent.shape[0], "heads", rope.shape[1]})
       .on(latent.device, "latent");
-  const Anchor queries{function, "q_rope", q_rope};
   check_query_rows(queries);
   add_rope(call, queries, 1, rotation, options.epsilon);
   if (options.norm)
     call.parts[0].norm = norm_weights(queries, "norm", *options.norm, latent.shape[1], options.epsilon);
+  return call;
+}
+
+void rope_write_mla(const TensorView& q_rope, const TensorView& latent, const TensorView& rope,
+                    const TensorView& cache, const TensorView& slots, const Rope& rotation,
+                    const TensorView& out, const RopeWriteMlaOptions& options, Stream stream) {
+  constexpr const char* function = "rope_write_mla";
+  const Anchor queries{function, "q_rope", q_rope};
+  CacheWrite call = rope_mla_write(queries, latent, rope, cache, slots, rotation, options);
   const HeadRows rotated = head_rows(queries.argument("out", out)
                                          .dtype({latent.dtype})
                                          .shape({q_rope.shape[0], q_rope.shape[1], q_rope.shape[2]})

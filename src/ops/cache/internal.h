@@ -11,6 +11,11 @@ namespace turnout {
 CacheWrite rope_kv_write(const Anchor& queries, const NewTokens& tokens, const TensorView& k_cache,
                          const TensorView& v_cache, const AttentionOptions& options);
 
+/// The write of `rope_write_mla`. The caller says where the queries go.
+CacheWrite rope_mla_write(const Anchor& queries, const TensorView& latent, const TensorView& rope,
+                          const TensorView& cache, const TensorView& slots, const Rope& rotation,
+                          const RopeWriteMlaOptions& options);
+
 /// The reference, which writes one value at a time, on the CPU. Its rules are in fp32, so every back end
 /// stores the same bytes.
 void reference_write_kv_cache(const TensorView& k, const TensorView& v, const TensorView& k_cache,

@@ -3,6 +3,7 @@
 
 #include "base/device_facts.h"
 #include "ops/access.h"
+#include "turnout/norm.h"
 
 namespace turnout {
 
@@ -13,6 +14,22 @@ void run_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
 void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
                          const TensorView& out, const WorkspaceSource& workspace,
                          const RouteOptions& route_options, const MoeOptions& options, Stream stream);
+
+/// `linear` with a norm, whose `normed` and output are a MoE layer's x and logits.
+struct RouterInputs {
+  const TensorView& x;
+  Norm norm;
+  /// [experts, hidden], ready as under `weight_ready`.
+  const TensorView& weight;
+  std::optional<TensorView> bias;
+};
+
+/// That `linear`, and then `moe_from_logits`. Returns false, and has done nothing, unless the plan's kernel
+/// fuses the two. Turnout's own layers use it.
+bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, const Experts& experts,
+                        const TensorView& logits, int top_k, const TensorView& out,
+                        const WorkspaceSource& workspace, const RouteOptions& route_options,
+                        const MoeOptions& options, Stream stream);
 
 /// `explain` for a device that need not be present. It reads no tensor's data.
 Plan explain_on(const DeviceFacts& device, const Experts& experts, int64_t tokens, int top_k, DType dtype,

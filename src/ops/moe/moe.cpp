@@ -3,6 +3,7 @@
 #include "base/checks.h"
 #include "ops/explain.h"
 #include "ops/moe/internal.h"
+#include "ops/norm/internal.h"
 #include "ops/route/internal.h"
 
 namespace turnout {
@@ -99,9 +100,10 @@ void run_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
   run(function, call, x, experts, ids.shape[1], out, workspace, options, {{"ids", ids}, {"gates", gates}});
 }
 
-void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
-                         const TensorView& out, const WorkspaceSource& workspace,
-                         const RouteOptions& route_options, const MoeOptions& options, Stream stream) {
+static void run_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                            const TensorView& out, const WorkspaceSource& workspace,
+                            const RouteOptions& route_options, const MoeOptions& options, Stream stream,
+                            const RouterProduct* product) {
   constexpr const char* function = "moe_from_logits";
   MoeCall call;
   call.stream = stream;
@@ -109,8 +111,47 @@ void run_moe_from_logits(const TensorView& x, const Experts& experts, const Tens
   Argument(function, "logits", logits).shape({x.shape[0], experts.global_experts()}).on(x.device, "x");
   const Router router = make_router(function, logits, top_k, route_options);
   call.router = &router;
+  call.router_product = product;
   run(function, call, x, experts, top_k, out, workspace, options,
       {{"logits", logits}, {"bias", route_options.bias}, {"padding", route_options.padding}});
+}
+
+void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
+                         const TensorView& out, const WorkspaceSource& workspace,
+                         const RouteOptions& route_options, const MoeOptions& options, Stream stream) {
+  run_from_logits(x, experts, logits, top_k, out, workspace, route_options, options, stream, nullptr);
+}
+
+bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, const Experts& experts,
+                        const TensorView& logits, int top_k, const TensorView& out,
+                        const WorkspaceSource& workspace, const RouteOptions& route_options,
+                        const MoeOptions& options, Stream stream) {
+  constexpr const char* function = "router_and_moe";
+  // A part of the card may have too few neighbouring SMs for a cluster.
+  constexpr int min_multiprocessors = 64;
+  const Anchor x{function, "x", inputs.x};
+  input_rows(function, x.view, experts);
+  const MoeProblem problem = make_problem(function, experts, x.view.shape[0], top_k, x.view.dtype, options);
+  const DeviceFacts device = facts_of(x.view.device);
+  if (!plan_for(function, problem, device, options.kernel).kernel->fuses(problem)) return false;
+  if (const gpu::DeviceScope scope(x.view.device);
+      gpu::DeviceScope::multiprocessors(stream, device.multiprocessors) < min_multiprocessors)
+    return false;
+  RouterProduct product{norm_call(x, inputs.norm, "norm", {"normed", normed}),
+                        token_rows(x.argument("weight", inputs.weight)
+                                       .dtype({x.view.dtype})
+                                       .shape({experts.global_experts(), experts.hidden()})),
+                        {}};
+  if (const std::optional<TensorView>& bias = inputs.bias) {
+    x.argument("bias", *bias).floating().shape({experts.global_experts()});
+    product.bias = {bias->data, bias->dtype, 0, bias->strides[0]};
+  }
+  x.argument("logits", logits).writable();
+  // Every block reads the inputs, whichever has written already.
+  check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
+              {{"x", x.view}, {"residual", inputs.norm.residual}});
+  run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product);
+  return true;
 }
 
 void moe(const TensorView& x, const Experts& experts, const TensorView& ids, const TensorView& gates,

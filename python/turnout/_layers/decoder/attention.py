@@ -1,12 +1,13 @@
 """Grouped-query and latent attention, as sublayers of a `Decoder`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from turnout._layers.decoder.projection import Norm, Projection
 from turnout._layers.decoder.stack import Step
 from turnout._layers.mla.forms import choose_form, mla_heads
+from turnout._layers.mla.short import try_short_mla
 from turnout._layers.mla.steps import MlaCache, MlaSteps
 from turnout._layers.products import few_tokens
 from turnout._ops.attention import mla, rope_attention, sparse_mla
@@ -93,7 +94,7 @@ class _LatentBuffers(NamedTuple):
 
 
 class LatentAttention:
-    """Seven launches, or six where the queries are not compressed. An indexer's rotations are PyTorch's."""
+    """The projections, and three to five launches between them. An indexer's rotations are PyTorch's."""
 
     def __init__(self, down: Projection, up: Projection | None, output: Projection, steps: MlaSteps) -> None:
         """Without `up`, the first columns of `down` are the queries themselves."""
@@ -119,24 +120,24 @@ class LatentAttention:
 
     def __call__(self, step: Step, x: Tensor, residual: Tensor | None, summed: Tensor | None) -> Tensor:
         new: _LatentBuffers = step.buffers[self.sizes]
-        (rows, _), _, slots, _ = step.paged
-        shape = self._shape
+        (rows, _), batch, slots, _ = step.paged
+        shape, steps = self._shape, self._steps
         self._down(x, new.down, residual, summed)
         if self._up is not None:
             self._up(new.query, new.up)
-        rope_write_mla(
-            new.q_rope,
-            new.latent,
-            new.rope,
-            rows,
-            slots,
-            step.cos_sin,
-            positions=step.positions,
-            interleaved=shape.in_pairs,
-            norm=self._steps.latent_norm,
-            epsilon=shape.norm_epsilon,
-            out=new.rotated,
-        )
+        options: dict[str, Any] = {
+            "cos_sin": step.cos_sin,
+            "positions": step.positions,
+            "interleaved": shape.in_pairs,
+            "norm": steps.latent_norm,
+            "epsilon": shape.norm_epsilon,
+        }
+        if not shape.top_k:
+            inputs = (new.q_nope, new.q_rope), (new.latent, new.rope), rows, slots, batch
+            values = try_short_mla(*inputs, steps.key_up, steps.value_up, scale=shape.scale, **options)
+            if values is not None:
+                return self._output(values.flatten(1), step.update)
+        rope_write_mla(new.q_rope, new.latent, new.rope, rows, slots, out=new.rotated, **options)
         if shape.index_heads:
             step.indices = self._choose(step, new)
         return self._output(self._attend(step, new).flatten(1), step.update)

@@ -9,6 +9,7 @@ from turnout._layers.decoder.projection import Norm, Projection, as_weight
 from turnout._layers.decoder.stack import Step
 from turnout._layers.moe import MoeLayer
 from turnout._layers.products import Linear
+from turnout._layers.routed_token import try_routed_token
 from turnout._ops.linear import linear
 from turnout._ops.moe import moe, moe_from_logits
 from turnout._ops.route import route
@@ -56,7 +57,8 @@ class Moe:
     def __init__(self, norm: Norm, layer: MoeLayer) -> None:
         router = layer.router
         self._layer, self._many = layer, AnyBlock(norm, layer)
-        self._router = Projection([(router.weight, router.holder.bias)], norm)
+        self._norm, self._matrix = norm, (router.weight, router.holder.bias)
+        self._router = Projection([self._matrix], norm)
         self._experts, self._shared, self._folded = layer.experts, layer.shared, layer._folded
         self._top_k, self._options = router.top_k, router.options
         self._shared_gate = None if layer._shared_gate is None else as_weight(layer._shared_gate)
@@ -85,8 +87,12 @@ class Moe:
         if step.tokens > self._router.few_tokens:
             return self._many(step, x, residual, summed)
         buffers, normed, out, shared = step.buffers[self.sizes], step.normed, step.update, self._shared
+        is_alone = not self._folded and shared is None
+        inputs = x, self._norm, (residual, summed), self._matrix, self._experts, self._top_k
+        if is_alone and try_routed_token(*inputs, (normed, buffers[0], out), **self._options):
+            return out
         logits = self._router(x, buffers[0], residual, summed, normed)
-        if not self._folded and shared is None:
+        if is_alone:
             return moe_from_logits(normed, self._experts, logits, self._top_k, out=out, **self._options)
         _, ids, gates, routed_ids, routed_gates, shared_ids, shared_gates = buffers
         if self._shared_gate is not None:

@@ -125,7 +125,8 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
 
 void add_moe_rows(KernelTables& tables) {
   tables.moe.push_back({"decode", decode_refuses, decode_defers, lay_out_with_range_check<lay_out_decode>,
-                        describe_decode, TURNOUT_RUN(run_with_range_check<decode::run>)});
+                        describe_decode, TURNOUT_RUN(run_with_range_check<decode::run>), nullptr,
+                        decode::fuses_router});
   tables.moe.push_back({"prefill", hopper_refuses, never, lay_out_with_range_check<lay_out_prefill>,
                         describe_prefill, TURNOUT_RUN(run_with_range_check<run_in_chunks<prefill::run>>)});
 }

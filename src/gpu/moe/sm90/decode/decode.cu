@@ -127,7 +127,11 @@ void run(const MoeCall& call) {
       FastDivmod(tasks_per_token),
       fused_combine ? problem.tokens * tasks_per_token : 0};
   with_decoder(problem, [&]<class Decoder>(Decoder) {
-    launch_sort_and_copy(call, tile_shape, form, polled);
+    if (call.router_product != nullptr) {
+      launch_router(call, polled);
+    } else {
+      launch_sort_and_copy(call, tile_shape, form, polled);
+    }
     if constexpr (Decoder::format == Format::int4 || Decoder::format == Format::int4_zeros) {
       if (can_stage_groups(experts.gate_up) && can_stage_groups(experts.down))
         return launch_decode<InGroups<Decoder>>(params, call.stream);

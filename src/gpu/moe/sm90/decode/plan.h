@@ -66,6 +66,20 @@ inline bool fuses_combine(const MoeProblem& problem) {
   return int64_t{2} * problem.slots() * problem.experts->hidden <= 1 << 20;
 }
 
+/// A cluster of this many blocks does a single token's norm and router's product, each for 16 experts. A
+/// thread has eight channels.
+inline constexpr int router_blocks = 8;
+inline constexpr int max_router_threads = 384;
+
+inline bool fuses_router(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  return problem.tokens == 1 && !experts.fp8_inputs() && experts.map.global_count <= 16 * router_blocks &&
+         experts.hidden <= 8 * max_router_threads;
+}
+
+/// In place of the sort, for a call with a `router_product`. It fills `polled` with the sentinel too.
+void launch_router(const MoeCall& call, std::span<uint8_t> polled);
+
 void run(const MoeCall& call);
 
 }  // namespace turnout::gpu::sm90::decode

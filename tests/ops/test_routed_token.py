@@ -1,0 +1,94 @@
+"""A single token's norm, router and sort in one launch, which Turnout's layers use on Hopper."""
+
+import pytest
+import torch
+
+import oracle
+import turnout
+from ops.cases import Case, Draw
+from ops.harness import Guarded, assert_accurate, assert_rounded_once
+from ops.linear_harness import among_nan
+from turnout._layers.routed_token import try_routed_token
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+
+EPSILON = 0.05
+ONE = {"tokens": 1, "intermediate": 64}
+
+
+def attempt(case, logits_dtype=None, has_residual=True, has_bias=True, shard=None, **options):
+    """Returns whether it ran, after checking all that it wrote."""
+    problem, draw = case.build("cuda"), Draw("cuda", 7)
+    x, experts = problem.x, problem.experts if shard is None else problem.experts.shard(ep=shard)
+    norm = among_nan(draw.uniform(0.5, 1.5, case.hidden).to(x.dtype))
+    residual = draw.normal(*x.shape).to(x.dtype) if has_residual else None
+    matrix = (draw.normal(case.experts, case.hidden) / case.hidden**0.5).to(x.dtype)
+    bias = among_nan(draw.normal(case.experts).to(x.dtype)) if has_bias else None
+    guarded = [Guarded(x.shape, x.dtype, "cuda") for _ in range(3)]
+    guarded.append(Guarded((len(x), case.experts), logits_dtype or x.dtype, "cuda"))
+    summed, normed, out, logits = (each.tensor for each in guarded)
+    inputs = x, (norm, EPSILON), (residual, summed if has_residual else None), (matrix, bias)
+    ran = try_routed_token(*inputs, experts, case.top_k, (normed, logits, out), **options)
+    for each in guarded:
+        each.assert_intact("an output")
+    if not ran:
+        assert all(each.tensor.isnan().all() for each in guarded)
+        return False
+    exact, exact_sum = oracle.rms_norm(x, norm, EPSILON, residual)
+    assert not has_residual or torch.equal(summed, exact_sum)
+    assert_rounded_once("normed", normed, exact, x.dtype, ("tokens", "channels"))
+    expected = normed.double() @ matrix.double().T + (bias.double() if has_bias else 0)
+    torch.testing.assert_close(
+        logits, expected.to(logits.dtype), atol=1e-4, rtol=torch.finfo(logits.dtype).eps
+    )
+    assert torch.equal(out, turnout.moe_from_logits(normed, experts, logits, case.top_k, **options))
+    if "padding" in options:
+        assert not out.any()
+    else:
+        choices = turnout.route(logits, case.top_k, **options)
+        assert_accurate(out, oracle.moe(normed, experts, *choices), experts)
+    return True
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("format", "experts", "top_k", "hidden"),
+    [
+        ("mxfp4", 128, 4, 2880),
+        ("dense", 128, 8, 2048),
+        ("dense", 1, 1, 32),
+        ("int4", 37, 32, 3072),
+        ("fp8", 17, 2, 288),
+    ],
+)
+def test_sizes(format, experts, top_k, hidden, dtype):
+    assert attempt(Case(format, experts=experts, top_k=top_k, hidden=hidden, dtype=dtype, **ONE))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"logits_dtype": torch.float32},
+        {"has_residual": False, "has_bias": False},
+        {"shard": (1, 2)},
+        {"score": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5},
+        {"normalize": False},
+    ],
+    ids=str,
+)
+def test_options(changes):
+    assert attempt(Case("dense", experts=32, top_k=12, **ONE), **changes)
+
+
+def test_a_steering_bias_and_a_padding_token():
+    case = Case("dense", experts=32, top_k=4, **ONE)
+    assert attempt(case, score="sigmoid", bias=Draw("cuda").normal(32))
+    assert attempt(case, padding=torch.ones(1, dtype=torch.bool, device="cuda"))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"tokens": 2}, {"experts": 129}, {"hidden": 3104}, {"input_precision": "fp8"}], ids=str
+)
+def test_what_it_declines_is_left_as_it_was(changes):
+    assert not attempt(Case(**ONE | changes))
