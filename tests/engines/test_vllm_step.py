@@ -10,6 +10,8 @@ from engines.generation import assert_generates, in_fp8_blocks
 from engines.ranks import as_released
 from engines.test_vllm_mla import DEEPSEEK
 from models.support import edited
+from turnout._layers.mla.short import try_short_mla
+from turnout._layers.routed_token import try_routed_token
 
 LAYERS = 2
 HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -28,6 +30,8 @@ PROMPTS = (70, 3, 33)
 @pytest.fixture
 def calls(platform, monkeypatch):
     monkeypatch.setenv("GPU_ROUTERS", "1")
+    # On a GPU, vLLM warms up with a large batch.
+    monkeypatch.setattr("turnout.integrations.vllm.step._MANY_TOKENS", 2**30)
     counts = collections.Counter()
 
     def counted(name, operation):
@@ -39,6 +43,21 @@ def calls(platform, monkeypatch):
 
     for name in ("linear", "rms_norm", "rope_attention", "rope_write_mla"):
         monkeypatch.setattr(turnout, name, counted(name, getattr(turnout, name)))
+
+    def short(*arguments, **options):
+        out = try_short_mla(*arguments, **options)
+        if out is not None:
+            counts.update(rope_write_mla=1, linear=2, short=1)
+        return out
+
+    def routed(*arguments, **options):
+        ran = try_routed_token(*arguments, **options)
+        if ran:
+            counts.update(linear=1, routed=1)
+        return ran
+
+    monkeypatch.setattr("turnout.integrations.vllm.step.feed_forward.try_routed_token", routed)
+    monkeypatch.setattr("turnout.integrations.vllm.step.attention.try_short_mla", short)
     return counts
 
 
@@ -66,6 +85,21 @@ def test_a_step_is_a_few_calls_a_layer(platform, calls, saved, tmp_path, monkeyp
     assert calls["linear"] == MODELS[family][1] * steps(calls)
     # The last norm, and one before a router in fp32, which stays vLLM's.
     assert calls["rms_norm"] == (2 if family == "glm4_moe_lite" else 1) * steps(calls)
+    assert bool(calls["short"]) == (platform == "cuda" and "kv_lora_rank" in MODELS[family][0])
+    assert bool(calls["routed"]) == (platform == "cuda" and "kv_lora_rank" not in MODELS[family][0])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v2", "glm4_moe_lite"])
+def test_a_large_batch_runs_on_the_step_too(platform, calls, saved, tmp_path, monkeypatch, family):
+    """The second prompt's chunks come beside a decode, and MLA expands them."""
+    monkeypatch.setattr("turnout.integrations.vllm.step._MANY_TOKENS", 64)
+    monkeypatch.setattr("turnout.integrations.vllm.mla.ALWAYS_ABSORBED", 8)
+    monkeypatch.setattr("turnout._layers.mla.cost._CHUNK_OVERHEAD_US", 0)
+    monkeypatch.setattr("turnout._layers.mla.cost._ABSORBED_FLOPS_PER_US", 1)
+    monkeypatch.setattr(f"{__name__}.PROMPTS", (70, 200))
+    generates(platform, *checkpoint(saved, family, tmp_path), monkeypatch, max_num_batched_tokens=90)
+    small = calls["linear"] // MODELS[family][1]
+    assert steps(calls) - small == 3 + (platform == "cuda")
 
 
 def test_a_draft_model_with_a_familys_name_is_left_alone(platform):

@@ -37,6 +37,11 @@ def parts_of(q: Query) -> tuple[Tensor, Tensor | None]:
     return q if isinstance(q, tuple) else (q, None)
 
 
+def copy_rows(to: Tensor, rows: Tensor) -> None:
+    """In words of 8 bytes, since PyTorch copies strided tensors one element at a time."""
+    to.view(torch.int64).copy_(rows.view(torch.int64))
+
+
 class LatentImpl:
     """Goes before one of vLLM's common `impl` classes among the bases."""
 
@@ -122,6 +127,10 @@ class MlaBatch(MLACommonMetadata):
     def __post_init__(self) -> None:
         """vLLM's refuses all but a few head sizes."""
 
+    @property
+    def absorbed_requests(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.decode.block_table, self.query_start_loc[: self.num_decodes + 1], self.decode.seq_lens
+
 
 class MlaBuilder(LatentBuilder, MLACommonMetadataBuilder):
     query_len_support = QueryLenSupport.VARLEN
@@ -166,12 +175,42 @@ class MlaBuilder(LatentBuilder, MLACommonMetadataBuilder):
         """A decode reads only the runner's own buffers."""
 
 
-class MlaImpl(LatentImpl, MLACommonImpl):
+class MlaImpl(LatentImpl, private.KeyJoiner, MLACommonImpl):
+    @staticmethod
+    def join_keys(nope: Tensor, rope: Tensor) -> Tensor:
+        if rope.shape[2] == 0:
+            return nope
+        keys = nope.new_empty((*nope.shape[:2], nope.shape[2] + rope.shape[2]))
+        copy_rows(keys[..., : nope.shape[2]], nope)
+        copy_rows(keys[..., nope.shape[2] :], rope.contiguous())
+        return keys
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        latent: Tensor,
+        rope: Tensor,
+        cache: Tensor,
+        batch: MlaBatch,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """With no cached context, vLLM's would copy the result."""
+        prefill, backend = batch.prefill, batch.prefill.prefill_backend
+        is_plain = output_scale is None and prefill.q_data_type == q.dtype and backend.supports_out()
+        if prefill.chunked_context is not None or not is_plain:
+            super().forward_mha(q, latent, rope, cache, batch, k_scale, output, output_scale)
+            return
+        expanded = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1))
+        nope, values = expanded.tensor_split((self.qk_nope_head_dim,), 2)
+        out = output.unflatten(1, (self.num_heads, -1))
+        backend.run_prefill_new_tokens(q, self.join_keys(nope, rope), values, False, out=out)
+
     def forward_mqa(
         self, q: Query, kv_c_and_k_pe_cache: Tensor, attn_metadata: MlaBatch, layer: Any
     ) -> tuple[Tensor, None]:
-        decode, starts = attn_metadata.decode, attn_metadata.query_start_loc[: attn_metadata.num_decodes + 1]
-        requests = decode.block_table, starts, decode.seq_lens
+        requests = attn_metadata.absorbed_requests
         q, q_rope = parts_of(q)
         return turnout.mla(q, kv_c_and_k_pe_cache, *requests, q_rope=q_rope, **self.options(layer)), None
 

@@ -21,7 +21,7 @@ def choose_backend(config: Any) -> None:
     """vLLM's layer looks the choice up after it has made the `impl`. The user's own choice stands."""
     if config.attention_config.mla_prefill_backend is not None:
         return
-    # On an H100, Turnout's has 0.4 to 0.9 times the speed of FlashAttention-3 on these heads.
+    # Turnout's only ties with FlashAttention-3 on these heads, and takes a call for each request.
     if current_platform.is_cuda_alike():
         try:
             name = get_mla_prefill_backend(config).get_name()

@@ -205,11 +205,13 @@ class TurnoutMethod(FusedMoEMethodBase):
 
     def route_and_run(self, layer: RoutedExperts, x: Tensor, logits: Tensor, scale: float = 1.0) -> Tensor:
         """`scale` multiplies the gates."""
-        routing = self._routing_of(layer, len(x))
-        routing["scale"] *= scale
-        return turnout.moe_from_logits(
-            x, self.experts(layer), logits, layer.top_k, **routing, **self._call_options
-        )
+        options = self.options_of(layer, len(x), scale)
+        return turnout.moe_from_logits(x, self.experts(layer), logits, layer.top_k, **options)
+
+    def options_of(self, layer: RoutedExperts, tokens: int, scale: float) -> dict[str, Any]:
+        """The keywords of `moe_from_logits`."""
+        routing = self._routing_of(layer, tokens)
+        return routing | {"scale": routing["scale"] * scale} | self._call_options
 
     def _routing_of(self, layer: RoutedExperts, tokens: int) -> dict[str, Any]:
         assert self.routing is not None

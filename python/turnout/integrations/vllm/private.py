@@ -78,6 +78,15 @@ def match_experts_as_linears(config: Any) -> None:
     config._add_fused_moe_to_target_scheme_map()
 
 
+class KeyJoiner:
+    """Has vLLM's common MLA `impl` call `join_keys` to append the shared rope part to each head's key."""
+
+    join_keys: Callable[[Tensor, Tensor], Tensor]
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        return self.join_keys(k_nope, k_pe)
+
+
 class SparseKernel:
     """Has vLLM's common sparse `impl` call `attend` as its kernel."""
 

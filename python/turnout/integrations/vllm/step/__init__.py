@@ -1,7 +1,8 @@
-"""Runs a small batch's layers as one chain of Turnout's kernels. Importing this installs that.
+"""Runs a model's layers as one chain of Turnout's kernels. Importing this installs that.
 
-vLLM's model, its weights and its compiled forward stay as they are. While vLLM captures a whole CUDA graph
-for few tokens, or runs them with no compiler, each decoder layer has another forward.
+vLLM's model, its weights and its compiled forward stay as they are. Each decoder layer has another forward
+while vLLM captures a whole CUDA graph for few tokens or runs them with no compiler, and while it runs a batch
+that is too large for any graph.
 """
 
 from typing import Any
@@ -19,6 +20,9 @@ from turnout.integrations.vllm.schemes import UnsupportedError
 from turnout.integrations.vllm.step.attention import join_latent_projections
 from turnout.integrations.vllm.step.layer import FAMILIES, FusedLayer
 from turnout.integrations.vllm.step.products import Norm, expect
+
+# As many as vLLM's graphs take by default. The host's time for each call matters to a smaller batch.
+_MANY_TOKENS = 512
 
 
 def _check_deployment(config: Any) -> None:
@@ -57,6 +61,8 @@ class FusedStep:
         self._layers: list[FusedLayer] | None = None
         self._last_norm: Norm | None = None
         self._max_tokens = 0
+        self._takes_many = False
+        self._compilation = get_current_vllm_config().compilation_config
         self._replaced: list[nn.Module] = []
         self._skipped_before = False
         owner.register_forward_pre_hook(self._enter, with_kwargs=True)
@@ -77,23 +83,32 @@ class FusedStep:
             _decline(reason)
             return []
         self._max_tokens = min((each.max_tokens for each in layers), default=0)
+        self._takes_many = bool(layers) and all(each.takes_many_tokens for each in layers)
         logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)
         return layers
+
+    def _largest_compiled_graph(self) -> int:
+        """A size that has one runs without it first, to warm the compiled forward up."""
+        config = self._compilation
+        sizes = config.max_cudagraph_capture_size or 0, *(config.prefill_cudagraph_capture_token_sizes or ())
+        return 0 if self._model.do_not_compile else int(max(sizes))
 
     def _enter(self, _owner: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not is_forward_context_available():
             return
         context = get_forward_context()
+        if context.attn_metadata is None:
+            return
         mode = context.cudagraph_runtime_mode
-        is_eager = mode == CUDAGraphMode.NONE and self._model.do_not_compile
-        if not (mode == CUDAGraphMode.FULL or is_eager) or context.attn_metadata is None:
+        tokens = (keywords["positions"] if "positions" in keywords else arguments[1]).shape[-1]
+        has_no_graph = mode == CUDAGraphMode.NONE
+        is_many = has_no_graph and tokens > max(_MANY_TOKENS, self._largest_compiled_graph())
+        if not (is_many or mode == CUDAGraphMode.FULL or (has_no_graph and self._model.do_not_compile)):
             return
         if self._layers is None:
             self._layers = self._read_layers()
-        tokens = (keywords["positions"] if "positions" in keywords else arguments[1]).shape[-1]
-        if not 0 < tokens <= self._max_tokens or not all(
-            each.can_take(context, tokens) for each in self._layers
-        ):
+        fits = self._takes_many if is_many else 0 < tokens <= self._max_tokens
+        if not (fits and all(each.can_take(context, tokens) for each in self._layers)):
             return
         self._skipped_before, context.skip_compiled = context.skip_compiled, True
         parts: list[FusedLayer | Norm] = [*self._layers, *filter(None, [self._last_norm])]

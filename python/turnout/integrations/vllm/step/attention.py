@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
@@ -9,7 +10,16 @@ from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import De
 
 import turnout
 from turnout._layers.joining import is_hooked, join_parameters
-from turnout.integrations.vllm.step.products import Norm, Product, expect, expect_class, ready_linear
+from turnout._layers.mla.short import try_short_mla
+from turnout.integrations.vllm.mla import copy_rows
+from turnout.integrations.vllm.step.products import (
+    Norm,
+    Product,
+    expect,
+    expect_class,
+    is_dense,
+    ready_linear,
+)
 
 _TABLE_LOOKUPS = (RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native)
 
@@ -54,7 +64,7 @@ class GroupedAttention:
         mixed = turnout.rope_attention(
             q, k, v, keys, values, slots[: len(x)], *batch.requests, positions=positions, **options
         )
-        return self._output.reduced(mixed.flatten(1))
+        return self._output.reduce(self._output(mixed.flatten(1)))
 
 
 def join_latent_projections(model: Any) -> None:
@@ -62,12 +72,12 @@ def join_latent_projections(model: Any) -> None:
     for module in model.modules():
         if type(module).__name__ == "MultiHeadLatentAttentionWrapper" and module.q_lora_rank is None:
             layers = module.q_proj, module.kv_a_proj_with_mqa
-            if all(type(each.quant_method).__name__ == "UnquantizedLinearMethod" for each in layers):
+            if all(map(is_dense, layers)):
                 join_parameters([each.weight for each in layers], module.q_proj.weight.device)
 
 
 class LatentAttention:
-    """In the absorbed form: seven launches, or eight with compressed queries."""
+    """Few tokens run in the absorbed form: three to five launches between the projections."""
 
     def __init__(self, owner: Any) -> None:
         self._module = module = owner.mla_attn
@@ -86,27 +96,42 @@ class LatentAttention:
         self.max_tokens = min(self._down.max_tokens, self._output.max_tokens)
 
     def __call__(self, x: Tensor, positions: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
-        batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        module, impl = self._module, layer.impl
+        module = self._module
         down, rope_dim = self._down(x, norm, **residuals), module.qk_rope_head_dim
         q, latent, rope = down.tensor_split((-module.kv_lora_rank - rope_dim, -rope_dim), 1)
         if self._query is not None:
             query_norm, query_up = self._query
             q = query_up(q, query_norm)
-        q_nope, q_rope = q.unflatten(1, (module.num_heads, -1)).tensor_split((-rope_dim,), 2)
-        cache = impl.typed(cache)
-        q_rope = turnout.rope_write_mla(
-            q_rope,
-            latent,
-            rope,
-            cache,
-            slots[: len(x)],
-            positions=positions,
-            norm=self._latent_norm.weight,
-            epsilon=self._latent_norm.epsilon,
-            cache_scale=impl.options(layer)["cache_scale"],
-            **self._rope,
-        )
-        absorbed = ready_linear(q_nope, turnout.Weight.dense(layer.W_UK_T.mT))
+        options = {
+            "positions": positions,
+            "norm": self._latent_norm.weight,
+            "epsilon": self._latent_norm.epsilon,
+        }
+        attend = self._absorbed if len(x) <= self.max_tokens else self._in_any_form
+        values = attend(q.unflatten(1, (module.num_heads, -1)), latent, rope, options | self._rope)
+        return self._output.reduce(self._output(values.flatten(1)))
+
+    def _absorbed(self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any]) -> Tensor:
+        batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
+        impl, key_up, value_up = layer.impl, layer.W_UK_T, layer.W_UV.mT
+        q_nope, q_rope = q.tensor_split((-rope.shape[1],), 2)
+        cache, slots = impl.typed(cache), slots[: len(q)]
+        if impl.sinks is None:
+            inputs = (q_nope, q_rope), (latent, rope), cache, slots, batch.absorbed_requests
+            if (values := try_short_mla(*inputs, key_up, value_up, scale=impl.scale, **options)) is not None:
+                return values
+        scale = impl.options(layer)["cache_scale"]
+        q_rope = turnout.rope_write_mla(q_rope, latent, rope, cache, slots, cache_scale=scale, **options)
+        absorbed = ready_linear(q_nope, turnout.Weight.dense(key_up.mT))
         mixed, _ = impl.forward_mqa((absorbed, q_rope), cache, batch, layer)
-        return self._output.reduced(ready_linear(mixed, turnout.Weight.dense(layer.W_UV.mT)).flatten(1))
+        return ready_linear(mixed, turnout.Weight.dense(value_up))
+
+    def _in_any_form(self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any]) -> Tensor:
+        """vLLM's layer writes the cache and divides the batch, so the new rows first go to a spare page."""
+        tokens, width = latent.shape
+        q_rope, page = q[..., -rope.shape[1] :], q.new_empty((1, tokens, width + rope.shape[1]))
+        slots = torch.arange(tokens, device=q.device)
+        copy_rows(q_rope, turnout.rope_write_mla(q_rope, latent, rope, page, slots, **options))
+        shape = tokens, q.shape[1] * self._module.v_head_dim
+        values: Tensor = self.layer(q, page[0, :, :width], page[0, :, None, width:], output_shape=shape)
+        return values

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.linear import LinearBase
 
 from turnout.integrations.vllm.step.attention import GroupedAttention, LatentAttention
 from turnout.integrations.vllm.step.feed_forward import Mlp, Moe
-from turnout.integrations.vllm.step.products import Norm, expect, expect_class
+from turnout.integrations.vllm.step.products import Norm, expect, expect_class, is_dense
 
 
 class Family(NamedTuple):
@@ -43,6 +44,9 @@ class FusedLayer:
             expect_class(module.mlp, family.moe)
         self._feed_forward = Moe(module.mlp) if is_moe else Mlp(module.mlp)
         self.max_tokens = min(self._attention.max_tokens, self._feed_forward.max_tokens)
+        # vLLM's compiler fuses quantisation and all-reduces with the norms, which a large batch would lose.
+        linears = [each for each in module.modules() if isinstance(each, LinearBase)]
+        self.takes_many_tokens = all(is_dense(each) and each.tp_size == 1 for each in linears)
 
     def can_take(self, context: Any, tokens: int) -> bool:
         name = self._attention.layer.layer_name
@@ -50,7 +54,7 @@ class FusedLayer:
         return (
             slots is not None
             and len(slots) >= tokens
-            and getattr(context.attn_metadata[name], "num_prefills", 0) == 0
+            and (tokens > self.max_tokens or getattr(context.attn_metadata[name], "num_prefills", 0) == 0)
         )
 
     def forward(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:

@@ -54,12 +54,17 @@ class Norm:
     def epsilon(self) -> float:
         return float(self.module.variance_epsilon)
 
+    def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        return turnout.rms_norm(x, self.weight, epsilon=self.epsilon, **options)
+
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The result, and the sum of the two."""
         summed = torch.empty_like(x)
-        return turnout.rms_norm(
-            x, self.weight, epsilon=self.epsilon, residual=residual, summed=summed
-        ), summed
+        return self(x, residual=residual, summed=summed), summed
+
+
+def is_dense(layer: Any) -> bool:
+    return type(layer.quant_method).__name__ == "UnquantizedLinearMethod"
 
 
 def _is_in_fp8_blocks(layer: Any) -> bool:
@@ -83,7 +88,7 @@ class Product:
 
     def __init__(self, *layers: Any) -> None:
         self._layers = layers
-        self._is_dense = all(type(each.quant_method).__name__ == "UnquantizedLinearMethod" for each in layers)
+        self._is_dense = all(map(is_dense, layers))
         for layer in layers:
             expect(
                 type(layer).__module__.startswith("vllm.") and not is_hooked(layer),
@@ -109,17 +114,35 @@ class Product:
                 )
                 for each in self._layers
             ]
+        return [turnout.Weight.dense(each[None]) for each in self._matrices()]
+
+    def _matrices(self) -> list[Tensor]:
         matrices = [each.weight.data for each in self._layers]
         whole = as_one_tensor(matrices) if len(matrices) > 1 else None
-        return [turnout.Weight.dense(each[None]) for each in (matrices if whole is None else [whole])]
+        return matrices if whole is None else [whole]
+
+    def _by_gemm(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Of dense layers. A bias for each token is overwritten with the result."""
+        first, *others = self._matrices()
+        if others:
+            return torch.cat([x @ each.T for each in (first, *others)], 1)
+        if bias is not None and bias.dim() == 2:
+            return bias.addmm_(x, first.T)
+        return nn.functional.linear(x, first, bias)
 
     def __call__(self, x: Tensor, norm: Norm | None = None, **options: Any) -> Tensor:
-        """The options are those of `turnout.linear`. A row-parallel layer's result is not yet reduced."""
-        first, *others = self._weights()
+        """A row-parallel layer's result is not yet reduced.
+
+        The options are those of `turnout.linear`. Past `max_tokens` they are only the bias and the residuals.
+        """
         layer = self._layers[0]
         # vLLM gives each rank a row-parallel layer's whole bias.
         if layer.bias is not None and not (hasattr(layer, "reduce_results") and layer.tp_rank > 0):
             options["bias"] = layer.bias
+        if len(x) > self.max_tokens:
+            bias = options.pop("bias", None)
+            return self._by_gemm(x if norm is None else norm(x, **options), bias)
+        first, *others = self._weights()
         if norm is not None:
             options |= {"norm": norm.weight, "epsilon": norm.epsilon}
         if not others:
@@ -132,7 +155,7 @@ class Product:
             ready_linear(normed, weight, out=part)
         return out
 
-    def reduced(self, x: Tensor, **options: Any) -> Tensor:
-        """Of a row-parallel layer."""
-        layer, out = self._layers[0], self(x, **options)
+    def reduce(self, out: Tensor) -> Tensor:
+        """A row-parallel layer's result."""
+        layer = self._layers[0]
         return tensor_model_parallel_all_reduce(out) if layer.reduce_results and layer.tp_size > 1 else out
