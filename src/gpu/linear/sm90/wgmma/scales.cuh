@@ -54,8 +54,13 @@ class WarpScales {
       const uint32_t to = shared_address(shared_.stages()) + loaded_[kind] / 16 * 16 + byte;
       const uint8_t* source = from[kind] + (valid > 0 ? byte : 0);
       if (byte >= layout.scale_row_bytes || holder != own_row) continue;
-      // Through L1, the warps share one load.
-      if constexpr (Decoder::bits == 8) {
+      if (source == params_.ends[kind]) {
+        // cp.async would read no more than this, but memcheck counts its whole vector.
+        uint8_t* bytes_to = shared_.stages() + loaded_[kind] / 16 * 16 + byte;
+#pragma unroll 1
+        for (int at = 0; at < 16; ++at) bytes_to[at] = at < valid ? source[at] : 0;
+      } else if constexpr (Decoder::bits == 8) {
+        // Through L1, the warps share one load.
         cp_async<16>(to, source, valid);
       } else {
         cp_async_cg(to, source, valid);

@@ -107,6 +107,8 @@ struct Params {
   WeightData weight;
   BlockScales scales;
   Prefetch prefetch;
+  /// The aligned 16 bytes within which the scales end, and the same for the zero points.
+  const uint8_t* ends[2];
 
   [[nodiscard]] __device__ WorkTile work_tile() const {
     const int block = static_cast<int>(blockIdx.x);

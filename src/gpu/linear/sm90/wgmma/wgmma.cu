@@ -160,6 +160,13 @@ Prefetch prefetch_of(const LinearCall& call, const Tiling& tiling, const Layout&
           early_steps + steps == tiling.steps};
 }
 
+const uint8_t* last_vector(const WeightData& weight, const ByteRows& scales, int element_bytes) {
+  if (scales.data == nullptr) return nullptr;
+  const uint8_t* end = scales.row(weight.experts - 1, (weight.rows - 1) / weight.block_rows) +
+                       int64_t{ceil_div(weight.columns, weight.block_columns)} * element_bytes;
+  return end - reinterpret_cast<uintptr_t>(end) % 16;
+}
+
 CUtensorMap x_map_of(const LinearCall& call, int loaded_tokens, bool tokens_repeat) {
   const HeadRows& x = call.x;
   const WeightData& weight = *call.problem.weight;
@@ -209,7 +216,9 @@ Params params_of(const LinearCall& call) {
       out,
       weight,
       BlockScales::of(weight),
-      prefetch_of(call, tiling, layout)};
+      prefetch_of(call, tiling, layout),
+      {last_vector(weight, weight.scales, size_of(weight.scales.dtype)),
+       last_vector(weight, weight.zeros, 1)}};
 }
 
 template <class C>
