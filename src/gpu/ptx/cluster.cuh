@@ -34,14 +34,6 @@ __device__ inline void st_async(float4* to, float4 values, const Mbarrier& barri
       : "memory");
 }
 
-__device__ inline void st_async(float2* to, float2 values, const Mbarrier& barrier, int rank) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
-          mapa(shared_address(to), rank)),
-      "f"(values.x), "f"(values.y), "r"(mapa(barrier.address(), rank))
-      : "memory");
-}
-
 template <class Word>
 __device__ inline void st_async(Word* to, Word value, const Mbarrier& barrier, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(

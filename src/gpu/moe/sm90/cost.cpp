@@ -21,6 +21,8 @@ constexpr double odd_rows_factor = 1.1;
 constexpr double slowest_block_factor = 1.025;
 /// What each further row tile in a stage adds to decode's epilogue.
 constexpr double extra_tile_microseconds = 0.04;
+/// What is left of an MXFP4 stage's time if a third of decode's consumers idle.
+constexpr double small_stage_factor = 0.8;
 /// What each of prefill's tiles costs beside its stages.
 constexpr double tile_microseconds = 0.15;
 
@@ -38,8 +40,8 @@ Microseconds stage_time(const MoeProblem& problem) {
     case Format::nvfp4:
       return {0.95, 0.87};
     case Format::mxfp4:
-      if (fp8_inputs) return {0.85, 0.7};
-      return problem.dtype == DType::bf16 ? Microseconds{0.8, 0.73} : Microseconds{1.05, 0.8};
+      if (fp8_inputs) return {0.85, 0.78};
+      return problem.dtype == DType::bf16 ? Microseconds{0.8, 0.79} : Microseconds{1.05, 0.8};
   }
   return {};
 }
@@ -59,7 +61,9 @@ WeightTime time_of(const WeightData& weight, Microseconds stage) {
 
   const decode::SplitK split_k = decode::SplitK::of(weight);
   const int decode_stages = weight.rows / decode::tile_rows / split_k.group_tiles * split_k.k_iters;
-  const double decode_stage = stage.decode + extra_tile_microseconds * (split_k.group_tiles - 1);
+  const bool is_short = weight.format == Format::mxfp4 && split_k.is_small();
+  const double decode_stage = stage.decode * (is_short ? small_stage_factor : 1) +
+                              extra_tile_microseconds * (split_k.group_tiles - 1);
 
   const double tile = stage.prefill * ceil_div(weight.columns, prefill::stage_columns(traits.bits));
   const int row_tiles = ceil_div(weight.rows, prefill::tile_rows);

@@ -125,7 +125,8 @@ void run(const MoeCall& call) {
       FastDivmod(blocks),
       combine,
       FastDivmod(tasks_per_token),
-      fused_combine ? problem.tokens * tasks_per_token : 0};
+      fused_combine ? problem.tokens * tasks_per_token : 0,
+      stages_in_flight(experts.gate_up)};
   with_decoder(problem, [&]<class Decoder>(Decoder) {
     if (call.router_product != nullptr) {
       launch_router(call, polled);

@@ -19,6 +19,9 @@ struct SplitK {
   int k_iters;
   int group_tiles;
 
+  /// Whether a stage leaves a consumer idle on each of the SM's four sub-partitions.
+  [[nodiscard]] bool is_small() const { return splits * group_tiles <= consumer_warps - 4; }
+
   static SplitK of(const WeightData& weight) {
     const int slices = ceil_div(weight.row_bytes(), slice_bytes);
     const int k_iters = ceil_div(slices, consumer_warps);
@@ -28,6 +31,12 @@ struct SplitK {
     return {splits, k_iters, group_tiles};
   }
 };
+
+/// More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
+/// takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
+inline int stages_in_flight(const WeightData& weight) {
+  return traits_of(weight.format).bits == 4 && !SplitK::of(weight).is_small() ? 2 : 3;
+}
 
 /// An expert with several slot tiles runs this many row groups against all of them before the next, so that
 /// L2 serves all but the first. Fewer would reload the inputs too often, and more would outlast L2.

@@ -56,10 +56,7 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
 template <class Decoder>
 __device__ __forceinline__ void load_weights(const Params& params, SharedStorage<Decoder>& shared) {
   PipelineState<stages> state;
-  // More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
-  // takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
-  constexpr int in_flight = Decoder::bits == 4 ? 2 : 3;
-  auto oldest = PipelineState<stages>::before_start(in_flight);
+  auto oldest = PipelineState<stages>::before_start(params.stages_in_flight);
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
     const Gemm& gemm = params.gemms[uniform(work.gemm)];
     const SplitK split_k = gemm.split_k;

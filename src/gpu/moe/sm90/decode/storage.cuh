@@ -112,6 +112,7 @@ struct Params {
   /// A task is 256 channels of a token, for one warp. There are none if the combine has its own launch.
   FastDivmod tasks_per_token;
   int combine_tasks;
+  int stages_in_flight;
 
   [[nodiscard]] __device__ bool single_token() const { return slots == top_k; }
 
