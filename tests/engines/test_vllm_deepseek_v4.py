@@ -183,7 +183,7 @@ def test_attention_stays_vllms_unless_asked_for(tmp_path):
 
 @pytest.mark.parametrize("index", [0, 1], ids=["by-hash", "by-score"])
 def test_experts(tmp_path, calls, index):
-    with loaded(tmp_path, num_attention_heads=8, o_groups=1) as (model, engine, config):
+    with loaded(tmp_path, "CUSTOM", num_attention_heads=8, o_groups=1) as (model, engine, config):
         layer, draw, prefix = model.model.layers[index].ffn, Draw(DEVICE), f"layers.{index}.ffn."
         stored = {
             name.removeprefix(prefix): each for name, each in weights.draw(config, torch.device(DEVICE))

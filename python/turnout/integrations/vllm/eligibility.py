@@ -72,6 +72,8 @@ def check_scheme(config: FusedMoEConfig, scheme: Scheme) -> None:
     # On a GPU, one class of config serves both.
     if "DeepseekV41" in _architecture():
         raise UnsupportedError("the model is DeepSeek-V4.1")
+    if "DeepseekV4" in _architecture() and current_platform.is_cuda_alike() and not policy.is_forced():
+        raise UnsupportedError("Turnout has not been timed in a whole DeepSeek-V4 on a GPU")
     # Inkling's loader bypasses the layer's, which inverts the global scales.
     if "Inkling" in _architecture() and scheme.global_scale_name == GLOBAL_DIVISOR:
         raise UnsupportedError("Inkling's loader places these scales only for vLLM's kernels")
