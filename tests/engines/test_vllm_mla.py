@@ -316,3 +316,11 @@ def test_the_engine_generates_as_transformers_does(
     assert_generates(platform, released, stock, monkeypatch, (3, 900, 33), lambda _: calls.clear(), **options)
     assert 0 < calls["sparse_mla" if indexer else "mla"] < 2 * 900
     assert bool(calls["index_top_k"]) == (indexer == "turnout")
+
+
+def test_keys_are_joined_in_the_models_dtype(vllm):
+    """vLLM gathers an `fp8_ds_mla` cache's context in bf16, and converts only its latent."""
+    from turnout.integrations.vllm.mla import MlaImpl
+
+    nope, rope = Draw("cpu").normal(3, 2, 8).half(), Draw("cpu", 1).normal(3, 1, 4).bfloat16()
+    assert torch.equal(MlaImpl.join_keys(nope, rope), torch.cat((nope, rope.half().expand(3, 2, 4)), 2))

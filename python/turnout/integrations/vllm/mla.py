@@ -182,7 +182,8 @@ class MlaImpl(LatentImpl, private.KeyJoiner, MLACommonImpl):
             return nope
         keys = nope.new_empty((*nope.shape[:2], nope.shape[2] + rope.shape[2]))
         copy_rows(keys[..., : nope.shape[2]], nope)
-        copy_rows(keys[..., nope.shape[2] :], rope.contiguous())
+        # An `fp8_ds_mla` cache's context comes in bf16, whatever the model's dtype.
+        copy_rows(keys[..., nope.shape[2] :], rope.to(keys.dtype).contiguous())
         return keys
 
     def forward_mha(

@@ -82,8 +82,13 @@ class KeyJoiner:
     """Has vLLM's common MLA `impl` call `join_keys` to append the shared rope part to each head's key."""
 
     join_keys: Callable[[Tensor, Tensor], Tensor]
+    _use_flashinfer_concat_mla_k: bool
 
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        # For 128 heads, vLLM has a kernel of its own.
+        if self._use_flashinfer_concat_mla_k and k_nope.is_cuda:
+            keys: Tensor = super()._concat_k_nope_k_pe(k_nope, k_pe)  # type: ignore[misc]
+            return keys
         return self.join_keys(k_nope, k_pe)
 
 

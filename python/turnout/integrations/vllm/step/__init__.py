@@ -85,6 +85,8 @@ class FusedStep:
         self._max_tokens = min((each.max_tokens for each in layers), default=0)
         self._takes_many = bool(layers) and all(each.takes_many_tokens for each in layers)
         logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)
+        if self._takes_many:
+            logger.info_once("Turnout runs the whole step of batches that are too large for a graph.")
         return layers
 
     def _largest_compiled_graph(self) -> int:

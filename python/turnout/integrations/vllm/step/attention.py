@@ -93,7 +93,8 @@ class LatentAttention:
             self._query = Norm(module.q_a_layernorm), Product(module.q_b_proj)
         self._latent_norm, self._output = Norm(module.kv_a_layernorm), Product(module.o_proj)
         self._rope = _rope_options(module.rotary_emb)
-        self.max_tokens = min(self._down.max_tokens, self._output.max_tokens)
+        products = self._down, self._output, *(self._query or ())[1:]
+        self.max_tokens = min(each.max_tokens for each in products)
 
     def __call__(self, x: Tensor, positions: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
         module = self._module
