@@ -10,6 +10,7 @@ import torch
 
 import attention_oracle
 import oracle
+from ops import test_routed_token, test_short_mla
 from ops.attention_cases import AttentionCase, IndexerCase
 from ops.attention_harness import assert_equal
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case
@@ -275,6 +276,24 @@ def _rope_write_mla(dice):
     )
 
 
+def _short_mla(dice):
+    lengths = [dice.size(1, 9000) for _ in range(dice.randint(1, 4))]
+    lengths.insert(dice.randint(0, len(lengths)), None)
+    rope = Rope(interleaved=dice.pick(False, True), norms="k", positions=dice.pick(torch.int32, torch.int64))
+    options = {"heads": dice.size(1, 16), "page_size": dice.size(1, 300), "dtype": dice.pick(*DTYPES)}
+    dice.story.append(f"{lengths}, {options}, {rope}")
+    test_short_mla.check(test_short_mla.build(lengths, rope=rope, **options))
+
+
+def _routed_token(dice):
+    experts = dice.size(1, 128)
+    sizes = {"experts": experts, "top_k": min(dice.size(1, 16), experts), "hidden": 32 * dice.size(1, 96)}
+    case = Case(dice.choice(FORMATS), tokens=1, intermediate=64, dtype=dice.pick(*DTYPES), **sizes)
+    options = {name: dice.pick(False, True) for name in ("has_residual", "has_bias", "normalize")}
+    dice.story.append(f"{case}, {options}")
+    assert test_routed_token.attempt(case, **options)
+
+
 def _try_each(seeds, device, *problems):
     """A kernel may refuse a problem, which the harness reports as a skip. The portable ones may not."""
     failures = []
@@ -299,3 +318,9 @@ def test_random_linear_layers_and_rotations(device, linear_targets, attention_ta
     linear = functools.partial(_linear, targets=linear_targets[1:])
     rope = functools.partial(_rope_attention, targets=attention_targets)
     _try_each(seeds, device, linear, linear, linear, linear, rope, rope, rope, _rope_write_mla)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_random_short_steps(seeds):
+    _try_each(seeds, "cuda", _short_mla, _routed_token)

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import turnout
+from ops import test_short_mla
 from ops.attention_cases import ATTENTION, MLA, poisoned
 from ops.attention_harness import AttentionTarget, output_shape
 from ops.cases import Case, Draw
 from ops.decode_layer import DecodeLayer
 from ops.harness import Target, captured
+from turnout._layers.routed_token import try_routed_token
 
 pytestmark = pytest.mark.gpu
 SETTINGS = 16
@@ -33,8 +35,8 @@ class Round:
         self.step, self.graph = step, captured(step)
 
 
-def _moe_round(tokens):
-    problem = Case(tokens=tokens, experts=32, top_k=4, hidden=512, intermediate=256).build("cuda")
+def _moe_round(tokens, format="mxfp4"):
+    problem = Case(format, tokens=tokens, experts=32, top_k=4, hidden=512, intermediate=256).build("cuda")
     Target("cuda").check(problem)
     workspace = poisoned((Target("cuda").plan(problem).workspace_bytes,), torch.uint8, "cuda")
     logits, out = torch.empty(tokens, 32, device="cuda"), torch.empty_like(problem.x)
@@ -63,16 +65,40 @@ def _layer_round(tokens, format="dense"):
     return Round(layer.x, Draw("cuda").normal(SETTINGS, *layer.x.shape).bfloat16(), layer.run)
 
 
+def _short_mla_round():
+    call = test_short_mla.build([3000, 500])
+    test_short_mla.check(call)
+    lengths = (call["kv_lens"] * Draw("cuda").uniform(0, 1, SETTINGS, 2)).int()
+    return Round(call["kv_lens"], lengths, lambda: test_short_mla.run(call))
+
+
+def _routed_token_round():
+    draw = Draw("cuda")
+    x, experts, *_ = Case(tokens=1, experts=128, top_k=4, hidden=512, intermediate=256).build("cuda")
+    norm, matrix = torch.ones_like(x[0]), (draw.normal(128, 512) / 16).to(x.dtype)
+    outputs = torch.empty_like(x), x.new_empty(1, 128), torch.empty_like(x)
+
+    def run():
+        assert try_routed_token(x, (norm, 1e-5), (None, None), (matrix, None), experts, 4, outputs)
+        return outputs[-1]
+
+    return Round(x, draw.normal(SETTINGS, *x.shape).to(x.dtype), run)
+
+
 PAIRS = {
     "moe": lambda: [_moe_round(3), _moe_round(700)],
     "attention": lambda: [_attention_round(ATTENTION), _attention_round(MLA)],
     "layer": lambda: [_layer_round(1), _layer_round(20)],
     "packed layer": lambda: [_layer_round(3, "fp8"), _layer_round(8, "mxfp4")],
+    "short MLA": lambda: [_short_mla_round(), _moe_round(4100, "dense")],
+    "routed token": lambda: [_routed_token_round(), _routed_token_round()],
 }
 
 
 @pytest.mark.parametrize("pair", PAIRS)
 def test_replays(pair, request):
+    if pair in ("short MLA", "routed token"):
+        request.getfixturevalue("hopper")
     rounds, rival, replays = PAIRS[pair](), torch.cuda.Stream(), request.config.getoption("replays")
     # About 100 tiles with a long K: they leave a few SMs free, for about a third of a millisecond.
     left, right = (torch.ones(rows, 1 << 15, dtype=torch.bfloat16, device="cuda") for rows in (1280, 2560))
