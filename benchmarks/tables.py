@@ -255,12 +255,13 @@ def stored(folder: str, *names: str) -> list[Path]:
 
 UNIFORM = stored("h100", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
 OPTIONS = stored("h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "fp8-inputs")
-ENGINES = sorted((FOLDER / "engines").glob("*.json"))
+ENGINES = stored("engines", "h100")
 
 # For each block of a page: its runs, and the paragraphs that are made of them.
 BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "engine_headline": (ENGINES, [engine_headline]),
     "engines": (ENGINES, [engine_table]),
+    "engine_rank": (stored("engines", "h200"), [engine_table]),
     "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
@@ -300,5 +301,4 @@ def rewritten(page: str) -> str:
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(rewritten(page.read_text()))
-    if ENGINES:
-        engine_runs.draw(FOLDER.parent / ENGINE_PLOT, list(map(read, ENGINES)))
+    engine_runs.draw(FOLDER.parent / ENGINE_PLOT, list(map(read, ENGINES)))
