@@ -1,6 +1,7 @@
 // Plans of attention and the indexer, for devices that need not be present.
 #include <gtest/gtest.h>
 
+#include "base/calls/absorbed_mla.h"
 #include "base/calls/attention.h"
 #include "base/calls/indexer.h"
 #include "ops/plan.h"
@@ -154,6 +155,17 @@ TEST(PagedPlans, IndexerDispatchIsTotalAndItsScratchIsBounded) {
       }
     }
   }
+}
+
+TEST(AbsorbedMlaPlans, LongBlockTablesAreDeclined) {
+  const auto takes = [](int tokens, int max_keys) {
+    const AbsorbedMlaProblem problem{CacheFormat::plain, tokens, tokens, 16, 128, 64, 512, 128, max_keys};
+    return gpu::absorbed_mla_kernels().front().refuses(problem, devices[1]) == nullptr;
+  };
+  EXPECT_TRUE(takes(1, 1 << 15));
+  EXPECT_FALSE(takes(1, 1 << 16));
+  EXPECT_TRUE(takes(4, 1 << 13));
+  EXPECT_FALSE(takes(2, 1 << 14));
 }
 
 }  // namespace

@@ -277,7 +277,7 @@ def _rope_write_mla(dice):
 
 
 def _short_mla(dice):
-    lengths = [dice.size(1, 9000) for _ in range(dice.randint(1, 4))]
+    lengths = [dice.size(1, 7000) for _ in range(dice.randint(1, 4))]
     lengths.insert(dice.randint(0, len(lengths)), None)
     rope = Rope(interleaved=dice.pick(False, True), norms="k", positions=dice.pick(torch.int32, torch.int64))
     options = {"heads": dice.size(1, 16), "page_size": dice.size(1, 300), "dtype": dice.pick(*DTYPES)}

@@ -60,7 +60,7 @@ def check(call, run=run):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("keys", [1, 31, 32, 33, 1150, 4096, 4097, 8200, 40_000])
+@pytest.mark.parametrize("keys", [1, 31, 32, 33, 1150, 4096, 4097, 8200, 36_000])
 def test_one_token(keys, dtype):
     check(build([keys], dtype=dtype))
 
@@ -101,7 +101,9 @@ def test_a_graph_follows_the_lengths_that_the_kernel_before_it_writes():
         assert torch.equal(first, run(call))
 
 
-@pytest.mark.parametrize("changes", [{"heads": 17}, {"lengths": [5] * 5}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"heads": 17}, {"lengths": [5] * 5}, {"lengths": [37_000]}, {"lengths": [8200, 5]}], ids=str
+)
 def test_what_it_declines_is_left_as_it_was(changes):
     call = build(**{"lengths": [5]} | changes)
     before = call["cache"].view(torch.int16).clone()

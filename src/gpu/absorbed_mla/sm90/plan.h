@@ -16,6 +16,10 @@ inline constexpr int latent_dim = 512;
 inline constexpr int rope_dim = 64;
 inline constexpr int tile_keys = 32;
 
+/// Of a block table's row. The separate calls are the faster for a long request, and at this length they win
+/// about as much as they lose on a short one.
+inline int max_keys(int tokens) { return (tokens == 1 ? 36 : 8) * 1024; }
+
 /// The host does not know the lengths, so each token has enough blocks to draw memory's bandwidth. Those that
 /// get no keys end at once.
 inline int splits_of(const AbsorbedMlaProblem& problem) {

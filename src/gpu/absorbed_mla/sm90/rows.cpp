@@ -7,8 +7,6 @@ namespace absorbed_mla {
 namespace {
 
 const char* refuses(const AbsorbedMlaProblem& problem, const DeviceFacts& device) {
-  // A block then sums as few keys as a segment of the other kernels has in fp16.
-  constexpr int max_keys = 1 << 20;
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.format != CacheFormat::plain) return "it takes only a 16-bit cache";
   if (problem.heads > max_heads || problem.nope != head_dim || problem.value != head_dim ||
@@ -16,9 +14,8 @@ const char* refuses(const AbsorbedMlaProblem& problem, const DeviceFacts& device
     return "it takes only up to 16 heads of DeepSeek's sizes";
   }
   if (problem.tokens > problem.requests) return "each of a request's queries would read its keys again";
-  return problem.tokens > max_tokens || problem.requests > max_requests || problem.max_keys > max_keys
-             ? "the batch is too large"
-             : nullptr;
+  if (problem.max_keys > max_keys(problem.tokens)) return "a request may be too long";
+  return problem.tokens > max_tokens || problem.requests > max_requests ? "the batch is too large" : nullptr;
 }
 
 void lay_out(const AbsorbedMlaProblem& problem, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
