@@ -28,9 +28,10 @@ BELOW = {
     "gpu/cache": ["gpu"],
     "gpu/norm": ["gpu"],
     "gpu/linear": ["gpu/norm"],
-    "gpu/moe": ["gpu/route"],
+    "gpu/moe": ["gpu/route", "gpu/norm"],
     "gpu/attention": ["gpu/cache"],
     "gpu/indexer": ["gpu/attention"],
+    "gpu/absorbed_mla": ["gpu/attention"],
     "ops": ["gpu"],
 }
 FILES = {

@@ -27,7 +27,7 @@ class Mlp:
     def __call__(self, x: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
         return self.down.reduce(self.finish(self.gate_up(x, norm, **residuals)))
 
-    def finish(self, gate_up: Tensor, **options: Tensor) -> Tensor:
+    def finish(self, gate_up: Tensor, **options: Any) -> Tensor:
         if len(gate_up) <= self.down.max_tokens:
             return self.down(gate_up, activation="silu", **options)
         # Its plain forward is PyTorch's, which is meant to be compiled.
