@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/absorbed_mla/sm90/plan.h"
+#include "gpu/attention/fresh_load.cuh"
 #include "gpu/attention/merge/partials.h"
 #include "gpu/ptx/memory_order.cuh"
 #include "gpu/runtime/device.cuh"
@@ -38,13 +39,6 @@ struct Params {
   }
   [[nodiscard]] __device__ int partial_index(int token, int head, int split) const {
     return (token * problem.heads + head) * splits + split;
-  }
-};
-
-/// Past L1, for reads that come before `griddepcontrol_wait`.
-struct FreshLoad {
-  __device__ int operator()(const int32_t* from) const {
-    return static_cast<int>(load_relaxed<uint32_t>(from));
   }
 };
 

@@ -27,8 +27,7 @@ const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& devi
     return "a cache with rope values in bfloat16 needs q in bfloat16";
   if ((problem.extra_start > 0 || problem.format == CacheFormat::e4m3_e8m0) && !takes_key_lists(problem)) {
     return "a second cache or rows of 584 bytes need sparse_mla in bfloat16, over at most 262144 such rows "
-           "or "
-           "rows of 512 bfloat16";
+           "or rows of 512 bfloat16";
   }
   return nullptr;
 }

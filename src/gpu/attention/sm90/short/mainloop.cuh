@@ -1,21 +1,14 @@
 // One warp of the short kernel: it loads every so-many-th tile of keys, and attends to them by itself.
 #pragma once
 
+#include "gpu/attention/fresh_load.cuh"
 #include "gpu/attention/sm90/short/storage.cuh"
 #include "gpu/dequant/pairs.cuh"
 #include "gpu/ptx/cache_hints.cuh"
 #include "gpu/ptx/cp_async.cuh"
-#include "gpu/ptx/memory_order.cuh"
 #include "gpu/ptx/mma.cuh"
 
 namespace turnout::gpu::sm90::short_attention {
-
-/// Reads the batch's arrays past L1, since some reads come before the previous kernel has ended.
-struct FreshLoad {
-  __device__ int operator()(const int32_t* from) const {
-    return static_cast<int>(load_relaxed<uint32_t>(from));
-  }
-};
 
 /// A lane's row of a tile: a key in the first 16 lanes, and its value in the others.
 struct LaneRow {
