@@ -93,8 +93,9 @@ class LatentAttention:
             self._query = Norm(module.q_a_layernorm), Product(module.q_b_proj)
         self._latent_norm, self._output = Norm(module.kv_a_layernorm), Product(module.o_proj)
         self._rope = _rope_options(module.rotary_emb)
-        products = self._down, self._output, *(self._query or ())[1:]
-        self.max_tokens = min(each.max_tokens for each in products)
+        self.max_tokens = min(self._down.max_tokens, self._output.max_tokens)
+        if self._query is not None:
+            self.max_tokens = min(self.max_tokens, self._query[1].max_tokens)
 
     def __call__(self, x: Tensor, positions: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
         module = self._module
