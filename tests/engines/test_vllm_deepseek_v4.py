@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import json
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 import attention_oracle
 import oracle
 import turnout
+from engines.batches import steps_to
 from engines.calls import as_served, assert_rows_close
 from engines.ranks import in_forward, one_process
 from ops.attention_cases import Pages, e8m0_cache
@@ -91,38 +91,15 @@ class Cache:
 
 def each_step(layer, engine):
     """Yields each token's request and position, and each cache with its batch."""
-    from vllm.v1.attention.backend import CommonAttentionMetadata
-
     caches = {
         name: Cache(name, each, engine)
         for name, each in engine.compilation_config.static_forward_context.items()
         if name.startswith(layer.prefix) and each.get_kv_cache_config(engine) is not None
     }
-    for before, after in itertools.pairwise(((0, 0, 0), *STEPS)):
-        # vLLM's runners put the short requests first.
-        order = sorted(
-            (new - old, i) for i, (old, new) in enumerate(zip(before, after, strict=True)) if new > old
-        )
-        counts, owners = (torch.tensor(each) for each in zip(*order, strict=True))
-        starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-        lengths = torch.tensor(after, dtype=torch.int32)[owners]
-        requests = owners.repeat_interleave(counts).to(DEVICE)
-        positions = torch.cat([torch.arange(before[i], after[i]) for i in owners]).to(DEVICE)
-        batches = {}
+    for step in steps_to(STEPS, DEVICE):
+        requests, positions, batches = step.requests, step.positions, {}
         for name, cache in caches.items():
-            common = CommonAttentionMetadata(
-                query_start_loc=starts.to(DEVICE),
-                query_start_loc_cpu=starts,
-                seq_lens=lengths.to(DEVICE),
-                seq_lens_cpu_upper_bound=lengths,
-                num_reqs=len(order),
-                num_actual_tokens=len(positions),
-                max_query_len=order[-1][0],
-                max_seq_len=max(after),
-                block_table_tensor=cache.table[owners],
-                slot_mapping=cache.slots(requests, positions, cache.block),
-                positions=positions,
-            )
+            common = step.metadata(cache.table, cache.slots(requests, positions, cache.block))
             batches[name] = cache.builder.build(0, common)
         yield requests, positions, caches, batches
 

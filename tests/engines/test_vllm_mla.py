@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import turnout
+from engines.batches import steps_to
 from engines.calls import assert_rows_close
 from engines.generation import assert_generates
 from engines.ranks import as_released, each_rank
@@ -101,38 +102,18 @@ def give_caches(config, pages, device):
 def each_step(config, device):
     """Yields a step's rows of the joined requests and their positions, inside its forward context."""
     from vllm.forward_context import set_forward_context
-    from vllm.v1.attention.backend import CommonAttentionMetadata
 
     block = config.cache_config.block_size
     pages = Pages([(each, each) for each in LENGTHS], block, device)
     builders, table = give_caches(config, pages, device), pages.batch["block_table"]
-    offsets = list(itertools.accumulate(LENGTHS, initial=0))
-    for before, after in itertools.pairwise(((0, 0, 0), *STEPS)):
-        # vLLM's runners put the short requests first.
-        order = sorted(
-            (new - old, i) for i, (old, new) in enumerate(zip(before, after, strict=True)) if new > old
-        )
-        ranges = {i: torch.arange(before[i], after[i], device=device) for _, i in order}
-        starts = torch.tensor([0, *(count for count, _ in order)]).cumsum(0).int()
-        lengths = torch.tensor([after[i] for i in ranges], dtype=torch.int32)
-        positions = torch.cat(list(ranges.values()))
-        slots = torch.cat([table[i, each // block] * block + each % block for i, each in ranges.items()])
-        common = CommonAttentionMetadata(
-            query_start_loc=starts.to(device),
-            query_start_loc_cpu=starts,
-            seq_lens=lengths.to(device),
-            seq_lens_cpu_upper_bound=lengths,
-            num_reqs=len(order),
-            num_actual_tokens=len(positions),
-            max_query_len=order[-1][0],
-            max_seq_len=max(after),
-            block_table_tensor=table[list(ranges)],
-            slot_mapping=slots,
-            positions=positions,
-        )
+    offsets = torch.tensor([0, *itertools.accumulate(LENGTHS)], device=device)
+    for step in steps_to(STEPS, device):
+        requests, positions = step.requests, step.positions
+        slots = table[requests, positions // block] * block + positions % block
+        common = step.metadata(table, slots)
         batches = {name: builder.build(0, common) for name, builder in builders.items()}
         with set_forward_context(batches, config, slot_mapping=dict.fromkeys(batches, slots)):
-            yield torch.cat([each + offsets[i] for i, each in ranges.items()]), positions
+            yield offsets[requests] + positions, positions
 
 
 def each_attention(folder, device, size, **options):
