@@ -1,13 +1,13 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes; it acts once VLLM_PLUGINS names it."""
 
-import os
+from turnout.integrations._release import Release
 
-from turnout.integrations.vllm import release
+release = Release("vLLM", (0, 36), "VLLM_PLUGINS")
 
 
 def register() -> None:
     """Puts vLLM's MoE layers, its attention and the rest of a decode step on Turnout."""
-    if "turnout" not in os.environ.get("VLLM_PLUGINS", "").split(","):
+    if not release.is_selected():
         return
     release.refuse_if_old()
     with release.refusing_what_moved("loading the plugin"):

@@ -9,14 +9,12 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4DynamicToken
 from vllm.platforms import current_platform
 
+from turnout.integrations._moe.parameters import Layout
+from turnout.integrations._moe.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 from turnout.integrations.vllm import policy
-from turnout.integrations.vllm.parameters import CHANNEL_UNIT, Layout
-from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 
 # Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
 _KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
-_MAX_EXPERTS, _MAX_TOP_K = 1024, 32
-_HIDDEN_UNITS = {"dense": 8, "nvfp4": 16}
 
 
 def _architecture() -> str:
@@ -83,14 +81,5 @@ def check_scheme(config: FusedMoEConfig, scheme: Scheme) -> None:
 
 
 def check_sizes(config: FusedMoEConfig, layout: Layout) -> None:
-    if config.num_experts > _MAX_EXPERTS or config.experts_per_token > _MAX_TOP_K:
-        raise UnsupportedError(
-            f"it chooses {config.experts_per_token} of {config.num_experts} experts, "
-            f"and Turnout at most {_MAX_TOP_K} of {_MAX_EXPERTS}"
-        )
-    hidden, format = config.hidden_dim, layout.scheme.format
-    if hidden % (unit := _HIDDEN_UNITS.get(format, CHANNEL_UNIT)):
-        raise UnsupportedError(f"its hidden size of {hidden} in {format} is no multiple of {unit}")
-    is_portable = hidden % CHANNEL_UNIT or layout.intermediate % CHANNEL_UNIT
-    if is_portable and current_platform.is_cuda() and not policy.is_forced():
-        raise UnsupportedError(f"Turnout is not tuned for experts of {hidden} by {layout.intermediate}")
+    only_tuned = current_platform.is_cuda() and not policy.is_forced()
+    layout.check_sizes(config.num_experts, config.experts_per_token, only_tuned)

@@ -32,8 +32,8 @@ from vllm.platforms import current_platform
 
 import turnout
 from turnout import Experts
+from turnout.integrations._moe.schemes import UnsupportedError
 from turnout.integrations.vllm import policy, private
-from turnout.integrations.vllm.schemes import UnsupportedError
 
 # The others are tied to experts of their own, or to other makers' devices.
 _BACK_ENDS = (

@@ -1,7 +1,6 @@
 """vLLM's MoE layers on Turnout. Importing this replaces `RoutedExperts` and `MoERunner`."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -21,55 +20,31 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm.platforms import current_platform
 
 import turnout
+from turnout.integrations._moe import activations
+from turnout.integrations._moe.parameters import Layout
+from turnout.integrations._moe.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 from turnout.integrations.vllm import eligibility, modular, policy, private, trial
-from turnout.integrations.vllm.parameters import Layout
 from turnout.integrations.vllm.policy import logger
-from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError, scheme_of
-
-_ACTIVATIONS = {
-    "silu": ("silu", "separated"),
-    "gelu": ("gelu", "separated"),
-    "gelu_tanh": ("gelu_tanh", "separated"),
-    "relu2": ("relu2", "separated"),
-    "swigluoai": ("swiglu_oai", "interleaved"),
-    "swigluoai_uninterleave": ("swiglu_oai", "separated"),
-    "swiglustep": ("swiglu_step", "separated"),
-    "situ": ("situ", "separated"),
-    "silu_no_mul": ("silu", "none"),
-    "gelu_no_mul": ("gelu", "none"),
-    "gelu_tanh_no_mul": ("gelu_tanh", "none"),
-    "relu2_no_mul": ("relu2", "none"),
-}
+from turnout.integrations.vllm.schemes import scheme_of
 
 
 def _activation_options(config: FusedMoEConfig) -> dict[str, Any]:
-    name = config.activation.value
-    if name not in _ACTIVATIONS:
-        raise UnsupportedError(f"its activation is {name}")
-    activation, gate_layout = _ACTIVATIONS[name]
-    alpha, beta = config.swiglu_alpha, config.swiglu_beta
-    if activation == "swiglu_oai":
-        # Without a beta, vLLM adds 1 to the up projection in gpt-oss's form and nothing in the other.
-        is_known = beta == 1 or (beta is None and gate_layout == "interleaved")
-        if alpha is None and gate_layout == "separated":
-            alpha = 1.0
-    else:
-        is_known, alpha = alpha in (None, 1) and not beta, None
-    if not is_known:
-        raise UnsupportedError(f"its {name} has alpha {config.swiglu_alpha} and beta {beta}")
-    limit = config.swiglu_limit or None
-    if activation == "situ":
-        alpha, cap = config.activation_situ_beta, config.activation_situ_linear_beta
-        if limit is not None or alpha is None or not alpha > 0:
-            raise UnsupportedError(f"its situ has a beta of {alpha} and a limit of {limit}")
-        limit = cap if cap is not None and cap > 0 else math.inf
-    return {"activation": activation, "gate_layout": gate_layout, "limit": limit, "alpha": alpha}
+    situ = config.activation_situ_beta, config.activation_situ_linear_beta
+    return activations.options(
+        config.activation.value, config.swiglu_alpha, config.swiglu_beta, config.swiglu_limit, situ
+    )
 
 
 def _usual_precision(scheme: Scheme) -> str:
     """That of vLLM's own kernels on Hopper, which are the faster in prefill with FP8 on both sides."""
     is_w8a8 = scheme.format == "fp8" and scheme.quantizes_inputs
     return "fp8" if is_w8a8 and current_platform.is_cuda_alike() else "native"
+
+
+def _stored_expert(layer: RoutedExperts, local: int) -> int:
+    expert: int = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
+    # Load balancing's redundant experts start as copies of the first ones.
+    return expert % int(layer.moe_config.num_logical_experts)
 
 
 class TurnoutMethod(FusedMoEMethodBase):
@@ -140,7 +115,8 @@ class TurnoutMethod(FusedMoEMethodBase):
         # Borrowing waits for the first call: during a reload these parameters are temporary.
         self._experts = None
         if self._has_real_weights:
-            self.layout.check_scales(layer)
+            names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            self.layout.check_scales(layer, names, functools.partial(_stored_expert, layer))
             if self.layout.scheme.may_have_bias:
                 self._has_bias |= bool(layer.w13_bias.any() or layer.w2_bias.any())
         if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:

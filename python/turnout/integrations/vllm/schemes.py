@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import (
@@ -15,60 +15,13 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import (
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from turnout.checkpoint import encodings
-from turnout.checkpoint.encodings import WHOLE
-from turnout.checkpoint.packings import Packing
+from turnout.integrations._moe import schemes
+from turnout.integrations._moe.schemes import COMPRESSED_NVFP4, DENSE, MXFP4, MXFP8, Scheme, UnsupportedError
 from turnout.integrations.vllm import private
 
-
-class UnsupportedError(Exception):
-    """Why a layer stays on vLLM's own kernels."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Scheme:
-    format: Literal["dense", "mxfp4", "nvfp4", "int4", "fp8"]
-    # What one weight scale covers, in the words of vLLM's loader.
-    scaling: Literal["block", "channel", "tensor"] = "block"
-    block: tuple[int, int] = (1, 32)
-    scale_name: str = "weight_scale"
-    static_inputs: bool = False
-    # False for FP8 weights whose checkpoint leaves the activations in 16 bits.
-    quantizes_inputs: bool = True
-    values_name: str = "weight"
-    global_scale_name: str | None = None
-    # Tensors that Turnout does not need, but that vLLM wants a place for.
-    unused: tuple[str, ...] = ()
-    # An expert's scales by channel are [rows, 1], and not [rows].
-    scales_are_columns: bool = False
-    is_modelopt: bool = False
-    # FP8 whose scales stay E8M0 bytes.
-    is_mxfp8: bool = False
-    # How the checkpoint has int4. The parameters are always as `Weight.int4` takes them.
-    packing: Packing = dataclasses.field(default_factory=Packing)
-    scales_transposed: bool = False
-    zeros_name: str | None = None
-    zero_packing: Packing = dataclasses.field(default_factory=Packing)
-    # The checkpoint may have biases although the model has none.
-    may_have_bias: bool = False
-
-
-DENSE = Scheme("dense")
-MXFP4 = Scheme("mxfp4")
-# vLLM gives these 16-bit inputs on Hopper.
-MXFP8 = Scheme("fp8", is_mxfp8=True, quantizes_inputs=False)
 _MODELOPT_FP8 = Scheme("fp8", "tensor", static_inputs=True, is_modelopt=True)
 _MODELOPT_NVFP4 = Scheme(
     "nvfp4", block=(1, 16), global_scale_name="weight_scale_2", unused=("input_scale",), is_modelopt=True
-)
-# This one divides, where ModelOpt's multiplies.
-GLOBAL_DIVISOR = "weight_global_scale"
-_COMPRESSED_NVFP4 = Scheme(
-    "nvfp4",
-    block=(1, 16),
-    values_name="weight_packed",
-    global_scale_name=GLOBAL_DIVISOR,
-    unused=("input_global_scale",),
 )
 
 
@@ -80,9 +33,7 @@ def _fp8(layer: RoutedExperts, config: Any) -> Scheme:
         return MXFP4
     if config.store_dtype not in (None, "fp8"):
         raise UnsupportedError(f"its experts are stored as {config.store_dtype}")
-    if config.weight_block_size is None:
-        return Scheme("fp8", "tensor", static_inputs=config.activation_scheme == "static")
-    return Scheme("fp8", "block", tuple(config.weight_block_size), "weight_scale_inv")
+    return schemes.fp8(config.weight_block_size, config.activation_scheme)
 
 
 def _deepseek_v4(layer: RoutedExperts, config: Any) -> Scheme:
@@ -91,32 +42,6 @@ def _deepseek_v4(layer: RoutedExperts, config: Any) -> Scheme:
     if is_layer_skipped(layer.layer_name, config.ignored_layers, config.packed_modules_mapping):
         return DENSE
     return _MODELOPT_NVFP4 if config.moe_quant_algo == "NVFP4" else MXFP4
-
-
-def _int4_group(bits: int, size: int | None) -> int:
-    if bits != 4:
-        raise UnsupportedError(f"its weights are {bits}-bit integers")
-    if size is None or size == -1:
-        return WHOLE
-    if size % 32 != 0:
-        raise UnsupportedError(f"its int4 weights are in groups of {size}")
-    return size
-
-
-def _transposed_int4(encoding: encodings.Encoding) -> Scheme:
-    """GPTQ's or AWQ's."""
-    assert encoding.integers is not None
-    return Scheme(
-        "int4",
-        block=encoding.block,
-        values_name="qweight",
-        scale_name="scales",
-        unused=("qzeros",) if encoding.symmetric else (),
-        packing=encoding.integers,
-        scales_transposed=True,
-        zeros_name=None if encoding.symmetric else "qzeros",
-        zero_packing=encoding.zero_packing,
-    )
 
 
 def _gptq(layer: RoutedExperts, config: Any) -> Scheme:
@@ -129,19 +54,15 @@ def _gptq(layer: RoutedExperts, config: Any) -> Scheme:
     settings = {"bits": config.weight_bits, "group_size": config.group_size, "sym": config.is_sym} | (
         rule or {}
     )
-    if not settings["sym"]:
-        raise UnsupportedError("its GPTQ weights have zero points")
-    encoding = encodings.gptq(4, _int4_group(settings["bits"], settings["group_size"]), True, True)
-    return dataclasses.replace(_transposed_int4(encoding), may_have_bias=True)
+    return dataclasses.replace(schemes.gptq(settings), may_have_bias=True)
 
 
 def _awq(layer: RoutedExperts, config: Any) -> Scheme:
     if is_layer_skipped(layer.layer_name, config.modules_to_not_convert, match_mode="substring"):
         return DENSE
-    if (version := str(config.full_config.get("version") or "gemm").lower()) != "gemm":
-        raise UnsupportedError(f"its AWQ version is {version}")
-    group = _int4_group(config.weight_bits, config.group_size)
-    return _transposed_int4(encodings.awq(group, not config.zero_point))
+    return schemes.awq(
+        config.weight_bits, config.group_size, config.zero_point, config.full_config.get("version")
+    )
 
 
 def _quark(layer: RoutedExperts, config: Any) -> Scheme:
@@ -170,30 +91,6 @@ def _quark(layer: RoutedExperts, config: Any) -> Scheme:
     raise UnsupportedError(f"its weights are {weight['dtype']} {weight['qscheme']}")
 
 
-def _compressed_4_bit(spec: dict[str, Any]) -> Scheme:
-    weights, format = spec["weights"], spec["format"]
-    group = weights.group_size
-    if weights.actorder in ("group", "dynamic"):
-        raise UnsupportedError("its 4-bit weights are in activation order")
-    if not weights.symmetric and weights.type != "int":
-        raise UnsupportedError("its 4-bit floats have zero points")
-    match weights.type, format, group:
-        case "float", "nvfp4-pack-quantized", 16:
-            return _COMPRESSED_NVFP4
-        case "float", "mxfp4-pack-quantized", 32:
-            return Scheme("mxfp4", values_name="weight_packed")
-        case "int", "pack-quantized", _ if weights.strategy in ("group", "channel"):
-            return Scheme(
-                "int4",
-                block=(1, _int4_group(4, group)),
-                values_name="weight_packed",
-                unused=("weight_shape",),
-                zeros_name=None if weights.symmetric else "weight_zero_point",
-                zero_packing=Packing(along_rows=True),
-            )
-    raise UnsupportedError(f"its weights are 4-bit {weights.type}, {format}, in groups of {group}")
-
-
 def _modelopt_fp8(layer: RoutedExperts, config: Any) -> Scheme:
     if config.is_layer_excluded(layer.layer_name):
         return DENSE
@@ -213,7 +110,7 @@ def _modelopt_nvfp4(layer: RoutedExperts, config: Any) -> Scheme:
 def _modelopt_mxfp8(layer: RoutedExperts, config: Any) -> Scheme:
     if config.is_layer_excluded(layer.layer_name):
         return DENSE
-    return _COMPRESSED_NVFP4 if config.moe_quant_algo == "NVFP4" else MXFP8
+    return COMPRESSED_NVFP4 if config.moe_quant_algo == "NVFP4" else MXFP8
 
 
 def _modelopt_mixed(layer: RoutedExperts, config: Any) -> Scheme:
@@ -242,21 +139,7 @@ def _compressed_tensors(layer: RoutedExperts, config: Any) -> Scheme:
         if not is_ignored and any(config.get_scheme_dict(layer, name) for name in stacked):
             raise UnsupportedError("its experts are quantised as one stack")
         return DENSE
-    weights, inputs = spec["weights"], spec.get("input_activations")
-    strategy = weights.strategy
-    if weights.num_bits == 4:
-        return _compressed_4_bit(spec)
-    if (spec["format"], strategy, weights.group_size) == ("mxfp8-quantized", "group", 32):
-        return MXFP8
-    if (weights.type, weights.num_bits) != ("float", 8) or strategy not in ("block", "channel", "tensor"):
-        raise UnsupportedError(f"its weights are {weights.num_bits}-bit {weights.type} by {strategy}")
-    static = inputs is not None and not inputs.dynamic
-    fp8 = Scheme("fp8", static_inputs=static, quantizes_inputs=inputs is not None)
-    if strategy == "block":
-        return dataclasses.replace(fp8, block=tuple(weights.block_structure))
-    if strategy == "channel":
-        return dataclasses.replace(fp8, scaling="channel", scales_are_columns=True)
-    return dataclasses.replace(fp8, scaling="tensor")
+    return schemes.compressed_tensors(spec)
 
 
 _READERS: dict[str, Callable[[RoutedExperts, Any], Scheme]] = {

@@ -14,9 +14,9 @@ from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from turnout.integrations._moe.schemes import UnsupportedError
 from turnout.integrations.vllm import policy, release
 from turnout.integrations.vllm.policy import logger
-from turnout.integrations.vllm.schemes import UnsupportedError
 from turnout.integrations.vllm.step.attention import join_latent_projections
 from turnout.integrations.vllm.step.layer import FAMILIES, FusedLayer
 from turnout.integrations.vllm.step.products import Norm, expect

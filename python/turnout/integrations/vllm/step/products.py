@@ -14,7 +14,7 @@ from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKern
 import turnout
 from turnout._layers.joining import as_one_tensor, is_hooked
 from turnout._layers.products import COLUMN_MULTIPLE, HOPPER_TOKENS
-from turnout.integrations.vllm.schemes import UnsupportedError
+from turnout.integrations._moe.schemes import UnsupportedError
 
 # vLLM's FP8 GEMM overtakes `linear` sooner than cuBLAS does.
 _FP8_TOKENS = 16

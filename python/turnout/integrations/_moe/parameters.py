@@ -1,20 +1,22 @@
-"""A layer's expert parameters, as vLLM's loaders expect to find them, and as Turnout borrows them."""
+"""A layer's expert parameters, as the engines' loaders expect to find them, and as Turnout borrows them."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from turnout import Weight
 from turnout._weights.codes import INT4_OFFSET, scale_values
 from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
-from turnout.integrations.vllm.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
+from turnout.integrations._moe.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
 
 # MXFP4's block, and the multiple that the tuned kernels want of every format.
 CHANNEL_UNIT = 32
 E8M0_ONE = 127
+_MAX_EXPERTS, _MAX_TOP_K = 1024, 32
+_HIDDEN_UNITS = {"dense": 8, "nvfp4": 16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Layout:
         intermediate = _held_channels(scheme, channels, gate_layout)
         is_placed = scheme.values_name == "weight" and scheme.format != "nvfp4" and not scheme.is_mxfp8
         if gate_layout == "interleaved" and not is_placed:
-            raise UnsupportedError(f"gpt-oss's loader places this {scheme.format} only for vLLM's kernels")
+            raise UnsupportedError(
+                f"gpt-oss's loader places this {scheme.format} only for the engine's kernels"
+            )
         rows = intermediate if gate_layout == "none" else 2 * intermediate
         if scheme.scaling == "tensor":
             # The gate and the up projection each come with a scale, unless they come as one matrix.
@@ -68,6 +72,17 @@ class Layout:
             scheme, gate_layout, intermediate, gate_up, Projection("w2", hidden, intermediate, blocks[1])
         )
 
+    def check_sizes(self, experts: int, top_k: int, only_tuned: bool) -> None:
+        if experts > _MAX_EXPERTS or top_k > _MAX_TOP_K:
+            raise UnsupportedError(
+                f"it chooses {top_k} of {experts} experts, and Turnout at most {_MAX_TOP_K} of {_MAX_EXPERTS}"
+            )
+        hidden, format = self.down.rows, self.scheme.format
+        if hidden % (unit := _HIDDEN_UNITS.get(format, CHANNEL_UNIT)):
+            raise UnsupportedError(f"its hidden size of {hidden} in {format} is no multiple of {unit}")
+        if only_tuned and (hidden % CHANNEL_UNIT or self.intermediate % CHANNEL_UNIT):
+            raise UnsupportedError(f"Turnout is not tuned for experts of {hidden} by {self.intermediate}")
+
     def allocate(self, experts: int, dtype: torch.dtype, has_bias: bool) -> dict[str, Tensor]:
         """Every parameter by name. Channels that no loader writes add nothing."""
         tensors = {}
@@ -78,7 +93,7 @@ class Layout:
                 tensors[f"{part.prefix}_{self.scheme.scale_name}"] = scales
                 if name := self.scheme.zeros_name:
                     tensors[f"{part.prefix}_{name}"] = torch.full_like(scales, INT4_OFFSET, dtype=torch.uint8)
-            # vLLM's loader gives the gate and the up projection a column each.
+            # The loaders give the gate and the up projection a column each.
             columns = (1 if self.gate_layout == "none" else 2,) if part is self.gate_up else ()
             if name := self.scheme.global_scale_name:
                 tensors[f"{part.prefix}_{name}"] = torch.ones(experts, *columns, dtype=torch.float32)
@@ -119,7 +134,7 @@ class Layout:
     def fit(
         self, name: str, stored: Tensor, is_down: bool, whole_intermediate: int, device: torch.device
     ) -> Tensor:
-        """A checkpoint's tensor in the form that vLLM's loader slices into these parameters."""
+        """A checkpoint's tensor in the form that the engine's loader slices into these parameters."""
         scheme = self.scheme
         if scheme.format == "int4":
             columns = whole_intermediate if is_down else self.gate_up.columns
@@ -148,7 +163,7 @@ class Layout:
             return stored
         group, block = scheme.block[1] or columns, (self.down if is_down else self.gate_up).block[1]
         found, expected = by_group.shape[1], math.ceil(columns / group)
-        # vLLM's loader would take missing groups for padding.
+        # The loaders would take missing groups for padding.
         if found > expected or (found < expected and not is_down):
             raise ValueError(f"{name} has {found} groups in a row; expected {expected} from the config.")
         return by_group.repeat_interleave(group // block, 1)[:, : columns // block]
@@ -167,13 +182,17 @@ class Layout:
         repeated = scales.repeat_interleave(self.scheme.block[axis] // block, dim=axis - 2)
         return repeated.narrow(axis - 2, 0, math.ceil(whole_intermediate / block))
 
-    def check_scales(self, layer: RoutedExperts) -> None:
-        """Refuses a weight scale that cannot be applied, by its name in a checkpoint."""
+    def check_scales(
+        self, layer: torch.nn.Module, names: tuple[str, str, str], stored_expert: Callable[[int], int]
+    ) -> None:
+        """Refuses a weight scale that cannot be applied, by its name in a checkpoint.
+
+        There the gate, up and down projections have `names`, and a local expert is `stored_expert(local)`.
+        """
         fused = self.gate_layout == "interleaved"
-        names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name)[: 1 if self.gate_layout == "none" else 2]
         for part, projections in (
-            (self.gate_up, ("gate_up_proj",) if fused else names),
-            (self.down, ("down_proj" if fused else layer.ckpt_down_proj_name,)),
+            (self.gate_up, ("gate_up_proj",) if fused else names[: 1 if self.gate_layout == "none" else 2]),
+            (self.down, ("down_proj" if fused else names[2],)),
         ):
             weight = self.borrow(layer, part)
             factors = self._global_scales(layer, part)
@@ -182,12 +201,9 @@ class Layout:
             ):
                 continue
             for local, tensors in enumerate(zip(weight.scales, weight.values, strict=True)):
-                expert = local if layer.expert_map is None else layer.expert_map.tolist().index(local)
-                # Load balancing's redundant experts start as copies of the first ones.
-                expert %= layer.moe_config.num_logical_experts
                 halves = (each.chunk(len(projections)) for each in tensors)
                 for half, (projection, scales, codes) in enumerate(zip(projections, *halves, strict=True)):
-                    name = f"{layer.layer_name}.{expert}.{projection}."
+                    name = f"{layer.layer_name}.{stored_expert(local)}.{projection}."
                     check_weight_scales(name + self.scheme.scale_name, scales, weight.format, codes.detach)
                     if factors is not None:
                         divides, factor = (
@@ -199,14 +215,14 @@ class Layout:
                             name, 1 / factor if divides else factor, divides, scales, codes.detach
                         )
 
-    def _global_scales(self, layer: RoutedExperts, part: Projection) -> Tensor | None:
+    def _global_scales(self, layer: torch.nn.Module, part: Projection) -> Tensor | None:
         name = self.scheme.global_scale_name
         if name is None:
             return None
         scales: Tensor = getattr(layer, f"{part.prefix}_{name}")
         return scales.view(-1) if self.gate_layout == "none" else scales
 
-    def borrow(self, layer: RoutedExperts, part: Projection) -> Weight:
+    def borrow(self, layer: torch.nn.Module, part: Projection) -> Weight:
         values = getattr(layer, f"{part.prefix}_{self.scheme.values_name}")
         if self.scheme.format == "dense":
             return Weight.dense(values)
