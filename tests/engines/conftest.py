@@ -29,6 +29,12 @@ def _declare(site, group, name, target):
     (package / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
 
 
+def _declare_turnout(site, group):
+    if not entry_points(group=group, name="turnout"):  # The package is on the path, but not installed.
+        project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
+        _declare(site, group, "turnout", project["entry-points"][group]["turnout"])
+
+
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
     """vLLM with the plugin selected, here and in child processes. Import from vLLM only after this."""
@@ -37,10 +43,7 @@ def vllm(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     if not torch.cuda.is_available():
         _declare(site, "vllm.platform_plugins", "cpu_host", "engines.cpu_host:select")
-    group = "vllm.general_plugins"
-    if not entry_points(group=group, name="turnout"):  # The package is on the path, but not installed.
-        project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
-        _declare(site, group, "turnout", project["entry-points"][group]["turnout"])
+    _declare_turnout(site, "vllm.general_plugins")
     settings = {
         "VLLM_PLUGINS": "turnout,cpu_host",
         "PYTHONPATH": os.pathsep.join([str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
@@ -75,4 +78,45 @@ def platform(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("vLLM takes the GPU where there is one")
     request.getfixturevalue("vllm")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def sglang(tmp_path_factory):
+    """The plugin is selected, here and in child processes. Import from SGLang only after this."""
+    if find_spec("sglang") is None:
+        pytest.skip("needs SGLang")
+    site = tmp_path_factory.mktemp("site")
+    _declare_turnout(site, "sglang.srt.plugins")
+    settings = {
+        "SGLANG_PLUGINS": "turnout",
+        "PYTHONPATH": os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        # Nothing leaves this machine.
+        "SGLANG_HOST_IP": "127.0.0.1",
+        # A server of gpt-oss would download its vocabulary, which the tests do not need.
+        "TIKTOKEN_ENCODINGS_BASE": str(site),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _sglang_process(sglang, tmp_path_factory):
+    from engines.sglang_ranks import one_process
+
+    with one_process(tmp_path_factory.mktemp("ranks")):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def sglang_device(request):
+    """SGLang is ready to build models for this device, of which a process has one."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("SGLang takes the GPU where there is one")
+    request.getfixturevalue("_sglang_process")
     return request.param

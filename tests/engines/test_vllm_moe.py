@@ -298,7 +298,7 @@ def _other_tensors(name, weight):
     return {"weight_shape": torch.tensor(weight.shape[1:])} if name == "compressed-int4" else {}
 
 
-def quantised_qwen(saved, folder, name):
+def quantised_qwen(saved, folder, name, packer=_by_vllms_packers):
     """A checkpoint whose experts alone are quantised, and transformers' block with their exact values."""
     format, config, scale_name, scale_shape = QUANTISED[name]
     sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 384, "hidden_size": 256}
@@ -316,7 +316,7 @@ def quantised_qwen(saved, folder, name):
             codes = "weight_packed" if config.get("format", "").endswith("pack-quantized") else "weight"
             stored = {codes: weight.values[0].flatten(1), scale_name: scales} | _other_tensors(name, weight)
             if scale_name == "scales":
-                stored = _by_vllms_packers(name, weight)
+                stored = packer(name, weight)
             del tensors[key]
             tensors |= {key.replace("weight", end): tensor for end, tensor in stored.items()}
 
