@@ -64,6 +64,7 @@ def test_every_option_is_documented(name):
     common, *sections = prose(ROOT / "docs/reference/cli.md").split("\n## ")
     own = dict(section.split("\n", 1) for section in sections)
     own["tune"] = prose(ROOT / "docs/guide/tuning.md")
+    own["bench-sglang"] += own["bench-vllm"]
     text = common + own[name]
     options = [option for each in COMMANDS[name].params for option in (*each.opts, *each.secondary_opts)]
     assert [each for each in options if each[0] == "-" and not re.search(f"`{each}[` ]", text)] == []

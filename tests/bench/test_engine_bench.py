@@ -46,13 +46,16 @@ sys.exit(3 * broken)
 def bench(monkeypatch, tmp_path):
     """Returns the command's result, its JSON's runs by name, and what each process was given."""
     monkeypatch.setattr(launch, "_WORKER", ("-c", WORKER))
-    monkeypatch.setattr(launch, "check_installed", lambda: None)
+    monkeypatch.setattr(launch, "check_installed", lambda engine: None)
+    monkeypatch.setattr(
+        launch, "_SGLANG_WORKER", ("-c", WORKER.replace('"vllm": "0.36.0"', '"sglang": "1.0.1"'))
+    )
     path, seen = tmp_path / "run.json", tmp_path / "seen"
     monkeypatch.setenv("SEEN", str(seen))
 
-    def invoke(*arguments, model="qwen3-30b"):
+    def invoke(*arguments, model="qwen3-30b", engine="vllm"):
         seen.write_text("")
-        result = CliRunner().invoke(app, ["bench-vllm", model, "--json", str(path), *arguments])
+        result = CliRunner().invoke(app, [f"bench-{engine}", model, "--json", str(path), *arguments])
         runs = json.loads(path.read_text())["engines"][-1]["runs"] if path.exists() else []
         return (
             result,
@@ -185,6 +188,20 @@ def test_each_configuration_gets_its_own_process_caches_and_arguments(bench, mon
     assert seen[2]["arguments"][-4:] == ["--max-num-seqs", "4", "--moe-backend", "x"]
 
 
+def test_sglang_gets_its_own_switch_and_arguments_and_shares_a_file(bench, monkeypatch, tmp_path):
+    monkeypatch.setenv("SGLANG_PLUGINS", "turnout,other")
+    bench()
+    result, runs, seen = bench("--resume", "--batch=1,32", engine="sglang")
+    assert "SGLang 1.0.1 on H100" in result.stdout
+    assert runs["turnout"]["speed_over_stock"]["Batch 1"] == 1.25
+    assert [each["environment"]["SGLANG_PLUGINS"] for each in seen] == ["other,turnout", "other"]
+    assert len({each["environment"]["SGLANG_CACHE_DIR"] for each in seen}) == 2
+    assert "--max-running-requests=32" in seen[0]["arguments"]
+    engines = json.loads((tmp_path / "run.json").read_text())["engines"]
+    assert [each["engine"] for each in engines] == ["vllm", "sglang"]
+    assert bench("--resume", engine="sglang")[2] == []
+
+
 def test_failures_are_reported_and_the_others_go_on(bench, tmp_path):
     extras = "--stock=--crash", "--stock=--hang", "--turnout=--wrong"
     result, runs, _ = bench(*extras, "--timeout=2", f"--logs={tmp_path / 'logs'}")
@@ -225,7 +242,7 @@ def test_an_interrupted_run_is_kept_and_resumed(bench, monkeypatch):
         (["gpt-5"], "MODEL is 'gpt-5'; expected one of gpt-oss-120b"),
         (["--batch=1,0"], "--batch is '1,0'"),
         (["--prefill=8k"], "--prefill is '8k'"),
-        (["--stock=marlin"], "--stock is 'marlin'; expected vLLM's options"),
+        (["--stock=marlin"], "--stock is 'marlin'; expected the engine's options"),
         (["--engine-args=--a 'b"], "No closing quotation"),
         (["--only=ours"], "expected one of 'turnout', 'stock'"),
         (

@@ -27,6 +27,21 @@ def oracle(config, device, folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def assert_answers_are_the_drawn_models(runs, device, folder):
+    prompts = []
+    workload = Workload([], [200], 16, 16)
+    method.Method(lambda asked, *_: prompts.extend(asked) or [], 512, workload, Run(turnout=False)).check()
+    model = oracle(models.config_of("small", 2, 256), device, folder)
+    for run in runs:
+        errors = []
+        for prompt, tokens, logprobs in zip(prompts, run["tokens"], run["logprobs"], strict=True):
+            with torch.no_grad():
+                logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+            errors.append(logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs))
+        # With other weights, the likeliest tokens would be about 1 less likely.
+        assert torch.cat(errors).abs().max() < 0.03
+
+
 def test_it_times_the_model_that_it_drew(platform, monkeypatch, tmp_path):
     """PyPI's vLLM has no kernels of its own for a CPU, so stock runs only on a GPU."""
     monkeypatch.setitem(models.MODELS, "small", models.MODELS["qwen3-30b"] | SMALL)
@@ -49,19 +64,7 @@ def test_it_times_the_model_that_it_drew(platform, monkeypatch, tmp_path):
         "attention": 2,
         "moe": 2,
     }
-
-    prompts = []
-    workload = Workload([], [200], 16, 16)
-    method.Method(lambda asked, *_: prompts.extend(asked) or [], 512, workload, Run(turnout=False)).check()
-    model = oracle(models.config_of("small", 2, 256), platform, tmp_path)
-    for run in runs:
-        errors = []
-        for prompt, tokens, logprobs in zip(prompts, run["tokens"], run["logprobs"], strict=True):
-            with torch.no_grad():
-                logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-            errors.append(logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs))
-        # With other weights, the likeliest tokens would be about 1 less likely.
-        assert torch.cat(errors).abs().max() < 0.03
+    assert_answers_are_the_drawn_models(runs, platform, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v2-lite", "deepseek-v3-tp8", "glm-5-tp8"])

@@ -11,7 +11,7 @@ import typer
 
 import turnout
 from turnout.cli.bench import bench
-from turnout.cli.bench_vllm import bench_vllm
+from turnout.cli.bench_engine import HELP, bench_engine
 from turnout.cli.check import check
 from turnout.cli.compare import compare
 from turnout.cli.explain import explain
@@ -27,8 +27,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, serve, bench, bench_vllm, check, explain, quantize, compare, tune):
+for _command in (generate, serve, bench):
     app.command()(_command)
+for _engine in ("vLLM", "SGLang"):
+    app.command(f"bench-{_engine.lower()}", help=HELP.format(_engine))(bench_engine)
+for _other in (check, explain, quantize, compare, tune):
+    app.command()(_other)
 
 _BAD_INPUT = 2
 

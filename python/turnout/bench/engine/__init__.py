@@ -1,1 +1,4 @@
-"""Whole models inside vLLM, with and without Turnout. Only `worker` and `extension` import vLLM."""
+"""Whole models inside an engine, with and without Turnout.
+
+`worker` and `extension` import vLLM, and `sglang_worker` imports SGLang. The rest imports neither.
+"""

@@ -15,34 +15,36 @@ from pathlib import Path
 
 from turnout.bench.engine.method import context_of
 from turnout.bench.engine.models import Config
-from turnout.bench.engine.results import Comparison, Run
+from turnout.bench.engine.results import ENGINES, Comparison, Run, Workload
 
 MODEL, JOB, RESULT = "model", "job.json", "result.json"
 _WORKER = ("-m", "turnout.bench.engine.worker")
 _CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DG_JIT_CACHE_DIR")
 _SETTINGS = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # FlashInfer's sampler compiles on first use, which needs a CUDA toolkit.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "PYTHONUNBUFFERED": "1",
-    # No statistics leave this machine, and nothing listens beyond it.
-    "VLLM_NO_USAGE_STATS": "1",
+    # With each engine's own settings, no statistics leave this machine, and nothing listens beyond it.
     "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_SGLANG_WORKER = ("-m", "turnout.bench.engine.sglang_worker")
+_PLUGIN_GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
+# SGLang refuses a prompt that comes within a few tokens of its context.
+_SPARE_CONTEXT = {"vllm": 0, "sglang": 256}
 
 
-def check_installed() -> None:
-    if importlib.util.find_spec("vllm") is None:
+def check_installed(engine: str) -> None:
+    name = ENGINES[engine]
+    if importlib.util.find_spec(engine) is None:
+        raise ValueError(f"{name} is not installed; expected it in this environment: pip install {engine}")
+    if not importlib.metadata.entry_points(group=_PLUGIN_GROUPS[engine], name="turnout"):
         raise ValueError(
-            "vLLM is not installed; expected it in this environment: pip install 'turnout[vllm]'"
+            f"{name} cannot find Turnout's plugin; expected Turnout to be installed, not only on PYTHONPATH."
         )
-    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="turnout"):
-        raise ValueError(
-            "vLLM cannot find Turnout's plugin; expected Turnout to be installed, not only on PYTHONPATH."
-        )
+
+
+def context_in(engine: str, workload: Workload) -> int:
+    return context_of(workload) + _SPARE_CONTEXT[engine]
 
 
 def split(option: str, text: str) -> tuple[dict[str, str], list[str]]:
@@ -54,29 +56,67 @@ def split(option: str, text: str) -> tuple[dict[str, str], list[str]]:
     settings = list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words))
     arguments = words[len(settings) :]
     if arguments and not arguments[0].startswith("-"):
-        raise ValueError(f"{option} is {text!r}; expected vLLM's options, such as '--moe-backend triton'.")
+        raise ValueError(f"{option} is {text!r}; expected the engine's options, such as '--dtype float16'.")
     return dict(each.split("=", 1) for each in settings), arguments
 
 
-def _command_of(comparison: Comparison, run: Run, folder: Path) -> tuple[dict[str, str], list[str]]:
-    """The process's environment and the engine's arguments. Of two settings, the later wins."""
-    environment = {**os.environ, **_SETTINGS, **{name: str(folder / name.lower()) for name in _CACHES}}
-    arguments = [
+def _vllm_defaults(workload: Workload, folder: Path) -> tuple[dict[str, str], list[str]]:
+    settings = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # FlashInfer's sampler compiles on first use, which needs a CUDA toolkit.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    return settings, [
         f"--model={folder / MODEL}",
-        f"--max-model-len={context_of(comparison.workload)}",
-        f"--max-num-seqs={max(comparison.workload.batches, default=1)}",
+        f"--max-model-len={context_in('vllm', workload)}",
+        f"--max-num-seqs={max(workload.batches, default=1)}",
         "--max-num-batched-tokens=8192",
         "--gpu-memory-utilization=0.95",
         "--no-enable-prefix-caching",
         "--skip-tokenizer-init",
         "--disable-log-stats",
     ]
+
+
+def _sglang_defaults(workload: Workload, folder: Path) -> tuple[dict[str, str], list[str]]:
+    settings = {
+        "SGLANG_CACHE_DIR": str(folder / "sglang"),
+        "SGLANG_JIT_CACHE_DIR": str(folder / "sglang_jit"),
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (folder / "ranks").as_uri(),
+    }
+    batch = max(workload.batches, default=1)
+    return settings, [
+        f"--model-path={folder / MODEL}",
+        f"--context-length={context_in('sglang', workload)}",
+        f"--max-running-requests={batch}",
+        f"--cuda-graph-max-bs-decode={batch}",
+        "--chunked-prefill-size=8192",
+        "--mem-fraction-static=0.92",
+        "--disable-radix-cache",
+        "--skip-tokenizer-init",
+    ]
+
+
+def _command_of(comparison: Comparison, run: Run, folder: Path) -> tuple[dict[str, str], list[str]]:
+    """The process's environment and the engine's arguments. Of two settings, the later wins."""
+    defaults = _vllm_defaults if comparison.engine == "vllm" else _sglang_defaults
+    settings, arguments = defaults(comparison.workload, folder)
+    environment = {
+        **os.environ,
+        **_SETTINGS,
+        **settings,
+        **{name: str(folder / name.lower()) for name in _CACHES},
+    }
     for text in (comparison.arguments, run.arguments):
         variables, words = split("An argument", text)
         environment |= variables
         arguments += words
-    plugins = [name for name in environment.get("VLLM_PLUGINS", "").split(",") if name not in ("", "turnout")]
-    environment["VLLM_PLUGINS"] = ",".join(plugins + ["turnout"] * run.turnout)
+    switch = f"{comparison.engine.upper()}_PLUGINS"
+    plugins = [name for name in environment.get(switch, "").split(",") if name.strip() not in ("", "turnout")]
+    environment[switch] = ",".join(plugins + ["turnout"] * run.turnout)
     return environment, arguments
 
 
@@ -93,7 +133,7 @@ def measure(comparison: Comparison, config: Config, run: Run, log: Path, timeout
         try:
             with log.open("wb") as output:
                 status = subprocess.run(
-                    [sys.executable, *_WORKER, name],
+                    [sys.executable, *(_WORKER if comparison.engine == "vllm" else _SGLANG_WORKER), name],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

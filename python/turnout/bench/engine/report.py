@@ -3,13 +3,15 @@
 from rich.console import Console
 
 from turnout.bench import tables
-from turnout.bench.engine.results import Comparison, Run
+from turnout.bench.engine.results import ENGINES, Comparison, Run
 
 
 def print_comparison(console: Console, comparison: Comparison) -> None:
-    workload = comparison.workload
+    workload, engine = comparison.workload, comparison.engine
     runs = sorted(comparison.runs, key=lambda run: (run.turnout, bool(run.arguments)))
-    places = dict.fromkeys(f"vLLM {run.versions['vllm']} on {run.device}" for run in runs if run.device)
+    places = dict.fromkeys(
+        f"{ENGINES[engine]} {run.versions[engine]} on {run.device}" for run in runs if run.device
+    )
     facts = [f"{comparison.model_layers} layers", f"{workload.input_len} in and {workload.output_len} out"]
     console.print(f"\n{comparison.model}: {'; '.join(filter(None, [*facts, *places, comparison.arguments]))}")
     fullest_first = sorted(runs, key=lambda run: -len(run.figures))

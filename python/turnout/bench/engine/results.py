@@ -11,6 +11,7 @@ from turnout.bench.files import write_whole
 from turnout.bench.report import FORMAT_VERSION
 
 STOCK, TURNOUT = "stock", "turnout"
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 # Near ties make right configurations differ: on gpt-oss-120b, two of stock's own back ends agree in only
 # 51% of the tokens. Unrelated models agree in none.
 _LEAST_SAME_TOKENS = 0.25
@@ -103,6 +104,7 @@ class Comparison:
     arguments: str
     """The engine's, in every configuration."""
     runs: list[Run] = dataclasses.field(default_factory=list, compare=False)
+    engine: str = "vllm"
 
     @property
     def stock(self) -> Run | None:
@@ -157,7 +159,11 @@ def write_json(path: Path, comparisons: list[Comparison]) -> None:
         "attention": [],
         "models": [],
         "engines": [
-            {"engine": "vllm", **dataclasses.asdict(each), "runs": [run_fields(each, r) for r in each.runs]}
+            {
+                "engine": each.engine,
+                **dataclasses.asdict(each),
+                "runs": [run_fields(each, r) for r in each.runs],
+            }
             for each in comparisons
         ],
     }
@@ -174,8 +180,11 @@ def read_json(path: Path) -> list[Comparison]:
                 Workload(**each["workload"]),
                 each["arguments"],
                 [Run.of(run) for run in each["runs"]],
+                each["engine"],
             )
             for each in json.loads(path.read_bytes())["engines"]
         ]
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"--json is {str(path)!r}; expected a file from `turnout bench-vllm`.") from None
+        raise ValueError(
+            f"--json is {str(path)!r}; expected a file from `turnout bench-vllm` or `bench-sglang`."
+        ) from None

@@ -1,4 +1,4 @@
-"""`turnout bench-vllm`."""
+"""`turnout bench-vllm` and `turnout bench-sglang`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 _LOG_LINES = 40
 _MAX_BATCH, _MAX_LENGTH = 8192, 2**20
+HELP = "Time whole models in {}, with and without Turnout. Exits with 1 if a configuration fails."
 
 
-def bench_vllm(
+def bench_engine(
+    context: typer.Context,
     names: Annotated[
         list[str],
         typer.Argument(metavar="MODEL...", help=f"With random weights: {', '.join(models.MODELS)}."),
@@ -32,9 +34,11 @@ def bench_vllm(
     layers: Annotated[
         int | None, typer.Option(min=2, max=1024, help="The number of layers.", show_default="the model's")
     ] = None,
-    engine_args: Annotated[str, typer.Option(help="vLLM's options for every configuration, quoted.")] = "",
+    engine_args: Annotated[
+        str, typer.Option(help="The engine's options for every configuration, quoted.")
+    ] = "",
     stock: Annotated[
-        list[str] | None, typer.Option(help="Also time stock vLLM with these options; may be repeated.")
+        list[str] | None, typer.Option(help="Also time the stock engine with these options; may be repeated.")
     ] = None,
     turnout: Annotated[
         list[str] | None, typer.Option(help="Also time Turnout with these options; may be repeated.")
@@ -48,29 +52,29 @@ def bench_vllm(
     resume: Annotated[
         bool, typer.Option("--resume", help="Keep what --json holds, and run the rest or what --only names.")
     ] = False,
-    logs: Annotated[Path | None, typer.Option(file_okay=False, help="Keep vLLM's logs here.")] = None,
+    logs: Annotated[Path | None, typer.Option(file_okay=False, help="Keep the engine's logs here.")] = None,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds allowed for each configuration.")] = 1800,
 ) -> None:
-    """Time whole models in vLLM, with and without Turnout. Exits with 1 if a configuration fails."""
-    from turnout.bench.engine import launch, method, report, results
+    from turnout.bench.engine import launch, report, results
 
+    engine = str(context.info_name).removeprefix("bench-")
     batches, prefills = _sizes("--batch", batch, _MAX_BATCH), _sizes("--prefill", prefill, _MAX_LENGTH)
     workload = results.Workload(batches, prefills, input_len, output_len)
-    configs = {name: models.config_of(name, layers, method.context_of(workload)) for name in names}
+    configs = {name: models.config_of(name, layers, launch.context_in(engine, workload)) for name in names}
     launch.split("--engine-args", engine_args)
     runs = _configurations(turnout or [], stock or [], only or [])
     options.check_writable("--json", json)
     if resume and json is None:
         raise ValueError("--resume was given without --json; expected the file to resume from.")
     comparisons = results.read_json(json) if resume and json is not None and json.exists() else []
-    launch.check_installed()
+    launch.check_installed(engine)
     if logs is not None:
         logs.mkdir(parents=True, exist_ok=True)
 
     passed = True
     for name, config in configs.items():
         depth = config["num_hidden_layers"], models.has_all_layers(name, config)
-        comparison = results.Comparison(name, *depth, workload, engine_args.strip())
+        comparison = results.Comparison(name, *depth, workload, engine_args.strip(), engine=engine)
         if comparison not in comparisons:
             comparisons.append(comparison)
         comparison = comparisons[comparisons.index(comparison)]
