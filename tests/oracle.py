@@ -159,16 +159,16 @@ def moe(x, experts, ids, gates, gate_input=False):
     return outputs.unflatten(0, ids.shape).sum(1)
 
 
-def rms_norm(x, weight, epsilon=1e-6, residual=None):
-    """The result, and the sum with the residual, which is rounded."""
-    summed = x if residual is None else (x.double() + residual.double()).to(x.dtype)
-    values = summed.double()
+def rms_norm(x, weight, epsilon=1e-6, residual=None, pending=None):
+    """The result, and the sum with the residual stream, which is taken in fp32 and then rounded."""
+    total = sum(each.float() for each in (residual, pending, x) if each is not None)
+    values, summed = total.double(), total.to(x.dtype)
     return values * weight.double() / (values.square().mean(-1, keepdim=True) + epsilon).sqrt(), summed
 
 
-def linear(x, weight, bias=None, norm=None, epsilon=1e-6, residual=None, activation=None, **_):
+def linear(x, weight, bias=None, norm=None, epsilon=1e-6, residual=None, pending=None, activation=None, **_):
     """The result, and the L2 norm of each value's terms, which sets the size of its rounding errors."""
-    inputs = x.double() if norm is None else rms_norm(x, norm, epsilon, residual)[0]
+    inputs = x.double() if norm is None else rms_norm(x, norm, epsilon, residual, pending)[0]
     if activation == "silu":
         gate, up = inputs.tensor_split(2, dim=1)
         inputs = gate * gate.sigmoid() * up

@@ -13,10 +13,12 @@ struct Norm {
   TensorView weight;
   /// Added to the mean square. Finite, and not negative.
   float epsilon = 1e-6F;
-  /// [tokens, columns]. It is added to x first, and the sum rounded to x's dtype.
+  /// [tokens, columns]. It is added to x first, in fp32.
   std::optional<TensorView> residual = std::nullopt;
-  /// Where to write that sum. It may be `residual` or `x`.
+  /// Where to write that sum, rounded. It may be `residual`, `pending` or `x`.
   std::optional<TensorView> summed = std::nullopt;
+  /// [tokens, columns]. An earlier update that `residual` still lacks, and that is added to it before x is.
+  std::optional<TensorView> pending = std::nullopt;
 };
 
 /// out = h * weight / sqrt(mean(h^2) + epsilon) for each row, where h is x, or x + residual.

@@ -8,16 +8,18 @@ namespace {
 using OptionalRows = const std::optional<AlignedRows>&;
 
 nb::object call_rms_norm(const AlignedRows& x, const AlignedRows& weight, float epsilon,
-                         OptionalRows residual, OptionalRows summed, OptionalRows out) {
+                         OptionalRows residual, OptionalRows pending, OptionalRows summed, OptionalRows out) {
   Launch launch(x);
   const Tensor result = launch.output(out);
   launch.also_writes(summed);
-  launch.run([&](Stream stream) { rms_norm(x, {weight, epsilon, residual, summed}, result, stream); });
+  launch.run([&](Stream stream) {
+    rms_norm(x, {weight, epsilon, residual, summed, pending}, result, stream);
+  });
   return result.object;
 }
 
 const Registration registration([](nb::module_& module) {
-  def(module, "rms_norm(x, weight, epsilon, residual, summed, out) -> torch.Tensor", call_rms_norm);
+  def(module, "rms_norm(x, weight, epsilon, residual, pending, summed, out) -> torch.Tensor", call_rms_norm);
 });
 
 }  // namespace

@@ -21,7 +21,7 @@ from ops.harness import (
 )
 
 GPU_KERNELS = ("mma", "wgmma", "portable")
-STEPS = (None, "norm", "add_norm", "silu")
+STEPS = (None, "norm", "add_norm", "add_two_norm", "silu")
 TOKENS_BY_COLUMNS = ("tokens", "columns")
 
 
@@ -59,12 +59,14 @@ class LinearCase(Described):
 
         width = self.columns * (2 if self.step == "silu" else 1)
         call = {"weight": weight, "fp32_out": self.fp32_out}
-        if self.step in ("norm", "add_norm"):
+        if self.step in ("norm", "add_norm", "add_two_norm"):
             # A norm that took another token's size, or left out epsilon, would show.
             sizes = 2 ** draw.uniform(-3, 3, self.tokens, 1)
             call |= {"x": normal(self.tokens, width, spread=sizes), "norm": normal(width), "epsilon": 0.01}
             if self.step == "add_norm":
                 call["residual"] = normal(self.tokens, width, spread=sizes)
+            if self.step == "add_two_norm":
+                call |= {name: normal(self.tokens, width, spread=sizes) for name in ("residual", "pending")}
         elif self.matrices:
             call["x"] = swapped(normal(self.tokens, self.matrices, width), 0, 1)
         else:
@@ -146,7 +148,8 @@ class LinearTarget:
         """Checks `summed` and `normed` too. The answers come first, since the call may work in place."""
         expected = expected or oracle.linear(**call)
         if "normed" in call or "summed" in call:
-            normed, summed = oracle.rms_norm(call["x"], call["norm"], call["epsilon"], call.get("residual"))
+            stream = call.get("residual"), call.get("pending")
+            normed, summed = oracle.rms_norm(call["x"], call["norm"], call["epsilon"], *stream)
         actual = self.run(call, out)
         label = f"{label}\n{self.plan(call)}\n"
         if "summed" in call:

@@ -208,7 +208,9 @@ def _linear(dice, targets):
         case = case.but(matrices=dice.size(4, 20), rows=min(case.rows, 300))
     else:
         case = case.but(bias=dice.pick(False, True), step=dice.choice(STEPS))
-    names = {"norm": ["normed"], "add_norm": ["summed", "normed"]}.get(case.step, [])
+    names = {"norm": ["normed"], "add_norm": ["summed", "normed"], "add_two_norm": ["summed"]}.get(
+        case.step, []
+    )
     outputs = [name for name in names if dice.random() < 0.5]
     options = {"batch_invariant": dice.random() < 0.1}
     dice.story += [str(case), str(outputs), str(options)]

@@ -217,6 +217,7 @@ SIDE_OUTPUTS = [
     {"summed": None, "normed": None},
     {"summed": "residual"},
     {"summed": "x"},
+    {"summed": "pending"},
     {"normed": "x"},
     {"summed": "residual", "normed": "x"},
     {"summed": "x", "normed": "residual"},
@@ -229,9 +230,11 @@ def test_the_norms_side_outputs(linear_target, format, places):
     """Each goes over the named input, or to memory of its own. Other inputs stay as they were."""
     on_gpu = [(1, 9001, 2880), (4, 1, 2048), (3, 700, 96), (19, 100, 1024)]
     for tokens, rows, columns in _sized(linear_target, [(3, 20, 96)], on_gpu):
-        case = LinearCase(format, tokens, rows, columns, step="add_norm")
+        case = LinearCase(format, tokens, rows, columns, step="add_two_norm")
         call = case.build(linear_target.device)
-        kept = {name: call[name].clone() for name in ("x", "residual") if name not in places.values()}
+        kept = {
+            name: call[name].clone() for name in ("x", "residual", "pending") if name not in places.values()
+        }
         own = {name: Guarded((tokens, columns + 8), torch.bfloat16, linear_target.device) for name in places}
         call |= {name: call[at] if at else own[name].tensor[:, :columns] for name, at in places.items()}
         linear_target.check(call, label=str(case))

@@ -83,6 +83,12 @@ NORM = [
     (_change("residual", torch.Tensor.half), TypeError, "residual has dtype float16"),
     (_change("residual", _fewer), ValueError, "residual has shape [2, 32]"),
     (_change("residual", None), ValueError, "summed was given without residual"),
+    (
+        lambda call: {"pending": call["x"], "residual": None, "summed": None},
+        ValueError,
+        "pending was given without residual",
+    ),
+    (lambda call: {"pending": call["x"].float()}, TypeError, "pending has dtype float32"),
     (_change("summed", torch.Tensor.float), TypeError, "summed has dtype float32"),
     (_change("summed", _narrower), ValueError, "summed has shape [3, 16]"),
     (_change("summed", lambda rows: rows[:1].expand(3, -1)), ValueError, "whose elements do not overlap"),

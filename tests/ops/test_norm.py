@@ -11,11 +11,11 @@ from ops.harness import LAYOUTS, Guarded, assert_rounded_once, assert_same, insi
 from ops.linear_harness import TOKENS_BY_COLUMNS, among_nan
 
 
-def _call(device, tokens=5, columns=264, dtype="bf16", residual=True):
+def _call(device, tokens=5, columns=264, dtype="bf16", terms=3):
     draw = Draw(device)
     sizes = 2 ** draw.uniform(-6, 6, tokens, 1)
     call = {"x": draw.normal(tokens, columns) * sizes, "weight": draw.normal(columns)}
-    call |= {"residual": draw.normal(tokens, columns) * sizes} if residual else {}
+    call |= {name: draw.normal(tokens, columns) * sizes for name in ("residual", "pending")[: terms - 1]}
     return {name: among_nan(each.to(DTYPES[dtype])) for name, each in call.items()} | {"epsilon": 1e-3}
 
 
@@ -33,11 +33,11 @@ def _check(call, **outputs):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("terms", [1, 2, 3])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("columns", [8, 24, 256, 264, 1024, 2880, 8192, 8200, 40_008])
-def test_row_lengths(device, columns, dtype, residual):
-    _check(_call(device, 3, columns, dtype, residual))
+@pytest.mark.parametrize("columns", [8, 24, 256, 264, 2048, 2880, 4104, 8192, 8200, 40_008])
+def test_row_lengths(device, columns, dtype, terms):
+    _check(_call(device, 3, columns, dtype, terms))
 
 
 @pytest.mark.parametrize("tokens", [1, 33, 70_001])
@@ -47,7 +47,15 @@ def test_token_counts(device, tokens):
 
 @pytest.mark.parametrize("columns", [264, 40_008])
 @pytest.mark.parametrize(
-    ("out", "summed"), [("x", "residual"), ("residual", "x"), ("x", None), ("residual", None)]
+    ("out", "summed"),
+    [
+        ("x", "residual"),
+        ("residual", "x"),
+        ("x", "pending"),
+        ("x", None),
+        ("residual", None),
+        ("pending", None),
+    ],
 )
 def test_in_place(device, out, summed, columns):
     call = _call(device, columns=columns)
@@ -57,7 +65,7 @@ def test_in_place(device, out, summed, columns):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_arguments(device, layout):
     call = _call(device)
-    call |= {name: LAYOUTS[layout](call[name]) for name in ("x", "weight", "residual")}
+    call |= {name: LAYOUTS[layout](call[name]) for name in ("x", "weight", "residual", "pending")}
     (out, out_rows), (summed, summed_rows) = (inside_poison(call["x"], 8, after) for after in (8, 24))
     _check(call, out=out, summed=summed)
     for rows in (out_rows, summed_rows):
@@ -66,13 +74,13 @@ def test_strided_arguments(device, layout):
 
 @pytest.mark.parametrize(("dtype", "size"), [("bf16", 2.0**-40), ("bf16", 2.0**40), ("fp16", 100.0)])
 def test_squares_beyond_the_range_of_fp16(device, dtype, size):
-    call = _call(device, dtype=dtype, residual=False)
+    call = _call(device, dtype=dtype, terms=1)
     call["x"].mul_(size)
     _check(call | {"epsilon": 0.0})
 
 
 def test_a_row_of_zeros_and_a_row_with_nan_keep_to_themselves(device):
-    call = _call(device, residual=False)
+    call = _call(device, terms=1)
     call["x"][1], call["x"][3, 200] = 0, math.nan
     out = _check(call)
     assert (out[1] == 0).all()
@@ -80,7 +88,7 @@ def test_a_row_of_zeros_and_a_row_with_nan_keep_to_themselves(device):
 
 
 def test_a_tokens_bits_do_not_depend_on_its_batch(device):
-    call = _call(device, 300, 2880, "fp16", residual=False)
+    call = _call(device, 300, 2880, "fp16", terms=1)
     whole = turnout.rms_norm(**call)
     for part in (slice(1), slice(5, 9), slice(100, 140)):
         alone = turnout.rms_norm(**call | {"x": call["x"][part]})

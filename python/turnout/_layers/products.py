@@ -65,7 +65,7 @@ def is_few(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> bool:
 def dense_product(x: Tensor, matrices: Tensor, bias: Tensor | None = None, fp32_out: bool = False) -> Tensor:
     """`linear` of `Weight.dense(matrices)`. No `Weight` is kept, which would outlive a replaced parameter."""
     weight = _native.Weight.dense(_views.view("weight", matrices))
-    steps = bias, None, 0.0, None, None, None, None
+    steps = bias, None, 0.0, None, None, None, None, None
     return _native.linear(x, weight, *steps, fp32_out, None, None, False, False, None)
 
 

@@ -23,6 +23,7 @@ def linear(
     norm: Tensor | None = None,
     epsilon: float = 1e-6,
     residual: Tensor | None = None,
+    pending: Tensor | None = None,
     summed: Mutated | None = None,
     normed: Mutated | None = None,
     activation: str | None = None,
@@ -40,7 +41,7 @@ def linear(
         weight: one matrix [N, K], in any format. With E matrices, x is [T, E, K] and the result [T, E, N];
             that takes no bias, norm or activation.
         bias: floating [N], or [T, N], which may be `out`.
-        norm: x goes through `rms_norm` first, with these weights and `epsilon`, `residual` and `summed`.
+        norm: x goes through `rms_norm` first, with these weights and the four arguments that follow.
         normed: where to write that norm's result, if it is needed too.
         activation: with "silu", x is [T, 2K], gate and up, and the product's input is silu(gate) * up.
         fp32_out: the result is fp32, and not of x's dtype.
@@ -50,7 +51,7 @@ def linear(
             not Turnout's. A GPU can then load it while the calls before this one still run.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
-    steps = bias, norm, epsilon, residual, summed, normed, activation
+    steps = bias, norm, epsilon, residual, pending, summed, normed, activation
     options = *steps, fp32_out, out, workspace, batch_invariant, weight_ready, kernel
     if is_tracing():
         return trace(linear, x, weight, *options)

@@ -13,6 +13,7 @@ def rms_norm(
     *,
     epsilon: float = 1e-6,
     residual: Tensor | None = None,
+    pending: Tensor | None = None,
     summed: Mutated | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -21,9 +22,10 @@ def rms_norm(
     Args:
         x: bf16 or fp16 [T, H], H a multiple of 8.
         weight: x's dtype [H].
-        residual: like `x`. It is added first, and the sum rounded to x's dtype.
-        summed: where to write that sum. It may be `residual` or `x`.
+        residual: like `x`. It is added first, in fp32.
+        pending: like `x`. An earlier update that `residual` still lacks, and that is added to it before x is.
+        summed: where to write the sum, rounded. It may be `residual`, `pending` or `x`.
         out: like `x`, and may be `x`.
     """
-    arguments = x, weight, epsilon, residual, summed, out
+    arguments = x, weight, epsilon, residual, pending, summed, out
     return trace(rms_norm, *arguments) if is_tracing() else _native.rms_norm(*arguments)

@@ -6,7 +6,7 @@
 
 namespace turnout {
 
-/// `tokens` and `columns` are at least 1. `out` may be `x`, and `summed` may be `x` or `residual`.
+/// `tokens` and `columns` are at least 1. `out` may be `x`, and `summed` may be any input.
 struct NormCall {
   DType dtype = DType::bf16;
   int tokens = 0;
@@ -15,8 +15,9 @@ struct NormCall {
   float epsilon = 0;
   const uint16_t* weight = nullptr;
   TokenRows x;
-  /// Either may be absent.
+  /// Each may be absent. `pending` and `summed` need `residual`.
   TokenRows residual;
+  TokenRows pending;
   TokenRows summed;
   TokenRows out;
   Stream stream = nullptr;
@@ -29,7 +30,7 @@ namespace gpu {
 void rms_norm(const NormCall& call);
 }
 namespace reference {
-/// Writes a token's result to `out`, and nothing else. Only the sum with the residual is rounded.
+/// Writes a token's result to `out`, and nothing else.
 void rms_norm(const NormCall& call, int token, double* out);
 }  // namespace reference
 

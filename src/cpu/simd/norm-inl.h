@@ -3,19 +3,18 @@
 constexpr int norm_tile_columns = 512;
 using NormTile = std::array<float, norm_tile_columns>;
 
-/// Some columns of x, or of its rounded sum with the residual, whose codes go to `summed` if it is not null.
+/// Some columns of x, or of its sum with the residual stream.
 template <DType Type>
-TURNOUT_INLINE void read_norm_input(const NormCall& call, int token, int first, int count, NormTile& values,
-                                    uint16_t* summed) {
-  row_to_float<Type>(as<uint8_t>(call.x.row(token) + first), count, 1, values.data());
-  if (call.residual.data == nullptr) return;
-  alignas(cache_line) NormTile residual;
-  row_to_float<Type>(as<uint8_t>(call.residual.row(token) + first), count, 1, residual.data());
-  for (int i = 0; i < count; i += lanes) store(&values[i], load(&values[i]) + load(&residual[i]));
-  std::array<uint16_t, norm_tile_columns> scratch;
-  auto* codes = reinterpret_cast<uint8_t*>(summed != nullptr ? summed : scratch.data());
-  row_from_float<Type>(values.data(), {Type, count}, codes);
-  row_to_float<Type>(codes, count, 1, values.data());
+TURNOUT_INLINE void read_norm_input(const NormCall& call, int token, int first, int count, NormTile& values) {
+  const bool has_residual = call.residual.data != nullptr;
+  row_to_float<Type>(as<uint8_t>((has_residual ? call.residual : call.x).row(token) + first), count, 1,
+                     values.data());
+  for (const TokenRows& rows : {call.pending, call.x}) {
+    if (!has_residual || rows.data == nullptr) continue;
+    alignas(cache_line) NormTile addend;
+    row_to_float<Type>(as<uint8_t>(rows.row(token) + first), count, 1, addend.data());
+    for (int i = 0; i < count; i += lanes) store(&values[i], load(&values[i]) + load(&addend[i]));
+  }
 }
 
 template <DType Type>
@@ -26,7 +25,7 @@ void rms_norm_row_of(const NormCall& call, int token) {
   std::array<double, block_columns> squares{};
   for (int first = 0; first < call.columns; first += norm_tile_columns) {
     const int count = std::min(norm_tile_columns, call.columns - first);
-    read_norm_input<Type>(call, token, first, count, values, nullptr);
+    read_norm_input<Type>(call, token, first, count, values);
     for (int block = 0; block < count; block += block_columns) {
 #pragma omp simd
       for (int i = 0; i < block_columns; ++i) squares[i] += double{values[block + i]} * values[block + i];
@@ -40,8 +39,11 @@ void rms_norm_row_of(const NormCall& call, int token) {
   alignas(cache_line) NormTile weights;
   for (int first = 0; first < call.columns; first += norm_tile_columns) {
     const int count = std::min(norm_tile_columns, call.columns - first);
-    uint16_t* summed = call.summed.data != nullptr ? call.summed.row(token) + first : nullptr;
-    read_norm_input<Type>(call, token, first, count, values, summed);
+    read_norm_input<Type>(call, token, first, count, values);
+    if (call.summed.data != nullptr) {
+      row_from_float<Type>(values.data(), {Type, count},
+                           reinterpret_cast<uint8_t*>(call.summed.row(token) + first));
+    }
     row_to_float<Type>(as<uint8_t>(call.weight + first), count, 1, weights.data());
     for (int i = 0; i < count; i += lanes) store(&values[i], load(&values[i]) * factor * load(&weights[i]));
     row_from_float<Type>(values.data(), {Type, count},

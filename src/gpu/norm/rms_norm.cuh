@@ -12,35 +12,37 @@ __device__ inline uint4 load_vector(const uint16_t* row, int vector) {
 
 /// A thread keeps its first vectors in registers, so a row of usual length is read once. Without `Long`, no
 /// row has more.
-template <DType Type, bool Long = true, int Held = 4>
+template <DType Type, bool Long, int Held>
 class RowNorm {
  public:
-  static constexpr int held = Held;
-
   /// `thread` counts among the `threads` that share the row. It reads nothing yet.
   __device__ __forceinline__ RowNorm(const NormCall& call, int token, int thread, int threads)
-      : x_(reinterpret_cast<const uint4*>(call.x.row(token)) + thread),
-        residual_(reinterpret_cast<const uint4*>(call.residual.row(token)) + thread),
-        weights_(reinterpret_cast<const uint4*>(call.weight) + thread),
-        has_residual_(call.residual.data != nullptr),
+      : call_(call),
+        x_(call.x.row(token) + 8 * thread),
+        residual_(call.residual.row(token) + 8 * thread),
+        pending_(call.pending.row(token) + 8 * thread),
+        weights_(call.weight + 8 * thread),
         end_(call.columns / 8 - thread),
         threads_(threads),
-        epsilon_(call.epsilon),
         inverse_columns_(fast_reciprocal(static_cast<float>(call.columns))) {}
 
   __device__ __forceinline__ void start_loads() {
 #pragma unroll
-    for (int i = 0; i < held; ++i) held_[i] = load(i * threads_);
+    for (int i = 0; i < Held; ++i) {
+      terms_[i] = load_terms(i * threads_);
+      if (i < early_weights) held_[i].weights = load_weights(i * threads_);
+    }
   }
 
   /// The sum of the squares that this warp has.
   [[nodiscard]] __device__ __forceinline__ float warp_squares() {
+#pragma unroll
+    for (int i = 0; i < Held; ++i) {
+      if (i == 0 || i * threads_ < end_) held_[i].sum = sum_of(terms_[i]);
+      if (i >= early_weights) held_[i].weights = load_weights(i * threads_);
+    }
     float squares = 0;
-    for_each([&](int /*offset*/, Vector& own) TURNOUT_INLINE {
-      own.x = summed(own);
-      const Fp32x8 values(own.x, Type);
-      squares += values.dot(values);
-    });
+    for_each([&](int /*offset*/, const Vector& own) TURNOUT_INLINE { squares += own.sum.dot(own.sum); });
     return warp_sum(squares);
   }
 
@@ -48,61 +50,71 @@ class RowNorm {
   /// result)`.
   template <class Store>
   __device__ __forceinline__ void finish(float squares, Store store) {
-    const float factor = fast_rsqrt(fmaf(squares, inverse_columns_, epsilon_));
+    const float factor = fast_rsqrt(fmaf(squares, inverse_columns_, call_.epsilon));
     for_each([&](int offset, const Vector& own) TURNOUT_INLINE {
-      const uint4 sum = !Long || offset < held * threads_ ? own.x : summed(own);
-      Fp32x8 values(sum, Type);
-      const Fp32x8 weights(own.weights, Type);
+      Fp32x8 values(own.weights, Type);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values.values[i] = values.values[i] * factor * weights.values[i];
-      store(offset, sum, values.packed(Type, 1));
+      for (int i = 0; i < 8; ++i) values.values[i] *= own.sum.values[i] * factor;
+      store(offset, own.sum.packed(Type, 1), values.packed(Type, 1));
     });
   }
 
  private:
-  struct Vector {
+  /// The weights of later vectors wait for the registers that the sums leave.
+  static constexpr int early_weights = 2;
+
+  struct Terms {
     uint4 x;
     uint4 residual;
+    uint4 pending;
+  };
+
+  struct Vector {
+    Fp32x8 sum;
     uint4 weights;
   };
 
-  [[nodiscard]] __device__ __forceinline__ Vector load(int offset) const {
+  [[nodiscard]] __device__ __forceinline__ Terms load_terms(int offset) const {
     const bool inside = offset < end_;
-    return {inside ? x_[offset] : uint4{}, inside && has_residual_ ? residual_[offset] : uint4{},
-            inside ? weights_[offset] : uint4{}};
+    return {inside ? load_vector(x_, offset) : uint4{},
+            inside && call_.residual.data != nullptr ? load_vector(residual_, offset) : uint4{},
+            inside && call_.pending.data != nullptr ? load_vector(pending_, offset) : uint4{}};
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint4 summed(const Vector& own) const {
-    if (!has_residual_) return own.x;
-    Fp32x8 sum(own.x, Type);
-    sum.add(1, Fp32x8(own.residual, Type));
-    return sum.packed(Type, 1);
+  [[nodiscard]] __device__ __forceinline__ uint4 load_weights(int offset) const {
+    return offset < end_ ? load_vector(weights_, offset) : uint4{};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Fp32x8 sum_of(const Terms& terms) const {
+    Fp32x8 sum(terms.residual, Type);
+    sum.add(1, Fp32x8(terms.pending, Type));
+    sum.add(1, Fp32x8(terms.x, Type));
+    return sum;
   }
 
   template <class Body>
-  __device__ __forceinline__ void for_each(Body body) {
+  __device__ __forceinline__ void for_each(Body body) const {
 #pragma unroll
-    for (int i = 0; i < held; ++i) {
+    for (int i = 0; i < Held; ++i) {
       if (i * threads_ < end_) body(i * threads_, held_[i]);
     }
 #pragma unroll 1
-    for (int offset = held * threads_; Long && offset < end_; offset += threads_) {
-      Vector own = load(offset);
-      body(offset, own);
-    }
+    for (int offset = Held * threads_; Long && offset < end_; offset += threads_)
+      body(offset, {sum_of(load_terms(offset)), load_weights(offset)});
   }
 
+  const NormCall& call_;
   /// This thread's first vectors.
-  const uint4* x_;
-  const uint4* residual_;
-  const uint4* weights_;
-  bool has_residual_;
+  const uint16_t* x_;
+  const uint16_t* residual_;
+  const uint16_t* pending_;
+  const uint16_t* weights_;
   /// The vectors from there on.
   int end_;
   int threads_;
-  float epsilon_;
   float inverse_columns_;
-  Vector held_[held] = {};
+  Terms terms_[Held] = {};
+  Vector held_[Held] = {};
 };
 
 /// Writes whichever of its two results the call asks for.

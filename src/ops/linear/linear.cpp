@@ -92,7 +92,8 @@ void LinearInputs::check_overlaps(const TensorView& out, const TensorView& works
   check_apart(function, {{"out", out}, {"workspace", workspace}},
               {{"x", x_.view},
                norm ? NamedView("norm", norm->weight) : NamedView(),
-               norm ? NamedView("residual", norm->residual) : NamedView()});
+               norm ? NamedView("residual", norm->residual) : NamedView(),
+               norm ? NamedView("pending", norm->pending) : NamedView()});
   check_apart(function, {{"workspace", workspace}, {"normed", options_.normed}, summed}, {bias});
   check_same_or_apart(function, {"out", out}, bias);
 }
@@ -100,7 +101,8 @@ void LinearInputs::check_overlaps(const TensorView& out, const TensorView& works
 bool LinearInputs::norm_is_in_place() const {
   const NormCall& norm = call_.norm;
   const auto is_input = [&](const TokenRows& rows) {
-    return rows.data != nullptr && (rows.data == norm.x.data || rows.data == norm.residual.data);
+    return rows.data != nullptr &&
+           (rows.data == norm.x.data || rows.data == norm.residual.data || rows.data == norm.pending.data);
   };
   return is_input(norm.out) || is_input(norm.summed);
 }

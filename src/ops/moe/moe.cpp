@@ -149,7 +149,7 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
   x.argument("logits", logits).writable();
   // Every block reads the inputs, whichever has written already.
   check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
-              {{"x", x.view}, {"residual", inputs.norm.residual}});
+              {{"x", x.view}, {"residual", inputs.norm.residual}, {"pending", inputs.norm.pending}});
   run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product);
   return true;
 }

@@ -35,16 +35,17 @@ NormCall norm_call(const Anchor& x, const Norm& norm, const char* weight_name, c
   call.weight = norm_weights(x, weight_name, norm.weight, columns, norm.epsilon);
   call.x = token_rows(x.argument(x.name, x.view));
   if (norm.residual) call.residual = token_rows(like_x("residual", *norm.residual));
-  if (norm.summed) {
-    if (!norm.residual) fail(function, "summed was given without residual; expected both or neither.");
-    call.summed = token_rows(like_x("summed", *norm.summed).writable());
-  }
+  if (!norm.residual && (norm.summed || norm.pending))
+    fail(function, norm.summed ? "summed" : "pending", " was given without residual; expected that too.");
+  if (norm.pending) call.pending = token_rows(like_x("pending", *norm.pending));
+  if (norm.summed) call.summed = token_rows(like_x("summed", *norm.summed).writable());
   if (out.view != nullptr) call.out = token_rows(like_x(out.name, *out.view).writable());
   const NamedView summed("summed", norm.summed);
   // Each element is read before it is written.
   for (const NamedView& written : {out, summed}) {
     check_same_or_apart(function, written, {x.name, x.view});
     check_same_or_apart(function, written, {"residual", norm.residual});
+    check_same_or_apart(function, written, {"pending", norm.pending});
   }
   check_apart(function, {out, summed}, {{weight_name, norm.weight}});
   return call;

@@ -8,10 +8,9 @@ namespace turnout::reference {
 void rms_norm(const NormCall& call, int token, double* out) {
   double squares = 0;
   for (int i = 0; i < call.columns; ++i) {
-    float value = load_float(call.x.row(token), call.dtype, i);
-    if (call.residual.data != nullptr)
-      value = rounded_to(call.dtype, value + load_float(call.residual.row(token), call.dtype, i));
-    out[i] = value;
+    out[i] = 0;
+    for (const TokenRows& rows : {call.residual, call.pending, call.x})
+      if (rows.data != nullptr) out[i] += load_float(rows.row(token), call.dtype, i);
     squares += out[i] * out[i];
   }
   const double factor = 1 / std::sqrt(squares / call.columns + call.epsilon);

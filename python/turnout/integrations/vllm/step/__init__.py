@@ -77,8 +77,10 @@ class FusedStep:
                 getattr(model.config, "llama_4_scaling", None) is None, "it scales its queries by position"
             )
             expect(model.do_not_compile or _runs_uncompiled(model), "its embedding needs the compiler")
-            layers = [FusedLayer(each, FAMILIES[type(model).__name__]) for each in modules]
             self._last_norm = Norm(model.norm) if hasattr(model.norm, "weight") else None
+            # The stream goes on to the pipeline's next rank, or to a draft model.
+            is_watched = self._last_norm is None or bool(getattr(model, "aux_hidden_state_layers", ()))
+            layers = [FusedLayer(each, FAMILIES[type(model).__name__], is_watched) for each in modules]
         except UnsupportedError as reason:
             _decline(reason)
             return []

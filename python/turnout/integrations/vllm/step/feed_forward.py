@@ -62,7 +62,9 @@ class Moe:
         logits: Tensor = self._gate(normed)[0] if self._gate.return_bias else self._gate(normed)
         return logits
 
-    def _in_two_launches(self, x: Tensor, norm: Norm, residual: Tensor, summed: Tensor) -> Tensor | None:
+    def _in_two_launches(
+        self, x: Tensor, norm: Norm, residual: Tensor, summed: Tensor | None = None
+    ) -> Tensor | None:
         if len(x) != 1 or self._shared is not None:
             return None
         gate, method, layer = self._gate, self._method, self._runner.routed_experts

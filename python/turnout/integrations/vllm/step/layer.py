@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from turnout.integrations.vllm.step.attention import GroupedAttention, LatentAttention
 from turnout.integrations.vllm.step.feed_forward import Mlp, Moe
-from turnout.integrations.vllm.step.products import Norm, expect, expect_class, is_dense
+from turnout.integrations.vllm.step.products import Norm, Residual, expect, expect_class, is_dense, terms_of
 
 
 class Family(NamedTuple):
@@ -30,9 +30,10 @@ FAMILIES = {
 
 
 class FusedLayer:
-    def __init__(self, module: Any, family: Family) -> None:
+    def __init__(self, module: Any, family: Family, is_watched: bool) -> None:
+        """`is_watched`: the model itself reads the residual stream between its layers."""
         expect_class(module, family.layer)
-        self.module = module
+        self.module, self._is_watched = module, is_watched
         self._parameters = list(inspect.signature(module.forward).parameters)
         self._norms = Norm(module.input_layernorm), Norm(module.post_attention_layernorm)
         is_fp16 = self._norms[0].weight.dtype == torch.float16
@@ -57,14 +58,17 @@ class FusedLayer:
             and (tokens > self.max_tokens or getattr(context.attn_metadata[name], "num_prefills", 0) == 0)
         )
 
-    def forward(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
-        """The layer's update, and the residual stream without it."""
+    def forward(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, Residual]:
+        """The layer's update, and the residual stream without it.
+
+        As in vLLM's compiled forward, the stream is rounded once a layer, in the norm before attention.
+        """
         given = dict(zip(self._parameters, arguments, strict=False)) | keywords
-        x, stream, (first, second) = given["hidden_states"], given["residual"], self._norms
-        if stream is None:
-            stream, x = x, self._attention(x, given["positions"], first)
-        else:
-            residual, stream = stream, torch.empty_like(x)
-            x = self._attention(x, given["positions"], first, residual=residual, summed=stream)
-        summed = torch.empty_like(x)
-        return self._feed_forward(x, second, residual=stream, summed=summed), summed
+        x, residual, (first, second) = given["hidden_states"], given["residual"], self._norms
+        stream = x if residual is None else torch.empty_like(x)
+        terms = {} if residual is None else terms_of(residual) | {"summed": stream}
+        x = self._attention(x, given["positions"], first, **terms)
+        if self._is_watched:
+            summed = torch.empty_like(x)
+            return self._feed_forward(x, second, residual=stream, summed=summed), summed
+        return self._feed_forward(x, second, residual=stream), {"residual": stream, "pending": x}

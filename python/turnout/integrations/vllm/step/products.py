@@ -20,6 +20,13 @@ from turnout.integrations._moe.schemes import UnsupportedError
 _FP8_TOKENS = 16
 _DTYPES = (torch.bfloat16, torch.float16)
 
+# The residual stream between layers: whole, or as `rms_norm`'s `residual` and `pending`.
+Residual = Tensor | dict[str, Tensor]
+
+
+def terms_of(residual: Residual) -> dict[str, Tensor]:
+    return {"residual": residual} if isinstance(residual, Tensor) else residual
+
 
 def expect(holds: object, otherwise: str) -> None:
     if not holds:
@@ -57,10 +64,9 @@ class Norm:
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         return turnout.rms_norm(x, self.weight, epsilon=self.epsilon, **options)
 
-    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The result, and the sum of the two."""
-        summed = torch.empty_like(x)
-        return self(x, residual=residual, summed=summed), summed
+    def forward(self, x: Tensor, residual: Residual) -> tuple[Tensor, None]:
+        """Of the model's last norm, whose sum nothing reads."""
+        return self(x, **terms_of(residual)), None
 
 
 def is_dense(layer: Any) -> bool:

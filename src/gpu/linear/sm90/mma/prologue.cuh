@@ -11,7 +11,8 @@ namespace turnout::gpu::sm90::linear_mma {
 template <DType Type, class Wait, class StartWeights>
 __device__ __forceinline__ void run_prologue(const Params& params, const SharedMemory& shared, int warp,
                                              Wait wait, StartWeights start_weights) {
-  static_assert(RowNorm<Type>::held * consumer_threads * 8 == max_fused_values && max_fused_tokens == 4);
+  static_assert(max_fused_tokens == 4);
+  constexpr int held = max_fused_values / (8 * consumer_threads);
   const int shift = params.tokens > 2 ? 2 : params.tokens - 1;
   const int row_warps = consumer_warps >> shift;
   const int threads = row_warps * warp_size;
@@ -21,7 +22,7 @@ __device__ __forceinline__ void run_prologue(const Params& params, const SharedM
   const int vectors = params.weight.columns / 8;
   uint4* inputs = shared.inputs() + token * vectors;
   if (params.step == InputStep::norm) {
-    RowNorm<Type, false> norm(params.norm, token, thread, threads);
+    RowNorm<Type, false, held> norm(params.norm, token, thread, threads);
     wait();
     norm.start_loads();
     start_weights();
@@ -39,7 +40,6 @@ __device__ __forceinline__ void run_prologue(const Params& params, const SharedM
       if (blockIdx.x == gridDim.x - 1) store_norm(params.norm, token, thread + offset, sum, result);
     });
   } else {
-    constexpr int held = RowNorm<Type>::held;
     uint4 loaded[held][2] = {};
     wait();
 #pragma unroll
