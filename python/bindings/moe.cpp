@@ -40,11 +40,14 @@ struct WithOptions {
                                   const std::optional<Tensor>& summed, const Tensor& weight,
                                   const std::optional<Tensor>& weight_bias, const Tensor& normed,
                                   const Experts& experts, const Tensor& logits, int top_k, const Tensor& out,
-                                  Score score, bool normalize, float epsilon,
-                                  const std::optional<Tensor>& bias, int groups, int top_groups, float scale,
+                                  const std::optional<nb::callable>& after_router, Score score,
+                                  bool normalize, float epsilon, const std::optional<Tensor>& bias,
+                                  int groups, int top_groups, float scale,
                                   const std::optional<Tensor>& padding, const Options&... options) {
     const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale, padding};
-    const RouterInputs inputs{x, {norm, norm_epsilon, residual, summed}, weight, weight_bias};
+    RouterInputs inputs{x, {norm, norm_epsilon, residual, summed}, weight, weight_bias, {}};
+    // Only a GPU's kernel calls it, and so with the GIL.
+    if (after_router) inputs.after_router = [&] { (*after_router)(); };
     const std::optional<Tensor> no_workspace;
     Launch launch(x);
     const WorkspaceSource scratch = launch.workspace(no_workspace);
@@ -80,7 +83,8 @@ struct WithOptions {
         call_moe_from_logits);
     def(module,
         "try_router_and_moe(x, norm, norm_epsilon, residual, summed, weight, weight_bias, normed, "
-        "experts: Experts, logits, top_k, out, score, normalize, epsilon, bias, groups, top_groups, scale, "
+        "experts: Experts, logits, top_k, out, after_router, score, normalize, epsilon, bias, groups, "
+        "top_groups, scale, "
         "padding, " +
             names + ") -> bool",
         call_router_and_moe);

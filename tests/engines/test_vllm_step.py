@@ -86,7 +86,7 @@ def test_a_step_is_a_few_calls_a_layer(platform, calls, saved, tmp_path, monkeyp
     # The last norm, and one before a router in fp32, which stays vLLM's.
     assert calls["rms_norm"] == (2 if family == "glm4_moe_lite" else 1) * steps(calls)
     assert bool(calls["short"]) == (platform == "cuda" and "kv_lora_rank" in MODELS[family][0])
-    assert bool(calls["routed"]) == (platform == "cuda" and "kv_lora_rank" not in MODELS[family][0])
+    assert bool(calls["routed"]) == (platform == "cuda" and family != "glm4_moe_lite")
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v2", "glm4_moe_lite"])

@@ -81,6 +81,25 @@ def test_options(changes):
     assert attempt(Case("dense", experts=32, top_k=12, **ONE), **changes)
 
 
+def test_a_call_between_the_launches_reads_the_norms_result():
+    problem, draw = Case("dense", experts=32, top_k=4, **ONE).build("cuda"), Draw("cuda", 7)
+    x, experts = problem.x, problem.experts
+    norm, matrix = torch.ones_like(x[0]), draw.normal(32, x.shape[1]).to(x.dtype)
+    weight = turnout.Weight.dense(draw.normal(1, 700, x.shape[1]).to(x.dtype))
+    normed, logits, out = (x.new_full((1, width), torch.nan) for width in (x.shape[1], 32, x.shape[1]))
+    products = []
+
+    def between():
+        products.append(turnout.linear(normed, weight))
+
+    inputs = x, (norm, EPSILON), (None, None), (matrix, None), experts, 4, (normed, logits, out)
+    assert try_routed_token(*inputs, between)
+    assert torch.equal(*products, turnout.linear(normed, weight))
+    assert torch.equal(out, turnout.moe_from_logits(normed, experts, logits, 4))
+    with pytest.raises(ZeroDivisionError):
+        try_routed_token(*inputs, lambda: 1 / 0)
+
+
 def test_a_steering_bias_and_a_padding_token():
     case = Case("dense", experts=32, top_k=4, **ONE)
     assert attempt(case, score="sigmoid", bias=Draw("cuda").normal(32))

@@ -1,5 +1,6 @@
 """A single token's MoE block in two launches: the norm, the router and the sort; and then the experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,7 @@ def try_routed_token(
     experts: Experts,
     top_k: int,
     outputs: tuple[Tensor, Tensor, Tensor],
+    after_router: Callable[[], object] | None = None,
     **options: Any,
 ) -> bool:
     """`linear` with a norm, and then `moe_from_logits`. False, with nothing done, means to call those.
@@ -32,6 +34,8 @@ def try_routed_token(
         residuals: `residual` and `summed`.
         router: its matrix, ready as under `weight_ready`, and its bias.
         outputs: `normed`, the logits and the result. Autograd is not told of the writes.
+        after_router: called between the two launches. A shared expert's first product belongs there, where
+            its weights load while the router runs.
         options: those of `moe_from_logits`.
     """
     matrix = router[0]
@@ -46,5 +50,5 @@ def try_routed_token(
     normed, logits, out = outputs
     options = _DEFAULTS | options | {"padding": _arguments.mask("padding", options.get("padding"))}
     return _native.try_router_and_moe(
-        x, *norm, *residuals, *router, normed, experts._handle(), logits, top_k, out, **options
+        x, *norm, *residuals, *router, normed, experts._handle(), logits, top_k, out, after_router, **options
     )

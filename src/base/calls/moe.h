@@ -1,6 +1,7 @@
 // A validated MoE call.
 #pragma once
 
+#include <functional>
 #include "base/calls/norm.h"
 #include "base/calls/route.h"
 #include "base/experts_data.h"
@@ -45,6 +46,8 @@ struct MoeCall : PlannedCall {
   Choices choices;
   /// Null, unless the kernel's row fuses that step.
   const RouterProduct* router_product = nullptr;
+  /// Null, or the caller's launches that come between that step and the experts.
+  const std::function<void()>* after_router = nullptr;
 
   [[nodiscard]] RouteCall route_call() const { return {*router, problem.tokens, choices, stream}; }
 };

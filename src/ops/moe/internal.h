@@ -1,6 +1,8 @@
 // What the Python binding and the tests call, beyond the public API.
 #pragma once
 
+#include <functional>
+
 #include "base/device_facts.h"
 #include "ops/access.h"
 #include "turnout/norm.h"
@@ -22,6 +24,9 @@ struct RouterInputs {
   /// [experts, hidden], ready as under `weight_ready`.
   const TensorView& weight;
   std::optional<TensorView> bias;
+  /// Empty, or called between the router's launch and the experts'. What it launches may read the norm's
+  /// result.
+  std::function<void()> after_router;
 };
 
 /// That `linear`, and then `moe_from_logits`. Returns false, and has done nothing, unless the plan's kernel

@@ -103,7 +103,8 @@ void run_moe(const TensorView& x, const Experts& experts, const TensorView& ids,
 static void run_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
                             const TensorView& out, const WorkspaceSource& workspace,
                             const RouteOptions& route_options, const MoeOptions& options, Stream stream,
-                            const RouterProduct* product) {
+                            const RouterProduct* product = nullptr,
+                            const std::function<void()>* after_router = nullptr) {
   constexpr const char* function = "moe_from_logits";
   MoeCall call;
   call.stream = stream;
@@ -112,6 +113,7 @@ static void run_from_logits(const TensorView& x, const Experts& experts, const T
   const Router router = make_router(function, logits, top_k, route_options);
   call.router = &router;
   call.router_product = product;
+  call.after_router = after_router;
   run(function, call, x, experts, top_k, out, workspace, options,
       {{"logits", logits}, {"bias", route_options.bias}, {"padding", route_options.padding}});
 }
@@ -119,7 +121,7 @@ static void run_from_logits(const TensorView& x, const Experts& experts, const T
 void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
                          const TensorView& out, const WorkspaceSource& workspace,
                          const RouteOptions& route_options, const MoeOptions& options, Stream stream) {
-  run_from_logits(x, experts, logits, top_k, out, workspace, route_options, options, stream, nullptr);
+  run_from_logits(x, experts, logits, top_k, out, workspace, route_options, options, stream);
 }
 
 bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, const Experts& experts,
@@ -150,7 +152,8 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
   // Every block reads the inputs, whichever has written already.
   check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
               {{"x", x.view}, {"residual", inputs.norm.residual}, {"pending", inputs.norm.pending}});
-  run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product);
+  run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product,
+                  inputs.after_router ? &inputs.after_router : nullptr);
   return true;
 }
 

@@ -62,21 +62,24 @@ class Moe:
         logits: Tensor = self._gate(normed)[0] if self._gate.return_bias else self._gate(normed)
         return logits
 
-    def _in_two_launches(
+    def _single_token(
         self, x: Tensor, norm: Norm, residual: Tensor, summed: Tensor | None = None
     ) -> Tensor | None:
-        if len(x) != 1 or self._shared is not None:
+        if len(x) != 1:
             return None
         gate, method, layer = self._gate, self._method, self._runner.routed_experts
         logits = x.new_empty((1, len(gate.weight)), dtype=torch.float32 if self._has_fp32_logits else x.dtype)
-        outputs = torch.empty_like(x), logits, torch.empty_like(x)
+        normed, out, shared = torch.empty_like(x), torch.empty_like(x), self._shared
         inputs = x, (norm.weight, norm.epsilon), (residual, summed), (gate.weight, gate.bias)
         options = method.options_of(layer, 1, self._runner.routed_scaling_factor)
-        return (
-            outputs[2]
-            if try_routed_token(*inputs, method.experts(layer), layer.top_k, outputs, **options)
-            else None
-        )
+        gate_up: list[Tensor] = []
+        if shared is not None:
+            options["after_router"] = lambda: gate_up.append(shared.gate_up(normed))
+        if not try_routed_token(
+            *inputs, method.experts(layer), layer.top_k, (normed, logits, out), **options
+        ):
+            return None
+        return out if shared is None else shared.finish(*gate_up, bias=out)
 
     def _call_by_call(self, x: Tensor, norm: Norm, residuals: dict[str, Tensor]) -> Tensor:
         runner, shared, normed = self._runner, self._shared, torch.empty_like(x)
@@ -91,7 +94,7 @@ class Moe:
         return shared.finish(shared.gate_up(normed) if gate_up is None else gate_up, bias=out)
 
     def __call__(self, x: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
-        out = self._in_two_launches(x, norm, **residuals)
+        out = self._single_token(x, norm, **residuals)
         if out is None:
             out = self._call_by_call(x, norm, residuals)
         config = self._runner.moe_config

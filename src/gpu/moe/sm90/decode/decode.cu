@@ -130,6 +130,7 @@ void run(const MoeCall& call) {
   with_decoder(problem, [&]<class Decoder>(Decoder) {
     if (call.router_product != nullptr) {
       launch_router(call, polled);
+      if (call.after_router != nullptr) (*call.after_router)();
     } else {
       launch_sort_and_copy(call, tile_shape, form, polled);
     }
