@@ -82,7 +82,7 @@ def test_agrees_with_stock_as_stocks_own_back_ends_do(vllm, tmp_path):
     flags += " --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 1G"
     kinds = {"turnout": "", "stock": "", "other": " --moe-backend humming --attention-backend TRITON_ATTN"}
     draw = random.Random(0)
-    prompts = [draw.choices(range(vocabulary), k=length) for _ in range(64)]
+    prompts = [draw.choices(range(vocabulary), k=length) for _ in range(256)]
     with contextlib.ExitStack() as stack:
         servers = {}
         for kind, more in kinds.items():
