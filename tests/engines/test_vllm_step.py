@@ -102,6 +102,23 @@ def test_a_large_batch_runs_on_the_step_too(platform, calls, saved, tmp_path, mo
     assert steps(calls) - small == 3 + (platform == "cuda")
 
 
+def test_a_model_can_read_the_stream_between_its_layers(platform, calls, saved, tmp_path, monkeypatch):
+    """As it does for EAGLE-3's draft. After the last layer, the stream's norm is the model's result."""
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM, Qwen3MoeModel
+
+    stock = Qwen3MoeForCausalLM.forward
+
+    def from_the_stream(self, *arguments, **keywords):
+        _, (stream,) = stock(self, *arguments, **keywords)
+        norm = self.model.norm
+        return torch.nn.functional.rms_norm(stream, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+    monkeypatch.setattr(Qwen3MoeModel, "aux_hidden_state_layers", (LAYERS,))
+    monkeypatch.setattr(Qwen3MoeForCausalLM, "forward", from_the_stream)
+    generates(platform, *checkpoint(saved, "qwen3_moe", tmp_path), monkeypatch)
+    assert steps(calls) > 0
+
+
 def test_a_draft_model_with_a_familys_name_is_left_alone(platform):
     draft = type("DeepseekV2Model", (torch.nn.Module,), {"__module__": "vllm.deepseek_eagle"})()
     owner = torch.nn.Module()
