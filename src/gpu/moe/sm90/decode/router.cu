@@ -1,7 +1,7 @@
 // A single token's norm, router's product, routing and sort, in one launch.
 //
 // Tile: a block takes 16 experts, and each of its warps 256 channels. The blocks are one cluster, and send
-//   their logits to the first, whose first warp routes.
+//   their logits to the first, which routes.
 // Bound: latency. The weights are in registers before the previous kernel ends.
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sort/steps.cuh"
@@ -37,6 +37,14 @@ struct RouterStorage {
 class RouterWeights {
  public:
   __device__ __forceinline__ explicit RouterWeights(const RouterParams& params) {
+    // An SM has few loads in flight, so straight from memory these would take 5 us and not 2.
+    constexpr int line_columns = l2_line_bytes / 2;
+    if (const int row = static_cast<int>(blockIdx.x) * block_rows + thread_index() % block_rows;
+        row < params.router.experts) {
+      for (int column = thread_index() / block_rows * line_columns; column < params.product.norm.columns;
+           column += static_cast<int>(blockDim.x) / block_rows * line_columns)
+        prefetch_to_l2(params.product.weight.row(row) + column);
+    }
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int row = static_cast<int>(blockIdx.x) * block_rows + i % 2 * 8 + lane_index() / 4;
@@ -77,18 +85,14 @@ __device__ __forceinline__ float store_logit(const Array2d& logits, int expert, 
   return float_of(code & 0xFFFFU, logits.dtype);
 }
 
-/// One warp calls this.
-__device__ __forceinline__ void route_and_place(const RouterParams& params, RouterStorage& shared,
-                                                bool is_padding) {
+/// Two warps each route for themselves, since the gates take one as long as the sort takes the other.
+__device__ __forceinline__ Choice routed(const RouterParams& params, RouterStorage& shared, bool is_padding) {
   Router router = params.router;
   router.logits = {shared.logits, DType::fp32, 0, 1};
   router.padding = {};
   shared.logits_sent.wait_for_cluster(0);
-  const Choice routed = route_token<router_blocks * block_rows / warp_size>(router, 0);
-  const Choice choice = is_padding ? Choice{-1, 0} : routed;
-  const bool is_slot = lane_index() < router.top_k;
-  if (is_slot) params.sort.choices.set(0, lane_index(), choice.id, choice.gate);
-  place_single_token(params.sort, is_slot ? params.sort.map.local(choice.id) : -1);
+  const Choice choice = route_token<router_blocks * block_rows / warp_size>(router, 0);
+  return is_padding ? Choice{-1, 0} : choice;
 }
 
 template <DType Type>
@@ -148,7 +152,14 @@ __global__ void __maxnreg__(104) router_kernel(const __grid_constant__ RouterPar
     st_async(&shared.logits[expert], logit, shared.logits_sent, 0);
   }
   __syncwarp();
-  if (rank == 0 && warp == 0) route_and_place(params, shared, is_padding);
+  const bool is_slot = lane_index() < params.router.top_k;
+  if (rank == 0 && warp == 0) {
+    const Choice choice = routed(params, shared, is_padding);
+    place_single_token(params.sort, is_slot ? params.sort.map.local(choice.id) : -1);
+  } else if (rank == 0 && warp == 1) {
+    const Choice choice = routed(params, shared, is_padding);
+    if (is_slot) params.sort.choices.set(0, lane_index(), choice.id, choice.gate);
+  }
 }
 
 }  // namespace
@@ -157,9 +168,12 @@ void launch_router(const MoeCall& call, std::span<uint8_t> polled) {
   const RouterParams params{*call.router_product, *call.router, Sort(call, tile_shape, 1),
                             reinterpret_cast<uint4*>(polled.data()),
                             static_cast<int>(polled.size() / sizeof(uint4))};
-  const Launch shape{
-      router_blocks, round_up(call.problem.experts->hidden / 8, warp_size), 0, call.stream, Start::early,
-      router_blocks};
+  const Launch shape{router_blocks,
+                     std::max(round_up(call.problem.experts->hidden / 8, warp_size), 2 * warp_size),
+                     0,
+                     call.stream,
+                     Start::early,
+                     router_blocks};
   with_dtype(call.problem.dtype,
              [&](auto type) { launch<router_kernel<type.value>>("launching the router", shape, params); });
 }
