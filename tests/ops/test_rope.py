@@ -152,6 +152,29 @@ def test_pages_and_lengths_outside_their_range(attention_target):
     check_rope_attention(attention_target, call)
 
 
+@pytest.mark.gpu
+@both_sizes
+@pytest.mark.parametrize("name", ["query_starts", "kv_lens", "block_table", "slots", "positions"])
+def test_an_array_that_the_launch_before_writes(case, name):
+    """A norm of one long row lets the call start early, and later copies the array, as its sum with 0."""
+    call = NORMED.attention(case, "cuda")
+    expected, array = turnout.rope_attention(**call), call[name]
+    row = torch.zeros(1, 40_000, dtype=torch.bfloat16, device="cuda")
+    zeros, copy = torch.zeros_like(row), torch.zeros_like(row)
+    row.view(array.dtype)[0, -array.numel() :] = array.flatten()
+    call[name] = copy.view(array.dtype)[0, -array.numel() :].view(array.shape)
+    before = call["k_cache"].clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        turnout.rms_norm(row, zeros[0], residual=zeros, summed=copy)
+        actual = turnout.rope_attention(**call)
+    for _ in range(3):
+        copy.zero_()
+        graph.replay()
+        assert_same("out", actual, expected, HEAD_AXES)
+        assert torch.equal(call["k_cache"].view(torch.int16), before.view(torch.int16))
+
+
 @both_sizes
 def test_a_slot_outside_the_cache_leaves_the_old_key_visible(attention_target, case):
     call = NORMED.attention(case, attention_target.device)
