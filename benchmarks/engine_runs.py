@@ -1,4 +1,4 @@
-"""The tables and the plot of the stored runs of `turnout bench-vllm`. tables.py puts them in the pages."""
+"""The tables and the plot of the stored runs of `turnout bench-vllm` and `bench-sglang`, for tables.py."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,8 @@ from typing import Any
 from headline import INK, OURS, PANELS_ACROSS, STYLE
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+
+from turnout.bench.engine.results import ENGINES
 
 Json = dict[str, Any]
 Table = tuple[list[str], list[Sequence[str]]]
@@ -58,8 +60,14 @@ def units(documents: list[Json]) -> dict[str, str]:
 
 def setting(documents: list[Json]) -> str:
     runs = [turnout_run(each) for each in comparisons_in(documents)]
-    releases = " and ".join(dict.fromkeys(run["versions"]["vllm"] for run in runs))
-    return f"vLLM {releases} on an {' or '.join(dict.fromkeys(run['device'] for run in runs))}"
+    engines = (
+        f"{name} {run['versions'][key]}"
+        for run in runs
+        for key, name in ENGINES.items()
+        if key in run["versions"]
+    )
+    devices = (run["device"] for run in runs)
+    return f"{' and '.join(dict.fromkeys(engines))} on an {' or '.join(dict.fromkeys(devices))}"
 
 
 def ratios(documents: list[Json]) -> Table:
