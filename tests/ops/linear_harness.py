@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import pytest
 import torch
@@ -101,7 +102,8 @@ def hopper_rows(call):
         each % 2 for each in (weight.scales.data_ptr(), *weight.scales.stride()[:2])
     ):
         return []
-    is_few = len(x) <= (8 if is_dense else 4) and not call.get("batch_invariant")
+    is_slow_to_decode = weight.format in ("mxfp4", "nvfp4", "int4") and math.prod(weight.shape) > 2**22
+    is_few = len(x) <= (8 if is_dense else 4) and not (call.get("batch_invariant") or is_slow_to_decode)
     return ["mma", "wgmma"] if is_few else ["wgmma", "mma"]
 
 

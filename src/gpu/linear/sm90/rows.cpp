@@ -12,6 +12,8 @@ namespace {
 /// Each of the mma kernel's blocks reads all of x, which beyond these takes longer than a cluster's sum.
 constexpr int max_dense_mma_tokens = 8;
 constexpr int max_quantised_mma_tokens = 4;
+/// On an H100, one token times 8M values of MXFP4 takes mma 6.5 us and wgmma 5.6; with a norm, 7.8 and 6.4.
+constexpr int64_t max_4_bit_mma_values = 4 << 20;
 
 /// What TMA needs of a stride.
 bool can_step(int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && bytes < int64_t{1} << 40; }
@@ -61,8 +63,11 @@ const char* wgmma_refuses(const LinearProblem& problem, const DeviceFacts& devic
 
 const char* mma_defers(const LinearProblem& problem, const DeviceFacts& /*device*/) {
   if (problem.batch_invariant) return "one kernel must take every batch, and wgmma is the faster for most";
-  const bool is_dense = !traits_of(problem.weight->format).has_scales;
-  return problem.tokens > (is_dense ? max_dense_mma_tokens : max_quantised_mma_tokens)
+  const WeightData& weight = *problem.weight;
+  const int bits = traits_of(weight.format).bits;
+  if (bits == 4 && int64_t{weight.experts} * weight.rows * weight.columns > max_4_bit_mma_values)
+    return "with this many weights to decode, wgmma is faster";
+  return problem.tokens > (bits == 16 ? max_dense_mma_tokens : max_quantised_mma_tokens)
              ? "with this many tokens, wgmma is faster"
              : nullptr;
 }
