@@ -21,27 +21,21 @@ struct LaneRow {
 class WarpKeys {
  public:
   WarpKeys() = default;
-  __device__ __forceinline__ WarpKeys(const Params& params, const Place& place, int warp, int warps)
-      : step_(warps * params.grid.cluster * tile_keys), own_(own_request(params)) {
+  __device__ __forceinline__ WarpKeys(const Params& params, const Place& place, const Requests& requests,
+                                      int warp, int warps)
+      : step_(warps * params.grid.cluster * tile_keys) {
     const AttentionProblem& problem = params.problem;
-    const int query = place.token - own_.request.first_token;
-    const uint32_t owners = ballot(query >= 0 && query < own_.request.queries);
+    const Request own =
+        lane_index() < problem.requests ? requests.at(lane_index(), problem.tokens) : Request{};
+    const int query = place.token - own.first_token;
+    const uint32_t owners = ballot(query >= 0 && query < own.queries);
     if (owners == 0) return;
     const int index = __ffs(static_cast<int>(owners)) - 1;
-    const KeyRange seen = visible_keys(shuffle(params.requests.position_of(own_.request, query), index),
-                                       problem.window, problem.max_keys);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
-    pages_ = reinterpret_cast<const int32_t*>(shuffle(reinterpret_cast<uint64_t>(own_.pages), index));
+    const KeyRange seen =
+        visible_keys(shuffle(requests.position_of(own, query), index), problem.window, problem.max_keys);
+    pages_ = requests.pages_of(index);
     first_ = seen.begin + (warp * params.grid.cluster + place.rank) * tile_keys;
     end_ = seen.end;
-  }
-
-  /// Whether this lane's request still is what it was.
-  [[nodiscard]] __device__ __forceinline__ bool is_current(const Params& params) const {
-    const OwnRequest now = own_request(params);
-    return now.request.first_token == own_.request.first_token &&
-           now.request.queries == own_.request.queries &&
-           now.request.first_position == own_.request.first_position && now.pages == own_.pages;
   }
 
   [[nodiscard]] __device__ bool has_tile(int tile) const { return first_ + tile * step_ < end_; }
@@ -59,23 +53,11 @@ class WarpKeys {
   }
 
  private:
-  struct OwnRequest {
-    Request request;
-    const int32_t* pages = nullptr;
-  };
-
-  static __device__ __forceinline__ OwnRequest own_request(const Params& params) {
-    if (lane_index() >= params.problem.requests) return {};
-    return {params.requests.at(lane_index(), params.problem.tokens, FreshLoad{}),
-            params.requests.pages_of(lane_index(), FreshLoad{})};
-  }
-
   [[nodiscard]] __device__ int position(int tile) const {
     return first_ + tile * step_ + lane_index() % tile_keys;
   }
 
   int step_ = 0;
-  OwnRequest own_;
   const int32_t* pages_ = nullptr;
   int first_ = 0;
   int end_ = 0;
@@ -90,12 +72,16 @@ __device__ __forceinline__ void load_tile(typename SharedStorage<C>::Tile& tile,
   const uint64_t policy = evict_first_policy();
   const int vector = lane_index() % C::vectors;
   const uint32_t first = shared_address(tile) + 16 * (first_row * C::vectors + (vector ^ first_row));
+  // Unrolled, all the addresses would be in registers at once.
+#pragma unroll 1
+  for (int half = 0; half < warp_size; half += tile_keys) {
 #pragma unroll
-  for (int row = 0; row < warp_size; row += copy_rows) {
-    const uint64_t from = shuffle(reinterpret_cast<uint64_t>(own.address), first_row + row);
-    cp_async_zfill((present >> row & 1) != 0, (first ^ row % 8 * 16) + row * C::vectors * 16,
-                   // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
-                   reinterpret_cast<const uint4*>(from) + vector, policy);
+    for (int row = 0; row < tile_keys; row += copy_rows) {
+      const uint64_t from = shuffle(reinterpret_cast<uint64_t>(own.address), half + first_row + row);
+      cp_async_zfill((present >> row & 1) != 0, (first ^ row % 8 * 16) + (half + row) * C::vectors * 16,
+                     // NOLINTNEXTLINE(performance-no-int-to-ptr): shuffles move integers
+                     reinterpret_cast<const uint4*>(from) + vector, policy);
+    }
   }
 }
 
@@ -104,9 +90,8 @@ class Mainloop {
  public:
   using Tile = typename SharedStorage<C>::Tile;
 
-  /// Lane t brings the slot of new token t, or -1.
-  __device__ __forceinline__ Mainloop(const Params& params, SharedStorage<C>& shared, int new_slot)
-      : params_(params), shared_(shared), new_slot_(new_slot) {
+  __device__ __forceinline__ Mainloop(const Params& params, SharedStorage<C>& shared)
+      : params_(params), shared_(shared) {
     const auto* words = reinterpret_cast<const uint32_t*>(shared.queries[lane_index() / 4]);
 #pragma unroll
     for (int i = 0; i < C::vectors; ++i) queries_[i] = words[4 * i + lane_index() % 4];
@@ -183,7 +168,7 @@ class Mainloop {
     const int vector = lane_index() % tile_keys;
 #pragma unroll 1
     for (int token = 0; token < params_.problem.tokens; ++token) {
-      const int new_slot = shuffle(new_slot_, token);
+      const int new_slot = shared_.snapshot.slot(params_.new_tokens, token);
 #pragma unroll 1
       for (uint32_t rows = ballot(slot >= 0 && slot == new_slot) & 0xFFFFU; rows != 0; rows &= rows - 1) {
         const int row = __ffs(static_cast<int>(rows)) - 1;
@@ -195,7 +180,6 @@ class Mainloop {
 
   const Params& params_;
   SharedStorage<C>& shared_;
-  int new_slot_;
   uint32_t queries_[C::vectors] = {};
   float acc_[C::vectors / 2][4] = {};
   float max_ = lowest_score;

@@ -5,8 +5,8 @@
 //   order, first within a block and then through the cluster's shared memory.
 // Shared memory: 96 KiB of stages, and up to 16 KiB besides.
 // Bound: latency, of instructions as much as of memory. So each warp finds its first keys while the
-//   previous kernel still runs, and brings them to L2. Afterwards it only checks that the batch's arrays have
-//   not changed.
+//   previous kernel still runs, and brings them to L2. Afterwards it goes on at once, and checks meanwhile
+//   that the batch's arrays have not changed.
 #include "gpu/attention/sm90/short/mainloop.cuh"
 #include "gpu/cache/prepare.cuh"
 #include "gpu/pipeline/prefetch.cuh"
@@ -17,46 +17,23 @@
 namespace turnout::gpu::sm90::short_attention {
 namespace {
 
-/// An entry of an int32 or int64 array, whose load can be issued long before it is needed.
-struct RawIndex {
-  uint32_t low = 0;
-  uint32_t high = 0;
-
-  __device__ __forceinline__ void load(bool wanted, const Array2d& array, int index) {
-    const auto* from = reinterpret_cast<const uint32_t*>(address_of(array, 0, index));
-    if (wanted) low = from[0];
-    if (wanted && array.dtype == DType::int64) high = from[1];
-  }
-
-  /// -1 unless it is from 0 to below `end`.
-  [[nodiscard]] __device__ int below(int end) const {
-    return high == 0 && low < static_cast<uint32_t>(end) ? static_cast<int>(low) : -1;
-  }
-};
-
-/// One warp of a cluster brings the small inputs to L2. It may read a stale position, which does no harm.
+/// One warp of a cluster brings the small inputs to L2. The row may be stale, which does no harm.
 template <class C>
-__device__ __forceinline__ void prefetch_small_inputs(const Params& params, const Place& place) {
+__device__ __forceinline__ void prefetch_small_inputs(const Params& params, const Place& place, int row) {
   if (params.sinks.data != nullptr)
     prefetch_to_l2(address_of(params.sinks, 0, place.first_head + min(lane_index(), place.heads - 1)));
   if (!params.problem.has_new_tokens) return;
   const CacheWrite& write = params.new_tokens;
-  prefetch_to_l2(address_of(write.slots, 0, place.token));
   if (const uint16_t* norm = write.parts[lane_index() % 2 * 2].norm)
     prefetch_to_l2(norm + lane_index() * C::dim / warp_size);
   const Rotation& rotation = write.rotation;
-  int row = place.token;
-  if (rotation.positions.data != nullptr)
-    row = FreshLoad{}(reinterpret_cast<const int32_t*>(address_of(rotation.positions, 0, place.token)));
-  if (row >= 0 && row < rotation.rows)
-    prefetch_to_l2(address_of(rotation.cos_sin, row, lane_index() * rotation.dim / warp_size));
+  if (row >= 0) prefetch_to_l2(address_of(rotation.cos_sin, row, lane_index() * rotation.dim / warp_size));
 }
 
-/// Puts the block's queries, and every new token's key and value, in shared memory. Lane t brings new token
-/// t's slot and its row of the rotation's table.
+/// Puts the block's queries, and every new token's key and value, in shared memory.
 template <class C>
 __device__ __forceinline__ void prepare_rows(const Params& params, SharedStorage<C>& shared,
-                                             const Place& place, int warp, int new_slot, int angles_row) {
+                                             const Place& place, int warp) {
   constexpr int warp_rows = warp_size / C::vectors;
   constexpr int query_tasks = tile_heads / warp_rows;
   const CacheWrite& write = params.new_tokens;
@@ -70,20 +47,66 @@ __device__ __forceinline__ void prepare_rows(const Params& params, SharedStorage
     const int row = (is_query ? task : (task - query_tasks) / 2) * warp_rows + lane_index() / C::vectors;
     const int token = is_query ? place.token : min(row, tokens - 1);
     const int head = is_query ? place.first_head + min(row, place.heads - 1) : place.kv_head;
-    const int slot = shuffle(new_slot, token);
     const uint4 codes = prepared_vector<C::type, C::vectors>(
-        write, write.parts[which], {token, head, vector, C::vectors, shuffle(angles_row, token)});
-    if (is_query) {
-      shared.queries[row][vector] = codes;
-      continue;
-    }
-    shared.fresh[which][row][vector] = codes;
-    if (place.writes && row == place.token && slot >= 0) {
-      const int page = params.page_size.divide(slot);
-      reinterpret_cast<uint4*>(
-          write.parts[which].to.row(page, slot - page * params.page_size.value(), head))[vector] = codes;
-    }
+        write, write.parts[which],
+        {token, head, vector, C::vectors, shared.snapshot.angles_row(write.rotation, token)});
+    (is_query ? shared.queries[row][vector] : shared.fresh[which][row][vector]) = codes;
   }
+}
+
+/// One warp writes the token's prepared key and value.
+template <class C>
+__device__ __forceinline__ void write_caches(const Params& params, const SharedStorage<C>& shared,
+                                             const Place& place, int slot) {
+  if (slot < 0 || lane_index() >= 2 * C::vectors) return;
+  const int which = lane_index() / C::vectors;
+  const int vector = lane_index() % C::vectors;
+  const int page = params.page_size.divide(slot);
+  const PagedRows& rows = params.new_tokens.parts[which].to;
+  reinterpret_cast<uint4*>(rows.row(page, slot - page * params.page_size.value(), place.kv_head))[vector] =
+      shared.fresh[which][place.token][vector];
+}
+
+/// Finds the warp's keys, starts the loads of its first tiles, and prepares the block's rows. With `Early`,
+/// it finds them before the previous kernel has ended, and returns whether they are still the right ones.
+template <class C, bool Early>
+__device__ __forceinline__ bool start(const Params& params, SharedStorage<C>& shared, const Place& place,
+                                      int warp, WarpKeys& keys, int (&slots)[stages]) {
+  static_assert(Snapshot::size <= C::warps * warp_size);
+  Snapshot& snapshot = shared.snapshot;
+  const int32_t* watched = Snapshot::source(params.problem, params.requests, params.new_tokens);
+  const auto read_word = [&] { return watched != nullptr ? FreshLoad{}(watched) : 0; };
+  const int word = read_word();
+  if (thread_index() < Snapshot::size) snapshot.own_word() = word;
+  __syncthreads();
+  keys = WarpKeys(params, place, snapshot.of(params.requests), warp, C::warps);
+  const int pages[stages] = {keys.page_of(params, 0), keys.page_of(params, 1)};
+  const LaneRow rows[stages] = {keys.row_of(params, place.kv_head, 0, pages[0]),
+                                keys.row_of(params, place.kv_head, 1, pages[1])};
+  if constexpr (Early) {
+    if (warp == C::warps - 1 && place.rank == 0)
+      prefetch_small_inputs<C>(params, place, snapshot.angles_row(params.new_tokens.rotation, place.token));
+#pragma unroll
+    for (int i = 0; i < stages * C::dim / 64; ++i) {
+      if (rows[i % stages].slot >= 0) prefetch_to_l2(rows[i % stages].address + i / stages * 128);
+    }
+    if (params.grid.cluster > 1) cluster_wait();
+    griddepcontrol_wait();
+    // Any sooner, the next product's loads would go before this kernel's.
+    griddepcontrol_launch_dependents();
+  }
+  const int word_now = Early ? read_word() : word;
+  int pages_now[stages];
+#pragma unroll
+  for (int tile = 0; tile < stages; ++tile) {
+    pages_now[tile] = Early ? keys.page_of(params, tile) : pages[tile];
+    slots[tile] = rows[tile].slot;
+    if (keys.has_tile(tile)) load_tile<C>(shared.warps[warp].tiles[tile], rows[tile]);
+    cp_async_commit();
+  }
+  prepare_rows<C>(params, shared, place, warp);
+  const bool is_current = word_now == word && pages_now[0] == pages[0] && pages_now[1] == pages[1];
+  return uniform(__syncthreads_and(is_current ? 1 : 0)) != 0;
 }
 
 /// Four columns of a head's result.
@@ -176,6 +199,7 @@ __global__ void __maxnreg__(C::dim == 64 ? 88 : 136)
   const Place place = Place::of(params);
   const int warp = warp_index();
   const int cluster = params.grid.cluster;
+  if (thread_index() == 0) shared.place = place;
   if (cluster > 1) {
     if (thread_index() == 0) {
       const int own_heads = (place.heads - place.rank + cluster - 1) / cluster;
@@ -186,52 +210,21 @@ __global__ void __maxnreg__(C::dim == 64 ? 88 : 136)
     __syncwarp();
     cluster_arrive_relaxed();
   }
-  if (warp == C::warps - 1 && place.rank == 0) prefetch_small_inputs<C>(params, place);
 
   auto& tiles = shared.warps[warp].tiles;
   WarpKeys keys;
   int slots[stages];
-  const CacheWrite& write = params.new_tokens;
-  const bool is_new = params.problem.has_new_tokens && lane_index() < params.problem.tokens;
-  RawIndex raw_slot{~0U};
-  RawIndex position{static_cast<uint32_t>(lane_index())};
-#pragma unroll 1
-  for (bool is_early = true;; is_early = false) {
-    keys = WarpKeys(params, place, warp, C::warps);
-    const int pages[stages] = {keys.page_of(params, 0), keys.page_of(params, 1)};
-    const LaneRow rows[stages] = {keys.row_of(params, place.kv_head, 0, pages[0]),
-                                  keys.row_of(params, place.kv_head, 1, pages[1])};
-    if (is_early) {
-#pragma unroll
-      for (int i = 0; i < stages * C::dim / 64; ++i) {
-        if (rows[i % stages].slot >= 0) prefetch_to_l2(rows[i % stages].address + i / stages * 128);
-      }
-      if (cluster > 1) cluster_wait();
-      griddepcontrol_wait();
-      // Any sooner, the next product's loads would go before this kernel's.
-      griddepcontrol_launch_dependents();
-    }
-    const int pages_now[stages] = {keys.page_of(params, 0), keys.page_of(params, 1)};
-    raw_slot.load(is_new, write.slots, lane_index());
-    position.load(is_new && write.rotation.positions.data != nullptr, write.rotation.positions, lane_index());
-    const bool is_current = keys.is_current(params) && pages_now[0] == pages[0] && pages_now[1] == pages[1];
-    if (is_early && any_in_wave(!is_current)) continue;
-#pragma unroll
-    for (int tile = 0; tile < stages; ++tile) {
-      slots[tile] = rows[tile].slot;
-      if (keys.has_tile(tile)) load_tile<C>(tiles[tile], rows[tile]);
-      cp_async_commit();
-    }
-    break;
+  if (!start<C, true>(params, shared, place, warp, keys, slots)) {
+    cp_async_wait<0>();
+    start<C, false>(params, shared, place, warp, keys, slots);
   }
+  int next_page = keys.page_of(params, stages);
   const uint32_t sink_bits = params.sinks.data != nullptr && lane_index() < place.heads
                                  ? float_bits(params.sinks, 0, place.first_head + lane_index())
                                  : 0;
-  const int new_slot = raw_slot.below(write.pages * write.page_size);
-  prepare_rows<C>(params, shared, place, warp, new_slot, position.below(write.rotation.rows));
-  int next_page = keys.page_of(params, stages);
-  __syncthreads();
-  Mainloop<C> mainloop(params, shared, new_slot);
+  if (place.writes && warp == C::warps - 1)
+    write_caches<C>(params, shared, place, shared.snapshot.slot(params.new_tokens, place.token));
+  Mainloop<C> mainloop(params, shared);
 #pragma unroll 1
   for (int tile = 0; keys.has_tile(tile); ++tile) {
     cp_async_wait<stages - 1>();
@@ -247,7 +240,7 @@ __global__ void __maxnreg__(C::dim == 64 ? 88 : 136)
   }
   mainloop.store(shared.warps[warp].partials);
   __syncthreads();
-  merge_and_store<C>(params, shared, place, sink_bits);
+  merge_and_store<C>(params, shared, Place{shared.place}, sink_bits);
 }
 
 template <class C>

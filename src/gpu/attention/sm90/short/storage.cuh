@@ -1,8 +1,7 @@
 // The short kernel's parameters and shared memory, and a block's place in the grid.
 #pragma once
 
-#include "gpu/attention/params.h"
-#include "gpu/attention/sm90/short/plan.h"
+#include "gpu/attention/sm90/short/snapshot.cuh"
 #include "gpu/ptx/mbarrier.cuh"
 #include "gpu/runtime/fast_divmod.h"
 
@@ -81,6 +80,9 @@ struct alignas(128) SharedStorage {
   /// The cluster's results for the heads that this block finishes, by head and then rank.
   Partial<C::dim> inbox[max_cluster];
   Mbarrier inbox_full;
+  Snapshot snapshot;
+  /// The mainloop has no registers to keep it for the merge.
+  Place place;
 };
 
 }  // namespace turnout::gpu::sm90::short_attention
