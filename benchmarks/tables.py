@@ -265,6 +265,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "sglang": (stored("engines", "sglang-h200"), [engine_table]),
     "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
+    "newer_layers": (stored("h100/more", "qwen3.5", "deepseek-v4"), [caption, layer_table]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),
     "linear": (stored("h100/more", "linear"), [caption, linear_table]),
