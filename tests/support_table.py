@@ -66,7 +66,8 @@ def _experts(make, dtype=torch.bfloat16, hidden=HIDDEN, gate_layout="separated",
 
 def _moe(experts, tokens=16, **options):
     """A problem, as a function that explains it on the kernel that it is given."""
-    return functools.partial(explain_on_h100, experts, tokens, 2, **options)
+    explain = functools.partial(explain_on_h100, experts, tokens, 2, **options)
+    return lambda kernel: explain(kernel=kernel, batch_invariant=kernel == "serial")
 
 
 def _linear(make, columns=HIDDEN):
@@ -79,6 +80,7 @@ def _linear(make, columns=HIDDEN):
             None,
             x[0] if step == "norm" else None,
             1e-6,
+            None,
             None,
             None,
             None,
@@ -271,7 +273,8 @@ of which the first two take only bf16, and the others every problem.
 
 ## MoE with 16-bit inputs
 
-On Hopper, `decode` is for small batches and `prefill` for large ones. A "yes" beside a weight format holds
+On Hopper, `decode` is for small batches and `prefill` for large ones. `serial` takes only
+`batch_invariant=True`, for which it replaces `decode`. A "yes" beside a weight format holds
 for every activation, gate layout and bias, in bf16 and fp16.
 
 {tables[0]}

@@ -8,6 +8,7 @@
 #include "gpu/moe/sm90/cost.h"
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sm90/prefill/plan.h"
+#include "gpu/moe/sm90/serial/plan.h"
 #include "gpu/runtime/back_end.h"
 
 namespace turnout::gpu::sm90 {
@@ -84,9 +85,13 @@ const char* decode_defers(const MoeProblem& problem, const DeviceFacts& device) 
   return time.prefill < time.decode ? "with this many slots per expert, prefill is faster" : nullptr;
 }
 
+MoeProblem within_decode_slots(MoeProblem problem) {
+  problem.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
+  return problem;
+}
+
 void lay_out_decode(const MoeProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
-  MoeProblem bounded = problem;
-  bounded.tokens = std::min(problem.tokens, max_decode_slots / problem.top_k);
+  const MoeProblem bounded = within_decode_slots(problem);
   lay_out_slots(bounded, decode::tile_shape, decode::intermediate_bytes(bounded, device), layout);
   if (problem.experts->fp8_inputs()) lay_out_inputs(bounded, *decode::input_form(*problem.experts), layout);
 }
@@ -97,6 +102,42 @@ std::string describe_decode(const MoeProblem& problem, const DeviceFacts& device
        << decode::block_count(problem, device) << " persistent blocks, with K split among "
        << decode::SplitK::of(problem.experts->gate_up).splits << " warps for gate_up and "
        << decode::SplitK::of(problem.experts->down).splits << " for down" << combine_text(problem);
+  return text.str();
+}
+
+const char* serial_refuses(const MoeProblem& problem, const DeviceFacts& device) {
+  if (const char* reason = decode_refuses(problem, device)) return reason;
+  const ExpertsData& experts = *problem.experts;
+  if (!problem.batch_invariant) return "it is only for batch_invariant";
+  if (experts.fp8_inputs() || !serial::takes(experts.down.format, problem.dtype))
+    return "it takes only 16-bit inputs, with dense or NVFP4 weights, or in bfloat16 with MXFP4";
+  return serial::can_copy_scales(experts.gate_up) && serial::can_copy_scales(experts.down)
+             ? nullptr
+             : "a weight's scales must be contiguous, with an even number of at most 256 in each row";
+}
+
+/// Near one slot for each expert, the two are within 4% of each other on an H100 and an H200.
+const char* serial_defers(const MoeProblem& problem, const DeviceFacts& /*device*/) {
+  return problem.slots() > problem.experts->map.global_count
+             ? "with this many slots per expert, prefill is faster"
+             : nullptr;
+}
+
+void lay_out_serial(const MoeProblem& whole, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+  const MoeProblem problem = within_decode_slots(whole);
+  const InputForm form = prefill::input_form(*problem.experts);
+  const int64_t slots = problem.slots();
+  lay_out_slots(problem, serial::tile_shape, slots * form.row_bytes(problem.experts->intermediate), layout);
+  if (prefill::copies_inputs(problem)) lay_out_inputs(problem, form, layout);
+}
+
+std::string describe_serial(const MoeProblem& problem, const DeviceFacts& device) {
+  std::ostringstream text;
+  text << sort_text << copy_text(problem, prefill::copies_inputs(problem))
+       << "each GEMM by mma in the prefill kernel's order, in tiles of "
+       << serial::Grid::of(problem, device, false).warps * serial::tile_rows << " rows for gate_up and "
+       << serial::Grid::of(problem, device, true).warps * serial::tile_rows << " for down"
+       << combine_text(problem);
   return text.str();
 }
 
@@ -127,6 +168,8 @@ void add_moe_rows(KernelTables& tables) {
   tables.moe.push_back({"decode", decode_refuses, decode_defers, lay_out_with_range_check<lay_out_decode>,
                         describe_decode, TURNOUT_RUN(run_with_range_check<decode::run>), nullptr,
                         decode::fuses_router});
+  tables.moe.push_back({"serial", serial_refuses, serial_defers, lay_out_with_range_check<lay_out_serial>,
+                        describe_serial, TURNOUT_RUN(run_with_range_check<serial::run>)});
   tables.moe.push_back({"prefill", hopper_refuses, never, lay_out_with_range_check<lay_out_prefill>,
                         describe_prefill, TURNOUT_RUN(run_with_range_check<run_in_chunks<prefill::run>>)});
 }
