@@ -67,6 +67,27 @@ def test_scales_at_the_ends_of_an_fp8_operand(gpu_target, by, dtype):
     gpu_target.check(problem)
 
 
+@pytest.mark.parametrize("rows", [slice(None), slice(5, 6)], ids=["every_row", "one_row"])
+@pytest.mark.parametrize("blocks", [slice(None, None, 3), slice(9, 10)], ids=["every_stage", "one_stage"])
+def test_scales_far_apart_within_an_fp8_operand(gpu_target, blocks, rows):
+    """The blocks with large scales meet inputs of zero, so the result comes from the others alone."""
+    problem = _problem("mxfp4", "cuda", input_precision="fp8")
+    problem.experts.gate_up.scales[:, rows, blocks] += 25
+    problem.experts.gate_up.refresh()
+    problem.x.unflatten(1, (-1, 32))[:, blocks] = 0
+    gpu_target.check(problem)
+
+
+@pytest.mark.parametrize("input_precision", ["native", "fp8"])
+def test_a_nan_scale_does_not_reach_the_ragged_row_before_it(gpu_target, input_precision):
+    problem = Case(intermediate=96, input_precision=input_precision).build("cuda")
+    problem.experts.down.scales[:, 1::2, 0] = 255
+    problem.experts.down.refresh()
+    actual = gpu_target.run(problem)
+    assert actual[:, 1::2].isnan().all()
+    assert_accurate(actual[:, ::2], oracle.moe(*problem)[:, ::2], problem.experts)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("format", ["int4_zeros", "int4_64", "int4_128_zeros"])
 def test_int4_scales_that_are_zero_negative_or_nan(gpu_target, format, dtype):

@@ -12,7 +12,6 @@ class E2m1Table {
   static constexpr uint32_t max_drop = 11;
   static constexpr uint32_t magnitude_bits = 0x77777777U;
 
-  E2m1Table() = default;
   __device__ explicit E2m1Table(uint32_t drop)
       : small_(0x6C686000U - drop * 0x08080800U), large_(0x7C787470U - drop * 0x08080808U) {}
 

@@ -14,7 +14,8 @@ inline constexpr int gather_warps = 2;
 /// Inputs lie in panels of 128 bytes per slot, which is the widest swizzle.
 inline constexpr int panel_bytes = 128;
 
-enum class Barrier : uint8_t { quantize = 1 };
+/// Each consumer warpgroup has its own `vote`.
+enum class Barrier : uint8_t { quantize = 1, vote };
 
 template <class Decoder>
 struct Config {
