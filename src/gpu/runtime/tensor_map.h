@@ -19,4 +19,11 @@ inline bool can_map(const std::array<int64_t, 3>& strides) {
 CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& sizes,
                                 const std::array<int64_t, 3>& strides, const std::array<int, 3>& box);
 
+/// Of a `plain_tensor_map`: what its first coordinate counts in.
+inline constexpr int plain_element_bytes = 8;
+
+/// The same with no swizzle. A box's first size is then any multiple of 16 bytes, up to 2048.
+CUtensorMap plain_tensor_map(const void* data, std::array<int64_t, 4> sizes,
+                             const std::array<int64_t, 3>& strides, std::array<int, 3> box);
+
 }  // namespace turnout::gpu

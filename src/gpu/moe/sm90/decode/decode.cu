@@ -62,29 +62,33 @@ void launch_decode(const Params& params, Stream stream) {
                                  params);
 }
 
-Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias, TokenRows in,
-               TokenRows out) {
+Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias, TokenRows in, TokenRows out,
+               bool lanes_own) {
   const bool separated = layout == GateLayout::separated;
   const int row_step = separated ? 1 : 2;
   const int half_step = separated ? weight.rows / 2 : 1;
   const SplitK split_k = SplitK::of(weight);
   const ByteRows& values = weight.values;
-  Gemm gemm{
-      swizzled_tensor_map(values.data, {weight.row_bytes(), weight.rows / 2, 2, weight.experts},
-                          {values.row_stride * row_step, values.row_stride * half_step, values.expert_stride},
-                          {slice_bytes, split_k.group_tiles * half_rows, 2}),
-      weight,
-      BlockScales::of(weight),
-      Biases(bias),
-      in,
-      out,
-      layout != GateLayout::none,
-      row_step,
-      half_step,
-      split_k,
-      FastDivmod(split_k.group_tiles),
-      FastDivmod(weight.rows / tile_rows / split_k.group_tiles),
-      l2_reuse_groups(weight)};
+  const int pitch = lanes_own ? plain_pitch(weight) : slice_bytes;
+  const std::array<int64_t, 4> sizes{weight.row_bytes(), weight.rows / 2, 2, weight.experts};
+  const std::array strides{values.row_stride * row_step, values.row_stride * half_step, values.expert_stride};
+  const std::array box{pitch, split_k.group_tiles * half_rows, 2};
+  Gemm gemm{lanes_own ? plain_tensor_map(values.data, sizes, strides, box)
+                      : swizzled_tensor_map(values.data, sizes, strides, box),
+            weight,
+            BlockScales::of(weight),
+            Biases(bias),
+            in,
+            out,
+            layout != GateLayout::none,
+            row_step,
+            half_step,
+            split_k,
+            FastDivmod(split_k.group_tiles),
+            FastDivmod(weight.rows / tile_rows / split_k.group_tiles),
+            l2_reuse_groups(weight),
+            pitch,
+            lanes_own ? scale_run_bytes(weight) : 0};
   for (unsigned slice = 0; slice < consumer_warps; ++slice)
     gemm.slice_places[slice] = {slice / split_k.splits, slice % split_k.splits};
   return gemm;
@@ -109,9 +113,10 @@ void run(const MoeCall& call) {
   const TokenRows intermediate{reinterpret_cast<uint16_t*>(&polled[owners_bytes(call.device)]),
                                intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
+  const bool lanes_own = lanes_own_blocks(problem);
   const Params params{
-      {make_gemm(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate),
-       make_gemm(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs)},
+      {make_gemm(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate, lanes_own),
+       make_gemm(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs, lanes_own)},
       SortedSlots::of(call),
       FastActivation(experts.activation),
       problem.gate_input ? call.choices.gates : Array2d{},
@@ -137,6 +142,9 @@ void run(const MoeCall& call) {
     if constexpr (Decoder::format == Format::int4 || Decoder::format == Format::int4_zeros) {
       if (can_stage_groups(experts.gate_up) && can_stage_groups(experts.down))
         return launch_decode<InGroups<Decoder>>(params, call.stream);
+    }
+    if constexpr (std::is_base_of_v<Decoder, Mxfp4ByBlocks>) {
+      if (lanes_own) return launch_decode<Mxfp4ByBlocks>(params, call.stream);
     }
     constexpr bool widens = Decoder::format == Format::mxfp4 && Decoder::fp8_inputs;
     launch_decode<std::conditional_t<widens, Mxfp4Widened<Decoder::dtype>, Decoder>>(params, call.stream);

@@ -29,6 +29,18 @@ struct InputRow {
 template <class Decoder>
 inline constexpr int run_gap = Decoder::bits == 8 ? 16 : 4;
 
+/// A lane's `Inputs::blocks[block]` starts `lane_column() + block_column(block)` into the slice.
+template <class Decoder>
+constexpr __device__ int block_column(int block) {
+  if (LanesOwnBlocks<Decoder>) return block / k_tile_blocks * k_tile_columns + block % k_tile_blocks * 8;
+  return block * (Decoder::bits == 16 ? 8 : block_columns);
+}
+template <class Decoder>
+__device__ inline int lane_column() {
+  if (LanesOwnBlocks<Decoder>) return lane_index() % 4 * block_columns;
+  return lane_index() % 4 * (Decoder::bits == 16 ? 16 : 32 / Decoder::bits);
+}
+
 __device__ inline uint32_t max_word(uint4 words, uint32_t initial = 0) {
   return __vimax3_u32(__vimax3_u32(initial, words.x, words.y), words.z, words.w);
 }
@@ -56,14 +68,12 @@ __device__ __forceinline__ void poll(uint4 (&words)[Count], Load load) {
 template <class Decoder>
 class NativeInputReader {
   static constexpr int blocks = Config<Decoder>::slice_blocks;
-  static constexpr int lane_step = Decoder::bits == 16 ? 16 : 32 / Decoder::bits;
-  static constexpr int block_step = Decoder::bits == 16 ? 8 : block_columns;
 
  public:
   __device__ NativeInputReader(const Params& /*params*/, const Gemm& gemm, const WorkTile& work,
                                const InputRow& input)
       : down_(uniform(work.gemm) == down_gemm) {
-    const int own = input.first_column + lane_index() % 4 * lane_step;
+    const int own = input.first_column + lane_column<Decoder>();
     row_ = gemm.in.row(input.row) + own;
     columns_ = input.columns - own;
   }
@@ -71,14 +81,15 @@ class NativeInputReader {
   __device__ __forceinline__ void fetch(int column) {
 #pragma unroll
     for (int block = 0; block < blocks; ++block) {
-      const int at = column + block * block_step;
+      const int at = column + block_column<Decoder>(block);
       fetched_[block] = at < columns_ ? load_runs(row_ + at) : uint4{};
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ Inputs<Decoder> take(int column) {
     if (down_)
-      poll(fetched_, [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block * block_step); });
+      poll(fetched_,
+           [&](int block) TURNOUT_INLINE { return load_runs(row_ + column + block_column<Decoder>(block)); });
     Inputs<Decoder> inputs;
 #pragma unroll
     for (int block = 0; block < blocks; ++block)
@@ -227,7 +238,7 @@ class WidenedInputReader {
  private:
   __device__ __forceinline__ void load_quantized(unsigned column, Inputs<Decoder>& inputs) const {
     const int left = input_.columns - static_cast<int>(column);
-    const auto* row = reinterpret_cast<const uint4*>(gemm_.in.row(input_.row) + column) + lane_index() % 4;
+    const uint16_t* row = gemm_.in.row(input_.row) + column + lane_column<Decoder>();
     const float* scales = params_.input_scales + input_.row * ceil_div(gemm_.weight.columns, k_tile_columns) +
                           column / k_tile_columns;
     float own_scales[k_tiles];
@@ -235,7 +246,8 @@ class WidenedInputReader {
     for (int i = 0; i < k_tiles; ++i) own_scales[i] = i * k_tile_columns < left ? scales[i] : 0.0F;
 #pragma unroll
     for (int block = 0; block < blocks; ++block) {
-      if (block * block_columns < left) inputs.blocks[block] = row[4 * block];
+      if (block / k_tile_blocks * k_tile_columns + lane_column<Decoder>() < left)
+        inputs.blocks[block] = *reinterpret_cast<const uint4*>(row + block_column<Decoder>(block));
     }
     const int first_lane = lane_index() % 4 * 8;
 #pragma unroll
@@ -282,7 +294,7 @@ class WidenedInputReader {
     if (lane_index() / 4 == slot) {
 #pragma unroll
       for (int block = 0; block < blocks; ++block)
-        inputs.blocks[block] = input_.widened[4 * block + lane_index() % 4];
+        inputs.blocks[block] = input_.widened[lane_column<Decoder>() / 8 + block_column<Decoder>(block) / 8];
     }
     sync_wave();
 #pragma unroll

@@ -1,5 +1,6 @@
-// The decode kernel's consumer warps: each multiplies one slice of every stage. Dequantising 256 MXFP4
-// weights takes some 30 cycles and memory delivers them in 46, so a few more instructions show in the time.
+// The decode kernel's consumer warps: each multiplies one slice of every stage. Dequantising and
+// multiplying 256 MXFP4 weights takes at least 24 cycles, and an H100's memory delivers them in 41, so a few
+// more instructions show in the time.
 #pragma once
 
 #include "gpu/moe/sm90/decode/inputs.cuh"
@@ -207,10 +208,7 @@ class SliceMma {
 #pragma unroll
     for (int block = 0; block < k_tile_blocks; ++block) {
       const uint4 b = inputs.blocks[k_tile * k_tile_blocks + block];
-      if constexpr (widens_inputs<Decoder>) {
-        // Each of a slice's two K tiles has a set of accumulators, for its own scale.
-        multiply_block<Rescale>(fragment, words, block, b, acc[k_tile], acc[k_tile]);
-      } else if constexpr (Decoder::scaling == Scaling::folded) {
+      if constexpr (Decoder::scaling == Scaling::folded) {
         multiply_block<Rescale>(fragment, words, block, b, acc[0], acc[1]);
       } else {
         float unscaled[4] = {};
@@ -281,6 +279,108 @@ class SliceMma<Dense<Type>> {
   int half_step_;
 };
 
+/// All of a slice's loads come first, and one vote covers its scales: with two or three warps to a
+/// sub-partition, little else would hide their latency.
+template <LanesOwnBlocks Decoder>
+class SliceMma<Decoder> {
+  static constexpr int k_tiles = Config<Decoder>::slice_blocks / k_tile_blocks;
+
+ public:
+  __device__ SliceMma(const Gemm& gemm, int slice, int tile_in_group, int split)
+      : in_runs_(gemm.scale_run_bytes > 0), row_blocks_(gemm.weight.columns / block_columns) {
+    const int group_rows = gemm.split_k.group_tiles * half_rows;
+    const int in_half = tile_in_group * half_rows + lane_index() / 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      code_offsets_[half] = keep_in_registers((half * group_rows + in_half) * gemm.pitch +
+                                              split * slice_bytes + lane_index() % 4 * 16);
+      const int row = half * half_rows + lane_index() / 4;
+      const int run_row = gemm.row_step == 1 ? half * group_rows + in_half : 2 * in_half + half;
+      scale_rows_[half] =
+          keep_in_registers(in_runs_ ? run_row * row_blocks_
+                                     : (slice * tile_rows + row) * 2 * Config<Decoder>::scale_bytes +
+                                           gemm.scale_offset<Decoder>(row));
+    }
+  }
+
+  __device__ void seek_scales(int /*expert*/, int /*first_column*/) {}
+  __device__ void fetch_scales(int /*tile*/) {}
+
+  /// Finds the scales in a stage. Past its row's end, a lane has codes of zero, and must not take the next
+  /// row's scale, which may be NaN.
+  __device__ __forceinline__ void start_slice(uint32_t first_column) {
+    const int own = (in_runs_ ? static_cast<int>(first_column / block_columns) : 0) + lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < 2 * k_tiles; ++i)
+      scale_offsets_[i] =
+          keep_in_registers(scale_rows_[i % 2] + min(own + i / 2 * k_tile_blocks, row_blocks_ - 1));
+  }
+
+  __device__ __forceinline__ void multiply(const Stage<Decoder>& stage, const Inputs<Decoder>& inputs,
+                                           int columns, Accumulators& acc) const {
+    Blocks blocks[k_tiles];
+    uint32_t all = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * k_tiles; ++i) {
+      blocks[i / 2].scales[i % 2] = reinterpret_cast<const uint8_t*>(stage.scales)[scale_offsets_[i]];
+      all |= blocks[i / 2].scales[i % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * k_tiles; ++i) {
+      const uint8_t* codes = reinterpret_cast<const uint8_t*>(stage.weights) + code_offsets_[i % 2] +
+                             i / 2 * slice_bytes / k_tiles;
+      memcpy(blocks[i / 2].codes[i % 2], __builtin_assume_aligned(codes, 16), 16);
+    }
+    const bool is_long = columns > k_tile_columns;
+    if (__builtin_expect(any_in_wave(!Decoder::can_fold(all)), 0)) {
+      multiply_k_tile<true>(blocks[0], inputs, 0, acc);
+      if (is_long) multiply_k_tile<true>(blocks[1], inputs, 1, acc);
+    } else {
+      multiply_k_tile<false>(blocks[0], inputs, 0, acc);
+      if (is_long) multiply_k_tile<false>(blocks[1], inputs, 1, acc);
+    }
+  }
+
+ private:
+  /// This lane's, of each half, in one K tile.
+  struct Blocks {
+    uint32_t codes[2][4];
+    uint32_t scales[2];
+  };
+
+  /// If some scale is too `Large` to fold, each takes a multiply of its own.
+  template <bool Large>
+  static __device__ __forceinline__ void multiply_k_tile(const Blocks& blocks, const Inputs<Decoder>& inputs,
+                                                         int k_tile, Accumulators& acc) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      uint32_t a[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t scale = blocks.scales[half];
+        Decoder::convert({blocks.codes[half][word], 0}, a[half]);
+        multiply_pairs<DType::bf16>(a[half], Large ? Decoder::folded_one : Decoder::folded_scales(scale));
+        if (Large)
+          multiply_pairs<DType::bf16>(a[half], Pair<DType::bf16>::repeat(bits_of(e8m0_value(scale)), 1));
+      }
+      // Widened inputs have a scale for each K tile, so each of those has its own set of accumulators.
+      const uint4 b = inputs.blocks[k_tile * k_tile_blocks + word];
+      mma<DType::bf16>(acc[widens_inputs<Decoder> ? k_tile : 0], {a[0][0], a[1][0], a[0][1], a[1][1]}, b.x,
+                       b.y);
+      mma<DType::bf16>(acc[widens_inputs<Decoder> ? k_tile : 1], {a[0][2], a[1][2], a[0][3], a[1][3]}, b.z,
+                       b.w);
+    }
+  }
+
+  bool in_runs_;
+  int row_blocks_;
+  /// In a stage, of each half: this lane's first block, and its row's first scale.
+  uint32_t code_offsets_[2];
+  uint32_t scale_rows_[2];
+  /// By K tile, then half.
+  uint32_t scale_offsets_[2 * k_tiles];
+};
+
 template <class Decoder>
 __device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage<Decoder>& shared, int warp) {
   PipelineState<stages> state;
@@ -322,9 +422,9 @@ __device__ __forceinline__ void run_mainloop(const Params& params, SharedStorage
 #pragma unroll 1
     for (int k = 1; k <= split_k.k_iters; ++k) {
       if (!loads_ahead) reader.fetch((k - 1) * stage_columns);
+      slice_mma.start_slice(own_column + (k - 1) * stage_columns);
       const Inputs<Decoder> inputs = reader.take((k - 1) * stage_columns);
       const int columns = uniform(gemm.weight.columns - own_column - (k - 1) * stage_columns);
-      slice_mma.start_slice(own_column + (k - 1) * stage_columns);
       if (loads_ahead && k < split_k.k_iters) reader.fetch(k * stage_columns);
 #pragma unroll 1
       for (int tile = first_tile; tile <= last_tile; tile += split_k.group_tiles, release()) {

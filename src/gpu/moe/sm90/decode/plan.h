@@ -32,6 +32,33 @@ struct SplitK {
   }
 };
 
+/// Whether lane t of a quad decodes all of a K tile's block t, and not a quarter of each. That takes fewer
+/// instructions for each stage. On an H100 it gains gpt-oss 2% at 32 tokens and loses as much
+/// at one, and loses more where down's rows are short.
+inline bool lanes_own_blocks(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  if (experts.down.format != Format::mxfp4) return false;
+  return experts.fp8_inputs() ||
+         (problem.dtype == DType::bf16 && problem.tokens > 1 && SplitK::of(experts.down).group_tiles == 1);
+}
+
+/// The bytes between rows in a stage that is copied as one box, with no swizzle. An odd multiple of 64 keeps
+/// neighbouring rows in different banks, and costs nothing if all that it adds lies past a row's end.
+inline int plain_pitch(const WeightData& weight) {
+  const SplitK split_k = SplitK::of(weight);
+  const int odd = static_cast<int>(round_up(weight.row_bytes() + 64, 128)) - 64;
+  const bool fits = split_k.k_iters == 1 && odd * split_k.group_tiles <= consumer_warps * slice_bytes;
+  return fits ? odd : split_k.splits * slice_bytes;
+}
+
+/// The bytes of half a row group's MXFP4 scales, if bulk copies can bring their whole rows to a stage, or 0.
+inline int scale_run_bytes(const WeightData& weight) {
+  constexpr int room = consumer_warps * tile_rows * 16;
+  const int row_bytes = weight.columns / weight.block_columns;
+  const int bytes = SplitK::of(weight).group_tiles * tile_rows / 2 * row_bytes;
+  return weight.scales.row_stride == row_bytes && bytes % 16 == 0 && 2 * bytes <= room ? bytes : 0;
+}
+
 /// More loads in flight would only lengthen the queues that all other loads wait in. On an H100, gpt-oss
 /// takes 26.6 us a token with two stages and 27.4 with three; qwen3-30b 32.0 and 31.1.
 inline int stages_in_flight(const WeightData& weight) {

@@ -21,6 +21,20 @@ __device__ __forceinline__ void produce(SharedStorage<Decoder>& shared, Pipeline
   }
 }
 
+/// The boxes that make up a stage's weights.
+template <class Decoder>
+struct Boxes {
+  int count;
+  /// From one's first coordinate to the next's.
+  int step;
+  int bytes;
+
+  __device__ explicit Boxes(const Gemm& gemm)
+      : count(LanesOwnBlocks<Decoder> ? 1 : gemm.split_k.splits),
+        step(LanesOwnBlocks<Decoder> ? gemm.pitch / plain_element_bytes : slice_bytes),
+        bytes(gemm.split_k.group_tiles * tile_rows * (LanesOwnBlocks<Decoder> ? gemm.pitch : slice_bytes)) {}
+};
+
 /// A single token's first work tile is known but for its expert, so an idle warp prefetches it to L2 while
 /// it is being scheduled. That gains up to 3%. Any sooner, the sort's loads would wait behind it.
 template <class Decoder>
@@ -35,6 +49,7 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
   const int first_tile = (start - slot_tile * gemm.row_groups.value()) * split_k.group_tiles;
   const int row = min(gemm.weight_row(first_tile + lane_index() / tile_rows, lane_index() % tile_rows),
                       gemm.weight.rows - 1);
+  const Boxes<Decoder> boxes(gemm);
   griddepcontrol_wait();
   // A slot that adds nothing makes no tile, and the guess is then wrong.
   const SlotTile* header = params.sorted.header;
@@ -47,9 +62,9 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
 #pragma unroll 1
   for (int group = 0; group < groups; ++group) {
 #pragma unroll 1
-    for (int split = 0; split < split_k.splits; ++split)
+    for (int box = 0; box < boxes.count; ++box)
       tma_prefetch(gemm.map,
-                   {split * slice_bytes, (first_tile + group * split_k.group_tiles) * half_rows, 0, expert});
+                   {box * boxes.step, (first_tile + group * split_k.group_tiles) * half_rows, 0, expert});
   }
 }
 
@@ -62,18 +77,17 @@ __device__ __forceinline__ void load_weights(const Params& params, SharedStorage
     const SplitK split_k = gemm.split_k;
     const int expert = uniform(work.expert);
     const uint64_t policy = uniform(work.reused ? 1 : 0) != 0 ? evict_normal_policy() : evict_first_policy();
-    const int box_bytes = split_k.group_tiles * tile_rows * slice_bytes;
+    const Boxes<Decoder> boxes(gemm);
     const auto load_stage = [&](Stage<Decoder>& stage, Mbarrier& full, int group, int k) TURNOUT_INLINE {
       shared.pipeline.consumer_wait(oldest);
       oldest.advance();
       if (!elect_one()) return;
-      full.arrive_expect_tx(split_k.splits * box_bytes);
+      full.arrive_expect_tx(boxes.count * boxes.bytes);
 #pragma unroll 1
-      for (int split = 0; split < split_k.splits; ++split) {
-        tma_load(
-            shared_address(stage.weights) + split * box_bytes, gemm.map,
-            {(k * split_k.splits + split) * slice_bytes, group * split_k.group_tiles * half_rows, 0, expert},
-            full, policy);
+      for (int box = 0; box < boxes.count; ++box) {
+        tma_load(shared_address(stage.weights) + box * boxes.bytes, gemm.map,
+                 {(k * boxes.count + box) * boxes.step, group * split_k.group_tiles * half_rows, 0, expert},
+                 full, policy);
       }
     };
     produce(shared, state, work, split_k.k_iters, load_stage);
@@ -97,6 +111,26 @@ struct SliceOffsets {
   }
 };
 
+/// Copies whole rows of scales, as two runs: the halves if they are separated, or else consecutive rows.
+template <class Decoder>
+__device__ __forceinline__ void load_scale_runs(const Gemm& gemm, SharedStorage<Decoder>& shared,
+                                                PipelineState<stages>& state, const WorkTile& work) {
+  const int bytes = gemm.scale_run_bytes;
+  const int k_iters = gemm.split_k.k_iters;
+  const uint8_t* first = gemm.weight.scales.row(uniform(work.expert), 0);
+  const int64_t second = gemm.row_step == 1 ? gemm.half_step * gemm.weight.scales.row_stride : bytes;
+  const int last_use = uniform(work.reused ? k_iters : k_iters - 1);
+  const auto load_stage = [&](Stage<Decoder>& stage, Mbarrier& full, int group, int k) TURNOUT_INLINE {
+    if (!elect_one()) return full.arrive();
+    const uint8_t* from = first + int64_t{group} * gemm.row_step * bytes;
+    const uint64_t policy = k == last_use ? evict_first_policy() : evict_normal_policy();
+    full.arrive_expect_tx(2 * bytes);
+    tma_load_bulk(shared_address(stage.scales), from, bytes, full, policy);
+    tma_load_bulk(shared_address(stage.scales) + bytes, from + second, bytes, full, policy);
+  };
+  produce(shared, state, work, k_iters, load_stage);
+}
+
 /// Two lanes take a row. Scales past its end are filled with zeros, as its weights are.
 template <class Decoder>
 __device__ __forceinline__ void load_scales(const Params& params, SharedStorage<Decoder>& shared) {
@@ -107,6 +141,8 @@ __device__ __forceinline__ void load_scales(const Params& params, SharedStorage<
   SliceOffsets offsets(params.gemms[gate_up_gemm], bytes);
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
     const Gemm& gemm = params.gemms[uniform(work.gemm)];
+    if (LanesOwnBlocks<Decoder> && gemm.scale_run_bytes > 0)
+      return load_scale_runs(gemm, shared, state, work);
     if (uniform(work.gemm) != last_gemm) offsets = SliceOffsets(gemm, bytes);
     last_gemm = uniform(work.gemm);
     const SplitK split_k = gemm.split_k;

@@ -5,6 +5,7 @@
 #include "gpu/moe/sm90/decode/int4_groups.cuh"
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sm90/gemm.cuh"
+#include "gpu/runtime/tensor_map.h"
 
 namespace turnout::gpu::sm90::decode {
 
@@ -23,9 +24,15 @@ inline constexpr int epilogue_warps = 4;
 inline constexpr int half_rows = tile_rows / 2;
 inline constexpr int slice_vectors = slice_bytes / 16;
 
+/// MXFP4 as bf16, where `lanes_own_blocks`.
+struct Mxfp4ByBlocks : FormatDecoder<Format::mxfp4, DType::bf16> {};
+
+template <class Decoder>
+concept LanesOwnBlocks = std::is_base_of_v<Mxfp4ByBlocks, Decoder>;
+
 /// MXFP4 under FP8 inputs, which are `WidenedFp8`. `Type` is the output's.
 template <DType Type>
-struct Mxfp4Widened : FormatDecoder<Format::mxfp4, DType::bf16> {
+struct Mxfp4Widened : Mxfp4ByBlocks {
   static constexpr DType dtype = Type;
   static constexpr bool fp8_inputs = true;
 };
@@ -52,7 +59,8 @@ struct Config {
 };
 
 struct Gemm {
-  /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a stage.
+  /// Dimensions: bytes of a row, rows of a half, halves, experts. A box is one slice of each tile in a stage,
+  /// or all their slices where `LanesOwnBlocks`.
   CUtensorMap map;
   WeightData weight;
   BlockScales block_scales;
@@ -71,6 +79,10 @@ struct Gemm {
   /// In one expert.
   FastDivmod row_groups;
   int l2_reuse_groups;
+  /// The bytes of a row in a box.
+  int pitch;
+  /// 0 if the scales come by `cp.async`.
+  int scale_run_bytes;
   /// Each slice's tile in its group, and its split.
   uint2 slice_places[consumer_warps] = {};
 
@@ -161,9 +173,10 @@ struct WorkTile : WorkTileInfo {
 /// One K iteration of one row group: a slice for each consumer.
 template <class Decoder>
 struct alignas(1024) Stage {
-  /// Runs of eight rows, by split, then half, then tile. Vector v of row r lies at v ^ r.
+  /// Runs of eight rows, by split, then half, then tile. Vector v of row r lies at v ^ r. Where
+  /// `LanesOwnBlocks`, these are plain rows by half, then tile, `Gemm::pitch` apart.
   uint4 weights[2 * consumer_warps][half_rows][slice_vectors];
-  /// By tile, then split, as are the partials.
+  /// By tile, then split, as are the partials; or as `load_scale_runs` leaves them.
   uint32_t scales[consumer_warps][tile_rows][Decoder::staged_scales ? 2 * Config<Decoder>::scale_bytes / 4
                                                                     : (Int4Groups<Decoder> ? 2 : 1)];
   /// Each lane's split-K partials: both halves of its first slot, then of its second.
