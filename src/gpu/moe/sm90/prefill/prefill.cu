@@ -94,7 +94,11 @@ void run_with(const MoeCall& call) {
 }  // namespace
 
 void run(const MoeCall& call) {
-  with_decoder(call.problem, [&]<class Decoder>(Decoder) { run_with<Decoder>(call); });
+  with_decoder(call.problem, [&]<class Decoder>(Decoder) {
+    // int4 takes long to compile, so one kernel serves weights with zero points and without.
+    using WithZeros = FormatDecoder<Format::int4_zeros, Decoder::dtype>;
+    run_with<std::conditional_t<Decoder::format == Format::int4, WithZeros, Decoder>>(call);
+  });
 }
 
 }  // namespace turnout::gpu::sm90::prefill

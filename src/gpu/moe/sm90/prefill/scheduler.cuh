@@ -147,7 +147,7 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
     const BlockScales& scales = gemm.block_scales;
     if constexpr (Decoder::direct_scales)
       prefetch_rows(gemm, info, scales.scales, scales.offset(gemm.weight.columns));
-    if constexpr (Decoder::has_zero_points)
+    if (Decoder::has_zero_points && gemm.weight.zeros.data != nullptr)
       prefetch_rows(gemm, info, gemm.weight.zeros, scales.index(gemm.weight.columns));
     find_input_rows(params, info, work);
     const int32_t* progress = &params.sorted.tiles()[info.slot_tile].progress;

@@ -74,6 +74,8 @@ class RescaledMainloop : public MainloopBase<Decoder> {
   /// The number that a code's bits are the low mantissa of.
   static constexpr float code_base = Decoder::dtype == DType::bf16 ? 128 : 1024;
 
+  [[nodiscard]] __device__ bool has_zero_points() const { return gemm_.weight.zeros.data != nullptr; }
+
   /// Within these bounds, the operand's type holds `code_base` plus any code, times the scale's power.
   static __device__ bool is_outlier(float scale) {
     constexpr float least = Decoder::dtype == DType::bf16 ? 0x1p-126F : 0x1p-24F;
@@ -90,7 +92,7 @@ class RescaledMainloop : public MainloopBase<Decoder> {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       rows[i] = gemm_.weight_row(row_tile_, tile_row<Decoder>(gemm_index_, warp_, lane / 4, i));
-    if constexpr (Decoder::has_zero_points) {
+    if (has_zero_points()) {
       const auto stride = static_cast<uint32_t>(gemm_.weight.zeros.row_stride);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -158,7 +160,7 @@ class RescaledMainloop : public MainloopBase<Decoder> {
       units_[row] = unit;
       outliers |= is_outlier(scale);
       const float power = is_outlier(scale) ? 0.0F : float_from_bits(bits_of(scale) & 0xFF800000U);
-      const uint32_t zero_point = Decoder::has_zero_points ? zero_bytes_[row] & 15U : 8U;
+      const uint32_t zero_point = zero_bytes_[row] & 15U;
       const float offset =
           float_from_bits(bits_of(code_base) + zero_point * (0x800000U / static_cast<uint32_t>(code_base)));
       factors_[row] = Halves::pack(power, -offset * power);
@@ -190,7 +192,7 @@ class RescaledMainloop : public MainloopBase<Decoder> {
       const float scale =
           scales.reader.value(scales.reader.load(scales.row(expert_, weight_row) + scales.offset(column)));
       const uint32_t zero_point =
-          Decoder::has_zero_points ? gemm_.weight.zeros.row(expert_, weight_row)[scales.index(column)] : 8;
+          has_zero_points() ? gemm_.weight.zeros.row(expert_, weight_row)[scales.index(column)] : 8;
       Decoder::convert({word, 0}, out, Decoder::offsets_of(zero_point));
       const float unit = of_group(index < 2 ? units_[0] : units_[2], group);
       const float next_unit = of_group(index < 2 ? units_[1] : units_[3], group);
@@ -210,7 +212,7 @@ class RescaledMainloop : public MainloopBase<Decoder> {
   uint32_t ldmatrix_offsets_[2];
   /// By row, of this lane's next group.
   uint32_t scale_bits_[4];
-  uint32_t zero_bytes_[4];
+  uint32_t zero_bytes_[4] = {8, 8, 8, 8};
   /// By row, for this lane's group: its unit, the unit before over that, and as a pair its power and what
   /// takes the zero point off.
   float units_[4];
