@@ -124,6 +124,23 @@ TEST(PrefillKOrder, VisitsEachIterationOnceAndFromBothEndsTheLastFirst) {
   }
 }
 
+TEST(PrefillKOrder, IsTheSameByPairs) {
+  for (int k_iters = 1; k_iters < 60; ++k_iters) {
+    for (const bool from_both_ends : {false, true}) {
+      prefill::KOrder order(k_iters, from_both_ends);
+      prefill::KOrder by_pairs = order;
+      for (int left = ceil_div(k_iters, 2); left > 0; --left) {
+        const int pair = by_pairs.next_pair();
+        for (const int within : {0, 1}) {
+          const int k = 2 * pair + (from_both_ends ? 1 - within : within);
+          if (k >= k_iters) continue;
+          ASSERT_EQ(order.next(), k);
+        }
+      }
+    }
+  }
+}
+
 TEST(DecodeSplitK, CoversEveryColumnAndRowWithinABlock) {
   namespace decode = sm90::decode;
   WeightData weight;

@@ -80,7 +80,7 @@ def test_scales_far_apart_within_an_fp8_operand(gpu_target, blocks, rows):
 
 @pytest.mark.parametrize("input_precision", ["native", "fp8"])
 def test_a_nan_scale_does_not_reach_the_ragged_row_before_it(gpu_target, input_precision):
-    problem = Case(intermediate=96, input_precision=input_precision).build("cuda")
+    problem = Case(intermediate=1120, input_precision=input_precision).build("cuda")
     problem.experts.down.scales[:, 1::2, 0] = 255
     problem.experts.down.refresh()
     actual = gpu_target.run(problem)

@@ -65,6 +65,17 @@ def test_batch_invariant(targets, format, input_precision):
             )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", range(2080, 2336, 32))
+def test_batch_invariant_wherever_a_row_ends_in_a_stage(hidden):
+    """Hopper's narrow tiles take long rows of MXFP4 in stages of 256 columns, and wide ones of 128."""
+    problem, expected = solved(Case(tokens=70, experts=1, top_k=1, hidden=hidden, intermediate=2048), "cuda")
+    whole = turnout.moe(*problem, batch_invariant=True)
+    assert_accurate(whole, expected, problem.experts)
+    for tokens in (1, 32, 33):
+        assert same_bits(turnout.moe(*problem.rows(slice(tokens)), batch_invariant=True), whole[:tokens])
+
+
 def test_two_threads_on_two_streams(target):
     problem, expected = solved(Case(tokens=120, experts=6, top_k=4, hidden=512), target.device)
     batches = (slice(0, 3), slice(3, 120))

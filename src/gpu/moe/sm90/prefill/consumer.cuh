@@ -43,8 +43,8 @@ __device__ __forceinline__ uint32_t ldmatrix_offset(int gemm, int warp, int m) {
 template <class Decoder>
 __device__ __forceinline__ uint32_t staged_scale_offset(const Gemm& gemm, int row) {
   const uint32_t weight_row = row % half_rows * gemm.row_step + row / half_rows * gemm.half_step;
-  return Config<Decoder>::scale_row(row) * 2 * Decoder::staged_scale_bytes +
-         weight_row * static_cast<uint32_t>(gemm.weight.scales.row_stride) % Decoder::staged_scale_bytes;
+  return Config<Decoder>::scale_row(row) * 2 * Config<Decoder>::scale_bytes +
+         weight_row * static_cast<uint32_t>(gemm.weight.scales.row_stride) % Config<Decoder>::scale_bytes;
 }
 
 /// The B operand of a stage's wgmma `step`, each of which takes 32 bytes of every slot.
@@ -72,8 +72,9 @@ class MainloopBase {
   [[nodiscard]] __device__ float4 units() const { return {1, 1, 1, 1}; }
 
   /// For a warpgroup whose rows all lie past the weight's end.
-  __device__ __forceinline__ void skip_tile() {
-    for (int remaining = blocks_; remaining > 0; remaining -= Config<Decoder>::blocks) {
+  __device__ __forceinline__ void skip_tile(const WorkTile& work) {
+    const int step = Config<Decoder>::blocks * (takes_long_stages<Decoder>(work) ? 2 : 1);
+    for (int remaining = blocks_; remaining > 0; remaining -= step) {
       wait();
       release(advance());
     }
@@ -86,13 +87,15 @@ class MainloopBase {
   /// Waits again for a stage that is held. That returns at once, but ptxas moves little across it.
   __device__ __forceinline__ void end_basic_block(State held) { shared_.pipeline.consumer_wait(held); }
 
-  [[nodiscard]] __device__ __forceinline__ const Stage<Decoder>& stage() const {
-    return shared_.stages[state_.index];
+  template <class Layout = Decoder>
+  [[nodiscard]] __device__ __forceinline__ const Stage<Layout>& stage() const {
+    return shared_.template stage<Layout>(state_.index);
   }
 
-  __device__ __forceinline__ const Stage<Decoder>& wait() {
+  template <class Layout = Decoder>
+  __device__ __forceinline__ const Stage<Layout>& wait() {
     shared_.pipeline.consumer_wait(state_);
-    return stage();
+    return stage<Layout>();
   }
 
   /// Moves on to the next stage, and returns the one that it leaves, to be released once its wgmmas are done.

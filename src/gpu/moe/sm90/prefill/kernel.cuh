@@ -69,7 +69,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage
           gemm.in_bounds(row_tile, tile_row<Decoder>(uniform(work.gemm), warp / 4 * 4, 0, 0));
       // Quantising the intermediate takes every warp.
       if (!in_bounds && !(Decoder::fp8_inputs && uniform(work.gemm) == gate_up_gemm)) {
-        mainloop.skip_tile();
+        mainloop.skip_tile(work);
         continue;
       }
       mainloop.start_tile(row_tile);

@@ -21,6 +21,17 @@ constexpr int width_of(Format format, bool fp8_inputs) {
   return fp8_inputs || decoder_facts(format).staged_scale_bytes > 4 ? 128 : max_width;
 }
 
+/// Up to this width, the inputs leave a stage room for a second K tile. That makes it a long stage.
+inline constexpr int long_stage_width = 32;
+
+/// For MXFP4 with bf16 inputs. On an H100, long stages gain 2 to 3% on rows of 2048 to 4096 columns. They
+/// lose 15% on rows of 384, and 9% for a single token.
+inline bool prefers_long_stages(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  return std::min(experts.hidden, experts.intermediate) >= 2048 &&
+         problem.slots() >= experts.map.global_count / 2;
+}
+
 TURNOUT_HOST_DEVICE constexpr int stage_columns(int weight_bits) { return weight_bits == 16 ? 64 : 128; }
 
 inline TileShape tile_shape(const MoeProblem& problem) {
@@ -79,15 +90,27 @@ TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index, InputO
 /// fetches for the next row's start. A walk from start to end would read those from memory twice.
 class KOrder {
  public:
-  TURNOUT_HOST_DEVICE KOrder(int k_iters, bool from_both_ends) : high_(k_iters), both_(from_both_ends) {}
+  TURNOUT_HOST_DEVICE KOrder(int k_iters, bool from_both_ends)
+      : high_(k_iters), taken_(k_iters % 2), both_(from_both_ends) {}
 
-  /// From both ends, it takes two iterations at each in turn, and the last comes first.
-  TURNOUT_HOST_DEVICE int next() { return both_ && (taken_++ & 2) == 0 ? --high_ : low_++; }
+  /// From both ends, it takes an aligned pair of iterations at each in turn, the second before the first. So
+  /// the last comes first.
+  TURNOUT_HOST_DEVICE int next() {
+    if (!both_) return low_++;
+    return (taken_++ & 2) == 0 ? --high_ : low_++ ^ 1;
+  }
+
+  /// The same order, for stages that hold such a pair. Returns the pair's number.
+  TURNOUT_HOST_DEVICE int next_pair() {
+    const int first = next();
+    if (!both_ || first % 2 == 1) next();
+    return first / 2;
+  }
 
  private:
   int low_ = 0;
   int high_;
-  int taken_ = 0;
+  int taken_;
   bool both_;
 };
 

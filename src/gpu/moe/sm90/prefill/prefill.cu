@@ -22,16 +22,19 @@ Gemm make_gemm(const MoeCall& call, const WeightData& weight, GateLayout layout,
   gemm.row_tiles = ceil_div(weight.rows, tile_rows);
   gemm.k_iters = ceil_div(weight.columns, C::columns);
   gemm.from_both_ends = !Decoder::direct_scales && weight.row_bytes() % 256 != 0;
-  // Evict-first lines are gone before a later stage could read the rest of them, which costs MXFP4 up to 39%.
-  gemm.evict_first = C::row_bytes == 128 && (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
+  gemm.evict_first = (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
   gemm.blockwise_scales = gemm.block_scales.covers_k_tile && layout != GateLayout::interleaved &&
                           (weight.block_rows >= weight.rows ||
                            (weight.block_rows % half_rows == 0 && gemm.half_step % half_rows == 0));
   const int64_t stride = weight.values.row_stride;
-  gemm.map = swizzled_tensor_map(
-      weight.values.data, {weight.row_bytes(), gemm.rows, gemm.gated ? 2 : 1, weight.experts},
-      {stride * gemm.row_step, stride * gemm.half_step, weight.values.expert_stride},
-      {C::row_bytes, half_rows, 1});
+  const auto map_with = [&](int box_bytes) {
+    return swizzled_tensor_map(weight.values.data,
+                               {weight.row_bytes(), gemm.rows, gemm.gated ? 2 : 1, weight.experts},
+                               {stride * gemm.row_step, stride * gemm.half_step, weight.values.expert_stride},
+                               {box_bytes, half_rows, 1});
+  };
+  gemm.map = map_with(C::row_bytes);
+  if constexpr (C::has_long_stages) gemm.long_map = map_with(Config<Long<Decoder>>::row_bytes);
 
   // Scheduling takes several trips to L2, which is as long as two or three stages last. So a work tile is a
   // few short row tiles, as far as that leaves every block several work tiles.
@@ -95,6 +98,9 @@ void run_with(const MoeCall& call) {
 
 void run(const MoeCall& call) {
   with_decoder(call.problem, [&]<class Decoder>(Decoder) {
+    if constexpr (std::is_base_of_v<Decoder, Mxfp4InLongStages>) {
+      if (prefers_long_stages(call.problem)) return run_with<Mxfp4InLongStages>(call);
+    }
     // int4 takes long to compile, so one kernel serves weights with zero points and without.
     using WithZeros = FormatDecoder<Format::int4_zeros, Decoder::dtype>;
     run_with<std::conditional_t<Decoder::format == Format::int4, WithZeros, Decoder>>(call);

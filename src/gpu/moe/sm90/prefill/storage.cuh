@@ -17,14 +17,30 @@ inline constexpr int panel_bytes = 128;
 /// Each consumer warpgroup has its own `vote`.
 enum class Barrier : uint8_t { quantize = 1, vote };
 
+/// For bf16 inputs, where `prefers_long_stages`.
+struct Mxfp4InLongStages : FormatDecoder<Format::mxfp4, DType::bf16> {};
+
+/// Stands in for `Decoder` where sizes and offsets are those of a long stage.
+template <class Decoder>
+struct Long : Decoder {};
+
+template <class Decoder>
+inline constexpr int k_tiles_of = 1;
+template <class Decoder>
+inline constexpr int k_tiles_of<Long<Decoder>> = 2;
+
 template <class Decoder>
 struct Config {
   static constexpr int threads = 3 * warpgroup_size;
   static constexpr int producer_registers = 40;
   static constexpr int consumer_registers = 232;
-  static constexpr int width = width_of(Decoder::format, Decoder::fp8_inputs);
+  static constexpr bool has_long_stages = std::is_base_of_v<Mxfp4InLongStages, Decoder>;
+  static constexpr int k_tiles = k_tiles_of<Decoder>;
+  static constexpr int width = k_tiles > 1 ? long_stage_width
+                                           : width_of(Decoder::format, Decoder::fp8_inputs);
   /// Of each weight row, in one stage.
-  static constexpr int columns = stage_columns(Decoder::bits);
+  static constexpr int columns = k_tiles * stage_columns(Decoder::bits);
+  static constexpr int scale_bytes = k_tiles * Decoder::staged_scale_bytes;
   static constexpr int row_bytes = columns * Decoder::bits / 8;
   static constexpr int blocks = columns / block_columns;
   static constexpr InputOrder order = input_order(Decoder::bits, Decoder::fp8_inputs);
@@ -55,6 +71,8 @@ struct Rows {
 struct Gemm {
   /// Dimensions: bytes of a row, rows of a half, halves, experts.
   CUtensorMap map;
+  /// The same with the box of a long stage, where the kernel has those.
+  CUtensorMap long_map;
   WeightData weight;
   BlockScales block_scales;
   Biases biases;
@@ -74,7 +92,7 @@ struct Gemm {
   /// The stages that one row tile takes, and their order.
   int k_iters;
   bool from_both_ends;
-  /// For weights that only one work tile reads.
+  /// For weights that only one work tile reads, in stages of 128 bytes a row.
   bool evict_first;
   /// One scale covers a K tile of all the rows of each half of a tile.
   bool blockwise_scales;
@@ -154,7 +172,7 @@ struct alignas(1024) Stage {
   uint8_t inputs[C::panels][C::width][panel_bytes];
   /// A row's scales may be unaligned, so these are the two aligned vectors around them.
   uint32_t scales[Decoder::staged_scales ? C::scale_row(tile_rows) : 1]
-                 [Decoder::staged_scales ? Decoder::staged_scale_bytes / 2 : 2];
+                 [Decoder::staged_scales ? C::scale_bytes / 2 : 2];
   alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
@@ -176,7 +194,28 @@ struct SharedStorage {
   int numbers[WorkQueue<WorkTile>::depth];
   /// Whether the consumers release each stage to the other block too.
   bool in_cluster;
+
+  /// `Layout` is `Decoder`, or `Long` of it.
+  template <class Layout>
+  [[nodiscard]] __device__ Stage<Layout>& stage(int index) {
+    static_assert(sizeof(Stage<Layout>) <= sizeof(Stage<Decoder>));
+    return reinterpret_cast<Stage<Layout>&>(stages[index]);
+  }
 };
+
+template <class Decoder>
+__device__ __forceinline__ bool takes_long_stages(const WorkTileInfo& work) {
+  return Config<Decoder>::has_long_stages && uniform(work.count) <= long_stage_width;
+}
+
+/// Calls `body` with a value of the layout of a work tile's stages.
+template <class Decoder, class Body>
+__device__ __forceinline__ void with_layout(const WorkTileInfo& work, Body body) {
+  if constexpr (Config<Decoder>::has_long_stages) {
+    if (takes_long_stages<Decoder>(work)) return body(Long<Decoder>{});
+  }
+  body(Decoder{});
+}
 
 /// Instantiated in instances/, a file for each decoder, which bounds the time that any one takes to compile.
 template <class Decoder>
