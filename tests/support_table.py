@@ -289,8 +289,8 @@ for every activation, gate layout and bias, in bf16 and fp16.
 
 ## linear
 
-On Hopper, `mma` is for up to 8 tokens, or 4 with a quantised weight. `wgmma` is for more, for transposed
-weights, and for `batch_invariant=True`.
+On Hopper, `mma` is for up to 8 tokens, or 4 with a quantised weight. `wgmma` is for more, for over 4M
+values of 4 bits, for transposed weights, and for `batch_invariant=True`.
 
 A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bias, a norm or an activation.
 `rms_norm` has only one kernel.

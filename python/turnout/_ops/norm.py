@@ -17,7 +17,7 @@ def rms_norm(
     summed: Mutated | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """h * weight / sqrt(mean(h ** 2) + epsilon) for each row, where h is x, or x + residual.
+    """h * weight / sqrt(mean(h ** 2) + epsilon) for each row, where h is x, plus any residual stream.
 
     Args:
         x: bf16 or fp16 [T, H], H a multiple of 8.

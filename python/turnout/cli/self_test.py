@@ -188,7 +188,7 @@ def _linear(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
 def _rms_norm(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     (x, residual), weights = _normal(device, dtype, 2, 5, 2888), _normal(device, dtype, 2888)
     out = turnout.rms_norm(x, weights, epsilon=_EPSILON, residual=residual, out=poison(x.clone()))
-    error = _reference.row_error(out, _normed(x + residual, weights))
+    error = _reference.row_error(out, _normed(x.double() + residual.double(), weights))
     yield Result("rms_norm", "", "2888 columns", error, _ROUNDING[dtype])
 
 
