@@ -1,7 +1,6 @@
 """Quantised checkpoints, each with a dense twin that holds the values its format's own library gives it."""
 
 import functools
-import json
 import types
 from pathlib import Path
 
@@ -136,31 +135,6 @@ def compressed(preset, saved, folder, ignore=(), chosen=is_expert, **weight_opti
     return packed, edited(source, folder / "twin", tensors=lambda tensors: tensors.update(values))
 
 
-def quark_with_fp8_attention(_, folder):
-    """As Quark, on a GPU, makes MXFP4 of a model that is published in FP8: attention keeps its blocks."""
-    source, twin = committed("quark-deepseek-mxfp4")
-    settings, values = transformers.FineGrainedFP8Config(weight_block_size=(32, 32)), {}
-    quantizer = types.SimpleNamespace(quantization_config=settings)
-
-    def pack(tensors):
-        for name in [name for name in tensors if "self_attn" in name and "proj" in name]:
-            stored = Fp8Quantize(quantizer).convert({name: tensors[name]})
-            tensors[name], tensors[f"{name}_scale"] = codes, scales = (
-                stored[name],
-                stored[f"{name}_scale_inv"],
-            )
-            values[name] = Fp8Dequantize(quantizer)._dequantize_one(codes, scales)
-
-    weight = {"dtype": "fp8_e4m3", "is_dynamic": False, "qscheme": "per_block", "block_size": [32, 32]}
-    inputs = {"dtype": "fp8_e4m3", "is_dynamic": True, "qscheme": "per_group", "group_size": 32}
-    config = json.loads((source / "config.json").read_text())["quantization_config"] | {
-        "exclude": ["lm_head"],
-        "layer_quant_config": {"*self_attn*": {"weight": weight, "input_tensors": inputs}},
-    }
-    packed = edited(source, folder / "packed", {"quantization_config": config}, pack)
-    return packed, edited(twin, folder / "twin", tensors=lambda tensors: tensors.update(values))
-
-
 def committed(name, *_):
     return FIXTURES / name, FIXTURES / name / "dequantized"
 
@@ -194,13 +168,13 @@ CHECKPOINTS = {
     ),
     "compressed-nvfp4": ("nvfp4", _p(compressed, "NVFP4")),
     "compressed-mxfp4": ("mxfp4", _p(compressed, "MXFP4A16")),
-    "quark-mxfp4-fp8-attention": ("mxfp4", quark_with_fp8_attention),
     **{
         name: (format, _p(committed, name))
         for name, format in {
             "quark-gpt-oss-a-bf16": "mxfp4",
             "quark-gpt-oss-a-fp8": "mxfp4",
             "quark-deepseek-mxfp4": "mxfp4",
+            "quark-mxfp4-fp8-attention": "mxfp4",
             "quark-deepseek-fp8": "fp8",
             "modelopt-deepseek-nvfp4": "nvfp4",
             "modelopt-deepseek-fp8": "fp8",
