@@ -83,7 +83,8 @@ struct WithOptions {
         call_moe_from_logits);
     def(module,
         "try_router_and_moe(x, norm, norm_epsilon, residual, summed, weight, weight_bias, normed, "
-        "experts: Experts, logits, top_k, out, after_router, score, normalize, epsilon, bias, groups, "
+        "experts: Experts, logits, top_k, out, after_router: object, score, normalize, epsilon, bias, "
+        "groups, "
         "top_groups, scale, "
         "padding, " +
             names + ") -> bool",
