@@ -50,13 +50,7 @@ class Producer {
     DecodeRangeIterator range(static_cast<int>(blockIdx.x), shared_.start);
     Split split;
     uint32_t count = 0;
-    for (; range.next(params_.schedule, params_.decode, split); ++count) {
-      if constexpr (C::key_lists) {
-        load_listed_split(split, count);
-      } else {
-        load_split(split, count);
-      }
-    }
+    for (; range.next(params_.schedule, params_.decode, split); ++count) load_split(split, count);
     split.rows.count = 0;
     send(split, count);
     if (C::e8m0) cp_async_wait_all();
@@ -78,15 +72,24 @@ class Producer {
     const bool copies_keys = C::is_mla || warp_ * producer_rows < C::keys;
     const int end = lane_index() < producer_rows ? split.keys.end : 0;
     const bool sparse = C::is_mla && params_.schedule.sparse;
+    const auto has_entry = [&](int position) {
+      return position < end && (!C::key_lists || params_.has_entry(position));
+    };
     const auto look_up = [&](int tile) TURNOUT_INLINE {
       const int position = first + tile * C::keys;
-      cp_async_if<4>(position < end, shared_address(&entry(tile)),
-                     table + (sparse ? position : params_.page_size.divide(position)));
+      cp_async_if<4>(has_entry(position), shared_address(&entry(tile)),
+                     C::key_lists ? params_.lists[params_.list_of(position)].entry(split.request, position)
+                                  : table + (sparse ? position : params_.page_size.divide(position)));
       cp_async_commit();
     };
+    // A token's lists are short, so its consumers start on the queries as soon as they can.
+    constexpr int before_send = C::key_lists ? 1 : lookahead - 1;
 #pragma unroll 1
-    for (int tile = 0; tile < lookahead - 1; ++tile) look_up(tile);
+    for (int tile = 0; tile < before_send; ++tile) look_up(tile);
+    const int first_end = C::key_lists ? params_.lists[0].end(split.request) : 0;
     send(split, count);
+#pragma unroll 1
+    for (int tile = before_send; tile < lookahead - 1; ++tile) look_up(tile);
     const PagedRows& rows = copies_keys ? params_.keys : params_.values;
     const RowLayout& layout = params_.layout;
     const CUtensorMap& map = layout.maps[copies_keys ? 0 : 1];
@@ -98,11 +101,14 @@ class Producer {
       look_up(tile + lookahead - 1);
       cp_async_wait<lookahead - 1>();
       const int position = first + tile * C::keys;
-      const LaneKey key = LaneKey::of(params_, sparse, position, position < end ? entry(tile) : -1);
-      const uint8_t* from = rows.row(key.page, key.offset, split.rows.kv_head);
+      const int found = has_entry(position) ? entry(tile) : -1;
+      const LaneKey in_pages = C::key_lists ? LaneKey{} : LaneKey::of(params_, sparse, position, found);
+      const auto [key, scales] = C::key_lists ? params_.listed_key(position, found, first_end)
+                                              : ListedKey{in_pages.in(rows, split.rows.kv_head), nullptr};
+      const bool valid = (key.valid >> lane_index() & 1) != 0;
       const int row = warp_ * producer_rows + lane_index();
       uint32_t row_offset = (state_.index * stage_rows + row) * layout.pitch;
-      if (C::group_scales) row_offset += reinterpret_cast<uintptr_t>(from) & layout.kept_bits;
+      if (C::group_scales) row_offset += reinterpret_cast<uintptr_t>(key.data) & layout.kept_bits;
       Mbarrier& full = shared_.pipeline.full_barrier(state_);
 
       shared_.pipeline.producer_acquire(state_);
@@ -110,64 +116,24 @@ class Producer {
         shared_.row_offsets[state_.index][row] = row_offset;
         if (lane_index() > 0) full.arrive();
       }
+      if (C::e8m0 && lane_index() < producer_rows) {
+        const uint32_t to = shared_address(shared_.scales[state_.index][row]);
+        cp_async_word(to, scales, valid ? 4 : 0);
+        cp_async_word(to + 4, scales + 4, valid ? 4 : 0);
+        full.arrive_on_cp_async();
+      }
       if (lane_index() == 0) {
         reinterpret_cast<uint8_t*>(&shared_.masks[state_.index])[warp_] = copies_keys ? key.valid : 0xFF;
         full.arrive_expect_tx(__popc(key.valid) * params_.row_bytes);
       }
       __syncwarp();
-      if ((key.valid >> lane_index() & 1) == 0) continue;
+      if (!valid) continue;
       const uint32_t to = shared_address(shared_.rows()) + row_offset;
       if (C::swizzles && layout.swizzled_bits != 0) {
-        tma_load(to, map, {0, first_line, key.offset, key.page}, full, policy);
+        tma_load(to, map, {0, first_line, in_pages.offset, in_pages.page}, full, policy);
       } else {
-        tma_load_bulk(to, from, params_.row_bytes, full, policy);
+        tma_load_bulk(to, key.data, params_.row_bytes, full, policy);
       }
-    }
-  }
-
-  /// `load_split` for the keys of two `KeyList`s.
-  __device__ __forceinline__ void load_listed_split(const Split& split, uint32_t count) {
-    const int row = warp_ * producer_rows + lane_index();
-    const int first = split.keys.begin + row;
-    const int end = lane_index() < producer_rows ? split.keys.end : 0;
-    const auto is_listed = [&](int position) { return position < end && params_.has_entry(position); };
-    const auto look_up = [&](int tile) TURNOUT_INLINE {
-      const int position = first + tile * C::keys;
-      cp_async_if<4>(is_listed(position), shared_address(&entry(tile)),
-                     params_.lists[params_.list_of(position)].entry(split.request, position));
-      cp_async_commit();
-    };
-    look_up(0);
-    const int first_end = params_.lists[0].end(split.request);
-    send(split, count);
-#pragma unroll 1
-    for (int tile = 1; tile < lookahead - 1; ++tile) look_up(tile);
-    const uint64_t policy = params_.policy();
-    const int tiles = params_.schedule.key_tiles(split.keys);
-#pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, state_.advance(params_.stages)) {
-      look_up(tile + lookahead - 1);
-      cp_async_wait<lookahead - 1>();
-      const int position = first + tile * C::keys;
-      const ListedKey key = params_.listed_key(position, is_listed(position) ? entry(tile) : -1, first_end);
-      const bool valid = (key.row.valid >> lane_index() & 1) != 0;
-      Mbarrier& full = shared_.pipeline.full_barrier(state_);
-
-      shared_.pipeline.producer_acquire(state_);
-      if (C::e8m0 && lane_index() < producer_rows) {
-        const uint32_t to = shared_address(shared_.scales[state_.index][row]);
-        cp_async_word(to, key.scales, valid ? 4 : 0);
-        cp_async_word(to + 4, key.scales + 4, valid ? 4 : 0);
-        full.arrive_on_cp_async();
-      }
-      if (lane_index() == 0) {
-        reinterpret_cast<uint8_t*>(&shared_.masks[state_.index])[warp_] = key.row.valid;
-        full.arrive_expect_tx(__popc(key.row.valid) * params_.row_bytes);
-      }
-      __syncwarp();
-      if (!valid) continue;
-      tma_load_bulk(shared_address(shared_.rows()) + (state_.index * stage_rows + row) * params_.layout.pitch,
-                    key.row.data, params_.row_bytes, full, policy);
     }
   }
 
