@@ -302,11 +302,12 @@ A "yes" holds in bf16 and fp16, for any number of tokens and rows, and with a bi
 | Hopper's kernel | Chosen for |
 | --- | --- |
 | `short` | Up to 8 tokens of `attention` or `rope_attention`, where one launch is faster than two |
+| `gather` | A prefill of DeepSeek-V4 with up to 16 heads, over rows in bf16 |
 | `decode` | Others that average at most 16 query rows a request, counting tokens x heads of one KV head |
 | `paged` | Other batches of `attention` |
 | `mla` | Other batches of `mla` and `sparse_mla` |
 
-`kernel="hopper"` means the best of those four. `rope_attention` has the kernels of `attention`. Cache
+`kernel="hopper"` means the best of those five. `rope_attention` has the kernels of `attention`. Cache
 writes and `merge_attention` have only one kernel.
 
 A "yes" holds in bf16 and fp16, over caches of that dtype and of e4m3, for any page size, and with sinks, a

@@ -133,9 +133,11 @@ TEST(PagedPlans, EachHopperKernelHasARowAndHopperMeansTheBest) {
   EXPECT_EQ(refusal(decode, "mla"), "plan: kernel \"mla\" does not apply: it runs only MLA.");
   EXPECT_EQ(
       refusal(decode, "fast"),
-      "plan: kernel is \"fast\"; expected one of hopper, short, decode, paged, mla, portable on a GPU.");
+      "plan: kernel is \"fast\"; expected one of hopper, short, gather, decode, paged, mla, portable on a "
+      "GPU.");
   EXPECT_EQ(refusal(changed([](auto& p) { p.key_dim = 512; }), "hopper"),
             "plan: kernel \"hopper\" does not apply: for \"short\", its largest head size is 256; "
+            "for \"gather\", it takes only sparse_mla over at most 262144 rows of 512 bfloat16; "
             "for \"decode\", its largest head size is 256; for "
             "\"paged\", its largest head size is 256; for \"mla\", it runs only MLA.");
 }

@@ -47,6 +47,18 @@ def hopper_rows(call):
     return _long_rows(call) + ["short"] * is_short(call)
 
 
+def _deepseek_v4_rows(call, has_e8m0):
+    (tokens, heads, _), keys = call["q"].shape, call["indices"].shape[1]
+    if "extra_indices" in call:
+        keys = math.ceil(keys / 64) * 64 + call["extra_indices"].shape[1]
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    has_few_tiles = tokens * math.ceil(heads / 16) <= (sms if keys <= 256 else 32)
+    rows = ["decode", "mla"] if has_few_tiles or (heads <= 16 and tokens <= 2 * sms) else ["mla", "decode"]
+    if heads > 16 or has_e8m0:
+        return rows
+    return ["gather", *rows] if tokens > 3 * sms // 2 else [*rows, "gather"]
+
+
 def _long_rows(call):
     tokens, heads, key_dim = call["q"].shape
     if "k_cache" in call:
@@ -84,8 +96,7 @@ def _long_rows(call):
         return [wide]
     is_first = tokens * heads // kv_heads <= 16 * requests
     if wide == "mla" and is_deepseek_v4:
-        is_prefill = tokens > 2 * torch.cuda.get_device_properties().multi_processor_count
-        is_first = (is_first and not is_prefill) or tokens * math.ceil(heads / 16) <= 32
+        return _deepseek_v4_rows(call, has_e8m0)
     return ["decode", wide] if is_first else [wide, "decode"]
 
 

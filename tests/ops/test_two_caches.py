@@ -32,6 +32,13 @@ def test_decode_and_prefill_at_the_models_sizes(gpu_attention_target, case, head
     gpu_attention_target.check_case(case.but(lengths=(False, False), sinks=False))
 
 
+@pytest.mark.parametrize(("heads", "tokens"), [(64, 16), (64, 33), (64, 60), (128, 24)])
+@pytest.mark.parametrize("lists", [((128, 64),), ((128, 64), (32, 2)), ((128, 64), (128, 2))], ids=str)
+def test_equal_lists_too_short_to_split(gpu_attention_target, lists, heads, tokens):
+    case = TWO_CACHES.but(heads=heads, tokens=tokens, lists=lists, lengths=(False,) * len(lists))
+    gpu_attention_target.check_case(case)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("lists", "lengths"),

@@ -197,6 +197,9 @@ struct StreamKSchedule {
     if (equal && short_split_bits >= 0) {
       const int64_t aligned = (first_total + (1 << short_split_bits) - 1) >> short_split_bits;
       if (aligned <= even + crossing_tiles * tile.keys) even = aligned;
+      // Partial results and their merge take longer than so few tiles do.
+      const int unsplit_tiles = short_split_bits == 1 ? 5 : 4;
+      if (first_total <= unsplit_tiles * tile.keys) even = first_total;
     }
     return even > tile.min_range_cost ? even : tile.min_range_cost;
   }

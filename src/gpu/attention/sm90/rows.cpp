@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "gpu/attention/sm90/decode/plan.h"
+#include "gpu/attention/sm90/gather/plan.h"
 #include "gpu/attention/sm90/mla/plan.h"
 #include "gpu/attention/sm90/paged/plan.h"
 #include "gpu/attention/sm90/short/plan.h"
@@ -48,10 +49,12 @@ const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& d
 /// It reads the keys again for each tile of query rows, so it pays only if requests average one tile.
 const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& device) {
   if (takes_key_lists(problem)) {
-    // On an H200 with 640 keys, one token of 128 heads takes 10.9 us here and 12.8 by wgmma. A prefill of 16
-    // heads takes 1.1 to 1.3 times as long here.
+    // On an H200 with 640 keys, one token of 128 heads takes 10.9 us here and 12.8 by wgmma. With 256 keys,
+    // 32 tokens of 64 heads take 17.5 and 19.9. A prefill of 16 heads takes 1.1 to 1.3 times as long here.
     constexpr int few_tiles = 32;
-    if (problem.tokens * ceil_div(problem.heads, DecodeSchedule::tile_rows) <= few_tiles) return nullptr;
+    constexpr int few_keys = 256;
+    const int64_t tiles = int64_t{problem.tokens} * ceil_div(problem.heads, DecodeSchedule::tile_rows);
+    if (tiles <= (problem.max_keys <= few_keys ? device.multiprocessors : few_tiles)) return nullptr;
     if (problem.tokens > 2 * device.multiprocessors) return "in a prefill, a wgmma kernel is faster";
   }
   return int64_t{problem.tokens} * problem.group() > int64_t{DecodeSchedule::tile_rows} * problem.requests
@@ -89,6 +92,27 @@ std::string describe_short(const AttentionProblem& problem, const DeviceFacts& d
        << short_attention::tile_keys << " keys, in " << problem.tokens * grid.token_blocks(problem)
        << " blocks";
   if (grid.cluster > 1) text << ", merged within clusters of " << grid.cluster;
+  return text.str();
+}
+
+const char* gather_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
+  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  if (!takes_key_lists(problem) || problem.format != CacheFormat::plain)
+    return "it takes only sparse_mla over at most 262144 rows of 512 bfloat16";
+  return problem.heads > gather::max_heads ? "it takes at most 16 heads" : nullptr;
+}
+
+/// On an H100, 160 tokens of 16 heads take 40.5 us here and 38.7 in the decode kernel; 200 take 40.5
+/// and 47.2.
+const char* gather_defers(const AttentionProblem& problem, const DeviceFacts& device) {
+  return problem.tokens > 3 * device.multiprocessors / 2 ? nullptr
+                                                         : "a block for each token would leave SMs idle";
+}
+
+std::string describe_gather(const AttentionProblem& problem, const DeviceFacts& /*device*/) {
+  std::ostringstream text;
+  text << "QK and PV GEMMs by mma, in tiles of " << gather::tile_keys << " keys, in " << problem.tokens
+       << " blocks";
   return text.str();
 }
 
@@ -139,6 +163,8 @@ void add_attention_rows(KernelTables& tables) {
   tables.attention.push_back({"short", short_refuses, short_defers, lay_out, describe_short,
                               TURNOUT_RUN(short_attention::run), family,
                               [](const AttentionProblem&) { return true; }});
+  tables.attention.push_back(
+      {"gather", gather_refuses, gather_defers, lay_out, describe_gather, TURNOUT_RUN(gather::run), family});
   tables.attention.push_back({"decode", decode_refuses, decode_defers, lay_out, describe_decode,
                               TURNOUT_RUN(decode_attention::run), family});
   tables.attention.push_back(
