@@ -27,6 +27,12 @@ STEPS = ((3, 2300, 0), (4, 2430, 255), (5, 2431, 256), (6, 2432, 257))
 WINDOW = 128
 
 
+@pytest.fixture(autouse=True)
+def _without_flashinfers_gemm(monkeypatch):
+    """It takes nvcc minutes. DeepGEMM, which vLLM uses from 32 tokens on, takes seconds for each shape."""
+    monkeypatch.setenv("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "0")
+
+
 @contextlib.contextmanager
 def loaded(folder, backend=None, **changes):
     """Yields the model, which vLLM's loader has filled with the tensors of `turnout bench-vllm`."""
@@ -121,11 +127,7 @@ def attended(layer, q, requests, positions, caches):
 @pytest.mark.parametrize("index", range(3), ids=["window", "indexer", "ratio-128"])
 @pytest.mark.parametrize("heads", [8, 64])
 def test_attention(tmp_path, calls, heads, index):
-    with loaded(tmp_path, "CUSTOM", num_attention_heads=heads, o_groups=heads // 8) as (
-        model,
-        engine,
-        config,
-    ):
+    with loaded(tmp_path, num_attention_heads=heads, o_groups=heads // 8) as (model, engine, config):
         layer, draw, seen = model.model.layers[index].attn, Draw(DEVICE), {}
         assert layer.padded_heads == heads
         layer.attn_sink.copy_(draw.uniform(0, 5, heads))
@@ -140,8 +142,7 @@ def test_attention(tmp_path, calls, heads, index):
             x = draw.normal(len(positions), config["hidden_size"]).bfloat16()
             calls.clear()
             assert in_forward(layer, engine, positions, x, batches=batches).isfinite().all()
-            decodes = batches[layer.swa_cache_layer.prefix].num_decode_tokens
-            assert calls["sparse_mla"] == (len(x) if heads == 64 else decodes)
+            assert calls["sparse_mla"] == len(x)
             expected = attended(layer, seen["q"], requests, positions, caches)
             assert_rows_close(seen["out"], expected, 1e-2)
 
@@ -153,8 +154,8 @@ def test_attention(tmp_path, calls, heads, index):
         assert_rows_close(as_served(last_step, DEVICE), expected, 1e-2)
 
 
-def test_attention_stays_vllms_unless_asked_for(tmp_path):
-    with loaded(tmp_path, num_attention_heads=8, o_groups=1) as (model, _, _):
+def test_attention_stays_vllms_if_the_user_names_its_back_end(tmp_path):
+    with loaded(tmp_path, "FLASHMLA_SPARSE_DSV4", num_attention_heads=8, o_groups=1) as (model, _, _):
         assert type(model.model.layers[0].attn).__module__.startswith("vllm.")
 
 

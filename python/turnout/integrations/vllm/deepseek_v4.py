@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 from vllm import envs
-from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention, flash_mla_sparse_fwd
+from vllm.config import get_current_vllm_config
+from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4ForCausalLM
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import turnout
 from turnout.integrations.vllm import policy, private
@@ -20,8 +20,6 @@ __all__ = ["DeepseekV4ForCausalLM"]
 
 # vLLM's kernel for the queries' norm and RoPE takes powers of two from this on.
 _MIN_HEADS = 8
-# With 16 heads on an H100, Turnout has 0.8 times FlashMLA's speed in prefill; with 64, 1.1 times.
-_MIN_PREFILL_HEADS = 64
 
 
 def _decode(
@@ -65,12 +63,7 @@ def _prefill(
     out: Tensor,
 ) -> None:
     """vLLM has gathered the keys of both caches into `kv`, in bf16."""
-    if q.shape[1] < _MIN_PREFILL_HEADS:
-        flash_mla_sparse_fwd(q, kv, indices, sm_scale, attn_sink=attn_sink, topk_length=topk_length, out=out)
-    else:
-        turnout.sparse_mla(
-            q, kv, indices[:, 0], lengths=topk_length, scale=sm_scale, sinks=attn_sink, out=out
-        )
+    turnout.sparse_mla(q, kv, indices[:, 0], lengths=topk_length, scale=sm_scale, sinks=attn_sink, out=out)
 
 
 @private.in_place_of_flash_mla(_decode, _prefill)
@@ -80,21 +73,21 @@ class TurnoutV4Attention(DeepseekV4FlashMLAAttention):
         return max(_MIN_HEADS, 1 << (num_heads - 1).bit_length())
 
 
-def _choose(config: Any, stock: type) -> type:
-    # Only on request, since no whole model has yet run with it.
-    if config.attention_config.backend is not AttentionBackendEnum.CUSTOM:
-        logger.info_once("Turnout runs DeepSeek-V4's attention only with --attention-backend CUSTOM.")
+def _choose(stock: type) -> type:
+    if get_current_vllm_config().attention_config.backend is not None and not policy.is_forced():
         return stock
-    if (
-        reason := policy.device_obstacle()
+    reason = (
+        policy.device_obstacle()
         or policy.device_objection()
         or ("VLLM_BATCH_INVARIANT is set" if envs.VLLM_BATCH_INVARIANT else None)
-    ):
+    )
+    if reason is None:
+        logger.info_once("Turnout runs DeepSeek-V4's attention.")
+        return TurnoutV4Attention
+    if policy.is_forced():
         raise ValueError(f"--attention-backend is CUSTOM, but Turnout cannot run this attention: {reason}.")
-    logger.info_once("Turnout runs DeepSeek-V4's attention.")
-    if config.model_config.get_num_attention_heads(config.parallel_config) <= _MIN_PREFILL_HEADS // 2:
-        logger.info_once("Its prefill stays on FlashMLA, which is the faster with so few heads.")
-    return TurnoutV4Attention
+    logger.warning_once("DeepSeek-V4's attention stays on vLLM's kernels, not Turnout's: %s.", reason)
+    return stock
 
 
 private.choose_deepseek_v4_attention(_choose)

@@ -120,11 +120,11 @@ def divert_fused_indexer(choose: Callable[[str, Tensor, Tensor, Tensor], bool]) 
     module.sparse_attn_indexer = diverted
 
 
-def choose_deepseek_v4_attention(choose: Callable[[Any, type], type]) -> None:
-    """`choose` gets the engine's config and the class that vLLM chose, and gives the layers' class."""
+def choose_deepseek_v4_attention(choose: Callable[[type], type]) -> None:
+    """`choose` gets the class that vLLM chose, and gives the layers' class."""
     module: Any = importlib.import_module("vllm.models.deepseek_v4.nvidia.model")
     stock = module._select_dsv4_attn_cls
-    module._select_dsv4_attn_cls = lambda config: choose(config, stock(config))
+    module._select_dsv4_attn_cls = lambda config: choose(stock(config))
 
 
 def in_place_of_flash_mla(decode: Callable[..., Any], prefill: Callable[..., Any]) -> Callable[[Any], Any]:
