@@ -21,7 +21,7 @@ def check(path: Path, document: Json) -> None:
     """Another back end may have failed, and is then left out. Stock and Turnout may not."""
     for comparison in document.get("engines", []):
         runs = {run["name"]: run for run in finished(comparison)}
-        if not {"stock", "turnout"} <= set(runs):
+        if "stock" not in runs or not any(run["turnout"] for run in runs.values()):
             raise SystemExit(f"{path} lacks a finished run of {comparison['model']} on stock or on Turnout.")
         if not all(run["agrees"] for run in runs.values()):
             raise SystemExit(f"{path} holds a wrong output, so its times count for nothing.")
@@ -39,7 +39,8 @@ def comparisons_in(documents: list[Json]) -> list[Json]:
 
 
 def turnout_run(comparison: Json) -> Json:
-    return next(run for run in comparison["runs"] if run["name"] == "turnout")
+    """The one with no arguments of its own, unless the model needs some."""
+    return next(run for run in finished(comparison) if run["turnout"])
 
 
 def label(comparison: Json, quote: str = "`") -> str:

@@ -262,6 +262,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "engine_headline": (ENGINES, [engine_headline]),
     "engines": (ENGINES, [engine_table]),
     "engine_rank": (stored("engines", "h200"), [engine_table]),
+    "engine_v4": (stored("engines", "deepseek-v4-h100"), [engine_table]),
     "sglang": (stored("engines", "sglang-h200"), [engine_table]),
     "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
