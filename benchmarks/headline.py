@@ -77,6 +77,8 @@ def worst_runs(cells: Iterable[Cell]) -> list[Cell]:
 def check_alike(runs: list[dict[str, Any]]) -> None:
     if len(machines := {run["machine"]["name"] for run in runs}) > 1:
         raise SystemExit(f"The runs are from {' and '.join(sorted(machines))}; expected one device.")
+    if len(methods := {layer.get("method", "burst") for run in runs for layer in run["layers"]}) > 1:
+        raise SystemExit(f"The runs were timed as {' and '.join(sorted(methods))}; expected one method.")
     first: dict[str, dict[str, Any]] = {}
     for layer in (layer for run in runs for layer in run["layers"]):
         for option in OPTIONS:

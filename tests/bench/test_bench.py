@@ -358,6 +358,56 @@ def test_a_slow_cpu_call_is_timed_fewer_times(monkeypatch, seconds, steps):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("method", "microseconds", "replays", "idle"),
+    [
+        ("burst", 1000, 16, 240),
+        ("separated", 875, 32, 270),
+        ("flushed", 875, 32, 270),
+        ("sustained", 1000, 140, 0),
+    ],
+)
+def test_a_method_subtracts_its_spacer_or_never_idles(monkeypatch, method, microseconds, replays, idle):
+    """By a made-up clock, eight steps take 8 ms, and eight spacers alone 1 ms."""
+    device, count, graphs, sleeps = torch.device("cuda", 0), torch.zeros(1, device="cuda"), [], []
+
+    def replay_seconds(graph):
+        graph.replay()
+        graphs.append(graph)
+        return 1e-3 if count.item() == 0 else 8e-3
+
+    monkeypatch.setattr(timing, "_replay_seconds", replay_seconds)
+    monkeypatch.setattr(time, "sleep", sleeps.append)
+    result = timing.time_steps(lambda number: count.add_(1) * 0 + number, 8, device, method=method)
+    assert result.seconds == pytest.approx([microseconds / 1e6] * 15)
+    assert (len(graphs), sum(sleeps)) == (replays, pytest.approx(idle / 1e3))
+    assert result.all_finite
+    assert result.first_output.item() == 0
+
+
+@pytest.mark.gpu
+def test_peers_are_timed_by_turnouts_method(run, monkeypatch):
+    methods, time_graph = [], timing._time_graph
+    monkeypatch.setattr(timing, "_time_graph", lambda *given: methods.append(given[-1]) or time_graph(*given))
+    monkeypatch.setattr(timing, "_HEATING_SECONDS", 0.01)
+    result, document = run(
+        ["tiny-dense", "-t", "64", "--peer", "transformers", "--method", "sustained"], "cuda"
+    )
+    assert result.exit_code == 0, result.exception
+    (layer,) = document["layers"]
+    assert layer["method"] == "sustained"
+    assert "sustained timing" in result.stdout
+    assert layer["results"][0]["peers"]
+    assert set(methods) == {"sustained"}
+
+
+def test_a_method_needs_a_gpu(run):
+    result, document = run(["tiny-dense", "--method", "flushed"])
+    assert "--method was given for the CPU" in str(result.exception)
+    assert document is None
+
+
+@pytest.mark.gpu
 def test_measured_ceilings_are_those_of_a_gpu(monkeypatch):
     monkeypatch.setattr(machine, "_STATED", {})
     facts = machine.describe(torch.device("cuda", 0))

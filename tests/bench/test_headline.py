@@ -64,6 +64,7 @@ def test_a_stored_run_and_a_later_one_share_cells_whatever_their_kernels_are_cal
     [
         ({"machine": "other"}, "one device"),
         ({"format": "int4"}, "differ in format"),
+        ({"method": "flushed"}, "one method"),
         ({"error": 1}, "wrong output"),
     ],
 )

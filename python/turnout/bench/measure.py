@@ -60,9 +60,10 @@ class Bench:
         dtype: torch.dtype,
         batch_invariant: bool,
         peers: Collection[str],
+        method: str = "burst",
     ) -> None:
         self.layer, self.machine, self.dtype, self.batch_invariant = layer, machine, dtype, batch_invariant
-        self.device = layer.experts.device
+        self.device, self.method = layer.experts.device, method
         self.notes: list[str] = []
         count = copies_needed(layer.slots_held(1) * layer.expert_bytes, machine.cache_bytes)
         self.copies = [layer.experts, *(layer.experts._map(torch.clone) for _ in range(count - 1))]
@@ -94,7 +95,7 @@ class Bench:
             return []
         calls = random_calls(self.layer, tokens, self._call_count(tokens), self.dtype, routing)
         touched = [len(_reference.touched(self.layer.experts, call.choices[0])) for call in calls]
-        peers = self.transformers.measure(calls) if self.transformers else []
+        peers = self.transformers.measure(calls, self.method) if self.transformers else []
         peers += self._measure_gpu_peers(calls)
         return [self._measure_kernel(kernel, calls, routing, touched, peers) for kernel in kernels]
 
@@ -144,7 +145,7 @@ class Bench:
                 **layer.routing,
             )
 
-        timing = time_steps(step, len(calls), self.device)
+        timing = time_steps(step, len(calls), self.device, method=self.method)
         timed = [touched[number] for number in timing.steps]
         return Result(
             tokens=tokens,
@@ -177,7 +178,7 @@ class Bench:
         where, size, results = f"At {len(calls[0].x)} tokens", self.layer.experts.nbytes, []
         for peer, variants in self.gpu_peers.items():
             if best := fastest(
-                peer.name, variants(calls), len(calls), self.device, error_of, where, self.notes
+                peer.name, variants(calls), len(calls), self.device, error_of, where, self.notes, self.method
             ):
                 results.append(PeerResult(peer.name, version_of(peer.modules[0]), *best, size, peer.routes))
         return results

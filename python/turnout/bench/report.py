@@ -32,6 +32,7 @@ class LayerReport:
     dtype: str
     input_precision: str
     batch_invariant: bool
+    method: str
     weight_bytes: int
     copies: int
     notes: list[str]
@@ -51,6 +52,7 @@ class LayerReport:
             dtype=dtype_name(bench.dtype),
             input_precision=experts._shape().inputs,
             batch_invariant=bench.batch_invariant,
+            method=bench.method,
             weight_bytes=experts.nbytes,
             copies=len(bench.copies),
             notes=list(dict.fromkeys(bench.notes)),

@@ -28,9 +28,10 @@ def print_machine(console: Console, machine: Machine) -> None:
 
 def print_layer(console: Console, layer: LayerReport) -> None:
     inputs = layer.dtype if layer.input_precision == "native" else f"{layer.dtype} as {layer.input_precision}"
+    method = "" if layer.method == "burst" else f"; {layer.method} timing"
     console.print(
         f"\n{layer.name}: top-{layer.top_k} of {layer.experts}, hidden {layer.hidden}, intermediate "
-        f"{layer.intermediate}; {inputs} inputs{'; batch invariant' * layer.batch_invariant}\n"
+        f"{layer.intermediate}; {inputs} inputs{'; batch invariant' * layer.batch_invariant}{method}\n"
         f"weights: {layer.format}, {layer.weight_bytes / 1e6:,.0f} MB; {layer.weights}"
     )
     peers = {peer.name: peer for result in layer.results for peer in result.peers}

@@ -1,6 +1,7 @@
 """The clock: replays of one CUDA graph on a GPU, single calls on the CPU."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -12,6 +13,8 @@ from torch import Tensor
 REPLAYS = 15
 # Idling keeps a GPU from its power limit, which would make a time depend on what ran before it.
 _IDLE_PER_BUSY = 2
+# How long the "sustained" method keeps a GPU busy before it times it.
+_HEATING_SECONDS = 1.0
 # Calls that take seconds vary little, so on the CPU a slow one is timed fewer times.
 _CPU_TIME_LIMIT_SECONDS = 10.0
 # A graph holds about this much work, so that the cost of launching it is negligible.
@@ -65,13 +68,22 @@ def poison(output: Tensor) -> Tensor:
 
 
 def time_steps(
-    step: Step, steps: int, device: torch.device, replays: int = REPLAYS, give_up_above: float = math.inf
+    step: Step,
+    steps: int,
+    device: torch.device,
+    replays: int = REPLAYS,
+    give_up_above: float = math.inf,
+    method: str = "burst",
 ) -> Timing:
-    """A GPU's replay is steps 0 to `steps` - 1. The CPU's is one step, another each time."""
+    """A GPU's replay is steps 0 to `steps` - 1. The CPU's is one step, another each time.
+
+    On a GPU, `method` may be "separated" or "flushed", which put a kernel after each step and subtract its
+    time, or "sustained", which never lets the GPU idle.
+    """
     if device.type == "cpu":
         return _time_calls(step, replays)
     with torch.cuda.device(device):
-        return _time_graph(step, steps, replays, give_up_above)
+        return _time_graph(step, steps, replays, give_up_above, method)
 
 
 def host_seconds(launch: Callable[[], Tensor]) -> float:
@@ -97,28 +109,51 @@ def _time_calls(step: Step, replays: int) -> Timing:
     return Timing(seconds[first:], range(first, len(seconds)), outputs[first], _finite(outputs[first:]))
 
 
-def _time_graph(step: Step, steps: int, replays: int, give_up_above: float) -> Timing:
+def _spacer(method: str) -> Callable[[], Tensor] | None:
+    """A plain kernel: it starts once the one before it has ended, and lets none start before its own end."""
+    if method == "separated":
+        return functools.partial(torch.zeros(1, device="cuda").add_, 1)
+    if method == "flushed":
+        # Writing would leave dirty lines, which the next step would have to write back.
+        cache_bytes = torch.cuda.get_device_properties("cuda").L2_cache_size
+        return torch.ones(2 * cache_bytes // 4, device="cuda").sum
+    return None
+
+
+def _time_graph(step: Step, steps: int, replays: int, give_up_above: float, method: str) -> Timing:
+    spacer = _spacer(method)
+    overhead = _time_graph(lambda _: spacer(), steps, REPLAYS, math.inf, "burst").median if spacer else 0
     step(-1)
-    graph = torch.cuda.CUDAGraph()
+    graph, outputs = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
-        outputs = [step(number) for number in range(steps)]
-    graph.replay()
+        for number in range(steps):
+            outputs.append(step(number))
+            if spacer:
+                spacer()
+    heating, idling = (_HEATING_SECONDS, 0) if method == "sustained" else (0, _IDLE_PER_BUSY)
+    busy = _replay_seconds(graph)
+    while busy < heating:
+        busy += _replay_seconds(graph)
     for output in outputs:
         poison(output)
     torch.cuda.synchronize()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     seconds = []
     for _ in range(replays):
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        busy = start.elapsed_time(end) / 1000
-        seconds.append(busy / steps)
-        time.sleep(_IDLE_PER_BUSY * busy)
+        busy = _replay_seconds(graph)
+        seconds.append(busy / steps - overhead)
+        time.sleep(idling * busy)
         if len(seconds) >= _TRIAL_REPLAYS and min(seconds) > _GIVE_UP_RATIO * give_up_above:
             break
     return Timing(seconds, range(steps), outputs[0].clone(), _finite(outputs))
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
 
 
 def _finite(outputs: list[Tensor]) -> bool:

@@ -35,6 +35,13 @@ class Scales(enum.StrEnum):
     wide = "wide"
 
 
+class Method(enum.StrEnum):
+    burst = "burst"
+    separated = "separated"
+    flushed = "flushed"
+    sustained = "sustained"
+
+
 def bench(
     layers: Annotated[
         list[str] | None,
@@ -71,6 +78,14 @@ def bench(
         list[Scales] | None,
         typer.Option(help="The spread of random MXFP4 scales; may be repeated.", show_default="narrow"),
     ] = None,
+    method: Annotated[
+        list[Method] | None,
+        typer.Option(
+            help="How a GPU runs a MoE layer's calls: back to back, with a plain kernel or an L2 flush after "
+            "each, or with no time to cool; may be repeated.",
+            show_default="burst",
+        ),
+    ] = None,
     format: options.Format = None,
     input_precision: options.ShapeInputPrecision = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time that option.")] = False,
@@ -97,6 +112,8 @@ def bench(
     options.check_writable("--json", json)
     options.check_writable("--plot", plot)
     chosen = options.real_device(device)
+    if method and chosen.type == "cpu":
+        raise ValueError("--method was given for the CPU; expected a GPU as --device.")
     if model:
         others: dict[str, object] = {
             "LAYER": layers,
@@ -104,6 +121,7 @@ def bench(
             "--peer": peer,
             "--routing": routing,
             "--scales": scales,
+            "--method": method,
             "--plot": plot,
         }
         others |= {"--format": format, "--input-precision": input_precision, "--revision": revision}
@@ -142,6 +160,7 @@ def bench(
             "MoE layers",
             routing=routing,
             scales=scales,
+            method=method,
             input_precision=input_precision,
             layer=layer,
             revision=revision,
@@ -155,8 +174,8 @@ def bench(
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
 
     run = Run(chosen, given.dtype, kernels, _peer_names(peers, peer), json)
-    for make in makers:
-        run.time_layer(make, cells, batch_invariant)
+    for make, each in itertools.product(makers, dict.fromkeys(method or [Method.burst])):
+        run.time_layer(make, cells, batch_invariant, each.value)
     if matrices:
         run.time_linear(matrices, sizes or _DEFAULT_LINEAR_TOKENS, batch_invariant)
     run.time_attention(list(dict.fromkeys(itertools.chain(*works.values()))))

@@ -40,11 +40,11 @@ class Run:
         return layers and attention and all(result.accurate for result in self.linear)
 
     def time_layer(
-        self, make: Callable[[], Layer], cells: Sequence[tuple[str, int]], batch_invariant: bool
+        self, make: Callable[[], Layer], cells: Sequence[tuple[str, int]], batch_invariant: bool, method: str
     ) -> None:
         """Each cell is a routing and a batch size."""
         with Console(stderr=True).status("Preparing weights"):
-            bench = Bench(make(), self.machine, self.dtype, batch_invariant, self.peers)
+            bench = Bench(make(), self.machine, self.dtype, batch_invariant, self.peers, method)
         results: list[Result] = []
         try:
             for routing, tokens in options.progress(cells, "Timing"):

@@ -54,13 +54,15 @@ def fastest(
     error_of: Callable[[Timing], float],
     where: str,
     notes: list[str],
+    method: str = "burst",
 ) -> tuple[str, float, float] | None:
     """The name, microseconds and error of the fastest variant that is correct. A failure becomes a note."""
     best: tuple[str, float, float] | None = None
     try:
         for label, step in variants:
             try:
-                timing = time_steps(step, steps, device, give_up_above=best[1] / 1e6 if best else math.inf)
+                limit = best[1] / 1e6 if best else math.inf
+                timing = time_steps(step, steps, device, give_up_above=limit, method=method)
             except Exception as failure:
                 notes.append(f"{where}, {label} of {name} {outcome_of(failure)}")
                 continue

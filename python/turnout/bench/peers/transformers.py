@@ -103,7 +103,7 @@ class TransformersComparison:
             )
         return peers
 
-    def measure(self, calls: list[Call]) -> list[PeerResult]:
+    def measure(self, calls: list[Call], method: str) -> list[PeerResult]:
         """The result of its best configuration, or none if none runs."""
         tokens, timings = len(calls[0].x), {}
         for peer in self._peers:
@@ -116,9 +116,8 @@ class TransformersComparison:
                 if tokens >= self._too_slow_from.get(label, math.inf):
                     continue
                 try:
-                    timings[label] = time_steps(
-                        _peer_step(peer, variant, inputs), round_up(len(calls), peer.copies), self.device
-                    )
+                    step, steps = _peer_step(peer, variant, inputs), round_up(len(calls), peer.copies)
+                    timings[label] = time_steps(step, steps, self.device, method=method)
                 except torch.OutOfMemoryError:
                     self.notes.append(f"At {tokens} tokens, {label} of {peer.name} ran out of memory.")
         if not timings:
