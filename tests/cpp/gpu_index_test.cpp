@@ -4,7 +4,7 @@
 #include <set>
 
 #include "gpu/moe/sm90/decode/plan.h"
-#include "gpu/moe/sm90/prefill/plan.h"
+#include "gpu/moe/sm90/prefill/trailing_combine.h"
 
 namespace turnout::gpu {
 namespace {
@@ -139,6 +139,30 @@ TEST(PrefillKOrder, IsTheSameByPairs) {
       }
     }
   }
+}
+
+void expect_most_blocks_stay(const MoeProblem& problem, int sms, int cluster) {
+  const auto handover = prefill::Handover::of(problem, {true, 90, sms, 227 << 10}, cluster);
+  ASSERT_LE(handover.leaving * cluster, std::min(sms / 4 + 1, prefill::Handover::max_sms));
+  ASSERT_LT(handover.leaving * cluster, sms);
+  ASSERT_TRUE(std::is_sorted(handover.at, handover.at + handover.leaving));
+  ASSERT_TRUE(handover.leaving == 0 || (handover.at[0] > 0 && handover.at[handover.leaving - 1] <= 1));
+}
+
+TEST(PrefillHandover, LeavesMostBlocksToFinishDown) {
+  ExpertsData experts;
+  MoeProblem problem;
+  problem.experts = &experts;
+  for (experts.intermediate = 32; experts.intermediate <= 32768; experts.intermediate *= 2) {
+    for (problem.top_k = 1; problem.top_k <= max_top_k; ++problem.top_k) {
+      for (const int sms : {2, 8, 16, 78, 132}) {
+        for (const int cluster : {1, 2}) expect_most_blocks_stay(problem, sms, cluster);
+      }
+    }
+  }
+  experts.intermediate = 768;
+  problem.top_k = 8;
+  EXPECT_EQ(prefill::Handover::of(problem, {true, 90, 132, 227 << 10}, 2).leaving, 16);
 }
 
 TEST(DecodeSplitK, CoversEveryColumnAndRowWithinABlock) {

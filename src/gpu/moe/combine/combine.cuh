@@ -34,12 +34,11 @@ struct Combine {
   }
 
   /// Bypasses L1, which may still hold the previous call's values at the same addresses.
-  [[nodiscard]] __device__ OwnSlot own_slot(int token) const {
-    const int lane = lane_index();
+  [[nodiscard]] __device__ OwnSlot own_slot(int token, int choice = lane_index()) const {
     OwnSlot own;
-    if (lane < top_k) {
-      own.position = load_cache_global(positions + token * top_k + lane);
-      if (gates.data != nullptr) own.gate = load_gate(gates.index(token, lane));
+    if (choice < top_k) {
+      own.position = load_cache_global(positions + token * top_k + choice);
+      if (gates.data != nullptr) own.gate = load_gate(gates.index(token, choice));
     }
     if (own.position < 0) own.gate = 0;
     return own;
@@ -63,19 +62,25 @@ struct Combine {
       uint4 rows[Batch];
       load(from, rows);
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        const float gate = shuffle(own.gate, first + i);
-        const uint32_t pairs[4] = {rows[i].x, rows[i].y, rows[i].z, rows[i].w};
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const float2 values = Pair<Type>::unpack(pairs[j]);
-          acc[j] = {fmaf(gate, values.x, acc[j].x), fmaf(gate, values.y, acc[j].y)};
-        }
-      }
+      for (int i = 0; i < Batch; ++i) add<Type>(shuffle(own.gate, first + i), rows[i], acc);
     }
+    if (vector < row_vectors) reinterpret_cast<uint4*>(out.row(token))[vector] = rounded<Type>(acc);
+  }
+
+  template <DType Type>
+  static __device__ __forceinline__ void add(float gate, uint4 row, float2 (&acc)[4]) {
+    const uint32_t pairs[4] = {row.x, row.y, row.z, row.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 values = Pair<Type>::unpack(pairs[j]);
+      acc[j] = {fmaf(gate, values.x, acc[j].x), fmaf(gate, values.y, acc[j].y)};
+    }
+  }
+
+  template <DType Type>
+  static __device__ __forceinline__ uint4 rounded(const float2 (&acc)[4]) {
     const auto packed = [&](int j) { return Pair<Type>::pack(acc[j].x, acc[j].y); };
-    if (vector < row_vectors)
-      reinterpret_cast<uint4*>(out.row(token))[vector] = {packed(0), packed(1), packed(2), packed(3)};
+    return {packed(0), packed(1), packed(2), packed(3)};
   }
 
  private:

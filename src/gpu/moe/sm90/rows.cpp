@@ -8,6 +8,7 @@
 #include "gpu/moe/sm90/cost.h"
 #include "gpu/moe/sm90/decode/plan.h"
 #include "gpu/moe/sm90/prefill/plan.h"
+#include "gpu/moe/sm90/prefill/trailing_combine.h"
 #include "gpu/moe/sm90/serial/plan.h"
 #include "gpu/runtime/back_end.h"
 
@@ -141,12 +142,13 @@ std::string describe_serial(const MoeProblem& problem, const DeviceFacts& device
   return text.str();
 }
 
-void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& /*device*/, WorkspaceLayout& layout) {
+void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& device, WorkspaceLayout& layout) {
   const MoeProblem problem = first_chunk(whole);
   const ExpertsData& experts = *problem.experts;
   const int64_t slots = problem.slots();
   const InputForm form = prefill::input_form(experts);
   lay_out_slots(problem, prefill::tile_shape(problem), slots * form.row_bytes(experts.intermediate), layout);
+  prefill::TrailingCombineRegion::lay_out(problem, device, layout);
   if (prefill::copies_inputs(problem)) lay_out_inputs(problem, form, layout);
   if (experts.fp8_inputs())
     layout.add<float>(Region::intermediate_scales, slots * ceil_div(experts.intermediate, fp8_input_group));
@@ -158,6 +160,7 @@ std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& devic
        << device.multiprocessors << " persistent blocks, in tiles of " << prefill::tile_rows
        << " rows by up to " << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
   const int chunk_tokens = first_chunk(problem).tokens;
+  if (prefill::combine_trails(first_chunk(problem))) text << "; the combine starts while down runs";
   if (chunk_tokens < problem.tokens) text << "; in chunks of " << chunk_tokens << " tokens";
   return text.str();
 }

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
   }
   if (threadIdx.x == 0) prefetch_first_stages<Decoder>(params);
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
+  if (params.watermarks == nullptr) griddepcontrol_launch_dependents();
   const int warp = warp_index();
   if (warp < producer_warps) {
     setmaxnreg_dec<Config<Decoder>::producer_registers>();

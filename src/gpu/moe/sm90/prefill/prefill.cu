@@ -90,7 +90,13 @@ void run_with(const MoeCall& call) {
     gate_up.in = {reinterpret_cast<uint8_t*>(call.x.data), 2 * call.x.stride};
     launch_sort(call, shape);
   }
+  const bool trails = combine_trails(problem);
+  if (trails) {
+    params.watermarks = TrailingCombineRegion::of(call).watermarks;
+    params.handover = Handover::of(problem, call.device, params.cluster);
+  }
   launch_kernel<Decoder>(call, params);
+  if (trails) return launch_trailing_combine(call, down.work_tiles.value());
   launch_combine(call);
 }
 

@@ -1,6 +1,8 @@
 // The prefill kernel's scheduler warp: it takes work tiles from a global counter, and signals finished ones.
 #pragma once
 
+#include <climits>
+
 #include "gpu/moe/sm90/prefill/storage.cuh"
 
 namespace turnout::gpu::sm90::prefill {
@@ -64,37 +66,66 @@ __device__ __forceinline__ void prefetch_rows(const Gemm& gemm, const WorkTileIn
   }
 }
 
-/// Counts finished gate_up tiles in their slot tile's `progress`. That takes a release fence of a microsecond
-/// or more, which the scheduler pays for in place of the consumers, whenever it has to wait anyway.
+/// Counts finished gate_up tiles in their slot tile's `progress`, and raises the block's watermark. Each
+/// takes a release fence of a microsecond or more, which the scheduler pays for in place of the consumers,
+/// whenever it has to wait anyway.
 class ProgressSignaler {
  public:
   __device__ ProgressSignaler(const Params& params, WorkQueue<WorkTile>& queue)
-      : tiles_(params.sorted.tiles()), queue_(queue) {}
+      : params_(params), queue_(queue), published_(params.watermarks != nullptr ? none : all) {}
 
+  /// The block takes no more work tiles of down below this one.
+  __device__ void advance_to(int down_before) { newest_ = down_before; }
   __device__ void add_pending() { ++pending_; }
   [[nodiscard]] __device__ int pending() const { return pending_; }
 
   template <class Condition>
   __device__ __forceinline__ void signal_until(Condition condition) {
     while (!condition()) {
-      if (pending_ == 0 || !queue_.is_released(oldest_)) {
-        __nanosleep(200);
-        continue;
-      }
       const WorkTile& work = queue_.entry(oldest_);
-      if (work.gemm == gate_up_gemm && lane_index() == 0)
-        red_add_release(&tiles_[work.slot_tile].progress, work.end_tile - work.first_tile);
-      __syncwarp();
-      oldest_.advance();
-      --pending_;
+      if (pending_ > 0 && queue_.is_released(oldest_)) {
+        if (work.gemm == gate_up_gemm && lane_index() == 0)
+          red_add_release(&params_.sorted.tiles()[work.slot_tile].progress, work.end_tile - work.first_tile);
+        __syncwarp();
+        oldest_.advance();
+        --pending_;
+      } else if (const int watermark = pending_ > 0 ? work.down_before : newest_; watermark > published_) {
+        publish(watermark);
+      } else {
+        __nanosleep(200);
+      }
     }
   }
 
+  __device__ __forceinline__ void finish() {
+    advance_to(all);
+    signal_until([&] { return pending_ == 0 && published_ == all; });
+  }
+
  private:
-  SlotTile* tiles_;
+  static constexpr int none = -1;
+  static constexpr int all = INT_MAX;
+
+  /// The combine may start once every block's watermark is this call's.
+  __device__ __forceinline__ void publish(int watermark) {
+    if (lane_index() == 0) {
+      __threadfence();
+      store_relaxed(reinterpret_cast<uint32_t*>(params_.watermarks + blockIdx.x), watermark);
+      if (published_ == none) {
+        __threadfence();
+        griddepcontrol_launch_dependents();
+      }
+    }
+    __syncwarp();
+    published_ = watermark;
+  }
+
+  const Params& params_;
   WorkQueue<WorkTile>& queue_;
   WorkQueue<WorkTile>::State oldest_;
   int pending_ = 0;
+  int newest_ = none;
+  int published_;
 };
 
 /// The number of the block's next work tile. A cluster's first block takes it for both. It
@@ -127,11 +158,18 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
   const int slot_tiles = params.sorted.header->count;
   WorkQueue<WorkTile>::State state;
   ProgressSignaler signaler(params, shared.queue);
+  const int group = static_cast<int>(blockIdx.x) / (params.in_cluster<Decoder>() ? 2 : 1);
+  const auto down_tiles = static_cast<float>(slot_tiles * params.gemms[down_gemm].work_tiles.value());
+  const int leave_after =
+      group < params.handover.leaving ? static_cast<int>(params.handover.at[group] * down_tiles) : INT_MAX;
   // The first work tile needs no request.
   for (auto request = PipelineState<1>::before_start(1);; request.advance()) {
-    WorkTileInfo info =
-        work_tile_at(params, next_number(params, shared, signaler, state, request), slot_tiles);
+    const int number = next_number(params, shared, signaler, state, request);
+    WorkTileInfo info = work_tile_at(params, number, slot_tiles);
     if (info.gemm < 0) break;
+    const int down_before =
+        info.gemm == down_gemm ? number - slot_tiles * params.gemms[gate_up_gemm].work_tiles.value() : 0;
+    signaler.advance_to(down_before);
     if (params.in_cluster<Decoder>()) {
       // Of an odd count, both blocks take the middle slot, and write the same bits.
       info.first += cluster_rank() * (info.count / 2);
@@ -139,7 +177,11 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
     }
     const Gemm& gemm = params.gemms[info.gemm];
     WorkTile& work = shared.queue.acquire(state);
-    if (lane_index() == 0) static_cast<WorkTileInfo&>(work) = info;
+    if (lane_index() == 0) {
+      static_cast<WorkTileInfo&>(work) = info;
+      work.down_before = down_before;
+    }
+    __syncwarp();
     if constexpr (Decoder::has_global_scale) {
       if (lane_index() < 2)
         work.global_scales[lane_index()] = gemm.weight.global_scale.at(info.expert, lane_index());
@@ -157,9 +199,11 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
       });
     shared.queue.commit(state);
     signaler.add_pending();
+    if (down_before > leave_after) break;
   }
+  signaler.signal_until([&] { return signaler.pending() < WorkQueue<WorkTile>::depth; });
   shared.queue.close(state);
-  signaler.signal_until([&] { return signaler.pending() == 0; });
+  signaler.finish();
 }
 
 }  // namespace turnout::gpu::sm90::prefill

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/moe/sm90/gemm.cuh"
-#include "gpu/moe/sm90/prefill/plan.h"
+#include "gpu/moe/sm90/prefill/trailing_combine.h"
 #include "gpu/pipeline/named_barrier.cuh"
 #include "gpu/ptx/cluster.cuh"
 #include "gpu/ptx/wgmma.cuh"
@@ -134,6 +134,9 @@ struct Params {
   bool evict_outputs_last;
   /// In blocks: 1 or 2.
   int cluster;
+  /// Null, unless the trailing combine follows.
+  int32_t* watermarks = nullptr;
+  Handover handover = {};
 
   template <class Decoder>
   [[nodiscard]] __device__ bool in_cluster() const {
@@ -159,6 +162,8 @@ struct WorkTileInfo {
 
 /// With what the scheduler looks up for it.
 struct WorkTile : WorkTileInfo {
+  /// How many of down's work tiles have lower numbers.
+  int down_before;
   int input_rows[round_up(max_width, warp_size)];
   /// NVFP4 only: of each half.
   float global_scales[2];
