@@ -21,11 +21,13 @@ class FastActivation {
     return kind_ == Activation::silu || kind_ == Activation::swiglu_oai;
   }
 
+  static __device__ float silu(float value) { return value * sigmoid(value); }
+
   [[nodiscard]] __device__ float gated_swish(float gate, float up) const { return swish(gate) * clamped(up); }
 
   [[nodiscard]] __device__ float ungated(float value) const {
     if (is_swish()) return swish(value);
-    if (kind_ == Activation::swiglu_step) return min_nan(value * sigmoid(value), limit_);
+    if (kind_ == Activation::swiglu_step) return min_nan(silu(value), limit_);
     if (kind_ == Activation::situ) return soft_capped(value, alpha_) * sigmoid(value);
     const float g = min_nan(value, limit_);
     if (kind_ == Activation::relu2) return max_nan(g, 0.0F) * g;

@@ -46,6 +46,12 @@ class Epilogue {
       store_down<Width>(acc);
       return true;
     }
+    if constexpr (Decoder::bits == 16) {
+      if (params_.plain_silu) {
+        store_plain_silu<Width>(acc);
+        return true;
+      }
+    }
     if (gemm_.gated && params_.activation.is_swish() && params_.input_gates.data == nullptr) {
       store_swish<Width>(acc);
       return true;
@@ -153,17 +159,18 @@ class Epilogue {
   }
 
   /// Calls `store(address, convert(values))` for `column` of each of this thread's slots.
-  template <int Width, class Convert, class Store>
+  template <int Width, bool Biased = true, class Convert, class Store>
   __device__ __forceinline__ void store_slots(const Accumulators<Width>& acc, int column, Convert convert,
                                               Store store) const {
-    const float4 biases = own_biases();
+    const float4 biases = Biased ? own_biases() : float4{};
     if (column >= gemm_.rows) return;
     const int stride = static_cast<int>(gemm_.out.row_bytes);
     const int slots = work_.count - first_slot();
     uint8_t* out = out_row(first_slot()) + 2 * column;
 #pragma unroll
     for (int n = 0; n < Width / 4; ++n) {
-      const auto packed = convert(biased(slot_acc<Width>(acc, n), 1.0F, biases));
+      const float4 values = slot_acc<Width>(acc, n);
+      const auto packed = convert(Biased ? biased(values, 1.0F, biases) : values);
       // The width is the narrowest that holds the slots, so only its last step can be short.
       if (slot_offset(n) < Width - width_step || slot_offset(n) < slots)
         store(out + slot_offset(n) * stride, packed);
@@ -195,6 +202,18 @@ class Epilogue {
 
   static __device__ __forceinline__ uint32_t pack_unswizzled(float first, float second) {
     return __byte_perm(Halves::pack(first, second), 0, 0x3210U ^ quad() / 4 * 0x2222U);
+  }
+
+  /// Half the instructions of `store_swish`.
+  template <int Width>
+  __device__ __forceinline__ void store_plain_silu(const Accumulators<Width>& acc) const {
+    store_slots<Width, false>(
+        acc, channel_pair(),
+        [&](float4 values) {
+          return pack_unswizzled(FastActivation::silu(values.x) * values.z,
+                                 FastActivation::silu(values.y) * values.w);
+        },
+        [](uint8_t* to, uint32_t word) { *reinterpret_cast<uint32_t*>(to) = word; });
   }
 
   template <int Width>

@@ -54,6 +54,14 @@ int prefetched_stages(const MoeProblem& problem) {
   return slots_per_expert >= 2 && slots_per_expert <= tile_shape(problem).width / 2 ? 2 : 0;
 }
 
+bool is_plain_silu(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  const ActivationData& activation = experts.activation;
+  return activation.kind == Activation::silu && activation.alpha == 1 && std::isinf(activation.limit) &&
+         experts.gate_layout != GateLayout::none && experts.gate_up_bias.data == nullptr &&
+         !problem.gate_input;
+}
+
 template <class Decoder>
 void run_with(const MoeCall& call) {
   const MoeProblem& problem = call.problem;
@@ -67,7 +75,8 @@ void run_with(const MoeCall& call) {
                 FastDivmod(slots_per_row(problem)),
                 prefetched_stages(problem),
                 discards_slot_outputs(call),
-                cluster_size(problem, call.device)};
+                cluster_size(problem, call.device),
+                is_plain_silu(problem)};
   auto& [gate_up, down] = params.gemms;
   // Far more outputs than L2 holds are written back sooner, and more cheaply, if the weights crowd them out.
   constexpr int64_t max_cached_output_bytes = int64_t{128} << 20;

@@ -134,6 +134,8 @@ struct Params {
   bool evict_outputs_last;
   /// In blocks: 1 or 2.
   int cluster;
+  /// The activation is gated SiLU, with no biases, limit or `gate_input`.
+  bool plain_silu;
   /// Null, unless the trailing combine follows.
   int32_t* watermarks = nullptr;
   Handover handover = {};
