@@ -358,7 +358,7 @@ def test_batch_invariant(linear_target, format, step):
     call = call.build(linear_target.device) | {"batch_invariant": True}
     whole = linear_target.check(call)
     for part in (slice(1), slice(7, 9), slice(3, 7), slice(5, 13), slice(2, 18), slice(1, 33), slice(9, 70)):
-        fewer = call | {name: call[name][part] for name in call.keys() & {"x", "residual"}}
+        fewer = call | {name: call[name][part] for name in call.keys() & {"x", "residual", "pending"}}
         assert_same(f"{part} alone", linear_target.run(fewer), whole[part], axes_of(whole))
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from turnout import _arguments, _native
 from turnout._ops.moe import moe_from_logits
+from turnout._ops.operators import is_tracing
 from turnout._weights.experts import Experts
 
 _DEFAULTS = {
@@ -43,6 +44,7 @@ def try_routed_token(
         len(x) != 1
         or not x.is_cuda
         or experts._choices
+        or is_tracing()
         or matrix.dtype != x.dtype
         or not matrix.is_contiguous()
     ):
