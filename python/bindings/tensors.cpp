@@ -207,7 +207,9 @@ const Registration registration([](nb::module_& module) {
 }  // namespace
 
 Tensor tensor_of(const char* name, nb::handle given, Layout layout) {
-  const TensorView view = view_of(name, given);
+  TensorView view = view_of(name, given);
+  // PyTorch leaves a batch of one any stride, and a copy would cost a launch.
+  if (view.rank == 1 && view.shape[0] == 1) view.strides[0] = 1;
   if (has_layout(view, layout)) return {view, nb::borrow(given), {}};
   const nb::object copy = framework.copy(given);
   return {view_of_new(name, copy), nb::borrow(given), copy};
