@@ -269,6 +269,7 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "newer_layers": (stored("h100/more", "qwen3.5", "deepseek-v4"), [caption, layer_table]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),
+    "v4_attention": (stored("h100/more", "v4-attention"), [caption, attention_table]),
     "linear": (stored("h100/more", "linear"), [caption, linear_table]),
     "options": (OPTIONS, [caption, option_table]),
     "shapes": (stored("h100/more", "shapes"), [caption, layer_table]),
