@@ -274,7 +274,7 @@ of which the first two take only bf16, and the others every problem.
 ## MoE with 16-bit inputs
 
 On Hopper, `decode` is for small batches and `prefill` for large ones. `serial` takes only
-`batch_invariant=True`, for which it replaces `decode`. A "yes" beside a weight format holds
+`batch_invariant=True`, for the smallest batches. A "yes" beside a weight format holds
 for every activation, gate layout and bias, in bf16 and fp16.
 
 {tables[0]}

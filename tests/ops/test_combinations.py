@@ -16,7 +16,8 @@ from turnout._ops.plan import H100
 
 
 def test_every_gpu_kernel_is_tested():
-    assert set(_native.kernel_names(H100)) <= set(GPU_KERNELS)
+    # "serial" takes only batch-invariant calls, and test_invariant_moe.py holds it to prefill's bits.
+    assert set(_native.kernel_names(H100)) <= {*GPU_KERNELS, "serial"}
     assert set(_native.linear_kernel_names(H100)) <= set(linear_harness.GPU_KERNELS)
 
 

@@ -26,7 +26,8 @@ def _sized(target, on_cpu, on_gpu):
 def test_the_oracle_agrees_with_pytorch():
     call = BASE.but(format="int4", step="add_norm", bias=True).build("cpu")
     functional, matrix = torch.nn.functional, call["weight"].dequantize()[0].double()
-    normed = functional.rms_norm((call["x"] + call["residual"]).double(), [160], call["norm"].double(), 0.01)
+    total = call["x"].float() + call["residual"].float()
+    normed = functional.rms_norm(total.double(), [160], call["norm"].double(), 0.01)
     expected = functional.linear(normed, matrix, call["bias"].double())
     torch.testing.assert_close(oracle.linear(**call)[0], expected)
     x = Draw("cpu").normal(3, 320).double()

@@ -50,6 +50,10 @@ _WORKS = {
     "128 heads, FP8": Work("mla", 1, 1, 300, 128, cache="e4m3"),
     "64 heads": Work("sparse_mla", 1, 3, 600, 64, top_k=200),
     "8 heads, 656-byte rows": Work("sparse_mla", 3, 1, 600, 8, cache="grouped", top_k=200),
+    "8 heads, rows of 512": Work("sparse_mla", 1, 3, 600, 8, key_dim=512, top_k=200),
+    "16 heads, two caches": Work(
+        "sparse_mla", 3, 1, 640, 16, key_dim=512, cache="e8m0", top_k=200, window=128
+    ),
     "20,000 keys": Work("index_top_k", 1, 2, 20000, 64, 1, 128, 0, "e4m3", 2048),
     "prefill": Work("index_top_k", 2, 30, 200, 32, 1, 128, 0, "e4m3", 64),
 }
@@ -145,16 +149,19 @@ def _layers(device: torch.device, dtype: torch.dtype) -> dict[str, turnout.Exper
 
 def _moe(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     for name, experts in _layers(device, dtype).items():
-        for tokens in (3, 70):
+        for tokens, is_invariant in ((3, False), (70, False), (2, True)):
             x, logits = (_normal(device, dtype, tokens, size) for size in (experts.hidden, experts.count))
             expected = _reference.moe(x, experts, *_reference.route(logits, 2))
-            plan = functools.partial(turnout.explain, experts, tokens, 2, dtype=dtype)
+            plan = functools.partial(
+                turnout.explain, experts, tokens, 2, dtype=dtype, batch_invariant=is_invariant
+            )
+            case = f"{name}, T={tokens}" + ", invariant" * is_invariant
             for kernel in _applicable(_devices.kernel_names(device), plan):
-                out = turnout.moe_from_logits(x, experts, logits, 2, out=poison(x.clone()), kernel=kernel)
-                error = _reference.row_error(out, expected)
-                yield Result(
-                    "moe", kernel, f"{name}, T={tokens}", error, _reference.tolerance(experts, dtype)
+                out = turnout.moe_from_logits(
+                    x, experts, logits, 2, out=poison(x.clone()), batch_invariant=is_invariant, kernel=kernel
                 )
+                error = _reference.row_error(out, expected)
+                yield Result("moe", kernel, case, error, _reference.tolerance(experts, dtype))
 
 
 def _normed(values: Tensor, weights: Tensor) -> Tensor:
@@ -194,6 +201,8 @@ def _rms_norm(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
 
 def _attention(device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
     for name, work in _WORKS.items():
+        if work.cache == "e8m0" and dtype != torch.bfloat16:
+            continue
         call = work.random_call(device, dtype, seed=0)
         for kernel in _applicable(work.kernel_names(device), functools.partial(work.plan, call)):
             out = work.function(**call, out=poison(work.new_output(call)), kernel=kernel)

@@ -74,12 +74,15 @@ class TurnoutV4Attention(DeepseekV4FlashMLAAttention):
 
 
 def _choose(stock: type) -> type:
-    if get_current_vllm_config().attention_config.backend is not None and not policy.is_forced():
+    config = get_current_vllm_config()
+    has_vision = getattr(config.model_config.hf_config, "vision_n_layers", 0) > 0
+    if config.attention_config.backend is not None and not policy.is_forced():
         return stock
     reason = (
         policy.device_obstacle()
         or policy.device_objection()
         or ("VLLM_BATCH_INVARIANT is set" if envs.VLLM_BATCH_INVARIANT else None)
+        or ("the model takes images" if has_vision else None)
     )
     if reason is None:
         logger.info_once("Turnout runs DeepSeek-V4's attention.")

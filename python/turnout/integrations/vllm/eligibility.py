@@ -16,7 +16,7 @@ from turnout.integrations.vllm import policy
 # Other subclasses of `RoutedExperts` load or run their weights in ways of their own.
 _KNOWN_LAYERS = ("TurnoutRoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 # There a whole model is 1.01 to 1.09 times as fast as stock. On an H200, 32 tokens' experts have 0.84 times.
-_DEEPSEEK_V4_CARD = "NVIDIA H100 80GB HBM3"
+_TIMED_DEEPSEEK_V4 = "mxfp4", "NVIDIA H100 80GB HBM3"
 
 
 def _architecture() -> str:
@@ -73,8 +73,12 @@ def check_scheme(config: FusedMoEConfig, scheme: Scheme) -> None:
     if "DeepseekV41" in _architecture():
         raise UnsupportedError("the model is DeepSeek-V4.1")
     is_v4_on_a_gpu = "DeepseekV4" in _architecture() and current_platform.is_cuda_alike()
-    if is_v4_on_a_gpu and not policy.is_forced() and current_platform.get_device_name() != _DEEPSEEK_V4_CARD:
-        raise UnsupportedError("vLLM's kernels for DeepSeek-V4's experts may be the faster on this GPU")
+    if (
+        is_v4_on_a_gpu
+        and not policy.is_forced()
+        and (scheme.format, current_platform.get_device_name()) != _TIMED_DEEPSEEK_V4
+    ):
+        raise UnsupportedError("vLLM's kernels for DeepSeek-V4's experts may be the faster here")
     # Inkling's loader bypasses the layer's, which inverts the global scales.
     if "Inkling" in _architecture() and scheme.global_scale_name == GLOBAL_DIVISOR:
         raise UnsupportedError("Inkling's loader places these scales only for vLLM's kernels")
