@@ -1,4 +1,4 @@
-"""Starts `vllm serve` on the loopback interface."""
+"""Starts an engine's server on the loopback interface."""
 
 import contextlib
 import os
@@ -23,29 +23,38 @@ def with_tokenizer(folder, size=64):
 
 
 @contextlib.contextmanager
-def served(folder, log, *flags, **variables):
-    """Starts the server on a free port. Yields a function that waits for it, and gives an `openai` client."""
-    import openai
-
+def running(command, log, variables, ready, patience):
+    """Starts a server on a free port. Yields a function that waits for `ready`, and gives the URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [*VLLM, "serve", folder, *flags, "--host", "127.0.0.1", "--port", str(port)]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output:
         server = subprocess.Popen(
             command, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
         )
 
-    def connect():
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
+    def url():
+        deadline = time.monotonic() + patience
+        while ready not in log.read_text():
             assert server.poll() is None, log.read_text()[-8000:]
             assert time.monotonic() < deadline, log.read_text()[-8000:]
-            time.sleep(0.5)
-        return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+            time.sleep(0.2)
+        return f"http://127.0.0.1:{port}"
 
     try:
-        yield connect
+        yield url
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+@contextlib.contextmanager
+def served(folder, log, *flags, **variables):
+    """Starts `vllm serve`. Yields a function that waits for it, and gives an `openai` client."""
+    import openai
+
+    with running(
+        [*VLLM, "serve", folder, *flags], log, variables, "Application startup complete", 600
+    ) as url:
+        yield lambda: openai.OpenAI(base_url=f"{url()}/v1", api_key="none")

@@ -2,18 +2,14 @@
 
 import contextlib
 import json
-import os
 import random
-import signal
-import socket
-import subprocess
 import sys
-import time
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from engines.serving import running
 from engines.test_vllm_bench import SMALL, assert_answers_are_the_drawn_models
 from engines.test_vllm_moe import GptOss
 from turnout.bench.engine import models
@@ -33,33 +29,18 @@ def served(folder, log, plugins):
     """Starts the server on a free port. Yields a function that waits for it, and posts to /generate."""
     import requests
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *FLAGS.split()]
-    command += f"--skip-tokenizer-init --context-length 512 --max-running-requests 8 --port {port}".split()
+    command += ["--skip-tokenizer-init", "--context-length", "512", "--max-running-requests", "8"]
     command += ["--disable-radix-cache", "--disable-hybrid-swa-memory"]
     variables = {"SGLANG_PLUGINS": plugins, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log}.ranks"}
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            command, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
-        )
+    with running(command, log, variables, "The server is fired up", 900) as url:
 
-    def generate(**request):
-        deadline = time.monotonic() + 900
-        while "The server is fired up" not in log.read_text():
-            assert server.poll() is None, log.read_text()[-8000:]
-            assert time.monotonic() < deadline, log.read_text()[-8000:]
-            time.sleep(0.2)
-        answer = requests.post(f"http://127.0.0.1:{port}/generate", json=request, timeout=600)
-        answer.raise_for_status()
-        return answer.json()
+        def generate(**request):
+            answer = requests.post(f"{url()}/generate", json=request, timeout=600)
+            answer.raise_for_status()
+            return answer.json()
 
-    try:
         yield generate
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def scored(generate, prompts, new):
