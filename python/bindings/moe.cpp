@@ -84,9 +84,7 @@ struct WithOptions {
     def(module,
         "try_router_and_moe(x, norm, norm_epsilon, residual, summed, weight, weight_bias, normed, "
         "experts: Experts, logits, top_k, out, after_router: object, score, normalize, epsilon, bias, "
-        "groups, "
-        "top_groups, scale, "
-        "padding, " +
+        "groups, top_groups, scale, padding, " +
             names + ") -> bool",
         call_router_and_moe);
     def(module, "reference_moe(x, experts: Experts, ids, gates, " + run, call_reference);
