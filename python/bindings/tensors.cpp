@@ -139,13 +139,15 @@ TensorView view_of_new(const char* name, nb::handle tensor) {
   return view ? *view : view_of(name, tensor);
 }
 
+/// PyTorch leaves an axis of one element any stride, and the calls ignore it.
 bool has_layout(const TensorView& view, Layout layout) {
   constexpr int alignment = 16;
   if (layout == Layout::any) return true;
-  if (view.rank > 0 && view.strides[view.rank - 1] != 1) return false;
+  const int last = view.rank - 1;
+  if (view.rank > 0 && view.shape[last] != 1 && view.strides[last] != 1) return false;
   if (layout == Layout::contiguous_rows) return true;
-  for (int axis = 0; axis + 1 < view.rank; ++axis) {
-    if (view.strides[axis] * size_of(view.dtype) % alignment != 0) return false;
+  for (int axis = 0; axis < last; ++axis) {
+    if (view.shape[axis] != 1 && view.strides[axis] * size_of(view.dtype) % alignment != 0) return false;
   }
   return reinterpret_cast<std::uintptr_t>(view.data) % alignment == 0;
 }
@@ -207,9 +209,7 @@ const Registration registration([](nb::module_& module) {
 }  // namespace
 
 Tensor tensor_of(const char* name, nb::handle given, Layout layout) {
-  TensorView view = view_of(name, given);
-  // PyTorch leaves a batch of one any stride, and a copy would cost a launch.
-  if (view.rank == 1 && view.shape[0] == 1) view.strides[0] = 1;
+  const TensorView view = view_of(name, given);
   if (has_layout(view, layout)) return {view, nb::borrow(given), {}};
   const nb::object copy = framework.copy(given);
   return {view_of_new(name, copy), nb::borrow(given), copy};

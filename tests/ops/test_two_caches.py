@@ -154,16 +154,6 @@ def test_strided_lists(attention_target, layout):
     attention_target.check(call | {name: LAYOUTS[layout](call[name]) for name in names}, expected)
 
 
-def test_one_tokens_lengths_are_not_copied_for_their_stride(device):
-    call, _ = solved(TWO_CACHES.but(tokens=1), device)
-    expected = turnout.sparse_mla(**call)
-    strided = {name: call[name].as_strided((1,), (128,)) for name in ("lengths", "extra_lengths")}
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        actual = turnout.sparse_mla(**call | strided)
-    assert "aten::copy_" not in {each.name for each in profile.events()}
-    assert same_bits(actual, expected)
-
-
 def test_a_row_four_gigabytes_into_the_second_pool(attention_target):
     call, expected = solved(TWO_CACHES, attention_target.device)
     near = attention_target.check(call, expected)

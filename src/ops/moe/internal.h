@@ -20,6 +20,7 @@ void run_moe_from_logits(const TensorView& x, const Experts& experts, const Tens
 /// `linear` with a norm, whose `normed` and output are a MoE layer's x and logits.
 struct RouterInputs {
   const TensorView& x;
+  /// Without `pending`.
   Norm norm;
   /// [experts, hidden], ready as under `weight_ready`.
   const TensorView& weight;

@@ -21,25 +21,25 @@ static std::string problem_text(const MoeProblem& problem) {
 namespace {
 
 TokenRows input_rows(const char* function, const TensorView& x, const Experts& experts) {
-  Argument(function, "x", x)
-      .dtype({DType::bf16, DType::fp16})
-      .shape({"tokens", experts.hidden()},
-             x.rank > 2 ? "Flatten the batch into tokens, or the heads before the output projection." : "")
-      .on(experts.device(), "experts")
-      .vector_rows();
+  const TokenRows rows = token_rows(
+      Argument(function, "x", x)
+          .dtype({DType::bf16, DType::fp16})
+          .shape(
+              {"tokens", experts.hidden()},
+              x.rank > 2 ? "Flatten the batch into tokens, or the heads before the output projection." : "")
+          .on(experts.device(), "experts"));
   if (x.shape[0] > 1)
     check_range(function, "the row stride of x", x.strides[0], 0, max_x_bytes / 2 / (x.shape[0] - 1));
-  return {static_cast<uint16_t*>(x.data), x.strides[0]};
+  return rows;
 }
 
 TokenRows output_rows(const char* function, const TensorView& out, const TensorView& x) {
-  Argument(function, "out", out)
-      .dtype({x.dtype})
-      .shape({x.shape[0], x.shape[1]})
-      .on(x.device, "x")
-      .vector_rows()
-      .writable();
-  return {static_cast<uint16_t*>(out.data), out.strides[0]};
+  return token_rows(Argument(function, "out", out)
+                        .dtype({x.dtype})
+                        .shape({x.shape[0], x.shape[1]})
+                        .on(x.device, "x")
+                        .vector_rows()
+                        .writable());
 }
 
 Choices choices_of(const char* function, const TensorView& ids, const TensorView& gates,
@@ -151,7 +151,7 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
   x.argument("logits", logits).writable();
   // Every block reads the inputs, whichever has written already.
   check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
-              {{"x", x.view}, {"residual", inputs.norm.residual}, {"pending", inputs.norm.pending}});
+              {{"x", x.view}, {"residual", inputs.norm.residual}});
   run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product,
                   inputs.after_router ? &inputs.after_router : nullptr);
   return true;
