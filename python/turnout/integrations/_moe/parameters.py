@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout import Weight
+from turnout import Experts, Weight
 from turnout._weights.codes import INT4_OFFSET, scale_values
 from turnout.checkpoint.scales import all_positive, check_global_scale, check_weight_scales
 from turnout.integrations._moe.schemes import GLOBAL_DIVISOR, Scheme, UnsupportedError
@@ -194,7 +195,7 @@ class Layout:
             (self.gate_up, ("gate_up_proj",) if fused else names[: 1 if self.gate_layout == "none" else 2]),
             (self.down, ("down_proj" if fused else names[2],)),
         ):
-            weight = self.borrow(layer, part)
+            weight = self._borrow(layer, part)
             factors = self._global_scales(layer, part)
             if weight.scales is None or all(
                 all_positive(each) for each in (weight.scales, factors) if each is not None
@@ -222,7 +223,27 @@ class Layout:
         scales: Tensor = getattr(layer, f"{part.prefix}_{name}")
         return scales.view(-1) if self.gate_layout == "none" else scales
 
-    def borrow(self, layer: torch.nn.Module, part: Projection) -> Weight:
+    def merge_input_scales(self, layer: torch.nn.Module) -> None:
+        """The gate and the up projection read one input, so the scale that clips neither serves both."""
+        if self.scheme.static_inputs and (scales := layer.get_parameter("w13_input_scale")).dim() == 2:
+            scales.data[0] = scales.nan_to_num(0, 0, 0).amax(0)
+
+    def experts(self, layer: torch.nn.Module, bias_name: str | None, **options: Any) -> Experts:
+        """They borrow the layer's parameters. `bias_name` ends its biases' names, if it has any."""
+
+        def both(name: str) -> tuple[Tensor, Tensor]:
+            return getattr(layer, f"{self.gate_up.prefix}_{name}"), getattr(
+                layer, f"{self.down.prefix}_{name}"
+            )
+
+        if bias_name is not None:
+            options["gate_up_bias"], options["down_bias"] = both(bias_name)
+        if self.scheme.static_inputs and options["input_precision"] == "fp8":
+            gate_up, down = both("input_scale")
+            options["input_scales"] = torch.atleast_2d(gate_up)[0], down
+        return Experts(self._borrow(layer, self.gate_up), self._borrow(layer, self.down), **options)
+
+    def _borrow(self, layer: torch.nn.Module, part: Projection) -> Weight:
         values = getattr(layer, f"{part.prefix}_{self.scheme.values_name}")
         if self.scheme.format == "dense":
             return Weight.dense(values)

@@ -134,24 +134,14 @@ class TurnoutMethod(FusedMoEMethodBase):
             self.layout.check_scales(
                 layer, ("gate_proj", "up_proj", "down_proj"), lambda local: first + local
             )
-        if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:
-            # The gate and the up projection read one input, so the scale that clips neither serves both.
-            layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
+        self.layout.merge_input_scales(layer)
 
     def experts(self, layer: FusedMoE) -> turnout.Experts:
         # Offloading moves some or all of a layer's parameters between calls.
         addresses = [parameter.data_ptr() for parameter in layer.parameters(recurse=False)]
         if self._experts is None or addresses != self._addresses:
-            input_scales = None
-            if self.layout.scheme.static_inputs and self._options["input_precision"] == "fp8":
-                input_scales = torch.atleast_2d(layer.w13_input_scale)[0], layer.w2_input_scale
-            self._experts = turnout.Experts(
-                self.layout.borrow(layer, self.layout.gate_up),
-                self.layout.borrow(layer, self.layout.down),
-                gate_up_bias=layer.w13_weight_bias if layer.with_bias else None,
-                down_bias=layer.w2_weight_bias if layer.with_bias else None,
-                input_scales=input_scales,
-                **self._options,
+            self._experts = self.layout.experts(
+                layer, "weight_bias" if layer.with_bias else None, **self._options
             )
             self._addresses = addresses
         return self._experts

@@ -74,9 +74,9 @@ class TurnoutV4Attention(DeepseekV4FlashMLAAttention):
 
 
 def _choose(stock: type) -> type:
-    config = get_current_vllm_config()
+    config, is_forced = get_current_vllm_config(), policy.is_forced()
     has_vision = getattr(config.model_config.hf_config, "vision_n_layers", 0) > 0
-    if config.attention_config.backend is not None and not policy.is_forced():
+    if config.attention_config.backend is not None and not is_forced:
         return stock
     reason = (
         policy.device_obstacle()
@@ -87,7 +87,7 @@ def _choose(stock: type) -> type:
     if reason is None:
         logger.info_once("Turnout runs DeepSeek-V4's attention.")
         return TurnoutV4Attention
-    if policy.is_forced():
+    if is_forced:
         raise ValueError(f"--attention-backend is CUSTOM, but Turnout cannot run this attention: {reason}.")
     logger.warning_once("DeepSeek-V4's attention stays on vLLM's kernels, not Turnout's: %s.", reason)
     return stock

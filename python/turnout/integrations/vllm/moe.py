@@ -61,10 +61,10 @@ class TurnoutMethod(FusedMoEMethodBase):
         asked = policy.settings().get("input_precision")
         precision = asked or _usual_precision(scheme)
         self._options["input_precision"] = "native" if scheme.format == "dense" else precision
-        self._has_static_inputs = scheme.static_inputs and self._options["input_precision"] == "fp8"
+        has_static_inputs = scheme.static_inputs and self._options["input_precision"] == "fp8"
         # Tokens that travel in FP8 may be rounded twice, so the user must ask for that.
-        self._takes_fp8 = asked == self._options["input_precision"] == "fp8" and not self._has_static_inputs
-        if self._has_static_inputs and config.moe_parallel_config.enable_eplb:
+        self._takes_fp8 = asked == self._options["input_precision"] == "fp8" and not has_static_inputs
+        if has_static_inputs and config.moe_parallel_config.enable_eplb:
             raise UnsupportedError("load balancing would not move its static input scales")
         self.layout = Layout.of(
             scheme,
@@ -119,9 +119,7 @@ class TurnoutMethod(FusedMoEMethodBase):
             self.layout.check_scales(layer, names, functools.partial(_stored_expert, layer))
             if self.layout.scheme.may_have_bias:
                 self._has_bias |= bool(layer.w13_bias.any() or layer.w2_bias.any())
-        if self.layout.scheme.static_inputs and layer.w13_input_scale.dim() == 2:
-            # The gate and the up projection read one input, so the scale that clips neither serves both.
-            layer.w13_input_scale.data[0] = layer.w13_input_scale.nan_to_num(0, 0, 0).amax(0)
+        self.layout.merge_input_scales(layer)
         if self.moe_kernel is None and modular.is_needed(self.moe):
             self.moe_kernel = modular.kernel(layer, functools.partial(self.experts, layer), self._takes_fp8)
 
@@ -134,18 +132,8 @@ class TurnoutMethod(FusedMoEMethodBase):
         if (expert_map := layer.expert_map) is not None:
             addresses.append(expert_map.data_ptr())
         if self._experts is None or addresses != self._addresses:
-            input_scales = None
-            if self._has_static_inputs:
-                input_scales = torch.atleast_2d(layer.w13_input_scale)[0], layer.w2_input_scale
-            self._experts = turnout.Experts(
-                self.layout.borrow(layer, self.layout.gate_up),
-                self.layout.borrow(layer, self.layout.down),
-                gate_up_bias=layer.w13_bias if self._has_bias else None,
-                down_bias=layer.w2_bias if self._has_bias else None,
-                input_scales=input_scales,
-                expert_map=expert_map,
-                **self._options,
-            )
+            bias_name = "bias" if self._has_bias else None
+            self._experts = self.layout.experts(layer, bias_name, expert_map=expert_map, **self._options)
             self._addresses = addresses
         return self._experts
 
