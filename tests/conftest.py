@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from heap import kept_from_the_collector
 from turnout import _devices
 from turnout.bench import machine
 

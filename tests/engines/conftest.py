@@ -1,17 +1,27 @@
-import gc
+import contextlib
 import os
 import sys
 import tomllib
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from heap import kept_from_the_collector
 from models.conftest import quantized, saved  # noqa: F401
 
 TESTS = Path(__file__).parents[1]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Nothing leaves this machine.
+LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 @pytest.fixture
@@ -29,10 +39,26 @@ def _declare(site, group, name, target):
     (package / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
 
 
-def _declare_turnout(site, group):
+@contextlib.contextmanager
+def _with_plugin(site, group, variables):
+    """Here and in child processes, the engine finds the plugins that `site` declares, and Turnout's."""
     if not entry_points(group=group, name="turnout"):  # The package is on the path, but not installed.
         project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
         _declare(site, group, "turnout", project["entry-points"][group]["turnout"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        patch.setenv("PYTHONPATH", f"{site}{os.pathsep}{TESTS}", prepend=os.pathsep)
+        for name, value in (LOOPBACK | variables).items():
+            patch.setenv(name, value)
+        yield
+
+
+def _device_of(request, engine):
+    """An engine has one device in each process."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("the engine takes the GPU where there is one")
+    request.getfixturevalue(engine)
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -41,44 +67,33 @@ def vllm(tmp_path_factory):
     if find_spec("vllm") is None:
         pytest.skip("needs vLLM, which `make test-vllm` installs")
     site = tmp_path_factory.mktemp("site")
-    if not torch.cuda.is_available():
-        _declare(site, "vllm.platform_plugins", "cpu_host", "engines.cpu_host:select")
-    _declare_turnout(site, "vllm.general_plugins")
-    settings = {
+    variables = {
         "VLLM_PLUGINS": "turnout,cpu_host",
-        "PYTHONPATH": os.pathsep.join([str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm")),
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
-        # Nothing leaves this machine.
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
     }
     if not torch.cuda.is_available():
+        _declare(site, "vllm.platform_plugins", "cpu_host", "engines.cpu_host:select")
         # vLLM's sampler compiles its helpers, which takes a minute on a CPU.
-        settings["TORCHDYNAMO_DISABLE"] = "1"
+        variables["TORCHDYNAMO_DISABLE"] = "1"
         # Its CPU platform otherwise starts the worker in a third process.
-        settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        import vllm.plugins
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    with _with_plugin(site, "vllm.general_plugins", variables):
+        with kept_from_the_collector():
+            import vllm.entrypoints.llm
+            import vllm.plugins
 
-        vllm.plugins.load_general_plugins()
-        # vLLM collects garbage twice for each model that it loads, which is most of a small test's time.
-        gc.freeze()
-        yield vllm
+            vllm.plugins.load_general_plugins()
+        # vLLM collects garbage several times for each model, and an engine that ends would thaw all that.
+        with mock.patch("gc.freeze"), mock.patch("gc.unfreeze"):
+            yield vllm
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=DEVICES)
 def platform(request):
-    """The device of vLLM's platform, of which a process has one."""
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("vLLM takes the GPU where there is one")
-    request.getfixturevalue("vllm")
-    return request.param
+    """The device of vLLM's platform."""
+    return _device_of(request, "vllm")
 
 
 @pytest.fixture(scope="session")
@@ -87,21 +102,9 @@ def sglang(tmp_path_factory):
     if find_spec("sglang") is None:
         pytest.skip("needs SGLang")
     site = tmp_path_factory.mktemp("site")
-    _declare_turnout(site, "sglang.srt.plugins")
-    settings = {
-        "SGLANG_PLUGINS": "turnout",
-        "PYTHONPATH": os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])]),
-        # Nothing leaves this machine.
-        "SGLANG_HOST_IP": "127.0.0.1",
-        # A server of gpt-oss would download its vocabulary, which the tests do not need.
-        "TIKTOKEN_ENCODINGS_BASE": str(site),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        for name, value in settings.items():
-            patch.setenv(name, value)
+    # A server of gpt-oss would download its vocabulary, which the tests do not need.
+    variables = {"SGLANG_PLUGINS": "turnout", "TIKTOKEN_ENCODINGS_BASE": str(site)}
+    with _with_plugin(site, "sglang.srt.plugins", variables):
         yield
 
 
@@ -113,10 +116,7 @@ def _sglang_process(sglang, tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=DEVICES)
 def sglang_device(request):
-    """SGLang is ready to build models for this device, of which a process has one."""
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("SGLang takes the GPU where there is one")
-    request.getfixturevalue("_sglang_process")
-    return request.param
+    """SGLang is ready to build models for this device."""
+    return _device_of(request, "_sglang_process")
