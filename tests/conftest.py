@@ -24,6 +24,13 @@ if find_spec("hypothesis"):
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=100, help="random cases for each back end")
     parser.addoption("--replays", type=int, default=1000, help="graph replays on each of two streams")
+    parser.addoption("--stock-dtype", default="float32", help="of the model that sets the perplexity to keep")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with kept_from_the_collector():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

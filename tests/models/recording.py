@@ -1,7 +1,7 @@
 """Records layers of a pretrained model with their real activations, for a machine that cannot download it.
 
     python tests/models/recording.py FOLDER 12:mxfp4 23:bf16:96
-    TURNOUT_RECORDINGS=FOLDER pytest tests/models/test_real_model.py -k replay
+    TURNOUT_RECORDINGS=FOLDER pytest tests/models/test_real_model.py -k replay -m gpu
 
 LAYER:FORMAT[:CHANNELS] keeps the first CHANNELS of each expert. A whole layer is 101 MB in bf16 and 27 MB in
 MXFP4.

@@ -1,5 +1,7 @@
 """A pretrained model: its logits, its text, and its layers on their real activations. Downloads 2.7 GB."""
 
+import importlib.metadata
+import math
 import os
 from pathlib import Path
 
@@ -13,27 +15,36 @@ import oracle
 import turnout
 from models import recording
 from models.engines import stepped_logits
-from models.support import DEVICES, assert_close, load_stock
+from models.support import assert_close, load_stock
+from turnout._layers.products import few_tokens
 from turnout.integrations.transformers.paged_model import PagedModel
+
+# Newton's Opticks, which a build dependency happens to carry.
+OPTICKS = "apache-tvm-ffi", "tvm_ffi/3rdparty/libbacktrace/Isaac.Newton-Opticks.txt"
 
 
 @pytest.fixture(scope="module")
-def stock_bf16(tmp_path_factory):
-    """Its logits, and a folder of recordings from the same pass."""
+def downloadable():
     try:
         huggingface_hub.hf_hub_download(recording.MODEL, "config.json", etag_timeout=10)
     except OSError as error:
         pytest.skip(f"cannot download {recording.MODEL}: {error}")
+
+
+@pytest.fixture(scope="module")
+def stock_bf16(downloadable, tmp_path_factory):
+    """Its logits, and a folder of recordings from the same pass."""
     folder = tmp_path_factory.mktemp("recordings")
     specs = [(2, "bf16", 128), (12, "mxfp4", None), (23, "bf16", None)]
     return recording.record(load_stock(recording.MODEL, torch.bfloat16), folder, specs), folder
 
 
 @pytest.fixture(scope="module")
-def model(stock_bf16):
+def model(downloadable):
     return turnout.from_pretrained(recording.MODEL, device="cpu")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_logits_are_as_near_fp32_as_stock_bf16s(stock_bf16, model):
     ids = recording.token_ids()
@@ -52,12 +63,34 @@ def test_logits_are_as_near_fp32_as_stock_bf16s(stock_bf16, model):
         f"RMS error over {ids.shape[1]} tokens: Turnout {ours:.4f}, fused {fused:.4f}, stock bf16 {stock:.4f}"
     )
     assert max(ours, fused) <= 1.25 * stock
-    stock, ours, fused, best = (
-        float(cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp()) for logits in (*results, exact)
-    )
-    print(f"Perplexity: Turnout {ours:.3f}, fused {fused:.3f}, stock bf16 {stock:.3f}, fp32 {best:.3f}")
+    stock, ours = (float(cross_entropy(each[0, :-1].float(), ids[0, 1:]).exp()) for each in results[:2])
     assert ours == pytest.approx(stock, rel=0.01)
-    assert fused == pytest.approx(best, rel=0.01)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_fused_step_keeps_the_perplexity(model, pytestconfig):
+    text = importlib.metadata.distribution(OPTICKS[0]).locate_file(OPTICKS[1]).read_text("utf-8")
+    text = text[text.index("My Design in this Book") :][:20_000]
+    ids = transformers.AutoTokenizer.from_pretrained(recording.MODEL)(text, return_tensors="pt").input_ids
+    windows = ids[0, : 3 * 1024].view(3, 1024)
+
+    def losses(logits_of):
+        return torch.cat(
+            [cross_entropy(logits_of(each)[:-1].float(), each[1:], reduction="none") for each in windows]
+        )
+
+    paged = PagedModel(model, pages=1, page_size=1024, context=1024)
+    assert paged.is_fused()
+    assert few_tokens(model.device) >= 8
+    fused = losses(lambda window: stepped_logits(paged, window, 8))
+    stock_model = load_stock(recording.MODEL, getattr(torch, pytestconfig.getoption("--stock-dtype")))
+    stock = losses(lambda window: stock_model(window[None]).logits[0])
+    change, error = math.expm1((fused - stock).mean()), (fused - stock).std() / len(fused) ** 0.5
+    print(
+        f"Perplexity: {fused.mean().exp():.3f}, stock {stock.mean().exp():.3f}: {change:+.2%} ± {error:.2%}"
+    )
+    assert abs(change) < 0.005
 
 
 def test_answers_a_question(model):
@@ -83,7 +116,9 @@ def test_the_openai_client_gets_an_answer_and_a_stream(model):
     assert whole[3] == "stop"
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_replay(request, device):
     given = os.environ.get("TURNOUT_RECORDINGS")
     if not given and device == "cuda":
