@@ -31,7 +31,7 @@ BUILT := .venv/built-cuda-$(CUDA)-hip-$(HIP)-$(TARGETS)-werror-$(WERROR).stamp
 # vLLM needs its own PyTorch, so its environment links to .venv's Turnout.
 LINK_INTO_VLLM = ln -sf "$(CURDIR)"/.venv/lib/python*/site-packages/*turnout* .venv/vllm/lib/python*/site-packages/
 
-.PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow test-gpu test-vllm test-targets test-rocm lint format
+.PHONY: run build test test-cpp test-sanitized test-install test-python test-oldest test-slow slow-python slow-vllm test-gpu test-vllm test-targets test-rocm lint format
 
 run: build
 	.venv/bin/turnout generate -- "$$MODEL" "$$PROMPT"
@@ -60,15 +60,20 @@ test-install: test-cpp
 test-python: build .venv/test.stamp
 	.venv/bin/python -m pytest -q
 
-# The oldest transformers that Turnout supports, ahead of .venv's own on the path.
+# The oldest transformers that Turnout supports, ahead of .venv's own on the path. Slow tests run too.
 test-oldest: build .venv/test.stamp .venv/oldest.stamp
-	PYTHONPATH="$(CURDIR)/.venv/oldest" .venv/bin/python -m pytest -q -k 'not near_fp32' \
+	PYTHONPATH="$(CURDIR)/.venv/oldest" .venv/bin/python -m pytest -q -m '' -k 'not near_fp32' \
 	  $(addprefix tests/models/test_,releases.py generation.py stock_attention.py adapters.py) \
 	  tests/serve/test_parsing.py tests/serve/test_prompts.py
 
-# Real clients against a real model, and that model on two ranks of vLLM.
-test-slow: build .venv/clients.stamp .venv/vllm.stamp
+# What CI leaves out. Its parts share the cores, where spinning OpenMP threads would crawl.
+test-slow: build .venv/clients.stamp .venv/vllm.stamp .venv/oldest.stamp
+	OMP_WAIT_POLICY=passive $(MAKE) -k -j$(JOBS) --output-sync slow-python slow-vllm test-oldest
+
+slow-python: build .venv/clients.stamp
 	.venv/bin/python -m pytest -q -m slow --ignore-glob='tests/engines/test_vllm_*.py'
+
+slow-vllm: $(BUILT) .venv/vllm.stamp
 	$(LINK_INTO_VLLM)
 	.venv/vllm/bin/python -m pytest -q -m slow tests/engines/test_vllm_*.py
 
@@ -87,7 +92,7 @@ test-targets: .venv/run.stamp
 
 # Links the package with a real ROCm runtime. It takes micromamba.
 test-rocm: .venv/run.stamp
-	.ci/rocm
+	.ci/rocm $(WERROR)
 
 lint: .venv/lint.stamp python/turnout/_native.pyi
 	.venv/bin/ruff format --check

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bench.test_model_decode import TINY
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+@pytest.mark.slow
 def test_times_both_commands_and_fills_its_table(tmp_path, monkeypatch):
     path, config = tmp_path / "serving.json", json.dumps(TINY | {"vocab_size": 2000})
     options = ["--length", "8", "--device", "cpu", "--config", config]

@@ -42,6 +42,7 @@ def assert_answers_are_the_drawn_models(runs, device, folder):
         assert torch.cat(errors).abs().max() < 0.03
 
 
+@pytest.mark.slow
 def test_it_times_the_model_that_it_drew(platform, monkeypatch, tmp_path):
     """PyPI's vLLM has no kernels of its own for a CPU, so stock runs only on a GPU."""
     monkeypatch.setitem(models.MODELS, "small", models.MODELS["qwen3-30b"] | SMALL)

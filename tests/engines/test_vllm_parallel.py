@@ -29,7 +29,10 @@ TEXTS = (
     "Monday, Tuesday, Wednesday,",
 )
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM takes the GPU where there is one")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM takes the GPU where there is one"),
+]
 
 
 def _real_granite():
@@ -69,7 +72,7 @@ def _on_one_rank(folder, prompts):
     ]
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["tiny", "real"])
 def granite(request, vllm, saved, tmp_path_factory):
     """(its folder, prompts)"""
     if request.param == "real":
@@ -137,7 +140,6 @@ def test_two_ranks_agree_with_one(granite, tmp_path, monkeypatch, parallelism):
     _compare_two_ranks_with_one(*granite, tmp_path, monkeypatch, parallelism)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_two_ranks_of_the_fused_step_agree_with_one(vllm, saved, tmp_path, monkeypatch, family):
     """gpt-oss has biases that one rank alone may add, and DeepSeek a shared expert."""

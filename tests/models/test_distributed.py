@@ -35,7 +35,7 @@ def torchrun(processes, *arguments):
     ("device", "backend", "processes"),
     [
         ("cpu", "gloo", 2),
-        ("cpu", "gloo", 4),
+        pytest.param("cpu", "gloo", 4, marks=pytest.mark.slow),
         pytest.param("cuda", "nccl", None, marks=pytest.mark.gpu),
         pytest.param("cuda", "gloo", 2, marks=pytest.mark.gpu),
     ],

@@ -222,7 +222,7 @@ def test_batching_refuses_a_hook_inside_latent_attention(load):
         model.generate_batch(PROMPTS)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
 def test_compiles_without_graph_breaks(load, family):
     model, exact = load(family)
     cache = transformers.StaticCache(model.config, max_cache_len=48)

@@ -246,7 +246,9 @@ def test_copies_and_shared_memory_keep_a_model_whole(pair):
         assert torch.equal(logits(twin), logits(other))
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_a_parameter_may_be_edited_or_replaced(pair, compiled):
     model, _, exact = pair()

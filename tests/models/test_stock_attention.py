@@ -121,6 +121,7 @@ def test_hooks_and_adapters_on_a_projection_apply(models):
     assert_same_logits(prefill_then_decode(model, IDS), exact(IDS).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral"])
 def test_a_compiled_model_refuses_a_bias_in_the_mask(models):
     model, exact = models

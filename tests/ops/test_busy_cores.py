@@ -49,6 +49,7 @@ def busy_cores():
             loop.wait()
 
 
+@pytest.mark.slow
 def test_idle_threads_stop_spinning(busy_cores):
     # libgomp's own default, which holds once the user states it.
     assert _seconds_spun(busy_cores) < _seconds_spun(busy_cores, GOMP_SPINCOUNT="300000") / 3

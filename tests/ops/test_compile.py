@@ -250,6 +250,7 @@ def test_an_operator_that_runs_while_export_traces():
     assert all(map(same_bits, exported.module()(logits, bias), Router()(logits, bias)))
 
 
+@pytest.mark.slow
 def test_operations_that_are_first_imported_while_tracing():
     script = """
 import torch, turnout

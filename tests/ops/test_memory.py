@@ -89,6 +89,14 @@ def test_planned_workspace_never_shrinks(auto):
     assert sizes == sorted(sizes)
 
 
+@pytest.mark.parametrize(
+    "auto",
+    [
+        pytest.param(Target("cpu"), marks=pytest.mark.slow),
+        pytest.param(Target("cuda"), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
 def test_offsets_past_two_billion(targets):
     """40,000 tokens x 8 slots x 7168 channels."""
     device = targets[0].device
