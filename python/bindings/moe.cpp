@@ -40,12 +40,13 @@ struct WithOptions {
                                   const std::optional<Tensor>& summed, const Tensor& weight,
                                   const std::optional<Tensor>& weight_bias, const Tensor& normed,
                                   const Experts& experts, const Tensor& logits, int top_k, const Tensor& out,
+                                  const std::optional<Experts>& shared,
                                   const std::optional<nb::callable>& after_router, Score score,
                                   bool normalize, float epsilon, const std::optional<Tensor>& bias,
                                   int groups, int top_groups, float scale,
                                   const std::optional<Tensor>& padding, const Options&... options) {
     const RouteOptions routing{score, normalize, epsilon, bias, groups, top_groups, scale, padding};
-    RouterInputs inputs{x, {norm, norm_epsilon, residual, summed}, weight, weight_bias, {}};
+    RouterInputs inputs{x, {norm, norm_epsilon, residual, summed}, weight, weight_bias, shared, {}};
     // Only a GPU's kernel calls it, and so with the GIL.
     if (after_router) inputs.after_router = [&] { (*after_router)(); };
     const std::optional<Tensor> no_workspace;
@@ -83,8 +84,8 @@ struct WithOptions {
         call_moe_from_logits);
     def(module,
         "try_router_and_moe(x, norm, norm_epsilon, residual, summed, weight, weight_bias, normed, "
-        "experts: Experts, logits, top_k, out, after_router: object, score, normalize, epsilon, bias, "
-        "groups, top_groups, scale, padding, " +
+        "experts: Experts, logits, top_k, out, shared: Experts | None, after_router: object, score, "
+        "normalize, epsilon, bias, groups, top_groups, scale, padding, " +
             names + ") -> bool",
         call_router_and_moe);
     def(module, "reference_moe(x, experts: Experts, ids, gates, " + run, call_reference);

@@ -99,7 +99,8 @@ def counting_calls():
 
     def routed(*arguments, **options):
         ran = try_router_and_moe(*arguments, **options)
-        calls.update(["linear", "moe_from_logits"] * ran)
+        shared_expert = arguments[-2]
+        calls.update(["linear", "moe_from_logits", *["linear"] * 2 * (shared_expert is not None)] * ran)
         return ran
 
     def call(module, *arguments, **options):

@@ -292,6 +292,9 @@ def _routed_token(dice):
     sizes = {"experts": experts, "top_k": min(dice.size(1, 16), experts), "hidden": 32 * dice.size(1, 96)}
     case = Case(dice.choice(FORMATS), tokens=1, intermediate=64, dtype=dice.pick(*DTYPES), **sizes)
     options = {name: dice.pick(False, True) for name in ("has_residual", "has_bias", "normalize")}
+    if dice.pick(False, True):
+        case = dataclasses.replace(case, format="dense", dtype="bf16")
+        options["shared"] = dataclasses.replace(case, experts=1, top_k=1, intermediate=32 * dice.size(1, 100))
     dice.story.append(f"{case}, {options}")
     assert test_routed_token.attempt(case, **options)
 

@@ -16,7 +16,7 @@ EPSILON = 0.05
 ONE = {"tokens": 1, "intermediate": 64}
 
 
-def attempt(case, logits_dtype=None, has_residual=True, has_bias=True, shard=None, **options):
+def attempt(case, logits_dtype=None, has_residual=True, has_bias=True, shard=None, shared=None, **options):
     """Returns whether it ran, after checking all that it wrote."""
     problem, draw = case.build("cuda"), Draw("cuda", 7)
     x, experts = problem.x, problem.experts if shard is None else problem.experts.shard(ep=shard)
@@ -28,7 +28,8 @@ def attempt(case, logits_dtype=None, has_residual=True, has_bias=True, shard=Non
     guarded.append(Guarded((len(x), case.experts), logits_dtype or x.dtype, "cuda"))
     summed, normed, out, logits = (each.tensor for each in guarded)
     inputs = x, (norm, EPSILON), (residual, summed if has_residual else None), (matrix, bias)
-    ran = try_routed_token(*inputs, experts, case.top_k, (normed, logits, out), **options)
+    shared = shared and shared.build("cuda").experts
+    ran = try_routed_token(*inputs, experts, case.top_k, (normed, logits, out), shared=shared, **options)
     for each in guarded:
         each.assert_intact("an output")
     if not ran:
@@ -41,12 +42,16 @@ def attempt(case, logits_dtype=None, has_residual=True, has_bias=True, shard=Non
     torch.testing.assert_close(
         logits, expected.to(logits.dtype), atol=1e-4, rtol=torch.finfo(logits.dtype).eps
     )
-    assert torch.equal(out, turnout.moe_from_logits(normed, experts, logits, case.top_k, **options))
-    if "padding" in options:
+    expected = oracle.moe(normed, experts, *turnout.route(logits, case.top_k, **options))
+    if shared is None:
+        assert torch.equal(out, turnout.moe_from_logits(normed, experts, logits, case.top_k, **options))
+    else:
+        one = torch.ones(1, 1, device="cuda")
+        expected += oracle.moe(normed, shared, one.int() - 1, one)
+    if "padding" in options and shared is None:
         assert not out.any()
     else:
-        choices = turnout.route(logits, case.top_k, **options)
-        assert_accurate(out, oracle.moe(normed, experts, *choices), experts)
+        assert_accurate(out, expected, experts)
     return True
 
 
@@ -79,6 +84,37 @@ def test_sizes(format, experts, top_k, hidden, dtype):
 )
 def test_options(changes):
     assert attempt(Case("dense", experts=32, top_k=12, **ONE), **changes)
+
+
+def one_expert(**changes):
+    return Case(**{"format": "dense", "experts": 1, "top_k": 1} | ONE | changes)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("top_k", "hidden", "intermediate"), [(6, 2048, 2816), (8, 288, 32), (31, 32, 96), (1, 3072, 40_000)]
+)
+def test_a_shared_expert(top_k, hidden, intermediate):
+    case = Case("dense", experts=32, top_k=top_k, hidden=hidden, **ONE)
+    assert attempt(case, shared=one_expert(hidden=hidden, intermediate=intermediate))
+
+
+def test_a_shared_expert_counts_whatever_the_routed_ones_add():
+    case, padding = Case("dense", experts=32, top_k=2, **ONE), torch.ones(1, dtype=torch.bool, device="cuda")
+    assert attempt(case, shared=one_expert(), padding=padding)
+    assert attempt(case, shared=one_expert(), shard=(1, 8), scale=2.5)
+
+
+@pytest.mark.parametrize("changes", [{"format": "fp8"}, {"activation": "gelu"}, {"experts": 2}], ids=str)
+def test_a_shared_expert_that_it_declines(changes):
+    assert not attempt(Case("dense", experts=32, top_k=4, **ONE), shared=one_expert(**changes))
+
+
+def test_a_shared_expert_in_fp16_is_declined():
+    """The range check would recompute a token from its routed experts alone."""
+    assert not attempt(
+        Case("dense", experts=32, top_k=4, dtype="fp16", **ONE), shared=one_expert(dtype="fp16")
+    )
 
 
 def test_a_call_between_the_launches_reads_the_norms_result():

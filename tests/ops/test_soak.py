@@ -72,14 +72,18 @@ def _short_mla_round():
     return Round(call["kv_lens"], lengths, lambda: test_short_mla.run(call))
 
 
-def _routed_token_round():
+def _routed_token_round(format):
     draw = Draw("cuda")
-    x, experts, *_ = Case(tokens=1, experts=128, top_k=4, hidden=512, intermediate=256).build("cuda")
+    x, experts, *_ = Case(format, tokens=1, experts=128, top_k=4, hidden=512, intermediate=256).build("cuda")
+    one = Case("dense", experts=1, top_k=1, hidden=512, intermediate=1024)
+    shared = one.build("cuda").experts if format == "dense" else None
     norm, matrix = torch.ones_like(x[0]), (draw.normal(128, 512) / 16).to(x.dtype)
     outputs = torch.empty_like(x), x.new_empty(1, 128), torch.empty_like(x)
 
     def run():
-        assert try_routed_token(x, (norm, 1e-5), (None, None), (matrix, None), experts, 4, outputs)
+        assert try_routed_token(
+            x, (norm, 1e-5), (None, None), (matrix, None), experts, 4, outputs, shared=shared
+        )
         return outputs[-1]
 
     return Round(x, draw.normal(SETTINGS, *x.shape).to(x.dtype), run)
@@ -91,7 +95,7 @@ PAIRS = {
     "layer": lambda: [_layer_round(1), _layer_round(20)],
     "packed layer": lambda: [_layer_round(3, "fp8"), _layer_round(8, "mxfp4")],
     "short MLA": lambda: [_short_mla_round(), _moe_round(4100, "dense")],
-    "routed token": lambda: [_routed_token_round(), _routed_token_round()],
+    "routed token": lambda: [_routed_token_round("mxfp4"), _routed_token_round("dense")],
 }
 
 

@@ -26,6 +26,7 @@ def try_routed_token(
     top_k: int,
     outputs: tuple[Tensor, Tensor, Tensor],
     after_router: Callable[[], object] | None = None,
+    shared: Experts | None = None,
     **options: Any,
 ) -> bool:
     """`linear` with a norm, and then `moe_from_logits`. False, with nothing done, means to call those.
@@ -35,8 +36,9 @@ def try_routed_token(
         residuals: `residual` and `summed`.
         router: its matrix, ready as under `weight_ready`, and its bias.
         outputs: `normed`, the logits and the result. Autograd is not told of the writes.
-        after_router: called between the two launches. A shared expert's first product belongs there, where
-            its weights load while the router runs.
+        after_router: called between the two launches. The first product of a shared expert that cannot be
+            `shared` belongs there, where its weights load while the router runs.
+        shared: one expert whose output is added, in the experts' own launch. It and they must be dense bf16.
         options: those of `moe_from_logits`.
     """
     matrix = router[0]
@@ -51,6 +53,7 @@ def try_routed_token(
         return False
     normed, logits, out = outputs
     options = _DEFAULTS | options | {"padding": _arguments.mask("padding", options.get("padding"))}
+    extras = None if shared is None else shared._handle(), after_router
     return _native.try_router_and_moe(
-        x, *norm, *residuals, *router, normed, experts._handle(), logits, top_k, out, after_router, **options
+        x, *norm, *residuals, *router, normed, experts._handle(), logits, top_k, out, *extras, **options
     )

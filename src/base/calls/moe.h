@@ -17,6 +17,8 @@ struct MoeProblem : MoeOptions {
   int tokens = 0;
   int top_k = 0;
   DType dtype = DType::bf16;
+  /// One more expert, which every token takes with a gate of 1. Only a call with a `RouterProduct` has one.
+  const ExpertsData* shared = nullptr;
 
   [[nodiscard]] int slots() const { return tokens * top_k; }
   /// Room for the router's choices, before any kernel's regions, so that one plan serves `moe_from_logits`

@@ -25,6 +25,8 @@ struct RouterInputs {
   /// [experts, hidden], ready as under `weight_ready`.
   const TensorView& weight;
   std::optional<TensorView> bias;
+  /// One expert, whose output is added to the routed ones'.
+  std::optional<Experts> shared;
   /// Empty, or called between the router's launch and the experts'. What it launches may read the norm's
   /// result.
   std::function<void()> after_router;

@@ -57,28 +57,35 @@ Choices choices_of(const char* function, const TensorView& ids, const TensorView
 }
 
 MoeProblem make_problem(const char* function, const Experts& experts, int64_t tokens, int64_t top_k,
-                        DType dtype, const MoeOptions& options) {
+                        DType dtype, const MoeOptions& options, const Experts* shared = nullptr) {
   check_range(function, "top_k", top_k, 1, max_top_k);
   check_range(function, "tokens", tokens, 0, max_slots / top_k);
   if (dtype != DType::bf16 && dtype != DType::fp16) {
     throw Error(Error::Kind::type,
                 join(function, ": dtype is ", name_of(dtype), "; expected bfloat16 or float16."));
   }
-  return {options, &Access::data(experts), static_cast<int>(tokens), static_cast<int>(top_k), dtype};
+  return {options,
+          &Access::data(experts),
+          static_cast<int>(tokens),
+          static_cast<int>(top_k),
+          dtype,
+          shared != nullptr ? &Access::data(*shared) : nullptr};
 }
 
 /// Finishes the checks of a call whose `x` and routing are set, then plans and runs it.
 void run(const char* function, MoeCall& call, const TensorView& x, const Experts& experts, int64_t top_k,
          const TensorView& out, const WorkspaceSource& workspace, const MoeOptions& options,
-         std::initializer_list<NamedView> routing) {
+         std::initializer_list<NamedView> routing, const Experts* shared = nullptr) {
   call.out = output_rows(function, out, x);
-  call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options);
+  call.problem = make_problem(function, experts, x.shape[0], top_k, x.dtype, options, shared);
   const auto [kernel, scratch] = plan_call(call, {function, "x", x}, options.kernel, workspace, "explain");
   if (call.problem.tokens == 0) return;
   check_same_or_apart(function, {"out", out}, {"x", x});
   check_apart(function, {{"workspace", scratch}}, {{"x", x}});
   check_apart(function, {{"workspace", scratch}, {"out", out}}, routing);
   check_apart(function, {{"workspace", scratch}, {"out", out}}, Access::tensors(experts));
+  if (shared != nullptr)
+    check_apart(function, {{"workspace", scratch}, {"out", out}}, Access::tensors(*shared));
   if (call.router != nullptr) {
     call.choices = {{call.region<void>(Region::ids), DType::int32, top_k, 1},
                     {call.region<void>(Region::gates), DType::fp32, top_k, 1}};
@@ -104,7 +111,8 @@ static void run_from_logits(const TensorView& x, const Experts& experts, const T
                             const TensorView& out, const WorkspaceSource& workspace,
                             const RouteOptions& route_options, const MoeOptions& options, Stream stream,
                             const RouterProduct* product = nullptr,
-                            const std::function<void()>* after_router = nullptr) {
+                            const std::function<void()>* after_router = nullptr,
+                            const Experts* shared = nullptr) {
   constexpr const char* function = "moe_from_logits";
   MoeCall call;
   call.stream = stream;
@@ -115,7 +123,7 @@ static void run_from_logits(const TensorView& x, const Experts& experts, const T
   call.router_product = product;
   call.after_router = after_router;
   run(function, call, x, experts, top_k, out, workspace, options,
-      {{"logits", logits}, {"bias", route_options.bias}, {"padding", route_options.padding}});
+      {{"logits", logits}, {"bias", route_options.bias}, {"padding", route_options.padding}}, shared);
 }
 
 void run_moe_from_logits(const TensorView& x, const Experts& experts, const TensorView& logits, int top_k,
@@ -133,7 +141,10 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
   constexpr int min_multiprocessors = 64;
   const Anchor x{function, "x", inputs.x};
   input_rows(function, x.view, experts);
-  const MoeProblem problem = make_problem(function, experts, x.view.shape[0], top_k, x.view.dtype, options);
+  const Experts* shared = inputs.shared ? &*inputs.shared : nullptr;
+  if (shared != nullptr) input_rows(function, x.view, *shared);
+  const MoeProblem problem =
+      make_problem(function, experts, x.view.shape[0], top_k, x.view.dtype, options, shared);
   const DeviceFacts device = facts_of(x.view.device);
   if (!plan_for(function, problem, device, options.kernel).kernel->fuses(problem)) return false;
   if (const gpu::DeviceScope scope(x.view.device);
@@ -150,10 +161,11 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
   }
   x.argument("logits", logits).writable();
   // Every block reads the inputs, whichever has written already.
+  check_apart(function, {{"out", out}}, {{"normed", normed}});
   check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
               {{"x", x.view}, {"residual", inputs.norm.residual}});
   run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product,
-                  inputs.after_router ? &inputs.after_router : nullptr);
+                  inputs.after_router ? &inputs.after_router : nullptr, shared);
   return true;
 }
 

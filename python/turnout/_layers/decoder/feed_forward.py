@@ -89,8 +89,10 @@ class Moe:
         buffers, normed, out, shared = step.buffers[self.sizes], step.normed, step.update, self._shared
         is_alone = not self._folded and shared is None
         inputs = x, self._norm, (residual, summed), self._matrix, self._experts, self._top_k
-        if is_alone and try_routed_token(*inputs, (normed, buffers[0], out), **self._options):
-            return out
+        if not self._folded and self._shared_gate is None:
+            outputs = normed, buffers[0], out
+            if try_routed_token(*inputs, outputs, shared=shared, **self._options):
+                return out
         logits = self._router(x, buffers[0], residual, summed, normed)
         if is_alone:
             return moe_from_logits(normed, self._experts, logits, self._top_k, out=out, **self._options)

@@ -48,18 +48,24 @@ const char* hopper_refuses_weight(const WeightData& weight, DType dtype) {
   return nullptr;
 }
 
-/// What both Hopper kernels need.
-const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device) {
-  const ExpertsData& experts = *problem.experts;
-  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+const char* hopper_refuses_experts(const ExpertsData& experts, DType dtype) {
   if (experts.count == 0 || experts.intermediate == 0) return "this rank holds no weights";
   if (experts.hidden % 32 != 0 || experts.intermediate % 32 != 0)
     return "hidden and intermediate must be multiples of 32";
   if (experts.fp8_inputs() && !decoder_facts(experts.down.format).takes_fp8_inputs)
     return "FP8 inputs need FP8 or MXFP4 weights";
   if (experts.gate_up.format != experts.down.format) return "gate_up and down must share a format";
-  const char* reason = hopper_refuses_weight(experts.gate_up, problem.dtype);
-  return reason != nullptr ? reason : hopper_refuses_weight(experts.down, problem.dtype);
+  const char* reason = hopper_refuses_weight(experts.gate_up, dtype);
+  return reason != nullptr ? reason : hopper_refuses_weight(experts.down, dtype);
+}
+
+/// What all Hopper kernels need.
+const char* hopper_refuses(const MoeProblem& problem, const DeviceFacts& device) {
+  if (device.compute_capability != 90) return "it needs a Hopper GPU";
+  const char* reason = hopper_refuses_experts(*problem.experts, problem.dtype);
+  return reason != nullptr || problem.shared == nullptr
+             ? reason
+             : hopper_refuses_experts(*problem.shared, problem.dtype);
 }
 
 /// Adds the sort's regions, and those that hold the intermediate and each slot's output.
@@ -67,7 +73,8 @@ void lay_out_slots(const MoeProblem& problem, TileShape shape, int64_t intermedi
                    WorkspaceLayout& layout) {
   lay_out_sort(problem, shape, layout);
   layout.add<uint8_t>(Region::intermediate, intermediate_bytes);
-  layout.add<uint16_t>(Region::slot_outputs, int64_t{problem.slots()} * problem.experts->hidden);
+  const int64_t outputs = problem.slots() + (problem.shared != nullptr ? 1 : 0);
+  layout.add<uint16_t>(Region::slot_outputs, outputs * problem.experts->hidden);
 }
 
 const char* copy_text(const MoeProblem& problem, bool permutes) {

@@ -1,11 +1,13 @@
 """vLLM's MoE blocks and dense MLPs on Turnout's fused calls, from the norm before them on."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 
+import turnout
 from turnout._layers.joining import is_hooked
 from turnout._layers.products import HOPPER_TOKENS
 from turnout._layers.routed_token import try_routed_token
@@ -27,6 +29,12 @@ class Mlp:
     def __call__(self, x: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
         return self.down.reduce(self.finish(self.gate_up(x, norm, **residuals)))
 
+    def as_expert(self) -> turnout.Experts | None:
+        """If it is dense."""
+        if not (self.gate_up.is_dense and self.down.is_dense):
+            return None
+        return turnout.Experts(*self.gate_up.weights(), *self.down.weights())
+
     def finish(self, gate_up: Tensor, **options: Any) -> Tensor:
         if len(gate_up) <= self.down.max_tokens:
             return self.down(gate_up, activation="silu", **options)
@@ -36,7 +44,7 @@ class Mlp:
 
 
 class Moe:
-    """Three launches, or two for one token, and two more for a shared expert."""
+    """Three launches, or two for one token. A shared expert takes two more, but not for one token in bf16."""
 
     def __init__(self, module: Any) -> None:
         self._runner = runner = module.experts
@@ -72,12 +80,15 @@ class Moe:
         normed, out, shared = torch.empty_like(x), torch.empty_like(x), self._shared
         inputs = x, (norm.weight, norm.epsilon), (residual, summed), (gate.weight, gate.bias)
         options = method.options_of(layer, 1, self._runner.routed_scaling_factor)
+        attempt = partial(
+            try_routed_token, *inputs, method.experts(layer), layer.top_k, (normed, logits, out)
+        )
         gate_up: list[Tensor] = []
         if shared is not None:
+            if (expert := shared.as_expert()) is not None and attempt(shared=expert, **options):
+                return out
             options["after_router"] = lambda: gate_up.append(shared.gate_up(normed))
-        if not try_routed_token(
-            *inputs, method.experts(layer), layer.top_k, (normed, logits, out), **options
-        ):
+        if not attempt(**options):
             return None
         return out if shared is None else shared.finish(*gate_up, bias=out)
 

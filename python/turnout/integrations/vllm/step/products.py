@@ -94,7 +94,7 @@ class Product:
 
     def __init__(self, *layers: Any) -> None:
         self._layers = layers
-        self._is_dense = all(map(is_dense, layers))
+        self.is_dense = all(map(is_dense, layers))
         for layer in layers:
             expect(
                 type(layer).__module__.startswith("vllm.") and not is_hooked(layer),
@@ -102,16 +102,16 @@ class Product:
             )
             expect(not layer.skip_bias_add, "a linear layer leaves its bias to the model")
             expect(layer.bias is None or len(layers) == 1, "a projection of its MLA has a bias")
-            if self._is_dense:
+            if self.is_dense:
                 weight = layer.weight
                 expect(weight.dtype in _DTYPES and weight.dim() == 2, f"a linear layer is in {weight.dtype}")
                 expect(weight.shape[1] % COLUMN_MULTIPLE == 0, f"a linear layer has {weight.shape[1]} inputs")
             else:
                 expect(_is_in_fp8_blocks(layer), f"its linear layers use {type(layer.quant_method).__name__}")
-        self.max_tokens = HOPPER_TOKENS if self._is_dense else _FP8_TOKENS
+        self.max_tokens = HOPPER_TOKENS if self.is_dense else _FP8_TOKENS
 
-    def _weights(self) -> list[turnout.Weight]:
-        if not self._is_dense:
+    def weights(self) -> list[turnout.Weight]:
+        if not self.is_dense:
             return [
                 turnout.Weight.fp8(
                     each.weight.data[None],
@@ -148,7 +148,7 @@ class Product:
         if len(x) > self.max_tokens:
             bias = options.pop("bias", None)
             return self._by_gemm(x if norm is None else norm(x, **options), bias)
-        first, *others = self._weights()
+        first, *others = self.weights()
         if norm is not None:
             options |= {"norm": norm.weight, "epsilon": norm.epsilon}
         if not others:

@@ -5,7 +5,14 @@
 
 namespace turnout::gpu::sm90::decode {
 
-template <DType Type>
+/// A shared expert's output is the last of a single token's terms.
+template <class Decoder>
+__device__ __forceinline__ OwnSlot own_slot(const Params& params, int token) {
+  if (params.has_shared_expert<Decoder>() && lane_index() == params.top_k) return {params.slots, 1.0F};
+  return params.combine.own_slot(token);
+}
+
+template <class Decoder>
 __device__ __forceinline__ void combine_task(const Params& params, int task) {
   constexpr int batch = 8;
   const int token = params.tasks_per_token.divide(task);
@@ -16,17 +23,17 @@ __device__ __forceinline__ void combine_task(const Params& params, int task) {
     for (int i = 0; i < batch; ++i) rows[i] = from[i] != nullptr ? load(i) : uint4{};
     poll(rows, load);
   };
-  params.combine.sum<Type, batch>(params.combine.own_slot(token), token, vector, load_rows);
+  params.combine.sum<Decoder::dtype, batch>(own_slot<Decoder>(params, token), token, vector, load_rows);
 }
 
-template <DType Type>
+template <class Decoder>
 __device__ __forceinline__ void run_combine(const Params& params, RangeSet ranges, int warp) {
   const int blocks = params.blocks.value();
 #pragma unroll 1
   for (int range = ranges.pop(); range >= 0; range = ranges.pop()) {
 #pragma unroll 1
     for (int task = warp * blocks + range; task < params.combine_tasks; task += consumer_warps * blocks)
-      combine_task<Type>(params, task);
+      combine_task<Decoder>(params, task);
   }
 }
 

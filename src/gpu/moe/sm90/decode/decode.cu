@@ -29,15 +29,19 @@ __global__ void __launch_bounds__(Config<Decoder>::warps* warp_size, 1)
                                epilogue_warps * warp_size);
     fence_barrier_init();
   }
-  if (threadIdx.x < 2) prefetch_tensor_map(params.gemms[threadIdx.x].map);
+  if (threadIdx.x < (params.has_shared_expert<Decoder>() ? 4 : 2))
+    prefetch_tensor_map(params.gemms[threadIdx.x].map);
   __syncthreads();
   const int warp = warp_index();
   if (warp < consumer_warps) {
+    // A shared expert's first work tile comes before its inputs.
+    if (params.has_shared_expert<Decoder>()) griddepcontrol_wait();
     // Counted from the end, so that those with short or no slices share SM sub-partitions with the producers.
     run_mainloop<Decoder>(params, shared, consumer_warps - 1 - warp);
-    run_combine<Decoder::dtype>(params, shared.ranges[lane_index()], warp);
+    run_combine<Decoder>(params, shared.ranges[lane_index()], warp);
   } else if (warp < C::first_producer) {
-    if (warp == C::first_producer - 1 && params.single_token()) prefetch_first_stages<Decoder>(params);
+    if (warp == C::first_producer - 1 && params.single_token() && !params.has_shared_expert<Decoder>())
+      prefetch_first_stages<Decoder>(params);
     run_epilogue<Decoder>(params, shared, warp - consumer_warps);
   } else if (warp == C::scheduler_warp) {
     run_scheduler(params, shared);
@@ -94,6 +98,20 @@ Gemm make_gemm(const WeightData& weight, GateLayout layout, const Array2d& bias,
   return gemm;
 }
 
+/// Its rows follow the slots' in both polled regions.
+void add_shared_expert(const MoeCall& call, Params& params) {
+  const ExpertsData& shared = *call.problem.shared;
+  const Gemm& down = params.gemms[down_gemm];
+  const TokenRows intermediate{down.in.row(params.slots), 0};
+  params.gemms[shared_gemms + gate_up_gemm] = make_gemm(
+      shared.gate_up, shared.gate_layout, shared.gate_up_bias, {call.x.data, 0}, intermediate, false);
+  params.gemms[shared_gemms + down_gemm] = make_gemm(shared.down, GateLayout::none, shared.down_bias,
+                                                     intermediate, {down.out.row(params.slots), 0}, false);
+  // The last blocks start only when the router's have left their SMs.
+  params.shared_ranges = params.blocks.value() - router_blocks;
+  ++params.combine.top_k;
+}
+
 }  // namespace
 
 void run(const MoeCall& call) {
@@ -114,24 +132,27 @@ void run(const MoeCall& call) {
                                intermediate_stride(experts)};
   const TokenRows slot_outputs{call.region<uint16_t>(Region::slot_outputs), experts.hidden};
   const bool lanes_own = lanes_own_blocks(problem);
-  const Params params{
-      {make_gemm(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate, lanes_own),
-       make_gemm(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs, lanes_own)},
-      SortedSlots::of(call),
-      FastActivation(experts.activation),
-      problem.gate_input ? call.choices.gates : Array2d{},
-      call.region<float>(Region::input_scales),
-      experts.down_input_scale,
-      problem.top_k,
-      problem.slots(),
-      FastDivmod(slots_per_row(problem)),
-      max_slot_tiles(problem, tile_shape),
-      reinterpret_cast<uint32_t*>(polled.data()),
-      FastDivmod(blocks),
-      combine,
-      FastDivmod(tasks_per_token),
-      fused_combine ? problem.tokens * tasks_per_token : 0,
-      stages_in_flight(experts.gate_up)};
+  const Gemm gate_up =
+      make_gemm(experts.gate_up, experts.gate_layout, experts.gate_up_bias, inputs, intermediate, lanes_own);
+  const Gemm down =
+      make_gemm(experts.down, GateLayout::none, experts.down_bias, intermediate, slot_outputs, lanes_own);
+  Params params{{gate_up, down, gate_up, down},
+                SortedSlots::of(call),
+                FastActivation(experts.activation),
+                problem.gate_input ? call.choices.gates : Array2d{},
+                call.region<float>(Region::input_scales),
+                experts.down_input_scale,
+                problem.top_k,
+                problem.slots(),
+                FastDivmod(slots_per_row(problem)),
+                max_slot_tiles(problem, tile_shape),
+                reinterpret_cast<uint32_t*>(polled.data()),
+                FastDivmod(blocks),
+                combine,
+                FastDivmod(tasks_per_token),
+                fused_combine ? problem.tokens * tasks_per_token : 0,
+                stages_in_flight(experts.gate_up)};
+  if (problem.shared != nullptr) add_shared_expert(call, params);
   with_decoder(problem, [&]<class Decoder>(Decoder) {
     if (call.router_product != nullptr) {
       launch_router(call, polled);

@@ -15,7 +15,7 @@ class Epilogue {
   __device__ __forceinline__ Epilogue(const Params& params, const Gemm& gemm, const WorkTile& work)
       : activation_(params.activation),
         gemm_(gemm),
-        activates_(uniform(work.gemm) == gate_up_gemm),
+        activates_(!is_down<Decoder>(uniform(work.gemm))),
         has_pairs_(uniform(work.count) > 1),
         slots_(work.count - first_slot()),
         out_(keep_in_registers(gemm.out.row(work.first + first_slot()))),

@@ -72,7 +72,7 @@ class NativeInputReader {
  public:
   __device__ NativeInputReader(const Params& /*params*/, const Gemm& gemm, const WorkTile& work,
                                const InputRow& input)
-      : down_(uniform(work.gemm) == down_gemm) {
+      : down_(is_down<Decoder>(uniform(work.gemm))) {
     const int own = input.first_column + lane_column<Decoder>();
     row_ = gemm.in.row(input.row) + own;
     columns_ = input.columns - own;

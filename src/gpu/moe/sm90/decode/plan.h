@@ -1,6 +1,8 @@
 // The host side of the decode kernel: its sizes, and how it splits a GEMM among warps.
 #pragma once
 
+#include <tuple>
+
 #include "gpu/moe/sm90/inputs.h"
 #include "gpu/runtime/aligned_count.h"
 
@@ -87,8 +89,10 @@ inline int64_t intermediate_stride(const ExpertsData& experts) {
 /// `Region::intermediate` starts with `Params::range_owners`, so that one fill sets both to the sentinel.
 inline int64_t owners_bytes(const DeviceFacts& device) { return round_up(4 * device.multiprocessors, 256); }
 
+/// A shared expert's intermediate follows the slots', as its output does.
 inline int64_t intermediate_bytes(const MoeProblem& problem, const DeviceFacts& device) {
-  return owners_bytes(device) + 2 * intermediate_stride(*problem.experts) * problem.slots();
+  return owners_bytes(device) + 2 * intermediate_stride(*problem.experts) * problem.slots() +
+         (problem.shared != nullptr ? 2 * intermediate_stride(*problem.shared) : 0);
 }
 
 /// A block that changes expert waits for new inputs, so a single token's experts get whole blocks.
@@ -107,10 +111,23 @@ inline bool fuses_combine(const MoeProblem& problem) {
 inline constexpr int router_blocks = 8;
 inline constexpr int max_router_threads = 384;
 
+/// It has the routed experts' decoder and activation, and a lane of the combine. fp16's range check would
+/// recompute a token without it.
+inline bool fuses_shared_expert(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  const ExpertsData& shared = *problem.shared;
+  const auto terms = [](const ActivationData& each) { return std::tuple(each.kind, each.limit, each.alpha); };
+  return problem.dtype == DType::bf16 && shared.count == 1 && shared.map.table == nullptr &&
+         shared.down.format == Format::dense && experts.down.format == Format::dense &&
+         terms(shared.activation) == terms(experts.activation) && !problem.gate_input &&
+         problem.top_k < max_top_k;
+}
+
 inline bool fuses_router(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
   return problem.tokens == 1 && !experts.fp8_inputs() && experts.map.global_count <= 16 * router_blocks &&
-         experts.hidden <= 8 * max_router_threads;
+         experts.hidden <= 8 * max_router_threads &&
+         (problem.shared == nullptr || fuses_shared_expert(problem));
 }
 
 /// In place of the sort, for a call with a `router_product`. It fills `polled` with the sentinel too.

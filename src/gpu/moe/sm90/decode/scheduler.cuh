@@ -8,12 +8,26 @@ namespace turnout::gpu::sm90::decode {
 /// Divides a GEMM's row groups, over all slot tiles, into one equal range for each block.
 class TileScheduler {
  public:
-  /// The first tiles and slots are read along with the header, which saves a small batch two trips to L2.
   __device__ TileScheduler(const Params& params, WorkQueue<WorkTile>& queue)
-      : params_(params),
-        queue_(queue),
-        own_entry_(load_relaxed<uint4>(params.sorted.header + min(lane_index(), params.max_slot_tiles))),
-        own_slot_(load_relaxed<uint32_t>(params.sorted.order + min(lane_index(), params.slots - 1))) {}
+      : params_(params), queue_(queue) {}
+
+  /// The first tiles and slots are read along with the header, which saves a small batch two trips to L2.
+  __device__ __forceinline__ void read_sort() {
+    own_entry_ = load_relaxed<uint4>(params_.sorted.header + min(lane_index(), params_.max_slot_tiles));
+    own_slot_ = load_relaxed<uint32_t>(params_.sorted.order + min(lane_index(), params_.slots - 1));
+  }
+
+  /// A range's part of one of a shared expert's GEMMs, which needs nothing of the sort.
+  __device__ __forceinline__ void schedule_shared(int gemm_index, int range, int max_carried) {
+    const int ranges = gemm_index == gate_up_gemm ? params_.shared_ranges : params_.blocks.value();
+    if (range >= ranges) return;
+    const Gemm& gemm = params_.gemms[shared_gemms + gemm_index];
+    const int end = ((range + 1) * gemm.row_groups.value() + ranges - 1) / ranges;
+#pragma unroll 1
+    for (int group = (range * gemm.row_groups.value() + ranges - 1) / ranges; group < end;
+         group += max_carried)
+      push({shared_gemms + gemm_index, 0, 0, 1, group, min(end - group, max_carried), false});
+  }
 
   __device__ __forceinline__ void schedule(int gemm_index, int range, int max_carried) {
     const Gemm& gemm = params_.gemms[gemm_index];
@@ -79,8 +93,8 @@ class TileScheduler {
 
   const Params& params_;
   WorkQueue<WorkTile>& queue_;
-  uint4 own_entry_;
-  uint32_t own_slot_;
+  uint4 own_entry_{};
+  uint32_t own_slot_ = 0;
   WorkQueue<WorkTile>::State state_;
 };
 
@@ -111,20 +125,29 @@ __device__ __forceinline__ int steal_range(const Params& params, int& polls_left
 
 /// Down and the combine wait for other blocks' work, which is safe only once running blocks own all of it.
 /// So a block steals the ranges of blocks that fail to start. One that starts late after all writes the
-/// same bits again. All other warps wait for a work tile, and so through this warp for the sort.
+/// same bits again. The other warps wait for a work tile, and so through this warp for the sort.
 template <class Decoder>
 __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorage<Decoder>& shared) {
   // Some 15 us. On an idle GPU all blocks start within two.
   int polls_left = 16;
   int range = static_cast<int>(blockIdx.x);
-  griddepcontrol_wait();
   TileScheduler scheduler(params, shared.queue);
+  constexpr int max_carried = Config<Decoder>::max_carried_tiles;
+  const auto schedule_shared = [&](int gemm) TURNOUT_INLINE {
+    if (params.has_shared_expert<Decoder>()) scheduler.schedule_shared(gemm, range, max_carried);
+  };
+  // A shared expert's weights load while the router runs.
+  schedule_shared(gate_up_gemm);
+  griddepcontrol_wait();
+  scheduler.read_sort();
   if (lane_index() == 0) store_relaxed(params.range_owners + range, blockIdx.x);
   if (params.combine_tasks == 0) griddepcontrol_launch_dependents();
   RangeSet ranges;
   // One call of `schedule`, since a second copy would be cold in the instruction cache.
   for (int gemm = gate_up_gemm; range >= 0;) {
-    scheduler.schedule(gemm, range, Config<Decoder>::max_carried_tiles);
+    // A shared expert's down goes first, since its inputs have long been written.
+    if (gemm == down_gemm || range != static_cast<int>(blockIdx.x)) schedule_shared(gemm);
+    scheduler.schedule(gemm, range, max_carried);
     if (gemm == gate_up_gemm) {
       ranges.add(range);
       range = steal_range(params, polls_left);

@@ -24,6 +24,17 @@ inline constexpr int epilogue_warps = 4;
 inline constexpr int half_rows = tile_rows / 2;
 inline constexpr int slice_vectors = slice_bytes / 16;
 
+/// Added to `gate_up_gemm` or `down_gemm`, it gives a shared expert's.
+inline constexpr int shared_gemms = 2;
+
+template <class Decoder>
+inline constexpr bool takes_shared_expert = Decoder::format == Format::dense&& Decoder::dtype == DType::bf16;
+
+template <class Decoder>
+__device__ inline bool is_down(int gemm) {
+  return (takes_shared_expert<Decoder> ? gemm % shared_gemms : gemm) == down_gemm;
+}
+
 /// MXFP4 as bf16, where `lanes_own_blocks`.
 struct Mxfp4ByBlocks : FormatDecoder<Format::mxfp4, DType::bf16> {};
 
@@ -105,7 +116,8 @@ struct Gemm {
 };
 
 struct Params {
-  Gemm gemms[2];
+  /// Without a shared expert, the last two are not read.
+  Gemm gemms[2 + shared_gemms];
   SortedSlots sorted;
   FastActivation activation;
   /// Present under `gate_input`.
@@ -125,8 +137,15 @@ struct Params {
   FastDivmod tasks_per_token;
   int combine_tasks;
   int stages_in_flight;
+  /// The first so many ranges have a part of a shared expert's gate_up. 0 if there is none.
+  int shared_ranges = 0;
 
   [[nodiscard]] __device__ bool single_token() const { return slots == top_k; }
+
+  template <class Decoder>
+  [[nodiscard]] __device__ bool has_shared_expert() const {
+    return takes_shared_expert<Decoder> && shared_ranges > 0;
+  }
 
   /// Among `total` row groups. The last range is short, since its block waits for the sort to leave an SM.
   [[nodiscard]] __device__ int range_start(int range, int total) const {
