@@ -32,6 +32,8 @@ def calls(platform, monkeypatch):
     monkeypatch.setenv("GPU_ROUTERS", "1")
     # On a GPU, vLLM warms up with a large batch.
     monkeypatch.setattr("turnout.integrations.vllm.step._MANY_TOKENS", 2**30)
+    from turnout.integrations.vllm.step.products import ready_linear
+
     counts = collections.Counter()
 
     def counted(name, operation):
@@ -54,8 +56,15 @@ def calls(platform, monkeypatch):
         ran = try_routed_token(*arguments, **options)
         if ran:
             counts.update(linear=1, routed=1)
+        if ran and "shared" in options:
+            counts.update(linear=2, shared=1)
         return ran
 
+    def head(*arguments, **options):
+        counts.update(linear=-1, head=1)
+        return ready_linear(*arguments, **options)
+
+    monkeypatch.setattr("turnout.integrations.vllm.step.head.ready_linear", head)
     monkeypatch.setattr("turnout.integrations.vllm.step.feed_forward.try_routed_token", routed)
     monkeypatch.setattr("turnout.integrations.vllm.step.attention.try_short_mla", short)
     return counts
@@ -83,10 +92,12 @@ def test_a_step_is_a_few_calls_a_layer(platform, calls, saved, tmp_path, monkeyp
     generates(platform, *checkpoint(saved, family, tmp_path), monkeypatch)
     assert steps(calls) > 0
     assert calls["linear"] == MODELS[family][1] * steps(calls)
+    assert calls["head"] > 0
     # The last norm, and one before a router in fp32, which stays vLLM's.
     assert calls["rms_norm"] == (2 if family == "glm4_moe_lite" else 1) * steps(calls)
     assert bool(calls["short"]) == (platform == "cuda" and "kv_lora_rank" in MODELS[family][0])
     assert bool(calls["routed"]) == (platform == "cuda" and family != "glm4_moe_lite")
+    assert bool(calls["shared"]) == (platform == "cuda" and family.startswith("deepseek"))
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "deepseek_v2", "glm4_moe_lite"])

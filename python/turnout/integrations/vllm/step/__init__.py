@@ -18,6 +18,7 @@ from turnout.integrations._moe.schemes import UnsupportedError
 from turnout.integrations.vllm import policy, release
 from turnout.integrations.vllm.policy import logger
 from turnout.integrations.vllm.step.attention import join_latent_projections
+from turnout.integrations.vllm.step.head import take_head
 from turnout.integrations.vllm.step.layer import FAMILIES, FusedLayer
 from turnout.integrations.vllm.step.products import Norm, expect
 
@@ -57,7 +58,7 @@ class FusedStep:
     """Hooks on the module around `model`, whose own call vLLM has replaced."""
 
     def __init__(self, model: Any, owner: nn.Module) -> None:
-        self._model = model
+        self._model, self._owner = model, owner
         self._layers: list[FusedLayer] | None = None
         self._last_norm: Norm | None = None
         self._max_tokens = 0
@@ -84,6 +85,8 @@ class FusedStep:
         except UnsupportedError as reason:
             _decline(reason)
             return []
+        if self._last_norm is not None:
+            take_head(self._owner, self._last_norm.weight.dtype)
         self._max_tokens = min((each.max_tokens for each in layers), default=0)
         self._takes_many = bool(layers) and all(each.takes_many_tokens for each in layers)
         logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)
