@@ -130,6 +130,55 @@ def layer_notes(runs: list[Json]) -> str:
     )
 
 
+def peer_summary(runs: list[Json]) -> str:
+    cells = [cell for run in runs for cell in headline.cells_in(run) if cell.peer]
+    behind = [f"{cell} ({cell.ratio:.3f}, {cell.peer_name})" for cell in cells if cell.ratio < 1]
+    return (
+        f"Over these {len(cells)} cells, Turnout is {statistics.geometric_mean(c.ratio for c in cells):.2f} "
+        f"times as fast as each one's fastest peer, as a geometric mean.\n"
+        f"It is behind in {len(behind) or 'none'}{': ' * bool(behind)}{'; '.join(behind)}."
+    )
+
+
+def table_each(runs: list[Json]) -> str:
+    """For runs at different batch sizes."""
+    return "\n\n".join(layer_table([run]) for run in runs)
+
+
+def timed_by(method: str, runs: list[Json]) -> dict[str, dict[int, Json]]:
+    """Each layer's results by batch size. A later run of a layer replaces an earlier one."""
+    layers = (layer for layer in layers_in(runs) if layer.get("method", "burst") == method)
+    return {layer["name"]: {result["tokens"]: result for result in layer["results"]} for layer in layers}
+
+
+def change(result: Json, base: Json) -> str:
+    return f"{result['microseconds'] / base['microseconds'] - 1:+.1%}"
+
+
+def flushed_table(runs: list[Json]) -> str:
+    """Both methods put a kernel after each call, so they differ only in what L2 holds."""
+    separated, flushed = timed_by("separated", runs), timed_by("flushed", runs)
+    counts = sorted({tokens for results in flushed.values() for tokens in results})
+
+    def cell(name: str, tokens: int) -> str:
+        result, base = flushed[name].get(tokens), separated.get(name, {}).get(tokens)
+        return f"{time(result['microseconds'])} ({change(result, base)})" if result and base else ""
+
+    rows = ([f"`{name}`", *(cell(name, tokens) for tokens in counts)] for name in flushed)
+    return table(["Flushed, us (over separated)", *(f"T = {tokens}" for tokens in counts)], rows)
+
+
+def sustained_table(runs: list[Json]) -> str:
+    burst, rows = timed_by("burst", runs), []
+    for name, results in timed_by("sustained", runs).items():
+        for tokens, result in results.items():
+            base = burst[name][tokens]
+            times = time(base["microseconds"]), f"**{time(result['microseconds'])}**", change(result, base)
+            peers = (f"{peer} {ratio_text(result, peer)}" for peer in peer_names([result]))
+            rows.append([f"`{name}`", str(tokens), *times, ", ".join(peers)])
+    return table(["Shape", "T", "Burst, us", "Sustained, us", "Change", "Peers, sustained"], rows)
+
+
 def attention_table(runs: list[Json]) -> str:
     def rate(result: Json) -> str:
         """In the unit of the ceiling that sets its floor."""
@@ -178,7 +227,8 @@ def option_table(runs: list[Json]) -> str:
             "--scales wide": "wide" in layer["weights"],
             "--batch-invariant": layer["batch_invariant"],
             "--dtype fp16": layer["dtype"] == "float16",
-            f"--format {layer['format']}": layer["format"] != "mxfp4",
+            f"--format {layer['format']}{'-g32' * ('groups of 32' in layer['weights'])}": layer["format"]
+            != "mxfp4",
             f"--input-precision {layer['input_precision']}": layer["input_precision"] != "native",
         }
         return ", ".join(f"`{flag}`" for flag, given in flags.items() if given) or "None"
@@ -254,7 +304,13 @@ def stored(folder: str, *names: str) -> list[Path]:
 
 
 UNIFORM = stored("h100", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
-OPTIONS = stored("h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "fp8-inputs")
+FIVE_LAYERS = ("gpt-oss-120b", "gpt-oss-20b", "gpt-oss-120b-tp8", "qwen3-30b", "deepseek-v3-tp8")
+BURST, SEPARATED = stored("h100", "burst"), stored("h100/separated", *FIVE_LAYERS)
+FP8_INPUTS = stored("h100/separated", "gpt-oss-120b-fp8", "deepseek-v3-32e", "qwen3.5-35b-fp8")
+SUSTAINED = stored("h100", "sustained") + stored("h100/sustained", *FIVE_LAYERS)
+OPTIONS = stored(
+    "h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "int4-g32", "fp8-inputs"
+)
 ENGINES = stored("engines", "h100")
 
 # For each block of a page: its runs, and the paragraphs that are made of them.
@@ -266,6 +322,11 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "sglang": (stored("engines", "sglang-h200"), [engine_table]),
     "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
     "layers": (UNIFORM, [caption, layer_table, layer_notes]),
+    "burst": (BURST, [caption, layer_table, layer_notes]),
+    "separated": (SEPARATED, [caption, layer_table, peer_summary]),
+    "fp8_inputs": (FP8_INPUTS, [caption, table_each, peer_summary]),
+    "flushed": (SEPARATED + stored("h100", "flushed"), [flushed_table]),
+    "sustained": (BURST + SUSTAINED, [sustained_table]),
     "newer_layers": (stored("h100/more", "qwen3.5", "deepseek-v4"), [caption, layer_table]),
     "skewed": (stored("h100", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),

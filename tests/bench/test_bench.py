@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 import turnout
 from turnout.bench import machine, measure, shapes, timing, workload
 from turnout.bench.attention_workload import WORKS, Work
+from turnout.bench.peers import block_fp8, vllm_layer
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers import transformers as stock
-from turnout.bench.peers import vllm_layer
 from turnout.bench.shapes import SHAPES
 from turnout.cli import app
 
@@ -155,7 +155,35 @@ def test_which_peers_take_which_shapes():
     assert takers["deepseek-v4-flash"] == ["triton_kernels", "Marlin", "Humming", "Humming-FP8", "FlashInfer"]
     assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == mxfp4
     assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == takers["qwen3.5-35b"] == dense
-    assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == ["vLLM-Triton", "DeepGEMM", "FlashInfer"]
+    fp8 = ["vLLM-Triton", "DeepGEMM", "HPC-Ops", "FlashInfer"]
+    assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == takers["deepseek-v3-32e"] == fp8
+
+
+def test_fp8_inputs_meet_only_peers_with_fp8_inputs():
+    def takers(name, *options):
+        layer = SHAPES[name].but(*options).layer(name, torch.device("meta"), torch.bfloat16)
+        return [peer.name for peer in gpu_peers.PEERS if peer.applies(layer)]
+
+    assert takers("gpt-oss-120b", None, "fp8-static") == takers("qwen3.5-35b", "fp8") == []
+    assert {*takers("qwen3.5-35b", "fp8", "fp8")} - {*takers("qwen3-30b", "fp8", "fp8")} == {"MonoMoE"}
+
+
+def test_rounded_logits_choose_the_same_experts():
+    layer = _layer("tiny-dense")
+    call = workload.Call(layer, torch.zeros(1, 128), torch.tensor([[0, 2, 0, 2.001, 0, 3, 0, 0]]))
+    assert sorted(turnout.route(call.logits.bfloat16(), 2)[0][0].tolist()) == [1, 5]
+    ids, gates = turnout.route(block_fp8.untied_logits(call), 2)
+    assert ids.tolist() == [[5, 3]]
+    torch.testing.assert_close(gates, torch.tensor([[0.731, 0.269]]), atol=1e-3, rtol=0)
+
+
+def test_int4_in_groups_of_32():
+    layers = [
+        SHAPES["gpt-oss-20b"].but(name).layer("", torch.device("meta"), torch.bfloat16)
+        for name in ("int4", "int4-g32")
+    ]
+    assert [layer.experts.down.scales.shape[2] for layer in layers] == [2880 // 64, 2880 // 32]
+    assert [layer.weights for layer in layers] == ["random", "random, groups of 32"]
 
 
 def test_gate_and_up_are_padded_apart_in_vllms_layer():

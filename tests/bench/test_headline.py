@@ -1,4 +1,4 @@
-"""benchmarks/headline.py: the arithmetic behind the README's ratios."""
+"""benchmarks/headline.py and tables.py: the arithmetic behind the published ratios."""
 
 import json
 import runpy
@@ -71,3 +71,23 @@ def test_a_stored_run_and_a_later_one_share_cells_whatever_their_kernels_are_cal
 def test_runs_that_do_not_compare_are_refused(headline, other, message):
     with pytest.raises(SystemExit, match=message):
         headline(_run([(1, 10, 5)]), _run([(8, 10, 5)], **other))
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    return runpy.run_path(str(SCRIPT.with_name("tables.py")))
+
+
+def test_the_peers_table_names_each_cell_that_is_behind(tables):
+    text = tables["peer_summary"]([_run([(1, 10, 5, 90, 45), (8, 10, 5, 5), (32, 40, 5)])])
+    assert "these 2 cells, Turnout is 1.50 times" in text
+    assert text.endswith("behind in 1: layer at T = 8 (0.500, peer5).")
+    assert tables["peer_summary"]([_run([(1, 10, 5, 11)])]).endswith("behind in none.")
+
+
+def test_a_flush_is_set_against_separated_calls_and_a_sustained_time_against_a_burst(tables):
+    times = {"burst": 10, "separated": 20, "flushed": 21, "sustained": 12}
+    runs = [_run([(8, time, 5, 18)], method=method) for method, time in times.items()]
+    assert tables["flushed_table"](runs).endswith("| `layer` | 21.0 (+5.0%) |")
+    assert tables["sustained_table"](runs).endswith("| 8 | 10.0 | **12.0** | +20.0% | peer18 1.50 |")

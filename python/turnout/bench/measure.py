@@ -14,7 +14,7 @@ from turnout._ops.moe import explain, moe, moe_from_logits
 from turnout._ops.plan import Plan, refusal
 from turnout.bench.machine import Machine
 from turnout.bench.peers import moe as gpu_peers
-from turnout.bench.peers.comparison import PeerResult, fastest, is_installed, outcome_of, version_of
+from turnout.bench.peers.comparison import PeerResult, Prepared, fastest, is_installed, outcome_of, version_of
 from turnout.bench.peers.transformers import TransformersComparison, TransformersPeer
 from turnout.bench.timing import (
     MAX_COPIES,
@@ -74,8 +74,8 @@ class Bench:
             self.transformers = TransformersComparison(layer, machine, dtype, self.notes)
         self.gpu_peers = self._prepare_gpu_peers(peers)
 
-    def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, gpu_peers.Prepared]:
-        prepared: dict[gpu_peers.Peer, gpu_peers.Prepared] = {}
+    def _prepare_gpu_peers(self, names: Collection[str]) -> dict[gpu_peers.Peer, Prepared]:
+        prepared: dict[gpu_peers.Peer, Prepared] = {}
         for peer in gpu_peers.applicable(self.layer, self.dtype):
             if peer.name not in names:
                 continue

@@ -66,7 +66,8 @@ class Shape:
         # A bias of zeros costs what any other does, and leaves the routing as the logits have it.
         selection = {"bias": torch.zeros(total, device=device)} if self.selection_bias else {}
         experts = Experts(gate_up, down, **options)
-        details = {"mxfp4": f", {scales} scales", "int4-zeros": ", zero points", "mxfp8": ", MXFP8"}
+        details = {"mxfp4": f", {scales} scales", "mxfp8": ", MXFP8"}
+        details |= {"int4-zeros": ", zero points", "int4-g32": ", groups of 32"}
         return Layer(
             name,
             "random" + details.get(self.format, ""),
@@ -97,6 +98,10 @@ SHAPES = {
         limit=10,
     ),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256, "fp8", "fp8", routing=_DEEPSEEK_ROUTING, selection_bias=True),
+    # An expert-parallel rank's GEMMs after the exchange, when each of eight ranks has this batch.
+    "deepseek-v3-32e": Shape(
+        32, 8, 7168, 2048, "fp8", "fp8", routing=_ONE_GROUP_ROUTING, selection_bias=True
+    ),
     "glm-5-tp8": Shape(256, 8, 6144, 256, "fp8", "fp8", routing=_ONE_GROUP_ROUTING, selection_bias=True),
     "kimi-k2-ep8": Shape(
         48,
@@ -154,8 +159,8 @@ def _random_weight(
         grid = math.ceil(rows / 128), math.ceil(columns / 128)
         return Weight.fp8(values, draw.around(_WEIGHT_RMS / 64, experts, *grid))
     words = draw.integers(-(2**63), 2**63 - 1, (experts, rows, columns // 16), torch.int64)
-    if format in ("int4", "int4-zeros"):
-        groups = experts, rows, columns // math.gcd(columns, group)
+    if format in ("int4", "int4-zeros", "int4-g32"):
+        groups = experts, rows, columns // math.gcd(columns, 32 if format == "int4-g32" else group)
         group_scales = draw.around(_WEIGHT_RMS / 4.6, *groups).to(dtype)
         zeros = draw.integers(5, 11, groups, torch.uint8) if format == "int4-zeros" else None
         return Weight.int4(words.view(torch.int32), group_scales, zeros)

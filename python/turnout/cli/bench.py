@@ -49,9 +49,10 @@ def bench(
             metavar="[LAYER]...",
             help="A checkpoint (a folder or a Hub id), or a shape with random weights: gpt-oss-120b, "
             "gpt-oss-20b, gpt-oss-120b-tp8, qwen3-30b, qwen3.5-35b, deepseek-v4-flash, deepseek-v3-tp8, "
-            "glm-5-tp8, kimi-k2-ep8, mixtral-8x7b, olmoe-1b-7b, granite-1b. Or attention: all of it, or the "
-            "rows whose names begin mla, sparse, paged or indexer. Or linear: all its matrices, those whose "
-            "names begin with words such as linear-gpt-oss or linear-20mb, or linear-NxK.",
+            "deepseek-v3-32e, glm-5-tp8, kimi-k2-ep8, mixtral-8x7b, olmoe-1b-7b, granite-1b. Or attention: "
+            "all of it, or the rows whose names begin mla, sparse, paged or indexer. Or linear: all its "
+            "matrices, those whose names begin with words such as linear-gpt-oss or linear-20mb, or "
+            "linear-NxK.",
             show_default="gpt-oss-120b and qwen3-30b on a GPU, gpt-oss-20b on the CPU",
         ),
     ] = None,

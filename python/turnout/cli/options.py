@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # The binding names a constructor after each format. Unlike `_weights`, it loads without PyTorch.
 FORMATS = tuple(name for name, each in vars(_native.Weight).items() if callable(each) and name[0] != "_")
-# int4 with zero points, and FP8 with an E8M0 scale for each 32 columns.
-FORMATS += ("int4-zeros", "mxfp8")
+# int4 with zero points or in groups of 32, and FP8 with an E8M0 scale for each 32 columns.
+FORMATS += ("int4-zeros", "int4-g32", "mxfp8")
 _FormatName: Any = Literal[FORMATS]
 _T = TypeVar("_T")
 

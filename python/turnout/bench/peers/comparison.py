@@ -5,13 +5,18 @@ import importlib
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from turnout.bench.timing import Step, Timing, time_steps
+from turnout.bench.workload import Call
 
 Variants = Iterator[tuple[str, Step]]
 """Each configuration's name and calls. A setting made before a yield holds while those calls are timed."""
+Prepared = Callable[[list[Call]], Variants]
+"""A MoE peer that holds its own copies of the weights, ready for any batch."""
 
 # Far above any peer's rounding, and far below the error of a layer that was set up wrongly.
 _MAX_ERROR = 0.15
@@ -29,6 +34,10 @@ class PeerResult:
     """One copy of its weights, or of the keys that it reads."""
     routes: bool = False
     """Whether its time includes routing."""
+
+
+def rotating(run: Callable[[Any, Call], Tensor], copies: list[Any], calls: list[Call]) -> Step:
+    return lambda number: run(copies[number % len(copies)], calls[number])
 
 
 def is_installed(module: str) -> bool:

@@ -1,7 +1,6 @@
 """The GPU's MoE peers, on the same weights. vLLM ships most of them, and the kernels between their GEMMs."""
 
 import dataclasses
-import functools
 import itertools
 import json
 from collections.abc import Callable
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from turnout._weights.experts import Experts
 from turnout._weights.weight import Weight
-from turnout.bench.peers.comparison import Variants
+from turnout.bench.peers import block_fp8
+from turnout.bench.peers.block_fp8 import BLOCK
+from turnout.bench.peers.comparison import Prepared, Variants, rotating
 from turnout.bench.peers.transformers import is_gpt_oss, is_plain_swiglu
 from turnout.bench.peers.vllm_layer import FUSED_MOE, QUANTIZATION, VllmLayers
-from turnout.bench.timing import Step
 from turnout.bench.workload import Call, Layer
 
-_FP8_BLOCK = 128
 _GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7.0
 _TOP_K_THEN_SOFTMAX = {
     "score": "softmax",
@@ -32,9 +31,9 @@ _TOP_K_THEN_SOFTMAX = {
 }
 # vLLM has tuned tiles for few shapes on each card, so those of the other Hopper cards are tried too.
 _TUNED_CARDS = ("H200", "H20")
+# The only experts, hidden and intermediate that it is built for.
+_MONO_MOE_SIZES = 256, 2048, 512
 
-Prepared = Callable[[list[Call]], Variants]
-"""A peer that holds its own copies of the weights, ready for any batch."""
 Prepare = Callable[[list[Experts], int], Prepared]
 """From the copies and the top-k."""
 
@@ -50,38 +49,51 @@ class Peer:
     """False for one that may compile for hours."""
 
 
-def _steps(run: Callable[[Any, Call], Tensor], copies: list[Any], calls: list[Call]) -> Step:
-    return lambda number: run(copies[number % len(copies)], calls[number])
-
-
-def _is_mxfp4_gpt_oss(layer: Layer) -> bool:
+def _is_mxfp4_gpt_oss(layer: Layer, inputs: str = "native") -> bool:
     experts = layer.experts
     formats = {experts.gate_up.format, experts.down.format}
     usual = experts.alpha in (None, _GPT_OSS_ALPHA) and experts.limit in (None, _GPT_OSS_LIMIT)
-    return formats == {"mxfp4"} and experts.input_precision == "native" and is_gpt_oss(experts) and usual
+    return formats == {"mxfp4"} and experts._shape().inputs == inputs and is_gpt_oss(experts) and usual
 
 
-def _is_mxfp4_swiglu(layer: Layer) -> bool:
+def _is_mxfp4_swiglu(layer: Layer, inputs: str = "native") -> bool:
     """With or without DeepSeek-V4's limit."""
     experts = layer.experts
     formats = {experts.gate_up.format, experts.down.format}
     is_swiglu = (experts.activation, experts.gate_layout) == ("silu", "separated")
     has_biases = experts.gate_up_bias is not None or experts.down_bias is not None
-    return formats == {"mxfp4"} and experts.input_precision == "native" and is_swiglu and not has_biases
+    return formats == {"mxfp4"} and experts._shape().inputs == inputs and is_swiglu and not has_biases
+
+
+def _is_mxfp4(layer: Layer, inputs: str = "native") -> bool:
+    return _is_mxfp4_gpt_oss(layer, inputs) or _is_mxfp4_swiglu(layer, inputs)
 
 
 def _is_block_fp8(layer: Layer) -> bool:
-    experts = layer.experts
-    blocks = {experts.gate_up.block, experts.down.block} == {(_FP8_BLOCK, _FP8_BLOCK)}
-    dynamic = experts.input_precision == "fp8" and experts.input_scales is None
-    whole = experts.hidden % _FP8_BLOCK == experts.intermediate % _FP8_BLOCK == 0
-    return blocks and dynamic and whole and is_plain_swiglu(experts)
+    experts, block = layer.experts, block_fp8.BLOCK
+    blocks = {experts.gate_up.block, experts.down.block} == {(block, block)}
+    whole = experts.hidden % block == experts.intermediate % block == 0
+    return blocks and experts._shape().inputs == "fp8" and whole and is_plain_swiglu(experts)
 
 
 def _is_dense(layer: Layer) -> bool:
     experts = layer.experts
     dtypes = {experts.gate_up.values.dtype, experts.down.values.dtype}
     return dtypes == {torch.bfloat16} and experts.input_precision == "native" and is_plain_swiglu(experts)
+
+
+def _routes_by_softmax(layer: Layer) -> bool:
+    routing = {name: value for name, value in layer.routing.items() if value is not None}
+    return routing.items() <= _TOP_K_THEN_SOFTMAX.items()
+
+
+def _triton_kernels_applies(layer: Layer) -> bool:
+    return _is_mxfp4_gpt_oss(layer) and _routes_by_softmax(layer)
+
+
+def _mono_moe_applies(layer: Layer) -> bool:
+    sizes = layer.experts.count, layer.experts.hidden, layer.experts.intermediate
+    return sizes == _MONO_MOE_SIZES and _is_block_fp8(layer) and _routes_by_softmax(layer)
 
 
 def _scales(weight: Weight) -> Tensor:
@@ -97,11 +109,6 @@ def _mxfp4_parts(experts: Experts) -> list[tuple[Tensor, Tensor, Tensor]]:
         for weight, bias in pairs
         if bias is not None
     ]
-
-
-def _triton_kernels_applies(layer: Layer) -> bool:
-    routing = {name: value for name, value in layer.routing.items() if value is not None}
-    return _is_mxfp4_gpt_oss(layer) and routing.items() <= _TOP_K_THEN_SOFTMAX.items()
 
 
 def _triton_kernels(copies: list[Experts], top_k: int) -> Prepared:
@@ -145,7 +152,7 @@ def _triton_kernels(copies: list[Experts], top_k: int) -> Prepared:
         for warps, (tiles, constraints) in itertools.product(layouts, tilings.items()):
             flags.reset_opt_flags_constraints()
             flags.update_opt_flags_constraints(constraints)
-            yield f"{warps} warps, {tiles}", _steps(run, layouts[warps], calls)
+            yield f"{warps} warps, {tiles}", rotating(run, layouts[warps], calls)
         # The constraints are global, and would reach the next layer.
         flags.reset_opt_flags_constraints()
 
@@ -168,7 +175,7 @@ def _vllm_backend(backend: str, fp8_inputs: bool = False) -> Prepare:
 def _vllm_triton(copies: list[Experts], top_k: int) -> Prepared:
     package, layers = import_module(FUSED_MOE), VllmLayers(copies, top_k, "triton")
     sizes = f"E={copies[0].count},N={copies[0].intermediate}"
-    dtype = f",dtype=fp8_w8a8,block_shape=[{_FP8_BLOCK},{_FP8_BLOCK}]" * (copies[0].down.format == "fp8")
+    dtype = f",dtype=fp8_w8a8,block_shape=[{BLOCK},{BLOCK}]" * (copies[0].down.format == "fp8")
 
     def variants(calls: list[Call]) -> Variants:
         with layers.running(calls) as step:
@@ -203,43 +210,6 @@ def _flash_infer(backend: str) -> Prepare:
     return prepare
 
 
-def _deep_gemm(copies: list[Experts], top_k: int) -> Prepared:
-    """Not through vLLM's layer, which would hand narrow experts and small batches to its Triton kernels."""
-    gemms, moves = import_module("vllm.utils.deep_gemm"), import_module(f"{FUSED_MOE}.deep_gemm_utils")
-    fp8 = import_module(f"{QUANTIZATION}.utils.fp8_utils")
-    held = [
-        [(weight.values, _scales(weight).float()) for weight in (each.gate_up, each.down)] for each in copies
-    ]
-
-    def run(by_ends: bool, weights: list[tuple[Tensor, Tensor]], call: Call) -> Tensor:
-        """The layout holds each expert's last row if `by_ends`, and otherwise each row's expert."""
-        ids, gates = call.choices
-        x = fp8.per_token_group_quant_fp8(call.x, _FP8_BLOCK, use_ue8m0=False)
-        rows, scales, layout, places, alignment = moves.deepgemm_moe_permute(
-            *x, ids, copies[0].count, None, None, use_psum_layout=by_ends
-        )
-
-        def gemm(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor]) -> Tensor:
-            out = call.x.new_empty((len(rows), weight[0].shape[1]))
-            gemms.m_grouped_fp8_gemm_nt_contiguous(x, weight, out, layout, use_psum_layout=by_ends)
-            return out
-
-        ends = {"expert_ends": layout, "expert_alignment": alignment} if by_ends else {}
-        with gemms.mk_alignment_scope(alignment):
-            gate_up = gemm((rows, scales), weights[0])
-            activated = fp8.silu_mul_per_token_group_quant_fp8_colmajor(gate_up, use_ue8m0=False, **ends)
-            down = gemm(activated, weights[1])
-        out = torch.empty_like(call.x)
-        moves.deepgemm_unpermute_and_reduce(down, ids, gates, places, None, out)
-        return out
-
-    def variants(calls: list[Call]) -> Variants:
-        for name, by_ends in (("prefix-sum layout", True), ("contiguous layout", False)):
-            yield name, _steps(functools.partial(run, by_ends), held, calls)
-
-    return variants
-
-
 def _sonic_moe(copies: list[Experts], top_k: int) -> Prepared:
     """What its top-k layer runs after the router, in inference mode. It tunes its tiles in the first call."""
     sonic = import_module("sonicmoe.functional")
@@ -267,20 +237,20 @@ def _sonic_moe(copies: list[Experts], top_k: int) -> Prepared:
         )
         return out
 
-    return lambda calls: iter([("autotuned", _steps(run, held, calls))])
+    return lambda calls: iter([("autotuned", rotating(run, held, calls))])
 
 
 def _any_of(*kinds: Callable[[Layer], bool]) -> Callable[[Layer], bool]:
     return lambda layer: any(kind(layer) for kind in kinds)
 
 
-_is_mxfp4 = _any_of(_is_mxfp4_gpt_oss, _is_mxfp4_swiglu)
-
 PEERS = [
     Peer("triton_kernels", ("vllm",), _triton_kernels_applies, _triton_kernels, routes=True),
     Peer("triton_kernels", ("vllm",), _is_mxfp4_swiglu, _vllm_backend("triton_unfused")),
     Peer("vLLM-Triton", ("vllm",), _any_of(_is_dense, _is_block_fp8), _vllm_triton),
-    Peer("DeepGEMM", ("vllm",), _is_block_fp8, _deep_gemm),
+    Peer("DeepGEMM", ("vllm",), _is_block_fp8, block_fp8.deep_gemm),
+    Peer("HPC-Ops", ("hpc", "vllm"), _is_block_fp8, block_fp8.hpc_ops),
+    Peer("MonoMoE", ("flashinfer",), _mono_moe_applies, block_fp8.mono_moe, routes=True),
     Peer("Marlin", ("vllm",), _is_mxfp4, _vllm_backend("marlin")),
     Peer("Humming", ("humming", "vllm"), _is_mxfp4, _vllm_backend("humming")),
     Peer("Humming-FP8", ("humming", "vllm"), _is_mxfp4_swiglu, _vllm_backend("humming", fp8_inputs=True)),
