@@ -15,6 +15,9 @@ namespace {
 constexpr double bytes_per_microsecond = 23'300;
 /// From the launch to the first bytes, and from the last to the end of the combine.
 constexpr Microseconds fixed{7, 10};
+/// What decode gains in a model's layer, though not in a chain of MoE calls, where it combines in its own
+/// launch. It takes a layer of DeepSeek-V2-Lite at 32 tokens from 424 us to 419.
+constexpr double fused_combine_microseconds = 3.5;
 /// Prefill reads the ends of rows that are no multiple of 256 bytes twice.
 constexpr double odd_rows_factor = 1.1;
 /// Decode's blocks get equal ranges, so it waits for the slowest.
@@ -110,7 +113,7 @@ Microseconds predict(const MoeProblem& problem, const DeviceFacts& device) {
   // Blocks end up to a tile apart, and no call is shorter than one tile of each GEMM.
   const double prefill_work =
       load.active * experts_per_sm * (gate_up.whole.prefill + down.whole.prefill) + down.tile / 2;
-  return {fixed.decode +
+  return {fixed.decode - (decode::fuses_combine(problem) ? fused_combine_microseconds : 0) +
               slowest_block_factor * load.tiles * experts_per_sm * (gate_up.whole.decode + down.whole.decode),
           fixed.prefill + std::max(prefill_work, gate_up.tile + down.tile)};
 }
