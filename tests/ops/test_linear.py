@@ -377,6 +377,38 @@ def test_batch_invariant_where_the_batch_changes_the_tiles_rows(format):
         assert_same(f"{tokens} tokens alone", fewer, whole[:tokens], axes_of(whole))
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    "case",
+    [
+        LinearCase(tokens=2000, rows=2880, columns=4096, bias=True),
+        LinearCase(tokens=1729, rows=5120, columns=2880, dtype="fp16", step="add_norm"),
+        LinearCase(tokens=193, rows=8712, columns=520),
+        LinearCase(tokens=1700, rows=1001, columns=2048, bias=True),
+        LinearCase(tokens=13000, rows=128, columns=2880, bias=True, fp32_out=True),
+    ],
+    ids=str,
+)
+def test_many_tokens_take_large_tiles_with_the_same_bits(case):
+    target, call = LinearTarget("cuda"), case.build("cuda")
+    assert "128 rows by 192 tokens" in str(target.plan(call))
+    target.check(call)
+    call["batch_invariant"] = True
+    whole = target.check(call)
+    for part in (slice(1), slice(100, 164), slice(-30, None)):
+        fewer = call | {name: call[name][part] for name in call.keys() & {"x", "residual"}}
+        assert_same(f"{part} alone", target.run(fewer), whole[part], axes_of(whole))
+
+
+@pytest.mark.gpu
+def test_many_tokens_with_a_bias_each_or_one_input():
+    target, call = LinearTarget("cuda"), LinearCase(tokens=400, rows=4200, columns=200).build("cuda")
+    target.check(call | {"x": call["x"][:1].expand(400, -1)})
+    out = Draw("cuda", 1).normal(400, 4200).bfloat16()
+    target.check(call | {"bias": out}, out=out)
+
+
 @every_kind
 def test_the_same_bits_whatever_the_workspace_held(linear_target, format):
     rows, columns = _sized(linear_target, (24, 160), (1000, 4096))

@@ -2,6 +2,7 @@
 #include <limits>
 #include <sstream>
 
+#include "gpu/linear/sm90/gemm/plan.h"
 #include "gpu/linear/sm90/mma/plan.h"
 #include "gpu/linear/sm90/wgmma/plan.h"
 #include "gpu/runtime/back_end.h"
@@ -84,12 +85,23 @@ std::string describe_mma(const LinearProblem& problem, const DeviceFacts& device
 }
 
 std::string describe_wgmma(const LinearProblem& problem, const DeviceFacts& device) {
-  const auto tiling = linear_wgmma::Tiling::of(problem, device);
   std::ostringstream text;
+  if (linear_gemm::takes(problem, device)) {
+    text << "the product by wgmma in persistent blocks, in tiles of " << linear_gemm::tile_rows << " rows by "
+         << linear_gemm::tile_tokens << " tokens";
+    return text.str();
+  }
+  const auto tiling = linear_wgmma::Tiling::of(problem, device);
   text << "the product by wgmma in " << tiling.blocks << " blocks, in tiles of " << tiling.rows
        << " rows by up to " << tiling.tokens << " tokens";
   if (tiling.splits > 1) text << ", with K split among clusters of " << tiling.splits;
   return text.str();
+}
+
+void run_wgmma(const LinearCall& call) {
+  const bool is_large = linear_gemm::takes(call.problem, call.device) && call.x.token_stride != 0;
+  if (is_large) return TURNOUT_RUN(linear_gemm::run)(call);
+  TURNOUT_RUN(linear_wgmma::run)(call);
 }
 
 }  // namespace
@@ -97,8 +109,7 @@ std::string describe_wgmma(const LinearProblem& problem, const DeviceFacts& devi
 void add_linear_rows(KernelTables& tables) {
   tables.linear.push_back({"mma", mma_refuses, mma_defers, no_regions, describe_mma,
                            TURNOUT_RUN(linear_mma::run), nullptr, linear_mma::fuses_step});
-  tables.linear.push_back(
-      {"wgmma", wgmma_refuses, never, no_regions, describe_wgmma, TURNOUT_RUN(linear_wgmma::run)});
+  tables.linear.push_back({"wgmma", wgmma_refuses, never, no_regions, describe_wgmma, run_wgmma});
 }
 
 }  // namespace turnout::gpu::sm90

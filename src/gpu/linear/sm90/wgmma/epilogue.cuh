@@ -144,7 +144,7 @@ class Epilogue {
     return quarter % 2 * place_of(16) + token / 2 * 16 + quarter / 2 * 8 + token % 2 * 4;
   }
 
-  /// Moves `from` on to the block's next piece.
+  /// Adds one split after another, as `gemm.cu` does, and moves `from` on to the block's next piece.
   __device__ __forceinline__ void add_partials(uint32_t& from, float (&values)[4]) const {
     const int splits = params_.tiling.splits;
     int split = 0;
@@ -153,7 +153,7 @@ class Epilogue {
       const auto* sums = reinterpret_cast<const float*>(shared_.stages() + from) + split * (piece_bytes / 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        values[i] += sums[16 * i] + (splits > 1 ? sums[piece_bytes / 4 + 16 * i] : 0);
+        values[i] = values[i] + sums[16 * i] + (splits > 1 ? sums[piece_bytes / 4 + 16 * i] : 0);
     } while ((split += 2) < splits);
     from += splits * piece_bytes;
   }
