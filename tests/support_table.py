@@ -117,7 +117,7 @@ def _attention(key_dim, value_dim, formats=("plain", "e4m3")):
     def explain(dtype, format, page_size, window, softcap, kernel):
         q = torch.empty(2, 24, key_dim, dtype=dtype)
         caches = (_cache(dtype, format, 4, page_size, 8, dim) for dim in (key_dim, value_dim))
-        options = 1.0, window, torch.empty(24), softcap, None, None, None, True, kernel
+        options = 1.0, window, torch.empty(24), softcap, None, None, None, True, False, kernel
         return _native.explain_attention(H100, q, *caches, *_batch(), *options)
 
     mixes = itertools.product(HALVES, formats, PAGE_SIZES, (None, 128), (None, 30.0))
@@ -135,9 +135,9 @@ def _mla(latents, ropes, formats=("plain", "e4m3"), dtypes=HALVES, kinds=("dense
         if kind != "dense":
             extra = (cache, indices, lengths) if kind == "two caches" else (None, None, None)
             return _native.explain_sparse_mla(
-                H100, q, cache, indices, *options, None, lengths, *extra, kernel
+                H100, q, cache, indices, *options, None, lengths, *extra, False, kernel
             )
-        return _native.explain_mla(H100, q, cache, *_batch(), *options, None, None, kernel)
+        return _native.explain_mla(H100, q, cache, *_batch(), *options, None, None, False, kernel)
 
     mixes = itertools.product(latents, ropes, formats, dtypes, PAGE_SIZES, (4, 20, 128), kinds)
     return [functools.partial(explain, *mix) for mix in mixes]

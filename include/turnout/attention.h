@@ -46,6 +46,8 @@ struct AttentionOptions {
   std::string kernel;
   /// If false, each query sees all its request's keys, however few they are. `window` must then be 0.
   bool causal = true;
+  /// A token's bits are the same in any batch, in prefill and in decode, however its prompt was chunked.
+  bool batch_invariant = false;
 };
 
 /// A second cache for `sparse_mla`, with the first one's rows and scale and pages of any size, and each
@@ -70,6 +72,8 @@ struct MlaOptions {
   std::optional<TensorView> lengths = std::nullopt;
   /// Only for `sparse_mla`. One softmax covers the keys of both caches.
   std::optional<ExtraKeys> extra = std::nullopt;
+  /// As for `attention`.
+  bool batch_invariant = false;
 };
 
 /// Rotary position embedding.

@@ -16,6 +16,7 @@ using Outputs = std::pair<std::optional<AlignedRows>, std::optional<Tensor>>;
 /// `use` and not returned.
 struct Request {
   const char* function;
+  bool batch_invariant;
   const std::string& kernel;
   std::function<nb::object(const Tensor& q, AttentionInputs inputs)> use;
 };
@@ -40,7 +41,8 @@ AttentionOptions options_of(const Request& request, float scale, std::optional<i
           k_scale,
           v_scale,
           request.kernel,
-          causal};
+          causal,
+          request.batch_invariant};
 }
 
 nb::object paged_inputs(const Request& request, const AlignedRows& q, const Tensor& k_cache,
@@ -75,7 +77,8 @@ nb::object mla_inputs(const Request& request, const AlignedRows& q, const Tensor
                       OptionalTensor cache_scale, const std::optional<ContiguousRows>& page_starts,
                       const std::optional<AlignedRows>& q_rope) {
   const PagedBatch batch{block_table, query_starts, kv_lens, page_starts};
-  const MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope};
+  MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope};
+  options.batch_invariant = request.batch_invariant;
   return request.use(q, {request.function, q, cache, batch, options});
 }
 
@@ -86,6 +89,7 @@ nb::object sparse_mla_inputs(const Request& request, const AlignedRows& q, const
                              const std::optional<ContiguousRows>& extra_indices,
                              const std::optional<ContiguousRows>& extra_lengths) {
   MlaOptions options{scale, latent, sinks, cache_scale, request.kernel, q_rope, lengths};
+  options.batch_invariant = request.batch_invariant;
   if (extra_cache && extra_indices) {
     options.extra = ExtraKeys{*extra_cache, *extra_indices, extra_lengths};
   } else if (extra_cache || extra_indices || extra_lengths) {
@@ -133,20 +137,23 @@ void def_with_explain(nb::module_& module, const std::string& name, const char* 
   const std::string explain_name = "explain_" + name;
   def(module,
       join(name, '(', names,
-           ", out, workspace, return_lse, kernel) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]"),
-      [=](Inputs... given, nb::handle out, OptionalTensor workspace, bool return_lse,
+           ", out, workspace, return_lse, batch_invariant, kernel) -> "
+           "torch.Tensor | tuple[torch.Tensor, torch.Tensor]"),
+      [=](Inputs... given, nb::handle out, OptionalTensor workspace, bool return_lse, bool batch_invariant,
           const std::string& kernel) {
         const auto run = [&](const Tensor& q, AttentionInputs inputs) {
           return attend(q, inputs, out, workspace, return_lse);
         };
-        return with_inputs({name.c_str(), kernel, std::ref(run)}, given...);
+        return with_inputs({name.c_str(), batch_invariant, kernel, std::ref(run)}, given...);
       });
-  def(module, join(explain_name, "(device: DeviceFacts | None, ", names, ", kernel) -> Plan"),
-      [=](const std::optional<DeviceFacts>& device, Inputs... given, const std::string& kernel) {
+  def(module,
+      join(explain_name, "(device: DeviceFacts | None, ", names, ", batch_invariant, kernel) -> Plan"),
+      [=](const std::optional<DeviceFacts>& device, Inputs... given, bool batch_invariant,
+          const std::string& kernel) {
         const auto explain = [&](const Tensor& q, const AttentionInputs& inputs) {
           return nb::cast(inputs.explain(device ? *device : facts_of(q.device)));
         };
-        return with_inputs({explain_name.c_str(), kernel, explain}, given...);
+        return with_inputs({explain_name.c_str(), batch_invariant, kernel, explain}, given...);
       });
 }
 

@@ -128,11 +128,25 @@ def test_a_peer_that_fails_or_is_wrong_loses_only_its_own_figure(run, monkeypatc
         assert note in result.stdout
 
 
-@pytest.mark.parametrize("option", ["--tokens 4", "--layer 0", "--batch-invariant", "--format fp8"])
+@pytest.mark.parametrize("option", ["--tokens 4", "--layer 0", "--format fp8"])
 def test_options_for_moe_layers_are_refused(run, option):
     result, rows = run(["mla", *option.split()])
     assert f"{option.split()[0]} is for MoE layers" in str(result.exception)
     assert rows is None
+
+
+def test_batch_invariant_reaches_the_timed_calls(run, monkeypatch):
+    given, attention = set(), turnout.attention
+
+    def recorded(**call):
+        given.add(call.get("batch_invariant"))
+        return attention(**call)
+
+    monkeypatch.setattr(turnout, "attention", recorded)
+    result, rows = run(["paged-prefill", "indexer", "--batch-invariant", "--no-peers"])
+    assert (result.exit_code, given, list(rows)) == (0, {True}, ["paged-prefill"])
+    assert rows["paged-prefill"]["work"]["batch_invariant"]
+    assert "the indexer has no batch_invariant" in result.stdout
 
 
 def test_names_and_sizes_of_the_real_rows():

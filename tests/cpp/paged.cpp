@@ -133,12 +133,13 @@ AttentionOptions AttentionCase::options(const std::string& kernel) const {
           view_of(key_scale),
           view_of(value_scale),
           kernel,
-          spec.causal};
+          spec.causal,
+          spec.batch_invariant};
 }
 
 MlaOptions AttentionCase::mla_options(const std::string& kernel) const {
-  return {options(kernel).scale, spec.value_dim,   view_of(sinks), view_of(key_scale), kernel,
-          std::nullopt,          view_of(lengths), extra};
+  return {options(kernel).scale, spec.value_dim,   view_of(sinks), view_of(key_scale),  kernel,
+          std::nullopt,          view_of(lengths), extra,          spec.batch_invariant};
 }
 
 Plan AttentionCase::plan(const std::string& kernel) const {

@@ -75,6 +75,7 @@ struct AttentionSpec {
   float softcap = 0;
   bool sinks = false;
   bool causal = true;
+  bool batch_invariant = false;
 };
 
 /// The inputs of one call, which a test may change before it runs them. Sparse MLA chooses every visible key.

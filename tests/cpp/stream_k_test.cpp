@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -103,6 +104,8 @@ struct Assignment {
 
   /// The KV heads of each split.
   int heads_per_block = 1;
+
+  Assignment() = default;
 
   explicit Assignment(const StreamKSchedule& schedule) : work(schedule.blocks()) {
     for (int block = 0; block < schedule.blocks(); ++block) {
@@ -276,6 +279,86 @@ TEST(StreamKSchedule, CoversEachRowAndKeyOnce) {
     }
     expect_exact(batch, schedule, Assignment(schedule));
   }
+}
+
+TEST(SegmentGrid, CountsItsOwnStarts) {
+  for (const SegmentGrid grid :
+       {SegmentGrid{9, 14}, SegmentGrid{11, 18}, SegmentGrid{14, 14}, SegmentGrid{}}) {
+    int length = 1 << grid.min_bits;
+    for (int index = 0, start = 0; start < max_positions; ++index, start += length) {
+      if (start >= 8 * int64_t{length} && length < 1 << grid.max_bits) length *= 2;
+      ASSERT_EQ(grid.start_of(index), start);
+      ASSERT_EQ(grid.index_of(start), index);
+      ASSERT_EQ(grid.index_of(std::min(start + length - 1, max_positions)), index);
+    }
+  }
+}
+
+/// A tile's splits under `batch_invariant`: the segment with the sink, and then each that has any of its
+/// keys.
+void expect_segments_covered(const StreamKSchedule& schedule, const std::vector<Split>& splits) {
+  const TileRows& rows = splits.front().rows;
+  const KeyRange keys =
+      schedule.keys_of({0, 0, splits.front().first_position}, rows.first_row, rows.first_row + rows.count);
+  std::vector<int> segments{0};
+  for (int index = std::max(schedule.grid.index_of(keys.begin), 1); schedule.grid.start_of(index) < keys.end;
+       ++index)
+    segments.push_back(index);
+  ASSERT_EQ(splits.size(), segments.size());
+  for (size_t i = 0; i < splits.size(); ++i) {
+    const Split& split = splits[i];
+    const int end = std::min(schedule.grid.start_of(segments[i] + 1), keys.end);
+    const int begin = std::min(std::max(schedule.grid.start_of(segments[i]), keys.begin), end);
+    ASSERT_EQ(std::pair(split.keys.begin, split.keys.end),
+              std::pair(begin - begin % schedule.tile.keys, end));
+    ASSERT_EQ(split.is_first, i == 0);
+    if (schedule.spread_segments > 0) {
+      ASSERT_LT(segments[i], schedule.spread_segments);
+      ASSERT_EQ(std::pair(split.partial, split.fold),
+                std::pair(schedule.spread_row(rows, segments[i]), Fold::none));
+    } else if (splits.size() == 1) {
+      ASSERT_EQ(std::pair(split.partial, split.fold), std::pair(-1, Fold::none));
+    } else {
+      ASSERT_EQ(split.partial, splits.front().partial) << "one block has them all";
+      ASSERT_EQ(split.fold, i == 0 ? Fold::first : (i + 1 == splits.size() ? Fold::last : Fold::middle));
+    }
+  }
+}
+
+TEST(StreamKSchedule, CutsABatchInvariantTileOnlyBetweenSegments) {
+  std::array<int, 2> spread{};
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Batch batch = random_batch(random);
+    if (!batch.lengths.empty() && std::ranges::max(batch.lengths) > 200'000) continue;
+    batch.problem.batch_invariant = true;
+    batch.problem.value_dim = 32;
+    const AttentionTile tile = random.one_of({sm90::paged::tile_of({64, 64}), sm90::mla::tile});
+    const int blocks = random.one_of({1, 7, 132});
+    StreamKSchedule schedule = batch.schedule(tile, blocks);
+    schedule.align_equal_requests();
+    ++spread.at(schedule.spread_segments > 0 ? 1 : 0);
+    ASSERT_LE(int64_t{schedule.spread_segments} * batch.problem.tokens * batch.problem.heads,
+              max_spread_rows(batch.problem, blocks * tile.rows));
+    Assignment assignment;
+    for (int block = 0; block < schedule.blocks(); ++block) {
+      const BlockStart start = start_of(schedule, block);
+      RangeIterator range(schedule, block, start);
+      const std::vector<Split>* last = nullptr;
+      Split split;
+      for (bool same_rows = false; range.next<true, Invariance::always>(schedule, start, split);
+           same_rows = range.is_within_tile()) {
+        auto& splits = assignment.splits[name_of(split.rows)];
+        ASSERT_EQ(same_rows, &splits == last);
+        splits.push_back(split);
+        last = &splits;
+      }
+    }
+    expect_rows_covered(batch, schedule, assignment);
+    for (const auto& [name, splits] : assignment.splits) expect_segments_covered(schedule, splits);
+  }
+  EXPECT_GT(std::ranges::min(spread), 30);
 }
 
 TEST(DecodeSchedule, CoversEachRowAndKeyOnce) {

@@ -54,6 +54,29 @@ TEST(EmulatedAttention, WindowsCapsAndSinksOverSplitTiles) {
   }
 }
 
+TEST(EmulatedAttention, ADecodeHasItsPrefillsBitsUnderBatchInvariant) {
+  AttentionCase inputs({.requests = {{150, 1100}},
+                        .heads = 8,
+                        .key_dim = 8,
+                        .value_dim = 24,
+                        .sinks = true,
+                        .batch_invariant = true});
+  ASSERT_NE(inputs.plan("").description.find("whole in one block"), std::string::npos);
+  const Attended prefill = inputs.run("");
+  EXPECT_TRUE(close(prefill, inputs.reference()));
+  const Buffer queries = inputs.q;
+  inputs.pages.tokens = 1;
+  inputs.pages.starts.set(1, 1);
+  for (const int token : {3, 149}) {
+    inputs.q = queries.rows(token, 1);
+    inputs.pages.lengths.set(0, 951 + token);
+    ASSERT_NE(inputs.plan("").description.find("stored segments"), std::string::npos);
+    const Attended decode = inputs.run("");
+    EXPECT_EQ(decode.values.values(), prefill.values.rows(token, 1).values()) << token;
+    EXPECT_EQ(decode.lse.values(), prefill.lse.rows(token, 1).values()) << token;
+  }
+}
+
 TEST(EmulatedAttention, TwoCachesOf584ByteRows) {
   EXPECT_TRUE(matches(TwoCacheCase({.operation = Operation::sparse_mla,
                                     .requests = {{1, 70}, {2, 34}},

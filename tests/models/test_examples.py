@@ -64,6 +64,11 @@ def test_operations(run, page, rows):
     assert_like(names["out"], names[rows])
 
 
+def test_batch_invariance(run):
+    names = run("docs/guide/invariance.md")
+    assert_like(names["prefill"], names["q"])
+
+
 def test_checkpoints(run):
     tables = {"block_table": [[2]], "query_starts": [0, 5], "kv_lens": [5]}
     given = {name: torch.tensor(values, dtype=torch.int32) for name, values in tables.items()}

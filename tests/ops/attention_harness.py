@@ -44,6 +44,10 @@ def hopper_rows(call):
     """The kernels that must accept the call on a Hopper card. The plan must choose the first, or "short"."""
     if call.get("k_cache", call.get("cache")).dtype == FNUZ:
         return []
+    if call.get("batch_invariant"):
+        is_bf16, widest = call["q"].dtype == torch.bfloat16, max(call["q"].shape[2], output_shape(call)[2])
+        is_built = {"paged": is_bf16 or widest <= 128, "mla": is_bf16 and call.get("latent") == 512}
+        return [row for row in _long_rows(call) if is_built.get(row)]
     return _long_rows(call) + ["short"] * is_short(call)
 
 

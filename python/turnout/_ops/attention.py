@@ -59,6 +59,7 @@ def attention(
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     kernel: str | None = None,
 ) -> Tensor | TensorPair:
     """Attention over a paged cache, for any mix of prefill and decode: [T, heads, value_dim].
@@ -79,10 +80,13 @@ def attention(
         out: where to write; with `return_lse` it may be a pair (out, lse).
         workspace: uint8, at least `explain_attention(...).workspace_bytes` long, holding anything.
         return_lse: also returns fp32 [T, heads], the natural logarithm of each softmax's denominator.
+        batch_invariant: a token's bits are the same in any batch, in prefill and in decode, however its
+            prompt was chunked.
         kernel: forces the kernel of this name. One that does not apply is refused.
     """
     inputs = q, k_cache, v_cache, block_table, query_starts, kv_lens, scale, window, sinks, softcap
-    arguments = *inputs, k_scale, v_scale, page_starts, causal, out, workspace, return_lse, kernel
+    options = k_scale, v_scale, page_starts, causal
+    arguments = *inputs, *options, out, workspace, return_lse, batch_invariant, kernel
     return trace(attention, *arguments) if is_tracing() else _native.attention(*arguments)
 
 
@@ -114,6 +118,7 @@ def rope_attention(
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     kernel: str | None = None,
 ) -> Tensor | TensorPair:
     """The heads' norms, RoPE, `write_kv_cache` and `attention`, in as few launches as the plan can.
@@ -130,7 +135,7 @@ def rope_attention(
     """
     inputs = q, k, v, k_cache, v_cache, slots, block_table, query_starts, kv_lens, cos_sin, scale
     options = positions, interleaved, q_norm, k_norm, epsilon, window, sinks, softcap, k_scale, v_scale
-    arguments = *inputs, *options, out, workspace, return_lse, kernel
+    arguments = *inputs, *options, out, workspace, return_lse, batch_invariant, kernel
     if is_tracing():
         return trace(rope_attention, *arguments)
     result = _native.rope_attention(*arguments)
@@ -156,6 +161,7 @@ def mla(
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     kernel: str | None = None,
 ) -> Tensor | TensorPair:
     """Absorbed latent attention: [T, heads, latent]. The other arguments are those of `attention`.
@@ -169,8 +175,8 @@ def mla(
         cache_scale: fp32, one value, which multiplies an e4m3 cache's codes.
         q_rope: q's dtype [T, heads, rope]. With it, q is only [T, heads, latent], and nothing need join them.
     """
-    inputs = q, cache, block_table, query_starts, kv_lens, scale, latent, sinks
-    arguments = *inputs, cache_scale, page_starts, q_rope, out, workspace, return_lse, kernel
+    inputs = q, cache, block_table, query_starts, kv_lens, scale, latent, sinks, cache_scale
+    arguments = *inputs, page_starts, q_rope, out, workspace, return_lse, batch_invariant, kernel
     return trace(mla, *arguments) if is_tracing() else _native.mla(*arguments)
 
 
@@ -193,6 +199,7 @@ def sparse_mla(
     out: Tensor | TensorPair | None = None,
     workspace: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     kernel: str | None = None,
 ) -> Tensor | TensorPair:
     """`mla` over chosen keys.
@@ -205,7 +212,8 @@ def sparse_mla(
             pages of any size, and each token's keys in it. One softmax covers the keys of both.
     """
     inputs = q, cache, indices, scale, latent, sinks, cache_scale, q_rope, lengths
-    arguments = *inputs, extra_cache, extra_indices, extra_lengths, out, workspace, return_lse, kernel
+    extra = extra_cache, extra_indices, extra_lengths
+    arguments = *inputs, *extra, out, workspace, return_lse, batch_invariant, kernel
     return trace(sparse_mla, *arguments) if is_tracing() else _native.sparse_mla(*arguments)
 
 

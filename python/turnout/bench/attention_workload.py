@@ -1,6 +1,7 @@
 """Calls of attention and the indexer by name, over random caches, and what each should give."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,7 @@ class Work:
     top_k: int | None = None
     window: int = 0
     """As in DeepSeek-V4, each token also has sinks, and this many keys in a cache of their own."""
+    batch_invariant: bool = False
 
     @property
     def tokens(self) -> int:
@@ -55,11 +57,16 @@ class Work:
 
     @property
     def function(self) -> Callable[..., Tensor]:
-        function: Callable[..., Tensor] = getattr(turnout, self.operation)
-        return function
+        return functools.partial(getattr(turnout, self.operation), **self._options)
+
+    @property
+    def _options(self) -> Arguments:
+        return {"batch_invariant": True} if self.batch_invariant else {}
 
     def plan(self, call: Arguments, kernel: str | None) -> turnout.Plan:
-        plan: turnout.Plan = getattr(turnout, f"explain_{self.operation}")(**call, kernel=kernel)
+        plan: turnout.Plan = getattr(turnout, f"explain_{self.operation}")(
+            **call, **self._options, kernel=kernel
+        )
         return plan
 
     def kernel_names(self, device: torch.device) -> list[str]:

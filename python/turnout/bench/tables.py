@@ -60,7 +60,8 @@ def print_layer(console: Console, layer: LayerReport) -> None:
 
 
 def print_attention(console: Console, results: list[AttentionResult], notes: list[str]) -> None:
-    console.print(f"\nAttention in {results[0].dtype}, over random caches")
+    invariant = ", batch invariant" * results[0].work.batch_invariant
+    console.print(f"\nAttention in {results[0].dtype}{invariant}, over random caches")
     rows = []
     for result in results:
         rates = result.cache_bytes / result.microseconds / 1e3, result.flops / result.microseconds / 1e6

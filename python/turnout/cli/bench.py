@@ -167,9 +167,7 @@ def bench(
             revision=revision,
         )
     if not makers and not matrices:
-        _refuse_unused(
-            "MoE layers and linear", tokens=tokens, format=format, batch_invariant=batch_invariant or None
-        )
+        _refuse_unused("MoE layers and linear", tokens=tokens, format=format)
     routings = dict.fromkeys(each.value for each in routing or [Routing.uniform])
     cells = list(itertools.product(routings, sizes or _DEFAULT_TOKENS[chosen.type]))
     kernels: list[str | None] = [*dict.fromkeys(kernel)] if kernel else [None]
@@ -179,7 +177,7 @@ def bench(
         run.time_layer(make, cells, batch_invariant, each.value)
     if matrices:
         run.time_linear(matrices, sizes or _DEFAULT_LINEAR_TOKENS, batch_invariant)
-    run.time_attention(list(dict.fromkeys(itertools.chain(*works.values()))))
+    run.time_attention(list(dict.fromkeys(itertools.chain(*works.values()))), batch_invariant)
     if plot is not None:
         write_plot(plot, run.machine, run.layers, run.attention, run.linear, by_kernel=bool(kernel))
     if not run.accurate:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from turnout.bench import machine, report, tables
 from turnout.bench.attention_measure import AttentionBench, AttentionResult
-from turnout.bench.attention_workload import WORKS
+from turnout.bench.attention_workload import WORKS, Work
 from turnout.bench.linear_measure import LinearBench, LinearResult
 from turnout.bench.linear_workload import Matrix
 from turnout.bench.measure import Bench, Result
@@ -81,15 +81,19 @@ class Run:
             self._save(self.layers)
         return bench.notes
 
-    def time_attention(self, names: Sequence[str]) -> None:
-        notes = [note for name in options.progress(names, "Timing") for note in self._time_work(name)]
+    def time_attention(self, names: Sequence[str], batch_invariant: bool) -> None:
+        notes: list[str] = []
+        for name in options.progress(names, "Timing"):
+            notes += self._time_work(name, dataclasses.replace(WORKS[name], batch_invariant=batch_invariant))
         if self.attention:
             tables.print_attention(self._console, self.attention, notes)
         elif notes:
             raise ValueError(notes[-1])
 
-    def _time_work(self, name: str) -> list[str]:
-        bench = AttentionBench(name, WORKS[name], self.machine, self.device, self.dtype)
+    def _time_work(self, name: str, work: Work) -> list[str]:
+        if work.is_indexer and work.batch_invariant:
+            return [f"{name} was not timed: the indexer has no batch_invariant."]
+        bench = AttentionBench(name, work, self.machine, self.device, self.dtype)
         self.attention += bench.measure(self.kernels, self.peers)
         if self.attention:
             self._save(self.layers)

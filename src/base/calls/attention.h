@@ -67,6 +67,7 @@ struct AttentionProblem {
   int extra_start = 0;
   /// Sparse MLA: whether the last list has lengths, so that tokens differ in cost.
   bool has_lengths = false;
+  bool batch_invariant = false;
 
   /// For `explain`. Null if there is none.
   [[nodiscard]] const char* first_step() const {

@@ -3,7 +3,7 @@
 // A query block is the rows that share each converted key: some tokens of a request, times the heads of a KV
 // head. A request with few blocks also splits its keys (split-KV), and the partial results are merged from
 // the workspace. Blocks and splits follow from the request alone, so no bit depends on the threads or on the
-// rest of the batch.
+// rest of the batch. Under `batch_invariant` each token is a request of its own, as it is in a decode.
 #include <bit>
 #include <cfloat>
 #include <cmath>
@@ -408,7 +408,8 @@ void lay_out(const AttentionProblem& problem, const DeviceFacts& /*device*/, Wor
 std::string describe(const AttentionProblem& problem, const DeviceFacts& /*device*/) {
   const int splits = max_splits(problem);
   return "online softmax in fp32, on blocks of up to " + std::to_string(block_rows(problem)) +
-         " query rows that share each converted key" +
+         (problem.batch_invariant ? " of one token's heads" : " query rows") +
+         " that share each converted key" +
          (splits > 1 ? "; split the keys of a request with few rows, at most " + std::to_string(splits) +
                            " ways, and merge the splits"
                      : "");
@@ -422,8 +423,10 @@ void run(const AttentionCall& call, const InstructionSet& instructions) {
       scheduler.add(TokenRange{{token, 1, 0}});
     }
   } else {
-    for_each_request(call.requests, problem.requests, problem.tokens,
-                     [&](const TokenRange& request) { scheduler.add(request); });
+    for_each_request(call.requests, problem.requests, problem.tokens, [&](const TokenRange& request) {
+      const int step = problem.batch_invariant ? 1 : request.queries;
+      for (int query = 0; query < request.queries; query += step) scheduler.add(request.part(query, step));
+    });
   }
   scheduler.run();
 }

@@ -8,7 +8,12 @@ namespace turnout::gpu {
 /// The workspace of `blocks` blocks, each with two partial results of `rows` rows and room to merge segments.
 inline void lay_out_attention(const AttentionProblem& problem, int blocks, int rows, int segment_floats,
                               WorkspaceLayout& layout) {
-  const int64_t all_rows = int64_t{2} * blocks * rows;
+  int64_t all_rows = int64_t{2} * blocks * rows;
+  // A block that folds its own segments stores one at a time.
+  if (problem.batch_invariant)
+    all_rows = may_have_segments(problem)
+                   ? std::max<int64_t>(max_spread_rows(problem, blocks * rows), blocks * rows)
+                   : 0;
   layout.add<uint16_t>(Region::partial_outputs, all_rows * problem.value_dim);
   layout.add<float>(Region::partial_lses, all_rows);
   layout.add<MergeTask>(Region::merge_tasks, blocks);
@@ -54,7 +59,7 @@ struct AttentionParams : LoadParams {
             call.scale,
             call.sinks,
             call.out,
-            Partials::of(call, schedule.tile),
+            Partials::of(call, schedule),
             call.region<float>(Region::accumulators),
             {call.lists[0], call.lists[1]}};
   }

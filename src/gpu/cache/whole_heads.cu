@@ -69,8 +69,15 @@ __device__ __forceinline__ void write_heads(const HeadsParams& params, int which
     if (part.rotates || norm != nullptr) {
       Fp32x8 halves[2] = {{codes[pass][0], Type}, {codes[pass][1], Type}};
       if (norm != nullptr) {
-        float squares = halves[0].dot(halves[0]) + halves[1].dot(halves[1]);
-        for (int distance = lanes / 2; distance > 0; distance /= 2) squares += shuffle_xor(squares, distance);
+        // In the general kernel's order, which adds neighbouring vectors last, so that no batch changes a
+        // bit.
+        const auto over_lanes = [&](float sum) TURNOUT_INLINE {
+          for (int distance = lanes / 2; distance > 0; distance /= 2) sum += shuffle_xor(sum, distance);
+          return sum;
+        };
+        const float own_squares[2] = {halves[0].dot(halves[0]), halves[1].dot(halves[1])};
+        const float squares = interleaved ? over_lanes(own_squares[0]) + over_lanes(own_squares[1])
+                                          : over_lanes(own_squares[0] + own_squares[1]);
         const float factor = norm_factor(call, part, squares);
         const Fp32x8 factors[2] = {{weights[0], Type}, {weights[1], Type}};
 #pragma unroll

@@ -35,6 +35,7 @@ static std::string problem_text(const AttentionProblem& problem) {
   if (!problem.causal) text += ", not causal";
   if (problem.window > 0) text += join(", window ", problem.window);
   if (problem.softcap > 0) text += join(", softcap ", problem.softcap);
+  if (problem.batch_invariant) text += ", batch invariant";
   return join(text, "\ncache:     ", counted(problem.pages, "page"), " of ", problem.page_size, " in ",
               name_of(problem.format == CacheFormat::plain ? problem.dtype : fp8_dtype_of(problem.format)),
               scales_text(problem.format), '\n');
@@ -112,6 +113,7 @@ AttentionInputs::AttentionInputs(const char* function, AttentionKind kind, const
   call_.problem.dtype = q.dtype;
   call_.problem.tokens = static_cast<int>(q.shape[0]);
   call_.problem.heads = static_cast<int>(q.shape[1]);
+  call_.problem.batch_invariant = options.batch_invariant;
   call_.scale = options.scale;
   note({"q", q});
   if (options.sinks) {

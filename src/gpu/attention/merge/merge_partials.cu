@@ -225,6 +225,7 @@ __global__ void __launch_bounds__(threads, resident_blocks)
 
 void launch_merge_partials(const AttentionCall& call, const StreamKSchedule& schedule,
                            const Partials& partials) {
+  if (schedule.spread_segments > 0) return launch_fold_segments(call, schedule, partials);
   const MergeParams params{schedule,           partials,
                            call.out,           FastDivmod(call.problem.value_dim / vector_values),
                            call.problem.heads, call.sinks};

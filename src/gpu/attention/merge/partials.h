@@ -15,7 +15,8 @@ template <DType Type>
 inline constexpr float max_offset = Type == DType::fp16 ? 7 : 0;
 
 /// A partial result is a tile's output rows, normalised and in q's dtype, with their base-2 log-sum-exps.
-/// Each block has two, and writes one `MergeTask`.
+/// Each block has two, and writes one `MergeTask`. Or there is one for each spread segment, which is then
+/// named by its first row: `rows` is 1.
 struct Partials {
   uint16_t* values = nullptr;
   float* lses = nullptr;
@@ -30,12 +31,13 @@ struct Partials {
   bool transposed = false;
 
   static int rows_of(const AttentionProblem& problem, AttentionTile tile) {
-    return std::min(tile.rows, problem.tokens * problem.group());
+    return problem.batch_invariant ? tile.rows : std::min(tile.rows, problem.tokens * problem.group());
   }
 
-  static Partials of(const AttentionCall& call, AttentionTile tile) {
+  static Partials of(const AttentionCall& call, const StreamKSchedule& schedule) {
     return {call.region<uint16_t>(Region::partial_outputs), call.region<float>(Region::partial_lses),
-            call.region<MergeTask>(Region::merge_tasks), rows_of(call.problem, tile), call.problem.value_dim};
+            call.region<MergeTask>(Region::merge_tasks),
+            schedule.batch_invariant ? 1 : rows_of(call.problem, schedule.tile), call.problem.value_dim};
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE float& lse(int partial, int row, int kv_head = 0) const {
@@ -68,5 +70,9 @@ TURNOUT_HOST_DEVICE void store_vector(void* row, int index, Uint4 pairs, bool tr
 /// so the kernel before it must be the call's first, and fence its `MergeTask`s before it allows that.
 void launch_merge_partials(const AttentionCall& call, const StreamKSchedule& schedule,
                            const Partials& partials);
+
+/// What that does for a schedule that spreads its segments.
+void launch_fold_segments(const AttentionCall& call, const StreamKSchedule& schedule,
+                          const Partials& partials);
 
 }  // namespace turnout::gpu

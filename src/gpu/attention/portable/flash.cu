@@ -24,6 +24,10 @@ class PageLookup {
       entry_ = params_.entry_of<C::is_mla>(split_.request, position_);
   }
 
+  __device__ void skip_before_window() {
+    if (position_ < params_.schedule.first_key_of(split_)) entry_ = -1;
+  }
+
   __device__ void publish(typename C::SharedStorage& shared, int buffer) const {
     if (thread_index() >= round_up(C::keys, warp_size)) return;
     const KeyLocation location = params_.locate<C::is_mla>(position_, entry_);
@@ -45,6 +49,7 @@ __device__ __forceinline__ void attend_split(const AttentionParams& params, cons
   const AttentionProblem& problem = params.problem;
   PageLookup<C> lookup(params, split);
   lookup.look_up(split.keys.begin);
+  if constexpr (!C::is_mla) lookup.skip_before_window();
   FlashMainloop<C> mainloop(params, split, shared);
   typename C::KeyLoader keys;
   typename C::ValueLoader values;

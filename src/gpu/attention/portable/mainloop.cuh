@@ -1,6 +1,7 @@
 // The portable attention kernel's sizes, and one wave's QK GEMM, online softmax, PV GEMM and epilogue.
 #pragma once
 
+#include "gpu/attention/merge/fold.cuh"
 #include "gpu/attention/portable/loader.cuh"
 #include "gpu/attention/scheduler/range_search.cuh"
 #include "gpu/attention/slow_paths/recompute.cuh"
@@ -50,7 +51,7 @@ struct FlashConfig {
     /// These two are double-buffered: for the tile in shared memory, and for the next.
     KeyLocation locations[2][keys];
     uint32_t valid[2][2];
-    BlockRange<threads> range;
+    BlockRange<threads, Invariance::optional> range;
   };
   static_assert(sizeof(SharedStorage) <= shape.shared_bytes());
 };
@@ -129,9 +130,23 @@ class FlashMainloop {
     constexpr int columns = C::value_steps * tile_side;
     if (any_in_wave(!is_finite(probe)))
       Recomputation<true, C::is_mla>(params_, split_, first_key, slice_ * columns, columns).run(first_row_);
+    if (split_.fold != Fold::none) fold();
   }
 
  private:
+  /// The lanes that share some rows divide them. It takes the stored log-sum-exps, which may be recomputed.
+  __device__ __forceinline__ void fold() const {
+    constexpr int row_lanes = 4 / lane_rows;
+    constexpr int vectors = C::value_steps * tile_side / 8;
+    __syncthreads();
+    const int quarter = no_hoist(matrix::own_quarter());
+    const int row = first_row_ + matrix::own_row(quarter / row_lanes);
+    const RowPart<vectors / row_lanes, row_lanes> part{
+        row, slice_ * vectors + quarter % row_lanes,
+        load_cache_global(&params_.partials.lse(split_.partial, min(row, split_.rows.count - 1)))};
+    fold_stored<C::dtype, C::threads, C::segment_floats, 2>(params_, split_, part);
+  }
+
   __device__ __forceinline__ void normalize(float (&factors)[lane_rows], float (&lses)[lane_rows]) const {
     const float value_scale = params_.value_scale.of(split_.rows.kv_head);
 #pragma unroll

@@ -5,9 +5,11 @@
 namespace turnout::gpu::portable {
 
 void add_attention_rows(KernelTables& tables) {
-  const auto describe = [](const AttentionProblem& /*problem*/,
-                           const DeviceFacts& /*device*/) -> std::string {
-    return "QK and PV GEMMs by warp-level MMA, scheduled on the device by stream-K; merge the split tiles";
+  const auto describe = [](const AttentionProblem& problem, const DeviceFacts& device) {
+    const auto schedule =
+        StreamKSchedule::of(problem, {}, flash_shape(problem).tile(), flash_blocks(problem, device));
+    return std::string("QK and PV GEMMs by warp-level MMA, scheduled on the device by stream-K") +
+           schedule.merge_text();
   };
   const auto lay_out = [](const AttentionProblem& problem, const DeviceFacts& device,
                           WorkspaceLayout& layout) {

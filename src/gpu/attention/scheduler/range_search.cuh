@@ -66,7 +66,7 @@ class RangeSearch {
 
 /// The portable kernels' search and iterator, kept in shared memory to save registers. All the block's
 /// threads call `start` and `next`, which synchronise them.
-template <int Threads>
+template <int Threads, Invariance Built = Invariance::never>
 class BlockRange {
  public:
   /// Writes the block's entry of `merge_tasks`, unless that is null.
@@ -75,15 +75,19 @@ class BlockRange {
     if (thread_index() != 0) return;
     const int block = static_cast<int>(blockIdx.x);
     range_ = RangeIterator(schedule, block, search_.start());
-    if (merge_tasks != nullptr)
-      merge_tasks[block] = RangeIterator::merge_task(schedule, block, search_.start());
+    if (Built != Invariance::never) split_.fold = Fold::none;
+    if (merge_tasks != nullptr) {
+      merge_tasks[block] = schedule.is_invariant(Built)
+                               ? MergeTask{}
+                               : RangeIterator::merge_task(schedule, block, search_.start());
+    }
     __threadfence();
   }
 
   /// Returns false at the end of the range.
   __device__ bool next(const StreamKSchedule& schedule) {
     __syncthreads();
-    if (thread_index() == 0) more_ = range_.next(schedule, search_.start(), split_);
+    if (thread_index() == 0) more_ = range_.next<true, Built>(schedule, search_.start(), split_);
     __syncthreads();
     return more_;
   }

@@ -8,6 +8,9 @@
 //
 // Ranges that lie far apart read different keys, and a long request's outgrow L2. So most of a long request
 // is done first, in rounds: each block group takes one pair of tile groups, and all start at the same key.
+//
+// Under `batch_invariant` a tile is cut only where a segment of `SegmentGrid` starts, and each segment is a
+// split.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +19,7 @@
 #include <numeric>
 
 #include "base/calls/attention.h"
+#include "gpu/attention/scheduler/segment_grid.h"
 #include "gpu/runtime/aligned_count.h"
 #include "gpu/runtime/fast_divmod.h"
 
@@ -34,14 +38,14 @@ struct AttentionTile {
 /// Above the cost of any tile group.
 inline constexpr int max_tile_cost = 2 * max_positions;
 
-/// The tensor cores truncate as they accumulate, so values of one sign lose about 2^-28 of their sum for each
-/// key: 5e-3 over 2^20 keys, on an H100. A split with more keys than this is accumulated in segments.
+/// A split with more keys than this is accumulated in segments.
 inline int segment_keys_of(const AttentionProblem& problem) {
-  const int keys = problem.dtype == DType::fp16 ? 1 << 14 : 1 << 18;
+  const int keys = 1 << max_segment_bits(problem.dtype);
   return problem.max_keys > keys ? keys : max_tile_cost;
 }
 
 inline bool may_have_segments(const AttentionProblem& problem) {
+  if (problem.batch_invariant) return SegmentGrid::of(problem).count_below(problem.max_keys) > 1;
   return segment_keys_of(problem) < max_tile_cost;
 }
 
@@ -52,6 +56,12 @@ struct TileRows {
   int count = 0;
   int kv_head = 0;
 };
+
+/// Under `batch_invariant`, a split's place among the segments that one block folds in turn.
+enum class Fold : uint8_t { none, first, middle, last };
+
+/// Which calls a kernel is compiled for: those without `batch_invariant`, those with it, or both.
+enum class Invariance : uint8_t { never, always, optional };
 
 /// A tile of rows, and those of its keys that fall in one block's range. That may be all of them.
 struct Split {
@@ -69,6 +79,7 @@ struct Split {
   /// a result, and only it can have `is_first`.
   bool continues = false;
   bool resumes = false;
+  Fold fold = Fold::none;
 };
 
 /// The tile that a block's range starts inside. Its partial results are the second of `first_block`, then the
@@ -136,6 +147,10 @@ struct StreamKSchedule {
   int extra_start = 0;
   /// If not negative, short and equal requests are each split 2 to this power ways.
   int short_split_bits = -1;
+  bool batch_invariant = false;
+  SegmentGrid grid = {};
+  /// Of `spread_segments_of`. If it is 0, one block takes all of a batch-invariant tile.
+  int spread_segments = 0;
 
   /// For at most `blocks` blocks, which should all be resident.
   static StreamKSchedule of(const AttentionProblem& problem, const Requests& requests, AttentionTile tile,
@@ -163,12 +178,23 @@ struct StreamKSchedule {
             blocks / blocks_per_group,
             blocks / blocks_per_group,
             segment_keys_of(problem),
-            problem.extra_start};
+            problem.extra_start,
+            -1,
+            problem.batch_invariant,
+            SegmentGrid::of(problem),
+            spread_segments_of(problem, blocks * tile.rows)};
   }
 
   /// Whether the requests average one tile group for each KV head, and so read each key once.
   [[nodiscard]] bool is_decode() const {
     return int64_t{tokens} * gqa_group.value() <= int64_t{request_count} * tile_group_rows.value();
+  }
+
+  /// For `explain`.
+  [[nodiscard]] const char* merge_text() const {
+    if (!batch_invariant) return "; merge the split tiles";
+    return spread_segments > 0 ? "; fold each tile's stored segments in order"
+                               : ", with each tile whole in one block";
   }
 
   /// Lets a few block groups idle where equal requests then need no splits, which would cost more.
@@ -184,6 +210,11 @@ struct StreamKSchedule {
   void align_short_requests() {
     if (request_count > 0 && request_count <= block_groups)
       short_split_bits = std::bit_width<unsigned>(std::min(block_groups / request_count, tile.keys)) - 1;
+  }
+
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool is_invariant(Invariance built) const {
+    return built == Invariance::always ||
+           (built == Invariance::optional && __builtin_expect(batch_invariant, 0));
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE int blocks() const { return blocks_per_group * block_groups; }
@@ -208,12 +239,24 @@ struct StreamKSchedule {
     return tile_keys.divide(keys.end - keys.begin + tile.keys - 1);
   }
 
+  /// The row of `Partials` at which a spread segment of `rows` starts.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int spread_row(const TileRows& rows, int segment) const {
+    return ((rows.kv_head * spread_segments + segment) * tokens + rows.first_token) * gqa_group.value() +
+           rows.first_row;
+  }
+
   /// The keys that any of a request's rows from `first_row` up to `end_row` sees.
   [[nodiscard]] TURNOUT_HOST_DEVICE KeyRange keys_of(const Request& request, int first_row,
                                                      int end_row) const {
     const int last_key = requests.last_key(requests.position_of(request, gqa_group.divide(end_row - 1)));
     return {visible_keys(requests.position_of(request, gqa_group.divide(first_row)), window, max_keys).begin,
             visible_keys(last_key, window, max_keys).end};
+  }
+
+  /// No key before this is read. A batch-invariant split starts at a multiple of `tile.keys`, and so may
+  /// start before its window.
+  [[nodiscard]] TURNOUT_HOST_DEVICE int first_key_of(const Split& split) const {
+    return window > 0 ? split.first_position + gqa_group.divide(split.rows.first_row) + 1 - window : 0;
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE Request request_at(int index) const {
@@ -326,6 +369,7 @@ class RangeIterator {
     index_ = 2 * (block / schedule.blocks_per_group - schedule.block_groups + 1);
   }
 
+  /// A batch-invariant schedule has none.
   static TURNOUT_HOST_DEVICE MergeTask merge_task(const StreamKSchedule& schedule, int block,
                                                   const BlockStart& start) {
     RangeIterator at(schedule, block, {});
@@ -339,7 +383,7 @@ class RangeIterator {
   }
 
   /// Returns false at the end of the range.
-  template <bool MaySegment = true>
+  template <bool MaySegment = true, Invariance Built = Invariance::never>
   TURNOUT_HOST_DEVICE bool next(const StreamKSchedule& schedule, const BlockStart& start, Split& split) {
     while (left_ > 0 || next_round(schedule, start)) {
       if (index_ == cost_.tile_groups * schedule.head_steps) {
@@ -350,6 +394,10 @@ class RangeIterator {
       }
       const int tile_group = cost_.tile_group_at(index_);
       const int cost = cost_.of(tile_group);
+      if (schedule.is_invariant(Built)) {
+        if (take_segment(schedule, tile_group, cost, split)) return true;
+        continue;
+      }
       const int from = covered_;
       const int first = from - segmented_;
       split.resumes = first < from;
@@ -374,7 +422,57 @@ class RangeIterator {
     return false;
   }
 
+  /// Whether the next split has the rows of the last.
+  [[nodiscard]] TURNOUT_HOST_DEVICE bool is_within_tile() const { return segmented_ > 0; }
+
  private:
+  /// Under `batch_invariant`. Returns false if the range has no segment of this tile.
+  TURNOUT_HOST_DEVICE bool take_segment(const StreamKSchedule& schedule, int tile_group, int cost,
+                                        Split& split) {
+    const int to = left_ < cost - covered_ ? covered_ + static_cast<int>(left_) : cost;
+    split.rows = rows(schedule, tile_group);
+    split.request = request_;
+    split.first_position = cost_.request.first_position;
+    const KeyRange keys =
+        schedule.keys_of(cost_.request, split.rows.first_row, split.rows.first_row + split.rows.count);
+    const int segment = segmented_ > 0 ? segmented_ : segment_at(schedule, keys, covered_, cost);
+    const int end = split.rows.count > 0 ? segment_at(schedule, keys, to, cost) : 0;
+    segmented_ = schedule.grid.after(segment, keys.begin);
+    const bool ends = segmented_ >= end;
+    split.keys = schedule.grid.part_of(keys, segment);
+    split.keys.begin &= -schedule.tile.keys;
+    split.is_first = segment == 0;
+    split.continues = split.resumes = false;
+    split.fold = Fold::none;
+    if (schedule.spread_segments > 0) {
+      split.partial = segment < end ? schedule.spread_row(split.rows, segment) : -1;
+    } else {
+      split.fold =
+          ends ? (split.is_first ? Fold::none : Fold::last) : (split.is_first ? Fold::first : Fold::middle);
+      split.partial = split.fold == Fold::none ? -1 : block_ * schedule.tile.rows;
+    }
+    if (ends) {
+      left_ -= to - covered_;
+      covered_ = segmented_ = 0;
+      ++index_;
+    }
+    return segment < end;
+  }
+
+  /// The first of a tile's segments that is left once `spent` of its `cost` is spent. A segment, or a tile
+  /// that is not spread, goes to the range that has its middle.
+  static TURNOUT_HOST_DEVICE int segment_at(const StreamKSchedule& schedule, KeyRange keys, int spent,
+                                            int cost) {
+    if (spent == 0) return 0;
+    const int count = schedule.grid.count_below(keys.end);
+    if (spent == cost || schedule.spread_segments == 0) return 2 * spent > cost ? count : 0;
+    const float fraction = static_cast<float>(spent) / static_cast<float>(cost);
+    const int key = keys.begin + static_cast<int>(fraction * static_cast<float>(keys.end - keys.begin));
+    const int segment = schedule.grid.index_of(key);
+    const KeyRange part = schedule.grid.part_of(keys, segment);
+    return clamped(2 * key > part.begin + part.end ? segment + 1 : segment, 0, count);
+  }
+
   /// After the last round, it enters the range. Returns whether there is any work left.
   TURNOUT_HOST_DEVICE bool next_round(const StreamKSchedule& schedule, const BlockStart& start) {
     if (index_ > cost_.in_rounds) return false;
@@ -422,6 +520,8 @@ class RangeIterator {
   RequestCost cost_;
   int index_ = 0;
   /// How much of the current tile group's cost is covered, and how much of that by this block's own segments.
+  /// Under `batch_invariant`: how much earlier ranges cover, and the next segment unless it is the block's
+  /// first.
   int covered_ = 0;
   int segmented_ = 0;
 };

@@ -1,26 +1,13 @@
 // The epilogue of Hopper's attention kernels: it stores a split's rows, and enters the slow paths.
 #pragma once
 
+#include "gpu/attention/merge/fold.cuh"
 #include "gpu/attention/slow_paths/recompute.cuh"
 #include "gpu/attention/slow_paths/segments.cuh"
 #include "gpu/attention/sm90/softmax.cuh"
+#include "gpu/runtime/quad_transpose.cuh"
 
 namespace turnout::gpu::sm90 {
-
-/// Lane t of each quad (four lanes) gets every lane's word t.
-__device__ __forceinline__ void transpose_in_quads(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const bool upper = (lane_index() & bit) != 0;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if ((low & bit) != 0) continue;
-      const uint32_t got = __shfl_xor_sync(full_mask, upper ? words[low] : words[low | bit], bit);
-      words[low] = upper ? got : words[low];
-      words[low | bit] = upper ? words[low | bit] : got;
-    }
-  }
-}
 
 __device__ __forceinline__ void store_lse(const HopperParams& params, const Split& split, int row,
                                           float lse) {
@@ -85,6 +72,24 @@ __device__ __forceinline__ void finish_split(const HopperParams& params, const S
   const bool non_finite = any_non_finite(acc);
   store(factors);
   if (non_finite) Recomputation(params, split, first_key, first_column, 2 * Count).run(first_row);
+}
+
+/// `finish_split` under `batch_invariant`. In the fold, a quad's lanes take its two rows in pairs.
+template <int Threads, DType Type, int Count, class Store>
+__device__ __forceinline__ void finish_segment(const HopperParams& params, const Split& split, int first_row,
+                                               int first_column, const float (&acc)[Count],
+                                               RowFactors factors, const float (&lses)[2], Store store) {
+  const bool non_finite = any_non_finite(acc);
+  store(factors);
+  if (non_finite) Recomputation(params, split, split.keys.begin, first_column, 2 * Count).run(first_row);
+  if (!any_in_wave(split.fold != Fold::none)) return;
+  __syncwarp();
+  const int lane = reread_thread_index() % warp_size;
+  const int half = lane % 4 / 2;
+  const RowPart<Count / 8, 2> part{first_row + lane / 4 + 8 * half, first_column / 8 + lane % 2,
+                                   half == 0 ? lses[0] : lses[1]};
+  fold_stored<Type, Threads, segment_floats, Count == 32 ? 4 : 8>(params, split, part);
+  __syncwarp();
 }
 
 }  // namespace turnout::gpu::sm90

@@ -54,7 +54,8 @@ struct HopperParams : AttentionParams {
   static HopperParams of(const AttentionCall& call, const StreamKSchedule& schedule) {
     const AttentionProblem& problem = call.problem;
     HopperParams params{AttentionParams::of(call, schedule)};
-    params.partials.transposed = problem.value_dim % 32 == 0;
+    params.partials.transposed =
+        problem.value_dim % 32 == 0 && (!problem.batch_invariant || schedule.spread_segments > 0);
     // The tokens of a sparse prefill choose from the same keys. A smaller batch is taken for a decode.
     const bool rereads_keys =
         problem.kind == AttentionKind::sparse_mla && problem.tokens > 2 * call.device.multiprocessors;
@@ -98,8 +99,9 @@ struct WgmmaParams : HopperParams {
   TmaCache key_tma;
   TmaCache value_tma;
 
-  __device__ void publish_merge_task(const BlockStart& start) const {
-    publish(RangeIterator::merge_task(schedule, static_cast<int>(blockIdx.x), start));
+  __device__ void publish_merge_task(const BlockStart& start, bool invariant) const {
+    publish(invariant ? MergeTask{}
+                      : RangeIterator::merge_task(schedule, static_cast<int>(blockIdx.x), start));
   }
 };
 

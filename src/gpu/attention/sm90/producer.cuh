@@ -51,6 +51,11 @@ class KeyLookup {
     return LaneKey::of(params, params.schedule.sparse, position_, entry_);
   }
 
+  /// For the first tile.
+  __device__ void skip_before(int first_key) {
+    if (position_ < first_key) entry_ = -1;
+  }
+
   __device__ void advance(const LoadParams& params) {
     position_ += params.schedule.tile.keys;
     entry_ = next_entry_;
@@ -137,25 +142,29 @@ __device__ inline LaneRow lane_query(const LoadParams& params, const TileRows& r
 
 /// A `Loader` has `lane_key_row()`, `load_queries(split)` and `step(split, key, starts, finishes)`. A step
 /// starts to load the tile of `key`, and finishes the one started `lag` steps before.
-template <bool MaySegment = true, class Lookup = KeyLookup, class Params, class Loader>
+template <bool MaySegment = true, Invariance Built = Invariance::never, class Lookup = KeyLookup,
+          class Params, class Loader>
 __device__ __forceinline__ void produce(const Params& params, const BlockStart& start, SplitPipeline& splits,
-                                        Loader loader) {
+                                        Loader loader, int lead = 1) {
   RangeIterator range(params.schedule, static_cast<int>(blockIdx.x), start);
   RangeIterator& saved = splits.ranges[warp_index()];
   uint32_t count = 0;
-  for (Split split; range.template next<MaySegment>(params.schedule, start, split); ++count, range = saved) {
+  bool has_queries = false;
+  for (Split split; range.template next<MaySegment, Built>(params.schedule, start, split);
+       ++count, range = saved, has_queries = params.schedule.is_invariant(Built) && range.is_within_tile()) {
     __syncwarp();
     if (lane_index() == 0) saved = range;
     __syncwarp();
     Lookup lookup(params, split, loader.lane_key_row());
     if (threadIdx.x == 0) splits.write(count, split);
     const int tiles = params.schedule.key_tiles(split.keys);
-    // A stage of keys is released before the queries are, so later splits start with their keys.
-    const int queries_step = count == 0 || tiles < 2 ? 0 : 1 + Loader::lag;
+    if constexpr (Built == Invariance::always) lookup.skip_before(params.schedule.first_key_of(split));
+    // Stages are released before the queries are, so later splits start with `lead` tiles of keys.
+    const int queries_step = count == 0 || tiles <= lead ? 0 : lead + Loader::lag;
     for (int step = 0; step == 0 || step < tiles + Loader::lag; ++step) {
       if (step == queries_step) {
         splits.send(count, [&](Mbarrier& full) TURNOUT_INLINE {
-          loader.load_queries(split);
+          if (!has_queries) loader.load_queries(split);
           full.arrive_on_cp_async();
         });
       }

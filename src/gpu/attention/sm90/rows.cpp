@@ -11,11 +11,16 @@
 namespace turnout::gpu::sm90 {
 namespace {
 
+constexpr const char* not_invariant = "batch_invariant needs one kernel for prefill and decode";
+
 const char* paged_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (problem.kind != AttentionKind::paged) return "it does not run MLA";
   if (problem.format == CacheFormat::e4m3fnuz) return "it does not read e4m3fnuz";
-  return paged::head_size_of(problem) < paged::head_sizes.size() ? nullptr : "its largest head size is 256";
+  if (paged::head_size_of(problem) < paged::head_sizes.size()) return nullptr;
+  return problem.batch_invariant && problem.dtype == DType::fp16
+             ? "with batch_invariant in float16, its largest head size is 128"
+             : "its largest head size is 256";
 }
 
 const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
@@ -23,6 +28,8 @@ const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& devi
   if (problem.kind == AttentionKind::paged) return "it runs only MLA";
   if (problem.format == CacheFormat::e4m3fnuz) return "it does not read e4m3fnuz";
   if (problem.value_dim != 512 && problem.value_dim != 256) return "latent must be 512 or 256";
+  if (problem.batch_invariant && (problem.value_dim != 512 || problem.dtype != DType::bf16))
+    return "batch_invariant needs a latent of 512 in bfloat16";
   if (problem.key_dim - problem.value_dim > mla::max_rope) return "rope must be at most 64";
   if (problem.format == CacheFormat::e4m3_groups && problem.dtype != DType::bf16)
     return "a cache with rope values in bfloat16 needs q in bfloat16";
@@ -37,6 +44,7 @@ const char* mla_refuses(const AttentionProblem& problem, const DeviceFacts& devi
 const char* decode_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   const bool is_paged = problem.kind == AttentionKind::paged;
   if (const char* reason = (is_paged ? paged_refuses : mla_refuses)(problem, device)) return reason;
+  if (problem.batch_invariant) return not_invariant;
   if (!decode_attention::has_sizes_for(problem)) {
     return is_paged ? "keys and values must both have 64 or 128 channels, and neighbouring KV heads must "
                       "fill 512 bytes"
@@ -64,6 +72,7 @@ const char* decode_defers(const AttentionProblem& problem, const DeviceFacts& de
 
 const char* short_refuses(const AttentionProblem& problem, const DeviceFacts& device) {
   if (const char* reason = paged_refuses(problem, device)) return reason;
+  if (problem.batch_invariant) return not_invariant;
   if (problem.format != CacheFormat::plain) return "it takes only a 16-bit cache";
   if (problem.key_dim != problem.value_dim || (problem.key_dim != 64 && problem.key_dim != 128))
     return "keys and values must both have 64 or 128 channels";
@@ -99,6 +108,7 @@ const char* gather_refuses(const AttentionProblem& problem, const DeviceFacts& d
   if (device.compute_capability != 90) return "it needs a Hopper GPU";
   if (!takes_key_lists(problem) || problem.format != CacheFormat::plain)
     return "it takes only sparse_mla over at most 262144 rows of 512 bfloat16";
+  if (problem.batch_invariant) return not_invariant;
   return problem.heads > gather::max_heads ? "it takes at most 16 heads" : nullptr;
 }
 
@@ -124,7 +134,7 @@ AttentionTile wgmma_tile(const AttentionProblem& problem) {
 /// All the rows have one layout, since fewer tokens or requests can move the choice either way.
 void lay_out(const AttentionProblem& problem, const DeviceFacts& device, WorkspaceLayout& layout) {
   int rows = Partials::rows_of(problem, wgmma_tile(problem));
-  if (decode_attention::has_sizes_for(problem))
+  if (decode_attention::has_sizes_for(problem) && !problem.batch_invariant)
     rows = std::max(rows, decode_attention::heads_per_block_of(problem) *
                               Partials::rows_of(problem, decode_attention::tile_of(problem)));
   lay_out_attention(problem, device.multiprocessors, rows, segment_floats, layout);
@@ -138,7 +148,7 @@ std::string steps_text(const char* instruction, const StreamKSchedule& schedule,
   if (kv_heads > 1) text << " of " << kv_heads << " KV heads";
   text << ", scheduled on the device as " << schedule.block_groups << " stream-K ranges";
   if (schedule.blocks_per_group > 1) text << " for " << schedule.blocks_per_group << " blocks each";
-  if (may_split) text << "; merge the split tiles";
+  if (may_split) text << schedule.merge_text();
   return text.str();
 }
 

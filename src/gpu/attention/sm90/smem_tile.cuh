@@ -119,8 +119,9 @@ struct alignas(1024) SmemTile {
   template <class Convert>
   __device__ __forceinline__ void store_converted(int first_row, int panel, uint4 codes, Convert pair) {
     const int at = fp8_index(first_row);
+    const int beside = (fp8_index(0) ^ 1) + first_row * 8;  // `at ^ 1` would take a register for each row
     vectors[panel][at] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
-    vectors[panel][at ^ 1] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
+    vectors[panel][beside] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
   }
 
   /// Converts all the codes that this thread copied to 16-bit values.

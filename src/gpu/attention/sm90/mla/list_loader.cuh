@@ -20,6 +20,9 @@ class ListLookup {
     return params.listed_key(position_, entry_, first_end_);
   }
 
+  /// Lists have no window.
+  __device__ void skip_before(int /*first_key*/) {}
+
   __device__ void advance(const WgmmaParams& params) {
     position_ += keys;
     entry_ = next_entry_;

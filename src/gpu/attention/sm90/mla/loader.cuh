@@ -85,6 +85,8 @@ struct Fp8Loader : Loader<C> {
     load(0);
     acquire_low();
     convert(1, early, fp8_panels);
+    // The two paths add in different orders, and a dense tile has keys that only its later tokens see.
+    non_power_of_two |= C::invariant && !params.schedule.sparse;
     if constexpr (C::group_scales) shared.significands[state.index].finish(non_power_of_two);
     fence_proxy_async();
     shared.high_pipeline.producer_commit(state);

@@ -88,7 +88,9 @@ __device__ __forceinline__ void finish_half(const WgmmaParams& params, const Spl
     store_split<C::type>(params, split, warp_row(), first_column, acc, last,
                          first_column > 0 ? lses : nullptr);
   };
-  if constexpr (C::slow_paths) {
+  if constexpr (C::slow_paths && C::invariant) {
+    finish_segment<C::threads, C::type>(params, split, warp_row(), first_column, acc, factors, lses, store);
+  } else if constexpr (C::slow_paths) {
     finish_split<C::threads>(params, split, warp_row(), first_column, acc, factors, lses, store);
   } else {
     store(factors);
@@ -239,13 +241,15 @@ __device__ __forceinline__ void pv_warpgroup(const WgmmaParams& params, SharedSt
 
 template <class C>
 __device__ __forceinline__ void producer_warpgroup(const WgmmaParams& params, SharedStorage<C>& shared) {
+  constexpr Invariance built = C::invariant ? Invariance::always : Invariance::never;
   if constexpr (C::key_lists) {
     using Chosen = std::conditional_t<C::e8m0, E8m0Loader<C>, ListLoader<C>>;
-    produce<false, ListLookup>(params, shared.search.start(), shared.splits, Chosen{{params, shared}});
+    produce<false, built, ListLookup>(params, shared.search.start(), shared.splits, Chosen{{params, shared}});
   } else if (C::group_scales || params.problem.format == CacheFormat::e4m3) {
-    produce<C::slow_paths>(params, shared.search.start(), shared.splits, Fp8Loader<C>{{params, shared}});
+    produce<C::slow_paths, built>(params, shared.search.start(), shared.splits,
+                                  Fp8Loader<C>{{params, shared}});
   } else {
-    produce<C::slow_paths>(params, shared.search.start(), shared.splits, Loader<C>{params, shared});
+    produce<C::slow_paths, built>(params, shared.search.start(), shared.splits, Loader<C>{params, shared});
   }
 }
 
@@ -264,7 +268,7 @@ __global__ void __launch_bounds__(C::threads, 1) mla_kernel(const __grid_constan
     qk_warpgroup(params, shared);
   } else {
     setmaxnreg_inc<C::pv_registers>();
-    if (threadIdx.x == C::threads - 1) params.publish_merge_task(shared.search.start());
+    if (threadIdx.x == C::threads - 1) params.publish_merge_task(shared.search.start(), C::invariant);
     pv_warpgroup(params, shared);
   }
 }
@@ -275,23 +279,34 @@ void launch_for(const AttentionCall& call) {
                                                 C::key_lists ? lists_tile : tile, C::threads);
 }
 
-template <bool GroupScales>
+template <bool GroupScales, bool Invariant>
 void launch_bf16_512(const AttentionCall& call) {
-  // A tile of one token's heads masks no key that it reads, so it needs no recomputation.
-  if (call.problem.heads % tile.rows == 0 && !may_have_segments(call.problem))
-    return launch_for<Config<DType::bf16, 512, false, GroupScales>>(call);
-  launch_for<Config<DType::bf16, 512, true, GroupScales>>(call);
+  // One more kernel would save the other calls at most 3 us.
+  if constexpr (!(GroupScales && Invariant)) {
+    // A tile of one token's heads masks no key that it reads, so it needs no recomputation.
+    const bool spreads = spread_segments_of(call.problem, call.device.multiprocessors * tile.rows) > 0;
+    if (call.problem.heads % tile.rows == 0 && (spreads || !may_have_segments(call.problem)))
+      return launch_for<Config<DType::bf16, 512, false, GroupScales, Invariant>>(call);
+  }
+  launch_for<Config<DType::bf16, 512, true, GroupScales, Invariant>>(call);
+}
+
+template <bool Invariant>
+void launch_for_format(const AttentionCall& call) {
+  if (call.problem.format == CacheFormat::e4m3_e8m0) return launch_for<ListsConfig<true, Invariant>>(call);
+  if (takes_key_lists(call.problem)) return launch_for<ListsConfig<false, Invariant>>(call);
+  if (call.problem.format == CacheFormat::e4m3_groups) return launch_bf16_512<true, Invariant>(call);
+  launch_bf16_512<false, Invariant>(call);
 }
 
 }  // namespace
 
 void run(const AttentionCall& call) {
-  if (call.problem.format == CacheFormat::e4m3_e8m0) return launch_for<ListsConfig<true>>(call);
-  if (takes_key_lists(call.problem)) return launch_for<ListsConfig<false>>(call);
-  if (call.problem.format == CacheFormat::e4m3_groups) return launch_bf16_512<true>(call);
-  with_dtype(call.problem.dtype, [&](auto type) {
-    if (call.problem.value_dim != 512) return launch_for<Config<type.value, 256>>(call);
-    if (type.value == DType::bf16) return launch_bf16_512<false>(call);
+  const AttentionProblem& problem = call.problem;
+  if (problem.batch_invariant) return launch_for_format<true>(call);
+  if (problem.dtype == DType::bf16 && problem.value_dim == 512) return launch_for_format<false>(call);
+  with_dtype(problem.dtype, [&](auto type) {
+    if (problem.value_dim != 512) return launch_for<Config<type.value, 256>>(call);
     launch_for<Config<DType::fp16, 512>>(call);
   });
 }

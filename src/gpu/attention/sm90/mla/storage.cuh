@@ -6,9 +6,11 @@
 namespace turnout::gpu::sm90::mla {
 
 /// `SlowPaths` compiles in segments and recomputation, whose code costs a short call 2 to 3 us even when
-/// unused. `GroupScales` is for the cache with four scales a key.
-template <DType Type, int Latent, bool SlowPaths = true, bool GroupScales = false>
+/// unused. `GroupScales` is for the cache with four scales a key. With `Invariant`, the fold replaces those
+/// segments.
+template <DType Type, int Latent, bool SlowPaths = true, bool GroupScales = false, bool Invariant = false>
 struct Config {
+  static constexpr bool invariant = Invariant;
   static constexpr bool slow_paths = SlowPaths;
   static constexpr bool group_scales = GroupScales;
   static constexpr bool key_lists = false;
@@ -32,11 +34,11 @@ struct Config {
 };
 
 /// For the problems of `takes_key_lists`, over 16-bit rows or `E8m0Row`s.
-template <bool E8m0>
-struct ListsConfig : Config<DType::bf16, E8m0Row::dim, false> {
+template <bool E8m0, bool Invariant>
+struct ListsConfig : Config<DType::bf16, E8m0Row::dim, false, false, Invariant> {
   static constexpr bool key_lists = true;
   static constexpr bool e8m0 = E8m0;
-  using Rows = SmemTile<keys, latent_panels>;
+  using Rows = SmemTile<keys, E8m0Row::dim / 64>;
 };
 
 /// What the QK warpgroup passes to the PV warpgroup, thread by thread: a tile's P with the factors that

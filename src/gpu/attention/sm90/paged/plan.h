@@ -12,8 +12,14 @@ struct HeadSize {
   int key_dim;
   int value_dim;
 
+  /// `batch_invariant` has fewer sizes, since each takes long to compile.
+  [[nodiscard]] constexpr bool is_built(DType dtype, bool batch_invariant) const {
+    return !batch_invariant || (dtype == DType::bf16 ? key_dim == value_dim : key_dim == 128);
+  }
+
   [[nodiscard]] constexpr bool holds(const AttentionProblem& problem) const {
-    return problem.key_dim <= key_dim && problem.value_dim <= value_dim;
+    return is_built(problem.dtype, problem.batch_invariant) && problem.key_dim <= key_dim &&
+           problem.value_dim <= value_dim;
   }
 };
 
