@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -101,6 +102,10 @@ class Backend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return not cls.is_sparse()  # The indexer, which is vLLM's, makes no such promise.
+
+    @classmethod
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
     ) -> str | None:
@@ -146,12 +151,16 @@ class PagedImpl(AttentionImpl):
             raise ValueError(f"This layer's attention is {attn_type}; Turnout's is decoder attention.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = scale, kv_cache_dtype, sinks
-        self._window, self._softcap = sliding_window, logits_soft_cap or None
+        self._options = {
+            "window": sliding_window,
+            "softcap": logits_soft_cap or None,
+            "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        }
 
     @property
     def options(self) -> dict[str, Any]:
         """The keywords of `attention`, but for the caches' scales."""
-        return {"scale": self.scale, "window": self._window, "sinks": self.sinks, "softcap": self._softcap}
+        return {"scale": self.scale, "sinks": self.sinks} | self._options
 
     def caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The keys and the values as Turnout takes them, and their scales."""

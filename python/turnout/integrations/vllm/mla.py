@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
@@ -58,9 +59,11 @@ class LatentImpl:
         self.sinks = sinks
         self.supports_quant_query_input = False
         self._has_one_scale = self.kv_cache_dtype in ("fp8", "fp8_e4m3")
-        # vLLM's expanded form has no sinks, and it gathers only some rows from the cache.
+        self.batch_invariant = envs.VLLM_BATCH_INVARIANT
+        # vLLM's expanded form has no sinks, gives other bits, and gathers only some rows from the cache.
         self.supports_dense_mha_prefill = (
             sinks is None
+            and not self.batch_invariant
             and MLACommonBackend.supports_head_size(self.head_size)
             and (current_platform.is_cuda_alike() or not self.kv_cache_dtype.startswith("fp8"))
         )
@@ -99,6 +102,7 @@ class LatentImpl:
             "latent": self.kv_lora_rank,
             "sinks": self.sinks,
             "cache_scale": private.cache_scale(layer, "k_scale") if self._has_one_scale else None,
+            "batch_invariant": self.batch_invariant,
         }
 
 

@@ -2,9 +2,10 @@
 
 vLLM's model, its weights and its compiled forward stay as they are. Each decoder layer has another forward
 while vLLM captures a whole CUDA graph for few tokens or runs them with no compiler, and while it runs a batch
-that is too large for any graph.
+that is too large for any graph. In vLLM's batch-invariant mode it has that for every batch, or for none.
 """
 
+import functools
 from typing import Any
 
 from torch import nn
@@ -28,7 +29,6 @@ _MANY_TOKENS = 512
 
 def _check_deployment(config: Any) -> None:
     parallel, offload = config.parallel_config, config.offload_config
-    expect(not envs.VLLM_BATCH_INVARIANT, "a token's bits must not depend on its batch")
     expect(release.is_tested(), f"it was not tested on vLLM {release.installed()}")
     if reason := policy.device_obstacle() or policy.device_objection():
         raise UnsupportedError(reason.rstrip("."))
@@ -59,23 +59,28 @@ class FusedStep:
 
     def __init__(self, model: Any, owner: nn.Module) -> None:
         self._model, self._owner = model, owner
-        self._layers: list[FusedLayer] | None = None
         self._last_norm: Norm | None = None
         self._max_tokens = 0
         self._takes_many = False
+        self._takes_all = envs.VLLM_BATCH_INVARIANT
         self._compilation = get_current_vllm_config().compilation_config
         self._replaced: list[nn.Module] = []
         self._skipped_before = False
         owner.register_forward_pre_hook(self._enter, with_kwargs=True)
         owner.register_forward_hook(self._leave, always_call=True)
 
-    def _read_layers(self) -> list[FusedLayer]:
+    @functools.cached_property
+    def _layers(self) -> list[FusedLayer]:
         """Once the weights have loaded. It reads no data, since a graph may be capturing."""
         model = self._model
         modules = model.layers[model.start_layer : model.end_layer]
         try:
             expect(
                 getattr(model.config, "llama_4_scaling", None) is None, "it scales its queries by position"
+            )
+            expect(
+                model.do_not_compile or not self._takes_all,
+                "in batch-invariant mode it must take every batch, and vLLM's compiler has some",
             )
             expect(model.do_not_compile or _runs_uncompiled(model), "its embedding needs the compiler")
             self._last_norm = Norm(model.norm) if hasattr(model.norm, "weight") else None
@@ -85,6 +90,10 @@ class FusedStep:
         except UnsupportedError as reason:
             _decline(reason)
             return []
+        if self._takes_all:
+            # The head stays on vLLM's invariant kernel, since `take_head` would divide the batches.
+            logger.info_once("Turnout runs the whole step of every batch.")
+            return layers
         if self._last_norm is not None:
             take_head(self._owner, self._last_norm.weight.dtype)
         self._max_tokens = min((each.max_tokens for each in layers), default=0)
@@ -100,25 +109,41 @@ class FusedStep:
         sizes = config.max_cudagraph_capture_size or 0, *(config.prefill_cudagraph_capture_token_sizes or ())
         return 0 if self._model.do_not_compile else int(max(sizes))
 
+    def _layers_for(self, context: Any, tokens: int) -> list[FusedLayer]:
+        """None if this batch is left to vLLM."""
+        mode = context.cudagraph_runtime_mode
+        has_no_graph = mode == CUDAGraphMode.NONE
+        is_many = has_no_graph and tokens > max(_MANY_TOKENS, self._largest_compiled_graph())
+        if not (is_many or mode == CUDAGraphMode.FULL or (has_no_graph and self._model.do_not_compile)):
+            return []
+        layers = self._layers
+        fits = self._takes_many if is_many else 0 < tokens <= self._max_tokens
+        return layers if fits and all(each.can_take(context, tokens) for each in layers) else []
+
+    def _every_batchs_layers(self, context: Any, tokens: int) -> list[FusedLayer]:
+        if not all(each.can_take(context, tokens) for each in self._layers):
+            raise RuntimeError(
+                "Turnout's step cannot take this batch, and vLLM's would give other bits. "
+                """Pass --additional-config '{"turnout": {"fused_step": false}}'."""
+            )
+        return self._layers
+
     def _enter(self, _owner: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not is_forward_context_available():
             return
         context = get_forward_context()
         if context.attn_metadata is None:
             return
-        mode = context.cudagraph_runtime_mode
         tokens = (keywords["positions"] if "positions" in keywords else arguments[1]).shape[-1]
-        has_no_graph = mode == CUDAGraphMode.NONE
-        is_many = has_no_graph and tokens > max(_MANY_TOKENS, self._largest_compiled_graph())
-        if not (is_many or mode == CUDAGraphMode.FULL or (has_no_graph and self._model.do_not_compile)):
-            return
-        if self._layers is None:
-            self._layers = self._read_layers()
-        fits = self._takes_many if is_many else 0 < tokens <= self._max_tokens
-        if not (fits and all(each.can_take(context, tokens) for each in self._layers)):
+        layers = (
+            self._every_batchs_layers(context, tokens)
+            if self._takes_all
+            else self._layers_for(context, tokens)
+        )
+        if not layers:
             return
         self._skipped_before, context.skip_compiled = context.skip_compiled, True
-        parts: list[FusedLayer | Norm] = [*self._layers, *filter(None, [self._last_norm])]
+        parts: list[FusedLayer | Norm] = [*layers, *filter(None, [self._last_norm])]
         for each in parts:
             each.module.forward = each.forward
             self._replaced.append(each.module)

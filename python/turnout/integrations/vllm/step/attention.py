@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import DeepseekScalingRotaryEmbedding
@@ -52,19 +53,23 @@ class GroupedAttention:
         self.max_tokens = min(self._qkv.max_tokens, self._output.max_tokens)
 
     def __call__(self, x: Tensor, positions: Tensor, norm: Norm, **residuals: Tensor) -> Tensor:
+        qkv, impl = self._qkv(x, norm, **residuals), self.layer.impl
+        mixed = qkv.new_empty((len(x), impl.num_heads, impl.head_size))
+        self._attend(qkv.unflatten(1, (-1, impl.head_size)), positions, mixed)
+        return self._output.reduce(self._output(mixed.flatten(1)))
+
+    @eager_break_during_capture  # type: ignore[untyped-decorator]
+    def _attend(self, qkv: Tensor, positions: Tensor, out: Tensor) -> None:
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
-        impl, options = layer.impl, dict(self._rope)
-        qkv = self._qkv(x, norm, **residuals).unflatten(1, (-1, impl.head_size))
+        impl = layer.impl
+        options: dict[str, Any] = self._rope | {"positions": positions, "out": out}
         q, k, v = qkv.split_with_sizes((impl.num_heads, impl.num_kv_heads, impl.num_kv_heads), 1)
         if self._norms:
             q_norm, k_norm = self._norms
             options |= {"q_norm": q_norm.weight, "k_norm": k_norm.weight, "epsilon": q_norm.epsilon}
         keys, values, scales = impl.caches(layer, cache)
         options |= impl.options | scales
-        mixed = turnout.rope_attention(
-            q, k, v, keys, values, slots[: len(x)], *batch.requests, positions=positions, **options
-        )
-        return self._output.reduce(self._output(mixed.flatten(1)))
+        turnout.rope_attention(q, k, v, keys, values, slots[: len(q)], *batch.requests, **options)
 
 
 def join_latent_projections(model: Any) -> None:
@@ -110,15 +115,27 @@ class LatentAttention:
             "epsilon": self._latent_norm.epsilon,
         }
         attend = self._absorbed if len(x) <= self.max_tokens else self._in_any_form
+        if self.layer.impl.batch_invariant:
+            attend = self._absorbed_in_any_graph
         values = attend(q.unflatten(1, (module.num_heads, -1)), latent, rope, options | self._rope)
         return self._output.reduce(self._output(values.flatten(1)))
 
-    def _absorbed(self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any]) -> Tensor:
+    def _absorbed_in_any_graph(
+        self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """A piecewise graph leaves out what reads the batch, which must then write to the same memory."""
+        out = q.new_empty((*q.shape[:2], self._module.v_head_dim))
+        eager_break_during_capture(self._absorbed)(q, latent, rope, options, out)
+        return out
+
+    def _absorbed(
+        self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any], out: Tensor | None = None
+    ) -> Tensor:
         batch, layer, cache, slots = get_attention_context(self.layer.layer_name)
         impl, key_up, value_up = layer.impl, layer.W_UK_T, layer.W_UV.mT
         q_nope, q_rope = q.tensor_split((-rope.shape[1],), 2)
         cache, slots = impl.typed(cache), slots[: len(q)]
-        if impl.sinks is None:
+        if impl.sinks is None and not impl.batch_invariant:
             inputs = (q_nope, q_rope), (latent, rope), cache, slots, batch.absorbed_requests
             if (values := try_short_mla(*inputs, key_up, value_up, scale=impl.scale, **options)) is not None:
                 return values
@@ -126,7 +143,7 @@ class LatentAttention:
         q_rope = turnout.rope_write_mla(q_rope, latent, rope, cache, slots, cache_scale=scale, **options)
         absorbed = ready_linear(q_nope, turnout.Weight.dense(key_up.mT))
         mixed, _ = impl.forward_mqa((absorbed, q_rope), cache, batch, layer)
-        return ready_linear(mixed, turnout.Weight.dense(value_up))
+        return ready_linear(mixed, turnout.Weight.dense(value_up), out=out)
 
     def _in_any_form(self, q: Tensor, latent: Tensor, rope: Tensor, options: dict[str, Any]) -> Tensor:
         """vLLM's layer writes the cache and divides the batch, so the new rows first go to a spare page."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 import turnout
@@ -12,7 +13,7 @@ from turnout._layers.joining import is_hooked
 from turnout._layers.products import HOPPER_TOKENS
 from turnout._layers.routed_token import try_routed_token
 from turnout.integrations.vllm.moe import TurnoutMethod
-from turnout.integrations.vllm.step.products import Norm, Product, expect, expect_class
+from turnout.integrations.vllm.step.products import Norm, Product, expect, expect_class, token_limit
 
 
 class Mlp:
@@ -60,7 +61,8 @@ class Moe:
         shared = getattr(module, "shared_experts", None) or getattr(module, "shared_expert", None)
         self._shared = None if shared is None else Mlp(shared)
         self.max_tokens = min(
-            (each.max_tokens for each in (self._router, self._shared) if each), default=HOPPER_TOKENS
+            (each.max_tokens for each in (self._router, self._shared) if each),
+            default=token_limit(HOPPER_TOKENS),
         )
 
     def _logits(self, x: Tensor, norm: Norm, normed: Tensor, residuals: dict[str, Tensor]) -> Tensor:
@@ -73,7 +75,7 @@ class Moe:
     def _single_token(
         self, x: Tensor, norm: Norm, residual: Tensor, summed: Tensor | None = None
     ) -> Tensor | None:
-        if len(x) != 1:
+        if len(x) != 1 or envs.VLLM_BATCH_INVARIANT:
             return None
         gate, method, layer = self._gate, self._method, self._runner.routed_experts
         logits = x.new_empty((1, len(gate.weight)), dtype=torch.float32 if self._has_fp32_logits else x.dtype)

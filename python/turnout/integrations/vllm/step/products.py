@@ -4,10 +4,12 @@ They hold the modules and not their tensors, which a reload may replace.
 """
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 
@@ -42,7 +44,12 @@ def expect_class(module: nn.Module, *names: str) -> None:
 
 def ready_linear(x: Tensor, weight: turnout.Weight, **options: Any) -> Tensor:
     """A step starts with vLLM's own launches, and writes no weights."""
-    return turnout.linear(x, weight, weight_ready=True, **options)
+    return turnout.linear(x, weight, weight_ready=True, batch_invariant=envs.VLLM_BATCH_INVARIANT, **options)
+
+
+def token_limit(fastest_up_to: int) -> int:
+    """In vLLM's batch-invariant mode no other kernel may take over, since its bits would differ."""
+    return sys.maxsize if envs.VLLM_BATCH_INVARIANT else fastest_up_to
 
 
 class Norm:
@@ -108,7 +115,7 @@ class Product:
                 expect(weight.shape[1] % COLUMN_MULTIPLE == 0, f"a linear layer has {weight.shape[1]} inputs")
             else:
                 expect(_is_in_fp8_blocks(layer), f"its linear layers use {type(layer.quant_method).__name__}")
-        self.max_tokens = HOPPER_TOKENS if self.is_dense else _FP8_TOKENS
+        self.max_tokens = token_limit(HOPPER_TOKENS if self.is_dense else _FP8_TOKENS)
 
     def weights(self) -> list[turnout.Weight]:
         if not self.is_dense:
