@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import turnout
 from turnout.bench import machine, measure, shapes, timing, workload
 from turnout.bench.attention_workload import WORKS, Work
-from turnout.bench.peers import block_fp8, vllm_layer
+from turnout.bench.peers import block_fp8, vllm_layer, vllm_triton
 from turnout.bench.peers import moe as gpu_peers
 from turnout.bench.peers import transformers as stock
 from turnout.bench.shapes import SHAPES
@@ -155,7 +155,7 @@ def test_which_peers_take_which_shapes():
     assert takers["deepseek-v4-flash"] == ["triton_kernels", "Marlin", "Humming", "Humming-FP8", "FlashInfer"]
     assert takers["gpt-oss-120b"] == takers["gpt-oss-120b-tp8"] == mxfp4
     assert takers["qwen3-30b"] == takers["mixtral-8x7b"] == takers["qwen3.5-35b"] == dense
-    fp8 = ["vLLM-Triton", "DeepGEMM", "HPC-Ops", "FlashInfer"]
+    fp8 = ["vLLM-Triton", "DeepGEMM", "HPC-Ops", "Humming-FP8", "Humming-FP8-per-token", "FlashInfer"]
     assert takers["deepseek-v3-tp8"] == takers["glm-5-tp8"] == takers["deepseek-v3-32e"] == fp8
 
 
@@ -164,8 +164,28 @@ def test_fp8_inputs_meet_only_peers_with_fp8_inputs():
         layer = SHAPES[name].but(*options).layer(name, torch.device("meta"), torch.bfloat16)
         return [peer.name for peer in gpu_peers.PEERS if peer.applies(layer)]
 
+    humming = ["Humming-FP8", "Humming-FP8-per-token"]
+    assert takers("gpt-oss-120b", None, "fp8") == takers("deepseek-v4-flash", None, "fp8") == humming
     assert takers("gpt-oss-120b", None, "fp8-static") == takers("qwen3.5-35b", "fp8") == []
     assert {*takers("qwen3.5-35b", "fp8", "fp8")} - {*takers("qwen3-30b", "fp8", "fp8")} == {"MonoMoE"}
+
+
+@pytest.mark.parametrize(
+    ("slots_per_expert", "is_fp8", "tuned"),
+    [
+        (1 / 16, False, (16, 64, 64, 1, 4, 5)),
+        (2, False, (16, 32, 128, 1, 4, 2)),
+        (32, False, (64, 128, 64, 1, 4, 3)),
+        (256, False, (128, 256, 64, 16, 8, 4)),
+        (16, True, (16, 128, 128, 1, 4, 3)),
+        (128, True, (64, 128, 128, 16, 4, 3)),
+    ],
+)
+def test_the_search_of_vllms_tiles_holds_those_that_vllm_found(slots_per_expert, is_fp8, tuned):
+    """From its tuned files for the H100 and the H200."""
+    tilings = [tuple(each.values()) for each in vllm_triton.grid(slots_per_expert, is_fp8)]
+    assert tuned in tilings
+    assert len(set(tilings)) == len(tilings) <= 50
 
 
 def test_rounded_logits_choose_the_same_experts():

@@ -13,6 +13,8 @@ from turnout.bench.timing import round_up
 from turnout.bench.workload import Call
 
 BLOCK = 128
+# DeepGEMM's masked layout is for decode: it has this many rows for every expert, one for each token.
+_MASKED_ROWS = 128
 _MONO_MOE_TOKENS = 8
 
 Quantized = tuple[Tensor, Tensor]
@@ -34,7 +36,10 @@ def deep_gemm(copies: list[Experts], top_k: int) -> Prepared:
     """Not through vLLM's layer, which would hand narrow experts and small batches to its Triton kernels."""
     gemms, moves = import_module("vllm.utils.deep_gemm"), import_module(f"{FUSED_MOE}.deep_gemm_utils")
     fp8 = import_module(f"{QUANTIZATION}.utils.fp8_utils")
+    batched = import_module(f"{FUSED_MOE}.experts.batched_deep_gemm_moe")
     held, count = list(map(_weights, copies)), copies[0].count
+    capacities = torch.full((count,), _MASKED_ROWS, dtype=torch.int32, device=copies[0].device)
+    starts = capacities.cumsum(0, dtype=torch.int32) - capacities
 
     def combined(down: Tensor, places: Tensor, call: Call) -> Tensor:
         out = torch.empty_like(call.x)
@@ -59,7 +64,26 @@ def deep_gemm(copies: list[Experts], top_k: int) -> Prepared:
             down = gemm(activated, weights[1])
         return combined(down, places, call)
 
+    def masked(weights: list[Quantized], call: Call) -> Tensor:
+        ids, x = call.choices[0], _quantized(call.x)
+        rows = [part.new_empty((count, _MASKED_ROWS, part.shape[1])) for part in x]
+        ends, unused, places = (ids.new_empty(shape) for shape in (count, count, ids.shape))
+        # Told that every expert is full, the scatter starts each at its own rows, and counts on from there.
+        targets = *(part.flatten(0, 1) for part in rows), unused, places
+        moves.ep_scatter(*x, ids, capacities, None, ends, *targets, _MASKED_ROWS, use_psum_layout=True)
+        counts, expected = ends - starts, -(-ids.numel() // count)
+
+        def gemm(x: Quantized, weight: Quantized) -> Tensor:
+            out = call.x.new_empty((count, _MASKED_ROWS, weight[0].shape[1]))
+            gemms.fp8_m_grouped_gemm_nt_masked(x, weight, out, counts, expected)
+            return out
+
+        activated = batched.persistent_masked_m_silu_mul_quant(gemm((rows[0], rows[1]), weights[0]), counts)
+        return combined(gemm(activated, weights[1]).flatten(0, 1), places, call)
+
     def variants(calls: list[Call]) -> Variants:
+        if len(calls[0].x) <= _MASKED_ROWS:
+            yield "masked layout", rotating(masked, held, calls)
         for name, by_ends in (("prefix-sum layout", True), ("contiguous layout", False)):
             yield name, rotating(functools.partial(contiguous, by_ends), held, calls)
 

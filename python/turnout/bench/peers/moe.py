@@ -3,21 +3,21 @@
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from turnout._weights.experts import Experts
 from turnout._weights.weight import Weight
-from turnout.bench.peers import block_fp8
-from turnout.bench.peers.block_fp8 import BLOCK
+from turnout.bench.peers import block_fp8, vllm_triton
 from turnout.bench.peers.comparison import Prepared, Variants, rotating
 from turnout.bench.peers.transformers import is_gpt_oss, is_plain_swiglu
-from turnout.bench.peers.vllm_layer import FUSED_MOE, QUANTIZATION, VllmLayers
+from turnout.bench.peers.vllm_layer import QUANTIZATION, VllmLayers
 from turnout.bench.workload import Call, Layer
 
 _GPT_OSS_ALPHA, _GPT_OSS_LIMIT = 1.702, 7.0
@@ -29,8 +29,6 @@ _TOP_K_THEN_SOFTMAX = {
     "top_groups": 1,
     "scale": 1,
 }
-# vLLM has tuned tiles for few shapes on each card, so those of the other Hopper cards are tried too.
-_TUNED_CARDS = ("H200", "H20")
 # The only experts, hidden and intermediate that it is built for.
 _MONO_MOE_SIZES = 256, 2048, 512
 
@@ -74,6 +72,10 @@ def _is_block_fp8(layer: Layer) -> bool:
     blocks = {experts.gate_up.block, experts.down.block} == {(block, block)}
     whole = experts.hidden % block == experts.intermediate % block == 0
     return blocks and experts._shape().inputs == "fp8" and whole and is_plain_swiglu(experts)
+
+
+def _has_fp8_inputs(layer: Layer) -> bool:
+    return _is_mxfp4(layer, "fp8") or _is_block_fp8(layer)
 
 
 def _is_dense(layer: Layer) -> bool:
@@ -159,9 +161,10 @@ def _triton_kernels(copies: list[Experts], top_k: int) -> Prepared:
     return variants
 
 
-def _vllm_backend(backend: str, fp8_inputs: bool = False) -> Prepare:
+def _vllm_backend(backend: str, multiple: int = 1, **environment: str) -> Prepare:
     def prepare(copies: list[Experts], top_k: int) -> Prepared:
-        layers = VllmLayers(copies, top_k, backend, fp8_inputs)
+        with mock.patch.dict(os.environ, environment):
+            layers = VllmLayers(copies, top_k, backend, multiple)
 
         def variants(calls: list[Call]) -> Variants:
             with layers.running(calls) as step:
@@ -172,23 +175,10 @@ def _vllm_backend(backend: str, fp8_inputs: bool = False) -> Prepare:
     return prepare
 
 
-def _vllm_triton(copies: list[Experts], top_k: int) -> Prepared:
-    package, layers = import_module(FUSED_MOE), VllmLayers(copies, top_k, "triton")
-    sizes = f"E={copies[0].count},N={copies[0].intermediate}"
-    dtype = f",dtype=fp8_w8a8,block_shape=[{BLOCK},{BLOCK}]" * (copies[0].down.format == "fp8")
-
-    def variants(calls: list[Call]) -> Variants:
-        with layers.running(calls) as step:
-            yield "its own tiles", step
-            for card in _TUNED_CARDS:
-                path = Path(package.__path__[0], "configs", f"{sizes},device_name=NVIDIA_{card}{dtype}.json")
-                if path.exists():
-                    tuned, tokens = json.loads(path.read_text()), len(calls[0].x)
-                    nearest = min(filter(str.isdecimal, tuned), key=lambda key: abs(int(key) - tokens))
-                    with package.override_config(tuned[nearest]):
-                        yield f"the {card}'s tiles", step
-
-    return variants
+def _humming_fp8(group: int) -> Prepare:
+    """The inputs have a scale for each `group` of channels, or with 0 for each token."""
+    inputs = json.dumps({"dtype": "float8e4m3", "group_size": group})
+    return _vllm_backend("humming", max(group, 1), VLLM_HUMMING_INPUT_QUANT_CONFIG=inputs)
 
 
 def _flash_infer(backend: str) -> Prepare:
@@ -247,13 +237,15 @@ def _any_of(*kinds: Callable[[Layer], bool]) -> Callable[[Layer], bool]:
 PEERS = [
     Peer("triton_kernels", ("vllm",), _triton_kernels_applies, _triton_kernels, routes=True),
     Peer("triton_kernels", ("vllm",), _is_mxfp4_swiglu, _vllm_backend("triton_unfused")),
-    Peer("vLLM-Triton", ("vllm",), _any_of(_is_dense, _is_block_fp8), _vllm_triton),
+    Peer("vLLM-Triton", ("vllm",), _any_of(_is_dense, _is_block_fp8), vllm_triton.prepare),
     Peer("DeepGEMM", ("vllm",), _is_block_fp8, block_fp8.deep_gemm),
     Peer("HPC-Ops", ("hpc", "vllm"), _is_block_fp8, block_fp8.hpc_ops),
     Peer("MonoMoE", ("flashinfer",), _mono_moe_applies, block_fp8.mono_moe, routes=True),
     Peer("Marlin", ("vllm",), _is_mxfp4, _vllm_backend("marlin")),
     Peer("Humming", ("humming", "vllm"), _is_mxfp4, _vllm_backend("humming")),
-    Peer("Humming-FP8", ("humming", "vllm"), _is_mxfp4_swiglu, _vllm_backend("humming", fp8_inputs=True)),
+    # vLLM runs DeepSeek-V4 so by default, which is why it also meets Turnout's 16-bit inputs there.
+    Peer("Humming-FP8", ("humming", "vllm"), _any_of(_has_fp8_inputs, _is_mxfp4_swiglu), _humming_fp8(128)),
+    Peer("Humming-FP8-per-token", ("humming", "vllm"), _has_fp8_inputs, _humming_fp8(0)),
     Peer("SonicMoE", ("sonicmoe",), _is_dense, _sonic_moe),
     Peer("FlashInfer-CuTe", ("flashinfer", "vllm"), _is_dense, _flash_infer("flashinfer_cutedsl")),
     Peer(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from turnout._weights.experts import Experts
-from turnout.bench.timing import Step
+from turnout.bench.timing import Step, round_up
 from turnout.bench.workload import Call
 
 FUSED_MOE = "vllm.model_executor.layers.fused_moe"
@@ -20,9 +20,12 @@ _ONE_RANK = SimpleNamespace(world_size=1, rank_in_group=0)
 
 
 class VllmLayers:
-    """A layer for each copy of the weights. `backend` is a value of vLLM's `--moe-backend`."""
+    """A layer for each copy of the weights. `backend` is a value of vLLM's `--moe-backend`.
 
-    def __init__(self, copies: list[Experts], top_k: int, backend: str, fp8_inputs: bool = False) -> None:
+    The hidden and intermediate sizes are first padded to a `multiple`, for a back end that vLLM does not pad.
+    """
+
+    def __init__(self, copies: list[Experts], top_k: int, backend: str, multiple: int = 1) -> None:
         settings, workspace = import_module("vllm.config"), import_module("vllm.v1.worker.workspace")
         self._device = copies[0].device
         self._config = settings.VllmConfig(kernel_config=settings.KernelConfig(moe_backend=backend))
@@ -33,7 +36,7 @@ class VllmLayers:
         alone = mock.patch("vllm.distributed.parallel_state.get_tp_group", return_value=_ONE_RANK)
         with settings.set_current_vllm_config(self._config), alone, self._device, torch.no_grad():
             self.layers = [
-                _layer(each, top_k, f"model.layers.{number}.mlp.experts", fp8_inputs)
+                _layer(each, top_k, f"model.layers.{number}.mlp.experts", multiple)
                 for number, each in enumerate(copies)
             ]
 
@@ -56,24 +59,21 @@ class VllmLayers:
             yield step
 
 
-def _layer(experts: Experts, top_k: int, name: str, fp8_inputs: bool) -> Any:
+def _layer(experts: Experts, top_k: int, name: str, multiple: int) -> Any:
     is_gpt_oss = experts.activation == "swiglu_oai"
-    keys = import_module(f"{QUANTIZATION}.utils.quant_utils")
     layer = (
         import_module(f"{FUSED_MOE}.layer")
         .FusedMoEFactory(
             experts.count,
             top_k,
-            experts.hidden,
-            experts.intermediate,
+            round_up(experts.hidden, multiple),
+            round_up(experts.intermediate, multiple),
             params_dtype=torch.bfloat16,
             quant_config=_quantization(experts, is_gpt_oss),
             prefix=name,
             activation="swigluoai" if is_gpt_oss else "silu",
             swiglu_limit=None if is_gpt_oss else experts.limit,
             has_bias=is_gpt_oss,
-            # What vLLM assumes for DeepSeek-V4. On Hopper it becomes FP8 in groups of 128.
-            qat_activation_key=keys.kMxfp8Dynamic if fp8_inputs else None,
             **dict.fromkeys(("tp_size", "dp_size", "pcp_size"), 1),
         )
         .routed_experts
