@@ -90,12 +90,11 @@ class FusedStep:
         except UnsupportedError as reason:
             _decline(reason)
             return []
-        if self._takes_all:
-            # The head stays on vLLM's invariant kernel, since `take_head` would divide the batches.
-            logger.info_once("Turnout runs the whole step of every batch.")
-            return layers
         if self._last_norm is not None:
             take_head(self._owner, self._last_norm.weight.dtype)
+        if self._takes_all:
+            logger.info_once("Turnout runs the whole step of every batch.")
+            return layers
         self._max_tokens = min((each.max_tokens for each in layers), default=0)
         self._takes_many = bool(layers) and all(each.takes_many_tokens for each in layers)
         logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)

@@ -8,12 +8,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 import turnout
 from turnout._layers.products import HOPPER_TOKENS
-from turnout.integrations.vllm.step.products import ready_linear
+from turnout.integrations.vllm.step.products import ready_linear, token_limit
 
 
 class HeadMethod(UnquantizedEmbeddingMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dim() == 2 and len(x) <= HOPPER_TOKENS and not torch.compiler.is_compiling():
+        if x.dim() == 2 and len(x) <= token_limit(HOPPER_TOKENS) and not torch.compiler.is_compiling():
             return ready_linear(x, turnout.Weight.dense(layer.weight.data[None]), bias=bias)
         logits: Tensor = super().apply(layer, x, bias)
         return logits
