@@ -45,29 +45,30 @@ class InputCopy {
     const int expert = by_slot_ ? map_.local(choices_.id(token, row - token * top_k_.value())) : 0;
     if (expert < 0) return;
     const int first = (task - row * row_tasks_.value()) * task_vectors_;
+    const auto* from = reinterpret_cast<const uint4*>(x_.row(token));
+    if (scales_ != nullptr) {
+      // A small batch waits for each line of instructions, so its path is the straight one.
+      if (__builtin_expect(task_vectors_ == warp_size, 1)) return quantize<1>(from, row, first, expert);
+      return quantize<max_in_flight>(from, row, first, expert);
+    }
     const int end = min(first + task_vectors_, row_vectors_);
     uint4 words[max_in_flight];
 #pragma unroll
-    for (int i = 0; i < max_in_flight; ++i) {
-      const int vector = first + i * warp_size + lane_index();
-      words[i] =
-          vector < end ? load_cache_global(reinterpret_cast<const uint4*>(x_.row(token)) + vector) : uint4{};
-    }
+    for (int i = 0; i < max_in_flight; ++i) words[i] = load(from, first + i * warp_size + lane_index(), end);
 #pragma unroll
     for (int i = 0; i < max_in_flight; ++i) {
       if (first + i * warp_size >= end) break;
-      const int vector = first + i * warp_size + lane_index();
-      if (scales_ != nullptr) {
-        quantize(words[i], row, vector, expert);
-      } else {
-        permute(words[i], row, vector);
-      }
+      permute(words[i], row, first + i * warp_size + lane_index());
     }
   }
 
  private:
   static constexpr int max_in_flight = 4;
   static constexpr int group_vectors = fp8_input_group / 8;
+
+  static __device__ __forceinline__ uint4 load(const uint4* from, int vector, int end) {
+    return vector < end ? load_cache_global(from + vector) : uint4{};
+  }
 
   /// Of two lanes `distance` apart, the lower gets the even words of both, and the higher the odd ones.
   static __device__ __forceinline__ uint4 deinterleave(uint4 words, int distance) {
@@ -85,34 +86,83 @@ class InputCopy {
     if (vector < row_vectors_) static_cast<uint4*>(out_)[int64_t{row} * row_vectors_ + vector] = permuted;
   }
 
-  __device__ __forceinline__ void quantize(uint4 words, int row, int vector, int expert) const {
-    const auto unpack = [&](uint32_t pair) {
-      return dtype_ == DType::bf16 ? Pair<DType::bf16>::unpack(pair) : Pair<DType::fp16>::unpack(pair);
-    };
-    const float2 values[4] = {unpack(words.x), unpack(words.y), unpack(words.z), unpack(words.w)};
-    float amax = 0;
+  /// All of a lane's `Count` vectors lie in one group, since working out a scale costs as much as two of
+  /// them.
+  template <int Count>
+  __device__ __forceinline__ void quantize(const uint4* from, int row, int first, int expert) const {
+    constexpr int group_lanes = group_vectors / Count;
+    const int own = first + lane_index() / group_lanes * group_vectors + lane_index() % group_lanes;
+    uint4 words[Count];
 #pragma unroll
-    for (const float2& pair : values) amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    const float scale = fp8_input_scale(static_scale_, expert, max_over_lanes<1, group_vectors>(amax));
-    if (8 * vector * form_.value_bytes >= row_bytes_) return;
+    for (int i = 0; i < Count; ++i) words[i] = load(from, own + i * group_lanes, row_vectors_);
+    if (__builtin_expect(dtype_ == DType::bf16, 1))
+      return store_quantized<DType::bf16>(words, row, own, expert);
+    store_quantized<DType::fp16>(words, row, own, expert);
+  }
+
+  /// `own` is the place of the first of `words` in their row.
+  template <DType Type, int Count>
+  __device__ __forceinline__ void store_quantized(const uint4 (&words)[Count], int row, int own,
+                                                  int expert) const {
+    constexpr int group_lanes = group_vectors / Count;
+    __builtin_assume(own >= 0);
+    const float amax = max_over_lanes<1, group_lanes>(largest_magnitude<Type>(words));
+    const float scale = fp8_input_scale(static_scale_, expert, amax);
+    const auto has_room = [&](int vector) { return 8 * vector * form_.value_bytes < row_bytes_; };
+    if (!has_room(own)) return;
     const bool widens = form_.value_bytes == 2;
     // All of a group's lanes store the same.
-    scales_[int64_t{row} * ceil_div(row_vectors_, group_vectors) + vector / group_vectors] =
+    scales_[int64_t{row} * ceil_div(row_vectors_, group_vectors) + own / group_vectors] =
         widens ? WidenedFp8::scale(scale) : scale;
     const Fp8Quantizer quantizer(scale);
-    const uint2 codes{quantizer.four(values[0].x, values[0].y, values[1].x, values[1].y),
-                      quantizer.four(values[2].x, values[2].y, values[3].x, values[3].y)};
-    const bool natural = form_.order == InputOrder::natural;
-    __builtin_assume(vector >= 0);
-    const int byte =
-        natural ? 8 * vector * form_.value_bytes : stored_column(8 * vector, InputOrder::nibbles_to_8_bits);
-    auto* out = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out_) + (int64_t{row} * row_bytes_ + byte));
-    if (widens) {
-      *reinterpret_cast<uint4*>(out) = WidenedFp8::values(codes, scale);
-    } else {
-      out[0] = codes.x;
-      out[natural ? 1 : stored_column(4, InputOrder::nibbles_to_8_bits) / 4] = codes.y;
+    const auto four = [&](uint32_t low, uint32_t high) TURNOUT_INLINE {
+      const float2 values[2] = {Pair<Type>::unpack(low), Pair<Type>::unpack(high)};
+      return quantizer.four(values[0].x, values[0].y, values[1].x, values[1].y);
+    };
+    uint32_t codes[2][Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      codes[0][i] = four(words[i].x, words[i].y);
+      codes[1][i] = four(words[i].z, words[i].w);
     }
+    uint8_t* out = static_cast<uint8_t*>(out_) + int64_t{row} * row_bytes_;
+    if (form_.order == InputOrder::nibbles_to_8_bits) {
+      // This order makes neighbours of channels that are 32 apart, as a lane's vectors are.
+      static_assert(Count == 1 || 8 * group_lanes == 32);
+      using Words = std::conditional_t<Count == 1, uint32_t, uint4>;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Words run;
+        memcpy(&run, codes[half], sizeof run);
+        *reinterpret_cast<Words*>(out + stored_column(8 * own + 4 * half, InputOrder::nibbles_to_8_bits)) =
+            run;
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int vector = own + i * group_lanes;
+      if (!has_room(vector)) break;
+      if (widens) {
+        reinterpret_cast<uint4*>(out)[vector] = WidenedFp8::values({codes[0][i], codes[1][i]}, scale);
+      } else {
+        reinterpret_cast<uint2*>(out)[vector] = {codes[0][i], codes[1][i]};
+      }
+    }
+  }
+
+  /// Passes over NaN, as `fmaxf` does.
+  template <DType Type, int Count>
+  static __device__ __forceinline__ float largest_magnitude(const uint4 (&words)[Count]) {
+    auto largest = Pair<Type>::native(0);
+#pragma unroll
+    for (const uint4& vector : words) {
+      const uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (const uint32_t pair : pairs) largest = __hmax2(largest, __habs2(Pair<Type>::native(pair)));
+    }
+    const float2 both = Pair<Type>::unpack(Pair<Type>::bits(largest));
+    return fmaxf(both.x, both.y);
   }
 
   TokenRows x_;
