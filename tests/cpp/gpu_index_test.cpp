@@ -111,6 +111,26 @@ TEST(PrefillRows, DownRowsComeInFoursFreeOfBankConflicts) {
   }
 }
 
+TEST(PrefillRows, AnOutputStageIsFilledFreeOfBankConflicts) {
+  std::set<int> offsets;
+  for (int slot = 0; slot < prefill::output_stage_slots; slot += 8) {
+    for (int row = 0; row < prefill::tile_rows; row += 16) {
+      for (int odd = 0; odd < 2; ++odd) {
+        // Half of a warp stores at once: four rows of one slot from each lane.
+        std::set<int> banks;
+        for (int lane = 0; lane < 16; ++lane) {
+          const int offset = prefill::output_offset(slot + lane % 4 * 2 + odd, row + lane / 4 * 4);
+          offsets.insert(offset);
+          banks.insert(offset % 128 / 8);
+        }
+        EXPECT_EQ(banks.size(), 16U);
+      }
+    }
+  }
+  EXPECT_EQ(offsets.size(), size_t{prefill::output_stage_slots} * prefill::tile_rows / 4);
+  EXPECT_EQ(*offsets.rbegin(), prefill::output_stage_slots * prefill::tile_rows * 2 - 8);
+}
+
 TEST(PrefillKOrder, VisitsEachIterationOnceAndFromBothEndsTheLastFirst) {
   for (int k_iters = 1; k_iters < 60; ++k_iters) {
     for (const bool from_both_ends : {false, true}) {

@@ -1,4 +1,4 @@
-// Copies from global to shared memory by the tensor memory accelerator (TMA), on sm_90 and later.
+// Copies between global and shared memory by the tensor memory accelerator (TMA), on sm_90 and later.
 #pragma once
 
 #include <cuda.h>
@@ -44,8 +44,34 @@ __device__ inline void tma_prefetch(const CUtensorMap& map, int4 at) {
                "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
+/// Stores one box of a 4-D tensor, as far as it is in bounds.
+__device__ inline void tma_store(const CUtensorMap& map, int4 at, uint32_t from, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], "
+      "%6;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Returns once all but this thread's newest `Pending` committed groups of stores are complete.
+template <int Pending>
+__device__ inline void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Returns once all of this thread's committed stores have read their shared memory.
+__device__ inline void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void store_shared(uint32_t to, uint2 words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(words.x), "r"(words.y) : "memory");
 }
 
 /// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.

@@ -36,6 +36,8 @@ class Biases {
         expert_bytes_(bias.row_stride * size_of(bias.dtype)),
         row_bytes_(bias.column_stride * size_of(bias.dtype)) {}
 
+  [[nodiscard]] __device__ bool exist() const { return data_ != nullptr; }
+
   /// Loads the bias of `row(i)` into `bits[i]`. Without biases, it leaves `bits` as they are.
   template <int Count, class Row>
   __device__ __forceinline__ void load(uint32_t (&bits)[Count], int expert, Row row) const {

@@ -78,7 +78,17 @@ class MainloopBase {
       wait();
       release(advance());
     }
+    if (takes_output_stages<Decoder>(work)) {
+      acquire_output();
+      commit_output();
+    }
   }
+
+  /// Waits for a row tile's output stage, and returns its address.
+  __device__ __forceinline__ uint32_t acquire_output() { return shared_address(&wait()); }
+
+  /// Hands the output stage to the weights' producer, which stores and releases it.
+  __device__ __forceinline__ void commit_output() { shared_.output_written[advance().index].arrive(); }
 
  protected:
   /// A row's blocks of 32 columns.

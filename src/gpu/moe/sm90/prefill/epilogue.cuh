@@ -1,4 +1,4 @@
-// A prefill consumer's epilogue: bias, activation, and stores straight from registers.
+// A prefill consumer's epilogue: bias, activation, and stores from registers or through an output stage.
 //
 // Each width has its own copy of the two usual epilogues, down's and gated SiLU's: if several widths flow
 // into shared code, ptxas serialises the wgmmas. The rest go through local memory to one rolled loop.
@@ -41,9 +41,16 @@ class Epilogue {
 
   /// Stores the results, or returns false and leaves the accumulators in `local` for `store_generic`.
   template <int Width>
-  __device__ __forceinline__ bool try_store(const Accumulators<Width>& acc, LocalCopy& local) const {
+  __device__ __forceinline__ bool try_store(MainloopBase<Decoder>& mainloop, Accumulators<Width>& acc,
+                                            LocalCopy& local) const {
     if (work_.gemm == down_gemm) {
-      store_down<Width>(acc);
+      if constexpr (!Config<Decoder>::has_output_stages) {
+        store_down<Width>(acc);
+      } else if constexpr (Width > output_stage_slots) {
+        store_unscaled_down<Width, output_stage_slots>(acc, mainloop.acquire_output());
+      } else {
+        store_unscaled_down<Width, 0>(acc, 0);
+      }
       return true;
     }
     if constexpr (Decoder::bits == 16) {
@@ -171,10 +178,20 @@ class Epilogue {
     for (int n = 0; n < Width / 4; ++n) {
       const float4 values = slot_acc<Width>(acc, n);
       const auto packed = convert(Biased ? biased(values, 1.0F, biases) : values);
-      // The width is the narrowest that holds the slots, so only its last step can be short.
-      if (slot_offset(n) < Width - width_step || slot_offset(n) < slots)
-        store(out + slot_offset(n) * stride, packed);
+      if (has_slot<Width>(n, slots)) store(out + slot_offset(n) * stride, packed);
     }
+  }
+
+  /// The width is the narrowest that holds the slots, so only its last step can be short.
+  template <int Width>
+  static __device__ __forceinline__ bool has_slot(int n, int slots) {
+    return slot_offset(n) < Width - width_step || slot_offset(n) < slots;
+  }
+
+  static __device__ __forceinline__ uint2 pack_down(float4 values, uint32_t swizzle) {
+    const uint32_t low = Halves::pack(values.x, values.y);
+    const uint32_t high = Halves::pack(values.z, values.w);
+    return {__byte_perm(low, high, 0x3210U ^ swizzle), __byte_perm(low, high, 0x7654U ^ swizzle)};
   }
 
   template <int Width>
@@ -184,13 +201,49 @@ class Epilogue {
     const uint64_t policy = params_.evict_outputs_last ? evict_last_policy() : evict_normal_policy();
     const uint32_t swizzle = down_swizzle(quad(), Config<Decoder>::order) * 0x2222U;
     store_slots<Width>(
-        acc, column,
-        [&](float4 values) {
-          const uint32_t low = Halves::pack(values.x, values.y);
-          const uint32_t high = Halves::pack(values.z, values.w);
-          return uint2{__byte_perm(low, high, 0x3210U ^ swizzle), __byte_perm(low, high, 0x7654U ^ swizzle)};
-        },
+        acc, column, [&](float4 values) { return pack_down(values, swizzle); },
         [policy](uint8_t* to, uint2 words) { store_with_policy(policy, to, words); });
+  }
+
+  /// For accumulators that lack only their biases. The first `Staged` slots go to the output stage at
+  /// `stage`. The others' stores take longer, and so are spread among those.
+  template <int Width, int Staged>
+  __device__ __forceinline__ void store_unscaled_down(Accumulators<Width>& acc, uint32_t stage) const {
+    static_assert(Decoder::output_factor == 1 && !Decoder::has_global_scale);
+    if (gemm_.biases.exist()) add_biases<Width>(acc);
+    const int row = down_row(warp_, quad(), 0, Config<Decoder>::order) / 4 * 4;
+    const int column = gemm_.first_row(row_tile_) + row;
+    if (column >= gemm_.rows) return;
+    const uint32_t swizzle = down_swizzle(quad(), Config<Decoder>::order) * 0x2222U;
+    const auto words_of = [&](int n) TURNOUT_INLINE { return pack_down(slot_acc<Width>(acc, n), swizzle); };
+    const uint64_t policy = params_.evict_outputs_last ? evict_last_policy() : evict_normal_policy();
+    const int stride = static_cast<int>(gemm_.out.row_bytes);
+    const int slots = work_.count - first_slot();
+    uint8_t* out = out_row(first_slot()) + 2 * column;
+    const uint32_t in_stage = stage + output_offset(first_slot(), row);
+    constexpr int staged = Staged / 4;
+    constexpr int direct = Width / 4 - staged;
+#pragma unroll
+    for (int i = 0; i < direct; ++i) {
+      const uint2 words = words_of(staged + i);
+      if (has_slot<Width>(staged + i, slots))
+        store_with_policy(policy, out + slot_offset(staged + i) * stride, words);
+#pragma unroll
+      for (int n = 0; n < staged; ++n) {
+        if (n * direct / max(staged, 1) == i)
+          store_shared((in_stage ^ output_offset(n % 2, 0)) + output_offset(n / 2 * 8, 0), words_of(n));
+      }
+    }
+  }
+
+  template <int Width>
+  __device__ __forceinline__ void add_biases(Accumulators<Width>& acc) const {
+    const float4 biases = own_biases();
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) {
+      acc[0][i] += i % 4 < 2 ? biases.x : biases.y;
+      acc[1][i] += i % 4 < 2 ? biases.z : biases.w;
+    }
   }
 
   /// Where this thread's two channels of the first half go.
@@ -238,8 +291,7 @@ class Epilogue {
 #pragma unroll
       for (int n = 0; n < Width / 4; ++n) {
         const uint16_t codes = quantizer.template codes<false>(0, slot_of(n), pairs[n]);
-        if (slot_offset(n) < Width - width_step || slot_offset(n) < slots)
-          *reinterpret_cast<uint16_t*>(out + slot_offset(n) * stride) = codes;
+        if (has_slot<Width>(n, slots)) *reinterpret_cast<uint16_t*>(out + slot_offset(n) * stride) = codes;
       }
     } else {
       store_slots<Width>(

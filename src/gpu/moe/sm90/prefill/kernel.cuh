@@ -81,9 +81,13 @@ __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage
         Accumulators<width.value> acc = {};
         mainloop.template multiply<width.value>(acc, {work, warp, local});
         epilogue.set_units(mainloop.units());
-        stored = epilogue.template try_store<width.value>(acc, local);
+        stored = epilogue.template try_store<width.value>(mainloop, acc, local);
+        // With no block of its own here, ptxas takes the pipeline's state for divergent.
+        if constexpr (Config<Decoder>::has_output_stages) sync_wave();
       });
       if (!stored) epilogue.store_generic(local);
+      // Within the epilogue, ptxas would take the pipeline's state for divergent.
+      if (takes_output_stages<Decoder>(work)) mainloop.commit_output();
     }
   });
 }
@@ -99,6 +103,10 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
                                consumer_warps * (warp_size + (in_cluster ? 1 : 0)));
     shared.queue.initialize(consumer_warps + gather_warps + 1);
     shared.work_wanted.initialize(1);
+    if (Config<Decoder>::has_output_stages) {
+      for (Mbarrier& barrier : shared.output_written) barrier.initialize(consumer_warps * warp_size);
+      shared.stored_before = 0;
+    }
     if (can_cluster(Decoder::bits)) {
       for (Mbarrier& barrier : shared.number_sent) barrier.initialize(1);
       shared.in_cluster = in_cluster;

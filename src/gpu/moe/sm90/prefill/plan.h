@@ -14,12 +14,20 @@ inline constexpr int max_width = 144;
 /// Steps of 8 gain MXFP4 2% at 16 slots per expert, and lose 1 to 6% from 64.
 inline constexpr int width_step = 16;
 
+/// FP8 weights are promoted for up to this many slots at once. Only blockwise scales make wider tiles, in
+/// chunks.
+inline constexpr int promoted_width = 96;
+
 /// Promotion needs a second set of accumulators, or for MXFP4 half of one, and NVFP4's scales more of a
 /// stage. Both leave fewer slots.
 constexpr int width_of(Format format, bool fp8_inputs) {
-  if (decoder_facts(format).promoted) return 96;
+  if (decoder_facts(format).promoted) return fp8_inputs ? max_width : promoted_width;
   return fp8_inputs || decoder_facts(format).staged_scale_bytes > 4 ? 128 : max_width;
 }
+
+/// A tile of down with more slots leaves this many in an output stage, and stores the rest from registers
+/// meanwhile. Narrower tiles are bound by memory, and lose up to 3% by giving up a stage.
+inline constexpr int output_stage_slots = 96;
 
 /// Up to this width, the inputs leave a stage room for a second K tile. That makes it a long stage.
 inline constexpr int long_stage_width = 32;
@@ -34,8 +42,22 @@ inline bool prefers_long_stages(const MoeProblem& problem) {
 
 TURNOUT_HOST_DEVICE constexpr int stage_columns(int weight_bits) { return weight_bits == 16 ? 64 : 128; }
 
+/// Whether rows are whole K tiles, and one scale covers a K tile of all the rows of each half of a row tile.
+inline bool has_blockwise_scales(const WeightData& weight, GateLayout layout) {
+  const int half_step = layout == GateLayout::separated ? weight.rows / 2 : half_rows;
+  return weight.columns % 128 == 0 &&
+         (weight.block_columns % 128 == 0 || weight.block_columns >= weight.columns) &&
+         layout != GateLayout::interleaved &&
+         (weight.block_rows >= weight.rows ||
+          (weight.block_rows % half_rows == 0 && half_step % half_rows == 0));
+}
+
 inline TileShape tile_shape(const MoeProblem& problem) {
-  return {width_of(problem.experts->down.format, problem.experts->fp8_inputs()), width_step};
+  const ExpertsData& experts = *problem.experts;
+  const bool blockwise = has_blockwise_scales(experts.gate_up, experts.gate_layout) &&
+                         has_blockwise_scales(experts.down, GateLayout::none);
+  if (decoder_facts(experts.down.format).promoted && !blockwise) return {promoted_width, width_step};
+  return {width_of(experts.down.format, experts.fp8_inputs()), width_step};
 }
 
 /// Of the intermediate, and of x if it is copied.
@@ -84,6 +106,11 @@ TURNOUT_HOST_DEVICE constexpr int gate_up_channel(int warp, int quad, int index,
 /// Of down: the row, within a tile, of result `index` (0 to 3).
 TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index, InputOrder order) {
   return 32 * warp + 4 * quad + (index ^ down_swizzle(quad, order));
+}
+
+/// Where a result of down lies in an output stage: in panels of 64 rows, under TMA's swizzle of 128 bytes.
+TURNOUT_HOST_DEVICE constexpr int output_offset(int slot, int row) {
+  return (row / 64 * output_stage_slots + slot) * 128 + (row % 64 * 2 ^ slot % 8 * 16);
 }
 
 /// The order of a row tile's K iterations. A row that is no multiple of 256 bytes ends in the 256 that L2

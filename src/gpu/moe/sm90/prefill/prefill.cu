@@ -23,9 +23,7 @@ Gemm make_gemm(const MoeCall& call, const WeightData& weight, GateLayout layout,
   gemm.k_iters = ceil_div(weight.columns, C::columns);
   gemm.from_both_ends = !Decoder::direct_scales && weight.row_bytes() % 256 != 0;
   gemm.evict_first = (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
-  gemm.blockwise_scales = gemm.block_scales.covers_k_tile && layout != GateLayout::interleaved &&
-                          (weight.block_rows >= weight.rows ||
-                           (weight.block_rows % half_rows == 0 && gemm.half_step % half_rows == 0));
+  gemm.blockwise_scales = has_blockwise_scales(weight, layout);
   const int64_t stride = weight.values.row_stride;
   const auto map_with = [&](int box_bytes) {
     return swizzled_tensor_map(weight.values.data,
@@ -90,6 +88,11 @@ void run_with(const MoeCall& call) {
   gate_up.out = down.in = rows_in(Region::intermediate, Region::intermediate_scales, experts.intermediate,
                                   experts.down_input_scale);
   down.out = {call.region<uint8_t>(Region::slot_outputs), int64_t{2} * experts.hidden};
+  if (Config<Decoder>::has_output_stages) {
+    const int64_t stride = down.out.row_bytes;
+    params.output_map = swizzled_tensor_map(down.out.data, {stride, problem.slots(), 1, 1},
+                                            {stride, stride, stride}, {panel_bytes, output_stage_slots, 1});
+  }
 
   const TileShape shape{tile_shape(problem).width * params.cluster, width_step * params.cluster};
   if (copies_inputs(problem)) {

@@ -4,7 +4,9 @@
 // below work out all that they can once per work tile, and have no branches.
 #pragma once
 
-#include "gpu/moe/sm90/prefill/storage.cuh"
+#include <climits>
+
+#include "gpu/moe/sm90/prefill/output_stages.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -85,9 +87,10 @@ __device__ __forceinline__ int next_stage(KOrder& order) {
 template <class Layout, class Decoder>
 __device__ __forceinline__ void load_tile_weights(const Params& params, SharedStorage<Decoder>& shared,
                                                   typename Config<Decoder>::State& state,
-                                                  const WorkTileInfo work) {
+                                                  OutputStages<Decoder>& outputs, const WorkTile& queued) {
   using C = Config<Layout>;
   using Scales = std::conditional_t<Decoder::staged_scales, ScaleLoader<Layout>, NoScales>;
+  const WorkTileInfo work = queued;
   const Gemm& gemm = params.gemms[work.gemm];
   const CUtensorMap& map = C::k_tiles > 1 ? gemm.long_map : gemm.map;
   const int k_iters = ceil_div(gemm.k_iters, C::k_tiles);
@@ -98,6 +101,8 @@ __device__ __forceinline__ void load_tile_weights(const Params& params, SharedSt
   const bool in_pairs = C::row_bytes == 128 && work.sole_reader && !params.in_cluster<Decoder>();
   int stages_before_request =
       max((work.end_tile - work.first_tile) * k_iters - Config<Decoder>::stages / C::k_tiles, 0);
+  const bool stages_output = takes_output_stages<Layout>(work);
+  if (work.gemm == down_gemm) outputs.settle(queued.down_before);
 #pragma unroll 1
   for (int row_tile = work.first_tile; row_tile < work.end_tile; ++row_tile) {
     const Scales scales(gemm, work.expert, row_tile);
@@ -111,9 +116,9 @@ __device__ __forceinline__ void load_tile_weights(const Params& params, SharedSt
       if (in_pairs && left % 2 == 0) {
         auto next = state;
         next.advance();
-        shared.pipeline.producer_acquire(next);
+        if (!outputs.holds(next)) shared.pipeline.producer_acquire(next);
       }
-      shared.pipeline.producer_acquire(state);
+      outputs.acquire(state);
       if (elect_one()) {
         const int byte = k * C::row_bytes;
         full.arrive_expect_tx(sizeof stage.weights);
@@ -133,6 +138,7 @@ __device__ __forceinline__ void load_tile_weights(const Params& params, SharedSt
         full.arrive_on_cp_async();
       }
     }
+    if (stages_output) outputs.reserve(state, queued, row_tile);
   }
 }
 
@@ -140,16 +146,19 @@ template <class Decoder>
 __device__ __forceinline__ void load_weights(const Params& params, SharedStorage<Decoder>& shared) {
   using C = Config<Decoder>;
   typename C::State state;
+  OutputStages<Decoder> outputs(params, shared);
   shared.queue.for_each([&](const WorkTile& work) TURNOUT_INLINE {
     with_layout<Decoder>(work, [&]<class Layout>(Layout) TURNOUT_INLINE {
-      load_tile_weights<Layout>(params, shared, state, work);
+      load_tile_weights<Layout>(params, shared, state, outputs, work);
     });
   });
   cp_async_wait_all();
-  if (!params.in_cluster<Decoder>()) return;
-    // The block must outlast the other's arrivals on its barriers.
 #pragma unroll 1
-  for (int left = C::stages; left > 0; --left, state.advance()) shared.pipeline.producer_acquire(state);
+  for (int left = C::stages; left > 0; --left, state.advance()) {
+    // A block must also outlast the other's arrivals on its barriers.
+    if (outputs.holds(state) || params.in_cluster<Decoder>()) outputs.acquire(state);
+  }
+  outputs.settle(INT_MAX);
 }
 
 /// TMA cannot gather, so eight threads copy each slot's 128 bytes by cp.async. They reach wgmma through the
@@ -207,8 +216,9 @@ __device__ __forceinline__ void gather_tile_inputs(const Params& params, SharedS
     }
   };
   const int total = uniform(work.end_tile - work.first_tile) * k_iters;
+  const bool stages_output = takes_output_stages<Layout>(work);
   // Where the pipeline holds a whole number of row tiles, later phases find their inputs in place.
-  const int loaded = k_iters <= 2 && stages % 2 == 0 ? stages : total;
+  const int loaded = k_iters <= 2 && stages % 2 == 0 && !stages_output ? stages : total;
 #pragma unroll 1
   for (int step = 0; step < total;) {
     KOrder order = gemm.k_order();
@@ -218,6 +228,11 @@ __device__ __forceinline__ void gather_tile_inputs(const Params& params, SharedS
       shared.pipeline.producer_acquire(state);
       if (step < loaded) load_stage(k);
       shared.pipeline.full_barrier(state).arrive_on_cp_async();
+    }
+    if (stages_output) {
+      shared.pipeline.producer_acquire(state);
+      shared.pipeline.producer_commit(state);
+      state.advance();
     }
   }
 }

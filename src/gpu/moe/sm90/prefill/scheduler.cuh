@@ -71,8 +71,11 @@ __device__ __forceinline__ void prefetch_rows(const Gemm& gemm, const WorkTileIn
 /// whenever it has to wait anyway.
 class ProgressSignaler {
  public:
-  __device__ ProgressSignaler(const Params& params, WorkQueue<WorkTile>& queue)
-      : params_(params), queue_(queue), published_(params.watermarks != nullptr ? none : all) {}
+  __device__ ProgressSignaler(const Params& params, WorkQueue<WorkTile>& queue, int* stored_before)
+      : params_(params),
+        queue_(queue),
+        stored_before_(stored_before),
+        published_(params.watermarks != nullptr ? none : all) {}
 
   /// The block takes no more work tiles of down below this one.
   __device__ void advance_to(int down_before) { newest_ = down_before; }
@@ -89,7 +92,8 @@ class ProgressSignaler {
         __syncwarp();
         oldest_.advance();
         --pending_;
-      } else if (const int watermark = pending_ > 0 ? work.down_before : newest_; watermark > published_) {
+      } else if (const int watermark = stored(pending_ > 0 ? work.down_before : newest_);
+                 watermark > published_) {
         publish(watermark);
       } else {
         __nanosleep(200);
@@ -105,6 +109,12 @@ class ProgressSignaler {
  private:
   static constexpr int none = -1;
   static constexpr int all = INT_MAX;
+
+  /// Lowers a new watermark to what has left the output stages.
+  [[nodiscard]] __device__ __forceinline__ int stored(int watermark) const {
+    if (stored_before_ == nullptr || watermark <= published_) return watermark;
+    return min(watermark, uniform(lane_index() == 0 ? atomicOr(stored_before_, 0) : 0));
+  }
 
   /// The combine may start once every block's watermark is this call's.
   __device__ __forceinline__ void publish(int watermark) {
@@ -122,6 +132,8 @@ class ProgressSignaler {
 
   const Params& params_;
   WorkQueue<WorkTile>& queue_;
+  /// Null without output stages.
+  int* stored_before_;
   WorkQueue<WorkTile>::State oldest_;
   int pending_ = 0;
   int newest_ = none;
@@ -157,7 +169,8 @@ template <class Decoder>
 __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorage<Decoder>& shared) {
   const int slot_tiles = params.sorted.header->count;
   WorkQueue<WorkTile>::State state;
-  ProgressSignaler signaler(params, shared.queue);
+  ProgressSignaler signaler(params, shared.queue,
+                            Config<Decoder>::has_output_stages ? &shared.stored_before : nullptr);
   const int group = static_cast<int>(blockIdx.x) / (params.in_cluster<Decoder>() ? 2 : 1);
   const auto down_tiles = static_cast<float>(slot_tiles * params.gemms[down_gemm].work_tiles.value());
   const int leave_after =

@@ -46,10 +46,14 @@ struct Config {
   static constexpr InputOrder order = input_order(Decoder::bits, Decoder::fp8_inputs);
   static constexpr int input_bytes = Decoder::fp8_inputs ? 1 : 2;
   static constexpr int panels = columns * input_bytes / panel_bytes;
+  static constexpr int stage_bytes = tile_rows * row_bytes + panels * width * panel_bytes;
   /// As many as fit beside their scales and the work queue.
-  static constexpr int stages = std::min(
-      6, (Decoder::fp8_inputs ? 188 : 208) * 1024 / (tile_rows * row_bytes + panels * width * panel_bytes));
+  static constexpr int stages =
+      std::min(6, (Decoder::fp8_inputs && Decoder::staged_scales ? 188 : 208) * 1024 / stage_bytes);
   using State = PipelineState<stages>;
+  /// For FP8 weights and inputs. With them, MXFP4 is slower, and dense weights are within 1% either way.
+  static constexpr bool has_output_stages = Decoder::bits == 8 && Decoder::fp8_inputs;
+  static_assert(!has_output_stages || stage_bytes >= output_stage_slots * tile_rows * 2);
 
   /// Where a row's scales lie in a stage. If a warp's rows are 32 apart, gaps keep them in different banks.
   static constexpr TURNOUT_HOST_DEVICE int scale_row(int row) {
@@ -139,6 +143,8 @@ struct Params {
   /// Null, unless the trailing combine follows.
   int32_t* watermarks = nullptr;
   Handover handover = {};
+  /// Of the slot outputs, where the kernel has output stages. Dimensions: bytes of a row, slots.
+  CUtensorMap output_map = {};
 
   template <class Decoder>
   [[nodiscard]] __device__ bool in_cluster() const {
@@ -183,6 +189,13 @@ struct alignas(1024) Stage {
   alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
+/// What an output stage holds.
+struct StagedOutput {
+  int first;
+  int row_tile;
+  int down_before;
+};
+
 template <class Decoder>
 struct SharedStorage {
   using C = Config<Decoder>;
@@ -201,6 +214,11 @@ struct SharedStorage {
   int numbers[WorkQueue<WorkTile>::depth];
   /// Whether the consumers release each stage to the other block too.
   bool in_cluster;
+  StagedOutput outputs[C::stages];
+  /// The consumers have filled an output stage.
+  Mbarrier output_written[C::stages];
+  /// The block's work tiles of down below this one have left their output stages, and are in memory.
+  int stored_before;
 
   /// `Layout` is `Decoder`, or `Long` of it.
   template <class Layout>
@@ -213,6 +231,13 @@ struct SharedStorage {
 template <class Decoder>
 __device__ __forceinline__ bool takes_long_stages(const WorkTileInfo& work) {
   return Config<Decoder>::has_long_stages && uniform(work.count) <= long_stage_width;
+}
+
+/// Whether an output stage follows each row tile's own stages.
+template <class Decoder>
+__device__ __forceinline__ bool takes_output_stages(const WorkTileInfo& work) {
+  return Config<Decoder>::has_output_stages && uniform(work.gemm) == down_gemm &&
+         uniform(work.count) > output_stage_slots;
 }
 
 /// Calls `body` with a value of the layout of a work tile's stages.

@@ -103,8 +103,11 @@ class PromotedMainloop : public MainloopBase<Decoder> {
     uint32_t words[ceil_div(Blocks * block_vectors, 2)][4];
 #pragma unroll
     for (int i = 0; i < ceil_div(Blocks * block_vectors, 2); ++i) {
-      ldmatrix(words[i],
-               shared_address(stage.weights) + (ldmatrix_offsets_[m] ^ (first * block_vectors + 2 * i) * 16));
+      const uint32_t weights = shared_address(stage.weights);
+      const uint32_t flip = (first * block_vectors + 2 * i) * 16;
+      // ptxas keeps each flipped offset in a register, and the wide tiles of FP8 inputs have none to spare.
+      ldmatrix(words[i], Decoder::fp8_inputs ? (weights + ldmatrix_offsets_[m]) ^ flip
+                                             : weights + (ldmatrix_offsets_[m] ^ flip));
     }
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
