@@ -69,9 +69,11 @@ def test_batch_invariant(targets, format, input_precision):
 @pytest.mark.parametrize("hidden", range(2080, 2336, 32))
 def test_batch_invariant_wherever_a_row_ends_in_a_stage(hidden):
     """Hopper's narrow tiles take long rows of MXFP4 in stages of 256 columns, and wide ones of 128."""
-    problem, expected = solved(Case(tokens=70, experts=1, top_k=1, hidden=hidden, intermediate=2048), "cuda")
+    # With two idle experts, the wide tile runs in the kernel that has both kinds of stage.
+    problem = Case(tokens=70, experts=3, top_k=1, hidden=hidden, intermediate=2048).build("cuda")
+    problem.ids.zero_()
     whole = turnout.moe(*problem, batch_invariant=True)
-    assert_accurate(whole, expected, problem.experts)
+    assert_accurate(whole, oracle.moe(*problem), problem.experts)
     for tokens in (1, 32, 33):
         assert same_bits(turnout.moe(*problem.rows(slice(tokens)), batch_invariant=True), whole[:tokens])
 

@@ -33,11 +33,13 @@ inline constexpr int output_stage_slots = 96;
 inline constexpr int long_stage_width = 32;
 
 /// For MXFP4 with bf16 inputs. On an H100, long stages gain 2 to 3% on rows of 2048 to 4096 columns. They
-/// lose 15% on rows of 384, and 9% for a single token.
+/// lose 15% on rows of 384, and 9% for a single token. On an H200, their kernel is up to 1% slower on
+/// wider tiles.
 inline bool prefers_long_stages(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
   return std::min(experts.hidden, experts.intermediate) >= 2048 &&
-         problem.slots() >= experts.map.global_count / 2;
+         problem.slots() >= experts.map.global_count / 2 &&
+         problem.slots() <= int64_t{long_stage_width} * experts.map.global_count;
 }
 
 TURNOUT_HOST_DEVICE constexpr int stage_columns(int weight_bits) { return weight_bits == 16 ? 64 : 128; }
