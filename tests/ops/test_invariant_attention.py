@@ -144,6 +144,7 @@ def test_long_requests(gpu_attention_target, case):
     assert_invariant(gpu_attention_target, case)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("case", [DENSE[0], DENSE[7]], ids=str)
 def test_those_batches_fold_in_a_block_and_after_the_kernel(gpu_attention_target, case):
     call = solved(case.but(requests=REQUESTS["cuda"]), "cuda")[0] | INVARIANT

@@ -402,6 +402,7 @@ def test_many_tokens_take_large_tiles_with_the_same_bits(case):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
 def test_many_tokens_with_a_bias_each_or_one_input():
     target, call = LinearTarget("cuda"), LinearCase(tokens=400, rows=4200, columns=200).build("cuda")
     target.check(call | {"x": call["x"][:1].expand(400, -1)})

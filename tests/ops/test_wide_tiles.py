@@ -9,7 +9,7 @@ import turnout
 from ops.cases import Case
 from ops.harness import Target, same_bits
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 PREFILL = Target("cuda", "prefill")
 COUNTS = [96, 97, 112, 113, 120, 121, 128, 129, 136, 137, 144, 7]
 BLOCKWISE = Case(
