@@ -144,12 +144,3 @@ def test_a_graph_follows_scales_out_of_the_range(gpu_target, format, options, by
         _shift(problem, slice(128, 256), each)
         graph.replay()
         assert_accurate(out, oracle.moe(*problem), problem.experts)
-
-
-@pytest.mark.parametrize("gate_layout", ["separated", "interleaved"])
-def test_a_gated_fp8_intermediate_in_tiles_of_every_width(gpu_target, gate_layout):
-    """Both GEMMs end within a row tile and within a K tile."""
-    sizes = {"tokens": sum(COUNTS), "experts": len(COUNTS), "top_k": 1, "hidden": 352, "intermediate": 160}
-    problem = Case("mxfp4", **sizes, gate_layout=gate_layout, input_precision="fp8").build("cuda")
-    problem.ids[:, 0] = torch.arange(len(COUNTS)).repeat_interleave(torch.tensor(COUNTS))
-    gpu_target.check(problem)

@@ -143,10 +143,7 @@ class Epilogue {
 
   /// The place in the slot tile of a thread's n-th slot.
   static __device__ int slot_of(int n) { return first_slot() + slot_offset(n); }
-  static __device__ int first_slot() {
-    constexpr bool lacks_registers = Config<Decoder>::order == InputOrder::nibbles_to_8_bits;
-    return (lacks_registers ? reread_thread_index() & 31 : lane_index()) % 4 * 2;
-  }
+  static __device__ int first_slot() { return lane_index() % 4 * 2; }
   static constexpr __device__ int slot_offset(int n) { return n / 2 * 8 + n % 2; }
 
   template <int Width>
@@ -280,16 +277,13 @@ class Epilogue {
     };
     if constexpr (Decoder::fp8_inputs) {
       const TileQuantizer<Decoder> quantizer = make_quantizer();
-      float4 biases = own_biases();
-      // Past the end the weights are zeros, and so the results are too.
-      if (!quantizer.in_bounds(0)) biases = {};
+      const float4 biases = own_biases();
       float2 pairs[Width / 4];
 #pragma unroll
       for (int n = 0; n < Width / 4; ++n) pairs[n] = swish(biased(slot_acc<Width>(acc, n), 1.0F, biases));
 #pragma unroll
       for (int n = 0; n < Width / 4; n += 4) quantizer.record_four_amax(slot_offset(n), pairs + n);
       quantizer.compute_scales();
-      if constexpr (Config<Decoder>::stages_codes) return quantizer.store_staged(pairs);
       if (!quantizer.has_room(0)) return;
       const int slots = work_.count - first_slot();
       const int stride = static_cast<int>(gemm_.out.row_bytes);

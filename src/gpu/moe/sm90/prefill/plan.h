@@ -18,10 +18,11 @@ inline constexpr int width_step = 16;
 /// chunks.
 inline constexpr int promoted_width = 96;
 
-/// FP8 weights need a second set of accumulators, and NVFP4's scales more of a stage. Both leave fewer slots.
+/// Promotion needs a second set of accumulators, or for MXFP4 half of one, and NVFP4's scales more of a
+/// stage. Both leave fewer slots.
 constexpr int width_of(Format format, bool fp8_inputs) {
   if (decoder_facts(format).promoted) return fp8_inputs ? max_width : promoted_width;
-  return decoder_facts(format).staged_scale_bytes > 4 ? 128 : max_width;
+  return fp8_inputs || decoder_facts(format).staged_scale_bytes > 4 ? 128 : max_width;
 }
 
 /// A tile of down with more slots leaves this many in an output stage, and stores the rest from registers
@@ -93,7 +94,7 @@ TURNOUT_HOST_DEVICE constexpr int gate_up_swizzle(int quad, InputOrder order) {
   return order == InputOrder::nibbles_to_8_bits ? quad % 2 : quad / 4;
 }
 TURNOUT_HOST_DEVICE constexpr int down_swizzle(int quad, InputOrder order) {
-  return order == InputOrder::nibbles_to_8_bits ? quad % 2 : quad / 2;
+  return order == InputOrder::nibbles_to_8_bits ? quad / 2 ^ quad % 2 : quad / 2;
 }
 
 /// Of gate_up: the channel, within a half, of result `index` (0 or 1) of quad `quad` of consumer warp `warp`.
@@ -112,13 +113,6 @@ TURNOUT_HOST_DEVICE constexpr int down_row(int warp, int quad, int index, InputO
 /// Where a result of down lies in an output stage: in panels of 64 rows, under TMA's swizzle of 128 bytes.
 TURNOUT_HOST_DEVICE constexpr int output_offset(int slot, int row) {
   return (row / 64 * output_stage_slots + slot) * 128 + (row % 64 * 2 ^ slot % 8 * 16);
-}
-
-/// Where a slot's input scale lies in a stage. For MXFP4, a thread's four of every 16 slots are one vector.
-/// Each pair is swapped, which puts a scale and the sums that it multiplies in different register banks.
-TURNOUT_HOST_DEVICE constexpr int input_scale_place(int slot, InputOrder order) {
-  if (order != InputOrder::nibbles_to_8_bits) return slot;
-  return slot / 16 * 16 + slot % 8 / 2 * 4 + slot / 8 % 2 * 2 + (slot % 2 ^ 1);
 }
 
 /// The order of a row tile's K iterations. A row that is no multiple of 256 bytes ends in the 256 that L2

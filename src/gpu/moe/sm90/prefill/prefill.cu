@@ -26,11 +26,10 @@ Gemm make_gemm(const MoeCall& call, const WeightData& weight, GateLayout layout,
   gemm.blockwise_scales = has_blockwise_scales(weight, layout);
   const int64_t stride = weight.values.row_stride;
   const auto map_with = [&](int box_bytes) {
-    const std::array<int64_t, 4> sizes{weight.row_bytes(), gemm.rows, gemm.gated ? 2 : 1, weight.experts};
-    const std::array strides{stride * gemm.row_step, stride * gemm.half_step, weight.values.expert_stride};
-    const std::array box{box_bytes, half_rows, 1};
-    return C::swizzled ? swizzled_tensor_map(weight.values.data, sizes, strides, box)
-                       : plain_tensor_map(weight.values.data, sizes, strides, box);
+    return swizzled_tensor_map(weight.values.data,
+                               {weight.row_bytes(), gemm.rows, gemm.gated ? 2 : 1, weight.experts},
+                               {stride * gemm.row_step, stride * gemm.half_step, weight.values.expert_stride},
+                               {box_bytes, half_rows, 1});
   };
   gemm.map = map_with(C::row_bytes);
   if constexpr (C::has_long_stages) gemm.long_map = map_with(Config<Long<Decoder>>::row_bytes);

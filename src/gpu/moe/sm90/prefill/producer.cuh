@@ -72,9 +72,9 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
   KOrder order = gemm.k_order();
 #pragma unroll 1
   for (int left = min(params.prefetched_stages, gemm.k_iters); left > 0; --left) {
-    const int start = order.next() * Config<Decoder>::box_step;
-    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 0, start));
-    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 1, start));
+    const int byte = order.next() * Config<Decoder>::row_bytes;
+    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 0, byte));
+    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 1, byte));
   }
 }
 
@@ -120,16 +120,16 @@ __device__ __forceinline__ void load_tile_weights(const Params& params, SharedSt
       }
       outputs.acquire(state);
       if (elect_one()) {
-        const int start = k * C::box_step;
+        const int byte = k * C::row_bytes;
         full.arrive_expect_tx(sizeof stage.weights);
         if (params.in_cluster<Decoder>()) {
           const int half = cluster_rank();
           tma_load_multicast(shared_address(stage.weights[half * half_rows]), map,
-                             gemm.box(work.expert, row_tile, half, start), full, 0b11, policy);
+                             gemm.box(work.expert, row_tile, half, byte), full, 0b11, policy);
         } else {
-          tma_load(shared_address(stage.weights[0]), map, gemm.box(work.expert, row_tile, 0, start), full,
+          tma_load(shared_address(stage.weights[0]), map, gemm.box(work.expert, row_tile, 0, byte), full,
                    policy);
-          tma_load(shared_address(stage.weights[half_rows]), map, gemm.box(work.expert, row_tile, 1, start),
+          tma_load(shared_address(stage.weights[half_rows]), map, gemm.box(work.expert, row_tile, 1, byte),
                    full, policy);
         }
       }
@@ -209,10 +209,9 @@ __device__ __forceinline__ void gather_tile_inputs(const Params& params, SharedS
 #pragma unroll
       for (int i = 0; i < ceil_div(C::width, threads); ++i) {
         const int slot = i * threads + thread;
-        cp_async_if<4>(
-            slot < round_up(count, width_step),
-            shared_address(shared.stages[state.index].input_scales + input_scale_place(slot, C::order)),
-            mad_wide(gemm.in.scales + k, scale_rows[i], 4 * gemm.in.scales_per_row));
+        cp_async_if<4>(slot < round_up(count, width_step),
+                       shared_address(shared.stages[state.index].input_scales + slot),
+                       mad_wide(gemm.in.scales + k, scale_rows[i], 4 * gemm.in.scales_per_row));
       }
     }
   };

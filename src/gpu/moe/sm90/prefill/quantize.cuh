@@ -3,7 +3,6 @@
 #pragma once
 
 #include "gpu/moe/sm90/prefill/storage.cuh"
-#include "gpu/ptx/stmatrix.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -25,7 +24,7 @@ struct TileQuantizer {
   }
 
   /// The same for a thread's four of the first half's 16 slots from `first` on, in a third of the shuffles:
-  /// at each step, a lane hands half of its slots to its partner. Channels past the end must be 0.
+  /// at each step, a lane hands half of its slots to its partner.
   __device__ __forceinline__ void record_four_amax(int first, const float2* values) const {
     const auto halved = [&](float low, float high, int distance) {
       const bool keeps_high = (lane & distance) != 0;
@@ -33,7 +32,7 @@ struct TileQuantizer {
     };
     float own[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) own[i] = own_amax(values[i]);
+    for (int i = 0; i < 4; ++i) own[i] = in_bounds(0) ? own_amax(values[i]) : 0.0F;
     const float amax =
         max_over_lanes<4, 8>(halved(halved(own[0], own[2], 16), halved(own[1], own[3], 16), 8));
     if ((lane & 4) == 0) shared.amax[0][first + lane / 16 * 8 + lane % 4 * 2 + lane / 8 % 2][warp] = amax;
@@ -65,41 +64,6 @@ struct TileQuantizer {
     const uint32_t unswizzle = gate_up_swizzle(lane / 4, order) == 0 ? 0x10U : 0x01U;
     return prmt(Ties ? quantizer.pair(values.x, values.y) : quantizer.pair_by_inverse(values.x, values.y), 0,
                 in_bounds(half) ? unswizzle : 0x44U);
-  }
-
-  /// Stores a gated tile from this thread's `pairs` of channels. A warp has only 16 bytes of each slot, so
-  /// the codes meet in shared memory, and leave in whole lines.
-  template <int Count>
-  __device__ __forceinline__ void store_staged(const float2 (&pairs)[Count]) const {
-    const uint32_t unswizzle = gate_up_swizzle(lane / 4, order) == 0 ? 0x5410U : 0x4501U;
-    const uint32_t selector = in_bounds(0) ? unswizzle : 0x2222U;
-    const uint32_t to = shared_address(&shared.codes[lane % 16][warp]);
-#pragma unroll
-    for (int n = 0; n < Count; n += 4) {
-      uint32_t words[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Fp8Quantizer* quantizers = shared.quantizers[0] + 4 * n + 8 * i + lane % 4 * 2;
-        const float2* values = pairs + n + 2 * i;
-        words[i] = prmt(quantizers[0].pair_by_inverse(values[0].x, values[0].y),
-                        quantizers[1].pair_by_inverse(values[1].x, values[1].y), selector);
-      }
-      stmatrix_transposed(to + 4 * n * sizeof shared.codes[0], words);
-    }
-    NamedBarrier(Barrier::quantize).sync(consumer_warps * warp_size);
-    constexpr int slots_at_once = consumer_warps * warp_size / 8;
-    const int first = 4 * warp + lane / 8;
-    const int slots = work.count - first;
-    const auto stride = static_cast<uint32_t>(gemm.out.row_bytes);
-    uint8_t* out =
-        gemm.out.data + (int64_t{work.first + first} * stride + (row_tile * half_rows + lane % 8 * 16));
-#pragma unroll
-    for (int slot = 0; slot < 4 * Count; slot += slots_at_once) {
-      const int staged = slot + slots_at_once <= 4 * Count ? first + slot : min(first + slot, 4 * Count - 1);
-      const uint4 vector = shared.codes[staged][lane % 8];
-      if (slot + slots_at_once <= 4 * Count - width_step || slot < slots)
-        *reinterpret_cast<uint4*>(out + slot * stride) = vector;
-    }
   }
 
   /// Where they go in a row of the intermediate, which may have room for channels past the end.

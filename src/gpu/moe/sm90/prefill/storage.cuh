@@ -6,7 +6,6 @@
 #include "gpu/pipeline/named_barrier.cuh"
 #include "gpu/ptx/cluster.cuh"
 #include "gpu/ptx/wgmma.cuh"
-#include "gpu/runtime/tensor_map.h"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -45,12 +44,6 @@ struct Config {
   static constexpr int row_bytes = columns * Decoder::bits / 8;
   static constexpr int blocks = columns / block_columns;
   static constexpr InputOrder order = input_order(Decoder::bits, Decoder::fp8_inputs);
-  /// The gated intermediate leaves through shared memory.
-  static constexpr bool stages_codes = order == InputOrder::nibbles_to_8_bits;
-  /// A quad that loads a whole row of a stage needs no swizzle.
-  static constexpr bool swizzled = order != InputOrder::nibbles_to_8_bits;
-  /// From one stage's first TMA coordinate to the next's.
-  static constexpr int box_step = swizzled ? row_bytes : row_bytes / plain_element_bytes;
   static constexpr int input_bytes = Decoder::fp8_inputs ? 1 : 2;
   static constexpr int panels = columns * input_bytes / panel_bytes;
   static constexpr int stage_bytes = tile_rows * row_bytes + panels * width * panel_bytes;
@@ -62,10 +55,9 @@ struct Config {
   static constexpr bool has_output_stages = Decoder::bits == 8 && Decoder::fp8_inputs;
   static_assert(!has_output_stages || stage_bytes >= output_stage_slots * tile_rows * 2);
 
-  /// Where a row's scales lie in a stage. If a warp's rows are 16 or 32 apart, gaps keep them in different
-  /// banks.
+  /// Where a row's scales lie in a stage. If a warp's rows are 32 apart, gaps keep them in different banks.
   static constexpr TURNOUT_HOST_DEVICE int scale_row(int row) {
-    return order == InputOrder::nibbles_to_8_bits ? row + row / 16 * 2 : row;
+    return order == InputOrder::nibbles_to_8_bits ? row + row / 32 * 4 : row;
   }
 };
 
@@ -122,9 +114,9 @@ struct Gemm {
         weight.rows - 1);
   }
 
-  /// The TMA coordinates of a half of a tile, from coordinate `start` of each row on.
-  [[nodiscard]] __device__ int4 box(int expert, int row_tile, int half, int start) const {
-    return {start, first_row(row_tile) + (gated ? 0 : half * half_rows), gated ? half : 0, expert};
+  /// The TMA coordinates of a half of a tile, from `byte` of each row on.
+  [[nodiscard]] __device__ int4 box(int expert, int row_tile, int half, int byte) const {
+    return {byte, first_row(row_tile) + (gated ? 0 : half * half_rows), gated ? half : 0, expert};
   }
 
   [[nodiscard]] __device__ bool in_bounds(int row_tile, int index) const {
@@ -194,7 +186,7 @@ struct alignas(1024) Stage {
   /// A row's scales may be unaligned, so these are the two aligned vectors around them.
   uint32_t scales[Decoder::staged_scales ? C::scale_row(tile_rows) : 1]
                  [Decoder::staged_scales ? C::scale_bytes / 2 : 2];
-  alignas(16) float input_scales[Decoder::fp8_inputs ? C::width : 1];
+  alignas(8) float input_scales[Decoder::fp8_inputs ? C::width : 1];
 };
 
 /// What an output stage holds.
@@ -227,8 +219,6 @@ struct SharedStorage {
   Mbarrier output_written[C::stages];
   /// The block's work tiles of down below this one have left their output stages, and are in memory.
   int stored_before;
-  /// If `stages_codes`. The gaps keep eight slots in different banks.
-  uint4 codes[C::stages_codes ? C::width : 1][C::stages_codes ? half_rows / 16 + 1 : 1];
 
   /// `Layout` is `Decoder`, or `Long` of it.
   template <class Layout>

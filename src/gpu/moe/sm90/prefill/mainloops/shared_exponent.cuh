@@ -11,35 +11,6 @@
 
 namespace turnout::gpu::sm90::prefill {
 
-/// Calls `body.operator()<I>()` for each I below `Count`.
-template <int Count, int Index = 0, class Body>
-__device__ __forceinline__ void unrolled(Body body) {
-  body.template operator()<Index>();
-  if constexpr (Index + 1 < Count) unrolled<Count, Index + 1>(body);
-}
-
-/// A stage's rounds. Each multiplies one wgmma's rows by a chunk of the slots, and promotes the sums. The
-/// second wgmma takes the chunks backwards, so that two rounds share their slots' scales.
-template <int Width>
-struct Rounds {
-  /// As many slots as there are registers for.
-  static constexpr int chunk = Width <= 96 ? Width : Width <= 128 ? 64 : 48;
-  static constexpr int chunks = ceil_div(Width, chunk);
-  static constexpr int count = 2 * chunks;
-
-  static constexpr __device__ int first_slot(int round) {
-    return chunk * (round < chunks ? round : count - 1 - round);
-  }
-  static constexpr __device__ int slots(int round) {
-    return chunk < Width - first_slot(round) ? chunk : Width - first_slot(round);
-  }
-
-  /// The round under which a thread's row `row` is decoded: one of the other wgmma's last two.
-  static constexpr __device__ int decoding(int row) {
-    return (row < 2 ? count : chunks) - (chunks > 1 ? 2 - row % 2 : 1);
-  }
-};
-
 template <class Decoder>
 class SharedExponentMainloop : public MainloopBase<Decoder> {
   using C = Config<Decoder>;
@@ -48,21 +19,19 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
   __device__ __forceinline__ SharedExponentMainloop(SharedStorage<Decoder>& shared, typename C::State& state,
                                                     const Gemm& gemm, const WorkTile& work, int warp)
       : MainloopBase<Decoder>(shared, state, gemm),
-        state_(state),
         gemm_(gemm),
         gemm_index_(uniform(work.gemm)),
         warp_(warp) {}
 
   __device__ __forceinline__ void start_tile(int row_tile) {
     const int lane = reread_thread_index() & 31;
-    const int first = tile_row<Decoder>(gemm_index_, warp_, lane / 4, 0);
+    const auto row = [&](int i) { return tile_row<Decoder>(gemm_index_, warp_, lane / 4, i); };
     // Rows past the weight's end have stale scales, so they take those of a row within it.
-    const int scaled = gemm_.in_bounds(row_tile, first & 255) ? first : first & 31;
     const auto scale_offset = [&](int i) {
-      return staged_scale_offset<Decoder>(gemm_, ((scaled ^ i % 2) + i / 2 * second_wgmma()) & 255) +
+      return staged_scale_offset<Decoder>(gemm_, gemm_.in_bounds(row_tile, row(i)) ? row(i) : row(i) % 32) +
              lane % 4;
     };
-    code_offset_ = keep_in_registers(first * C::row_bytes + lane % 4 * 16);
+    code_offset_ = keep_in_registers(swizzled_row<Decoder>(row(0)) ^ lane % 4 * 16);
 #pragma unroll
     for (int m = 0; m < 2; ++m)
       scale_offsets_[m] = keep_in_registers(scale_offset(2 * m) | scale_offset(2 * m + 1) << 16);
@@ -71,7 +40,7 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
     // codes and the inputs are zeros.
     const int last_block = (this->blocks() - 1) % k_tile_blocks;
     const uint32_t scales = read_scales(this->wait(), max(lane % 4 - last_block, 0)).packed();
-    exponents_ = raised(min_exponent * each_byte, scales, headroom);
+    exponents_ = raised(min_exponent * each_byte, __vaddus4(scales, headroom * each_byte));
     find_drops(scales);
     bool has_outliers = false;
     if (mask_ == 0)
@@ -88,16 +57,9 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
   template <int Width>
   __device__ __forceinline__ void multiply(Accumulators<Width>& acc, const Outliers<Decoder>& /*outliers*/) {
     Operands operands[2];
-    uint4 codes[4];
-    const auto start_stage = [&](const Stage<Decoder>& stage) TURNOUT_INLINE {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) decode(read(stage, row), row, operands[0]);
-#pragma unroll
-      for (int row = 2; row < 4; ++row) {
-        if (Rounds<Width>::decoding(row) == 0) codes[row] = read(stage, row);
-      }
-    };
-    start_stage(this->stage());
+    decode(read(this->stage(), 0), 0, operands[0]);
+    // A load from shared memory takes over 100 cycles beside wgmmas, so codes are read a promotion ahead.
+    Codes codes = read(this->stage(), 1);
 #pragma unroll 1
     for (int remaining = ceil_div(this->blocks(), k_tile_blocks); remaining > 0;) {
       if (mask_ == 0) {
@@ -112,15 +74,30 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
           drops_ = exponents_ - read_scales(this->wait()).packed();
         }
         // The stage is held already, but ptxas moves little across a wait.
-        start_stage(this->wait());
+        decode(read(this->wait(), 0), 0, operands[0]);
+        codes = read(this->stage(), 1);
       }
-#pragma unroll 1
-      do {
-        --remaining;
-        multiply_stage<Width>(remaining, operands, codes, acc);
-      } while (min(static_cast<uint32_t>(remaining), mask_) != 0);
+      const Stage<Decoder>& stage = this->stage();
+      const auto state = this->advance();
+      --remaining;
+      // After the last stage, nothing uses what is read from this.
+      const Stage<Decoder>& next = remaining > 0 ? this->stage() : stage;
+      Scales scales;
+      float unscaled[chunk_of(Width) / 2];
+      multiply_rows<Width, 0>(stage, operands[0], unscaled, acc, [&]() TURNOUT_INLINE {
+        decode(codes, 1, operands[1]);
+        if (remaining > 0) this->wait();
+        scales = read_scales(next);
+        codes = read(next, 0);
+      });
+      multiply_rows<Width, 1>(stage, operands[1], unscaled, acc, [&]() TURNOUT_INLINE {
+        find_drops(scales.packed());
+        decode(codes, 0, operands[0]);
+        this->end_basic_block(state);
+        codes = read(next, 1);
+      });
+      this->release(state);
     }
-    this->advance();
   }
 
   [[nodiscard]] __device__ __forceinline__ float4 units() const {
@@ -131,6 +108,11 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
  private:
   /// Of one wgmma's rows, for each of a K tile's steps.
   using Operands = uint32_t[k_tile_blocks][4];
+
+  /// This lane's block of two rows.
+  struct Codes {
+    uint4 rows[2];
+  };
 
   /// Of this lane's block in each of its four rows.
   struct Scales {
@@ -150,12 +132,14 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
   /// Of the 11 binades that drops may cover, those left above the first stage's largest scale.
   static constexpr uint32_t headroom = 4;
 
-  /// How many rows after those of the first wgmma lie a thread's of the second.
-  [[nodiscard]] __device__ int second_wgmma() const { return gemm_index_ == down_gemm ? 2 : half_rows; }
+  /// The slots that are promoted at once, which registers limit.
+  static constexpr __device__ int chunk_of(int width) { return width <= 96 ? width : 64; }
 
   /// The offset in this lane's row `index` that matches `offset` in its first.
   [[nodiscard]] __device__ uint32_t in_row(uint32_t offset, int index) const {
-    return (offset ^ index % 2 * C::row_bytes) + index / 2 * second_wgmma() * C::row_bytes;
+    const uint32_t second_wgmma =
+        gemm_index_ == down_gemm ? swizzled_row<Decoder>(2) : swizzled_row<Decoder>(half_rows);
+    return offset ^ (index / 2 * second_wgmma ^ swizzled_row<Decoder>(index % 2));
   }
 
   /// By a dot product, since the pipe that would permute it is the busiest.
@@ -174,19 +158,11 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
     return scales;
   }
 
-  /// For each row, the largest of `exponents` and of the quad's `scales` plus `margin`. Hopper compares
-  /// halves of a word in one instruction, and bytes in seven.
-  static __device__ __forceinline__ uint32_t raised(uint32_t exponents, uint32_t scales,
-                                                    uint32_t margin = 0) {
-    constexpr uint32_t each_half = 0x00010001U;
-    const auto of_bytes = [&](uint32_t selector) {
-      uint32_t pair = prmt(scales, 0, selector);
-      pair = __vmaxu2(pair, shuffle_xor(pair, 1));
-      pair = __vmaxu2(pair, shuffle_xor(pair, 2));
-      return __vmaxu2(prmt(exponents, 0, selector),
-                      __vminu2(pair + margin * each_half, max_exponent * each_half));
-    };
-    return prmt(of_bytes(0x4140), of_bytes(0x4342), 0x6420);
+  /// For each row, the largest of `exponents` and of the quad's `scales`.
+  static __device__ __forceinline__ uint32_t raised(uint32_t exponents, uint32_t scales) {
+    scales = __vmaxu4(scales, shuffle_xor(scales, 1));
+    scales = __vmaxu4(scales, shuffle_xor(scales, 2));
+    return __vmaxu4(exponents, __vminu4(scales, max_exponent * each_byte));
   }
 
   /// In the whole warp.
@@ -199,118 +175,64 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
     mask_ = any_out_of_range(drops_) ? 0 : E2m1Table::magnitude_bits;
   }
 
-  /// This lane's block of its row `row`.
-  [[nodiscard]] __device__ __forceinline__ uint4 read(const Stage<Decoder>& stage, int row) const {
-    return *reinterpret_cast<const uint4*>(stage.weights[0] + in_row(code_offset_, row));
+  [[nodiscard]] __device__ __forceinline__ Codes read(const Stage<Decoder>& stage, int m) const {
+    return {*reinterpret_cast<const uint4*>(stage.weights[0] + in_row(code_offset_, 2 * m)),
+            *reinterpret_cast<const uint4*>(stage.weights[0] + in_row(code_offset_, 2 * m + 1))};
   }
 
-  __device__ __forceinline__ void decode(uint4 codes, int row, Operands& operands) const {
-    const E2m1Table table(byte_of(drops_, row));
-    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+  __device__ __forceinline__ void decode(const Codes& codes, int m, Operands& operands) const {
 #pragma unroll
-    for (int step = 0; step < k_tile_blocks; ++step) {
-      const uint2 values = table.convert(words[step], mask_);
-      fence_operand(operands[step][row % 2] = values.x);
-      fence_operand(operands[step][2 + row % 2] = values.y);
-    }
-  }
-
-  /// Ends a basic block with a branch that would read `bits`. It is never taken, but ptxas cannot know. So
-  /// what comes before it stays there, if `bits` depend on it.
-  template <class Bits>
-  static __device__ __forceinline__ void pin(bool never, Bits bits) {
-    if (!never) return;
-    const uint32_t until = bits();
-    while (any_in_wave(static_cast<uint32_t>(clock()) < until)) {
-    }
-  }
-
-  /// Adds the present stage, and prepares the next of the `remaining`. After the last, it prepares that
-  /// again.
-  template <int Width>
-  __device__ __forceinline__ void multiply_stage(int remaining, Operands (&operands)[2], uint4 (&codes)[4],
-                                                 Accumulators<Width>& acc) {
-    using R = Rounds<Width>;
-    const Stage<Decoder>& stage = this->stage();
-    const typename C::State held = state_;
-    state_.index += min(remaining, 1) - 1;
-    state_.advance();
-    const Stage<Decoder>& next = this->stage();
-    // Each pin compares this with another value that it never has, or the compiler would keep only the first.
-    auto opaque = static_cast<uint32_t>(remaining);
-    fence_operand(opaque);
-    Scales scales;
-    float unscaled[R::chunk / 2];
-    float4 slot_scales[R::chunk / width_step];
-    unrolled<R::count>([&]<int Round>() TURNOUT_INLINE {
-      constexpr int first = R::first_slot(Round);
-      constexpr int slots = R::slots(Round);
-      constexpr int m = Round / R::chunks;
-      // Never true either. ptxas then keeps `unscaled` in one place, where it would spill for two.
-      const bool adds = Width >= 128 && slots == R::chunk && Round > 0 && gemm_.k_iters == 0;
-      wgmma_fence();
+    for (int row = 0; row < 2; ++row) {
+      const E2m1Table table(byte_of(drops_, 2 * m + row));
+      const uint32_t words[] = {codes.rows[row].x, codes.rows[row].y, codes.rows[row].z, codes.rows[row].w};
 #pragma unroll
       for (int step = 0; step < k_tile_blocks; ++step) {
-        wgmma<DType::e4m3, slots>(unscaled, operands[m][step],
-                                  advance_descriptor(b_descriptor(stage, 0), first * panel_bytes + 32 * step),
-                                  step > 0 || adds);
+        const uint2 values = table.convert(words[step], mask_);
+        operands[step][row] = values.x;
+        operands[step][2 + row] = values.y;
       }
-      wgmma_commit();
-      if constexpr (Round != R::chunks) {
-#pragma unroll
-        for (int i = 0; i < slots / width_step; ++i)
-          slot_scales[i] = read_slot_scales(stage, first / width_step + i);
-      } else {
-        find_drops(scales.packed());
-      }
-      // Left alone, ptxas would decode much of a stage where none of this warp's wgmmas run.
-      constexpr int other = 1 - m;
-      if constexpr (R::decoding(2 * other) == Round || R::decoding(2 * other + 1) == Round) {
-        pin(opaque == ~(2U * Round + 1), [&] { return opaque; });
-#pragma unroll
-        for (int row = 2 * other; row < 2 * other + 2; ++row) {
-          if (R::decoding(row) == Round) decode(codes[row], row, operands[other]);
-        }
-        pin(opaque == ~(2U * Round), [&]() TURNOUT_INLINE {
-          uint32_t bits = 0;
-#pragma unroll
-          for (int i = 0; i < 4 * k_tile_blocks; ++i) {
-            if (R::decoding(2 * other + i % 2) == Round) bits ^= operands[other][i / 4][i % 4];
-          }
-          return bits;
-        });
-      }
-      if constexpr (Round == R::chunks - 1) scales = read_scales(this->wait());
-        // A load from shared memory takes over 100 cycles beside wgmmas, so codes are read a round ahead.
-#pragma unroll
-      for (int row = 0; row < 4; ++row) {
-        if (R::decoding(row) == (Round + 1) % R::count)
-          codes[row] = read(row < 2 || Round == R::count - 1 ? next : stage, row);
-      }
-      wgmma_wait<0>();
-#pragma unroll
-      for (int i = 0; i < slots / 2; ++i) {
-        float& sum = acc[m][first / 2 + i];
-        fence_operand(unscaled[i]);
-        sum = fmaf(unscaled[i], scale_of(slot_scales[i / 8], i % 8), sum);
-        fence_operand(sum);
-      }
-    });
-    this->release(held);
+    }
+    fence_operand(operands);
   }
 
-  /// Of this thread's four of the 16 slots of `step`. A quad's lanes are as far apart in these as in a row's
-  /// codes, which saves a register.
-  [[nodiscard]] __device__ float4 read_slot_scales(const Stage<Decoder>& stage, int step) const {
-    const uint32_t first = select_bits(3 * sizeof(float4), code_offset_, shared_address(&stage)) +
-                           offsetof(Stage<Decoder>, input_scales);
-    return static_cast<const float4*>(__cvta_shared_to_generic(first))[4 * step];
-  }
-
-  /// Among those, the scale of accumulator `index`. See `input_scale_place`.
-  static __device__ float scale_of(float4 scales, int index) {
-    if (index < 4) return index % 2 == 0 ? scales.y : scales.x;
-    return index % 2 == 0 ? scales.w : scales.z;
+  /// Adds a K tile of wgmma `M`'s rows to the slots from `First` on, a chunk at a time. `meanwhile` overlaps
+  /// the last chunk's wgmmas.
+  template <int Width, int M, int First = 0, class Meanwhile>
+  __device__ __forceinline__ void multiply_rows(const Stage<Decoder>& stage, const Operands& operands,
+                                                float (&unscaled)[chunk_of(Width) / 2],
+                                                Accumulators<Width>& acc, Meanwhile meanwhile) {
+    constexpr int slots = chunk_of(Width) < Width - First ? chunk_of(Width) : Width - First;
+    constexpr bool is_last = First + slots == Width;
+    constexpr bool tight = Width == C::width;
+    // Never true, but ptxas cannot know. It then keeps `unscaled` in one place, where it would spill for two.
+    const bool adds = tight && M + First > 0 && gemm_.k_iters == 0;
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < k_tile_blocks; ++step) {
+      wgmma<DType::e4m3, slots>(unscaled, operands[step],
+                                advance_descriptor(b_descriptor(stage, 0), First * panel_bytes + 32 * step),
+                                step > 0 || adds);
+    }
+    wgmma_commit();
+    float2 scales[slots / 8];
+    const auto read_slot_scales = [&](int from, int to) TURNOUT_INLINE {
+#pragma unroll
+      for (int i = from; i < to; ++i)
+        scales[i] = reinterpret_cast<const float2*>(stage.input_scales)[First / 2 + 4 * i + lane_index() % 4];
+    };
+    constexpr int early = tight && is_last ? 2 : slots / 8;
+    read_slot_scales(0, early);
+    if constexpr (is_last) meanwhile();
+    read_slot_scales(early, slots / 8);
+    wgmma_wait<0>();
+#pragma unroll
+    for (int i = 0; i < slots / 2; ++i) {
+      float& sum = acc[M][First / 2 + i];
+      fence_operand(unscaled[i]);
+      sum = fmaf(unscaled[i], i % 2 == 0 ? scales[i / 4].x : scales[i / 4].y, sum);
+      fence_operand(sum);
+    }
+    if constexpr (!is_last) multiply_rows<Width, M, First + slots>(stage, operands, unscaled, acc, meanwhile);
   }
 
   /// The scale in `row`'s byte of `scales`, in units of that of `exponents`.
@@ -354,13 +276,11 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
     const int lane = reread_thread_index() & 31;
     // The whole quad has these. The shuffle keeps what follows from them out of the caller's registers.
     const uint32_t exponents = matrix::from_quarter(exponents_, first);
-    float own_factors[4];
-#pragma unroll
-    for (int row = 0; row < 4; ++row) own_factors[row] = in_units(exponents - drops_, exponents, row);
     uint4 weights[2][4];
     float factors[2][4];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      const uint32_t scales = exponents - matrix::from_quarter(drops_, first + i);
       const uint32_t own_word = code_offset_ ^ (lane % 4 ^ (first + i)) * 16 ^ lane % 4 * 4;
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
@@ -368,7 +288,7 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
         const uint2 codes =
             E2m1Table(0).convert(*reinterpret_cast<const uint32_t*>(stage.weights[0] + offset));
         weights[i][row] = e4m3_pairs<DType::fp16>(codes.x, codes.y);
-        factors[i][row] = float_from_bits(matrix::from_quarter(bits_of(own_factors[row]), first + i));
+        factors[i][row] = in_units(scales, exponents, row);
       }
     }
     uint32_t offset = lane / 4 * panel_bytes + (lane % 4 * 2 ^ lane / 4) * 16 + 4 * first;
@@ -384,11 +304,12 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
 #pragma unroll 1
     for (int step = 0; step < Width / width_step; ++step) {
       float sums[2][width_step / 2];
-      const float4 scales = read_slot_scales(stage, step);
+      float2 scales[2];
 #pragma unroll
       for (int eight = 0; eight < 2; ++eight) {
         const auto& [low, high] = codes[eight];
         const uint4 b[2] = {e4m3_pairs<DType::fp16>(low.x, high.x), e4m3_pairs<DType::fp16>(low.y, high.y)};
+        scales[eight] = reinterpret_cast<const float2*>(stage.input_scales)[8 * step + 4 * eight + lane % 4];
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
           float unscaled[2][4] = {};
@@ -413,28 +334,25 @@ class SharedExponentMainloop : public MainloopBase<Decoder> {
     }
   }
 
-  /// Registers cannot be indexed, so this branches to the accumulators of `step`, which is `First` but for
-  /// the bits up to `Bit`. Comparisons would become a slower jump through a table.
-  template <int Width, int First = 0, int Bit = 8>
+  /// Registers cannot be indexed, so this branches to the accumulators of `step`, from `First` to `End` - 1.
+  template <int Width, int First = 0, int End = Width / width_step>
   static __device__ __forceinline__ void promote_step(int step, const float (&sums)[2][width_step / 2],
-                                                      float4 scales, Accumulators<Width>& acc) {
-    if constexpr (Bit > 0) {
-      if constexpr (First + Bit < Width / width_step) {
-        if ((step & Bit) != 0) return promote_step<Width, First + Bit, Bit / 2>(step, sums, scales, acc);
-      }
-      promote_step<Width, First, Bit / 2>(step, sums, scales, acc);
+                                                      const float2 (&scales)[2], Accumulators<Width>& acc) {
+    if constexpr (End - First > 1) {
+      constexpr int middle = (First + End) / 2;
+      if (step < middle) return promote_step<Width, First, middle>(step, sums, scales, acc);
+      promote_step<Width, middle, End>(step, sums, scales, acc);
     } else {
 #pragma unroll
       for (int i = 0; i < width_step; ++i) {
         const int n = i / 2;
         float& sum = acc[i % 2][First * width_step / 2 + n];
-        sum = fmaf(sums[i % 2][n], scale_of(scales, n), sum);
+        sum = fmaf(sums[i % 2][n], n % 2 == 0 ? scales[n / 4].x : scales[n / 4].y, sum);
         fence_operand(sum);
       }
     }
   }
 
-  typename C::State& state_;
   const Gemm& gemm_;
   int gemm_index_;
   int warp_;
