@@ -1,6 +1,8 @@
 """The README's plot and headline ratios, from the JSON of `turnout bench`. Needs matplotlib.
 
-python benchmarks/headline.py benchmarks/h100/*.json --plot docs/reference/h100.svg
+cd benchmarks/h100/separated
+python ../../headline.py gpt-oss-{120b,20b,120b-tp8}.json qwen3-30b.json deepseek-v3-tp8.json \\
+    --plot ../../../docs/reference/h100.svg
 """
 
 import argparse

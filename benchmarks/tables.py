@@ -24,9 +24,10 @@ BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 Json = dict[str, Any]
 Row = Sequence[str]
 
+# Those that only release 0.1.0's runs have for the five layers.
+OTHER_PEERS = ("Marlin", "FlashInfer", "SonicMoE", "DeepGEMM", "transformers")
 HEADLINE_GROUPS = {
     "MoE, uniform routing": "MoE layers, as plotted",
-    "MoE, zipf routing": "MoE layers, with skewed routing",
     "mla": "MLA decode",
     "sparse_mla": "Sparse MLA",
     "attention": "Paged attention",
@@ -143,6 +144,18 @@ def peer_summary(runs: list[Json]) -> str:
 def table_each(runs: list[Json]) -> str:
     """For runs at different batch sizes."""
     return "\n\n".join(layer_table([run]) for run in runs)
+
+
+def other_peers_table(runs: list[Json]) -> str:
+    """Ratios alone, since later runs have Turnout's times."""
+    layers = layers_in(runs)
+    rows = (
+        [peer, f"`{layer['name']}`", *(ratio_text(result, peer) for result in layer["results"])]
+        for peer in OTHER_PEERS
+        for layer in layers
+        if peer in peer_names(layer["results"])
+    )
+    return table(["Peer", "Shape", *token_header(layers[0])], rows, text_columns=2)
 
 
 def timed_by(method: str, runs: list[Json]) -> dict[str, dict[int, Json]]:
@@ -303,11 +316,11 @@ def stored(folder: str, *names: str) -> list[Path]:
     return [FOLDER / folder / f"{name}.json" for name in names]
 
 
-UNIFORM = stored("h100", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
+RELEASED = stored("h100/0.1.0", "gpt-oss", "qwen-deepseek", "flashinfer", "sonic")
 FIVE_LAYERS = ("gpt-oss-120b", "gpt-oss-20b", "gpt-oss-120b-tp8", "qwen3-30b", "deepseek-v3-tp8")
 BURST, SEPARATED = stored("h100", "burst"), stored("h100/separated", *FIVE_LAYERS)
 FP8_INPUTS = stored("h100/separated", "gpt-oss-120b-fp8", "deepseek-v3-32e", "qwen3.5-35b-fp8")
-SUSTAINED = stored("h100", "sustained") + stored("h100/sustained", *FIVE_LAYERS)
+SUSTAINED = stored("h100/sustained", "no-peers", "gpt-oss-120b", "qwen3-30b", "deepseek-v3-tp8")
 OPTIONS = stored(
     "h100/options", "scales", "batch-invariant", "fp16", "nvfp4", "int4", "int4-g32", "fp8-inputs"
 )
@@ -320,15 +333,15 @@ BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "engine_rank": (stored("engines", "h200"), [engine_table]),
     "engine_v4": (stored("engines", "deepseek-v4-h100"), [engine_table]),
     "sglang": (stored("engines", "sglang-h200"), [engine_table]),
-    "headline": (UNIFORM + stored("h100", "zipf", "attention"), [headline_table]),
-    "layers": (UNIFORM, [caption, layer_table, layer_notes]),
+    "headline": (SEPARATED + stored("h100", "attention"), [headline_table]),
     "burst": (BURST, [caption, layer_table, layer_notes]),
     "separated": (SEPARATED, [caption, layer_table, peer_summary]),
     "fp8_inputs": (FP8_INPUTS, [caption, table_each, peer_summary]),
-    "flushed": (SEPARATED + stored("h100", "flushed"), [flushed_table]),
+    "flushed": (SEPARATED + stored("h100/flushed", "no-peers"), [flushed_table]),
     "sustained": (BURST + SUSTAINED, [sustained_table]),
+    "other_peers": (RELEASED, [caption, other_peers_table]),
     "newer_layers": (stored("h100/more", "qwen3.5", "deepseek-v4"), [caption, layer_table]),
-    "skewed": (stored("h100", "zipf"), [caption, layer_table]),
+    "skewed": (stored("h100/0.1.0", "zipf"), [caption, layer_table]),
     "attention": (stored("h100", "attention"), [caption, attention_table]),
     "v4_attention": (stored("h100/more", "v4-attention"), [caption, attention_table]),
     "linear": (stored("h100/more", "linear"), [caption, linear_table]),
