@@ -1,6 +1,7 @@
 """vLLM's engine with its small batches on Turnout's fused step, against transformers."""
 
 import collections
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from engines.generation import assert_generates, in_fp8_blocks
 from engines.ranks import as_released
 from engines.test_vllm_mla import DEEPSEEK
 from models.support import edited
+from ops.cases import Draw
 from turnout._layers.mla.short import try_short_mla
 from turnout._layers.routed_token import try_routed_token
 
@@ -128,6 +130,22 @@ def test_a_model_can_read_the_stream_between_its_layers(platform, calls, saved, 
     monkeypatch.setattr(Qwen3MoeForCausalLM, "forward", from_the_stream)
     generates(platform, *checkpoint(saved, "qwen3_moe", tmp_path), monkeypatch)
     assert steps(calls) > 0
+
+
+@pytest.mark.parametrize(("rows", "is_taken"), [(2**18, True), (2**18 + 64, False)])
+def test_a_head_past_linears_limit_stays_with_vllm(platform, rows, is_taken):
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    from turnout.integrations.vllm.step.head import HeadMethod, take_head
+
+    draw = Draw(platform)
+    head = SimpleNamespace(weight=draw.normal(rows, 8).bfloat16(), quant_method=UnquantizedEmbeddingMethod())
+    take_head(SimpleNamespace(lm_head=head), torch.bfloat16)
+    assert isinstance(head.quant_method, HeadMethod) == is_taken
+    if is_taken:
+        x = draw.normal(3, 8).bfloat16()
+        expected = (x.double() @ head.weight.double().T).bfloat16()
+        torch.testing.assert_close(head.quant_method.apply(head, x), expected)
 
 
 def test_a_draft_model_with_a_familys_name_is_left_alone(platform):

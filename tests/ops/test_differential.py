@@ -12,10 +12,10 @@ import attention_oracle
 import oracle
 from ops import test_routed_token, test_short_mla
 from ops.attention_cases import AttentionCase, IndexerCase
-from ops.attention_harness import assert_equal
+from ops.attention_harness import assert_attends, assert_equal
 from ops.cases import ACTIVATIONS, DTYPES, FORMATS, GATE_LAYOUTS, VARIANTS, Case
 from ops.harness import LAYOUTS, assert_accurate
-from ops.linear_harness import STEPS, LinearCase
+from ops.linear_harness import STEPS, LinearCase, LinearTarget
 from ops.rope_harness import Rope, check_rope_attention, check_rope_write_mla
 
 SEEDS_PER_TEST = 25
@@ -171,10 +171,12 @@ def _attention(dice, targets):
         )
     dice.story.append(str(case))
     call = _disturbed(dice, case.build(dice.device, dice.number))
-    expected = case.answer(call)
+    expected, is_invariant = case.answer(call), dice.random() < 0.3
     for target in _each(dice, targets):
         with contextlib.suppress(pytest.skip.Exception):
             target.check(call, expected)
+            if is_invariant:
+                assert_attends(target.run(call | {"batch_invariant": True}), expected, call)
 
 
 def _indexer(dice, targets):
@@ -193,7 +195,7 @@ def _indexer(dice, targets):
             assert_equal(target.top_k(call, top_k, positions=True), positions, call, "positions")
 
 
-def _linear(dice, targets):
+def _linear(dice, targets, many_tokens=False):
     format = dice.choice((*FORMATS, "dense", "transposed") * 3 + VARIANTS)
     unit = {"dense": 8, "transposed": 8, "nvfp4": 16}.get(format, 32) if dice.random() < 0.2 else 32
     case = LinearCase(
@@ -204,6 +206,8 @@ def _linear(dice, targets):
         dtype=dice.pick(*DTYPES),
         fp32_out=dice.random() < 0.2,
     )
+    if many_tokens:
+        case = case.but(format="dense", tokens=dice.randint(600, 2000), rows=dice.randint(2800, 5000))
     if dice.random() < 0.2:
         case = case.but(matrices=dice.size(4, 20), rows=min(case.rows, 300))
     else:
@@ -329,3 +333,9 @@ def test_random_linear_layers_and_rotations(device, linear_targets, attention_ta
 @pytest.mark.usefixtures("hopper")
 def test_random_short_steps(seeds):
     _try_each(seeds, "cuda", _short_mla, _routed_token)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_random_linear_layers_of_many_tokens(seeds):
+    _try_each(seeds, "cuda", functools.partial(_linear, targets=[LinearTarget("cuda")], many_tokens=True))

@@ -10,6 +10,7 @@ from ops.attention_harness import AttentionTarget, output_shape
 from ops.cases import Case, Draw
 from ops.decode_layer import DecodeLayer
 from ops.harness import Target, captured
+from ops.linear_harness import LinearCase, LinearTarget
 from turnout._layers.routed_token import try_routed_token
 
 pytestmark = pytest.mark.gpu
@@ -49,9 +50,10 @@ def _moe_round(tokens, format="mxfp4"):
     )
 
 
-def _attention_round(case):
+def _attention_round(case, **more):
     call = case.but(requests="decode").build("cuda")
     AttentionTarget("cuda").check(call)
+    call |= more
     workspace = poisoned((AttentionTarget("cuda").plan(call).workspace_bytes,), torch.uint8, "cuda")
     options = {"out": call["q"].new_empty(output_shape(call)), "workspace": workspace}
     lengths = (call["kv_lens"] * Draw("cuda").uniform(0, 1, SETTINGS, len(call["kv_lens"]))).int()
@@ -63,6 +65,13 @@ def _layer_round(tokens, format="dense"):
     layer.run()
     layer.check()
     return Round(layer.x, Draw("cuda").normal(SETTINGS, *layer.x.shape).bfloat16(), layer.run)
+
+
+def _linear_round(tokens):
+    call = LinearCase(tokens=tokens, rows=4200, columns=512).build("cuda")
+    out = LinearTarget("cuda").check(call)
+    settings = Draw("cuda").normal(SETTINGS, *call["x"].shape).bfloat16()
+    return Round(call["x"], settings, lambda: turnout.linear(**call, out=out))
 
 
 def _short_mla_round():
@@ -92,6 +101,7 @@ def _routed_token_round(format):
 PAIRS = {
     "moe": lambda: [_moe_round(3), _moe_round(700)],
     "attention": lambda: [_attention_round(ATTENTION), _attention_round(MLA)],
+    "invariant": lambda: [_attention_round(ATTENTION, batch_invariant=True), _linear_round(400)],
     "layer": lambda: [_layer_round(1), _layer_round(20)],
     "packed layer": lambda: [_layer_round(3, "fp8"), _layer_round(8, "mxfp4")],
     "short MLA": lambda: [_short_mla_round(), _moe_round(4100, "dense")],

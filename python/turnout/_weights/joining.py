@@ -6,7 +6,7 @@ import torch
 
 from turnout._weights.weight import Weight
 
-_MAX_ROWS = 1 << 18
+MAX_ROWS = 1 << 18
 
 
 def can_join(weights: Sequence[Weight]) -> bool:
@@ -16,7 +16,7 @@ def can_join(weights: Sequence[Weight]) -> bool:
         all(_kind(weight) == _kind(first) for weight in weights)
         and all(count % first.block[0] == 0 for count in rows[:-1])
         and (first.global_scale is None or (first.global_scale.dim() == 1 and rows == rows[:1] * 2))
-        and sum(rows) <= _MAX_ROWS
+        and sum(rows) <= MAX_ROWS
     )
 
 

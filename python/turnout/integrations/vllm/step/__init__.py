@@ -58,7 +58,7 @@ class FusedStep:
     """Hooks on the module around `model`, whose own call vLLM has replaced."""
 
     def __init__(self, model: Any, owner: nn.Module) -> None:
-        self._model, self._owner = model, owner
+        self._model = model
         self._last_norm: Norm | None = None
         self._max_tokens = 0
         self._takes_many = False
@@ -90,8 +90,6 @@ class FusedStep:
         except UnsupportedError as reason:
             _decline(reason)
             return []
-        if self._last_norm is not None:
-            take_head(self._owner, self._last_norm.weight.dtype)
         if self._takes_all:
             logger.info_once("Turnout runs the whole step of every batch.")
             return layers
@@ -127,7 +125,7 @@ class FusedStep:
             )
         return self._layers
 
-    def _enter(self, _owner: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def _enter(self, owner: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not is_forward_context_available():
             return
         context = get_forward_context()
@@ -141,6 +139,9 @@ class FusedStep:
         )
         if not layers:
             return
+        # Not with a large batch, which may be the step's first long after vLLM's warm-up.
+        if self._last_norm is not None and (self._takes_all or tokens <= self._max_tokens):
+            take_head(owner, self._last_norm.weight.dtype)
         self._skipped_before, context.skip_compiled = context.skip_compiled, True
         parts: list[FusedLayer | Norm] = [*layers, *filter(None, [self._last_norm])]
         for each in parts:

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 import turnout
 from turnout._layers.products import HOPPER_TOKENS
+from turnout._weights.joining import MAX_ROWS
 from turnout.integrations.vllm.step.products import ready_linear, token_limit
 
 
@@ -24,6 +25,7 @@ def take_head(owner: Any, dtype: torch.dtype) -> None:
     head = getattr(owner, "lm_head", None)
     if head is None or type(getattr(head, "quant_method", None)) is not UnquantizedEmbeddingMethod:
         return
+    fits = head.weight.dtype == dtype and head.weight.dim() == 2 and len(head.weight) <= MAX_ROWS
     # vLLM has tuned a kernel of its own for a few shapes.
-    if head.weight.dtype == dtype and head.weight.dim() == 2 and not getattr(head, "use_skinny_gemm", False):
+    if fits and not getattr(head, "use_skinny_gemm", False):
         head.quant_method = HeadMethod()
