@@ -31,15 +31,18 @@ def peak_growth(load):
     def peak():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
-    load()  # Imports, and code that is paged in, are no part of the figure.
-    gc.collect()
+    # Imports, and code that is paged in, are no part of the figure. Memory that was freed during the second
+    # load, or was free and resident before it, would hide some of its growth.
+    loaded = [load()]
+    while gc.collect():
+        pass
     ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
         pytest.skip("this kernel cannot reset a process's peak memory")
     before = peak()
-    load()
+    loaded.append(load())
     return peak() - before
 
 
