@@ -34,8 +34,7 @@ def peak_growth(load):
     # Imports, and code that is paged in, are no part of the figure. Memory that was freed during the second
     # load, or was free and resident before it, would hide some of its growth.
     loaded = [load()]
-    while gc.collect():
-        pass
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
