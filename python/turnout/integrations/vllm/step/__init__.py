@@ -90,10 +90,10 @@ class FusedStep:
         except UnsupportedError as reason:
             _decline(reason)
             return []
+        self._max_tokens = min((each.max_tokens for each in layers), default=0)
         if self._takes_all:
             logger.info_once("Turnout runs the whole step of every batch.")
             return layers
-        self._max_tokens = min((each.max_tokens for each in layers), default=0)
         self._takes_many = bool(layers) and all(each.takes_many_tokens for each in layers)
         logger.info_once("Turnout runs the whole decode step of up to %d tokens.", self._max_tokens)
         if self._takes_many:
@@ -107,7 +107,7 @@ class FusedStep:
         return 0 if self._model.do_not_compile else int(max(sizes))
 
     def _layers_for(self, context: Any, tokens: int) -> list[FusedLayer]:
-        """None if this batch is left to vLLM."""
+        """Empty if this batch is left to vLLM."""
         mode = context.cudagraph_runtime_mode
         has_no_graph = mode == CUDAGraphMode.NONE
         is_many = has_no_graph and tokens > max(_MANY_TOKENS, self._largest_compiled_graph())
@@ -140,7 +140,7 @@ class FusedStep:
         if not layers:
             return
         # Not with a large batch, which may be the step's first long after vLLM's warm-up.
-        if self._last_norm is not None and (self._takes_all or tokens <= self._max_tokens):
+        if self._last_norm is not None and tokens <= self._max_tokens:
             take_head(owner, self._last_norm.weight.dtype)
         self._skipped_before, context.skip_compiled = context.skip_compiled, True
         parts: list[FusedLayer | Norm] = [*layers, *filter(None, [self._last_norm])]
