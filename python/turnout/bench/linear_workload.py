@@ -3,8 +3,10 @@
 import dataclasses
 import re
 
-# Those of a Weight.
-_MAX_ROWS, _MAX_COLUMNS = 2**18, 2**17
+from turnout._weights.joining import MAX_ROWS
+
+# That of a Weight.
+_MAX_COLUMNS = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +49,9 @@ def matrices_named(name: str) -> dict[str, Matrix]:
     if not (sizes := re.fullmatch(r"linear-([0-9]{1,18})x([0-9]{1,18})", name)):
         return {each: matrix for each, matrix in MATRICES.items() if f"{each}-".startswith(f"{name}-")}
     rows, columns = map(int, sizes.groups())
-    if not (0 < rows <= _MAX_ROWS and 0 < columns <= _MAX_COLUMNS and columns % 32 == 0):
+    if not (0 < rows <= MAX_ROWS and 0 < columns <= _MAX_COLUMNS and columns % 32 == 0):
         raise ValueError(
-            f"LAYER is {name!r}; expected linear-NxK with N from 1 to {_MAX_ROWS}, and K a multiple of 32 "
+            f"LAYER is {name!r}; expected linear-NxK with N from 1 to {MAX_ROWS}, and K a multiple of 32 "
             f"up to {_MAX_COLUMNS}."
         )
     return {name: Matrix(rows, columns)}
