@@ -160,8 +160,8 @@ bool try_router_and_moe(const RouterInputs& inputs, const TensorView& normed, co
     product.bias = {bias->data, bias->dtype, 0, bias->strides[0]};
   }
   x.argument("logits", logits).writable();
-  // Every block reads the inputs, whichever has written already.
   check_apart(function, {{"out", out}}, {{"normed", normed}});
+  // Every block reads the inputs, whichever has written already.
   check_apart(function, {{"normed", normed}, {"summed", inputs.norm.summed}, {"logits", logits}},
               {{"x", x.view}, {"residual", inputs.norm.residual}});
   run_from_logits(normed, experts, logits, top_k, out, workspace, route_options, options, stream, &product,
