@@ -34,7 +34,8 @@ void expect_tiles_cover(TileShape shape, int slots) {
 }
 
 TEST(SlotTiles, CoverEachSlotOnce) {
-  for (const TileShape shape : {TileShape{8, 8}, TileShape{16, 1}, TileShape{96, 16}, TileShape{144, 16}}) {
+  for (const TileShape shape : {TileShape{8, 8}, TileShape{16, 1}, TileShape{96, 16}, TileShape{144, 16},
+                                prefill::slot_major_shape}) {
     for (int slots = 1; slots < 1500; ++slots) expect_tiles_cover(shape, slots);
     expect_tiles_cover(shape, 320000);
   }

@@ -181,6 +181,28 @@ TEST(Plans, TheCostModelAgreesWithMeasuredTimes) {
   }
 }
 
+TEST(Plans, TilesAreSlotMajorOnlyForWhatTheirConsumersTake) {
+  const auto is_slot_major = [](Storage storage, const Shape& shape, ExpertsOptions options = {},
+                                bool gate_input = false) {
+    options.input_precision = InputPrecision::fp8;
+    const Experts experts = experts_without_data(storage, shape, options);
+    const MoeProblem problem{{.gate_input = gate_input}, &Access::data(experts), 2048, shape.top_k};
+    return plan_for("moe", problem, h100).kernel->describe(problem, h100).find("slot-major") !=
+           std::string::npos;
+  };
+  const Shape wide{32, 8, 7168, 2048};
+  EXPECT_TRUE(is_slot_major(Storage::fp8_blocks, wide));
+  EXPECT_TRUE(is_slot_major(Storage::fp8_blocks, {8, 2, 16384, 384}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, {8, 2, 16512, 384}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, {8, 2, 4096, 16512}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, {256, 8, 7168, 256}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, {128, 4, 2880, 2048}));
+  EXPECT_FALSE(is_slot_major(Storage::mxfp4, wide));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.activation = Activation::gelu}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.gate_layout = GateLayout::none}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {}, true));
+}
+
 TEST(Plans, BatchInvarianceKeepsOneOrderOfSumsForEveryBatch) {
   for_each_problem({}, [](MoeProblem problem, const DeviceFacts& device) {
     if (!problem.batch_invariant) return;

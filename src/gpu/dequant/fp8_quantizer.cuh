@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "formats/codes.h"
+#include "gpu/runtime/device.cuh"
 
 namespace turnout::gpu {
 
@@ -23,6 +24,14 @@ class alignas(8) Fp8Quantizer {
 
   [[nodiscard]] __device__ uint32_t four(float a, float b, float c, float d) const {
     return pair(a, b) | uint32_t{pair(c, d)} << 16;
+  }
+
+  /// That of another lane. The whole warp calls this.
+  [[nodiscard]] __device__ Fp8Quantizer of_lane(int lane) const {
+    Fp8Quantizer other;
+    other.scale_ = shuffle(scale_, lane);
+    other.inverse_ = shuffle(inverse_, lane);
+    return other;
   }
 
  private:

@@ -36,6 +36,9 @@ class WorkQueue {
   /// Whether every reader has finished a committed entry, which stays readable until it is acquired again.
   [[nodiscard]] __device__ bool is_released(const State& state) { return pipeline_.is_released(state); }
   [[nodiscard]] __device__ const WorkTile& entry(const State& state) const { return entries_[state.index]; }
+  [[nodiscard]] __device__ int index_of(const WorkTile& work) const {
+    return static_cast<int>(&work - entries_);
+  }
 
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) {

@@ -31,6 +31,12 @@ __device__ inline void store_with_policy(uint64_t policy, void* to, uint2 words)
                : "memory");
 }
 
+__device__ inline void store_with_policy(uint64_t policy, void* to, uint4 words) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w), "l"(policy)
+               : "memory");
+}
+
 /// Loads 16 bytes that no kernel is writing, or gives zeros if not `wanted`.
 __device__ inline uint4 load_or_zero(bool wanted, const void* from, uint64_t policy) {
   uint4 words = {};

@@ -164,7 +164,8 @@ void lay_out_prefill(const MoeProblem& whole, const DeviceFacts& device, Workspa
 std::string describe_prefill(const MoeProblem& problem, const DeviceFacts& device) {
   std::ostringstream text;
   text << sort_text << copy_text(problem, prefill::copies_inputs(problem)) << "both GEMMs by wgmma in "
-       << device.multiprocessors << " persistent blocks, in tiles of " << prefill::tile_rows
+       << device.multiprocessors << " persistent blocks, in "
+       << (prefill::is_slot_major(problem) ? "slot-major tiles of " : "tiles of ") << prefill::tile_rows
        << " rows by up to " << prefill::tile_shape(problem).width << " slots" << combine_text(problem);
   const int chunk_tokens = first_chunk(problem).tokens;
   if (prefill::combine_trails(first_chunk(problem))) text << "; the combine starts while down runs";

@@ -3,6 +3,7 @@
 // Tile: 256 weight rows, wgmma's A operand, dequantised in registers, by up to 144 slots, its N.
 // Warp roles: two consumer warpgroups take 128 rows each and do their own epilogue. Of the producer
 //   warpgroup, two warps gather inputs by cp.async, one loads weights by TMA, and one schedules.
+//   For blockwise FP8, the consumers in slot_major/ swap wgmma's operands, and take up to 128 slots.
 //   With 16-bit weights and many slots, two blocks form a cluster. They divide a slot tile, and each
 //   multicasts half of its weights.
 // Shared memory: three to six stages of weights, inputs and scales: up to 216 KiB, one block per SM.
@@ -16,6 +17,7 @@
 #include "gpu/moe/sm90/prefill/mainloops/shared_exponent.cuh"
 #include "gpu/moe/sm90/prefill/producer.cuh"
 #include "gpu/moe/sm90/prefill/scheduler.cuh"
+#include "gpu/moe/sm90/prefill/slot_major/consumer.cuh"
 #include "gpu/runtime/launch.h"
 #include "gpu/runtime/shared_memory.cuh"
 
@@ -134,7 +136,11 @@ __global__ void __launch_bounds__(Config<Decoder>::threads, 1)
     }
   } else {
     setmaxnreg_inc<Config<Decoder>::consumer_registers>();
-    run_consumer(params, shared, warp - producer_warps);
+    if constexpr (Config<Decoder>::slot_major) {
+      slot_major::run_consumer(params, shared, warp - producer_warps);
+    } else {
+      run_consumer(params, shared, warp - producer_warps);
+    }
   }
 }
 

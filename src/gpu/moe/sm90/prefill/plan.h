@@ -54,11 +54,36 @@ inline bool has_blockwise_scales(const WeightData& weight, GateLayout layout) {
           (weight.block_rows % half_rows == 0 && half_step % half_rows == 0));
 }
 
+inline bool has_blockwise_scales(const ExpertsData& experts) {
+  return has_blockwise_scales(experts.gate_up, experts.gate_layout) &&
+         has_blockwise_scales(experts.down, GateLayout::none);
+}
+
+/// A slot-major tile has one or two slot blocks, each of which is a wgmma's M.
+inline constexpr int block_slots = 64;
+inline constexpr TileShape slot_major_shape{2 * block_slots, block_slots};
+/// The most that a work tile may have, since its weights' scales lie in shared memory.
+inline constexpr int max_slot_major_stages = 128;
+/// On an H100, large batches gain 4 to 12% at this size. At 256, memory bounds them, and they lose up to 4%.
+inline constexpr int min_slot_major_intermediate = 384;
+
+/// Slot-major tiles take blockwise FP8 with FP8 inputs, and a gated swish with no biases.
+inline bool is_slot_major(const MoeProblem& problem) {
+  const ExpertsData& experts = *problem.experts;
+  const Activation activation = experts.activation.kind;
+  return experts.down.format == Format::fp8 && experts.fp8_inputs() && has_blockwise_scales(experts) &&
+         experts.gate_layout == GateLayout::separated && !problem.gate_input &&
+         (activation == Activation::silu || activation == Activation::swiglu_oai) &&
+         experts.gate_up_bias.data == nullptr && experts.down_bias.data == nullptr &&
+         std::max(experts.hidden, experts.intermediate) <= max_slot_major_stages * stage_columns(8) &&
+         experts.intermediate >= min_slot_major_intermediate;
+}
+
 inline TileShape tile_shape(const MoeProblem& problem) {
   const ExpertsData& experts = *problem.experts;
-  const bool blockwise = has_blockwise_scales(experts.gate_up, experts.gate_layout) &&
-                         has_blockwise_scales(experts.down, GateLayout::none);
-  if (decoder_facts(experts.down.format).promoted && !blockwise) return {promoted_width, width_step};
+  if (is_slot_major(problem)) return slot_major_shape;
+  if (decoder_facts(experts.down.format).promoted && !has_blockwise_scales(experts))
+    return {promoted_width, width_step};
   return {width_of(experts.down.format, experts.fp8_inputs()), width_step};
 }
 

@@ -25,11 +25,12 @@ Gemm make_gemm(const MoeCall& call, const WeightData& weight, GateLayout layout,
   gemm.evict_first = (weight.row_bytes() | weight.values.row_stride) % 256 == 0;
   gemm.blockwise_scales = has_blockwise_scales(weight, layout);
   const int64_t stride = weight.values.row_stride;
+  const int box_halves = C::slot_major && gemm.gated ? 2 : 1;
   const auto map_with = [&](int box_bytes) {
     return swizzled_tensor_map(weight.values.data,
                                {weight.row_bytes(), gemm.rows, gemm.gated ? 2 : 1, weight.experts},
                                {stride * gemm.row_step, stride * gemm.half_step, weight.values.expert_stride},
-                               {box_bytes, half_rows, 1});
+                               {box_bytes, half_rows / box_halves, box_halves});
   };
   gemm.map = map_with(C::row_bytes);
   if constexpr (C::has_long_stages) gemm.long_map = map_with(Config<Long<Decoder>>::row_bytes);
@@ -94,7 +95,8 @@ void run_with(const MoeCall& call) {
                                             {stride, stride, stride}, {panel_bytes, output_stage_slots, 1});
   }
 
-  const TileShape shape{tile_shape(problem).width * params.cluster, width_step * params.cluster};
+  const TileShape of_block = tile_shape(problem);
+  const TileShape shape{of_block.width * params.cluster, of_block.step * params.cluster};
   if (copies_inputs(problem)) {
     // The copy hides a one-launch sort of any size, if a token has some 256 channels for each of its slots.
     launch_sort_and_copy(call, shape, input_form(experts));
@@ -118,6 +120,9 @@ void run(const MoeCall& call) {
   with_decoder(call.problem, [&]<class Decoder>(Decoder) {
     if constexpr (std::is_base_of_v<Decoder, Mxfp4InLongStages>) {
       if (prefers_long_stages(call.problem)) return run_with<Mxfp4InLongStages>(call);
+    }
+    if constexpr (std::is_base_of_v<Decoder, Fp8SlotMajor<Decoder::dtype>>) {
+      if (is_slot_major(call.problem)) return run_with<Fp8SlotMajor<Decoder::dtype>>(call);
     }
     // int4 takes long to compile, so one kernel serves weights with zero points and without.
     using WithZeros = FormatDecoder<Format::int4_zeros, Decoder::dtype>;

@@ -73,8 +73,8 @@ __device__ __forceinline__ void prefetch_first_stages(const Params& params) {
 #pragma unroll 1
   for (int left = min(params.prefetched_stages, gemm.k_iters); left > 0; --left) {
     const int byte = order.next() * Config<Decoder>::row_bytes;
-    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 0, byte));
-    tma_prefetch(gemm.map, gemm.box(expert, row_tile, 1, byte));
+    tma_prefetch(gemm.map, gemm.box<Decoder>(expert, row_tile, 0, byte));
+    tma_prefetch(gemm.map, gemm.box<Decoder>(expert, row_tile, 1, byte));
   }
 }
 
@@ -125,12 +125,12 @@ __device__ __forceinline__ void load_tile_weights(const Params& params, SharedSt
         if (params.in_cluster<Decoder>()) {
           const int half = cluster_rank();
           tma_load_multicast(shared_address(stage.weights[half * half_rows]), map,
-                             gemm.box(work.expert, row_tile, half, byte), full, 0b11, policy);
+                             gemm.box<Decoder>(work.expert, row_tile, half, byte), full, 0b11, policy);
         } else {
-          tma_load(shared_address(stage.weights[0]), map, gemm.box(work.expert, row_tile, 0, byte), full,
-                   policy);
-          tma_load(shared_address(stage.weights[half_rows]), map, gemm.box(work.expert, row_tile, 1, byte),
+          tma_load(shared_address(stage.weights[0]), map, gemm.box<Decoder>(work.expert, row_tile, 0, byte),
                    full, policy);
+          tma_load(shared_address(stage.weights[half_rows]), map,
+                   gemm.box<Decoder>(work.expert, row_tile, 1, byte), full, policy);
         }
       }
       if constexpr (Decoder::staged_scales) {

@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "gpu/moe/sm90/prefill/storage.cuh"
+#include "gpu/moe/sm90/prefill/slot_major/weight_scales.cuh"
 
 namespace turnout::gpu::sm90::prefill {
 
@@ -200,11 +200,16 @@ __device__ __forceinline__ void run_scheduler(const Params& params, SharedStorag
         work.global_scales[lane_index()] = gemm.weight.global_scale.at(info.expert, lane_index());
     }
     const BlockScales& scales = gemm.block_scales;
-    if constexpr (Decoder::direct_scales)
+    if constexpr (Decoder::direct_scales && !Config<Decoder>::slot_major)
       prefetch_rows(gemm, info, scales.scales, scales.offset(gemm.weight.columns));
     if (Decoder::has_zero_points && gemm.weight.zeros.data != nullptr)
       prefetch_rows(gemm, info, gemm.weight.zeros, scales.index(gemm.weight.columns));
-    find_input_rows(params, info, work);
+    if constexpr (Config<Decoder>::slot_major) {
+      slot_major::load_weight_scales(gemm, info, shared.weight_scales[state.index],
+                                     [&] { find_input_rows(params, info, work); });
+    } else {
+      find_input_rows(params, info, work);
+    }
     const int32_t* progress = &params.sorted.tiles()[info.slot_tile].progress;
     if (info.gemm == down_gemm)
       signaler.signal_until([&] {

@@ -14,8 +14,12 @@ inline constexpr int gather_warps = 2;
 /// Inputs lie in panels of 128 bytes per slot, which is the widest swizzle.
 inline constexpr int panel_bytes = 128;
 
-/// Each consumer warpgroup has its own `vote`.
-enum class Barrier : uint8_t { quantize = 1, vote };
+/// Each consumer warpgroup has its own `vote`, and each pair of warps that share slots an `amax_exchanged`.
+enum class Barrier : uint8_t { quantize = 1, vote, amax_exchanged = vote + 2 };
+
+/// Where `is_slot_major`.
+template <DType X>
+struct Fp8SlotMajor : Fp8<X, DType::e4m3> {};
 
 /// For bf16 inputs, where `prefers_long_stages`.
 struct Mxfp4InLongStages : FormatDecoder<Format::mxfp4, DType::bf16> {};
@@ -36,8 +40,10 @@ struct Config {
   static constexpr int consumer_registers = 232;
   static constexpr bool has_long_stages = std::is_base_of_v<Mxfp4InLongStages, Decoder>;
   static constexpr int k_tiles = k_tiles_of<Decoder>;
-  static constexpr int width = k_tiles > 1 ? long_stage_width
-                                           : width_of(Decoder::format, Decoder::fp8_inputs);
+  static constexpr bool slot_major = std::is_same_v<Decoder, Fp8SlotMajor<Decoder::dtype>>;
+  static constexpr int width = slot_major    ? slot_major_shape.width
+                               : k_tiles > 1 ? long_stage_width
+                                             : width_of(Decoder::format, Decoder::fp8_inputs);
   /// Of each weight row, in one stage.
   static constexpr int columns = k_tiles * stage_columns(Decoder::bits);
   static constexpr int scale_bytes = k_tiles * Decoder::staged_scale_bytes;
@@ -51,8 +57,9 @@ struct Config {
   static constexpr int stages =
       std::min(6, (Decoder::fp8_inputs && Decoder::staged_scales ? 188 : 208) * 1024 / stage_bytes);
   using State = PipelineState<stages>;
-  /// For FP8 weights and inputs. With them, MXFP4 is slower, and dense weights are within 1% either way.
-  static constexpr bool has_output_stages = Decoder::bits == 8 && Decoder::fp8_inputs;
+  /// For FP8 weights and inputs. With them, MXFP4 is slower. Dense weights and slot-major tiles are within 1%
+  /// either way.
+  static constexpr bool has_output_stages = Decoder::bits == 8 && Decoder::fp8_inputs && !slot_major;
   static_assert(!has_output_stages || stage_bytes >= output_stage_slots * tile_rows * 2);
 
   /// Where a row's scales lie in a stage. If a warp's rows are 32 apart, gaps keep them in different banks.
@@ -114,8 +121,12 @@ struct Gemm {
         weight.rows - 1);
   }
 
-  /// The TMA coordinates of a half of a tile, from `byte` of each row on.
+  /// The TMA coordinates of a half of a stage, from `byte` of each row on. In gate_up's slot-major stages,
+  /// that is 64 gate rows and then their up rows.
+  template <class Decoder>
   [[nodiscard]] __device__ int4 box(int expert, int row_tile, int half, int byte) const {
+    if (Config<Decoder>::slot_major)
+      return {byte, first_row(row_tile) + half * (gated ? half_rows / 2 : half_rows), 0, expert};
     return {byte, first_row(row_tile) + (gated ? 0 : half * half_rows), gated ? half : 0, expert};
   }
 
@@ -219,6 +230,9 @@ struct SharedStorage {
   Mbarrier output_written[C::stages];
   /// The block's work tiles of down below this one have left their output stages, and are in memory.
   int stored_before;
+  /// Of each work tile in the queue: for each of its stages, the scales of both halves of the row tile.
+  float weight_scales[C::slot_major ? WorkQueue<WorkTile>::depth : 1]
+                     [C::slot_major ? 2 * max_slot_major_stages : 1];
 
   /// `Layout` is `Decoder`, or `Long` of it.
   template <class Layout>
