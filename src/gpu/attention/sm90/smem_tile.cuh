@@ -91,13 +91,13 @@ struct alignas(1024) SmemTile {
     }
   }
 
-  /// Starts to copy `count` e4m3 codes of each row. A thread's 16 codes go to the first half of the room that
-  /// their values will take, so `convert_fp8` works in place and needs no other thread.
+  /// Starts to copy `count` e4m3 codes of each row. A panel's 64 go to half of the line that their values
+  /// will take, so `convert_fp8` works in place and needs no other warp.
   __device__ void copy_fp8(LaneRow source, int count, uint64_t policy = evict_normal_policy()) {
     const int row = lane_index() / 4;
     const int vector = lane_index() % 4;
     const uint32_t valid = source.valid >> row;
-    const uint32_t to = shared_address(vectors) + vector_bytes * swizzled(row, 2 * vector);
+    const uint32_t to = shared_address(vectors) + vector_bytes * codes_index(0);
 #pragma unroll
     for (int first = 0; first < warp_rows; first += fp8_rows) {
       const uint8_t* from = source.of_lane(first + row) + vector * vector_bytes;
@@ -110,7 +110,14 @@ struct alignas(1024) SmemTile {
     }
   }
 
-  /// Where in a panel `copy_fp8` puts this thread's codes, for the `fp8_rows` rows from `first_row` on.
+  /// Where in a panel `copy_fp8` puts this thread's codes, for the `fp8_rows` rows from `first_row` on. A
+  /// row's are adjacent, as they are in the cache, and odd rows take the other banks.
+  static __device__ int codes_index(int first_row) {
+    return (static_cast<int>(threadIdx.x / warp_size) * warp_rows + first_row + lane_index() / 4) * 8 +
+           lane_index() % 8;
+  }
+
+  /// Where the first half of their values goes.
   static __device__ int fp8_index(int first_row) {
     return swizzled(lane_index() / 4, lane_index() % 4 * 2) + first_row * 8;
   }
@@ -136,7 +143,8 @@ struct alignas(1024) SmemTile {
       uint4 codes[at_once];
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
-        codes[i - first] = vectors[i % Panels][fp8_index(i / Panels * fp8_rows)];
+        codes[i - first] = vectors[i % Panels][codes_index(i / Panels * fp8_rows)];
+      __syncwarp();
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
         store_converted(i / Panels * fp8_rows, i % Panels, codes[i - first],

@@ -42,20 +42,21 @@ class Softmax {
       ends_[half] = split.first_position + query_row(params, split, first_row, half).query + 1;
   }
 
-  /// Soft-caps and masks the next tile's scores, and updates the running max.
-  template <bool MayCap>
+  /// Soft-caps and masks the next tile's scores, and updates the running max. Here and below, `Halves` may be
+  /// 1 if the warp has at most eight rows. That halves the work, and changes no bit of those.
+  template <bool MayCap, int Halves = 2>
   __device__ __forceinline__ RowFactors update_max(const HopperParams& params, Scores& scores,
                                                    const KeyMask<Keys>& mask) {
     if (MayCap && params.problem.softcap > 0) apply_softcap(scores, params.problem.softcap);
     apply_mask(scores, mask, params.schedule.window);
     first_key_ += Keys;
-    if (!may_raise_max(scores)) return {1, 1};
+    if (!may_raise_max<Halves>(scores)) return {1, 1};
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < Keys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
-    RowFactors factors;
+    RowFactors factors{1, 1};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < Halves; ++half) {
       const float top = scale_ * max_over_lanes<1, 4>(fmaxf(largest[2 * half], largest[2 * half + 1]));
       const bool rises = top > row_max_[half] + rescale_threshold;
       const float new_max = top - max_offset<Type>;
@@ -70,19 +71,23 @@ class Softmax {
   __device__ void skip() { first_key_ += Keys; }
 
   /// After `update_max`, turns the scores of 16 keys into unnormalised probabilities.
+  template <int Halves = 2>
   __device__ __forceinline__ void exponentiate(Scores& scores, int step) {
 #pragma unroll
     for (int i = 8 * step; i < 8 * step + 8; ++i) {
+      if (half_of(i) >= Halves) continue;
       scores[i] = fast_exp2(fmaf(scores[i], scale_, -row_max_[half_of(i)]));
       row_sum_[half_of(i)] += scores[i];
     }
   }
 
   /// The probabilities of 16 keys, as the PV GEMM's A operand.
+  template <int Halves = 2>
   static __device__ __forceinline__ void pack(const Scores& probs, int step, uint32_t (&operand)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      operand[i] = Pair<Type>::pack(probs[8 * step + 2 * i], probs[8 * step + 2 * i + 1]);
+      operand[i] =
+          i % 2 < Halves ? Pair<Type>::pack(probs[8 * step + 2 * i], probs[8 * step + 2 * i + 1]) : 0;
   }
 
   /// Returns the factors that normalise the output, and sets each row's log-sum-exp. The sink is added only
@@ -120,6 +125,7 @@ class Softmax {
 
   /// False if no score can raise the running max. It takes half the instructions of the true maxima, and no
   /// shuffle: positive floats keep their order as integers, and one instruction gives the largest of three.
+  template <int Halves>
   [[nodiscard]] __device__ __forceinline__ bool may_raise_max(const Scores& scores) const {
     int bounds[2] = {};
 #pragma unroll
@@ -130,7 +136,7 @@ class Softmax {
     const auto stays = [&](int half) {
       return scale_ * __int_as_float(bounds[half]) <= row_max_[half] + rescale_threshold;
     };
-    return !__all_sync(full_mask, stays(0) && stays(1));
+    return !__all_sync(full_mask, stays(0) && (Halves == 1 || stays(1)));
   }
 
   /// Leaves the scores unscaled. The 11 bits of `tanh.approx` are too few under a cap of 50. tanh from an

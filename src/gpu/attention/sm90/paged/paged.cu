@@ -28,6 +28,8 @@ struct Config {
       !Invariant || Type == DType::fp16 || !head_sizes[Size].is_built(DType::fp16, true);
   static constexpr int key_dim = head_sizes[Size].key_dim;
   static constexpr int value_dim = head_sizes[Size].value_dim;
+  /// With 1, a split of up to eight rows has a mainloop of its own. That saves a decode over FP8 keys 11%.
+  static constexpr int decode_halves = Invariant && key_dim <= 128 ? 1 : 2;
   static constexpr int consumers = tile_of(head_sizes[Size]).rows / consumer_rows;
   static constexpr int threads = (1 + consumers) * warpgroup_size;
   static constexpr int consumer_registers = consumers == 3 ? 152 : (Invariant && key_dim == 128 ? 208 : 216);
@@ -251,10 +253,10 @@ class Consumer {
     Acc acc = {};
     if (tiles > 0) {
       const PingPong ping_pong(index_, ceil_div(rows, consumer_rows));
-      if constexpr (C::consumers == 2) {
-        mainloop_overlapped(softmax, acc, tiles, ping_pong);
+      if (C::decode_halves == 1 && rows <= 8) {
+        mainloop<C::decode_halves>(softmax, acc, tiles, ping_pong);
       } else {
-        mainloop_serial(softmax, acc, tiles, ping_pong);
+        mainloop<2>(softmax, acc, tiles, ping_pong);
       }
     } else {
       shared_.splits.release();
@@ -333,28 +335,40 @@ class Consumer {
     wgmma_commit();
   }
 
+  template <int Halves>
   __device__ __forceinline__ RowFactors softmax_step(TileSoftmax& softmax, Scores& scores,
                                                      KeyMask<C::keys> mask, bool last) {
     fence_operand(scores);
     shared_.k_pipeline.consumer_release(state_);
     if (last) shared_.splits.release();
     if constexpr (C::converts_queries) query_units_.apply(scores);
-    const RowFactors factors = softmax.template update_max<true>(params_, scores, mask);
+    const RowFactors factors = softmax.template update_max<true, Halves>(params_, scores, mask);
 #pragma unroll
-    for (int step = 0; step < steps; ++step) softmax.exponentiate(scores, step);
+    for (int step = 0; step < steps; ++step) softmax.template exponentiate<Halves>(scores, step);
     fence_operand(scores);
     // This wait's branch also keeps ptxas from moving the next `wgmma_wait` above the exponentials.
     shared_.v_pipeline.consumer_wait(state_);
     return factors;
   }
 
+  template <int Halves>
   static __device__ __forceinline__ void pack(const Scores& scores, Probs& probs) {
 #pragma unroll
-    for (int step = 0; step < steps; ++step) TileSoftmax::pack(scores, step, probs[step]);
+    for (int step = 0; step < steps; ++step) TileSoftmax::template pack<Halves>(scores, step, probs[step]);
     fence_operand(probs);
   }
 
+  template <int Halves>
+  __device__ __forceinline__ void mainloop(TileSoftmax& softmax, Acc& acc, int tiles, PingPong ping_pong) {
+    if constexpr (C::consumers == 2) {
+      mainloop_overlapped<Halves>(softmax, acc, tiles, ping_pong);
+    } else {
+      mainloop_serial<Halves>(softmax, acc, tiles, ping_pong);
+    }
+  }
+
   /// For two consumers: a tile's softmax runs under the previous tile's PV GEMM.
+  template <int Halves>
   __device__ __forceinline__ void mainloop_overlapped(TileSoftmax& softmax, Acc& acc, int tiles,
                                                       PingPong ping_pong) {
     Scores scores = {};
@@ -362,8 +376,8 @@ class Consumer {
     const KeyMask<C::keys> first_mask = issue_qk(scores, ping_pong);
     ping_pong.pass_turn();
     wgmma_wait<0>();
-    softmax_step(softmax, scores, first_mask, tiles == 1);
-    pack(scores, probs);
+    softmax_step<Halves>(softmax, scores, first_mask, tiles == 1);
+    pack<Halves>(scores, probs);
     for (int left = tiles - 1; left > 0; --left) {
       const auto previous = state_;
       state_.advance();
@@ -372,12 +386,12 @@ class Consumer {
       issue_pv(acc, probs, previous.index);
       ping_pong.pass_turn();
       wgmma_wait<1>();
-      const RowFactors factors = softmax_step(softmax, scores, mask, left == 1);
+      const RowFactors factors = softmax_step<Halves>(softmax, scores, mask, left == 1);
       wgmma_wait<0>();
       fence_operand(acc);
       shared_.v_pipeline.consumer_release(previous);
       factors.apply(acc);
-      pack(scores, probs);
+      pack<Halves>(scores, probs);
     }
     fence_converted();
     fence_operand(acc);
@@ -389,6 +403,7 @@ class Consumer {
   }
 
   /// Three consumers have registers for only one tile, so they overlap the PV GEMM with its own exponentials.
+  template <int Halves>
   __device__ __forceinline__ void mainloop_serial(TileSoftmax& softmax, Acc& acc, int tiles,
                                                   PingPong ping_pong) {
     for (int left = tiles; left > 0; --left, state_.advance()) {
@@ -405,17 +420,24 @@ class Consumer {
       fence_converted();
       shared_.k_pipeline.consumer_release(state_);
       if (left == 1) shared_.splits.release();
-      softmax.template update_max<true>(params_, scores, mask).apply(acc);
+      softmax.template update_max<true, Halves>(params_, scores, mask).apply(acc);
       fence_operand(acc);
       Probs probs;
       const uint64_t values = shared_.values[state_.index].mn_major_descriptor();
+      // A lone consumer would wait for each step's exponentials, so it takes several steps' at once.
+      constexpr int batch = Halves == 1 ? steps / 2 : 1;
 #pragma unroll
-      for (int step = 0; step < steps; ++step) {
-        softmax.exponentiate(scores, step);
-        TileSoftmax::pack(scores, step, probs[step]);
-        fence_operand(probs[step]);
+      for (int first = 0; first < steps; first += batch) {
+#pragma unroll
+        for (int step = first; step < first + batch; ++step) {
+          softmax.template exponentiate<Halves>(scores, step);
+          TileSoftmax::template pack<Halves>(scores, step, probs[step]);
+          fence_operand(probs[step]);
+        }
         wgmma_fence();
-        wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
+#pragma unroll
+        for (int step = first; step < first + batch; ++step)
+          wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
       }
       wgmma_commit();
       wgmma_wait<0>();
