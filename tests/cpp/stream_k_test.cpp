@@ -388,6 +388,20 @@ TEST(DecodeSchedule, CountsASparseBatchOfAnyLength) {
   EXPECT_TRUE(DecodeSchedule::can_count(problem));
 }
 
+TEST(DecodeSchedule, GivesEachBlockOneSplitOfEqualRequestsOfAnyLength) {
+  for (const int requests : {16, 32, 64}) {
+    for (int keys = 1000; keys < 1300; keys += 7) {
+      Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
+      for (int request = 0; request < requests; ++request) batch.add(1, keys);
+      StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
+      const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+      const Assignment assignment(schedule, decode);
+      expect_exact(batch, schedule, assignment);
+      for (const auto& [name, splits] : assignment.splits) ASSERT_EQ(splits.size(), 128 / requests) << keys;
+    }
+  }
+}
+
 TEST(DecodeSchedule, GivesEquallyLongRequestsWholeBlocks) {
   for (const int requests : {8, 32, 128, 256}) {
     Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};

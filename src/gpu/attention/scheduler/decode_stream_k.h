@@ -3,6 +3,7 @@
 // are no block groups: one block takes a whole tile group, of `heads_per_block` neighbouring KV heads.
 #pragma once
 
+#include <bit>
 #include <limits>
 
 #include "gpu/attention/scheduler/stream_k.h"
@@ -51,8 +52,14 @@ class DecodeSchedule {
     decode.blocks_ = FastDivmod(schedule.block_groups);
     decode.heads_per_block_ = heads_per_block;
     decode.max_cost_ = max_cost(problem.requests);
-    // Short lists then seldom share a range. A second split costs as much as five tiles.
-    decode.cost_mask_ = problem.has_lengths ? min_tile_cost - 1 : 0;
+    // A second split costs as much as five tiles, so short lists, and equal requests, should share no range.
+    const int64_t sharers = schedule.block_groups / std::max<int64_t>(tile_groups, 1);
+    if (problem.has_lengths) {
+      decode.cost_mask_ = min_tile_cost - 1;
+      decode.short_range_cost_ = min_tile_cost;
+    } else if (sharers <= max_aligned_blocks && std::has_single_bit<uint64_t>(sharers)) {
+      decode.cost_mask_ = static_cast<int>(sharers) - 1;
+    }
     decode.may_split_ = !schedule.sparse || problem.has_lengths || tile_groups % schedule.block_groups != 0;
     return decode;
   }
@@ -63,7 +70,7 @@ class DecodeSchedule {
   [[nodiscard]] TURNOUT_HOST_DEVICE int range_cost_of(int total) const {
     const int even = blocks_.divide(total + blocks_.value() - 1);
     if (even <= min_range_cost) return min_range_cost;
-    return even > cost_mask_ ? even : cost_mask_ + 1;
+    return even > short_range_cost_ ? even : short_range_cost_;
   }
 
   [[nodiscard]] TURNOUT_HOST_DEVICE DecodeCost cost_of(const StreamKSchedule& schedule, int index) const {
@@ -97,6 +104,8 @@ class DecodeSchedule {
   static constexpr int min_tile_cost = 4;
   /// A shorter range would cost more to merge than it saves.
   static constexpr int min_range_cost = 2;
+  /// Among more blocks, rounding a tile group's cost would leave some idle.
+  static constexpr int max_aligned_blocks = 8;
 
   /// The cap on one request's cost. Half of an int's range is left for rounding up.
   static int max_cost(int requests) { return std::numeric_limits<int>::max() / 2 / std::max(requests, 1); }
@@ -105,8 +114,10 @@ class DecodeSchedule {
   FastDivmod blocks_;
   int heads_per_block_ = 1;
   int max_cost_ = 0;
-  /// Costs are rounded up to clear these bits, and a short range to what divides them.
+  /// Costs are rounded up to clear these bits.
   int cost_mask_ = 0;
+  /// A range that costs more than `min_range_cost` is rounded up to this.
+  int short_range_cost_ = 0;
   bool may_split_ = true;
 };
 

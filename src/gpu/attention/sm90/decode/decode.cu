@@ -208,8 +208,9 @@ void launch_for(const AttentionCall& call) {
   Params params{HopperParams::of(call, schedule), decode, row_bytes, stages, layout};
   params.partials.head_bits = std::countr_zero<unsigned>(heads_per_block);
   params.partials.transposed = !C::fp8;
-  // Evict-first makes long MLA batches 4% slower, and paged ones 1% faster. DeepSeek-V4's gain 3 to 8%.
-  if (C::is_mla && !C::e8m0) params.reads_once = false;
+  // Evict-first keeps a model's other data in L2, which saves a layer of dense MLA 2 to 5 us at batch 32.
+  // Long MLA batches alone are up to 4% slower with it, but DeepSeek-V4's 3 to 8% faster.
+  if (schedule.sparse && !C::e8m0) params.reads_once = false;
   launch<decode_attention_kernel<C>>(
       "launching the decode attention kernel",
       {schedule.blocks(), C::threads, sizeof(SharedStorage<C>) + stages * stage_bytes, call.stream,
