@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 import turnout
@@ -75,7 +74,7 @@ class Moe:
     def _single_token(
         self, x: Tensor, norm: Norm, residual: Tensor, summed: Tensor | None = None
     ) -> Tensor | None:
-        if len(x) != 1 or envs.VLLM_BATCH_INVARIANT:
+        if len(x) != 1:
             return None
         gate, method, layer = self._gate, self._method, self._runner.routed_experts
         logits = x.new_empty((1, len(gate.weight)), dtype=torch.float32 if self._has_fp32_logits else x.dtype)
