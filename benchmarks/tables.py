@@ -330,6 +330,7 @@ ENGINES = stored("engines", "h100")
 BLOCKS: dict[str, tuple[list[Path], list[Callable[[list[Json]], str]]]] = {
     "engine_headline": (ENGINES, [engine_headline]),
     "engines": (ENGINES, [engine_table]),
+    "engine_invariant": (stored("engines", "invariant-h100"), [engine_table]),
     "engine_rank": (stored("engines", "h200"), [engine_table]),
     "engine_v4": (stored("engines", "deepseek-v4-h100"), [engine_table]),
     "sglang": (stored("engines", "sglang-h200"), [engine_table]),
