@@ -201,6 +201,12 @@ TEST(Plans, TilesAreSlotMajorOnlyForWhatTheirConsumersTake) {
   EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.activation = Activation::gelu}));
   EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.gate_layout = GateLayout::none}));
   EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {}, true));
+  alignas(16) const std::array<float, 4> unread{};
+  const auto bias = [&](int rows) {
+    return TensorView::contiguous(unread.data(), DType::fp32, {wide.experts, rows});
+  };
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.gate_up_bias = bias(2 * wide.intermediate)}));
+  EXPECT_FALSE(is_slot_major(Storage::fp8_blocks, wide, {.down_bias = bias(wide.hidden)}));
 }
 
 TEST(Plans, BatchInvarianceKeepsOneOrderOfSumsForEveryBatch) {

@@ -402,6 +402,16 @@ TEST(DecodeSchedule, GivesEachBlockOneSplitOfEqualRequestsOfAnyLength) {
   }
 }
 
+TEST(DecodeSchedule, RoundsNoCostWhereRequestsCannotHaveWholeBlocks) {
+  for (const int requests : {15, 28, 48, 56}) {
+    Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
+    for (int request = 0; request < requests; ++request) batch.add(1, 11 * 32);
+    StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
+    const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+    EXPECT_EQ(decode.cost_of(schedule, 0).total(), 11) << requests;
+  }
+}
+
 TEST(DecodeSchedule, GivesEquallyLongRequestsWholeBlocks) {
   for (const int requests : {8, 32, 128, 256}) {
     Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};

@@ -34,6 +34,7 @@ DENSE = [
     MLA.but(heads=3, key_dim=320, value_dim=256, dtype="fp16", format="e4m3"),
     MLA.but(heads=5, format="e4m3"),
     MLA.but(heads=8, format="grouped", unrounded=0.002),
+    ATTENTION.but(key_dim=128, value_dim=128, format="e4m3_heads", heads=8),
 ]
 SPARSE = [
     SPARSE_MLA.but(heads=16, sinks=True),

@@ -147,3 +147,7 @@ def test_a_steering_bias_and_a_padding_token():
 )
 def test_what_it_declines_is_left_as_it_was(changes):
     assert not attempt(Case(**ONE | changes))
+
+
+def test_it_declines_batch_invariance():
+    assert not attempt(Case(**ONE), batch_invariant=True)

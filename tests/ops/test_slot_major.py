@@ -64,8 +64,8 @@ def test_scales_in_16_bits(dtype):
 
 
 def test_a_large_batch_with_short_rows_and_the_trailing_combine():
-    """Its work tiles have several row tiles each."""
-    problem = dataclasses.replace(BLOCKWISE, tokens=6000, experts=8, top_k=4, hidden=896).build("cuda")
+    """On up to 144 SMs, the work tiles of both GEMMs have two row tiles each."""
+    problem = dataclasses.replace(BLOCKWISE, tokens=9000, experts=8, top_k=4, hidden=896).build("cuda")
     problem.ids[::7, 0] = -1
     assert "the combine starts while down runs" in str(PREFILL.plan(problem))
     assert_bits_of_other_tiles(problem)
@@ -73,7 +73,7 @@ def test_a_large_batch_with_short_rows_and_the_trailing_combine():
 
 def test_a_token_that_is_not_finite_spoils_no_other():
     problem = with_counts(BLOCKWISE)
-    clean = PREFILL.run(problem)
+    clean = PREFILL.check(problem)
     problem.x[::5, 3] = float("nan")
     spoilt = PREFILL.run(problem)
     assert spoilt[::5].isnan().all()

@@ -22,11 +22,6 @@ struct FoldParams {
 /// The last request that starts at or before `token`, if any does.
 __device__ Request request_near(const StreamKSchedule& schedule, int token) {
   if (schedule.sparse) return schedule.request_at(token);
-  // In a decode, that needs no search.
-  if (token < schedule.request_count) {
-    const Request request = schedule.request_at(token);
-    if (request.first_token == token && request.queries > 0) return request;
-  }
   int index = 0;
   for (int end = schedule.request_count; end - index > 1;) {
     const int middle = (index + end) / 2;

@@ -57,7 +57,8 @@ class DecodeSchedule {
     if (problem.has_lengths) {
       decode.cost_mask_ = min_tile_cost - 1;
       decode.short_range_cost_ = min_tile_cost;
-    } else if (sharers <= max_aligned_blocks && std::has_single_bit<uint64_t>(sharers)) {
+    } else if (sharers * tile_groups == schedule.block_groups && sharers <= max_aligned_blocks &&
+               std::has_single_bit<uint64_t>(sharers)) {
       decode.cost_mask_ = static_cast<int>(sharers) - 1;
     }
     decode.may_split_ = !schedule.sparse || problem.has_lengths || tile_groups % schedule.block_groups != 0;

@@ -131,7 +131,7 @@ struct alignas(1024) SmemTile {
     vectors[panel][beside] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
   }
 
-  /// Converts all the codes that this thread copied to 16-bit values.
+  /// Converts all the codes that this warp copied to 16-bit values. The whole warp calls it.
   template <DType Type>
   __device__ void convert_fp8() {
     constexpr int count = warp_rows / fp8_rows * Panels;
@@ -144,7 +144,7 @@ struct alignas(1024) SmemTile {
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
         codes[i - first] = vectors[i % Panels][codes_index(i / Panels * fp8_rows)];
-      __syncwarp();
+      __syncwarp();  // A lane's values overwrite its neighbours' codes.
 #pragma unroll
       for (int i = first; i < first + at_once; ++i)
         store_converted(i / Panels * fp8_rows, i % Panels, codes[i - first],

@@ -208,8 +208,8 @@ void launch_for(const AttentionCall& call) {
   Params params{HopperParams::of(call, schedule), decode, row_bytes, stages, layout};
   params.partials.head_bits = std::countr_zero<unsigned>(heads_per_block);
   params.partials.transposed = !C::fp8;
-  // Evict-first keeps a model's other data in L2, which saves a layer of dense MLA 2 to 5 us at batch 32.
-  // Long MLA batches alone are up to 4% slower with it, but DeepSeek-V4's 3 to 8% faster.
+  // Evict-first makes long MLA batches up to 4% slower. But it keeps a model's other data in L2, which saves
+  // a layer of dense MLA 2 to 5 us at batch 32, and DeepSeek-V4's lists gain 3 to 8%.
   if (schedule.sparse && !C::e8m0) params.reads_once = false;
   launch<decode_attention_kernel<C>>(
       "launching the decode attention kernel",

@@ -424,20 +424,13 @@ class Consumer {
       fence_operand(acc);
       Probs probs;
       const uint64_t values = shared_.values[state_.index].mn_major_descriptor();
-      // A lone consumer would wait for each step's exponentials, so it takes several steps' at once.
-      constexpr int batch = Halves == 1 ? steps / 2 : 1;
 #pragma unroll
-      for (int first = 0; first < steps; first += batch) {
-#pragma unroll
-        for (int step = first; step < first + batch; ++step) {
-          softmax.template exponentiate<Halves>(scores, step);
-          TileSoftmax::template pack<Halves>(scores, step, probs[step]);
-          fence_operand(probs[step]);
-        }
+      for (int step = 0; step < steps; ++step) {
+        softmax.template exponentiate<Halves>(scores, step);
+        TileSoftmax::template pack<Halves>(scores, step, probs[step]);
+        fence_operand(probs[step]);
         wgmma_fence();
-#pragma unroll
-        for (int step = first; step < first + batch; ++step)
-          wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
+        wgmma_transposed<C::type>(acc, probs[step], advance_descriptor(values, step * 16 * line_bytes));
       }
       wgmma_commit();
       wgmma_wait<0>();

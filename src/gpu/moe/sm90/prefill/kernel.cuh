@@ -3,7 +3,7 @@
 // Tile: 256 weight rows, wgmma's A operand, dequantised in registers, by up to 144 slots, its N.
 // Warp roles: two consumer warpgroups take 128 rows each and do their own epilogue. Of the producer
 //   warpgroup, two warps gather inputs by cp.async, one loads weights by TMA, and one schedules.
-//   For blockwise FP8, the consumers in slot_major/ swap wgmma's operands, and take up to 128 slots.
+//   Where `is_slot_major`, the consumers in slot_major/ swap wgmma's operands, and take up to 128 slots.
 //   With 16-bit weights and many slots, two blocks form a cluster. They divide a slot tile, and each
 //   multicasts half of its weights.
 // Shared memory: three to six stages of weights, inputs and scales: up to 216 KiB, one block per SM.

@@ -214,6 +214,7 @@ struct SharedStorage {
   Stage<Decoder> stages[C::stages];
   WorkQueue<WorkTile> queue;
   /// Under FP8 inputs: for each half and slot, each warp's largest magnitude, and the scale that follows.
+  /// Slot-major tiles use the halves in turn, with a magnitude for each warpgroup.
   alignas(16) float amax[2][Decoder::fp8_inputs ? C::width : 1][consumer_warps];
   Fp8Quantizer quantizers[2][Decoder::fp8_inputs ? C::width : 1];
   Pipeline<C::stages> pipeline;
