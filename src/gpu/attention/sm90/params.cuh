@@ -116,7 +116,11 @@ void launch_wgmma(const char* name, const AttentionCall& call, AttentionTile til
                      problem.kind == AttentionKind::paged
                          ? TmaCache::of(problem, call.values, problem.value_dim)
                          : TmaCache{}};
-  launch<Kernel>(name, {schedule.blocks(), threads, sizeof(Storage), call.stream, Start::early}, params);
+  // An early launch scatters a group's blocks over the card. Where they share keys that leave L2 first, as in
+  // a decode of 128 MLA heads, that costs an H100 up to 5%.
+  const bool shares_keys = params.reads_once && schedule.blocks_per_group > 1 && !schedule.across_heads;
+  const Start start = shares_keys ? Start::after_previous : Start::early;
+  launch<Kernel>(name, {schedule.blocks(), threads, sizeof(Storage), call.stream, start}, params);
   launch_merge_partials(call, schedule, params.partials);
 }
 
