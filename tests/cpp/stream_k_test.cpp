@@ -388,13 +388,23 @@ TEST(DecodeSchedule, CountsASparseBatchOfAnyLength) {
   EXPECT_TRUE(DecodeSchedule::can_count(problem));
 }
 
+Batch equal_mla_decodes(int requests, int keys) {
+  Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
+  for (int request = 0; request < requests; ++request) batch.add(1, keys);
+  return batch;
+}
+
+std::pair<StreamKSchedule, DecodeSchedule> mla_decode_schedules(const Batch& batch) {
+  StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
+  const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+  return {schedule, decode};
+}
+
 TEST(DecodeSchedule, GivesEachBlockOneSplitOfEqualRequestsOfAnyLength) {
   for (const int requests : {16, 32, 64}) {
     for (int keys = 1000; keys < 1300; keys += 7) {
-      Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
-      for (int request = 0; request < requests; ++request) batch.add(1, keys);
-      StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
-      const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+      const Batch batch = equal_mla_decodes(requests, keys);
+      const auto [schedule, decode] = mla_decode_schedules(batch);
       const Assignment assignment(schedule, decode);
       expect_exact(batch, schedule, assignment);
       for (const auto& [name, splits] : assignment.splits) ASSERT_EQ(splits.size(), 128 / requests) << keys;
@@ -404,20 +414,16 @@ TEST(DecodeSchedule, GivesEachBlockOneSplitOfEqualRequestsOfAnyLength) {
 
 TEST(DecodeSchedule, RoundsNoCostWhereRequestsCannotHaveWholeBlocks) {
   for (const int requests : {15, 28, 48, 56}) {
-    Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
-    for (int request = 0; request < requests; ++request) batch.add(1, 11 * 32);
-    StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
-    const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+    const Batch batch = equal_mla_decodes(requests, 11 * 32);
+    const auto [schedule, decode] = mla_decode_schedules(batch);
     EXPECT_EQ(decode.cost_of(schedule, 0).total(), 11) << requests;
   }
 }
 
 TEST(DecodeSchedule, GivesEquallyLongRequestsWholeBlocks) {
   for (const int requests : {8, 32, 128, 256}) {
-    Batch batch{{.heads = 16, .kv_heads = 1, .max_keys = max_positions}};
-    for (int request = 0; request < requests; ++request) batch.add(1, 4096);
-    StreamKSchedule schedule = batch.schedule(sm90::decode_attention::mla_tile, 132);
-    const DecodeSchedule decode = DecodeSchedule::adapt(schedule, batch.problem, 1, 132);
+    const Batch batch = equal_mla_decodes(requests, 4096);
+    const auto [schedule, decode] = mla_decode_schedules(batch);
     const Assignment assignment(schedule, decode);
     EXPECT_EQ(assignment.work, std::vector<int64_t>(128, int64_t{requests} * 4096 / 128));
     for (const auto& [name, splits] : assignment.splits)
